@@ -1,0 +1,21 @@
+"""Builds the launcher. Everything else is declared in pyproject.toml."""
+
+from pathlib import Path
+
+import numpy
+from setuptools import Extension, setup
+
+LAUNCHER = Path("src/infini/core/launcher")
+
+setup(
+    ext_modules=[
+        Extension(
+            "infini.core._launcher",
+            sources=sorted(map(str, LAUNCHER.glob("*.c"))),
+            depends=sorted(map(str, LAUNCHER.glob("*.h"))),
+            include_dirs=[numpy.get_include()],
+            libraries=["dl", "m", "pthread"],
+            extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-fwrapv", "-fvisibility=hidden"],
+        )
+    ]
+)

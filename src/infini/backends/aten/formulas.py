@@ -1,0 +1,66 @@
+"""Hand-written operators in plain PyTorch.
+
+A formula takes the arguments that it names. It returns the new values of what its operator writes, in
+the order of the parameters, or writes them itself and returns `None`. Given float64 tensors it is the
+reference for every other slot, and as it stands it is the peer in `infini bench`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from infini.core import torch_bridge
+from infini.core.call import Call
+from infini.core.contract import named_parameters
+from infini.core.plan import Work
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Formula(NamedTuple):
+    function: Callable[..., Any]
+    other_slots: tuple[int, ...]
+
+    def plan(self, call: Call) -> Work:
+        inputs = [call.arguments[name] for name in named_parameters(self.function) or ()]
+        signature = max(call.contract.signatures, key=len)
+        written = [call.arguments[p.name] for p in signature if p.type in ("out", "inout")]
+        written = [tensor for tensor in written if tensor is None or tensor.argument.is_written]
+
+        def run(running: torch_bridge.Running) -> None:
+            results = self.function(*map(running.value, inputs))
+            results = (results,) if isinstance(results, torch.Tensor) else results or ()
+            for tensor, result in zip(
+                written[len(written) - len(results) :], results, strict=False
+            ):
+                if tensor is not None and result is not None:
+                    running.tensor(tensor).copy_(result)
+
+        return torch_bridge.work(call, run)
+
+
+FORMULAS: dict[str, Formula] = {}
+
+
+def formula(*other_slots: int) -> Callable[[Function], Function]:
+    """Registers the function for the operator of its name."""
+
+    def register(function: Function) -> Function:
+        FORMULAS[function.__name__] = Formula(function, other_slots)
+        return function
+
+    return register
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In the type that kernels compute in."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def signed(tensor: torch.Tensor) -> torch.Tensor:
+    """torch has little arithmetic on wide unsigned types, and signed ones wrap to the same bits."""
+    return tensor.view(_SIGNED.get(tensor.dtype, tensor.dtype))

@@ -1,0 +1,40 @@
+"""Rotary position embedding."""
+
+import torch
+from torch import Tensor
+
+from infini.backends.aten.formulas import formula, widened
+
+
+def rotated(channels: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`channels` is `[..., heads, 2 * pairs]`, and `cos` and `sin` are `[..., pairs]`."""
+    values, pairs = widened(channels), cos.shape[-1]
+    cos, sin = cos.unsqueeze(-2).to(values.dtype), sin.unsqueeze(-2).to(values.dtype)
+    x, y = (
+        (values[..., ::2], values[..., 1::2])
+        if interleaved
+        else (values[..., :pairs], values[..., pairs:])
+    )
+    turned = (x * cos - y * sin, y * cos + x * sin)
+    return torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
+
+
+@formula(1)
+def rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    is_neox: bool,
+    rope_dim_offset: int,
+    inverse: bool,
+) -> None:
+    table, width = cos_sin_cache[positions.long()], cos_sin_cache.shape[1]
+    cos, sin = table[..., : width // 2], table[..., width // 2 :]
+    for tensor in (query, key):
+        if tensor is not None:
+            if tensor.dim() == positions.dim() + 1:
+                tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
+            channels = tensor[..., rope_dim_offset : rope_dim_offset + width]
+            channels.copy_(rotated(channels, cos, -sin if inverse else sin, not is_neox))

@@ -1,0 +1,33 @@
+"""Slot 0 on CPU: kernels in the vector language, compiled on first use."""
+
+import functools
+from collections.abc import Collection, Iterator
+
+from infini.core.contract import Contract
+from infini.core.platforms import CPU, Platform
+from infini.core.registry import Implementation, import_modules
+
+
+def first_slot(platform: Platform) -> int | None:
+    return 0 if platform is CPU else None
+
+
+def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
+    from infini.backends.cpu.planners import PLANNERS
+
+    _load_kernels()
+    if contract.name in PLANNERS:
+        yield Implementation(0, "native", PLANNERS[contract.name])
+
+
+@functools.cache
+def _load_kernels() -> None:
+    import_modules(__name__)
+
+
+def derived_names() -> Collection[str]:
+    return ()
+
+
+def derive(name: str) -> Contract | None:
+    return None

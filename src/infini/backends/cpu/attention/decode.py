@@ -1,0 +1,311 @@
+"""Attention for a few rows, where reading the cache is the limit.
+
+Lanes run along a head's channels, straight from the cache. Long sequences are split by keys, so that
+every thread has work, and a second step merges the parts. The split depends on sizes alone.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from infini import jit
+from infini.backends.cpu.attention.sequence import (
+    Sequence,
+    Traced,
+    normaliser,
+    packed_for_kernel,
+    reference_point,
+)
+from infini.backends.cpu.matrix import tiles
+from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
+from infini.contracts.attention_problem import Attention
+from infini.core import dtypes
+from infini.jit import Array, Index, Span, Value, Variable
+
+ROWS_PER_TASK = 16
+_KEYS = 64
+_FEWEST_KEYS_IN_A_PART = 256
+_TASKS_WANTED = 256
+
+
+def plan(program: Program, problem: Attention, most_rows: int) -> None:
+    """Serves the sequences with at most `most_rows` rows for each KV head."""
+    batch, _, heads, size = problem.q.shape
+    _, _, kv_heads, value_size = problem.v.shape
+    units = batch * kv_heads * jit.ceil_div(most_rows, ROWS_PER_TASK)
+    parts = max(min(problem.key_capacity // _FEWEST_KEYS_IN_A_PART, _TASKS_WANTED // units), 1)
+    work = dtypes.working_float(problem.q.dtype)
+    # Each row of a part: its weighted values, then its largest score and its total weight.
+    partial = (
+        program.buffer(work, (units, parts, ROWS_PER_TASK, value_size + 2)) if parts > 1 else None
+    )
+    group, moved = heads // kv_heads, units * problem.key_capacity * (size + value_size)
+    arguments = (packed_for_kernel(problem), partial, most_rows)
+    program.run(
+        _decode,
+        units * parts,
+        *arguments,
+        cost=units * 300 + moved * max(problem.k.dtype.size, group) / BYTES_PER_NANOSECOND,
+        flush_denormals=True,
+        key_size=size,
+        value_size=value_size,
+        height=group if group <= 4 else 3 if group % 4 and not group % 3 else 4,
+    )
+    if partial is not None:
+        cost = partial.size * group / ROWS_PER_TASK / 8
+        program.run(_merge, units, *arguments, cost=cost, flush_denormals=True)
+
+
+class _Unit:
+    """Up to `ROWS_PER_TASK` rows of one sequence and KV head, and how their keys are split."""
+
+    def __init__(
+        self, problem: Traced, unit: Value, partial: Array | None, most_rows: Value
+    ) -> None:
+        chunks, kv_heads = jit.ceil_div(most_rows, ROWS_PER_TASK), problem.k.shape[2]
+        sequence = self.sequence = Sequence(problem, unit // (chunks * kv_heads))
+        self.kv_head: Value = unit // chunks % kv_heads
+        self.first = unit % chunks * ROWS_PER_TASK
+        self.count = jit.minimum(ROWS_PER_TASK, sequence.rows - self.first)
+        with jit.when((self.count <= 0) | (sequence.rows > most_rows)):
+            jit.stop()
+        self.low, self.high = (
+            sequence.visible(self.first)[0],
+            sequence.visible(self.row(self.count))[1],
+        )
+        keys = jit.maximum(self.high - self.low, 1)
+        most = jit.index(1 if partial is None else partial.shape[1])
+        wanted = jit.maximum(jit.minimum(keys // _FEWEST_KEYS_IN_A_PART, most), 1)
+        self.part_keys = jit.ceil_div(keys, wanted * _KEYS) * _KEYS
+        self.parts = jit.ceil_div(keys, self.part_keys)
+
+    def row(self, number: Index) -> Value:
+        """The last group is filled up with copies of the last row."""
+        return self.first + jit.minimum(number, self.count - 1)
+
+    def out(self, number: Index) -> Array:
+        out: Array = self.sequence.problem.out
+        return out.at(*self.sequence.locate_row(self.kv_head, self.row(number)))
+
+
+def _head_spans(size: int, cache: Array) -> list[Span]:
+    """Covers a head, with paired spans as far as they are quicker."""
+    lanes = jit.lanes_of(dtypes.working_float(cache.dtype))
+    paired = size & -2 * lanes if cache.dtype is dtypes.bfloat16 and cache.is_dense else 0
+    spans = [Span(start, 2 * lanes, paired=True) for start in range(0, paired, 2 * lanes)]
+    rest = range(paired, size, lanes)
+    return spans + [Span(i, lanes, None if i + lanes <= size else size - i) for i in rest]
+
+
+def _in_groups(spans: list[Span], channels: int) -> Iterator[list[Span]]:
+    """Takes spans so many channels at a time, in a traced loop as far as they are alike."""
+    alike = [span for span in spans if span[1:] == spans[0][1:] and span.length is None]
+    count = max(channels // spans[0].lanes, 1)
+    looped = len(alike) // count * count
+    if looped:
+        for start in jit.loop(0, looped * spans[0].lanes, count * spans[0].lanes):
+            yield [span.moved(start) for span in spans[:count]]
+    for index in range(looped, len(spans), count):
+        yield spans[index : index + count]
+
+
+def _plain(span: Span) -> Span:
+    """The span in scratch memory, which keeps a paired span's order and has room for a whole one."""
+    return Span(span.start, span.lanes)
+
+
+@jit.kernel
+def _decode(
+    task: Value,
+    problem: Traced,
+    partial: Array | None,
+    most_rows: Value,
+    *,
+    key_size: int,
+    value_size: int,
+    height: int,
+) -> None:
+    # Parts come outermost, so that neighbouring tasks read the other heads of the same tokens.
+    number, part = (
+        (task % partial.shape[0], task // partial.shape[0]) if partial else (task, jit.index(0))
+    )
+    unit = _Unit(problem, number, partial, most_rows)
+    with jit.when(part >= unit.parts):
+        jit.stop()
+    rows = _Rows(unit, key_size, value_size, height)
+    low = unit.low + part * unit.part_keys
+    high = jit.minimum(low + unit.part_keys, unit.high)
+    for block in jit.loop(low, high, _KEYS):
+        count = jit.minimum(_KEYS, high - block)
+        rows.locate_keys(block, high)
+        for first in jit.loop(0, unit.count, height):
+            rows.score(first, count)
+            for row in jit.loop(height):
+                rows.exponentiate(first + row, block, count)
+            rows.add_values(first, count)
+
+    for row in jit.loop(unit.count):
+        largest, total = rows.largest[row], rows.total[row]
+        with jit.when(unit.parts.equals(1)):
+            out, factor = unit.out(row), normaliser(total)
+            for span in rows.value_spans:
+                out[span] = rows.results[row, _plain(span)] * factor
+            unit.sequence.store_lse(unit.kv_head, unit.row(row), largest, total)
+        if partial is not None:
+            with jit.otherwise():
+                saved = partial.at(number, part, row)
+                for span in rows.value_spans:
+                    saved[span] = rows.results[row, _plain(span)]
+                saved[value_size], saved[value_size + 1] = largest, total
+
+
+class _Rows:
+    def __init__(self, unit: _Unit, key_size: int, value_size: int, height: int) -> None:
+        self.unit, self.height = unit, height
+        sequence = self.sequence = unit.sequence
+        problem = self.problem = sequence.problem
+        work = self.work = sequence.work
+        self.lanes, self.key_size, self.value_size = jit.lanes_of(work), key_size, value_size
+        self.key_spans, self.value_spans = (
+            _head_spans(key_size, problem.k),
+            _head_spans(value_size, problem.v),
+        )
+        room = ROWS_PER_TASK + height
+        self.queries = jit.scratch(work, room, tiles.padded(key_size, work))
+        self.results = jit.scratch(work, room, tiles.padded(value_size, work))
+        self.scores = jit.scratch(work, room, _KEYS)
+        self.largest, self.total, self.decays = (jit.scratch(work, room) for _ in range(3))
+        self.offsets = jit.scratch(dtypes.int64, 2, 2 * _KEYS)
+        for row in jit.loop(jit.ceil_div(unit.count, height) * height):
+            query = problem.q.at(*sequence.locate_row(unit.kv_head, unit.row(row)))
+            for span in self.key_spans:
+                self.queries[row, _plain(span)] = query[span] * problem.scale.to(work)
+            tiles.clear_line(self.results.at(row), value_size)
+            self.largest[row], self.total[row] = -math.inf, 0.0
+
+    def locate_keys(self, block: Value, high: Value) -> None:
+        """Notes where this block's keys and values are, and the next block's for prefetching."""
+
+        def note(key: Value, page: Value, slot: Value) -> None:
+            for which, cache in enumerate((self.problem.k, self.problem.v)):
+                self.offsets[which, key - block] = cache.at(page, slot, self.unit.kv_head).offset
+
+        known = jit.minimum(2 * _KEYS, high - block)
+        self.sequence.each_key(block, block + known, note)
+        for key in jit.loop(known, 2 * _KEYS):
+            self.offsets[0, key] = self.offsets[0, known - 1]
+            self.offsets[1, key] = self.offsets[1, known - 1]
+
+    def _line(self, which: int, key: Index) -> Array:
+        cache: Array = (self.problem.k, self.problem.v)[which]
+        return dataclasses.replace(cache.at(0, 0, 0), offset=self.offsets[which, key])
+
+    def score(self, first: Value, count: Value) -> None:
+        accumulators = jit.target().registers // 2
+        keys = min(accumulators // (1 << (self.height - 1).bit_length()), 8)
+        for start in jit.loop(0, count, keys):
+            lines = [self._line(0, start + n) for n in range(keys)]
+            for n in range(keys):
+                upcoming = self._line(1, start + n)
+                for channel in range(0, min(self.value_size, 256), 64 // upcoming.dtype.size):
+                    upcoming.prefetch(channel, level=2)
+            sums = tiles.zeros(self.work, self.height, keys)
+            for (span,) in _in_groups(self.key_spans, 1):
+                pieces = [jit.split(line[span], self.lanes) for line in lines]
+                for row, totals in enumerate(sums):
+                    for part, query in enumerate(
+                        jit.split(self.queries[first + row, _plain(span)], self.lanes)
+                    ):
+                        for total, piece in zip(totals, pieces, strict=True):
+                            total.value = jit.fma(query, piece[part], total.value)
+            scores = jit.split(
+                jit.sum_each([total.value for totals in sums for total in totals]), keys
+            )
+            for row in range(self.height):
+                self.scores[first + row, Span(start, keys)] = scores[row]
+
+    def exponentiate(self, number: Value, block: Value, count: Value) -> None:
+        """Turns one row's scores into weights."""
+        sequence, kv_head, row = self.sequence, self.unit.kv_head, self.unit.row(number)
+        low, high = sequence.visible(row)
+        low, high = low.to(dtypes.int32), jit.minimum(high, block + count).to(dtypes.int32)
+        running = Variable(self.largest[number].spread(self.lanes))
+        for start in jit.loop(0, count, self.lanes):
+            span = Span(start, self.lanes)
+            keys, scores = span.moved(block).positions(), sequence.capped(self.scores[number, span])
+            if self.problem.alibi_slopes is not None:
+                distance = abs(keys - sequence.position(row).to(dtypes.int32)).to(self.work)
+                scores = scores - sequence.slope(kv_head, row) * distance
+            if self.problem.mask is not None:
+                scores += sequence.mask_bias(
+                    kv_head, row, Span(block + start, self.lanes, count - start)
+                )
+            self.scores[number, span] = scores = jit.select(
+                (keys >= low) & (keys < high), scores, -math.inf
+            )
+            running.value = jit.maximum(running.value, scores)
+        largest = jit.reduce_max(running.value)
+        point, total = reference_point(largest), jit.Sum(self.work, 1)
+        for start in jit.loop(0, count, self.lanes):
+            span = Span(start, self.lanes)
+            weights = jit.exp(
+                self.scores[number, span] - point, self.problem.out.dtype.size < 4, True
+            )
+            self.scores[number, span] = weights
+            total.add(weights)
+        self.decays[number] = decay = jit.exp(self.largest[number] - point, never_positive=True)
+        self.largest[number], self.total[number] = (
+            largest,
+            jit.fma(self.total[number], decay, total.total()),
+        )
+
+    def add_values(self, first: Value, count: Value) -> None:
+        accumulators = jit.target().registers // 2
+        vectors = min(accumulators // (1 << (self.height - 1).bit_length()), 8)
+        for spans in _in_groups(self.value_spans, vectors * self.lanes):
+            sums = [
+                [
+                    Variable(self.results[first + row, _plain(span)] * self.decays[first + row])
+                    for span in spans
+                ]
+                for row in range(self.height)
+            ]
+            for key in jit.loop(count):
+                line, upcoming = self._line(1, key), self._line(0, key + _KEYS)
+                for channel in range(
+                    0, sum(span.lanes for span in spans), 64 // upcoming.dtype.size
+                ):
+                    upcoming.prefetch(spans[0].start + channel, level=2)
+                values = [line[span] for span in spans]
+                for row, totals in enumerate(sums):
+                    weight = self.scores[first + row, key]
+                    for total, value in zip(totals, values, strict=True):
+                        total.value = jit.fma(weight, value, total.value)
+            for row, totals in enumerate(sums):
+                for span, total in zip(spans, totals, strict=True):
+                    self.results[first + row, _plain(span)] = total.value
+
+
+@jit.kernel
+def _merge(number: Value, problem: Traced, partial: Array, most_rows: Value) -> None:
+    unit = _Unit(problem, number, partial, most_rows)
+    with jit.when(unit.parts.equals(1)):
+        jit.stop()
+    work, size, parts = partial.dtype, problem.v.shape[3], partial.at(number)
+    lanes = jit.lanes_of(work)
+    for row in jit.loop(unit.count):
+        largest, total = Variable(jit.constant(-math.inf, work)), Variable(jit.constant(0, work))
+        for part in jit.loop(unit.parts):
+            largest.value = jit.maximum(largest.value, parts[part, row, size])
+        for part in jit.loop(unit.parts):
+            # The part's largest score gives way to the factor that its sums need.
+            factor = jit.exp(parts[part, row, size] - reference_point(largest.value))
+            parts[part, row, size] = factor
+            total.value = jit.fma(factor, parts[part, row, size + 1], total.value)
+        out, scale = unit.out(row), normaliser(total.value)
+        for span in jit.spans(size, lanes):
+            result = Variable(jit.constant(0, work, lanes))
+            for part in jit.loop(unit.parts):
+                result.value = jit.fma(parts[part, row, size], parts[part, row, span], result.value)
+            out[span] = result.value * scale
+        unit.sequence.store_lse(unit.kv_head, unit.row(row), largest.value, total.value)

@@ -1,0 +1,287 @@
+"""Attention for many rows, on the matrix core's register tile.
+
+Lanes run across rows. So the softmax needs no reduction across lanes, and keys and values are
+broadcast from their own layout. Only queries and results are transposed, once each.
+"""
+
+import math
+
+from infini import jit
+from infini.backends.cpu.attention.sequence import (
+    Sequence,
+    Traced,
+    normaliser,
+    packed_for_kernel,
+    reference_point,
+)
+from infini.backends.cpu.matrix import tiles
+from infini.backends.cpu.matrix.tiles import Tile
+from infini.backends.cpu.program import FLOPS_PER_NANOSECOND, Program
+from infini.contracts.attention_problem import Attention
+from infini.core import dtypes
+from infini.core.dtypes import DType
+from infini.jit import Array, Span, Value, Variable
+
+_KEYS = 96
+"""Keys in a block. Blocks start at multiples of it, so results do not depend on how rows are cut."""
+_MOST_ROWS = 288
+
+
+def _tile(target: jit.Target, work: DType) -> Tile:
+    return Tile(8 if target.registers >= 32 else 4, 3, target.lanes(work))
+
+
+def plan(program: Program, problem: Attention, more_rows_than: int) -> None:
+    batch, length, heads, size = problem.q.shape
+    kv_heads, is_packed = problem.k.shape[2], problem.query_begin is not None
+    rows = length * heads // kv_heads
+    width = _tile(program.target, dtypes.working_float(problem.q.dtype)).width
+    all_rows = rows * kv_heads * (1 if is_packed else batch)
+    height = min(max(all_rows // (4 * program.threads * width), 1), _MOST_ROWS // width) * width
+    # A packed sequence has the tasks from `first row // height + its number` on.
+    per_head = rows // height + batch if is_packed else batch * jit.ceil_div(rows, height)
+    program.run(
+        _prefill,
+        kv_heads * per_head,
+        *(packed_for_kernel(problem), height, per_head, more_rows_than),
+        cost=2 * all_rows * size * (problem.key_capacity + 32) / FLOPS_PER_NANOSECOND,
+        flush_denormals=True,
+        key_size=size,
+        value_size=problem.v.shape[3],
+    )
+
+
+def _find_rows(problem: Traced, place: Value, height: Value) -> tuple[Sequence, Value]:
+    """The sequence, and the first of its rows, for one of a KV head's tasks."""
+    group = problem.q.shape[2] // problem.k.shape[2]
+    if problem.query_begin is None:
+        per_sequence = jit.ceil_div(problem.q.shape[1] * group, height)
+        return Sequence(problem, place // per_sequence), place % per_sequence * height
+
+    def first_task(number: Value) -> Value:
+        return jit.index(problem.query_begin[number]) * group // height + number
+
+    low, high = Variable(0), Variable(problem.q.shape[0] - 1)
+    for _ in jit.loop_while(lambda: low.value < high.value):
+        middle = (low.value + high.value + 1) >> 1
+        is_reached = first_task(middle) <= place
+        low.value = jit.select(is_reached, middle, low.value)
+        high.value = jit.select(is_reached, high.value, middle - 1)
+    return Sequence(problem, low.value), (place - first_task(low.value)) * height
+
+
+@jit.kernel
+def _prefill(
+    task: Value,
+    problem: Traced,
+    height: Value,
+    per_head: Value,
+    more_rows_than: Value,
+    *,
+    key_size: int,
+    value_size: int,
+) -> None:
+    # Late rows see the most keys under a causal mask, so they go first.
+    sequence, first = _find_rows(problem, per_head - 1 - task % per_head, height)
+    with jit.when((first < 0) | (first >= sequence.rows) | (sequence.rows <= more_rows_than)):
+        jit.stop()
+    count = jit.minimum(height, sequence.rows - first)
+    rows = _Rows(sequence, task // per_head, first, count, key_size, value_size)
+    rows.load_queries()
+    low, high = sequence.visible(first)[0], sequence.visible(first + count - 1)[1]
+    for block in jit.loop(low - low % _KEYS, high, _KEYS):
+        rows.load_block(block, jit.maximum(block, low), jit.minimum(block + _KEYS, high))
+        for panel in jit.loop(jit.ceil_div(count, rows.tile.width)):
+            rows.attend(panel, block)
+    rows.store_results()
+
+
+class _Rows:
+    """One task's rows, in panels of a tile's width, and the block of keys in hand."""
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        kv_head: Value,
+        first: Value,
+        count: Value,
+        key_size: int,
+        value_size: int,
+    ) -> None:
+        self.sequence, self.problem, self.kv_head = sequence, sequence.problem, kv_head
+        self.first, self.count, self.key_size, self.value_size = first, count, key_size, value_size
+        work = self.work = sequence.work
+        self.tile = _tile(jit.target(), work)
+        self.spans = self.tile.spans(self.tile.vectors)
+        width = self.tile.width
+        panels, key_room, value_room = (
+            _MOST_ROWS // width,
+            *(tiles.padded(n, work) for n in (key_size, value_size)),
+        )
+        self.queries = jit.scratch(work, panels, key_room, width)
+        self.results = jit.scratch(work, panels, value_room, width)
+        self.largest, self.total, self.slopes = (jit.scratch(work, panels, width) for _ in range(3))
+        self.low, self.seen, self.positions = (
+            jit.scratch(dtypes.int32, panels, width) for _ in range(3)
+        )
+        self.keys, self.values = (
+            jit.scratch(work, _KEYS, key_room),
+            jit.scratch(work, _KEYS, value_room),
+        )
+        self.scores = jit.scratch(work, _KEYS, width)
+        self.lines = jit.scratch(work, self.tile.lanes, max(key_room, value_room, _KEYS))
+
+    def _row(self, number: Value) -> Value:
+        """The last panel is filled up with copies of the last row."""
+        return self.first + jit.minimum(number, self.count - 1)
+
+    def load_queries(self) -> None:
+        sequence, (_, _, lanes), width = self.sequence, self.tile, self.tile.width
+        for start in jit.loop(0, jit.ceil_div(self.count, width) * width, lanes):
+            panel, column = start // width, start % width
+            for line in jit.loop(lanes):
+                row, place = self._row(start + line), (panel, column + line)
+                query = self.problem.q.at(*sequence.locate_row(self.kv_head, row))
+                tiles.widen_line(
+                    query, self.lines.at(line), self.key_size, self.problem.scale.to(self.work)
+                )
+                low, high = sequence.visible(row)
+                self.low[place], self.seen[place] = low, high - low
+                if self.problem.alibi_slopes is not None:
+                    self.positions[place] = sequence.position(row)
+                    self.slopes[place] = sequence.slope(self.kv_head, row)
+            for channel in jit.loop(0, self.key_size, lanes):
+                tiles.transpose_square(
+                    self.lines.shifted(0, channel), self.queries.at(panel).shifted(channel, column)
+                )
+            span = Span(column, lanes)
+            self.largest[panel, span], self.total[panel, span] = -math.inf, 0.0
+            for channel in jit.loop(self.results.shape[1]):
+                self.results[panel, channel, span] = 0.0
+
+    def load_block(self, block: Value, low: Value, high: Value) -> None:
+        def widen(key: Value, page: Value, slot: Value) -> None:
+            tiles.widen_line(
+                self.problem.k.at(page, slot, self.kv_head),
+                self.keys.at(key - block),
+                self.key_size,
+            )
+            tiles.widen_line(
+                self.problem.v.at(page, slot, self.kv_head),
+                self.values.at(key - block),
+                self.value_size,
+            )
+
+        self.sequence.each_key(low, high, widen)
+
+    def attend(self, panel: Value, block: Value) -> None:
+        first = panel * self.tile.width
+        low = jit.maximum(self.sequence.visible(self._row(first))[0] - block, 0)
+        high = jit.minimum(
+            self.sequence.visible(self._row(first + self.tile.width - 1))[1] - block, _KEYS
+        )
+        with jit.when(low < high):
+            if self.problem.mask is not None:
+                self._load_mask(first, block, high)
+            largest = self._score(panel, block, low, high)
+            decays = self._exponentiate(panel, largest, low, high)
+            self._add_values(panel, decays, low, high)
+
+    def _load_mask(self, first: Value, block: Value, high: Value) -> None:
+        """Leaves the mask's biases in `scores`."""
+        lanes = self.tile.lanes
+        for column in jit.loop(0, self.tile.width, lanes):
+            for line in jit.loop(lanes):
+                row = self._row(first + column + line)
+                for span in jit.spans(high, lanes):
+                    bias = self.sequence.mask_bias(self.kv_head, row, span.moved(block))
+                    self.lines[line, Span(span.start, lanes)] = bias
+            for key in jit.loop(0, high, lanes):
+                tiles.transpose_square(self.lines.shifted(0, key), self.scores.shifted(key, column))
+
+    def _score(self, panel: Value, block: Value, low: Value, high: Value) -> list[Value]:
+        """Fills `scores`, and returns each row's largest so far."""
+        tile, problem = self.tile, self.problem
+        is_plain = problem.softcap is None and problem.alibi_slopes is None and problem.mask is None
+        products = self.scores if is_plain else jit.scratch(self.work, _KEYS, tile.width)
+        for key in jit.loop(low & -tile.rows, high, tile.rows):
+            sums = tiles.zeros(self.work, tile.rows, tile.vectors)
+            tiles.accumulate(sums, self.keys.shifted(key), self.queries.at(panel), self.key_size)
+            for offset, totals in enumerate(sums):
+                for span, total in zip(self.spans, totals, strict=True):
+                    products[key + offset, span] = total.value
+
+        largest = [Variable(self.largest[panel, span]) for span in self.spans]
+        windows = [
+            (self.low[panel, span], self.seen[panel, span].view(dtypes.uint32))
+            for span in self.spans
+        ]
+        for key in jit.loop(low, high):
+            position = (block + key).to(dtypes.int32)
+            for span, (first, seen), running in zip(self.spans, windows, largest, strict=True):
+                scores = self.sequence.capped(products[key, span])
+                if problem.alibi_slopes is not None:
+                    distance = abs(self.positions[panel, span] - position).to(self.work)
+                    scores = scores - self.slopes[panel, span] * distance
+                if problem.mask is not None:
+                    scores = scores + self.scores[key, span]
+                scores = jit.select(
+                    (position - first).view(dtypes.uint32) < seen, scores, -math.inf
+                )
+                self.scores[key, span] = scores
+                running.value = jit.maximum(running.value, scores)
+        return [running.value for running in largest]
+
+    def _exponentiate(
+        self, panel: Value, largest: list[Value], low: Value, high: Value
+    ) -> list[Value]:
+        """Turns `scores` into weights, and returns the factors by which earlier sums shrink."""
+        rough = self.problem.out.dtype.size < 4
+        points = [reference_point(value) for value in largest]
+        (totals,) = tiles.zeros(self.work, 1, self.tile.vectors)
+        for key in jit.loop(low, high):
+            for span, point, total in zip(self.spans, points, totals, strict=True):
+                self.scores[key, span] = weight = jit.exp(
+                    self.scores[key, span] - point, rough, True
+                )
+                total.value += weight
+        decays = []
+        for span, new, point, total in zip(self.spans, largest, points, totals, strict=True):
+            decays.append(jit.exp(self.largest[panel, span] - point, never_positive=True))
+            self.largest[panel, span] = new
+            self.total[panel, span] = jit.fma(self.total[panel, span], decays[-1], total.value)
+        return decays
+
+    def _add_values(self, panel: Value, decays: list[Value], low: Value, high: Value) -> None:
+        for channel in jit.loop(0, self.value_size, self.tile.rows):
+            results = self.results.at(panel).shifted(channel)
+            sums = [
+                [
+                    Variable(results[offset, span] * decay)
+                    for span, decay in zip(self.spans, decays, strict=True)
+                ]
+                for offset in range(self.tile.rows)
+            ]
+            values = self.values.shifted(low, channel).transposed
+            tiles.accumulate(sums, values, self.scores.shifted(low), high - low)
+            for offset, totals in enumerate(sums):
+                for span, total in zip(self.spans, totals, strict=True):
+                    results[offset, span] = total.value
+
+    def store_results(self) -> None:
+        lanes, width = self.tile.lanes, self.tile.width
+        for start in jit.loop(0, self.count, lanes):
+            panel, column = start // width, start % width
+            for channel in jit.loop(0, self.value_size, lanes):
+                tiles.transpose_square(
+                    self.results.at(panel).shifted(channel, column), self.lines.shifted(0, channel)
+                )
+            for line in jit.loop(jit.minimum(lanes, self.count - start)):
+                row, total = self.first + start + line, self.total[panel, column + line]
+                out: Array = self.problem.out.at(*self.sequence.locate_row(self.kv_head, row))
+                factor = normaliser(total)
+                for span in jit.spans(self.value_size, lanes):
+                    out[span] = self.lines[line, Span(span.start, lanes)] * factor
+                self.sequence.store_lse(
+                    self.kv_head, row, self.largest[panel, column + line], total
+                )

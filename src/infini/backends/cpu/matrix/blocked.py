@@ -1,0 +1,197 @@
+"""The product of two large operands, one cache block at a time.
+
+One operand is transposed into panels, which stay in L2. The other is widened a tile's rows at a time
+into L1 and broadcast, so weights are read once, in their own layout, with no repacking.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from infini import jit
+from infini.backends.cpu.matrix import tiles
+from infini.backends.cpu.matrix.tiles import Tile
+from infini.core.dtypes import DType
+from infini.jit import Array, Index, Span, Value
+
+
+class Blocking(NamedTuple):
+    """The register tile, and the most that one task holds in scratch memory."""
+
+    tile: Tile
+    depth: int
+    rows: int
+    columns: int
+
+
+def blocking(target: jit.Target, work: DType) -> Blocking:
+    lanes = target.lanes(work)
+    tile = Tile(8, 3, lanes) if target.registers >= 32 else Tile(6, 2, lanes)
+    depth = min(target.level1_bytes // 3 // (tile.rows * work.size), 512) // 64 * 64
+    level2 = min(target.level2_bytes, 2 << 20)
+    panels = max(level2 * 3 // 8 // (depth * tile.width * work.size), 1)
+    return Blocking(tile, depth, 384, min(panels, 384 // tile.width) * tile.width)
+
+
+class Partition(NamedTuple):
+    """How many rows and columns one task takes, and in what steps of depth."""
+
+    rows: Index
+    columns: Index
+    depth: Index
+
+
+def partition(sizes: Blocking, rows: int, columns: int, depth: int, tasks_wanted: int) -> Partition:
+    """Blocks as large as fit, cut further until they share out evenly. Packing a block costs in
+    proportion to its edges, and a column about three times as much as a row."""
+
+    def even(total: int, parts: int, multiple: int) -> int:
+        return jit.ceil_div(jit.ceil_div(total, parts), multiple) * multiple
+
+    tile = sizes.tile
+    across, down = jit.ceil_div(columns, sizes.columns), jit.ceil_div(rows, sizes.rows)
+    while True:
+        height, width = even(rows, down, tile.rows), even(columns, across, tile.lanes)
+        tasks = jit.ceil_div(rows, height) * jit.ceil_div(columns, width)
+        busy = tasks / (jit.ceil_div(tasks, tasks_wanted) * tasks_wanted)
+        can_cut_rows, can_cut_columns = height > 2 * tile.rows, width > tile.width
+        if busy >= 0.95 or not (can_cut_rows or can_cut_columns):
+            break
+        if can_cut_rows and (height > width or not can_cut_columns):
+            down += 1
+        else:
+            across += 1
+    steps = max(jit.ceil_div(depth, sizes.depth), 1)
+    return Partition(height, width, even(max(depth, 1), steps, 16))
+
+
+class Operand(Protocol):
+    """Lines of equal length, numbered from the start of the task's block."""
+
+    def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
+        """Writes `count` elements from `start` into `out`, with zeros up to the next whole vector."""
+
+    def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
+        """What prefetches these lines from `start` on, when called for every `tiles.UNROLL` elements."""
+
+    def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
+        """Writes `panels[line // width, k, line % width]`, with zeros up to the next whole vector."""
+
+
+def pack_by_transposing(
+    operand: Operand, count: Value, start: Value, depth: Value, panels: Array, tile: Tile
+) -> None:
+    """`Operand.pack` in terms of `widen`."""
+    capacity, lanes = panels.shape[1], tile.lanes
+    assert isinstance(capacity, int)
+    lines = jit.scratch(panels.dtype, lanes, tiles.padded(capacity, panels.dtype))
+    for first in jit.loop(0, count, lanes):
+        _widen_lines(operand, first, count, start, depth, lines)
+        panel = panels.at(first // tile.width).shifted(0, first % tile.width)
+        for k in jit.loop(0, depth, lanes):
+            tiles.transpose_square(lines.shifted(0, k), panel.shifted(k))
+
+
+def _widen_lines(
+    operand: Operand, first: Value, count: Value, start: Value, depth: Value, lines: Array
+) -> None:
+    for line in jit.loop(lines.shape[0]):
+        with jit.when(first + line < count):
+            operand.widen(first + line, start, depth, lines.at(line))
+        with jit.otherwise():
+            tiles.clear_line(lines.at(line), depth)
+
+
+class Block:
+    """The sums of one task: `rows` broadcast lines by `columns` packed ones."""
+
+    def __init__(self, work: DType, rows: Value, columns: Value) -> None:
+        self.work, self.rows, self.columns = work, rows, columns
+        self.sizes = blocking(jit.target(), work)
+        self.sums = jit.scratch(work, self.sizes.rows, tiles.padded(self.sizes.columns, work))
+
+    def multiply(self, broadcast: Operand, packed: Operand, depth: Index, step: Index) -> None:
+        tile, work = self.sizes.tile, self.work
+        panels = jit.scratch(work, self.sizes.columns // tile.width, self.sizes.depth, tile.width)
+        lines = jit.scratch(work, tile.rows, tiles.padded(self.sizes.depth, work))
+        vectors = jit.ceil_div(self.columns, tile.lanes)
+        # A depth of 0 takes one empty step, which zeroes the sums.
+        for start in jit.loop(0, jit.maximum(depth, 1), step):
+            count = jit.minimum(step, depth - start)
+            packed.pack(self.columns, start, count, panels, tile)
+            for row in jit.loop(0, self.rows, tile.rows):
+                _widen_lines(broadcast, row, self.rows, start, count, lines)
+                wraps = row + tile.rows >= self.rows
+                upcoming = (
+                    jit.select(wraps, 0, row + tile.rows),
+                    jit.select(wraps, start + step, start),
+                )
+                prefetch = broadcast.prefetcher(*upcoming, tile.rows)
+                for first in jit.loop(0, vectors, tile.vectors):
+                    sums = self.sums.shifted(row, first * tile.lanes)
+                    used = jit.minimum(vectors - first, tile.vectors)
+                    for width in tiles.each_case(used, range(1, tile.vectors + 1)):
+                        totals = tiles.zeros(work, tile.rows, width)
+                        tiles.accumulate(
+                            totals, lines, panels.at(first // tile.vectors), count, prefetch
+                        )
+                        self._save(totals, sums, start > 0)
+
+    def _save(self, totals: tiles.Accumulators, sums: Array, add: Value) -> None:
+        spans = self.sizes.tile.spans(len(totals[0]))
+        cells = [(r, s, t) for r, row in enumerate(totals) for s, t in zip(spans, row, strict=True)]
+        with jit.when(add):
+            for row, span, total in cells:
+                total.value += sums[row, span]
+        for row, span, total in cells:
+            sums[row, span] = total.value
+
+    def each_row(self, finish: Callable[[Value, Array], None]) -> None:
+        """Calls `finish(row, sums)`, with the sums along the columns."""
+        for row in jit.loop(self.rows):
+            finish(row, self.sums.at(row))
+
+    def each_column(self, finish: Callable[[Value, Array], None]) -> None:
+        """Calls `finish(column, sums)`, with the sums along the rows."""
+        lanes = self.sizes.tile.lanes
+        turned = jit.scratch(self.work, lanes, tiles.padded(self.sizes.rows, self.work))
+        for first in jit.loop(0, self.columns, lanes):
+            for row in jit.loop(0, self.rows, lanes):
+                tiles.transpose_square(self.sums.shifted(row, first), turned.shifted(0, row))
+            for line in jit.loop(jit.minimum(lanes, self.columns - first)):
+                finish(first + line, turned.at(line))
+
+
+class Plain(NamedTuple):
+    """An `Operand` that is an array of `[lines, depth]`."""
+
+    array: Array
+
+    def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
+        tiles.widen_line(self.array.at(line).shifted(start), out, count)
+
+    def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
+        if not self.array.is_dense:
+            return None
+        upcoming, cycle = self.array.shifted(line, start), 1 << (lines - 1).bit_length()
+        per_line = 64 // self.array.dtype.size
+        per_round = jit.ceil_div(cycle * tiles.UNROLL, per_line)
+
+        def prefetch(k: Value) -> None:
+            turn = k >> tiles.UNROLL.bit_length() - 1
+            column = (turn >> cycle.bit_length() - 1) * (per_round * per_line)
+            for extra in range(per_round):
+                upcoming.prefetch(turn & cycle - 1, column + extra * per_line, level=2)
+
+        return prefetch
+
+    def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
+        across = self.array.transposed
+        if self.array.is_dense or not across.is_dense:
+            pack_by_transposing(self, count, start, depth, panels, tile)
+            return
+        for k in jit.loop(depth):
+            for span in jit.spans(count, tile.lanes):
+                place = Span(span.start % tile.width, tile.lanes)
+                panels[span.start // tile.width, k, place] = across[start + k, span].to(
+                    panels.dtype
+                )

@@ -1,0 +1,94 @@
+"""Rotary position embedding."""
+
+from collections.abc import Sequence
+
+from infini import jit
+from infini.backends.cpu import layout
+from infini.backends.cpu.mapping import all_bfloat16
+from infini.backends.cpu.planners import implements
+from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
+from infini.core import dtypes
+from infini.core.tensor import Tensor
+from infini.jit import Array, Span, Value
+
+
+@implements("rotary_embedding")
+def rotary_embedding(
+    program: Program,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    is_neox: bool,
+    rope_dim_offset: int,
+    inverse: bool,
+) -> None:
+    width, tokens = cos_sin_cache.shape[1], positions.rank
+    rotated = []
+    for tensor in filter(None, (query, key)):
+        if tensor.rank == tokens + 1:
+            tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
+        rotated.append(tensor.narrow(-1, rope_dim_offset, width))
+    positions, *rotated = layout.merge_axes([positions.unsqueeze(-1), *rotated], tokens)
+    cos, sin = (cos_sin_cache.narrow(1, start, width // 2) for start in (0, width // 2))
+    cost = sum(tensor.size for tensor in rotated) * 8 / BYTES_PER_NANOSECOND
+    tasks, batches = layout.batches(positions.size, cost)
+    program.run(
+        _rotate_tokens,
+        tasks,
+        *(positions, tuple((tensor, tensor) for tensor in rotated), cos, sin, batches),
+        cost=cost,
+        pairs=width // 2,
+        interleaved=not is_neox,
+        inverse=inverse,
+    )
+
+
+@jit.kernel
+def _rotate_tokens(
+    task: Value,
+    positions: Array,
+    moves: Sequence[tuple[Array, Array]],
+    cos: Array,
+    sin: Array,
+    tokens: layout.Batches,
+    *,
+    pairs: int,
+    interleaved: bool,
+    inverse: bool,
+) -> None:
+    for token in tokens.of(task):
+        position = positions.row(token)[0]
+        heads = [(source.row(token, 2), out.row(token, 2)) for source, out in moves]
+        rotate(heads, cos.at(position), sin.at(position), pairs, interleaved, inverse)
+
+
+def rotate(
+    moves: Sequence[tuple[Array, Array]],
+    cos: Array,
+    sin: Array,
+    pairs: int,
+    interleaved: bool,
+    inverse: bool = False,
+) -> None:
+    """Rotates the first `2 * pairs` channels from each source, `[heads, channels]`, into its output."""
+    work = dtypes.working_float(moves[0][0].dtype)
+    lanes = jit.lanes_of(work)
+    paired = not interleaved and all_bfloat16(cos, sin, *moves[0])
+    for span in jit.spans(pairs, lanes, 2 if paired else 1, paired):
+        c, s = cos[span].to(work), sin[span].to(work)
+        s = -s if inverse else s
+        length = None if span.length is None else 2 * span.length
+        both = Span(2 * span.start, 2 * span.lanes, length, paired=True)
+        for source, out in moves:
+            for head in jit.loop(source.shape[0]):
+                if interleaved:
+                    x, y = jit.split(source[head, both], span.lanes)
+                else:
+                    x, y = source[head, span], source[head, span.moved(pairs)]
+                x, y = jit.fma(x, c, -(y * s)), jit.fma(y, c, x * s)
+                if interleaved:
+                    out[head, both] = jit.concatenate([x, y])
+                else:
+                    out[head, span], out[head, span.moved(pairs)] = x, y

@@ -1,0 +1,65 @@
+"""Arithmetic on two tensors."""
+
+from collections.abc import Iterator
+
+from infini.contracts import checks, shapes
+from infini.core import dtypes
+from infini.core.contract import Tolerance, contract
+from infini.core.samples import Case, Draw, case
+from infini.core.tensor import Number, Tensor
+
+_TOLERANCE = Tolerance(1e-7, 1e-3, (1e-2, 5e-3))
+_NUMERIC = (*dtypes.FLOATS, *dtypes.INTEGERS)
+
+
+def _check_pair(input: Tensor, other: Tensor, out: Tensor) -> None:
+    checks.same_dtype(input, other)
+    shape = checks.broadcast(input.shape, other.shape)
+    if shape is None:
+        checks.refuse("other", f"a shape that broadcasts with {input.shape}", other.shape)
+    checks.output(out, shape, input.dtype)
+
+
+def _pair_cases(draw: Draw) -> Iterator[Case]:
+    broadcasts = [((5, 1, 33), (4, 33)), ((6, 1), (1, 19)), ((), (3, 2))]
+    for left, right in [*((shape, shape) for shape in shapes.ELEMENTWISE), *broadcasts]:
+        yield case(f"{left} and {right}", input=draw.normal(*left), other=draw.normal(*right))
+
+
+_pair_workloads = shapes.row_workloads(
+    4096, lambda draw, *shape: {"input": draw.normal(*shape), "other": draw.normal(*shape)}
+)
+
+
+@contract(
+    "input, other, out",
+    "input, other, alpha: float, out",
+    tolerance=_TOLERANCE,
+    tested_dtypes=_NUMERIC,
+)
+def add(input: Tensor, other: Tensor, alpha: Number | None, out: Tensor) -> None:
+    """`out = input + alpha * other`, with broadcasting. Integers need a whole `alpha`, and wrap."""
+    _check_pair(input, other, out)
+    if alpha is not None and (input.dtype in dtypes.INTEGERS or input.dtype is dtypes.bool_):
+        checks.require(alpha.is_whole(), "alpha", f"to be whole for {input.dtype}", alpha)
+        checks.within(alpha, -(2**63), 2**63 - 1024)
+
+
+@add.cases
+def _add_cases(draw: Draw) -> Iterator[Case]:
+    yield from _pair_cases(draw)
+    for alpha in (3.0, -2, *((0.375,) if draw.dtype.is_float else ())):
+        yield case(f"alpha {alpha}", input=draw.normal(5, 37), other=draw.normal(37), alpha=alpha)
+
+
+add.workloads(_pair_workloads)
+
+
+@contract("input, other, out", tolerance=_TOLERANCE, tested_dtypes=_NUMERIC)
+def mul(input: Tensor, other: Tensor, out: Tensor) -> None:
+    """`out = input * other`, with broadcasting. Integers wrap."""
+    _check_pair(input, other, out)
+
+
+mul.cases(_pair_cases)
+mul.workloads(_pair_workloads)

@@ -1,0 +1,144 @@
+"""The one form in which every attention operator is handed to a back end."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from infini.contracts import checks
+from infini.core.contract import Contents
+from infini.core.tensor import Number, Tensor, constant
+
+MAX_HEAD_SIZE = 1024
+MAX_LENGTH = 2**30
+"""Of a sequence, so that positions and their differences fit 32 bits."""
+
+
+class Attention(NamedTuple):
+    """`out = softmax(scale * q k^T + bias) v` for B sequences. It is also the rule that the
+    lengths and tables in it stay inside their tensors.
+
+    Packed sequences, which lie end to end, are a view with stride 0 on the first axis.
+    """
+
+    q: Tensor
+    """[B, length, H, D]"""
+    k: Tensor
+    """[rows or pages, length or page size, Hkv, D]. Query head h reads head h // (H / Hkv)."""
+    v: Tensor
+    out: Tensor
+    """[B, length, H, Dv]"""
+    scale: Number
+    lse: Tensor | None = None
+    """[B, length, H]"""
+    query_begin: Tensor | None = None
+    """[B]: the part of the length axis that is this sequence's. All of it by default."""
+    query_end: Tensor | None = None
+    key_begin: Tensor | None = None
+    key_end: Tensor | Number | None = None
+    keys_start_at_zero: bool = False
+    """Whether `key_begin` and `key_end` only give a length."""
+    appended: int = 0
+    """Keys after `key_end` that count too."""
+    cache_rows: Tensor | None = None
+    """[B]: the row of `k`, or of `block_table`, that a sequence uses, if not its own."""
+    block_table: Tensor | None = None
+    """[rows, pages]"""
+    window_left: int = MAX_LENGTH
+    window_right: int = MAX_LENGTH
+    """The query at position p sees the keys from p - window_left to p + window_right."""
+    top_left: bool = False
+    """Whether query i is at position i. Otherwise the last query is at the last key."""
+    softcap: Number | None = None
+    alibi_slopes: Tensor | None = None
+    """[B, H]"""
+    mask: Tensor | None = None
+    """[B, length, H, keys]: added if float, else the keys to keep."""
+    rotary_table: Tensor | None = None
+    """Has a row for each position at which an appended key, or a query, is rotated."""
+    rotary_span: int = 0
+    """How many rows of it are used, from `key_end`."""
+
+    @property
+    def key_capacity(self) -> int:
+        return self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def row_count(self) -> int:
+        return (self.block_table or self.k).shape[0]
+
+    def verify(self, contents: Contents) -> None:
+        def read(source: Tensor | Number | None, default: int) -> np.ndarray:
+            if isinstance(source, Tensor):
+                return contents.array(source).astype(np.int64)
+            return np.full(
+                self.q.shape[0], contents.number(source) if source else default, np.int64
+            )
+
+        def bound(
+            source: Tensor | Number | None, values: np.ndarray, low: object, high: object
+        ) -> None:
+            lows, highs = (np.broadcast_to(np.asarray(edge), values.shape) for edge in (low, high))
+            for b in np.flatnonzero((values < lows) | (values > highs))[:1]:
+                rule = f"a value from {lows[b]} to {highs[b]} for sequence {b}"
+                checks.refuse((source or self.k).name, rule, values[b], IndexError)
+
+        length, capacity = self.q.shape[1], self.key_capacity
+        first_query = read(self.query_begin, 0)
+        bound(self.query_begin, first_query, 0, length)
+        bound(self.query_end, read(self.query_end, length), first_query, length)
+
+        begin, end = read(self.key_begin, 0), read(self.key_end, capacity)
+        if self.keys_start_at_zero:
+            bound(self.key_begin, begin, 0, 2**62)
+            bound(self.key_end, end, begin, begin + capacity)
+            begin, end = 0 * begin, end - begin
+        else:
+            bound(self.key_begin, begin, 0, capacity)
+            bound(self.key_end, end, 0, capacity - self.appended)
+            bound(self.key_begin if self.key_end is None else self.key_end, end, begin, capacity)
+        if self.rotary_table is not None:
+            bound(self.key_end, end, 0, self.rotary_table.shape[0] - self.rotary_span)
+
+        rows = np.arange(len(end))
+        if self.cache_rows is not None:
+            rows = read(self.cache_rows, 0)
+            bound(self.cache_rows, rows, 0, self.row_count - 1)
+        if self.block_table is not None:
+            table, page = contents.array(self.block_table)[rows], self.k.shape[1]
+            starts, end = np.arange(table.shape[1]) * page, end + self.appended
+            used = (
+                (starts < end[:, None]) & (starts + page > begin[:, None]) & (end > begin)[:, None]
+            )
+            for value in table[used & ((table < 0) | (table >= self.k.shape[0]))][:1]:
+                rule = f"values at least 0 and less than {self.k.shape[0]}"
+                checks.refuse(self.block_table.name, rule, value, IndexError)
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """For tensors whose last two axes are heads and channels."""
+    checks.floats(q)
+    checks.same_dtype(q, k, v)
+    checks.shape(k, (*[None] * (k.rank - 1), q.shape[-1]), like=q)
+    checks.shape(v, (*k.shape[:-1], None), like=k)
+    for tensor in (q, v):
+        size = tensor.shape[-1]
+        checks.require(
+            1 <= size <= MAX_HEAD_SIZE, tensor.name, f"a head size of 1 to {MAX_HEAD_SIZE}", size
+        )
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    rule = f"a number of heads that divides the {heads} of `{q.name}`"
+    checks.require(kv_heads > 0 and heads % kv_heads == 0, k.name, rule, kv_heads)
+
+
+def checked(problem: Attention) -> Attention:
+    for tensor, length in ((problem.q, problem.q.shape[1]), (problem.k, problem.key_capacity)):
+        checks.require(length < MAX_LENGTH, tensor.name, f"fewer than {MAX_LENGTH} tokens", length)
+    if problem.block_table is not None:
+        checks.require(
+            problem.k.shape[1], problem.k.name, "pages that are not empty", problem.k.shape
+        )
+    return problem
+
+
+def scale_or_default(scale: Number | None, q: Tensor) -> Number:
+    return scale or constant(q.shape[-1] ** -0.5)

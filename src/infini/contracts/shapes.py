@@ -1,0 +1,38 @@
+"""Sample calls that many operators share."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from infini.core.samples import Case, Draw, Workload
+
+# Rank 0, nothing, a tail alone, several tasks with a tail, and a high rank.
+ELEMENTWISE = ((), (0, 4), (13,), (3, 67), (37, 3420), (2, 1, 3, 1, 2, 2, 1, 5))
+ROWS = ((7,), (0, 8), (3, 64), (2, 3, 77), (41, 3420), (2, 2, 3, 5))
+TIMED_ROWS = (1, 16, 128, 2048)
+
+
+def unary_cases(**attributes: object) -> Callable[[Draw], Iterator[Case]]:
+    def cases(draw: Draw) -> Iterator[Case]:
+        for shape in ELEMENTWISE:
+            yield Case(str(shape), {"input": draw.normal(*shape, scale=3), **attributes})
+
+    return cases
+
+
+def row_workloads(
+    width: int, make: Callable[[Draw, int, int], dict[str, Any]]
+) -> Callable[[Draw], Iterator[Workload]]:
+    """`make(draw, rows, width)` gives the arguments."""
+
+    def workloads(draw: Draw) -> Iterator[Workload]:
+        for rows in TIMED_ROWS:
+            yield Workload(f"{rows} x {width}", functools.partial(make, draw, rows, width))
+
+    return workloads
+
+
+def unary_workloads(
+    width: int = 4096, **attributes: object
+) -> Callable[[Draw], Iterator[Workload]]:
+    return row_workloads(width, lambda draw, *shape: {"input": draw.normal(*shape), **attributes})

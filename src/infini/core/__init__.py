@@ -1,0 +1,1 @@
+"""Tensors, contracts, slots and plans: what every back end builds on. Internal."""

@@ -1,0 +1,165 @@
+"""A contract: the one declaration from which everything about an operator is made."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from infini.core import dtypes, signatures
+from infini.core.dtypes import DType
+from infini.core.signatures import Signature
+from infini.core.tensor import Number, Tensor
+
+if TYPE_CHECKING:
+    from infini.core.samples import Case, Draw, Workload
+
+Arguments = dict[str, Any]
+CONTRACTS: dict[str, Contract] = {}
+
+
+class Contents(Protocol):
+    """The values behind a running call's descriptions."""
+
+    def array(self, tensor: Tensor) -> NDArray[Any]: ...
+    def number(self, number: Number) -> float: ...
+
+
+class Rule(Protocol):
+    """A rule about values that live in tensors. On CPU it is checked before anything is written."""
+
+    def verify(self, contents: Contents) -> None:
+        """Raises a `Refusal` if the rule is broken."""
+
+
+class Tolerance(NamedTuple):
+    """Per dtype, `(rtol, atol)`, or one number for both."""
+
+    float32: float | tuple[float, float] = 0.0
+    float16: float | tuple[float, float] = 0.0
+    bfloat16: float | tuple[float, float] = 0.0
+    float64: float | tuple[float, float] = 1e-12
+
+    def of(self, dtype: DType) -> tuple[float, float]:
+        bounds = getattr(self, dtype.name, 0.0)
+        return bounds if isinstance(bounds, tuple) else (bounds, bounds)
+
+
+EXACT = Tolerance(float64=0.0)
+
+
+@dataclass(eq=False, repr=False)
+class Contract:
+    name: str
+    signatures: Sequence[Signature]
+    check: Callable[..., Iterable[Rule] | None]
+    """Refuses bad arguments, gives each output its shape, and returns the rules on contents.
+    Like every function of an operator, it is passed the arguments that it names."""
+    doc: str = ""
+    tolerance: Tolerance = EXACT
+    implied: Mapping[str, object] = field(default_factory=dict)
+    """What a shorter overload means by a parameter that it lacks, where that is not `None`."""
+    tested_dtypes: Sequence[DType] = dtypes.FLOATS
+    on_host: Sequence[str] = ()
+    """Tensors that may be on the CPU whatever the call's device."""
+    returns_outputs: bool = True
+    has_strict_instances: bool = False
+    """Whether an instance of the class refuses other metadata than it was built with."""
+    replacement: str = ""
+    """The operator that replaces this one, if it is deprecated."""
+    target: Contract | None = None
+    adapt: Callable[..., Arguments] | None = None
+    """Gives the arguments with which `target` does the same as this operator."""
+    make_cases: Callable[[Draw], Iterable[Case]] | None = None
+    make_workloads: Callable[[Draw], Iterable[Workload]] | None = None
+
+    @functools.cached_property
+    def matching_order(self) -> list[Signature]:
+        return signatures.in_matching_order(self.signatures)
+
+    @functools.cached_property
+    def parameter_names(self) -> list[str]:
+        return list(dict.fromkeys(p.name for signature in self.signatures for p in signature))
+
+    @property
+    def class_name(self) -> str:
+        return class_name(self.name)
+
+    def allows_on_host(self, tensor: Tensor) -> bool:
+        return tensor.name.partition("[")[0] in self.on_host
+
+    def adapts_to(self, target: Contract) -> Callable[[Callable[..., Arguments]], None]:
+        """Declares the operator to be `target` with rearranged arguments, so it needs no kernel."""
+
+        def declare(adapt: Callable[..., Arguments]) -> None:
+            self.target, self.adapt = target, adapt
+
+        return declare
+
+    def cases(self, function: Callable[[Draw], Iterable[Case]]) -> None:
+        """Declares the calls that the tests and `infini check` make, for each tested dtype."""
+        self.make_cases = function
+
+    def workloads(self, function: Callable[[Draw], Iterable[Workload]]) -> None:
+        """Declares the calls that `infini bench` times."""
+        self.make_workloads = function
+
+
+def class_name(operator: str) -> str:
+    return "".join(piece[:1].upper() + piece[1:] for piece in operator.split("_"))
+
+
+def contract(
+    *overloads: str, **fields: Any
+) -> Callable[[Callable[..., Iterable[Rule] | None]], Contract]:
+    """Declares an operator. The function gives its name, its documentation and its checks."""
+
+    def declare(check: Callable[..., Iterable[Rule] | None]) -> Contract:
+        parsed = [signatures.parse(text) for text in overloads]
+        doc = "\n".join(line.removeprefix("    ") for line in (check.__doc__ or "").splitlines())
+        CONTRACTS[check.__name__] = Contract(check.__name__, parsed, check, doc.strip(), **fields)
+        return CONTRACTS[check.__name__]
+
+    return declare
+
+
+def alias(name: str, operator: Contract, *overloads: str, **fields: Any) -> Contract:
+    """Declares a deprecated name for `operator`, with the same parameter names."""
+    names = operator.parameter_names
+    CONTRACTS[name] = Contract(
+        name,
+        [signatures.parse(text) for text in overloads] or operator.signatures,
+        operator.check,
+        **{
+            "doc": f"The same as `{operator.name}`.",
+            "tolerance": operator.tolerance,
+            "tested_dtypes": operator.tested_dtypes,
+            "replacement": operator.replacement or operator.name,
+            "make_cases": None if overloads else lambda draw: _cases_of(operator, draw),
+            **fields,
+            "implied": {**dict.fromkeys(names), **operator.implied, **fields.get("implied", {})},
+        },
+    )
+    CONTRACTS[name].adapts_to(operator)(lambda **arguments: arguments)
+    return CONTRACTS[name]
+
+
+def _cases_of(operator: Contract, draw: Draw) -> Iterable[Case]:
+    return operator.make_cases(draw) if operator.make_cases else ()
+
+
+def named_parameters(function: Callable[..., object], skip: int = 0) -> tuple[str, ...] | None:
+    """The names of `function`'s parameters, or `None` if it takes all with `**`."""
+    code = function.__code__
+    return None if code.co_flags & 0x08 else code.co_varnames[skip : code.co_argcount]
+
+
+def call_by_name(function: Callable[..., Any], arguments: Arguments, *leading: object) -> Any:
+    """Calls `function` with `leading`, and then with the arguments that it names."""
+    names = named_parameters(function, len(leading))
+    if names is None:
+        return function(*leading, **arguments)
+    return function(*leading, *[arguments[name] for name in names])

@@ -1,0 +1,58 @@
+"""Element types, independent of any tensor library."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+_DLPACK_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+BY_NAME: dict[str, "DType"] = {}
+BY_CODE: dict[int, "DType"] = {}
+
+
+class DType:
+    """One element type. There is one instance per type, so `is` compares them."""
+
+    __slots__ = ("bits", "code", "is_float", "is_signed", "name", "size")
+
+    def __init__(self, name: str, bits: int, dlpack_kind: int | None = None) -> None:
+        kind = name.rstrip("0123456789")
+        self.name = name
+        self.bits = bits
+        self.size = bits // 8
+        self.is_float = "float" in name
+        self.is_signed = kind not in ("uint", "bool")
+        self.code = (_DLPACK_KINDS[kind] if dlpack_kind is None else dlpack_kind) | bits << 8
+        BY_NAME[name] = BY_CODE[self.code] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __hash__(self) -> int:
+        return self.code
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(getattr(ml_dtypes, self.name, None) or self.name)
+
+
+bool_ = DType("bool", 8)
+int8, int16, int32, int64 = (DType(f"int{bits}", bits) for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (DType(f"uint{bits}", bits) for bits in (8, 16, 32, 64))
+float16, float32, float64 = (DType(f"float{bits}", bits) for bits in (16, 32, 64))
+bfloat16 = DType("bfloat16", 16)
+float8_e4m3fn = DType("float8_e4m3fn", 8, dlpack_kind=10)
+float8_e5m2 = DType("float8_e5m2", 8, dlpack_kind=12)
+complex32, complex64, complex128 = (DType(f"complex{bits}", bits) for bits in (32, 64, 128))
+
+FLOATS = (float16, bfloat16, float32, float64)
+INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+REALS = (*FLOATS, *INTEGERS, bool_)
+INDICES = (int32, int64, uint32)
+UNSIGNED_OF_BITS = {8: uint8, 16: uint16, 32: uint32, 64: uint64}
+SIGNED_OF_BITS = {8: int8, 16: int16, 32: int32, 64: int64}
+
+
+def working_float(*dtypes: DType) -> DType:
+    """The type in which values stored as `dtypes` are computed."""
+    return float64 if float64 in dtypes else float32

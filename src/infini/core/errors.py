@@ -1,0 +1,32 @@
+"""How checks and back ends say no."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Refusal(Exception):
+    """A caller's mistake. It reaches the caller as `kind`, with the operator's name in front."""
+
+    def __init__(self, kind: type[Exception], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+    def for_operator(self, name: str) -> Exception:
+        return self.kind(f"{name}: {self}")
+
+
+class Declined(Exception):
+    """A valid call that one implementation cannot serve. The message says why."""
+
+
+def missing_extra(what: str, extra: str, error: ImportError) -> ImportError:
+    return ImportError(
+        f"{what} needs the package {error.name}: in a clone of InfiniOps, "
+        f'run `pip install ".[{extra}]"`'
+    )
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Text to append to a message about the unknown `name`."""
+    matches = get_close_matches(name.lower(), list(known), n=1)
+    return f"; did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,353 @@
+/* Turns arguments into a plan key and operands. Whatever is unusual goes to readers.py. */
+#include "dlpack.h"
+#include "launcher.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+
+enum { MAX_RANK = 64, MAX_NESTING = 2 };
+enum Tag { TAG_NONE, TAG_BOOL, TAG_INT, TAG_FLOAT, TAG_STR, TAG_LIST, TAG_TENSOR, TAG_OPAQUE };
+enum Conversion { TO_TENSOR, TO_PLAIN, TO_OPAQUE }; /* Mirrored in readers.py. */
+
+typedef struct {
+  enum Library library;
+  int dtype, device_type, device_index, writable, rank; /* dtype is DLPack's code | bits << 8. */
+  uintptr_t address;
+  const int64_t *shape, *strides;
+} Geometry;
+
+static PyObject *convert, *describe_tensor, *describe_number, *numpy_bfloat16;
+static PyObject *torch_tensor, *torch_parameter, *torch_is_neg, *torch_bump_versions;
+static const DLExchangeApi *torch_exchange;
+
+int arguments_init(void) { return _import_array(); }
+
+void call_init(Call *call) {
+  call->key = call->inline_key;
+  call->operands = call->inline_operands;
+  call->key_length = call->operand_count = 0;
+  call->key_capacity = INLINE_KEY_WORDS;
+  call->operand_capacity = INLINE_OPERANDS;
+  call->kept = NULL;
+}
+
+void call_release(Call *call) {
+  if (call->key != call->inline_key) PyMem_Free(call->key);
+  if (call->operands != call->inline_operands) PyMem_Free(call->operands);
+  Py_XDECREF(call->kept);
+}
+
+static int keep(Call *call, PyObject *object) {
+  if (!call->kept && !(call->kept = PyList_New(0))) return -1;
+  return PyList_Append(call->kept, object);
+}
+
+static void *grown(void *items, void *inline_items, size_t used_bytes, size_t new_bytes) {
+  void *larger = PyMem_Malloc(new_bytes);
+  if (!larger) return PyErr_NoMemory();
+  memcpy(larger, items, used_bytes);
+  if (items != inline_items) PyMem_Free(items);
+  return larger;
+}
+
+static inline int64_t *extend_key(Call *call, size_t words) {
+  size_t length = call->key_length;
+  if (length + words > call->key_capacity) {
+    size_t capacity = 2 * (length + words);
+    int64_t *key = grown(call->key, call->inline_key, length * 8, capacity * 8);
+    if (!key) return NULL;
+    call->key = key;
+    call->key_capacity = capacity;
+  }
+  call->key_length += words;
+  return call->key + length;
+}
+
+static inline int push_key(Call *call, enum Tag tag, uint64_t payload) {
+  int64_t *word = extend_key(call, 1);
+  if (!word) return -1;
+  *word = (int64_t)(tag | payload << 8);
+  return 0;
+}
+
+static inline Operand *push_operand(Call *call, PyObject *object, enum Library library) {
+  size_t count = call->operand_count;
+  if (count == call->operand_capacity) {
+    size_t bytes = count * sizeof(Operand);
+    Operand *operands = grown(call->operands, call->inline_operands, bytes, 2 * bytes);
+    if (!operands) return NULL;
+    call->operands = operands;
+    call->operand_capacity *= 2;
+  }
+  Operand *operand = &call->operands[call->operand_count++];
+  operand->object = object;
+  operand->library = library;
+  return operand;
+}
+
+static PyObject *to_tuple(const int64_t *values, int count) {
+  PyObject *tuple = PyTuple_New(count);
+  for (int i = 0; tuple && i < count; i++) {
+    PyObject *item = PyLong_FromLongLong(values[i]);
+    if (item) PyTuple_SET_ITEM(tuple, i, item);
+    else Py_CLEAR(tuple);
+  }
+  return tuple;
+}
+
+static int from_tuple(PyObject *tuple, int64_t *values) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++)
+    if ((values[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, i))) == -1 && PyErr_Occurred())
+      return -1;
+  return 0;
+}
+
+static int push_tensor(Call *call, PyObject *object, const Geometry *g, PyObject **description) {
+  int64_t *key = extend_key(call, 2 + 2 * (size_t)g->rank);
+  Operand *operand = key ? push_operand(call, object, g->library) : NULL;
+  if (!operand) return -1;
+  key[0] = TAG_TENSOR | g->library << 8 | g->writable << 12 | (g->address == 0) << 13 |
+           g->rank << 16 | (int64_t)g->dtype << 32;
+  key[1] = (int64_t)((uint64_t)g->device_type << 32 | (uint32_t)g->device_index);
+  uintptr_t item_size = (uintptr_t)g->dtype >> 11, low = g->address, high = low + item_size;
+  bool empty = false;
+  for (int axis = 0; axis < g->rank; axis++) {
+    int64_t size = key[2 + 2 * axis] = g->shape[axis];
+    int64_t stride = key[3 + 2 * axis] = g->strides[axis];
+    *(stride < 0 ? &low : &high) += ((uintptr_t)size - 1) * (uintptr_t)stride * item_size;
+    empty |= size == 0;
+  }
+  operand->address = g->address;
+  operand->low = empty ? 0 : low;
+  operand->high = empty ? 0 : high;
+  if (!description) return 0;
+  *description = PyObject_CallFunction(
+      describe_tensor, "niiiiKNNi", (Py_ssize_t)call->operand_count - 1, (int)g->library, g->dtype,
+      g->device_type, g->device_index, (unsigned long long)g->address, to_tuple(g->shape, g->rank),
+      to_tuple(g->strides, g->rank), g->writable);
+  return *description ? 0 : -1;
+}
+
+static bool read_torch(PyObject *object, Geometry *g) {
+  /* DLPack cannot express torch's lazy negation. This releases the GIL, so it comes first. */
+  PyObject *negated = PyObject_Vectorcall(torch_is_neg, &object, 1, NULL);
+  Py_XDECREF(negated);
+  DLTensor t;
+  if (negated != Py_False || torch_exchange->borrow(object, &t) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  if (t.device_type == DL_ROCM) t.device_type = DL_CUDA;
+  if (t.device_type > DL_CUDA || t.rank > MAX_RANK || t.type_lanes != 1) return false;
+  *g = (Geometry){TORCH, t.type_code | t.type_bits << 8, t.device_type,
+                  t.device_type == DL_CPU ? 0 : t.device_index, true, t.rank,
+                  (uintptr_t)t.data + t.byte_offset, t.shape, t.strides};
+  return t.rank == 0 || t.strides;
+}
+
+static bool read_numpy(PyArrayObject *array, Geometry *g, int64_t *strides) {
+  PyArray_Descr *type = PyArray_DESCR(array);
+  int code, rank = PyArray_NDIM(array);
+  if ((PyObject *)type->typeobj == numpy_bfloat16) code = DL_BFLOAT;
+  else if (PyTypeNum_ISFLOAT(type->type_num)) code = DL_FLOAT;
+  else if (PyTypeNum_ISSIGNED(type->type_num)) code = DL_INT;
+  else if (PyTypeNum_ISUNSIGNED(type->type_num)) code = DL_UINT;
+  else if (PyTypeNum_ISBOOL(type->type_num)) code = DL_BOOL;
+  else return false;
+  int item_size = (int)PyArray_ITEMSIZE(array);
+  if (!PyArray_ISNBO(type->byteorder) || item_size > 8 || rank > MAX_RANK) return false;
+  for (int axis = 0; axis < rank; axis++) {
+    int64_t bytes = PyArray_STRIDE(array, axis);
+    if (bytes & (item_size - 1)) return false;
+    strides[axis] = bytes >> __builtin_ctz(item_size);
+  }
+  *g = (Geometry){NUMPY, code | item_size << 11, DL_CPU, 0, PyArray_ISWRITEABLE(array) != 0, rank,
+                  (uintptr_t)PyArray_DATA(array), (const int64_t *)PyArray_DIMS(array), strides};
+  return true;
+}
+
+static int read_number(Call *call, PyObject *object, int depth, PyObject **description) {
+  bool is_int = PyLong_CheckExact(object);
+  double real = is_int ? PyLong_AsDouble(object) : PyFloat_AS_DOUBLE(object);
+  if (real == -1.0 && PyErr_Occurred()) {
+    PyErr_Clear();
+    real = INFINITY;
+  }
+  int64_t whole = is_int                ? (int64_t)PyLong_AsUnsignedLongLongMask(object)
+                  : fabs(real) < 0x1p63 ? (int64_t)real
+                                        : 0;
+  if (push_key(call, is_int ? TAG_INT : TAG_FLOAT, 0) < 0) return -1;
+  if (depth > 0) { /* The numbers in a list are part of the key. */
+    int64_t *key = extend_key(call, 2);
+    if (!key) return -1;
+    key[0] = whole;
+    memcpy(&key[1], &real, 8);
+    if (description) *description = Py_NewRef(object);
+    return 0;
+  }
+  Operand *operand = push_operand(call, object, NUMBER);
+  if (!operand) return -1;
+  operand->real = real;
+  operand->whole = whole;
+  if (!description) return 0;
+  *description =
+      PyObject_CallFunction(describe_number, "nO", (Py_ssize_t)call->operand_count - 1, object);
+  return *description ? 0 : -1;
+}
+
+static int read_string(Call *call, PyObject *string) {
+  Py_ssize_t size;
+  const char *text = PyUnicode_AsUTF8AndSize(string, &size);
+  if (!text || push_key(call, TAG_STR, size) < 0) return -1;
+  int64_t *key = extend_key(call, size / 8 + 1);
+  if (!key) return -1;
+  key[size / 8] = 0;
+  memcpy(key, text, size);
+  return 0;
+}
+
+static int read_any(Call *call, PyObject *object, int depth, PyObject **description);
+
+static int read_list(Call *call, PyObject *list, int depth, PyObject **description) {
+  /* A snapshot, since another thread may change a list while the GIL is released. */
+  PyObject *items = PySequence_Tuple(list), *described = NULL;
+  if (!items) return -1;
+  Py_ssize_t count = PyTuple_GET_SIZE(items);
+  int status = items == list ? 0 : keep(call, items);
+  if (status == 0) status = push_key(call, TAG_LIST, count);
+  if (status == 0 && description && !(described = PyTuple_New(count))) status = -1;
+  for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
+    PyObject *item = NULL;
+    status = read_any(call, PyTuple_GET_ITEM(items, i), depth + 1, description ? &item : NULL);
+    if (item) PyTuple_SET_ITEM(described, i, item);
+  }
+  Py_DECREF(items);
+  if (status < 0) Py_XDECREF(described);
+  else if (description) *description = described;
+  return status;
+}
+
+static int read_converted(Call *call, PyObject *object, int depth, PyObject **description) {
+  PyObject *result = PyObject_CallOneArg(convert, object), *payload, *shape, *strides, *owner;
+  if (!result) return -1;
+  int conversion, library, kept = keep(call, result);
+  Py_DECREF(result);
+  if (kept < 0 || !PyArg_ParseTuple(result, "iO", &conversion, &payload)) return -1;
+  if (conversion == TO_PLAIN) return read_any(call, payload, depth, description);
+  if (conversion == TO_OPAQUE) {
+    Py_hash_t hash = PyObject_Hash(payload);
+    if (hash == -1 || push_key(call, TAG_OPAQUE, (uint64_t)hash) < 0) return -1;
+    if (description) *description = Py_NewRef(payload);
+    return 0;
+  }
+  int64_t sizes[MAX_RANK], steps[MAX_RANK];
+  unsigned long long address;
+  Geometry g = {.shape = sizes, .strides = steps};
+  if (!PyArg_ParseTuple(payload, "iiiiKO!O!pO", &library, &g.dtype, &g.device_type,
+                        &g.device_index, &address, &PyTuple_Type, &shape, &PyTuple_Type, &strides,
+                        &g.writable, &owner))
+    return -1;
+  if (PyTuple_GET_SIZE(shape) > MAX_RANK || PyTuple_GET_SIZE(strides) != PyTuple_GET_SIZE(shape)) {
+    PyErr_SetString(PyExc_SystemError, "a reader returned an impossible shape");
+    return -1;
+  }
+  g.library = library;
+  g.address = address;
+  g.rank = (int)PyTuple_GET_SIZE(shape);
+  if (from_tuple(shape, sizes) < 0 || from_tuple(strides, steps) < 0) return -1;
+  return push_tensor(call, object, &g, description);
+}
+
+static int read_any(Call *call, PyObject *object, int depth, PyObject **description) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  Geometry geometry;
+  int64_t strides[MAX_RANK];
+  int status;
+  if (type == torch_tensor || type == torch_parameter) {
+    if (!read_torch(object, &geometry)) return read_converted(call, object, depth, description);
+    return push_tensor(call, object, &geometry, description);
+  } else if (PyLong_CheckExact(object) || PyFloat_CheckExact(object)) {
+    return read_number(call, object, depth, description);
+  } else if (object == Py_None) {
+    status = push_key(call, TAG_NONE, 0);
+  } else if (PyBool_Check(object)) {
+    status = push_key(call, TAG_BOOL, object == Py_True);
+  } else if (PyUnicode_Check(object)) {
+    status = read_string(call, object);
+  } else if ((PyTuple_Check(object) || PyList_Check(object)) && depth < MAX_NESTING) {
+    return read_list(call, object, depth, description);
+  } else if (PyArray_Check(object) && read_numpy((PyArrayObject *)object, &geometry, strides)) {
+    return push_tensor(call, object, &geometry, description);
+  } else {
+    return read_converted(call, object, depth, description);
+  }
+  if (status == 0 && description) *description = Py_NewRef(object);
+  return status;
+}
+
+/* With `description`, also makes what the planner is given for this argument. */
+int call_read(Call *call, PyObject *argument, PyObject **description) {
+  return read_any(call, argument, 0, description);
+}
+
+/* Tells autograd which torch tensors were written. */
+int call_mark_written(const Call *call, const Plan *plan) {
+  Py_ssize_t count = 0;
+  for (Py_ssize_t i = 0; i < plan->written_count; i++)
+    count += call->operands[plan->written[i]].library == TORCH;
+  if (count == 0) return 0;
+  PyObject *tensors = PyTuple_New(count);
+  if (!tensors) return -1;
+  for (Py_ssize_t i = 0; i < plan->written_count; i++) {
+    const Operand *operand = &call->operands[plan->written[i]];
+    if (operand->library == TORCH) PyTuple_SET_ITEM(tensors, --count, Py_NewRef(operand->object));
+  }
+  PyObject *result = PyObject_CallOneArg(torch_bump_versions, tensors);
+  Py_DECREF(tensors);
+  Py_XDECREF(result);
+  return result ? 0 : -1;
+}
+
+PyObject *set_hooks(PyObject *module, PyObject *arguments) {
+  if (!PyArg_ParseTuple(arguments, "OOOOO", &convert, &describe_tensor, &describe_number,
+                        &numpy_bfloat16, &on_new_thread))
+    return NULL;
+  Py_INCREF(arguments); /* The hooks live as long as the process. */
+  Py_RETURN_NONE;
+}
+
+PyObject *adopt_torch(PyObject *module, PyObject *arguments) {
+  PyObject *tensor, *parameter, *capsule;
+  if (!PyArg_ParseTuple(arguments, "OOOOO", &tensor, &parameter, &capsule, &torch_is_neg,
+                        &torch_bump_versions))
+    return NULL;
+  Py_INCREF(arguments);
+  if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
+    torch_exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (torch_exchange->major == 1 && torch_exchange->borrow) {
+      torch_tensor = tensor;
+      torch_parameter = parameter;
+    }
+  }
+  Py_RETURN_NONE;
+}
+
+/* The capsule stays unconsumed, so it keeps the memory alive and frees it. */
+PyObject *read_capsule(PyObject *module, PyObject *capsule) {
+  const DLTensor *t;
+  bool writable = true;
+  if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
+    const DLVersionedTensor *versioned = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    if (versioned->major != 1)
+      return PyErr_Format(PyExc_ValueError, "DLPack version %u is unknown", versioned->major);
+    writable = !(versioned->flags & (DL_READ_ONLY | DL_COPIED));
+    t = &versioned->tensor;
+  } else if (!(t = PyCapsule_GetPointer(capsule, "dltensor"))) {
+    return NULL;
+  }
+  return Py_BuildValue("iiiKNNi", t->type_lanes == 1 ? t->type_code | t->type_bits << 8 : 0,
+                       t->device_type, t->device_index,
+                       (unsigned long long)((uintptr_t)t->data + t->byte_offset),
+                       to_tuple(t->shape, t->rank),
+                       t->strides ? to_tuple(t->strides, t->rank) : Py_NewRef(Py_None), writable);
+}

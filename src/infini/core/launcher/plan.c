@@ -1,0 +1,192 @@
+/* A plan: the steps that serve every call with one geometry. See plan.py for each field. */
+#include "launcher.h"
+
+#include <sys/random.h>
+
+/* Copies a tuple of integers into new memory. */
+static int64_t *to_words(PyObject *tuple, Py_ssize_t *count) {
+  *count = PyTuple_GET_SIZE(tuple);
+  int64_t *words = PyMem_Malloc(*count * sizeof(int64_t));
+  if (!words) return (int64_t *)PyErr_NoMemory();
+  for (Py_ssize_t i = 0; i < *count; i++)
+    words[i] = (int64_t)PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(tuple, i));
+  if (!PyErr_Occurred()) return words;
+  PyMem_Free(words);
+  return NULL;
+}
+
+static int parse_step(PyObject *fields, Step *step) {
+  unsigned long long address;
+  long long tasks, flags;
+  PyObject *words, *patches;
+  if (!PyArg_ParseTuple(fields, "KLLO!O!", &address, &tasks, &flags, &PyTuple_Type, &words,
+                        &PyTuple_Type, &patches))
+    return -1;
+  if (PyTuple_GET_SIZE(words) > MAX_STEP_WORDS) {
+    PyErr_SetString(PyExc_SystemError, "a kernel has too many arguments");
+    return -1;
+  }
+  *step = (Step){.kernel = (Kernel)(uintptr_t)address, .tasks = tasks, .flags = flags};
+  if (!(step->words = to_words(words, &step->word_count))) return -1;
+  if (!(step->patches = (Patch *)to_words(patches, &step->patch_count))) return -1;
+  step->patch_count /= sizeof(Patch) / sizeof(int64_t);
+  return 0;
+}
+
+static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+  PyObject *written, *guards, *allocators, *trace, *steps, *function, *on_fault;
+  Py_ssize_t shared_scratch, thread_scratch;
+  int release_gil;
+  if (!PyArg_ParseTuple(arguments, "O!O!O!OO!nnpOO", &PyTuple_Type, &written, &PyTuple_Type,
+                        &guards, &PyTuple_Type, &allocators, &trace, &PyTuple_Type, &steps,
+                        &shared_scratch, &thread_scratch, &release_gil, &function, &on_fault))
+    return NULL;
+  Plan *plan = (Plan *)type->tp_alloc(type, 0);
+  if (!plan) return NULL;
+  plan->shared_scratch = shared_scratch;
+  plan->thread_scratch = thread_scratch;
+  plan->release_gil = release_gil;
+  plan->allocators = Py_NewRef(allocators);
+  plan->trace = Py_NewRef(trace);
+  plan->function = Py_NewRef(function);
+  plan->on_fault = Py_NewRef(on_fault);
+  plan->steps = PyMem_Calloc(PyTuple_GET_SIZE(steps), sizeof(Step));
+  plan->guards = PyMem_Calloc(PyTuple_GET_SIZE(guards), sizeof(Guard));
+  if (!plan->steps || !plan->guards) {
+    PyErr_NoMemory();
+    goto fail;
+  }
+  plan->step_count = PyTuple_GET_SIZE(steps);
+  plan->guard_count = PyTuple_GET_SIZE(guards);
+  if (!(plan->written = to_words(written, &plan->written_count))) goto fail;
+  for (Py_ssize_t i = 0; i < plan->step_count; i++)
+    if (parse_step(PyTuple_GET_ITEM(steps, i), &plan->steps[i]) < 0) goto fail;
+  for (Py_ssize_t i = 0; i < plan->guard_count; i++) {
+    Guard *guard = &plan->guards[i];
+    if (!PyArg_ParseTuple(PyTuple_GET_ITEM(guards, i), "nddp", &guard->operand, &guard->low,
+                          &guard->high, &guard->whole))
+      goto fail;
+  }
+  return (PyObject *)plan;
+fail:
+  Py_DECREF(plan);
+  return NULL;
+}
+
+static void plan_dealloc(Plan *plan) {
+  for (Py_ssize_t i = 0; i < plan->step_count; i++) {
+    PyMem_Free(plan->steps[i].words);
+    PyMem_Free(plan->steps[i].patches);
+  }
+  PyMem_Free(plan->steps);
+  PyMem_Free(plan->guards);
+  PyMem_Free(plan->written);
+  Py_XDECREF(plan->allocators);
+  Py_XDECREF(plan->trace);
+  Py_XDECREF(plan->function);
+  Py_XDECREF(plan->on_fault);
+  Py_TYPE(plan)->tp_free(plan);
+}
+
+static int64_t patch_value(const Patch *patch, const Call *call, char *shared_scratch) {
+  int64_t value = 0;
+  switch (patch->source) {
+    case TENSOR_ADDRESS: return (int64_t)call->operands[patch->operand].address;
+    case WHOLE_NUMBER: return call->operands[patch->operand].whole;
+    case SHARED_SCRATCH: return (int64_t)(uintptr_t)shared_scratch;
+    case REAL_NUMBER: memcpy(&value, &call->operands[patch->operand].real, 8); return value;
+    default: return getrandom(&value, 8, 0) == 8 ? value : (int64_t)clock();
+  }
+}
+
+/* Returns the status of the first kernel that fails, or 0. */
+static int32_t run_steps(const Plan *plan, const Call *call, int threads, char *scratch) {
+  int64_t words[MAX_STEP_WORDS];
+  for (Py_ssize_t i = 0; i < plan->step_count; i++) {
+    const Step *step = &plan->steps[i];
+    memcpy(words, step->words, step->word_count * sizeof(int64_t));
+    for (const Patch *patch = step->patches; patch < step->patches + step->patch_count; patch++)
+      words[patch->word] += patch_value(patch, call, scratch);
+    int32_t status = threads_run(step, words, step->flags & THREADED ? threads : 1,
+                                 scratch + plan->shared_scratch, plan->thread_scratch);
+    if (status) return status;
+  }
+  return 0;
+}
+
+/* Calls function(operands), or function(operands, status) for a failed kernel. */
+static int call_with_operands(PyObject *function, const Call *call, int32_t status) {
+  PyObject *operands = PyTuple_New(call->operand_count);
+  if (!operands) return -1;
+  for (size_t i = 0; i < call->operand_count; i++)
+    PyTuple_SET_ITEM(operands, i, Py_NewRef(call->operands[i].object));
+  PyObject *result = status ? PyObject_CallFunction(function, "Oi", operands, (int)status)
+                            : PyObject_CallOneArg(function, operands);
+  Py_DECREF(operands);
+  Py_XDECREF(result);
+  return result ? 0 : -1;
+}
+
+static int run_kernels(const Plan *plan, const Call *call) {
+  int threads = plan->release_gil ? threads_available() : 1;
+  if (threads < 0) return -1;
+  size_t bytes = plan->shared_scratch + threads * plan->thread_scratch;
+  char *scratch = threads_scratch(bytes);
+  if (!scratch) {
+    PyErr_Format(PyExc_MemoryError, "cannot allocate %zu bytes of scratch memory", bytes);
+    return -1;
+  }
+  PyThreadState *state = plan->release_gil ? PyEval_SaveThread() : NULL;
+  int32_t status = run_steps(plan, call, threads, scratch);
+  threads_trim_scratch();
+  if (state) PyEval_RestoreThread(state);
+  return status ? call_with_operands(plan->on_fault, call, status) : 0;
+}
+
+/* Each allocator is (function, bytes). The new tensors become the call's last operands. */
+static PyObject *allocate_outputs(const Plan *plan, Call *call) {
+  Py_ssize_t count = PyTuple_GET_SIZE(plan->allocators);
+  PyObject *outputs = PyTuple_New(count);
+  for (Py_ssize_t i = 0; outputs && i < count; i++) {
+    PyObject *allocator = PyTuple_GET_ITEM(plan->allocators, i);
+    PyObject *output = PyObject_CallNoArgs(PyTuple_GET_ITEM(allocator, 0));
+    size_t index = call->operand_count;
+    if (output) PyTuple_SET_ITEM(outputs, i, output);
+    if (!output || call_read(call, output, NULL) < 0) {
+      Py_CLEAR(outputs);
+      break;
+    }
+    /* A torch mode can make `torch.empty` return something else. */
+    size_t bytes = PyLong_AsSize_t(PyTuple_GET_ITEM(allocator, 1));
+    const Operand *operand = &call->operands[index];
+    if (call->operand_count != index + 1 || operand->library == NUMBER ||
+        operand->high - operand->low != bytes || (bytes && !operand->address)) {
+      PyErr_SetString(PyExc_RuntimeError, "the allocated output is not a plain tensor");
+      Py_CLEAR(outputs);
+    }
+  }
+  return outputs;
+}
+
+PyObject *plan_run(Plan *plan, Call *call) {
+  if (plan->trace != Py_None) fputs(PyBytes_AS_STRING(plan->trace), stderr);
+  PyObject *outputs = NULL;
+  if (PyTuple_GET_SIZE(plan->allocators) && !(outputs = allocate_outputs(plan, call))) return NULL;
+  int status = plan->function == Py_None ? run_kernels(plan, call)
+                                         : call_with_operands(plan->function, call, 0);
+  if (status < 0 || call_mark_written(call, plan) < 0) {
+    Py_XDECREF(outputs);
+    return NULL;
+  }
+  if (!outputs) Py_RETURN_NONE;
+  if (PyTuple_GET_SIZE(outputs) == 1) Py_SETREF(outputs, Py_NewRef(PyTuple_GET_ITEM(outputs, 0)));
+  return outputs;
+}
+
+PyTypeObject PlanType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "infini.core._launcher.Plan",
+    .tp_basicsize = sizeof(Plan),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = plan_new,
+    .tp_dealloc = (destructor)plan_dealloc,
+};

@@ -1,0 +1,255 @@
+"""Reads the arguments that the launcher has no fast path for, and allocates outputs."""
+
+import functools
+import numbers
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from infini.core import _launcher, dtypes, platforms, threads
+from infini.core.tensor import Argument, Integer, Library, Number, Shape, Tensor, dense_strides
+
+MAX_RANK = 64
+_TO_TENSOR, _TO_PLAIN, _TO_OPAQUE = range(3)
+_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
+_torch_adopted = False
+
+
+class Unreadable(NamedTuple):
+    """Stands for an argument that no operator accepts."""
+
+    kind: type[Exception]
+    reason: str
+    is_tensor: bool = True
+
+
+class _Reading(NamedTuple):
+    library: int
+    dtype: int
+    device_type: int
+    device_number: int
+    address: int
+    shape: Shape
+    strides: Shape
+    is_writable: bool
+    owner: object = None
+
+
+def _convert(value: Any) -> tuple[int, object]:
+    if reader := _tensor_reader(value):
+        try:
+            return _TO_TENSOR, reader(value)
+        except MemoryError:
+            raise
+        except Exception as error:
+            kind = ValueError if isinstance(error, ValueError) else TypeError
+            return _TO_OPAQUE, Unreadable(kind, str(error).partition("\n")[0])
+    if isinstance(value, np.bool_):
+        return _TO_PLAIN, bool(value)
+    if isinstance(value, numbers.Integral):
+        return _TO_PLAIN, int(value)
+    if isinstance(value, numbers.Real | ml_dtypes.bfloat16):
+        return _TO_PLAIN, float(value)
+    if isinstance(value, range):
+        return _TO_PLAIN, tuple(value[: MAX_RANK + 1])
+    if dtype := dtypes.BY_NAME.get(_dtype_name(value)):
+        return _TO_OPAQUE, dtype
+    return _TO_OPAQUE, Unreadable(TypeError, type(value).__name__, is_tensor=False)
+
+
+def _dtype_name(value: object) -> str:
+    if isinstance(value, type):
+        return value.__name__
+    return str(value).rpartition(".")[2] if "type" in type(value).__name__.lower() else ""
+
+
+def _tensor_reader(value: object) -> Callable[[Any], _Reading] | None:
+    if isinstance(value, type):
+        return None
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _read_torch
+    if isinstance(value, np.ndarray):
+        return _read_numpy
+    if hasattr(value, "data_ptr"):
+        return _read_duck
+    return _read_dlpack if hasattr(value, "__dlpack__") else None
+
+
+def _dtype_code(dtype: object) -> int:
+    name = str(dtype).rpartition(".")[2]
+    if name not in dtypes.BY_NAME:
+        raise TypeError(f"its dtype, {name}, is not supported")
+    return dtypes.BY_NAME[name].code
+
+
+def _device_code(name: str) -> int:
+    if name in platforms.PLATFORMS and (platform := platforms.find(name)):
+        name = platform.device_type
+    if name not in platforms.DEVICE_CODES:
+        accepted = ", ".join(platforms.accepted_names())
+        raise ValueError(f"it is on the device {name!r}; accepted here are {accepted}")
+    return platforms.DEVICE_CODES[name]
+
+
+def _checked_layout(shape: Any, strides: Any) -> tuple[Shape, Shape]:
+    shape, strides = tuple(map(operator.index, shape)), tuple(map(operator.index, strides))
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"its rank is {len(shape)}, and the limit is {MAX_RANK}")
+    fits = all(0 <= n < 2**62 for n in shape) and all(abs(n) < 2**62 for n in strides)
+    if len(shape) != len(strides) or not fits:
+        raise ValueError(f"its shape {shape} and strides {strides} are impossible")
+    return shape, strides
+
+
+def _read_duck(tensor: Any, library: Library = Library.OTHER) -> _Reading:
+    device = _device_code(tensor.device.type)
+    number = 0 if tensor.device.type == "cpu" else operator.index(tensor.device.index or 0)
+    shape, strides = _checked_layout(tensor.shape, tensor.stride())
+    address = operator.index(tensor.data_ptr())
+    return _Reading(
+        library, _dtype_code(tensor.dtype), device, number, address, shape, strides, True
+    )
+
+
+def _read_torch(tensor: Any) -> _Reading:
+    torch = sys.modules["torch"]
+    if not _torch_adopted:
+        _adopt_torch(torch)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"it is {'nested' if tensor.is_nested else tensor.layout}, not strided")
+    if tensor.is_neg():
+        raise ValueError("it is lazily negated; call resolve_neg() first")
+    if tensor.device.type != "meta" and tensor.untyped_storage().device.type == "meta":
+        raise ValueError("it is a fake tensor, which has no data")
+    return _read_duck(tensor, Library.TORCH)
+
+
+def _adopt_torch(torch: Any) -> None:
+    global _torch_adopted
+    _launcher.adopt_torch(
+        torch.Tensor,
+        torch.nn.Parameter,
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        torch.Tensor.is_neg,
+        torch._C._increment_version,
+    )
+    _torch_adopted = True
+
+
+def _read_numpy(array: NDArray[Any]) -> _Reading:
+    if not array.dtype.isnative:
+        raise ValueError(f"it is byte-swapped ({array.dtype.str})")
+    dtype = _dtype_code(array.dtype)
+    if any(step % array.itemsize for step in array.strides):
+        raise ValueError(f"its strides {array.strides} are not multiples of its item size")
+    strides = tuple(step // array.itemsize for step in array.strides)
+    address, is_writable = array.ctypes.data, array.flags.writeable
+    return _Reading(Library.NUMPY, dtype, 1, 0, address, array.shape, strides, is_writable)
+
+
+def _read_dlpack(producer: Any) -> _Reading:
+    try:
+        capsule = producer.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        capsule = producer.__dlpack__()
+    dtype, device, number, address, shape, strides, is_writable = _launcher.read_capsule(capsule)
+    if dtype not in dtypes.BY_CODE:
+        raise TypeError(
+            f"its DLPack dtype (code {dtype & 255}, {dtype >> 8} bits) is not supported"
+        )
+    device = _device_code(_DLPACK_DEVICES.get(device, f"DLPack device {device}"))
+    shape, strides = _checked_layout(shape, dense_strides(shape) if strides is None else strides)
+    number = 0 if device == 1 else number
+    return _Reading(
+        Library.OTHER, dtype, device, number, address, shape, strides, bool(is_writable), capsule
+    )
+
+
+def _describe_tensor(
+    operand: int,
+    library: int,
+    dtype: int,
+    device_type: int,
+    device_number: int,
+    address: int,
+    shape: Shape,
+    strides: Shape,
+    is_writable: bool,
+) -> Tensor | Unreadable:
+    if dtype not in dtypes.BY_CODE:
+        return Unreadable(TypeError, f"its dtype (DLPack code {dtype & 255}) is not supported")
+    if not address and 0 not in shape:
+        return Unreadable(ValueError, "it has no data")
+    device = platforms.HOST
+    if device_type != 1:
+        device = platforms.Device(platforms.DEVICE_TYPES[device_type], device_number)
+    argument = Argument(operand, library, device, address, is_writable)
+    return Tensor(argument, dtypes.BY_CODE[dtype], shape, strides)
+
+
+def _describe_number(operand: int, value: float) -> Number:
+    return (Integer if type(value) is int else Number)(operand, value)
+
+
+def _read(tensor: object) -> _Reading:
+    return (_tensor_reader(tensor) or _read_duck)(tensor)
+
+
+def describe(value: object, operand: int) -> object:
+    """What the launcher would hand a planner for `value`. Slow: for tools and tests."""
+    if type(value) in (int, float):
+        return _describe_number(operand, value)  # type: ignore[arg-type]
+    if isinstance(value, list | tuple):
+        return tuple(v if type(v) in (int, float) else describe(v, operand) for v in value)
+    if value is None or isinstance(value, bool | str):
+        return value
+    conversion, result = _convert(value)
+    if isinstance(result, _Reading):
+        return _describe_tensor(operand, *result[:-1])
+    return describe(result, operand) if conversion == _TO_PLAIN else result
+
+
+def address_of(tensor: object) -> int:
+    return _read(tensor).address
+
+
+class _Memory:
+    def __init__(self, interface: dict[str, object]) -> None:
+        self.__array_interface__ = interface
+
+
+def numpy_view(view: Tensor, address: int) -> NDArray[Any]:
+    """`view` as a read-only array, given the address of its argument."""
+    size = view.dtype.size
+    interface = {
+        "version": 3,
+        "data": (address + view.offset, True),
+        "typestr": f"|V{size}",
+        "shape": view.shape,
+        "strides": tuple(step * size for step in view.strides),
+    }
+    if view.size == 0:
+        return np.empty(view.shape, view.dtype.numpy)
+    return np.asarray(_Memory(interface)).view(view.dtype.numpy)
+
+
+def allocator(output: Tensor) -> Callable[[], object]:
+    """Makes a dense torch tensor for callers who pass those or use an accelerator, else an array."""
+    device = output.argument.device
+    if output.argument.library == Library.NUMPY:
+        return functools.partial(np.empty, output.shape, output.dtype.numpy)
+    torch = sys.modules["torch"]
+    dtype = getattr(torch, output.dtype.name)
+    return functools.partial(
+        torch.empty, output.shape, dtype=dtype, device=torch.device(str(device))
+    )
+
+
+_launcher.set_hooks(
+    _convert, _describe_tensor, _describe_number, ml_dtypes.bfloat16, threads.on_new_thread
+)

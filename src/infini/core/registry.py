@@ -1,0 +1,129 @@
+"""Which operators exist, and which slots implement them on which platform."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, Protocol, cast
+
+from infini.core import platforms
+from infini.core.call import Call
+from infini.core.contract import CONTRACTS, Contract
+from infini.core.plan import Work
+from infini.core.platforms import Platform
+from infini.core.selection import Selection
+
+
+class Implementation(NamedTuple):
+    slot: int
+    name: str
+    plan: Callable[[Call], Work]
+    """Raises `Declined` for a call that it cannot serve."""
+
+
+class Backend(Protocol):
+    """A package under `infini.backends`. Importing it must be cheap."""
+
+    def first_slot(self, platform: Platform) -> int | None:
+        """The lowest slot that it may fill on `platform`, found without loading anything."""
+
+    def implementations(self, contract: Contract, platform: Platform) -> Iterable[Implementation]:
+        """What it has for the operator. An adapter also gets what its target has."""
+
+    def derived_names(self) -> Collection[str]:
+        """The operators that it may add to the declared ones."""
+
+    def derive(self, name: str) -> Contract | None:
+        """The contract of one of those, if it exists on this installation."""
+
+
+def import_modules(package: str) -> list[object]:
+    """Imports every module of a package, so that adding one needs no list to be edited."""
+    path = importlib.import_module(package).__path__
+    return [importlib.import_module(f"{package}.{m.name}") for m in pkgutil.iter_modules(path)]
+
+
+class Registry:
+    def __init__(self, backends_package: str, selection: Selection) -> None:
+        self._backends_package = backends_package
+        self._selection = selection
+        self._slots: dict[tuple[Backend, str, str], list[Implementation]] = {}
+        self._derived: dict[str, Contract | None] = {}
+
+    @functools.cached_property
+    def _backends(self) -> list[Backend]:
+        return cast(list[Backend], import_modules(self._backends_package))
+
+    @functools.cache  # noqa: B019 - A registry lives as long as the process.
+    def _backends_on(self, platform: Platform) -> list[Backend]:
+        first = {backend: backend.first_slot(platform) for backend in self._backends}
+        return sorted((b for b in first if first[b] is not None), key=lambda b: first[b] or 0)
+
+    def known_names(self) -> set[str]:
+        """Every name that can exist, whether or not it does here."""
+        return set(CONTRACTS).union(*(backend.derived_names() for backend in self._backends))
+
+    def contract(self, name: str) -> Contract | None:
+        """The operator's contract, selected or not."""
+        if name in CONTRACTS:
+            return CONTRACTS[name]
+        if name not in self._derived:
+            owners = [backend for backend in self._backends if name in backend.derived_names()]
+            if not owners:
+                return None
+            self._derived[name] = owners[0].derive(name)
+        return self._derived[name]
+
+    def find(self, name: str) -> Contract | None:
+        """The operator's contract, if it has a selected implementation on some platform here."""
+        contract = self.contract(name) if self._selection.has_operator(name) else None
+        if contract is None:
+            return None
+        # CPU comes first, so a native operator is found without importing torch.
+        for platform in map(platforms.find, platforms.PLATFORMS):
+            if platform and next(self.implementations(contract, platform), None):
+                return contract
+        return None
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self.known_names() if self.find(name))
+
+    def implementations(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
+        """The selected slots, lowest first. A back end is loaded only when it is reached."""
+        for backend in self._backends_on(platform):
+            for implementation in self._offered(backend, contract, platform):
+                if self._selection.has_slot(contract.name, implementation.slot):
+                    yield implementation
+
+    def slots(self, contract: Contract, platform: Platform) -> list[int]:
+        return sorted(found.slot for found in self.implementations(contract, platform))
+
+    def _offered(
+        self, backend: Backend, contract: Contract, platform: Platform
+    ) -> list[Implementation]:
+        key = (backend, contract.name, platform.name)
+        if key not in self._slots:
+            offered = sorted(backend.implementations(contract, platform), key=lambda i: i.slot)
+            if not offered and contract.target is not None:
+                # The extra numbers of a slot belong to the target's own name.
+                inherited = self._offered(backend, contract.target, platform)
+                offered = [_adapted(i) for i in {i.name: i for i in inherited}.values()]
+            self._slots[key] = offered
+        return self._slots[key]
+
+    def validate_selection(self) -> None:
+        def offers(name: str, slot: int | None) -> bool:
+            contract = self.contract(name)
+            return contract is not None and any(
+                slot in (None, implementation.slot)
+                for platform in map(platforms.find, platforms.PLATFORMS)
+                if platform
+                for backend in self._backends_on(platform)
+                for implementation in self._offered(backend, contract, platform)
+            )
+
+        self._selection.validate(self.known_names, offers)
+
+
+def _adapted(implementation: Implementation) -> Implementation:
+    return implementation._replace(plan=lambda call: implementation.plan(call.redirected()))

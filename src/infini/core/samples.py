@@ -1,0 +1,77 @@
+"""The sample calls that contracts declare, for tests, `infini check` and `infini bench`."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from infini.core import dtypes
+from infini.core.dtypes import DType
+
+Array = NDArray[Any]
+
+
+class Case(NamedTuple):
+    """Arguments by name, with NumPy arrays for tensors. Outputs that a call can return may be
+    left out."""
+
+    label: str
+    arguments: dict[str, Any]
+    exact_dtypes: bool = False
+    """Whether the reference keeps the dtypes, because rounding is part of the meaning."""
+    judge: Callable[[dict[str, Any]], None] | None = None
+    """For results that are not unique: given the arguments afterwards, raises `AssertionError`."""
+
+
+class Workload(NamedTuple):
+    label: str
+    make_arguments: Callable[[], dict[str, Any]]
+    flops: int = 0
+    """Where arithmetic can be the limit."""
+    moved_bytes: int | None = None
+    """Where that is not every tensor once, and twice if it is both read and written."""
+    cold: tuple[str, ...] = ()
+    """Tensors that come from memory in real use, so that timing rotates through copies."""
+
+
+def case(label: str, **arguments: Any) -> Case:
+    return Case(label, arguments)
+
+
+class Draw:
+    """Seeded random arrays, of the dtype under test unless another is given."""
+
+    def __init__(self, dtype: DType, seed: str) -> None:
+        self.dtype = dtype
+        self.random = np.random.default_rng(zlib.crc32(seed.encode()))
+
+    def array(self, values: ArrayLike, dtype: DType | None = None) -> Array:
+        return np.asarray(values).astype((dtype or self.dtype).numpy)
+
+    def normal(self, *shape: int, scale: float = 1.0, dtype: DType | None = None) -> Array:
+        """For an integer dtype, values from its whole range."""
+        dtype = dtype or self.dtype
+        if not dtype.is_float:
+            raw = self.random.integers(0, 2 if dtype is dtypes.bool_ else 256, (*shape, dtype.size))
+            return raw.astype(np.uint8).view(dtype.numpy).reshape(shape)
+        precision = np.float64 if dtype is dtypes.float64 else np.float32
+        return self.array(self.random.standard_normal(shape, precision) * scale, dtype)
+
+    def uniform(self, *shape: int, dtype: DType | None = None) -> Array:
+        return self.array(self.random.random(shape), dtype)
+
+    def indices(self, limit: int, *shape: int, dtype: DType = dtypes.int64) -> Array:
+        return self.array(self.random.integers(0, limit, shape), dtype)
+
+    def distinct(self, limit: int, *shape: int, dtype: DType = dtypes.int64) -> Array:
+        chosen = self.random.permutation(limit)[: int(np.prod(shape))]
+        return self.array(chosen.reshape(shape), dtype)
+
+    def output(self, *shape: int, dtype: DType | None = None) -> Array:
+        """Filled with what no result should be, so that a missing write shows."""
+        dtype = dtype or self.dtype
+        return np.full(shape, np.nan if dtype.is_float else 91).astype(dtype.numpy)

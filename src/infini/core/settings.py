@@ -1,0 +1,68 @@
+"""Every `INFINI_OPS_*` variable. None is read on the path of a planned call."""
+
+import functools
+import os
+from enum import IntEnum
+from pathlib import Path
+
+
+class Debug(IntEnum):
+    """Each level of `INFINI_OPS_DEBUG` also prints what the lower ones do."""
+
+    COMPILES = 1
+    IR = 2
+    ASSEMBLY = 3
+
+
+def _text(name: str) -> str:
+    return os.environ.get(f"INFINI_OPS_{name}", "").strip()
+
+
+def _switch(name: str) -> bool:
+    return _text(name)[:1] not in ("", "0")
+
+
+def _whole_number(name: str) -> int:
+    text = _text(name) or "0"
+    if not text.isdecimal():
+        raise ValueError(f"INFINI_OPS_{name} needs a whole number, got {text!r}")
+    return int(text)
+
+
+def threads() -> int:
+    return _whole_number("THREADS")
+
+
+def debug_level() -> int:
+    return _whole_number("DEBUG")
+
+
+def checked() -> bool:
+    return _switch("CHECKED")
+
+
+def instruction_set() -> str:
+    return _text("CPU").lower()
+
+
+def cuda_platform() -> str:
+    return _text("PLATFORM").lower()
+
+
+def selected_operators() -> str:
+    return _text("OPS")
+
+
+def selected_torch_operators() -> str:
+    return _text("TORCH_OPS")
+
+
+@functools.cache
+def trace_calls() -> bool:
+    return _switch("TRACE_CALLS")
+
+
+def cache_directory() -> Path:
+    import platformdirs
+
+    return Path(os.path.expanduser(_text("CACHE_DIR") or platformdirs.user_cache_dir("infini-ops")))

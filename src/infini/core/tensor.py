@@ -1,0 +1,211 @@
+"""What a planner knows of a call's tensors and numbers. None of it holds data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+
+from infini.core.dtypes import DType
+from infini.core.platforms import Device
+
+Shape = tuple[int, ...]
+
+
+class Library(IntEnum):
+    TORCH = 0
+    NUMPY = 1
+    OTHER = 2
+
+
+class Overlap(IntEnum):
+    """How an input lies relative to the tensors that its call writes."""
+
+    NONE = 0
+    IDENTICAL = 1
+    PARTIAL = 2
+
+
+class Argument:
+    """The facts about one tensor argument that all views of it share."""
+
+    __slots__ = (
+        "address",
+        "device",
+        "is_pending",
+        "is_read",
+        "is_writable",
+        "is_written",
+        "library",
+        "name",
+        "operand",
+        "overlap",
+    )
+
+    def __init__(
+        self, operand: int, library: int, device: Device, address: int, is_writable: bool
+    ) -> None:
+        self.name = ""
+        self.operand = operand  # Its place among the call's tensors and numbers.
+        self.library = library
+        self.device = device
+        self.address = address  # In the call being planned only: never put it in a plan.
+        self.is_writable = is_writable
+        self.is_read = True
+        self.is_written = False
+        self.is_pending = False  # An output that the caller left out and will get back.
+        self.overlap = Overlap.NONE
+
+
+class Tensor:
+    """A strided view of an argument. Strides are in elements, the offset in bytes."""
+
+    __slots__ = ("argument", "dtype", "offset", "shape", "strides")
+
+    def __init__(
+        self, argument: Argument, dtype: DType, shape: Shape, strides: Shape, offset: int = 0
+    ) -> None:
+        self.argument = argument
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def name(self) -> str:
+        return self.argument.name
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
+        """Another view of the same memory, starting `skip` elements further on."""
+        offset = self.offset + skip * self.dtype.size
+        return Tensor(self.argument, self.dtype, tuple(shape), tuple(strides), offset)
+
+    def reinterpret(self, dtype: DType) -> Tensor:
+        """The same bits as another type of the same size."""
+        return Tensor(self.argument, dtype, self.shape, self.strides, self.offset)
+
+    def permute(self, *axes: int) -> Tensor:
+        return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def transpose(self, first: int, second: int) -> Tensor:
+        axes = list(range(self.rank))
+        axes[first], axes[second] = axes[second], axes[first]
+        return self.permute(*axes)
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> Tensor:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis] = length
+        strides[axis] *= step
+        return self.view(shape, strides, start * self.strides[axis])
+
+    def select(self, axis: int, index: int) -> Tensor:
+        shape, strides = list(self.shape), list(self.strides)
+        del shape[axis], strides[axis]
+        return self.view(shape, strides, index * self.strides[axis])
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        axis %= self.rank + 1
+        shape, strides = list(self.shape), list(self.strides)
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+        return self.view(shape, strides)
+
+    def unflatten(self, axis: int, sizes: Shape) -> Tensor:
+        axis %= self.rank
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis : axis + 1] = sizes
+        strides[axis : axis + 1] = [step * strides[axis] for step in dense_strides(sizes)]
+        return self.view(shape, strides)
+
+    def broadcast_to(self, shape: Shape) -> Tensor:
+        if shape == self.shape:
+            return self
+        kept = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, [0] * (len(shape) - self.rank) + kept)
+
+    def reach(self) -> tuple[int, int]:
+        """The lowest and highest element index of a view that is not empty, from its start."""
+        spans = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return tuple(reversed(strides))
+
+
+class Number:
+    """A number that may change from call to call without a new plan.
+
+    Kernels get it at run time. A planner can learn about its value only through these methods,
+    each of which narrows the set of values for which the plan is kept.
+    """
+
+    __slots__ = ("_value", "high", "low", "must_be_whole", "name", "operand")
+
+    def __init__(self, operand: int | None, value: float) -> None:
+        self.name = ""
+        self.operand = operand  # None for a constant, such as a default.
+        self._value = value
+        self.low, self.high, self.must_be_whole = -math.inf, math.inf, False
+
+    def __repr__(self) -> str:
+        return repr(self._value)
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.low > -math.inf or self.high < math.inf or self.must_be_whole
+
+    def pinned(self) -> float:
+        """The value. The plan then serves this value only."""
+        if abs(self._value) < 2**53 or abs(self._value) == math.inf:
+            self.low = self.high = self._value
+        else:  # The launcher compares doubles, which cannot identify NaN or a huge int.
+            self.low, self.high = math.inf, -math.inf
+        return self._value
+
+    def is_within(self, low: float, high: float = math.inf) -> bool:
+        if low <= self._value <= high:
+            self.low, self.high = max(self.low, low), min(self.high, high)
+            return True
+        if self._value > high:
+            self.low = max(self.low, math.nextafter(high, math.inf))
+        elif self._value < low:
+            self.high = min(self.high, math.nextafter(low, -math.inf))
+        else:
+            self.pinned()
+        return False
+
+    def is_whole(self) -> bool:
+        self.must_be_whole = self._value % 1 == 0
+        if not self.must_be_whole:
+            self.pinned()
+        return self.must_be_whole
+
+    def read(self, operands: Sequence[float]) -> float:
+        """The value in a running call."""
+        return self._value if self.operand is None else operands[self.operand]
+
+
+class Integer(Number):
+    """A `Number` that the caller passed as an `int`."""
+
+    __slots__ = ()
+
+
+def constant(value: float) -> Number:
+    return (Integer if isinstance(value, int) else Number)(None, value)

@@ -1,0 +1,110 @@
+"""For back ends that work on torch tensors: wrapping a call's memory, and the caller's stream."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from infini.core import dtypes, platforms, readers
+from infini.core.call import Call
+from infini.core.plan import Operands, Work
+from infini.core.tensor import Library, Number, Overlap, Tensor
+
+
+def torch_dtype(dtype: dtypes.DType) -> torch.dtype:
+    result: torch.dtype = getattr(torch, dtype.name)
+    return result
+
+
+class Running:
+    """Turns a planned call's descriptions into torch tensors and Python values."""
+
+    def __init__(self, operands: Operands) -> None:
+        self._operands = operands
+        self._flipped: list[tuple[torch.Tensor, torch.Tensor, list[int]]] = []
+
+    def value(self, planned: Any) -> Any:
+        if isinstance(planned, Tensor):
+            return self.tensor(planned)
+        if isinstance(planned, Number):
+            return planned.read(self._operands)
+        if isinstance(planned, dtypes.DType):
+            return torch_dtype(planned)
+        return [self.value(item) for item in planned] if isinstance(planned, tuple) else planned
+
+    def tensor(self, view: Tensor) -> torch.Tensor:
+        """A tensor over the caller's memory, which can be resized without harm to the caller's.
+
+        It is a copy if an output overlaps it, or if it has a negative stride, which torch lacks.
+        """
+        backward = [axis for axis, step in enumerate(view.strides) if step < 0]
+        if not backward or not view.size:
+            tensor = self._wrap(view)
+            return tensor.clone() if view.argument.overlap > Overlap.NONE else tensor
+        for axis in backward:
+            view = view.narrow(axis, view.shape[axis] - 1, view.shape[axis], step=-1)
+        forward = self._wrap(view)
+        tensor = _flipped(forward, backward)
+        if view.argument.is_written:
+            self._flipped.append((forward, tensor, backward))
+        return tensor
+
+    def _wrap(self, view: Tensor) -> torch.Tensor:
+        argument, dtype = view.argument, torch_dtype(view.dtype)
+        source, device = self._operands[argument.operand], torch.device(str(argument.device))
+        if not view.size:
+            return torch.empty(view.shape, dtype=dtype, device=device)
+        if argument.library == Library.TORCH:
+            start = source.storage_offset() + view.offset // view.dtype.size
+            tensor: torch.Tensor = source.as_strided(view.shape, view.strides, start)
+            return tensor if tensor.dtype is dtype else tensor.view(dtype)
+        address, size = (
+            readers.address_of(source) + view.offset,
+            (view.reach()[1] + 1) * view.dtype.size,
+        )
+        storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, view.shape, view.strides)
+
+    def write_back(self) -> None:
+        for forward, tensor, axes in self._flipped:
+            forward.copy_(_flipped(tensor, axes))
+
+
+def _flipped(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    """torch cannot flip every dtype, but it can flip any bits."""
+    if tensor.is_complex():
+        return tensor.flip(axes)
+    bits = torch_dtype(dtypes.SIGNED_OF_BITS[8 * tensor.element_size()])
+    return tensor.view(bits).flip(axes).view(tensor.dtype)
+
+
+@contextlib.contextmanager
+def on_stream(device: platforms.Device, handle: int | None) -> Iterator[None]:
+    """Makes the device current, and the stream with this raw handle unless it is `None`."""
+    module = getattr(torch, device.type)
+    with module.device(device.number):
+        stream = module.current_stream(device.number)
+        if handle == 0:  # `ExternalStream(0)` would hand out a stream from the pool.
+            stream = module.default_stream(device.number)
+        elif handle is not None and handle != getattr(stream, f"{device.type}_stream"):
+            stream = module.ExternalStream(handle, device.number)
+        with module.stream(stream):
+            yield
+
+
+def work(call: Call, function: Callable[[Running], None]) -> Work:
+    """Runs `function` after the checks on contents, on the caller's stream, outside autograd."""
+    verify, device, stream = call.verifier(), call.device, call.stream
+
+    def run(operands: Operands) -> None:
+        verify(operands)
+        guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if device != platforms.HOST:
+            guard = on_stream(device, stream and int(stream.read(operands)))
+        with guard, torch.inference_mode(), torch._C._DisableAutocast():  # type: ignore[attr-defined]
+            running = Running(operands)
+            function(running)
+            running.write_back()
+
+    return Work(function=run)

@@ -1,0 +1,89 @@
+"""The vector language: Python functions traced once into LLVM IR with explicit vectors. Internal.
+
+It knows no operator. docs/vector-language.md is the guide.
+"""
+
+from infini.jit.control import Sum, Variable, fail, loop, loop_while, otherwise, spans, stop, when
+from infini.jit.formats import rounded
+from infini.jit.kernel import ArrayType, Kernel, kernel
+from infini.jit.lanes import (
+    bits_of,
+    concatenate,
+    iota,
+    lane,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+    split,
+    sum_each,
+    transpose,
+)
+from infini.jit.math import erf, erfc, exp, log, sigmoid, tanh
+from infini.jit.memory import Array, Span, scratch
+from infini.jit.targets import Target, current_target, using_target
+from infini.jit.trace import TraceError, lanes_of, target
+from infini.jit.values import (
+    Index,
+    Value,
+    ceil_div,
+    constant,
+    fma,
+    index,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+    trailing_zeros,
+)
+
+__all__ = [
+    "Array",
+    "ArrayType",
+    "Index",
+    "Kernel",
+    "Span",
+    "Sum",
+    "Target",
+    "TraceError",
+    "Value",
+    "Variable",
+    "bits_of",
+    "ceil_div",
+    "concatenate",
+    "constant",
+    "current_target",
+    "erf",
+    "erfc",
+    "exp",
+    "fail",
+    "fma",
+    "index",
+    "iota",
+    "kernel",
+    "lane",
+    "lanes_of",
+    "log",
+    "loop",
+    "loop_while",
+    "maximum",
+    "minimum",
+    "otherwise",
+    "reduce_max",
+    "reduce_min",
+    "reduce_sum",
+    "rounded",
+    "scratch",
+    "select",
+    "sigmoid",
+    "spans",
+    "split",
+    "sqrt",
+    "stop",
+    "sum_each",
+    "tanh",
+    "target",
+    "trailing_zeros",
+    "transpose",
+    "using_target",
+    "when",
+]

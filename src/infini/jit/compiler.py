@@ -1,0 +1,110 @@
+"""LLVM IR to machine code in this process. The one module that imports LLVM's compiler."""
+
+import functools
+import hashlib
+import itertools
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+from infini.core import settings
+from infini.core.settings import Debug
+from infini.jit import cache
+from infini.jit.targets import Target
+from infini.jit.trace import ENTRY_POINT
+
+_PIPELINE = "O2 without loop transformations"  # Part of the cache key: change it with `_optimised`.
+
+_lock = threading.RLock()
+# A child must not inherit the lock, or LLVM's state, from the middle of a compile.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_libraries: dict[str, Any] = {}
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
+    return binding
+
+
+@functools.cache
+def _machine(triple: str, cpu: str) -> Any:
+    target = _llvm().Target.from_triple(triple)
+    return target.create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def _optimised(module: str, target: Target) -> tuple[Any, Any]:
+    llvm, machine = _llvm(), _machine(target.triple, target.llvm_cpu)
+    parsed = llvm.parse_assembly(module, llvm.create_context())
+    parsed.data_layout = str(machine.target_data)
+    parsed.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Kernels choose their own vectors and unrolling.
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(parsed, builder)
+    return machine, parsed
+
+
+def assembly(module: str, target: Target) -> str:
+    with _lock:
+        machine, parsed = _optimised(module, target)
+        return str(machine.emit_assembly(parsed))
+
+
+def object_code(module: str, target: Target) -> bytes:
+    with _lock:
+        machine, parsed = _optimised(module, target)
+        return bytes(machine.emit_object(parsed))
+
+
+def load(name: str, module: str, target: Target) -> int:
+    """The address of the module's entry point, which stays valid as long as the process."""
+    with _lock:
+        identity = (_llvm().llvm_version_info, _PIPELINE, target.llvm_cpu, module)
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()
+        if key not in _libraries:
+            started = time.perf_counter()
+            code = cached = cache.read(key)
+            if code is None:
+                code = object_code(module, target)
+                cache.write(key, code)
+            _libraries[key] = _link(name, code)
+            verb = "loaded" if cached else "compiled"
+            _report(
+                f"{verb} {name} in {(time.perf_counter() - started) * 1e3:.0f} ms", module, target
+            )
+        return int(_libraries[key][ENTRY_POINT])
+
+
+def _link(name: str, code: bytes) -> Any:
+    library = _llvm().JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY_POINT)
+    try:
+        return library.link(_linker(), f"{name}-{next(_library_numbers)}")
+    except RuntimeError as error:
+        raise RuntimeError(f"the kernel {name} has an unresolved symbol: {error}") from None
+
+
+def _report(event: str, module: str, target: Target) -> None:
+    level = settings.debug_level()
+    if level >= Debug.COMPILES:
+        print(f"[INFINI_OPS_DEBUG] {event} for {target.name}", file=sys.stderr)
+    if level >= Debug.IR:
+        print(module, file=sys.stderr)
+    if level >= Debug.ASSEMBLY:
+        print(assembly(module, target), file=sys.stderr)

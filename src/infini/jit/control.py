@@ -1,0 +1,140 @@
+"""Loops and branches that happen at run time, and the variables that carry values out of them.
+
+Python's own `for`, `if` and lists act at trace time: they unroll and specialise.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+
+from infini.core.dtypes import DType
+from infini.jit.lanes import reduce_sum, split
+from infini.jit.memory import Span
+from infini.jit.trace import TraceError, current, lanes_of
+from infini.jit.values import Index, Value, constant, emit, fma, index, unify
+
+
+class Variable:
+    """Has the type of its first value. It ends up in a register."""
+
+    def __init__(self, initial: Value | int) -> None:
+        self._like = index(initial) if isinstance(initial, int) else initial
+        trace = current()
+        self._slot = trace.fresh("%variable")
+        trace.variables.append(f"  {self._slot} = alloca {self._like.type}")
+        self.value = self._like
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        return emit(like.dtype, like.lanes, f"load {like.type}, ptr {self._slot}")
+
+    @value.setter
+    def value(self, new: Value | float) -> None:
+        new, like = unify(new, self._like)
+        if like.lanes != self._like.lanes:
+            raise TraceError(f"a variable of {self._like.lanes} lanes cannot hold {new.lanes}")
+        current().emit(f"store {new.type} {new.ref}, ptr {self._slot}")
+
+
+class Sum:
+    """Adds up vectors of one to `registers` registers, each register on a chain of its own."""
+
+    def __init__(self, dtype: DType, registers: int = 4) -> None:
+        self._lanes = lanes_of(dtype)
+        self._parts = [Variable(constant(0, dtype, self._lanes)) for _ in range(registers)]
+
+    def add(self, vector: Value) -> None:
+        for number, piece in enumerate(split(vector, self._lanes)):
+            self._parts[number].value += piece
+
+    def add_product(self, left: Value, right: Value) -> None:
+        pieces = zip(split(left, self._lanes), split(right, self._lanes), strict=True)
+        for number, (a, b) in enumerate(pieces):
+            self._parts[number].value = fma(a, b, self._parts[number].value)
+
+    def total(self) -> Value:
+        return reduce_sum(functools.reduce(operator.add, (part.value for part in self._parts)))
+
+
+def loop_while(condition: Callable[[], Value]) -> Iterator[None]:
+    trace = current()
+    head, body, done = (trace.fresh(name) for name in ("head", "body", "done"))
+    trace.emit(f"br label %{head}")
+    trace.begin_block(head)
+    trace.emit(f"br i1 {condition().ref}, label %{body}, label %{done}")
+    trace.begin_block(body)
+    trace.open_scope()
+    yield
+    trace.scopes.pop()
+    trace.emit(f"br label %{head}")
+    trace.begin_block(done)
+
+
+def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+    """Like `range`, with a positive step."""
+    start, end = (0, start) if stop is None else (start, stop)
+    counter = Variable(index(start))
+    for _ in loop_while(lambda: counter.value < end):
+        now = counter.value
+        yield now
+        counter.value = emit(now.dtype, 1, f"add nsw i64 {now.ref}, {index(step).ref}")
+
+
+@contextlib.contextmanager
+def _branch(condition: str, taken_if: bool) -> Iterator[None]:
+    trace = current()
+    body, done = trace.fresh("then"), trace.fresh("done")
+    first, second = (body, done) if taken_if else (done, body)
+    trace.emit(f"br i1 {condition}, label %{first}, label %{second}")
+    trace.begin_block(body)
+    trace.open_scope()
+    yield
+    trace.scopes.pop()
+    trace.emit(f"br label %{done}")
+    trace.begin_block(done)
+    trace.last_condition = (condition, len(trace.lines)) if taken_if else None
+
+
+def when(condition: Value) -> contextlib.AbstractContextManager[None]:
+    if condition.type != "i1":
+        raise TraceError("`when` needs a scalar comparison; for a vector use `select`")
+    return _branch(condition.ref, True)
+
+
+def otherwise() -> contextlib.AbstractContextManager[None]:
+    last = current().last_condition
+    if last is None or last[1] != len(current().lines):
+        raise TraceError("`otherwise` must directly follow a `when`")
+    return _branch(last[0], False)
+
+
+def stop() -> None:
+    """Ends this task."""
+    current().leave(0)
+
+
+def fail() -> None:
+    """Ends the whole call: no later step of its plan runs."""
+    current().leave(1)
+
+
+def spans(count: Index, lanes: int, unroll: int = 1, paired: bool = False) -> Iterator[Span]:
+    """Covers `count` elements: by spans of `lanes * unroll`, then of `lanes`, then a masked tail.
+
+    The loop's body is traced once for each of these. Only the widest spans are `paired`.
+    """
+    done: Index = 0
+    for width in dict.fromkeys((lanes * unroll, lanes)):
+        end = count & -width
+        if not (isinstance(end, int) and isinstance(done, int) and end == done):
+            for start in loop(done, end, width):
+                yield Span(start, width, paired=paired and width > lanes)
+        done = end
+    rest = count - done
+    if isinstance(rest, Value):
+        with when(rest > 0):
+            yield Span(done, lanes, rest)
+    elif rest:
+        yield Span(done, lanes, rest)

@@ -1,0 +1,116 @@
+"""Kernels: Python functions that are traced and compiled once for each set of types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+from infini.core import dtypes
+from infini.core.dtypes import DType
+from infini.jit import compiler
+from infini.jit.memory import Array
+from infini.jit.targets import Target
+from infini.jit.trace import current, tracing
+from infini.jit.values import Index, Value, emit, index, maximum, minimum, select
+
+
+class ArrayType(NamedTuple):
+    """Its words are the address, the shape, and the strides."""
+
+    dtype: DType
+    rank: int
+    last_stride: int | None = 1
+    """0 or 1 where that is compiled in."""
+    is_column_major: bool = False
+    """Whether a stride of 1 on the axis before the last is compiled in."""
+    in_thread_scratch: bool = False
+    """Whether the address counts from the end of the kernel's own scratch memory."""
+
+
+class GroupType(NamedTuple):
+    """A named tuple of arguments."""
+
+    make: Callable[..., object]
+    members: tuple[Type, ...]
+
+
+Type = ArrayType | GroupType | DType | bool | None
+"""A `DType` is that of a scalar, int64 or float64, in one word. The last two take no word."""
+
+Constants = tuple[tuple[str, Hashable], ...]
+
+
+class Compiled(NamedTuple):
+    address: int
+    scratch_bytes: int
+
+
+class Kernel:
+    """The function takes the task's number, then run-time arguments, and as keyword-only
+    parameters what is compiled in."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._compiled: dict[object, Compiled] = {}
+
+    def compiled(self, types: tuple[Type, ...], constants: Constants, target: Target) -> Compiled:
+        key = (types, constants, target)
+        found = self._compiled.get(key)
+        if found is None:
+            module, scratch_bytes = self.trace(types, constants, target)
+            address = compiler.load(self._function.__name__, module, target)
+            found = self._compiled[key] = Compiled(address, scratch_bytes)
+        return found
+
+    def trace(
+        self, types: tuple[Type, ...], constants: Constants, target: Target
+    ) -> tuple[str, int]:
+        """The kernel's LLVM IR, and how many bytes of scratch memory it declares."""
+        with tracing(target) as trace:
+            words = count()
+            arguments = [_unpack(kind, words) for kind in types]
+            self._function(Value(dtypes.int64, 1, "%task"), *arguments, **dict(constants))
+            trace.variables.append(
+                f"  %rest = getelementptr i8, ptr %scratch, i64 {trace.scratch_bytes}"
+            )
+            return trace.module(), trace.scratch_bytes
+
+
+kernel = Kernel
+
+
+def _word(dtype: DType, words: Iterator[int]) -> Value:
+    place = current().assign(f"getelementptr i64, ptr %words, i64 {next(words)}")
+    return emit(dtypes.int64, 1, f"load i64, ptr {place}").view(dtype)
+
+
+def _unpack(kind: Type, words: Iterator[int]) -> Any:
+    if isinstance(kind, GroupType):
+        return kind.make(*[_unpack(member, words) for member in kind.members])
+    if isinstance(kind, DType):
+        return _word(kind, words)
+    if not isinstance(kind, ArrayType):
+        return kind
+    address = _word(dtypes.int64, words).ref
+    relative = f"getelementptr i8, ptr %rest, i64 {address}"
+    base = current().assign(
+        relative if kind.in_thread_scratch else f"inttoptr i64 {address} to ptr"
+    )
+    shape = tuple(_word(dtypes.int64, words) for _ in range(kind.rank))
+    strides: list[Index] = [_word(dtypes.int64, words) for _ in range(kind.rank)]
+    if kind.last_stride is not None:
+        strides[-1] = kind.last_stride
+    if kind.is_column_major:
+        strides[-2] = 1
+    bounds = _bounds(shape, strides) if current().target.checked else None
+    return Array(base, kind.dtype, shape, tuple(strides), bounds)
+
+
+def _bounds(shape: tuple[Value, ...], strides: list[Index]) -> tuple[Value, Value]:
+    low, high, smallest = index(0), index(0), index(1)
+    for size, stride in zip(shape, strides, strict=True):
+        low += minimum((size - 1) * stride, 0)
+        high += maximum((size - 1) * stride, 0)
+        smallest = minimum(smallest, size)
+    return low, select(smallest > 0, high, low - 1)

@@ -1,0 +1,131 @@
+"""Moving values between the lanes of vectors. Lane counts are powers of two."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from infini.core import dtypes
+from infini.core.dtypes import DType
+from infini.jit.trace import current
+from infini.jit.values import Index, Value, constant, emit, index, ir_type, maximum, minimum
+
+_CHEAP_SHUFFLE_BYTES = 16  # x86 shuffles are cheapest within each 16 bytes of a register.
+
+
+def iota(lanes: int, dtype: DType = dtypes.int32) -> Value:
+    """0, 1, 2, ..."""
+    items = [f"{ir_type(dtype, 1)} {constant(i, dtype).ref}" for i in range(lanes)]
+    return Value(dtype, lanes, f"<{', '.join(items)}>") if lanes > 1 else constant(0, dtype)
+
+
+def lane(vector: Value, position: Index) -> Value:
+    if vector.lanes == 1:
+        return vector
+    operands = f"{vector.type} {vector.ref}, i64 {index(position).ref}"
+    return emit(vector.dtype, 1, f"extractelement {operands}")
+
+
+def shuffle(first: Value, second: Value, positions: Iterable[int]) -> Value:
+    """Picks lanes from `first` followed by `second`."""
+    picks = list(positions)
+    if len(picks) == 1:
+        return lane((first, second)[picks[0] // first.lanes], picks[0] % first.lanes)
+    if first.lanes == 1:
+        low, high = first.spread(2), second.spread(2)
+        return shuffle(low, high, [2 * pick for pick in picks])
+    mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+    operands = f"{first.type} {first.ref}, {second.type} {second.ref}, {mask}"
+    return emit(first.dtype, len(picks), f"shufflevector {operands}")
+
+
+def split(vector: Value, lanes: int) -> list[Value]:
+    if vector.lanes <= lanes:
+        return [vector]
+    return [shuffle(vector, vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
+
+
+def concatenate(vectors: Sequence[Value]) -> Value:
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    first, second = concatenate(vectors[:half]), concatenate(vectors[half:])
+    return shuffle(first, second, range(2 * first.lanes))
+
+
+def _fold(vector: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    while vector.lanes > lanes:
+        vector = combine(*split(vector, vector.lanes // 2))
+    return vector
+
+
+def reduce_sum(vector: Value) -> Value:
+    return _fold(vector, operator.add)
+
+
+def reduce_max(vector: Value) -> Value:
+    """Unspecified if a lane is NaN."""
+    return _fold(vector, maximum)
+
+
+def reduce_min(vector: Value) -> Value:
+    """Unspecified if a lane is NaN."""
+    return _fold(vector, minimum)
+
+
+def bits_of(mask: Value) -> Value:
+    """An int64 whose bit i is lane i of `mask`."""
+    if mask.lanes == 1:
+        return index(mask)
+    bits = current().assign(f"bitcast {mask.type} {mask.ref} to i{mask.lanes}")
+    widen = "zext" if mask.lanes < 64 else "bitcast"
+    return emit(dtypes.int64, 1, f"{widen} i{mask.lanes} {bits} to i64")
+
+
+def _group(vector: Value) -> int:
+    return min(vector.lanes, _CHEAP_SHUFFLE_BYTES // vector.dtype.size)
+
+
+def _zip(first: Value, second: Value) -> tuple[Value, Value]:
+    """Interleaves the low halves, and the high halves, of each group of lanes."""
+    lanes, group = first.lanes, _group(first)
+    low = [i - i % group + i % group // 2 + i % 2 * lanes for i in range(lanes)]
+    return shuffle(first, second, low), shuffle(first, second, [i + group // 2 for i in low])
+
+
+def _exchange(first: Value, second: Value, block: int) -> tuple[Value, Value]:
+    """Swaps the odd blocks of `first` with the even blocks of `second`."""
+    lanes = first.lanes
+    even = [i + lanes - block if i & block else i for i in range(lanes)]
+    return shuffle(first, second, even), shuffle(first, second, [i + block for i in even])
+
+
+def transpose(square: Sequence[Value]) -> list[Value]:
+    """Takes as many vectors as each has lanes."""
+    rows, group = list(square), _group(square[0])
+    for _ in range(group.bit_length() - 1):
+        rows = [
+            zipped
+            for start in range(0, len(rows), group)
+            for i in range(start, start + group // 2)
+            for zipped in _zip(rows[i], rows[i + group // 2])
+        ]
+    block = group
+    while block < len(rows):
+        for i in range(len(rows)):
+            if not i & block:
+                rows[i], rows[i + block] = _exchange(rows[i], rows[i + block], block)
+        block *= 2
+    return rows
+
+
+def sum_each(vectors: Sequence[Value]) -> Value:
+    """A vector whose lane i is the sum of `vectors[i]`, at about three operations for each."""
+    lanes, count = vectors[0].lanes, 1 << (len(vectors) - 1).bit_length()
+    sums = [*vectors, *[constant(0, vectors[0].dtype, lanes)] * (count - len(vectors))]
+    block = 1
+    while len(sums) > 1 and block < lanes:
+        pairs = zip(sums[::2], sums[1::2], strict=True)
+        sums = [
+            operator.add(*(_exchange(a, b, block) if block > 1 else _zip(a, b))) for a, b in pairs
+        ]
+        block *= 2
+    return _fold(concatenate(sums), operator.add, count)

@@ -1,0 +1,118 @@
+"""Elementary functions, written in the language, for float32 and float64.
+
+`rough` asks for the cheaper float32 form, whose relative error of about 1e-5 vanishes in a
+16-bit result. The error bounds are in docs/vector-language.md. The tables are Chebyshev fits.
+"""
+
+import math
+from collections.abc import Sequence
+
+from infini.core.dtypes import SIGNED_OF_BITS, float32
+from infini.jit.values import Value, constant, fma, intrinsic, maximum, minimum, select
+
+# fmt: off
+# (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2
+_EXP_ROUGH = (0.5, 0.1674189866950506, 0.04179198611287395)
+_EXP = {
+    32: (0.5, 0.1666657702559799, 0.041666554662050534, 0.008363173074513711,
+         0.001392617611993558),
+    64: (0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333326141,
+         0.0013888888888883752, 0.00019841269874800493, 2.4801587325533363e-05,
+         2.7557255425746435e-06, 2.7557273661348637e-07, 2.510520637395701e-08,
+         2.0914679376583935e-09),
+}
+# erfc(x) e^(x^2) / t as a polynomial in 2t - 1, where t = 1 / (1 + x / 2)
+_ERFC_ROUGH = (0.5107909235781131, 0.34358204457642744, 0.13975008530339342, 0.018169602848618707,
+               -0.010807060369454002, -0.002954459343693196, 0.0014693159027319332)
+_ERFC = {
+    32: (0.5107913479452255, 0.3435804652164478, 0.1397363243115952, 0.018217872704866002,
+         -0.010756932415744129, -0.003215815401683039, 0.0015391452932627134,
+         0.00035368151561642185, -0.00028274835257066395, 3.665325728573062e-05),
+    64: (0.5107913526210115, 0.34358034220690536, 0.1397360462780236, 0.018221115753430276,
+         -0.01075533094452084, -0.003239592533521941, 0.0015453060244376253,
+         0.0004186480252833648, -0.00033153669034060673, -1.718566173749668e-05,
+         7.223492391389934e-05, -1.707477121455408e-05, -1.0845998080139768e-05,
+         8.061626648497283e-06, -5.695328911356867e-07, -1.8245577755819384e-06,
+         1.016029076484496e-06, 2.5756567964739325e-09, -3.090483385124264e-07,
+         1.6000721639294473e-07, 2.3120013934296395e-08, -5.604123098681145e-08,
+         1.2053848057593199e-08, 7.483386373386363e-09, -2.9492003898066746e-09),
+}
+# fmt: on
+# ln(2) in two parts. The first ends in zeros, so its product with an exponent is exact.
+_LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
+_MANTISSA_BITS = {32: 23, 64: 52}
+_BIAS = {32: 127, 64: 1023}
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    result = constant(coefficients[-1], x.dtype, x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _reduce(x: Value, rough: bool) -> tuple[Value, Value, Sequence[float]]:
+    """Writes x as n ln(2) + r. Returns 2^(n - 1), r, and the table for r."""
+    bits = x.dtype.bits
+    # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
+    magic = 1.5 * 2.0 ** _MANTISSA_BITS[bits] + _BIAS[bits] - 1
+    shifted = fma(x, math.log2(math.e), magic)
+    n = shifted - magic
+    half_scale = (shifted.view(SIGNED_OF_BITS[bits]) << _MANTISSA_BITS[bits]).view(x.dtype)
+    if rough and x.dtype is float32:
+        return half_scale, fma(n, -math.log(2), x), _EXP_ROUGH
+    return half_scale, fma(n, -_LN2[bits][1], fma(n, -_LN2[bits][0], x)), _EXP[bits]
+
+
+def exp(x: Value, rough: bool = False, never_positive: bool = False) -> Value:
+    """Results within twice the smallest normal number become 0, as subnormals are slow."""
+    bias = _BIAS[x.dtype.bits]
+    x = maximum(x, (1 - bias) * math.log(2))
+    if not never_positive:
+        x = minimum(x, (bias + 1.25) * math.log(2))
+    half_scale, r, table = _reduce(x, rough)
+    return polynomial(r, [2 * term for term in (1, 1, *table)]) * half_scale
+
+
+def sigmoid(x: Value, rough: bool = False) -> Value:
+    return 1 / (1 + exp(-x, rough))
+
+
+def tanh(x: Value, rough: bool = False) -> Value:
+    half_scale, r, table = _reduce(2 * minimum(abs(x), 20.0), rough)
+    half_expm1 = fma(half_scale, fma(r * r, polynomial(r, table), r), half_scale - 0.5)
+    return intrinsic("copysign", half_expm1 / (half_expm1 + 1), x)
+
+
+def erfc(x: Value, rough: bool = False) -> Value:
+    """Rounding x^2 adds a relative error of x^2 ULP, where the result is already tiny."""
+    size = abs(x)
+    t = 1 / fma(size, 0.5, 1)
+    table = _ERFC_ROUGH if rough and x.dtype is float32 else _ERFC[x.dtype.bits]
+    tail = t * polynomial(fma(t, 2, -1), table) * exp(-size * size, rough, never_positive=True)
+    return select(x < 0, 2 - tail, tail)
+
+
+def erf(x: Value, rough: bool = False) -> Value:
+    terms = range(11 if x.dtype is float32 else 19)
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in terms]
+    far = intrinsic("copysign", 1 - erfc(abs(x), rough), x)
+    return select(abs(x) < 1, x * polynomial(x * x, series), far)
+
+
+def log(x: Value) -> Value:
+    bits = x.dtype.bits
+    mantissa_bits, integer = _MANTISSA_BITS[bits], SIGNED_OF_BITS[bits]
+    is_subnormal = x < 2.0 ** (1 - _BIAS[bits])
+    pattern = select(is_subnormal, x * 2.0**mantissa_bits, x).view(integer)
+    # x = 2^n m, with m between sqrt(1/2) and sqrt(2); log(m) = 2 atanh((m - 1) / (m + 1)).
+    exponent = (pattern - constant(math.sqrt(0.5), x.dtype).view(integer)) >> mantissa_bits
+    m = (pattern - (exponent << mantissa_bits)).view(x.dtype)
+    n = exponent.to(x.dtype) - select(is_subnormal, constant(mantissa_bits, x.dtype), 0)
+    s = (m - 1) / (m + 1)
+    series = [2 / (2 * term + 3) for term in range(4 if x.dtype is float32 else 10)]
+    small = fma(s * s * s, polynomial(s * s, series), n * _LN2[bits][1])
+    result = fma(n, _LN2[bits][0], fma(s, 2, small))
+    result = select(x < math.inf, result, x)
+    return select(x > 0, result, select(x.equals(0), constant(-math.inf, x.dtype), math.nan))

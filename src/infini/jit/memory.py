@@ -1,0 +1,251 @@
+"""Strided arrays, whose loads widen and whose stores round."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from infini.core.dtypes import DType, bfloat16, bool_, int32, int64, uint32
+from infini.core.tensor import dense_strides
+from infini.jit import formats
+from infini.jit.lanes import iota, shuffle
+from infini.jit.trace import OUT_OF_BOUNDS, TraceError, current
+from infini.jit.values import (
+    Index,
+    Value,
+    constant,
+    emit,
+    index,
+    ir_type,
+    maximum,
+    minimum,
+    select,
+    type_suffix,
+    unify,
+)
+
+CACHE_LINE = 64
+
+
+class Span(NamedTuple):
+    """A run of `lanes` elements along an array's last axis."""
+
+    start: Index
+    lanes: int
+    length: Index | None = None
+    """How many of them exist, if not all do. The others are neither read nor written."""
+    paired: bool = False
+    """The lanes hold the even elements and then the odd ones: the quick order for bfloat16."""
+
+    def mask(self) -> Value:
+        if self.length is None:
+            return constant(True, bool_, self.lanes)
+        return iota(self.lanes) < minimum(maximum(self.length, 0), self.lanes).to(int32)
+
+    def positions(self) -> Value:
+        """Each lane's index along the axis, as int32."""
+        order = iota(self.lanes)
+        return (_evens_first(order) if self.paired else order) + index(self.start).to(int32)
+
+    def moved(self, distance: Index) -> Span:
+        return self._replace(start=self.start + distance)
+
+
+Where = Index | Span | tuple[Index | Span, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Array:
+    """Strides and offsets count elements. One index per axis gives a scalar; a `Span` as the last
+    gives a vector. Any stride works, and one known to be 1 is fast."""
+
+    base: str
+    dtype: DType
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    bounds: tuple[Index, Index] | None = None
+    """The lowest and highest offset that may be touched, in the checked mode."""
+    offset: Index = 0
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the last axis is known to have stride 1."""
+        return isinstance(self.strides[-1], int) and self.strides[-1] == 1
+
+    @property
+    def transposed(self) -> Array:
+        shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (self.shape, self.strides))
+        return self.restrided(shape, strides)
+
+    def restrided(self, shape: tuple[Index, ...], strides: tuple[Index, ...]) -> Array:
+        return Array(self.base, self.dtype, shape, strides, self.bounds, self.offset)
+
+    def at(self, *indices: Index) -> Array:
+        """Indexes the leading axes away."""
+        moved, count = self.shifted(*indices), len(indices)
+        return moved.restrided(self.shape[count:], self.strides[count:])
+
+    def shifted(self, *distances: Index) -> Array:
+        """Moves the origin along the leading axes. The shape stays as it is."""
+        offset = self.offset
+        for distance, stride in zip(distances, self.strides, strict=False):
+            offset = _plus(offset, _times(distance, stride))
+        return Array(self.base, self.dtype, self.shape, self.strides, self.bounds, offset)
+
+    def row(self, number: Index, kept_axes: int = 1) -> Array:
+        """Indexes all leading axes away with one row-major number."""
+        indices = []
+        for size in reversed(self.shape[1 : len(self.shape) - kept_axes]):
+            indices.append(index(number) % size)
+            number = index(number) // size
+        return self.at(number, *reversed(indices))
+
+    def __getitem__(self, where: Where) -> Value:
+        return self.load(where)
+
+    def __setitem__(self, where: Where, value: Value | float) -> None:
+        self.store(where, value)
+
+    def load(self, where: Where, fill: float = 0) -> Value:
+        """Lanes beyond the span's length hold `fill`."""
+        line, span = self._locate(where)
+        if self._holds_pairs(span):
+            return formats.widen_pairs(line._read(uint32, span.lanes // 2))
+        bits = formats.stored_as(self.dtype)
+        if span.length is None and self.is_dense:
+            raw = line._read(bits, span.lanes)
+        elif span.length is None and (span.lanes == 1 or _is(self.strides[-1], 0)):
+            raw = line._read(bits, 1).spread(span.lanes)
+        else:
+            raw = line._masked("load", "gather", span, constant(0, bits, span.lanes))
+        value = formats.widen(raw, self.dtype)
+        if span.length is not None and fill != 0:
+            value = select(span.mask(), value, fill)
+        return _evens_first(value) if span.paired else value
+
+    def store(self, where: Where, value: Value | float, streaming: Value | None = None) -> None:
+        """Where `streaming` holds, a whole and aligned vector is written around the caches."""
+        line, span = self._locate(where)
+        if not isinstance(value, Value):
+            (value,) = unify(value)
+        value = value.spread(span.lanes)
+        if self._holds_pairs(span):
+            return line._write(formats.narrow_pairs(value), streaming)
+        bits = formats.narrow(_interleaved(value) if span.paired else value, self.dtype)
+        if span.length is None and (self.is_dense or span.lanes == 1):
+            return line._write(bits, streaming)
+        line._masked("store", "scatter", span, bits)
+        return None
+
+    def prefetch(self, *indices: Index, level: int = 1) -> None:
+        """Asks for a cache line. The address need not be valid."""
+        address = ("ptr", self.shifted(*indices)._pointer())
+        hints = (("i32", "0"), ("i32", str(4 - level)), ("i32", "1"))
+        current().call("void", "prefetch.p0", address, *hints)
+
+    def address(self) -> Value:
+        return emit(int64, 1, f"ptrtoint ptr {self._pointer()} to i64")
+
+    def _holds_pairs(self, span: Span) -> bool:
+        return span.paired and span.length is None and self.dtype is bfloat16 and self.is_dense
+
+    def _locate(self, where: Where) -> tuple[Array, Span]:
+        *leading, last = (where,) if isinstance(where, Span | Value | int) else where
+        if len(leading) + 1 != len(self.shape) or any(isinstance(i, Span) for i in leading):
+            raise TraceError(
+                f"this array needs {len(self.shape)} indices, and only the last may span"
+            )
+        span = last if isinstance(last, Span) else Span(last, 1)
+        line = self.shifted(*leading, span.start)  # type: ignore[arg-type]
+        line._check(span)
+        return line, span
+
+    def _pointer(self) -> str:
+        offset = index(self.offset).ref
+        return current().assign(f"getelementptr i{self.dtype.bits}, ptr {self.base}, i64 {offset}")
+
+    def _read(self, dtype: DType, lanes: int) -> Value:
+        return emit(dtype, lanes, f"load {ir_type(dtype, lanes)}, ptr {self._pointer()}, align 1")
+
+    def _write(self, bits: Value, streaming: Value | None) -> None:
+        trace = current()
+        store = f"store {bits.type} {bits.ref}, ptr {self._pointer()}"
+        size = min(bits.lanes * bits.dtype.size, trace.target.vector_bytes)
+        if streaming is None or size < 16 or trace.target.architecture != "x86_64":
+            return trace.emit(f"{store}, align 1")
+        around, through, done = (trace.fresh(name) for name in ("around", "through", "stored"))
+        aligned = (self.address() & size - 1).equals(0)
+        trace.emit(f"br i1 {(streaming & aligned).ref}, label %{around}, label %{through}")
+        # The empty assembly keeps LLVM from merging the two stores into a plain one.
+        fence = '\n  call void asm sideeffect "", ""()'
+        for label, suffix in ((around, f"{size}, !nontemporal !0{fence}"), (through, "1")):
+            trace.begin_block(label)
+            trace.emit(f"{store}, align {suffix}")
+            trace.emit(f"br label %{done}")
+        return trace.begin_block(done)
+
+    def _masked(self, dense: str, strided: str, span: Span, data: Value) -> Value:
+        """Loads over `data`, or stores it."""
+        trace, lanes = current(), span.lanes
+        name, place = f"{dense}.{type_suffix(data.dtype, lanes)}.p0", ("ptr", self._pointer())
+        if not self.is_dense:
+            steps = iota(lanes, int64) * self.strides[-1]
+            pointers = f"getelementptr i{self.dtype.bits}, ptr {place[1]}, {steps.type} {steps.ref}"
+            name = f"{strided}.{type_suffix(data.dtype, lanes)}.v{lanes}p0"
+            place = (f"<{lanes} x ptr>", trace.assign(pointers))
+        alignment, mask = ("i32", "1"), span.mask().typed
+        if dense == "store":
+            trace.call("void", f"masked.{name}", data.typed, place, alignment, mask)
+            return data
+        ref = trace.call(data.type, f"masked.{name}", place, alignment, mask, data.typed)
+        return Value(data.dtype, lanes, ref, trace.scopes[-1])
+
+    def _check(self, span: Span) -> None:
+        if self.bounds is None:
+            return
+        count = index(span.lanes) if span.length is None else minimum(span.length, span.lanes)
+        first = index(self.offset)
+        last = first + (count - 1) * self.strides[-1]
+        outside = (minimum(first, last) < self.bounds[0]) | (maximum(first, last) > self.bounds[1])
+        trace = current()
+        bad, good = trace.fresh("outside"), trace.fresh("inside")
+        trace.emit(f"br i1 {(outside & (count > 0)).ref}, label %{bad}, label %{good}")
+        trace.begin_block(bad)
+        trace.emit(f"ret i32 {OUT_OF_BOUNDS}")
+        trace.begin_block(good)
+
+
+def scratch(dtype: DType, *shape: int) -> Array:
+    """A dense array that belongs to this thread for one task. It starts with any contents."""
+    trace = current()
+    base = trace.fresh("%buffer")
+    trace.variables.append(f"  {base} = getelementptr i8, ptr %scratch, i64 {trace.scratch_bytes}")
+    count = math.prod(shape)
+    trace.scratch_bytes += -(-count * dtype.size // CACHE_LINE) * CACHE_LINE
+    bounds = (0, count - 1) if trace.target.checked else None
+    return Array(base, dtype, shape, dense_strides(shape), bounds)
+
+
+def _is(number: Index, known: int) -> bool:
+    return isinstance(number, int) and number == known
+
+
+def _plus(left: Index, right: Index) -> Index:
+    return right if _is(left, 0) else left if _is(right, 0) else left + right
+
+
+def _times(distance: Index, stride: Index) -> Index:
+    if _is(distance, 0) or _is(stride, 0):
+        return 0
+    distance = index(distance) if isinstance(distance, Value) else distance
+    return distance if _is(stride, 1) else distance * stride
+
+
+def _evens_first(vector: Value) -> Value:
+    return shuffle(vector, vector, [*range(0, vector.lanes, 2), *range(1, vector.lanes, 2)])
+
+
+def _interleaved(vector: Value) -> Value:
+    half = vector.lanes // 2
+    return shuffle(vector, vector, [i // 2 + i % 2 * half for i in range(vector.lanes)])

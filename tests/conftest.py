@@ -1,0 +1,29 @@
+import pytest
+
+from infini.core import platforms
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--devices",
+        nargs="+",
+        metavar="PLATFORM",
+        help="platforms to run the operator cases on, such as cpu nvidia cambricon (default: all found)",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "platform" in metafunc.fixturenames:
+        metafunc.parametrize("platform", _platforms(metafunc.config), ids=lambda row: row.name)
+
+
+def pytest_configure(config):
+    _platforms(config)
+
+
+def _platforms(config):
+    names = config.getoption("devices")
+    if absent := [name for name in names or () if not platforms.find(name)]:
+        found = " ".join(row.name for row in platforms.present())
+        raise pytest.UsageError(f"--devices: {' '.join(absent)} not found here; found {found}")
+    return [platforms.find(name) for name in names] if names else platforms.present()

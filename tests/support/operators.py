@@ -1,0 +1,62 @@
+"""Running the contracts' cases."""
+
+import contextlib
+import functools
+
+import pytest
+
+from infini import jit, ops
+from infini.backends import REGISTRY
+from infini.cli import conformance
+from infini.core import platforms
+from infini.core.contract import CONTRACTS
+from tests.support.layouts import Guarded
+
+TESTED = {name: contract for name, contract in sorted(CONTRACTS.items()) if contract.make_cases}
+
+
+@functools.lru_cache(maxsize=8)
+def cases_with_references(name, dtype):
+    contract = CONTRACTS[name]
+    cases = list(conformance.cases(contract, dtype))
+    assert cases
+    return [(case, None if case.judge else conformance.reference(contract, case)) for case in cases]
+
+
+def check_on_arrays(name, dtype, slot=0, layout="dense", misalignment=0):
+    for case, expected in cases_with_references(name, dtype):
+        guarded = Guarded(layout, misalignment)
+        arguments = conformance.map_tensors(guarded, case.arguments)
+        assert getattr(ops, name)(**arguments, implementation_index=slot) is None
+        conformance.compare(CONTRACTS[name], case, dtype, arguments, expected)
+        guarded.check()
+
+
+def cpu_slots(name):
+    return REGISTRY.slots(CONTRACTS[name], platforms.CPU)
+
+
+def forget_plans():
+    for contract in CONTRACTS.values():
+        if prepared := vars(ops).get(contract.class_name):
+            prepared.clear_cache()
+
+
+@contextlib.contextmanager
+def compiled_for(target):
+    forget_plans()
+    try:
+        with jit.using_target(target):
+            yield
+    finally:
+        forget_plans()
+
+
+def target_with_lanes(lanes, checked=False):
+    """The host's instruction set of that float32 width, or else its best one made to use it."""
+    hosts = jit.targets.host_targets()
+    native = next((target for target in hosts if target.vector_bytes == 4 * lanes), hosts[0])
+    return native._replace(vector_bytes=4 * lanes, checked=checked)
+
+
+each_cpu_slot = pytest.mark.parametrize("slot", [0, 8])
