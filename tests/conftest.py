@@ -8,7 +8,7 @@ def pytest_addoption(parser):
         "--devices",
         nargs="+",
         metavar="PLATFORM",
-        help="platforms to run the operator cases on, such as cpu nvidia cambricon (default: all found)",
+        help="where to run the operator cases, such as cpu nvidia cambricon (default: all found)",
     )
 
 

@@ -1,4 +1,4 @@
-"""The checks that contracts are made of. Each message names the argument, the rule and the value."""
+"""The checks that contracts are made of. Each names the argument, the rule and the value."""
 
 import math
 from collections.abc import Collection, Sequence

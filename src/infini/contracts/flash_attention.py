@@ -114,7 +114,9 @@ def flash_attn_varlen_func(**given: Any) -> list[Attention]:
         return tensor.broadcast_to((batch, *tensor.shape))
 
     problem = Attention(
-        *(packed(q), packed(k), packed(v)) if table is None else (packed(q), k, v),
+        q=packed(q),
+        k=packed(k) if table is None else k,
+        v=packed(v) if table is None else v,
         out=packed(out),
         lse=lse and packed(lse.transpose(0, 1)),
         query_begin=starts_q.narrow(0, 0, batch),

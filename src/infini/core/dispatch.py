@@ -68,7 +68,8 @@ class Planner:
         *scopes, name = re.split(
             r"(?<=^internal)_|(?<=linalg)_|(?<=^special)_|(?<=^fft)_", call.name
         )
+        scoped_name = "::".join([*scopes, class_name(name)])
         return (
-            f'[INFINI_OPS_TRACE_CALLS] {{"operator_name": "{"::".join([*scopes, class_name(name)])}", '
+            f'[INFINI_OPS_TRACE_CALLS] {{"operator_name": "{scoped_name}", '
             f'"device_type": "{call.platform.name}", "implementation": {slot}}}\n'
         ).encode()

@@ -67,9 +67,9 @@ def _relation(first: Tensor, second: Tensor) -> Overlap:
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:
     """NumPy solves this from addresses and strides alone, without touching the memory."""
-    views = [numpy_view(tensor, tensor.argument.address) for tensor in (first, second)]
+    left, right = (numpy_view(tensor, tensor.argument.address) for tensor in (first, second))
     try:
-        return np.shares_memory(*views, max_work=_MAX_SEARCH)  # type: ignore[call-arg]
+        return np.shares_memory(left, right, max_work=_MAX_SEARCH)  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
         return True
 

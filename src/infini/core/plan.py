@@ -27,7 +27,7 @@ class Source(IntEnum):
 
 
 class Step(NamedTuple):
-    """Runs `kernel(words, task, thread_scratch)` for each task. A status other than 0 ends the call."""
+    """Runs `kernel(words, task, thread_scratch)` for each task. A status but 0 ends the call."""
 
     kernel: int
     tasks: int

@@ -239,7 +239,7 @@ def numpy_view(view: Tensor, address: int) -> NDArray[Any]:
 
 
 def allocator(output: Tensor) -> Callable[[], object]:
-    """Makes a dense torch tensor for callers who pass those or use an accelerator, else an array."""
+    """Makes a torch tensor for callers who pass those or use an accelerator, else an array."""
     device = output.argument.device
     if output.argument.library == Library.NUMPY:
         return functools.partial(np.empty, output.shape, output.dtype.numpy)

@@ -114,7 +114,7 @@ def match(
     may_omit_outputs: bool,
 ) -> Match:
     """The first signature that fits. The last `len(keywords)` values are passed by name."""
-    mismatches = []
+    mismatches: list[_Mismatch] = []
     for omit_outputs in (False, True) if may_omit_outputs else (False,):
         for convert in (False, True):
             mismatches.clear()

@@ -101,8 +101,8 @@ def work(call: Call, function: Callable[[Running], None]) -> Work:
         verify(operands)
         guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if device != platforms.HOST:
-            guard = on_stream(device, stream and int(stream.read(operands)))
-        with guard, torch.inference_mode(), torch._C._DisableAutocast():  # type: ignore[attr-defined]
+            guard = on_stream(device, None if stream is None else int(stream.read(operands)))
+        with guard, torch.inference_mode(), torch._C._DisableAutocast():
             running = Running(operands)
             function(running)
             running.write_back()

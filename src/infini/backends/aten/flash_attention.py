@@ -23,14 +23,16 @@ class Scoring(NamedTuple):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, number: int) -> tuple[Tensor, Tensor]:
-    """Sequence `number`, as `[length, heads, D]`. Returns the result and the `[heads, length]` lse."""
+    """Sequence `number`, as `[length, heads, D]`. Returns the result and its lse, heads first."""
     queries, heads, size = q.shape
     k, v = (widened(x).repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
     left, right = scoring.window[0], 0 if scoring.causal else scoring.window[1]
     positions = torch.arange(queries, device=q.device) + len(k) - queries
     step = max(_MOST_SCORES // max(heads * len(k), 1), 1)
     results, lses = [], []
-    for part, position in zip(widened(q).split(step), positions.split(step), strict=True):
+    for part, position in zip(
+        torch.split(widened(q), step), torch.split(positions, step), strict=True
+    ):
         scores = torch.einsum("qhd,khd->hqk", part, k)
         scores *= size**-0.5 if scoring.scale is None else scoring.scale
         if scoring.softcap:

@@ -1,8 +1,8 @@
 """Hand-written operators in plain PyTorch.
 
-A formula takes the arguments that it names. It returns the new values of what its operator writes, in
-the order of the parameters, or writes them itself and returns `None`. Given float64 tensors it is the
-reference for every other slot, and as it stands it is the peer in `infini bench`.
+A formula takes the arguments that it names. It returns the new values of what its operator writes,
+in the order of the parameters, or writes them itself and returns `None`. Given float64 tensors it
+is the reference for every other slot, and as it stands it is the peer in `infini bench`.
 """
 
 from collections.abc import Callable

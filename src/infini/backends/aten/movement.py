@@ -21,7 +21,7 @@ def cast(input: Tensor, out: Tensor) -> None:
 def embedding(input: Tensor, weight: Tensor, max_norm: float | None, norm_type: float) -> Tensor:
     ids = input.long()
     if max_norm is not None:
-        used = ids.unique()
+        used = torch.unique(ids)
         rows = widened(weight[used])
         norms = torch.linalg.vector_norm(rows, norm_type, dim=1, keepdim=True)
         scaled = torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)

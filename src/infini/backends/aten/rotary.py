@@ -35,6 +35,6 @@ def rotary_embedding(
     for tensor in (query, key):
         if tensor is not None:
             if tensor.dim() == positions.dim() + 1:
-                tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
+                tensor = torch.unflatten(tensor, -1, (tensor.shape[-1] // head_size, head_size))
             channels = tensor[..., rope_dim_offset : rope_dim_offset + width]
             channels.copy_(rotated(channels, cos, -sin if inverse else sin, not is_neox))

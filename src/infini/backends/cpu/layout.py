@@ -24,7 +24,7 @@ def merge_axes(tensors: Sequence[Tensor], count: int, minimum: int = 1) -> list[
         size = shape[axis]
         if size == 1:
             continue
-        if kept and all([t.strides[kept[-1]] == size * t.strides[axis] for t in tensors]):
+        if kept and all(t.strides[kept[-1]] == size * t.strides[axis] for t in tensors):
             kept[-1] = axis
             sizes[-1] *= size
         else:

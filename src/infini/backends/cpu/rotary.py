@@ -72,7 +72,7 @@ def rotate(
     interleaved: bool,
     inverse: bool = False,
 ) -> None:
-    """Rotates the first `2 * pairs` channels from each source, `[heads, channels]`, into its output."""
+    """Rotates the first `2 * pairs` channels of each `[heads, channels]` source into its output."""
     work = dtypes.working_float(moves[0][0].dtype)
     lanes = jit.lanes_of(work)
     paired = not interleaved and all_bfloat16(cos, sin, *moves[0])

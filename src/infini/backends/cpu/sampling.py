@@ -97,7 +97,7 @@ def _uniform(seed: Value, counter: Value) -> Value:
 
 
 class Candidates:
-    """The tokens that may still be drawn. A vector of `-inf` follows the last, so no loop has a tail."""
+    """The tokens that may still be drawn. A vector of `-inf` follows, so no loop has a tail."""
 
     def __init__(self, row: Array, buffers: Buffers) -> None:
         self.logits, self.weights, self.ids = buffers
@@ -177,7 +177,7 @@ class Candidates:
         self._compact(edge, is_needed)
 
     def _survey(self, pivot: Value, weighted: bool) -> tuple[Value, Value, Value, Value]:
-        """The amount and the number above `pivot`, and the nearest logits above it and not above it."""
+        """The amount and the number above `pivot`, and the nearest logit on either side."""
         weight, number = self._filled(0), self._filled(0)
         next_up, next_down = self._filled(math.inf), self._filled(-math.inf)
         for span in self._spans():

@@ -1,6 +1,6 @@
 """Attention for a few rows, where reading the cache is the limit.
 
-Lanes run along a head's channels, straight from the cache. Long sequences are split by keys, so that
+Lanes run along a head's channels, straight from the cache. Long ones are split by keys, so that
 every thread has work, and a second step merges the parts. The split depends on sizes alone.
 """
 
@@ -110,7 +110,7 @@ def _in_groups(spans: list[Span], channels: int) -> Iterator[list[Span]]:
 
 
 def _plain(span: Span) -> Span:
-    """The span in scratch memory, which keeps a paired span's order and has room for a whole one."""
+    """The span in scratch memory, which keeps a paired span's order and has room for all lanes."""
     return Span(span.start, span.lanes)
 
 

@@ -23,7 +23,7 @@ from infini.core.dtypes import DType
 from infini.jit import Array, Span, Value, Variable
 
 _KEYS = 96
-"""Keys in a block. Blocks start at multiples of it, so results do not depend on how rows are cut."""
+"""Keys in a block. Blocks start at multiples of it, so no result depends on how rows are cut."""
 _MOST_ROWS = 288
 
 
@@ -53,7 +53,7 @@ def plan(program: Program, problem: Attention, more_rows_than: int) -> None:
 
 def _find_rows(problem: Traced, place: Value, height: Value) -> tuple[Sequence, Value]:
     """The sequence, and the first of its rows, for one of a KV head's tasks."""
-    group = problem.q.shape[2] // problem.k.shape[2]
+    group: Value = problem.q.shape[2] // problem.k.shape[2]
     if problem.query_begin is None:
         per_sequence = jit.ceil_div(problem.q.shape[1] * group, height)
         return Sequence(problem, place // per_sequence), place % per_sequence * height

@@ -1,4 +1,4 @@
-"""One sequence of a traced `Attention`: where its queries and keys are, and which keys a query sees."""
+"""One sequence of a traced `Attention`: its queries, its keys, and which keys a query sees."""
 
 import math
 from collections.abc import Callable
@@ -88,7 +88,7 @@ class Sequence:
     def capped(self, scores: Value) -> Value:
         if self.problem.softcap is None:
             return scores
-        cap = self.problem.softcap.to(self.work)
+        cap: Value = self.problem.softcap.to(self.work)
         return cap * jit.tanh(scores * (1 / cap))
 
     def mask_bias(self, kv_head: Value, row: Index, keys: jit.Span) -> Value:

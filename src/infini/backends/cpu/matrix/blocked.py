@@ -1,7 +1,7 @@
 """The product of two large operands, one cache block at a time.
 
-One operand is transposed into panels, which stay in L2. The other is widened a tile's rows at a time
-into L1 and broadcast, so weights are read once, in their own layout, with no repacking.
+One operand is transposed into panels, which stay in L2. The other is widened a tile's rows at a
+time into L1 and broadcast, so weights are read once, in their own layout, with no repacking.
 """
 
 from collections.abc import Callable
@@ -68,13 +68,13 @@ class Operand(Protocol):
     """Lines of equal length, numbered from the start of the task's block."""
 
     def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
-        """Writes `count` elements from `start` into `out`, with zeros up to the next whole vector."""
+        """Writes `count` elements from `start` into `out`, and zeros up to a whole vector."""
 
     def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
-        """What prefetches these lines from `start` on, when called for every `tiles.UNROLL` elements."""
+        """What prefetches these lines from `start` on, if called every `tiles.UNROLL` elements."""
 
     def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
-        """Writes `panels[line // width, k, line % width]`, with zeros up to the next whole vector."""
+        """Writes `panels[line // width, k, line % width]`, and zeros up to a whole vector."""
 
 
 def pack_by_transposing(

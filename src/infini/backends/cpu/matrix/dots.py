@@ -1,4 +1,4 @@
-"""The product of a large operand with a few lines, as dot products. Memory bandwidth is the limit."""
+"""The product of a large operand with a few lines, as dot products. Bandwidth is the limit."""
 
 from collections.abc import Callable, Sequence
 

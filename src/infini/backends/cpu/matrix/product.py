@@ -16,7 +16,7 @@ _PREFETCH_BYTES = 4096
 
 
 class Output(NamedTuple):
-    """`out = alpha * sums + beta * addend`. It holds tensors when planned and arrays when traced."""
+    """`out = alpha * sums + beta * addend`. Tensors when planned, and arrays when traced."""
 
     out: Any
     addend: Any = None
@@ -135,7 +135,7 @@ def _plan_blocked(
     batches, columns = math.prod(batch), packed.shape[-2]
     sizes = blocked.blocking(program.target, work)
     cut = blocked.partition(sizes, rows, columns, depth, jit.ceil_div(program.threads, batches))
-    down, across = jit.ceil_div(rows, cut.rows), jit.ceil_div(columns, cut.columns)
+    down, across = jit.ceil_div(rows, int(cut.rows)), jit.ceil_div(columns, int(cut.columns))
     program.run(
         _blocked,
         batches * down * across,

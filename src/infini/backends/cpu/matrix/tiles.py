@@ -1,7 +1,7 @@
 """The register tile, and the scratch layouts that feed it.
 
 A tile holds `rows` x `vectors` accumulators. Each step broadcasts one element of each of `rows`
-widened lines against `vectors` vectors of a panel, whose lanes run across the other operand's lines.
+widened lines against `vectors` vectors of a panel, whose lanes are the other operand's lines.
 """
 
 from collections.abc import Callable, Iterator
@@ -92,6 +92,6 @@ def transpose_square(source: Array, out: Array) -> None:
 
 
 def padded(count: int, dtype: DType) -> int:
-    """A row length of whole cache lines, and an odd number of them so that rows spread over the sets."""
+    """A row length of an odd number of cache lines, so that rows spread over the cache's sets."""
     per_line = 64 // dtype.size
     return (jit.ceil_div(count, per_line) | 1) * per_line
