@@ -9,9 +9,8 @@ import threading
 import time
 from typing import Any
 
-from infini.core import settings
+from infini.core import cache, settings
 from infini.core.settings import Debug
-from infini.jit import cache
 from infini.jit.targets import Target
 from infini.jit.trace import ENTRY_POINT
 

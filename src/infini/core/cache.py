@@ -1,4 +1,4 @@
-"""Object code on disk. Losing it costs only time, so no failure here is an error.
+"""Compiled code on disk. Losing it costs only time, so no failure here is an error.
 
 An entry is the SHA-256 of its key and code, then the code.
 """
