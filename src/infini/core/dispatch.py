@@ -45,7 +45,7 @@ class Planner:
 
     def choose(self, call: Call) -> tuple[int, plan.Work]:
         reasons = []
-        for slot, name, make_work in self.registry.implementations(self.contract, call.platform):
+        for slot, name, make_work, _ in self.registry.implementations(self.contract, call.platform):
             if call.slot is None or call.slot == slot:
                 try:
                     return slot, make_work(call)

@@ -9,6 +9,23 @@ from typing import Any, NamedTuple
 from infini.core import settings
 
 
+class Toolchain(NamedTuple):
+    """A vendor's SDK, as a host C++ compiler needs it."""
+
+    home_variable: str
+    default_home: str
+    late_includes: str = ""
+    """A glob of folders in it that must be searched after the compiler's own."""
+    forced_header: str = ""
+    """A header of ours that precedes every host C++ source."""
+
+
+# The folder with Neuware's half types also has a `stddef.h` that GCC cannot read.
+_NEUWARE = Toolchain(
+    "NEUWARE_HOME", "/usr/local/neuware", "lib/clang/*/include", "neuware_halves.h"
+)
+
+
 class Platform(NamedTuple):
     name: str
     device_type: str
@@ -16,6 +33,7 @@ class Platform(NamedTuple):
     """The module that teaches torch this device type."""
     is_build_of_torch: Callable[[Any], object] = lambda torch: True
     """Tells apart the platforms that share a device type. The first row that says yes wins."""
+    toolchain: Toolchain | None = None
 
 
 CPU = Platform("cpu", "cpu")
@@ -27,8 +45,8 @@ PLATFORMS = {
         Platform("metax", "cuda", None, lambda torch: getattr(torch.version, "maca", None)),
         Platform("hygon", "cuda", None, lambda torch: hasattr(torch, "__hcu_version__")),
         Platform("amd", "cuda", None, lambda torch: torch.version.hip),
-        Platform("nvidia", "cuda"),
-        Platform("cambricon", "mlu", "torch_mlu"),
+        Platform("nvidia", "cuda", toolchain=Toolchain("CUDA_HOME", "/usr/local/cuda")),
+        Platform("cambricon", "mlu", "torch_mlu", toolchain=_NEUWARE),
         Platform("ascend", "npu", "torch_npu"),
         Platform("moore", "musa", "torch_musa"),
     )

@@ -19,6 +19,8 @@ class Implementation(NamedTuple):
     name: str
     plan: Callable[[Call], Work]
     """Raises `Declined` for a call that it cannot serve."""
+    is_active: Callable[[], bool] = lambda: True
+    """For a slot that is costly to find out about. Asked only if it is selected and reached."""
 
 
 class Backend(Protocol):
@@ -43,11 +45,18 @@ def import_modules(package: str) -> list[object]:
     return [importlib.import_module(f"{package}.{m.name}") for m in pkgutil.iter_modules(path)]
 
 
+_OFFERS: dict[tuple[Backend, str, str], list[Implementation]] = {}
+
+
+def forget_offers() -> None:
+    """For a back end that has gained an implementation."""
+    _OFFERS.clear()
+
+
 class Registry:
     def __init__(self, backends_package: str, selection: Selection) -> None:
         self._backends_package = backends_package
         self._selection = selection
-        self._slots: dict[tuple[Backend, str, str], list[Implementation]] = {}
         self._derived: dict[str, Contract | None] = {}
 
     @functools.cached_property
@@ -92,8 +101,11 @@ class Registry:
         """The selected slots, lowest first. A back end is loaded only when it is reached."""
         for backend in self._backends_on(platform):
             for implementation in self._offered(backend, contract, platform):
-                if self._selection.has_slot(contract.name, implementation.slot):
+                if self.selects(contract.name, implementation.slot) and implementation.is_active():
                     yield implementation
+
+    def selects(self, name: str, slot: int) -> bool:
+        return self._selection.has_slot(name, slot)
 
     def slots(self, contract: Contract, platform: Platform) -> list[int]:
         return sorted(found.slot for found in self.implementations(contract, platform))
@@ -102,20 +114,21 @@ class Registry:
         self, backend: Backend, contract: Contract, platform: Platform
     ) -> list[Implementation]:
         key = (backend, contract.name, platform.name)
-        if key not in self._slots:
+        offered = _OFFERS.get(key)
+        if offered is None:
             offered = sorted(backend.implementations(contract, platform), key=lambda i: i.slot)
             if not offered and contract.target is not None:
                 # The extra numbers of a slot belong to the target's own name.
                 inherited = self._offered(backend, contract.target, platform)
                 offered = [_adapted(i) for i in {i.name: i for i in inherited}.values()]
-            self._slots[key] = offered
-        return self._slots[key]
+            _OFFERS[key] = offered
+        return offered
 
     def validate_selection(self) -> None:
         def offers(name: str, slot: int | None) -> bool:
             contract = self.contract(name)
             return contract is not None and any(
-                slot in (None, implementation.slot)
+                slot in (None, implementation.slot) and implementation.is_active()
                 for platform in map(platforms.find, platforms.PLATFORMS)
                 if platform
                 for backend in self._backends_on(platform)
