@@ -1,12 +1,28 @@
 """Between stored dtypes and the ones that arithmetic uses. Narrowing rounds to nearest even."""
 
+from typing import NamedTuple
+
 from infini.core import dtypes
 from infini.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint16, uint32
 from infini.jit.lanes import concatenate, split
-from infini.jit.trace import target
-from infini.jit.values import Value, minimum, select
+from infini.jit.trace import TraceError, target
+from infini.jit.values import Value, constant, minimum, select
 
-_STORED_AS = {float16: uint16, bfloat16: uint16, bool_: dtypes.uint8}
+
+class _Format(NamedTuple):
+    mantissa_bits: int
+    bias: int
+    ceiling: float
+    """What larger magnitudes become. For float16 it has the bits of infinity."""
+    nan: int
+
+
+_FLOAT16 = _Format(10, 15, 65536.0, 0x7E00)
+_FLOAT8 = {
+    dtypes.float8_e4m3fn: _Format(3, 7, 448.0, 0x7F),
+    dtypes.float8_e5m2: _Format(2, 15, 57344.0, 0x7E),
+}
+_STORED_AS = {float16: uint16, bfloat16: uint16, **dict.fromkeys((bool_, *_FLOAT8), dtypes.uint8)}
 
 
 def stored_as(dtype: DType) -> DType:
@@ -19,15 +35,22 @@ def widen(bits: Value, dtype: DType) -> Value:
         return (bits.to(uint32) << 16).view(float32)
     if dtype is float16:
         return bits.view(float16).to(float32) if target().converts_float16 else _from_float16(bits)
+    if dtype in _FLOAT8:
+        raise TraceError(f"{dtype} can be stored but not loaded")
     return bits
 
 
 def narrow(value: Value, dtype: DType) -> Value:
+    """The float8 types saturate: even an infinity becomes the largest finite value."""
     if dtype is bfloat16:
         return (_round_to_bfloat16(_to_float32(value)) >> 16).to(uint16)
     if dtype is float16:
         value = _to_float32(value)
-        return value.to(float16).view(uint16) if target().converts_float16 else _to_float16(value)
+        if target().converts_float16:
+            return value.to(float16).view(uint16)
+        return _encode(value, _FLOAT16, uint16)
+    if dtype in _FLOAT8:
+        return _encode(_to_float32(value), _FLOAT8[dtype], dtypes.uint8)
     return value.to(dtype).to(stored_as(dtype))
 
 
@@ -55,7 +78,7 @@ def _round_to_bfloat16(value: Value) -> Value:
 
 
 def _to_float32(value: Value) -> Value:
-    """Rounds to odd, so that rounding again to 16 bits gives what one rounding would."""
+    """Rounds to odd, so that rounding again to 16 bits or 8 gives what one rounding would."""
     if value.dtype is float32 or (value.dtype.bits < 32):
         return value.to(float32)
     exact = value.to(float64)
@@ -74,11 +97,17 @@ def _from_float16(half: Value) -> Value:
     return (select(exponent.equals(0), subnormal, normal) | (bits & 0x8000) << 16).view(float32)
 
 
-def _to_float16(value: Value) -> Value:
-    magnitude = minimum(abs(value), 65536.0)
+def _encode(value: Value, form: _Format, stored: DType) -> Value:
+    dropped, smallest_normal = 23 - form.mantissa_bits, 2.0 ** (1 - form.bias)
+    magnitude = minimum(abs(value), form.ceiling)
     bits = magnitude.view(uint32)
-    normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
-    # Adding 0.5 leaves a subnormal's bits, rounded, at the low end of the sum.
-    subnormal = (magnitude + 0.5).view(uint32) - (126 << 23)
-    half = select(value.is_nan(), 0x7E00, select(magnitude < 2.0**-14, subnormal, normal))
-    return (half | value.view(uint32) >> 16 & 0x8000).to(uint16)
+    rounding = (bits >> dropped & 1) + ((1 << (dropped - 1)) - 1)
+    normal = (bits - ((127 - form.bias) << 23) + rounding) >> dropped
+    # Adding this leaves a subnormal's bits, rounded, at the low end of the sum.
+    magic = constant(smallest_normal * 2.0**dropped, float32)
+    subnormal = (magnitude + magic).view(uint32) - magic.view(uint32)
+    result = select(
+        value.is_nan(), form.nan, select(magnitude < smallest_normal, subnormal, normal)
+    )
+    sign = value.view(uint32) >> 31
+    return (result | sign << (stored.bits - 1)).to(stored)
