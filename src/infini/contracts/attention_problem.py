@@ -1,10 +1,12 @@
 """The one form in which every attention operator is handed to a back end."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from infini.contracts import checks
+from infini.core import dtypes
 from infini.core.contract import Contents
 from infini.core.tensor import Number, Tensor, constant
 
@@ -17,7 +19,8 @@ class Attention(NamedTuple):
     """`out = softmax(scale * q k^T + bias) v` for B sequences. It is also the rule that the
     lengths and tables in it stay inside their tensors.
 
-    Packed sequences, which lie end to end, are a view with stride 0 on the first axis.
+    Packed sequences, which lie end to end, are a view with stride 0 on the first axis. Where
+    there are no lengths, tables or slopes, B may be several axes.
     """
 
     q: Tensor
@@ -37,6 +40,8 @@ class Attention(NamedTuple):
     key_end: Tensor | Number | None = None
     keys_start_at_zero: bool = False
     """Whether `key_begin` and `key_end` only give a length."""
+    negative_is_empty: bool = False
+    """Whether a negative `key_end` counts as 0."""
     appended: int = 0
     """Keys after `key_end` that count too."""
     cache_rows: Tensor | None = None
@@ -59,8 +64,12 @@ class Attention(NamedTuple):
     """How many rows of it are used, from `key_end`."""
 
     @property
+    def batch(self) -> int:
+        return math.prod(self.q.shape[:-3])
+
+    @property
     def key_capacity(self) -> int:
-        return self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+        return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
 
     @property
     def row_count(self) -> int:
@@ -88,6 +97,8 @@ class Attention(NamedTuple):
         bound(self.query_end, read(self.query_end, length), first_query, length)
 
         begin, end = read(self.key_begin, 0), read(self.key_end, capacity)
+        if self.negative_is_empty:
+            end = np.maximum(end, 0)
         if self.keys_start_at_zero:
             bound(self.key_begin, begin, 0, 2**62)
             bound(self.key_end, end, begin, begin + capacity)
@@ -128,6 +139,34 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     heads, kv_heads = q.shape[-2], k.shape[-2]
     rule = f"a number of heads that divides the {heads} of `{q.name}`"
     checks.require(kv_heads > 0 and heads % kv_heads == 0, k.name, rule, kv_heads)
+
+
+def check_indices(shape: tuple[int | None, ...], *tensors: object) -> None:
+    """Passes over what is not a tensor."""
+    for tensor in tensors:
+        if isinstance(tensor, Tensor):
+            checks.dtype_in(tensor, dtypes.INDICES)
+            checks.shape(tensor, shape)
+
+
+def count_sequences(totals: Tensor) -> int:
+    """Checks a tensor of running totals of lengths."""
+    check_indices((None,), totals)
+    checks.require(totals.size, totals.name, "at least one entry", totals.shape)
+    return totals.size - 1
+
+
+def packed(tensor: Tensor, batch: int) -> Tensor:
+    return tensor.broadcast_to((batch, *tensor.shape))
+
+
+def slopes_for(slopes: Tensor | None, q: Tensor, batch: int) -> Tensor | None:
+    """Checks ALiBi slopes of `[H]` or `[B, H]`, and gives the second form."""
+    if slopes is None:
+        return None
+    checks.floats(slopes)
+    checks.shape(slopes, (batch, q.shape[-2])[slopes.rank == 1 :], like=q)
+    return slopes.broadcast_to((batch, q.shape[-2]))
 
 
 def checked(problem: Attention) -> Attention:

@@ -1,17 +1,60 @@
-"""Sample calls of the FlashAttention operators."""
+"""Sample calls of the attention operators."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from infini.core.dtypes import float32, int32
+from infini.core.dtypes import DType, bool_, float32, int32, int64, uint8, uint32
 from infini.core.samples import Case, Draw, Workload, case
 
 _SCORES = {"causal": True, "window_size": (-1, -1), "softcap": 0.0}
 Heads = tuple[int, int, int]
 """Query heads, KV heads, and their size."""
+
+_SMALL, _LARGE, _ONE_KV_HEAD = (9, 3, 64), (32, 8, 128), (8, 1, 128)
+_PREFILLS = (
+    ([512], _SMALL),
+    ([4096], _SMALL),
+    ([512], _LARGE),
+    ([2048], _LARGE),
+    ([4096], _LARGE),
+)
+_DECODES = (
+    (1, 128, _SMALL),
+    (1, 2048, _SMALL),
+    (1, 128, _LARGE),
+    (1, 4096, _LARGE),
+    (1, 32768, _LARGE),
+    (16, 512, _LARGE),
+    (1, 32768, _ONE_KV_HEAD),
+)
+
+
+def _describe(heads: Heads) -> str:
+    return f"heads {heads[0]}/{heads[1]} x {heads[2]}"
+
+
+def _prefill(make: Callable[..., dict[str, Any]], lengths: list[int], heads: Heads) -> Workload:
+    return Workload(
+        f"causal {' + '.join(map(str, lengths))}, {_describe(heads)}",
+        functools.partial(make, lengths, lengths, heads),
+        flops=sum(2 * length * (length + 1) for length in lengths) * heads[0] * heads[2],
+    )
+
+
+def _decodes(
+    make: Callable[..., dict[str, Any]], draw: Draw, caches: tuple[str, str]
+) -> Iterator[Workload]:
+    for batch, length, heads in _DECODES:
+        yield Workload(
+            f"decode {batch} x {length}, {_describe(heads)}",
+            functools.partial(make, [length] * batch, heads),
+            flops=4 * batch * length * heads[0] * heads[2],
+            moved_bytes=2 * batch * length * heads[1] * heads[2] * draw.dtype.size,
+            cold=caches,
+        )
 
 
 def _keys(draw: Draw, rows: int, length: int, heads: Heads, page: int) -> tuple[Any, Any, Any]:
@@ -58,6 +101,7 @@ def varlen_cases(draw: Draw) -> Iterator[Case]:
     yield case("short form", **dict(short[:5]), max_seqlen_q=40, max_seqlen_k=33)
     yield Case("causal", make([1, 150, 0, 70, 2, 9], [600, 150, 4, 290, 0, 5], (6, 2, 64)))
     yield Case("window", make([140, 1], [300, 300], (6, 2, 64), window_size=(37, 5), causal=False))
+    yield Case("causal, square", make([100, 65], [100, 65], (6, 2, 64)))
     yield Case("no queries", make([0], [3], (6, 2, 64)))
     everything = {
         "alibi_slopes": draw.uniform(3, 4, dtype=float32) / 4,
@@ -69,10 +113,8 @@ def varlen_cases(draw: Draw) -> Iterator[Case]:
 
 
 def varlen_workloads(draw: Draw) -> Iterator[Workload]:
-    for length, heads in ((512, (9, 3, 64)), (512, (32, 8, 128)), (2048, (32, 8, 128))):
-        make = functools.partial(_varlen, draw, [length], [length], heads)
-        flops = 2 * length * (length + 1) * heads[0] * heads[2]
-        yield Workload(f"causal {length}, heads {heads[0]}/{heads[1]} x {heads[2]}", make, flops)
+    for lengths, heads in (*_PREFILLS, ([77, 300, 1, 646], _LARGE)):
+        yield _prefill(functools.partial(_varlen, draw), lengths, heads)
 
 
 def _kvcache(
@@ -124,12 +166,109 @@ def kvcache_cases(draw: Draw) -> Iterator[Case]:
 
 
 def kvcache_workloads(draw: Draw) -> Iterator[Workload]:
-    sizes = ((1, 512, (9, 3, 64)), (1, 4096, (32, 8, 128)), (16, 512, (32, 8, 128)))
-    for batch, length, heads in sizes:
+    make = functools.partial(_kvcache, draw, 1, page=16)
+    return _decodes(make, draw, ("k_cache", "v_cache"))
+
+
+def _paged(
+    draw: Draw, lengths: Sequence[int], heads: Heads, page: int = 16, index: DType = int32
+) -> dict[str, Any]:
+    k_cache, v_cache, table = _keys(draw, len(lengths), max(lengths), heads, page)
+    return {
+        "q": draw.normal(len(lengths), heads[0], heads[2]),
+        "k_cache": k_cache.swapaxes(1, 2).copy(),
+        "v_cache": v_cache.swapaxes(1, 2).copy(),
+        "block_tables": draw.array(table, index),
+        "seq_lens": draw.array(lengths, index),
+        "scale": heads[2] ** -0.5,
+    }
+
+
+def paged_cases(draw: Draw) -> Iterator[Case]:
+    yield Case("int32", _paged(draw, [600, 1, 0, 77], (6, 2, 64)))
+    slopes = draw.uniform(4, dtype=float32) / 4
+    yield Case("ALiBi", {**_paged(draw, [70, 9], (4, 4, 46), 5, uint32), "alibi_slopes": slopes})
+    arguments = _paged(draw, [3], (6, 2, 64))
+    yield Case("no sequences", {**arguments, **{n: arguments[n][:0] for n in ("q", "seq_lens")}})
+
+
+def paged_workloads(draw: Draw) -> Iterator[Workload]:
+    return _decodes(functools.partial(_paged, draw), draw, ("k_cache", "v_cache"))
+
+
+def _paged_prefill(
+    draw: Draw,
+    queries: Sequence[int],
+    keys: Sequence[int],
+    heads: Heads,
+    page: int = 16,
+    index: DType = int32,
+) -> dict[str, Any]:
+    return {
+        **_paged(draw, keys, heads, page, index),
+        "q": draw.normal(sum(queries), heads[0], heads[2]),
+        "cum_seq_lens_q": draw.array(np.cumsum([0, *queries]), index),
+    }
+
+
+def paged_prefill_cases(draw: Draw) -> Iterator[Case]:
+    make = functools.partial(_paged_prefill, draw)
+    yield Case("int32", make([70, 1, 0, 30], [70, 300, 5, 130], (6, 2, 64)))
+    yield Case("no queries", make([0], [5], (6, 2, 64)))
+    slopes = draw.uniform(4, dtype=float32) / 4
+    yield Case("ALiBi", {**make([20, 2], [33, 9], (4, 4, 46), 5, int64), "alibi_slopes": slopes})
+
+
+def paged_prefill_workloads(draw: Draw) -> Iterator[Workload]:
+    for lengths in ([512], [2048]):
+        yield _prefill(functools.partial(_paged_prefill, draw), lengths, _LARGE)
+
+
+def _dot_product(
+    draw: Draw, queries: Sequence[int], keys: Sequence[int], heads: Heads, **changes: Any
+) -> dict[str, Any]:
+    """For a batch of sequences whose lengths are all the same."""
+    return {
+        "query": draw.normal(len(keys), heads[0], queries[0], heads[2]),
+        "key": draw.normal(len(keys), heads[1], keys[0], heads[2]),
+        "value": draw.normal(len(keys), heads[1], keys[0], heads[2]),
+        **({"enable_gqa": True} if heads[0] != heads[1] else {}),
+        **changes,
+    }
+
+
+def dot_product_cases(draw: Draw) -> Iterator[Case]:
+    make, heads = functools.partial(_dot_product, draw), (6, 2, 64)
+    yield Case("short form", {**make([5], [70], (2, 2, 64)), "out": draw.output(1, 2, 5, 64)})
+    yield Case("causal", make([110] * 2, [130] * 2, heads, is_causal=True))
+    yield Case("causal, few keys", make([40], [9], heads, is_causal=True, scale=0.2))
+    yield Case("decode", make([1], [600], heads))
+    yield Case("no queries", make([0], [4], heads))
+    yield Case("no keys", make([2], [0], heads))
+    keep = draw.array(draw.random.random((2, 1, 30, 101)) < 0.7, bool_)
+    keep[:, :, 3] = False
+    yield Case("bool mask", make([30] * 2, [101] * 2, heads, attn_mask=keep))
+    yield Case("padding mask", make([1], [300], heads, attn_mask=draw.indices(2, 300, dtype=uint8)))
+    yield case(
+        "broadcast, causal, float mask",
+        query=draw.normal(2, 1, 3, 21, 46),
+        key=draw.normal(4, 1, 35, 46),
+        value=draw.normal(2, 1, 3, 35, 10),
+        attn_mask=draw.normal(4, 1, 21, 35),
+        is_causal=True,
+    )
+    yield case(
+        "matrices", query=draw.normal(3, 64), key=draw.normal(9, 64), value=draw.normal(9, 64)
+    )
+
+
+def dot_product_workloads(draw: Draw) -> Iterator[Workload]:
+    for lengths, heads in _PREFILLS:
+        yield _prefill(functools.partial(_dot_product, draw, is_causal=True), lengths, heads)
+    for batch, length, heads in ((8, 77, (12, 12, 64)), (1, 1500, (20, 20, 64))):
         yield Workload(
-            f"{batch} x {length}, heads {heads[0]}/{heads[1]} x {heads[2]}",
-            functools.partial(_kvcache, draw, 1, [length] * batch, heads, 16),
-            flops=4 * batch * length * heads[0] * heads[2],
-            moved_bytes=2 * batch * length * heads[1] * heads[2] * draw.dtype.size,
-            cold=("k_cache", "v_cache"),
+            f"encoder {batch} x {length}, {_describe(heads)}",
+            functools.partial(_dot_product, draw, [length], [length] * batch, heads),
+            flops=4 * batch * length**2 * heads[0] * heads[2],
         )
+    yield from _decodes(functools.partial(_dot_product, draw, [1]), draw, ("key", "value"))

@@ -7,8 +7,12 @@ from infini.contracts.attention_problem import (
     MAX_LENGTH,
     Attention,
     check_heads,
+    check_indices,
     checked,
+    count_sequences,
+    packed,
     scale_or_default,
+    slopes_for,
 )
 from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
@@ -41,25 +45,16 @@ def _score_fields(
 ) -> dict[str, Any]:
     is_window = len(window_size) == 2 and min(window_size) >= -1
     checks.require(is_window, "window_size", "two ints of -1 or more", window_size)
-    left, right = (MAX_LENGTH if size < 0 else min(size, MAX_LENGTH) for size in window_size)
+    # However wide, a window stays one: that decides how queries are rotated.
+    left, right = (MAX_LENGTH if size < 0 else min(size, MAX_LENGTH - 1) for size in window_size)
     checks.within(softcap, 0, 1e30)
-    if alibi_slopes is not None:
-        checks.floats(alibi_slopes)
-        checks.shape(alibi_slopes, (batch, q.shape[-2])[alibi_slopes.rank == 1 :], like=q)
     return {
         "scale": scale_or_default(softmax_scale, q),
         "window_left": left,
         "window_right": 0 if causal else right,
         "softcap": None if softcap.is_within(0, 0) else softcap,
-        "alibi_slopes": alibi_slopes and alibi_slopes.broadcast_to((batch, q.shape[-2])),
+        "alibi_slopes": slopes_for(alibi_slopes, q, batch),
     }
-
-
-def _check_indices(shape: tuple[int | None, ...], *tensors: object) -> None:
-    for tensor in tensors:
-        if isinstance(tensor, Tensor):
-            checks.dtype_in(tensor, dtypes.INDICES)
-            checks.shape(tensor, shape)
 
 
 def _lse(
@@ -96,11 +91,9 @@ def flash_attn_varlen_func(**given: Any) -> list[Attention]:
     checks.rank(q, 3)
     checks.rank(k, 3 if table is None else 4)
     check_heads(q, k, v)
-    _check_indices((None,), starts_q)
-    checks.require(starts_q.size, "cu_seqlens_q", "at least one entry", starts_q.shape)
-    batch = starts_q.size - 1
-    _check_indices((batch + 1,), starts_k)
-    _check_indices((batch, None), table)
+    batch = count_sequences(starts_q)
+    check_indices((batch + 1,), starts_k)
+    check_indices((batch, None), table)
     for name in ("max_seqlen_q", "max_seqlen_k"):
         checks.within(given[name], 0)
     checks.require(given["dropout_p"].is_within(0, 0), "dropout_p", "to be 0", given["dropout_p"])
@@ -109,16 +102,12 @@ def flash_attn_varlen_func(**given: Any) -> list[Attention]:
     lse = _lse(given["softmax_lse"], q.shape[1::-1], q, "return_attn_probs", wants_lse)
     if given["s_dmask"] is not None and (wants_lse or checks.is_given(given["s_dmask"])):
         checks.output(given["s_dmask"], (0,), q.dtype)
-
-    def packed(tensor: Tensor) -> Tensor:
-        return tensor.broadcast_to((batch, *tensor.shape))
-
     problem = Attention(
-        q=packed(q),
-        k=packed(k) if table is None else k,
-        v=packed(v) if table is None else v,
-        out=packed(out),
-        lse=lse and packed(lse.transpose(0, 1)),
+        packed(q, batch),
+        k if table else packed(k, batch),
+        v if table else packed(v, batch),
+        packed(out, batch),
+        lse=lse and packed(lse.transpose(0, 1), batch),
         query_begin=starts_q.narrow(0, 0, batch),
         query_end=starts_q.narrow(0, 1, batch),
         key_begin=starts_k.narrow(0, 0, batch),
@@ -164,8 +153,8 @@ def flash_attn_with_kvcache(**given: Any) -> list[Attention]:
     checks.rank(k_cache, 4)
     check_heads(q, k_cache, v_cache)
     batch, queries, heads, _ = q.shape
-    _check_indices((batch,), lengths, rows, given["cache_leftpad"])
-    _check_indices((None, None), table)
+    check_indices((batch,), lengths, rows, given["cache_leftpad"])
+    check_indices((None, None), table)
     if rows is None:
         rule = f"a row for each of the {batch} sequences"
         holder = table or k_cache

@@ -1,15 +1,23 @@
 """Writing keys and values into a cache."""
 
-from collections.abc import Iterator
-
-from infini.contracts import checks, shapes
+from infini.contracts import checks, kv_cache_samples
 from infini.core import dtypes
-from infini.core.contract import Rule, contract
-from infini.core.samples import Case, Draw, Workload
+from infini.core.contract import Arguments, Rule, contract
 from infini.core.tensor import Tensor
 
+FLOAT8_CACHES = {
+    "fp8": dtypes.float8_e4m3fn,
+    "fp8_e4m3": dtypes.float8_e4m3fn,
+    "fp8_e5m2": dtypes.float8_e5m2,
+}
+_SLOTS = """
+Slot `s` is place `s % block_size` of block `s // block_size`. A negative slot is skipped, as are
+tokens beyond the end of `slot_mapping`. If tokens share a slot, slot 0 on CPU keeps the last of
+them; elsewhere the result is unspecified. Values may have another head size than keys.
+"""
 
-def check_new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
+
+def _check_new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
     checks.floats(key)
     checks.same_dtype(key, value)
     checks.rank(key, 3)
@@ -17,6 +25,51 @@ def check_new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
     checks.rank(slot_mapping, 1)
     rule = f"no more entries than `{key.name}` has tokens, {key.shape[0]}"
     checks.require(slot_mapping.size <= key.shape[0], "slot_mapping", rule, slot_mapping.size)
+
+
+def _slots_within(slot_mapping: Tensor, blocks: int, block_size: int) -> list[Rule]:
+    return [checks.indices(slot_mapping, blocks * block_size, low=checks.ANY_NEGATIVE)]
+
+
+@contract(
+    "key, value, key_cache: inout, value_cache: inout, slot_mapping, k_scale, v_scale, "
+    "kv_cache_dtype: str"
+)
+def reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    kv_cache_dtype: str,
+) -> list[Rule]:
+    """Writes token `t` of `key` and `value`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of
+    `key_cache`, `[blocks, heads, D / x, block_size, x]`, and `value_cache`,
+    `[blocks, heads, D, block_size]`.
+
+    `kv_cache_dtype` `"auto"` copies, and ignores the scales. With `"fp8"` or `"fp8_e4m3"` (both
+    are e4m3fn) or `"fp8_e5m2"`, the caches are uint8 or of that type, and get each element divided
+    by its scale, a tensor of one element. Slot 0 saturates at the largest finite value, and the
+    PyTorch slots use torch's cast.
+    """
+    _check_new_tokens(key, value, slot_mapping)
+    checks.one_of("kv_cache_dtype", kv_cache_dtype, ("auto", *FLOAT8_CACHES))
+    checks.floats(k_scale, v_scale)
+    if kv_cache_dtype == "auto":
+        checks.same_dtype(key, key_cache, value_cache)
+    else:
+        for cache, scale in ((key_cache, k_scale), (value_cache, v_scale)):
+            checks.dtype_in(cache, (dtypes.uint8, FLOAT8_CACHES[kv_cache_dtype]))
+            checks.require(scale.size == 1, scale.name, "one element", f"shape {scale.shape}")
+    _, heads, size = key.shape
+    checks.shape(key_cache, (None, heads, None, None, None), like=key)
+    blocks, _, pieces, block_size, width = key_cache.shape
+    rule = f"axes 2 and 4 that multiply to the head size of `key`, {size}"
+    checks.require(pieces * width == size, "key_cache", rule, f"shape {key_cache.shape}")
+    checks.shape(value_cache, (blocks, heads, value.shape[2], block_size), like=key_cache)
+    return _slots_within(slot_mapping, blocks, block_size)
 
 
 @contract(
@@ -36,48 +89,75 @@ def reshape_and_cache_flash(
     """Copies token `t` of `key` and `value`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of
     the caches, `[blocks, block_size, heads, D]`.
 
-    Slot `s` is `cache[s // block_size, s % block_size]`. A negative slot is skipped, as are tokens
-    beyond the end of `slot_mapping`. `kv_cache_dtype` is `"auto"`, which ignores the scales.
+    `kv_cache_dtype` is `"auto"`, which ignores the scales.
     """
-    check_new_tokens(key, value, slot_mapping)
+    _check_new_tokens(key, value, slot_mapping)
     checks.one_of("kv_cache_dtype", kv_cache_dtype, ("auto",))
     checks.floats(k_scale, v_scale)
     checks.same_dtype(key, key_cache, value_cache)
     checks.shape(key_cache, (None, None, *key.shape[1:]), like=key)
     checks.shape(value_cache, (*key_cache.shape[:3], value.shape[2]), like=key_cache)
-    slots = key_cache.shape[0] * key_cache.shape[1]
-    return [checks.indices(slot_mapping, slots, low=checks.ANY_NEGATIVE)]
+    return _slots_within(slot_mapping, *key_cache.shape[:2])
 
 
-def _flash_arguments(
-    draw: Draw, tokens: int, heads: int, size: int, blocks: int, block_size: int
-) -> dict[str, object]:
+@contract(
+    "k, v, slot_mapping, k_cache: inout, v_cache: inout", replacement="reshape_and_cache_flash"
+)
+def paged_caching_infinilm(
+    k: Tensor, v: Tensor, slot_mapping: Tensor, k_cache: Tensor, v_cache: Tensor
+) -> list[Rule]:
+    """Copies token `t` of `k` and `v`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of the
+    caches, `[blocks, heads, block_size, D]`.
+    """
+    _check_new_tokens(k, v, slot_mapping)
+    checks.same_dtype(k, k_cache, v_cache)
+    checks.shape(k_cache, (None, k.shape[1], None, k.shape[2]), like=k)
+    checks.shape(v_cache, (*k_cache.shape[:3], v.shape[2]), like=k_cache)
+    return _slots_within(slot_mapping, k_cache.shape[0], k_cache.shape[2])
+
+
+@paged_caching_infinilm.adapts_to(reshape_and_cache_flash)
+def _as_token_major(
+    k: Tensor, v: Tensor, slot_mapping: Tensor, k_cache: Tensor, v_cache: Tensor
+) -> Arguments:
     return {
-        "key": draw.normal(tokens, heads, size),
-        "value": draw.normal(tokens, heads, size),
-        "slot_mapping": draw.distinct(blocks * block_size, tokens),
-        "k_scale": draw.array([1], dtypes.float32),
-        "v_scale": draw.array([1], dtypes.float32),
+        "key": k,
+        "value": v,
+        "slot_mapping": slot_mapping,
         "kv_cache_dtype": "auto",
-        "key_cache": draw.normal(blocks, block_size, heads, size),
-        "value_cache": draw.normal(blocks, block_size, heads, size),
+        "key_cache": k_cache.transpose(1, 2),
+        "value_cache": v_cache.transpose(1, 2),
     }
 
 
-@reshape_and_cache_flash.cases
-def _flash_cases(draw: Draw) -> Iterator[Case]:
-    for sizes in ((1, 3, 64, 2, 16), (0, 2, 8, 2, 4), (150, 8, 128, 12, 16), (9, 1, 46, 5, 3)):
-        yield Case(str(sizes), _flash_arguments(draw, *sizes))
-    slots = draw.array([0, -1, 5], dtypes.int64)
-    yield Case("skipped tokens", {**_flash_arguments(draw, 5, 2, 8, 2, 4), "slot_mapping": slots})
+@contract("k, v, past_kv_lengths, k_cache: inout, v_cache: inout")
+def kv_caching_infinilm(
+    k: Tensor, v: Tensor, past_kv_lengths: Tensor, k_cache: Tensor, v_cache: Tensor
+) -> list[Rule]:
+    """Appends `k` and `v`, `[B, heads, S, D]`, to caches of `[B, heads, capacity, D]`.
+
+    `cache[b, :, n : n + S] = source[b]`, where `n = past_kv_lengths[b]`, which is not updated.
+    The name is deprecated, but no other operator does the same.
+    """
+    checks.floats(k)
+    checks.same_dtype(k, v, k_cache, v_cache)
+    checks.rank(k, 4)
+    batch, heads, tokens, size = k.shape
+    checks.shape(v, (batch, heads, tokens, None), like=k)
+    checks.shape(past_kv_lengths, (batch,), like=k)
+    checks.shape(k_cache, (batch, heads, None, size), like=k)
+    checks.shape(v_cache, (*k_cache.shape[:3], v.shape[3]), like=k_cache)
+    spare = k_cache.shape[2] - tokens
+    checks.require(spare >= 0, "k_cache", f"room for {tokens} tokens", f"shape {k_cache.shape}")
+    return [checks.indices(past_kv_lengths, spare + 1)]
 
 
-@reshape_and_cache_flash.workloads
-def _flash_workloads(draw: Draw) -> Iterator[Workload]:
-    def make(draw: Draw, rows: int, width: int) -> dict[str, object]:
-        return _flash_arguments(draw, rows, 8, width // 8, 256, 16)
-
-    for rows, workload in zip(
-        shapes.TIMED_ROWS, shapes.row_workloads(1024, make)(draw), strict=True
-    ):
-        yield workload._replace(moved_bytes=4 * rows * 1024 * draw.dtype.size)
+for _operator in (reshape_and_cache, reshape_and_cache_flash, paged_caching_infinilm):
+    _operator.doc += "\n" + _SLOTS.rstrip()
+reshape_and_cache.cases(kv_cache_samples.split_cases)
+reshape_and_cache.workloads(kv_cache_samples.split_workloads)
+reshape_and_cache_flash.cases(kv_cache_samples.flash_cases)
+reshape_and_cache_flash.workloads(kv_cache_samples.flash_workloads)
+paged_caching_infinilm.cases(kv_cache_samples.head_major_cases)
+kv_caching_infinilm.cases(kv_cache_samples.append_cases)
+kv_caching_infinilm.workloads(kv_cache_samples.append_workloads)

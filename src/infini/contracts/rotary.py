@@ -79,10 +79,69 @@ def _cases(draw: Draw) -> Iterator[Case]:
         partial = {"rope_dim_offset": 5, "inverse": True, "is_neox": is_neox}
         yield Case(f"{style}, partial", make((3,), 4, 96, 72, **partial))
     yield Case("no tokens", make((0,), 4, 16, 16))
+    yield Case("one token, int32", make((), 4, 16, 16, positions=draw.array(9, dtypes.int32)))
     table = draw.uniform(64, 32, dtype=dtypes.float32)
     yield Case("no key, float32 table", make((5,), 3, 32, 32, key=None, cos_sin_cache=table))
 
 
 rotary_embedding.workloads(
     shapes.row_workloads(40 * 128, lambda draw, rows, _: _arguments(draw, (rows,), 32, 128, 128))
+)
+
+
+@contract(
+    "input, pos_ids, sin_table, cos_table, is_neox: bool, out",
+    tolerance=Tolerance(1e-5, 1e-2, (5e-2, 2e-2)),
+    replacement="rotary_embedding",
+)
+def rotary_embedding_infinilm(
+    input: Tensor, pos_ids: Tensor, sin_table: Tensor, cos_table: Tensor, out: Tensor
+) -> list[Rule]:
+    """Rotates whole heads of `input`, `[S, H, D]` or `[B, S, H, D]`, into `out`.
+
+    `pos_ids`, `[S]` or `[B, S]`, picks rows of the tables, which are `[positions, D / 2]`.
+    `is_neox` has the opposite meaning to that in `rotary_embedding`: pair `i` is
+    `(2 * i, 2 * i + 1)` if it is true, else `(i, i + D / 2)`.
+    """
+    checks.floats(sin_table, cos_table)
+    checks.rank(input, 3, 4)
+    checks.float_like(input, out)
+    checks.require(input.shape[-1] % 2 == 0, "input", "an even head size", input.shape[-1])
+    checks.shape(sin_table, (None, input.shape[-1] // 2), like=input)
+    checks.shape(cos_table, sin_table.shape, like=sin_table)
+    checks.rank(pos_ids, 1, 2)
+    checks.shape(pos_ids, (1, *input.shape[:-2])[-pos_ids.rank :], like=input)
+    return [checks.indices(pos_ids, sin_table.shape[0])]
+
+
+def _legacy_arguments(
+    draw: Draw, shape: tuple[int, ...], is_neox: bool = False
+) -> dict[str, object]:
+    angles = draw.random.random((64, shape[-1] // 2)) * 7
+    return {
+        "input": draw.normal(*shape),
+        "pos_ids": draw.indices(64, *shape[:-2]),
+        "sin_table": draw.array(np.sin(angles)),
+        "cos_table": draw.array(np.cos(angles)),
+        "is_neox": is_neox,
+    }
+
+
+@rotary_embedding_infinilm.cases
+def _legacy_cases(draw: Draw) -> Iterator[Case]:
+    make = functools.partial(_legacy_arguments, draw)
+    for is_neox in (True, False):
+        yield Case(f"is_neox={is_neox}", make((40, 8, 46), is_neox))
+        yield Case(f"is_neox={is_neox}, batched", make((2, 3, 4, 46), is_neox))
+    yield Case("no tokens", make((0, 4, 16)))
+    shared = {
+        "pos_ids": draw.indices(64, 5, dtype=dtypes.int32),
+        "sin_table": draw.uniform(64, 32, dtype=dtypes.float32),
+        "cos_table": draw.uniform(64, 32, dtype=dtypes.float32),
+    }
+    yield Case("shared positions, float32 tables", {**make((3, 5, 2, 64)), **shared})
+
+
+rotary_embedding_infinilm.workloads(
+    shapes.row_workloads(32 * 128, lambda draw, rows, _: _legacy_arguments(draw, (rows, 32, 128)))
 )

@@ -1,13 +1,14 @@
-"""FlashAttention's functions, a sequence at a time. They read lengths back from the device."""
+"""Attention over packed sequences and KV caches. These read lengths back from the device."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from infini.backends.aten.attention import torch_attention
 from infini.backends.aten.formulas import formula, widened
 from infini.backends.aten.rotary import rotated
 
@@ -21,45 +22,103 @@ class Scoring(NamedTuple):
     softcap: float = 0.0
     slopes: Tensor | None = None
 
-
-def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, number: int) -> tuple[Tensor, Tensor]:
-    """Sequence `number`, as `[length, heads, D]`. Returns the result and its lse, heads first."""
-    queries, heads, size = q.shape
-    k, v = (widened(x).repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
-    left, right = scoring.window[0], 0 if scoring.causal else scoring.window[1]
-    positions = torch.arange(queries, device=q.device) + len(k) - queries
-    step = max(_MOST_SCORES // max(heads * len(k), 1), 1)
-    results, lses = [], []
-    for part, position in zip(
-        torch.split(widened(q), step), torch.split(positions, step), strict=True
-    ):
-        scores = torch.einsum("qhd,khd->hqk", part, k)
-        scores *= size**-0.5 if scoring.scale is None else scoring.scale
-        if scoring.softcap:
-            scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-        ahead = torch.arange(len(k), device=q.device) - position[:, None]
-        if scoring.slopes is not None:
-            slopes = scoring.slopes if scoring.slopes.dim() == 1 else scoring.slopes[number]
-            scores -= slopes.to(scores.dtype)[:, None, None] * ahead.abs()
-        hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
-        scores.masked_fill_(hidden, -math.inf)
-        weights = scores.softmax(-1).masked_fill_(hidden, 0)
-        # A key that no query sees may hold anything, NaN included.
-        results.append(
-            torch.einsum("hqk,khd->qhd", weights, v.masked_fill(hidden.all(0)[:, None, None], 0))
-        )
-        lses.append(scores.logsumexp(-1))
-    return torch.cat(results), torch.cat(lses, 1)
+    def of(self, sequences: slice) -> "Scoring":
+        if self.slopes is None or self.slopes.dim() == 1:
+            return self
+        return self._replace(slopes=self.slopes[sequences])
 
 
-def places(
-    table: Tensor | None, row: int, begin: int, end: int, cache: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The first two indices in `cache` of one sequence's keys."""
-    keys = torch.arange(begin, end, device=cache.device)
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor | None
+) -> None:
+    """For sequences of one length, as `[B, length, heads, D]`. `lse` is `[B, heads, length]`."""
+    if not out.numel():
+        return
+    q, k, v, out = (tensor.transpose(1, 2) for tensor in (q, k, v, out))
+    queries, keys = q.shape[2], k.shape[2]
+    left, right = (size if size >= 0 else queries + keys for size in scoring.window)
+    right = 0 if scoring.causal else right
+    # A key that no query sees may hold anything, NaN included.
+    unseen = max(keys - queries - left, 0)
+    k, v, keys = k[:, :, unseen:], v[:, :, unseen:], keys - unseen
+
+    is_plain = keys and lse is None and not scoring.softcap and scoring.slopes is None
+    scale, is_grouped = scoring.scale, q.shape[1] != k.shape[1]
+    sees_all = right >= queries - 1
+    if is_plain and left >= keys - 1 and (sees_all or (right == 0 and queries == keys)):
+        out.copy_(torch_attention(q, k, v, None, 0.0, not sees_all, scale, is_grouped))
+        return
+    step = max(_MOST_SCORES // max(len(q) * q.shape[1] * keys, 1), 1)
+    for first in range(0, queries, step):
+        part = slice(first, min(first + step, queries))
+        positions = torch.arange(part.start, part.stop, device=q.device) + keys - queries
+        ahead = torch.arange(keys, device=q.device) - positions[:, None]
+        seen = (ahead >= -left) & (ahead <= right)
+        if is_plain:
+            result = torch_attention(q[:, :, part], k, v, seen, 0.0, False, scale, is_grouped)
+            # Not every device's kernel gives zeros for a query that sees no key.
+            out[:, :, part] = result.where(seen.any(-1, keepdim=True), 0)
+            continue
+        scores = _scores(q[:, :, part], k, ahead, scoring).where(seen, -math.inf)
+        totals = scores.logsumexp(-1)
+        weights = scores.softmax(-1).masked_fill_(totals.isneginf()[..., None], 0)
+        out[:, :, part] = _grouped_product(weights, widened(v))
+        if lse is not None:
+            lse[:, :, part] = totals
+
+
+def _scores(q: Tensor, k: Tensor, ahead: Tensor, scoring: Scoring) -> Tensor:
+    scores = _grouped_product(widened(q), widened(k).mT)
+    scores *= q.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
+    if scoring.softcap:
+        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+    if scoring.slopes is not None:
+        scores -= scoring.slopes.to(scores.dtype)[..., None, None] * ahead.abs()
+    return scores
+
+
+def _grouped_product(rows: Tensor, shared: Tensor) -> Tensor:
+    """`rows @ shared`, where each head of `shared` serves a group of the heads of `rows`."""
+    batch, heads, count, depth = rows.shape
+    kv_heads, width = shared.shape[1], shared.shape[3]
+    grouped = rows.reshape(batch, kv_heads, heads // kv_heads * count, depth)
+    return (grouped @ shared).view(batch, heads, count, width)
+
+
+def _cached(
+    cache: Tensor, table: Tensor | None, rows: slice | list[int], begin: int, end: int
+) -> Tensor:
+    """The keys or values from `begin` to `end` of some sequences, as `[B, length, Hkv, D]`."""
     if table is None:
-        return torch.full_like(keys, row), keys
-    return table[row].long()[keys // cache.shape[1]], keys % cache.shape[1]
+        return cache[:, begin:end][rows]
+    if begin == end:
+        begin = end = 0
+    first, skipped = divmod(begin, cache.shape[1])
+    pages = table[:, first : math.ceil(end / cache.shape[1])].long()[rows]
+    gathered = torch.unflatten(cache.index_select(0, pages.flatten()), 0, pages.shape)
+    return gathered.flatten(1, 2)[:, skipped : skipped + end - begin]
+
+
+def _attend_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_totals: Tensor,
+    key_ranges: Iterable[tuple[int, int]],
+    table: Tensor | None,
+    scoring: Scoring,
+    out: Tensor,
+    lse: Tensor | None = None,
+) -> None:
+    ranges = zip(itertools.pairwise(query_totals.tolist()), key_ranges, strict=True)
+    for number, ((first, last), (begin, end)) in enumerate(ranges):
+        own = slice(number, number + 1)
+        keys, values = (
+            cache[None, begin:end] if table is None else _cached(cache, table, own, 0, end - begin)
+            for cache in (k, v)
+        )
+        own_lse = None if lse is None else lse[None, :, first:last]
+        _attend(q[None, first:last], keys, values, scoring.of(own), out[None, first:last], own_lse)
 
 
 @formula()
@@ -79,16 +138,26 @@ def flash_attn_varlen_func(
     softmax_lse: Tensor | None,
 ) -> None:
     scoring = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    ranges = (itertools.pairwise(totals.tolist()) for totals in (cu_seqlens_q, cu_seqlens_k))
-    for number, ((first, last), (begin, end)) in enumerate(zip(*ranges, strict=True)):
-        keys = (
-            slice(begin, end)
-            if block_table is None
-            else places(block_table, number, 0, end - begin, k)
-        )
-        out[first:last], lse = attend(q[first:last], k[keys], v[keys], scoring, number)
-        if softmax_lse is not None:
-            softmax_lse[:, first:last] = lse
+    key_ranges = itertools.pairwise(cu_seqlens_k.tolist())
+    _attend_packed(q, k, v, cu_seqlens_q, key_ranges, block_table, scoring, out, softmax_lse)
+
+
+@formula()
+def paged_attention_prefill_infinilm(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    cum_seq_lens_q: Tensor,
+    alibi_slopes: Tensor | None,
+    scale: float,
+    out: Tensor,
+) -> None:
+    k, v = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+    scoring = Scoring(scale, causal=True, slopes=alibi_slopes)
+    key_ranges = [(0, length) for length in seq_lens.tolist()]
+    _attend_packed(q, k, v, cum_seq_lens_q, key_ranges, block_tables, scoring, out)
 
 
 @formula()
@@ -115,35 +184,42 @@ def flash_attn_with_kvcache(
 ) -> None:
     def per_sequence(source: Tensor | int | None, default: int) -> list[int]:
         if isinstance(source, Tensor):
-            return source.tolist()
+            return [max(value, 0) for value in source.tolist()]
         return [default if source is None else source] * len(q)
 
     def turned(tokens: Tensor, start: int, advance: bool) -> Tensor:
         if rotary_cos is None or rotary_sin is None:
             return tokens
-        at, width = (
-            start + advance * torch.arange(len(tokens), device=q.device),
-            2 * rotary_cos.shape[1],
-        )
+        at = start + advance * torch.arange(tokens.shape[-3], device=q.device)
+        width = 2 * rotary_cos.shape[1]
         front = rotated(tokens[..., :width], rotary_cos[at], rotary_sin[at], rotary_interleaved)
         return torch.cat([front.to(tokens.dtype), tokens[..., width:]], -1)
 
-    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    rows = range(len(q)) if cache_batch_idx is None else cache_batch_idx.tolist()
-    sequences = list(
-        zip(
-            rows, per_sequence(cache_leftpad, 0), per_sequence(cache_seqlens, capacity), strict=True
-        )
-    )
+    page_size = k_cache.shape[1]
+    capacity = page_size * (1 if block_table is None else block_table.shape[1])
+    rows = list(range(len(q))) if cache_batch_idx is None else cache_batch_idx.tolist()
+    begins, ends = per_sequence(cache_leftpad, 0), per_sequence(cache_seqlens, capacity)
     appended = 0 if k is None else k.shape[1]
     if k is not None and v is not None:
-        for number, (row, _, end) in enumerate(sequences):
-            new = places(block_table, row, end, end + appended, k_cache)
+        for number, (row, end) in enumerate(zip(rows, ends, strict=True)):
+            keys = torch.arange(end, end + appended, device=q.device)
+            new = (
+                (row, keys)
+                if block_table is None
+                else (block_table[row].long()[keys // page_size], keys % page_size)
+            )
             k_cache[new], v_cache[new] = turned(k[number], end, True), v[number]
+
     scoring = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    for number, (row, begin, end) in enumerate(sequences):
-        keys = places(block_table, row, begin, end + appended, k_cache)
-        queries = turned(q[number], end, causal or max(window_size) >= 0)
-        out[number], lse = attend(queries, k_cache[keys], v_cache[keys], scoring, number)
-        if softmax_lse is not None:
-            softmax_lse[number] = lse
+    run = slice(0, 0)
+    for (begin, end), alike in itertools.groupby(zip(begins, ends, strict=True)):
+        run = slice(run.stop, run.stop + len(list(alike)))
+        own_rows = run if cache_batch_idx is None else rows[run]
+        _attend(
+            turned(q[run], end, causal or max(window_size) >= 0),
+            _cached(k_cache, block_table, own_rows, begin, end + appended),
+            _cached(v_cache, block_table, own_rows, begin, end + appended),
+            scoring.of(run),
+            out[run],
+            None if softmax_lse is None else softmax_lse[run],
+        )

@@ -1,16 +1,68 @@
 """Writing keys and values into a cache."""
 
+import torch
 from torch import Tensor
 
-from infini.backends.aten.formulas import formula
+from infini.backends.aten.formulas import formula, widened
+from infini.contracts.kv_cache import FLOAT8_CACHES
+from infini.core.torch_bridge import torch_dtype
+
+
+def _scatter(slot_mapping: Tensor, *moves: tuple[Tensor, Tensor]) -> None:
+    """Copies each source, `[tokens, ...]`, into its cache, `[blocks, block_size, ...]`.
+
+    Dropping the skipped tokens would wait for the device. So they repeat a token that is not
+    skipped, or if there is none they go to slot 0, which is then restored.
+    """
+    blocks, block_size = moves[0][1].shape[:2]
+    if not (len(slot_mapping) and blocks and block_size):
+        return
+    slots = slot_mapping.long()
+    highest, stand_in = slots.max(0)
+    tokens = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), stand_in)
+    slots = slots[tokens].clamp(min=0)
+    places = slots // block_size, slots % block_size
+    for source, cache in moves:
+        first = cache[0, 0]
+        saved = first.clone()
+        cache[places] = source.index_select(0, tokens)
+        first.copy_(torch.where(highest >= 0, first, saved))
+
+
+@formula(1)
+def reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    kv_cache_dtype: str,
+) -> None:
+    if kv_cache_dtype != "auto":
+        float8 = torch_dtype(FLOAT8_CACHES[kv_cache_dtype])
+        key, value = (
+            (widened(tokens) / scale.reshape(())).to(float8).view(torch.uint8)
+            for tokens, scale in ((key, k_scale), (value, v_scale))
+        )
+        key_cache, value_cache = key_cache.view(torch.uint8), value_cache.view(torch.uint8)
+    key = torch.unflatten(key, 2, (key_cache.shape[2], key_cache.shape[4]))
+    _scatter(slot_mapping, (key, key_cache.movedim(3, 1)), (value, value_cache.movedim(3, 1)))
 
 
 @formula()
 def reshape_and_cache_flash(
     key: Tensor, value: Tensor, slot_mapping: Tensor, key_cache: Tensor, value_cache: Tensor
 ) -> None:
-    slots = slot_mapping.long()
-    tokens = (slots >= 0).nonzero()[:, 0]
-    slots, block_size = slots[tokens], max(key_cache.shape[1], 1)
-    key_cache[slots // block_size, slots % block_size] = key[tokens]
-    value_cache[slots // block_size, slots % block_size] = value[tokens]
+    _scatter(slot_mapping, (key, key_cache), (value, value_cache))
+
+
+@formula()
+def kv_caching_infinilm(
+    k: Tensor, v: Tensor, past_kv_lengths: Tensor, k_cache: Tensor, v_cache: Tensor
+) -> None:
+    rows = torch.arange(len(k), device=k.device)[:, None]
+    places = past_kv_lengths.long()[:, None] + torch.arange(k.shape[2], device=k.device)
+    for source, cache in ((k, k_cache), (v, v_cache)):
+        cache.transpose(1, 2)[rows, places] = source.transpose(1, 2)

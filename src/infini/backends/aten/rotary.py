@@ -38,3 +38,12 @@ def rotary_embedding(
                 tensor = torch.unflatten(tensor, -1, (tensor.shape[-1] // head_size, head_size))
             channels = tensor[..., rope_dim_offset : rope_dim_offset + width]
             channels.copy_(rotated(channels, cos, -sin if inverse else sin, not is_neox))
+
+
+@formula()
+def rotary_embedding_infinilm(
+    input: Tensor, pos_ids: Tensor, sin_table: Tensor, cos_table: Tensor, is_neox: bool
+) -> Tensor:
+    positions = pos_ids.long()
+    turned = rotated(input, cos_table[positions], sin_table[positions], interleaved=is_neox)
+    return turned.reshape(input.shape)

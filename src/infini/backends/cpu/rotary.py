@@ -30,17 +30,50 @@ def rotary_embedding(
         if tensor.rank == tokens + 1:
             tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
         rotated.append(tensor.narrow(-1, rope_dim_offset, width))
-    positions, *rotated = layout.merge_axes([positions.unsqueeze(-1), *rotated], tokens)
     cos, sin = (cos_sin_cache.narrow(1, start, width // 2) for start in (0, width // 2))
-    cost = sum(tensor.size for tensor in rotated) * 8 / BYTES_PER_NANOSECOND
+    _plan(program, positions, rotated, rotated, cos, sin, not is_neox, inverse)
+
+
+@implements("rotary_embedding_infinilm", in_place=["input"])
+def rotary_embedding_infinilm(
+    program: Program,
+    input: Tensor,
+    pos_ids: Tensor,
+    sin_table: Tensor,
+    cos_table: Tensor,
+    is_neox: bool,
+    out: Tensor,
+) -> None:
+    if input.rank == 3:
+        input, out = input.unsqueeze(0), out.unsqueeze(0)
+    positions = pos_ids.broadcast_to(input.shape[:2])
+    _plan(program, positions, [input], [out], cos_table, sin_table, interleaved=is_neox)
+
+
+def _plan(
+    program: Program,
+    positions: Tensor,
+    sources: list[Tensor],
+    outs: list[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    inverse: bool = False,
+) -> None:
+    """Sources and outputs are `[*positions.shape, heads, 2 * pairs]`."""
+    positions, *merged = layout.merge_axes(
+        [positions.unsqueeze(-1), *sources, *outs], positions.rank
+    )
+    moves = tuple(zip(merged[: len(outs)], merged[len(outs) :], strict=True))
+    cost = sum(tensor.size for tensor in outs) * 8 / BYTES_PER_NANOSECOND
     tasks, batches = layout.batches(positions.size, cost)
     program.run(
         _rotate_tokens,
         tasks,
-        *(positions, tuple((tensor, tensor) for tensor in rotated), cos, sin, batches),
+        *(positions, moves, cos, sin, batches),
         cost=cost,
-        pairs=width // 2,
-        interleaved=not is_neox,
+        pairs=cos.shape[1],
+        interleaved=interleaved,
         inverse=inverse,
     )
 

@@ -30,9 +30,8 @@ _TASKS_WANTED = 256
 
 def plan(program: Program, problem: Attention, most_rows: int) -> None:
     """Serves the sequences with at most `most_rows` rows for each KV head."""
-    batch, _, heads, size = problem.q.shape
-    _, _, kv_heads, value_size = problem.v.shape
-    units = batch * kv_heads * jit.ceil_div(most_rows, ROWS_PER_TASK)
+    (heads, size), (kv_heads, value_size) = problem.q.shape[-2:], problem.v.shape[-2:]
+    units = problem.batch * kv_heads * jit.ceil_div(most_rows, ROWS_PER_TASK)
     parts = max(min(problem.key_capacity // _FEWEST_KEYS_IN_A_PART, _TASKS_WANTED // units), 1)
     work = dtypes.working_float(problem.q.dtype)
     # Each row of a part: its weighted values, then its largest score and its total weight.
@@ -62,7 +61,7 @@ class _Unit:
     def __init__(
         self, problem: Traced, unit: Value, partial: Array | None, most_rows: Value
     ) -> None:
-        chunks, kv_heads = jit.ceil_div(most_rows, ROWS_PER_TASK), problem.k.shape[2]
+        chunks, kv_heads = jit.ceil_div(most_rows, ROWS_PER_TASK), problem.k.shape[-2]
         sequence = self.sequence = Sequence(problem, unit // (chunks * kv_heads))
         self.kv_head: Value = unit // chunks % kv_heads
         self.first = unit % chunks * ROWS_PER_TASK
@@ -84,8 +83,7 @@ class _Unit:
         return self.first + jit.minimum(number, self.count - 1)
 
     def out(self, number: Index) -> Array:
-        out: Array = self.sequence.problem.out
-        return out.at(*self.sequence.locate_row(self.kv_head, self.row(number)))
+        return self.sequence.line(self.sequence.problem.out, self.kv_head, self.row(number))
 
 
 def _head_spans(size: int, cache: Array) -> list[Span]:
@@ -177,7 +175,7 @@ class _Rows:
         self.largest, self.total, self.decays = (jit.scratch(work, room) for _ in range(3))
         self.offsets = jit.scratch(dtypes.int64, 2, 2 * _KEYS)
         for row in jit.loop(jit.ceil_div(unit.count, height) * height):
-            query = problem.q.at(*sequence.locate_row(unit.kv_head, unit.row(row)))
+            query = sequence.line(problem.q, unit.kv_head, unit.row(row))
             for span in self.key_spans:
                 self.queries[row, _plain(span)] = query[span] * problem.scale.to(work)
             tiles.clear_line(self.results.at(row), value_size)
@@ -188,7 +186,8 @@ class _Rows:
 
         def note(key: Value, page: Value, slot: Value) -> None:
             for which, cache in enumerate((self.problem.k, self.problem.v)):
-                self.offsets[which, key - block] = cache.at(page, slot, self.unit.kv_head).offset
+                line = cache.row(page, 3).at(slot, self.unit.kv_head)
+                self.offsets[which, key - block] = line.offset
 
         known = jit.minimum(2 * _KEYS, high - block)
         self.sequence.each_key(block, block + known, note)
@@ -198,7 +197,9 @@ class _Rows:
 
     def _line(self, which: int, key: Index) -> Array:
         cache: Array = (self.problem.k, self.problem.v)[which]
-        return dataclasses.replace(cache.at(0, 0, 0), offset=self.offsets[which, key])
+        return dataclasses.replace(
+            cache.at(*[0] * (len(cache.shape) - 1)), offset=self.offsets[which, key]
+        )
 
     def score(self, first: Value, count: Value) -> None:
         accumulators = jit.target().registers // 2
@@ -229,6 +230,9 @@ class _Rows:
         sequence, kv_head, row = self.sequence, self.unit.kv_head, self.unit.row(number)
         low, high = sequence.visible(row)
         low, high = low.to(dtypes.int32), jit.minimum(high, block + count).to(dtypes.int32)
+        biases = None if self.problem.mask is None else jit.scratch(self.work, _KEYS)
+        if biases is not None:
+            sequence.load_biases(kv_head, row, block, count, biases)
         running = Variable(self.largest[number].spread(self.lanes))
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
@@ -236,10 +240,8 @@ class _Rows:
             if self.problem.alibi_slopes is not None:
                 distance = abs(keys - sequence.position(row).to(dtypes.int32)).to(self.work)
                 scores = scores - sequence.slope(kv_head, row) * distance
-            if self.problem.mask is not None:
-                scores += sequence.mask_bias(
-                    kv_head, row, Span(block + start, self.lanes, count - start)
-                )
+            if biases is not None:
+                scores += biases[span]
             self.scores[number, span] = scores = jit.select(
                 (keys >= low) & (keys < high), scores, -math.inf
             )
@@ -291,7 +293,7 @@ def _merge(number: Value, problem: Traced, partial: Array, most_rows: Value) -> 
     unit = _Unit(problem, number, partial, most_rows)
     with jit.when(unit.parts.equals(1)):
         jit.stop()
-    work, size, parts = partial.dtype, problem.v.shape[3], partial.at(number)
+    work, size, parts = partial.dtype, problem.v.shape[-1], partial.at(number)
     lanes = jit.lanes_of(work)
     for row in jit.loop(unit.count):
         largest, total = Variable(jit.constant(-math.inf, work)), Variable(jit.constant(0, work))

@@ -1,33 +1,59 @@
 """The attention operators: checking their tables, appending to the cache, and choosing kernels."""
 
 import itertools
+from typing import Any
 
 from infini import jit
+from infini.backends.cpu import layout
 from infini.backends.cpu.attention import decode, prefill
 from infini.backends.cpu.attention.sequence import Sequence, Traced, packed_for_kernel
 from infini.backends.cpu.movement import copy_row
 from infini.backends.cpu.planners import check_rule, implements
 from infini.backends.cpu.program import Program
 from infini.backends.cpu.rotary import rotate
+from infini.contracts.attention import as_problem
 from infini.contracts.attention_problem import Attention
 from infini.contracts.flash_attention import queries_advance
-from infini.core.tensor import Tensor
+from infini.core.errors import Declined
+from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Value
 
 
+@implements("paged_attention_prefill_infinilm")
 @implements("flash_attn_varlen_func")
 def attend(program: Program, rules: tuple[Attention]) -> None:
     (problem,) = rules
     if not problem.out.size:
         return
-    _, length, heads, _ = problem.q.shape
-    group = heads // problem.k.shape[2]
+    length, heads, _ = problem.q.shape[-3:]
+    group = heads // problem.k.shape[-2]
     rows, few = length * group, max(decode.ROWS_PER_TASK, group)
     # Packed sequences differ in length, so each of the two kernels takes its own at run time.
     if rows <= few or problem.query_begin is not None:
         decode.plan(program, problem, most_rows=min(rows, few))
     if rows > few:
         prefill.plan(program, problem, more_rows_than=few)
+
+
+@implements("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    program: Program,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: Number,
+    is_causal: bool,
+    scale: Number | None,
+    out: Tensor,
+) -> None:
+    if not dropout_p.is_within(0, 0):
+        raise Declined("dropout draws on torch's generator")
+    problem = as_problem(query, key, value, attn_mask, is_causal, scale, out)
+    tensors = [problem.out, problem.q, problem.k, problem.v, *filter(None, [problem.mask])]
+    merged = layout.merge_axes(tensors, problem.out.rank - 3)
+    changes: dict[str, Any] = dict(zip(("out", "q", "k", "v", "mask"), merged, strict=False))
+    attend(program, (problem._replace(**changes),))
 
 
 @implements("flash_attn_with_kvcache")

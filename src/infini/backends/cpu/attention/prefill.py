@@ -20,7 +20,7 @@ from infini.backends.cpu.program import FLOPS_PER_NANOSECOND, Program
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.dtypes import DType
-from infini.jit import Array, Span, Value, Variable
+from infini.jit import Span, Value, Variable
 
 _KEYS = 96
 """Keys in a block. Blocks start at multiples of it, so no result depends on how rows are cut."""
@@ -32,8 +32,8 @@ def _tile(target: jit.Target, work: DType) -> Tile:
 
 
 def plan(program: Program, problem: Attention, more_rows_than: int) -> None:
-    batch, length, heads, size = problem.q.shape
-    kv_heads, is_packed = problem.k.shape[2], problem.query_begin is not None
+    batch, (length, heads, size) = problem.batch, problem.q.shape[-3:]
+    kv_heads, is_packed = problem.k.shape[-2], problem.query_begin is not None
     rows = length * heads // kv_heads
     width = _tile(program.target, dtypes.working_float(problem.q.dtype)).width
     all_rows = rows * kv_heads * (1 if is_packed else batch)
@@ -47,15 +47,15 @@ def plan(program: Program, problem: Attention, more_rows_than: int) -> None:
         cost=2 * all_rows * size * (problem.key_capacity + 32) / FLOPS_PER_NANOSECOND,
         flush_denormals=True,
         key_size=size,
-        value_size=problem.v.shape[3],
+        value_size=problem.v.shape[-1],
     )
 
 
 def _find_rows(problem: Traced, place: Value, height: Value) -> tuple[Sequence, Value]:
     """The sequence, and the first of its rows, for one of a KV head's tasks."""
-    group: Value = problem.q.shape[2] // problem.k.shape[2]
+    group: Value = problem.q.shape[-2] // problem.k.shape[-2]
     if problem.query_begin is None:
-        per_sequence = jit.ceil_div(problem.q.shape[1] * group, height)
+        per_sequence = jit.ceil_div(problem.q.shape[-3] * group, height)
         return Sequence(problem, place // per_sequence), place % per_sequence * height
 
     def first_task(number: Value) -> Value:
@@ -141,7 +141,7 @@ class _Rows:
             panel, column = start // width, start % width
             for line in jit.loop(lanes):
                 row, place = self._row(start + line), (panel, column + line)
-                query = self.problem.q.at(*sequence.locate_row(self.kv_head, row))
+                query = sequence.line(self.problem.q, self.kv_head, row)
                 tiles.widen_line(
                     query, self.lines.at(line), self.key_size, self.problem.scale.to(self.work)
                 )
@@ -162,12 +162,12 @@ class _Rows:
     def load_block(self, block: Value, low: Value, high: Value) -> None:
         def widen(key: Value, page: Value, slot: Value) -> None:
             tiles.widen_line(
-                self.problem.k.at(page, slot, self.kv_head),
+                self.problem.k.row(page, 3).at(slot, self.kv_head),
                 self.keys.at(key - block),
                 self.key_size,
             )
             tiles.widen_line(
-                self.problem.v.at(page, slot, self.kv_head),
+                self.problem.v.row(page, 3).at(slot, self.kv_head),
                 self.values.at(key - block),
                 self.value_size,
             )
@@ -193,9 +193,7 @@ class _Rows:
         for column in jit.loop(0, self.tile.width, lanes):
             for line in jit.loop(lanes):
                 row = self._row(first + column + line)
-                for span in jit.spans(high, lanes):
-                    bias = self.sequence.mask_bias(self.kv_head, row, span.moved(block))
-                    self.lines[line, Span(span.start, lanes)] = bias
+                self.sequence.load_biases(self.kv_head, row, block, high, self.lines.at(line))
             for key in jit.loop(0, high, lanes):
                 tiles.transpose_square(self.lines.shifted(0, key), self.scores.shifted(key, column))
 
@@ -278,7 +276,7 @@ class _Rows:
                 )
             for line in jit.loop(jit.minimum(lanes, self.count - start)):
                 row, total = self.first + start + line, self.total[panel, column + line]
-                out: Array = self.problem.out.at(*self.sequence.locate_row(self.kv_head, row))
+                out = self.sequence.line(self.problem.out, self.kv_head, row)
                 factor = normaliser(total)
                 for span in jit.spans(self.value_size, lanes):
                     out[span] = self.lines[line, Span(span.start, lanes)] * factor

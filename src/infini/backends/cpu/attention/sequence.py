@@ -28,25 +28,27 @@ class Sequence:
 
         self.problem, self.number = problem, number
         self.work = dtypes.working_float(problem.q.dtype)
-        self.group: Value = problem.q.shape[2] // problem.k.shape[2]
+        self.group: Value = problem.q.shape[-2] // problem.k.shape[-2]
         self.query_begin = read(problem.query_begin, 0)
-        self.query_end = read(problem.query_end, problem.q.shape[1])
+        self.query_end = read(problem.query_end, problem.q.shape[-3])
         self.rows = (self.query_end - self.query_begin) * self.group
         self.cache_row = read(problem.cache_rows, number)
         self.key_begin = read(problem.key_begin, 0)
         self.key_end = read(problem.key_end, problem.key_capacity)
         """Where appended keys begin."""
+        if problem.negative_is_empty:
+            self.key_end = jit.maximum(self.key_end, 0)
         self.key_count = self.key_end + problem.appended - self.key_begin
         self.first_key = jit.index(0) if problem.keys_start_at_zero else self.key_begin
 
-    def locate_row(self, kv_head: Value, row: Index) -> tuple[Value, Value, Value]:
-        """The row's indices in `q`, `out`, `lse` and `mask`."""
+    def locate_row(self, kv_head: Value, row: Index) -> tuple[Value, Value]:
+        """The row's query and head."""
         row = jit.index(row)
-        return (
-            self.number,
-            self.query_begin + row // self.group,
-            kv_head * self.group + row % self.group,
-        )
+        return self.query_begin + row // self.group, kv_head * self.group + row % self.group
+
+    def line(self, array: Array, kv_head: Value, row: Index) -> Array:
+        """The row's part of `q`, `out` or `mask`."""
+        return array.row(self.number, 3).at(*self.locate_row(kv_head, row))
 
     def position(self, row: Index) -> Value:
         query = jit.index(row) // self.group
@@ -65,12 +67,12 @@ class Sequence:
 
     def slope(self, kv_head: Value, row: Index) -> Value:
         slopes: Array = self.problem.alibi_slopes
-        return slopes[self.number, self.locate_row(kv_head, row)[2]].to(self.work)
+        return slopes[self.number, self.locate_row(kv_head, row)[1]].to(self.work)
 
     def each_key(
         self, low: Index, high: Index, visit: Callable[[Value, Value, Value], None]
     ) -> None:
-        """Calls `visit(key, page, slot)`, where the key is at `k[page, slot]`."""
+        """Calls `visit(key, page, slot)`, where the key is at `k.row(page, 3)[slot]`."""
         table: Array | None = self.problem.block_table
         if table is None:
             for key in jit.loop(low, high):
@@ -91,19 +93,21 @@ class Sequence:
         cap: Value = self.problem.softcap.to(self.work)
         return cap * jit.tanh(scores * (1 / cap))
 
-    def mask_bias(self, kv_head: Value, row: Index, keys: jit.Span) -> Value:
-        """What `mask` adds to the row's scores."""
-        mask: Array = self.problem.mask
-        values = mask.at(*self.locate_row(kv_head, row))[keys]
-        if mask.dtype.is_float:
-            return values.to(self.work)
-        return jit.select(values.differs(0), jit.constant(0, self.work), -math.inf)
+    def load_biases(
+        self, kv_head: Value, row: Index, first: Value, count: Value, biases: Array
+    ) -> None:
+        """Fills a line of scratch memory with what `mask` adds to the scores of `count` keys."""
+        mask = self.line(self.problem.mask, kv_head, row).shifted(first)
+        for span in jit.spans(count, jit.lanes_of(self.work)):
+            bias = mask[span]
+            if not mask.dtype.is_float:
+                bias = jit.select(bias.differs(0), jit.constant(0, self.work), -math.inf)
+            biases[jit.Span(span.start, span.lanes)] = bias
 
     def store_lse(self, kv_head: Value, row: Index, largest: Value, total: Value) -> None:
         if self.problem.lse is not None:
-            self.problem.lse[self.locate_row(kv_head, row)] = reference_point(largest) + jit.log(
-                total
-            )
+            lse = self.problem.lse.row(self.number, 2)
+            lse[self.locate_row(kv_head, row)] = reference_point(largest) + jit.log(total)
 
 
 def reference_point(largest: Value) -> Value:

@@ -1,0 +1,130 @@
+"""Sample calls of the operators that write to a KV cache."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from infini.contracts import shapes
+from infini.core import dtypes
+from infini.core.samples import Array, Case, Draw, Workload
+
+# Tokens, heads, head size, blocks, and block size.
+_SIZES = ((1, 3, 64, 2, 16), (0, 2, 8, 2, 4), (150, 8, 128, 12, 16), (9, 1, 46, 5, 3))
+_TIMED_HEADS, _TIMED_SIZE = 8, 128
+
+
+def _slots(draw: Draw, tokens: int, blocks: int, block_size: int) -> Array:
+    """A few tokens are of different sequences. Many are a prompt, which fills block after block."""
+    if tokens <= 16:
+        return draw.distinct(blocks * block_size, tokens)
+    slots = draw.distinct(blocks, blocks, 1) * block_size + np.arange(block_size)
+    return draw.array(slots.ravel()[:tokens], dtypes.int64)
+
+
+def _flash(
+    draw: Draw, tokens: int, heads: int, size: int, blocks: int, block_size: int
+) -> dict[str, Any]:
+    return {
+        "key": draw.normal(tokens, heads, size),
+        "value": draw.normal(tokens, heads, size),
+        "slot_mapping": _slots(draw, tokens, blocks, block_size),
+        "k_scale": draw.array([0.03], dtypes.float32),
+        "v_scale": draw.array([1.7], dtypes.float32),
+        "kv_cache_dtype": "auto",
+        "key_cache": draw.normal(blocks, block_size, heads, size),
+        "value_cache": draw.normal(blocks, block_size, heads, size),
+    }
+
+
+def _split(draw: Draw, *sizes: int, kind: str = "auto") -> dict[str, Any]:
+    _, heads, size, blocks, block_size = sizes
+    dtype = draw.dtype if kind == "auto" else dtypes.uint8
+    width = 23 if size == 46 else min(16 // dtype.size, size)
+    return {
+        **_flash(draw, *sizes),
+        "kv_cache_dtype": kind,
+        "key_cache": draw.normal(blocks, heads, size // width, block_size, width, dtype=dtype),
+        "value_cache": draw.normal(blocks, heads, size, block_size, dtype=dtype),
+    }
+
+
+def _head_major(draw: Draw, *sizes: int) -> dict[str, Any]:
+    flash = _flash(draw, *sizes)
+    return {
+        "k": flash["key"],
+        "v": flash["value"],
+        "slot_mapping": flash["slot_mapping"],
+        "k_cache": flash["key_cache"].swapaxes(1, 2).copy(),
+        "v_cache": flash["value_cache"].swapaxes(1, 2).copy(),
+    }
+
+
+def _slot_cases(make: Callable[..., dict[str, Any]], draw: Draw) -> Iterator[Case]:
+    for sizes in _SIZES:
+        yield Case(str(sizes), make(draw, *sizes))
+    for label, slots in (("some skipped", [-1, 0, -7, 5]), ("all skipped", [-1, -1])):
+        mapping = draw.array(slots, dtypes.int64)
+        yield Case(label, {**make(draw, 5, 2, 16, 2, 4), "slot_mapping": mapping})
+
+
+flash_cases = functools.partial(_slot_cases, _flash)
+head_major_cases = functools.partial(_slot_cases, _head_major)
+
+
+def split_cases(draw: Draw) -> Iterator[Case]:
+    yield from _slot_cases(_split, draw)
+    for kind in ("fp8", "fp8_e4m3", "fp8_e5m2"):
+        yield Case(kind, _split(draw, 27, 2, 32, 3, 16, kind=kind), exact_dtypes=True)
+
+
+def _timed(
+    make: Callable[[int], dict[str, Any]], bytes_per_element: int, suffix: str = ""
+) -> Iterator[Workload]:
+    width = _TIMED_HEADS * _TIMED_SIZE
+    for rows in shapes.TIMED_ROWS:
+        label, moved = f"{rows} x {width}{suffix}", 2 * rows * width * bytes_per_element
+        yield Workload(label, functools.partial(make, rows), moved_bytes=moved)
+
+
+def _timed_slots(
+    make: Callable[..., dict[str, Any]], draw: Draw
+) -> Callable[[int], dict[str, Any]]:
+    return lambda rows: make(draw, rows, _TIMED_HEADS, _TIMED_SIZE, 256, 16)
+
+
+def flash_workloads(draw: Draw) -> Iterator[Workload]:
+    return _timed(_timed_slots(_flash, draw), 2 * draw.dtype.size)
+
+
+def split_workloads(draw: Draw) -> Iterator[Workload]:
+    yield from _timed(_timed_slots(_split, draw), 2 * draw.dtype.size)
+    quantised = _timed_slots(functools.partial(_split, kind="fp8"), draw)
+    yield from _timed(quantised, draw.dtype.size + 1, ", fp8")
+
+
+def _append(
+    draw: Draw, past: list[int], heads: int, tokens: int, size: int, capacity: int
+) -> dict[str, Any]:
+    return {
+        "k": draw.normal(len(past), heads, tokens, size),
+        "v": draw.normal(len(past), heads, tokens, size),
+        "past_kv_lengths": draw.array(past, dtypes.int64),
+        "k_cache": draw.normal(len(past), heads, capacity, size),
+        "v_cache": draw.normal(len(past), heads, capacity, size),
+    }
+
+
+def append_cases(draw: Draw) -> Iterator[Case]:
+    yield Case("decode", _append(draw, [0, 8, 3], 2, 1, 46, 9))
+    yield Case("no tokens", _append(draw, [4], 2, 0, 8, 4))
+    yield Case("no sequences", _append(draw, [], 2, 1, 8, 4))
+    past = draw.array([10, 0], dtypes.int32)
+    yield Case("prompts", {**_append(draw, [0, 0], 2, 150, 128, 160), "past_kv_lengths": past})
+
+
+def append_workloads(draw: Draw) -> Iterator[Workload]:
+    return _timed(
+        lambda rows: _append(draw, [77], _TIMED_HEADS, rows, _TIMED_SIZE, 4096), 2 * draw.dtype.size
+    )
