@@ -7,14 +7,44 @@ from torch import Tensor
 from infini.backends.aten.formulas import formula
 
 
+def _in_one_dtype(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
+    """Those present, widened if they or `out` differ in dtype."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    kinds = {tensor.dtype for tensor in (out, *present)}
+    work = torch.float64 if torch.float64 in kinds else torch.float32
+    return present if len(kinds) == 1 else [tensor.to(work) for tensor in present]
+
+
 @formula()
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    kinds = {tensor.dtype for tensor in (input, weight, bias, out) if tensor is not None}
-    if len(kinds) > 1:
-        work = torch.float64 if torch.float64 in kinds else torch.float32
-        input, weight, bias = (
-            input.to(work),
-            weight.to(work),
-            None if bias is None else bias.to(work),
-        )
-    return F.linear(input, weight, bias)
+    return F.linear(*_in_one_dtype(out, input, weight, bias))
+
+
+@formula()
+def matmul(input: Tensor, other: Tensor, out: Tensor) -> Tensor:
+    return torch.matmul(*_in_one_dtype(out, input, other))
+
+
+@formula(2)
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    alpha: float,
+    beta: float,
+    trans_a: int,
+    trans_b: int,
+    y: Tensor,
+) -> Tensor:
+    a, b, *addends = _in_one_dtype(y, a.mT if trans_a else a, b.mT if trans_b else b, c)
+    if c is None or beta == 0:
+        if alpha == 1:
+            return a @ b
+        addends, beta = [a.new_zeros(())], 0
+    # Unlike a product and then a sum, this rounds once.
+    count = y.shape[:-2].numel()
+    a, b, c = (
+        matrix.expand(*y.shape[:-2], *sizes).reshape(count, *sizes)
+        for matrix, sizes in ((a, a.shape[-2:]), (b, b.shape[-2:]), (addends[0], y.shape[-2:]))
+    )
+    return torch.baddbmm(c, a, b, beta=float(beta), alpha=float(alpha)).view(y.shape)

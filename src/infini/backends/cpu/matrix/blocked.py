@@ -8,79 +8,38 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from infini import jit
-from infini.backends.cpu.matrix import tiles
+from infini.backends.cpu.matrix import tiles, tuning
 from infini.backends.cpu.matrix.tiles import Tile
 from infini.core.dtypes import DType
 from infini.jit import Array, Index, Span, Value
 
 
-class Blocking(NamedTuple):
-    """The register tile, and the most that one task holds in scratch memory."""
-
-    tile: Tile
-    depth: int
-    rows: int
-    columns: int
-
-
-def blocking(target: jit.Target, work: DType) -> Blocking:
-    lanes = target.lanes(work)
-    tile = Tile(8, 3, lanes) if target.registers >= 32 else Tile(6, 2, lanes)
-    depth = min(target.level1_bytes // 3 // (tile.rows * work.size), 512) // 64 * 64
-    level2 = min(target.level2_bytes, 2 << 20)
-    panels = max(level2 * 3 // 8 // (depth * tile.width * work.size), 1)
-    return Blocking(tile, depth, 384, min(panels, 384 // tile.width) * tile.width)
-
-
-class Partition(NamedTuple):
-    """How many rows and columns one task takes, and in what steps of depth."""
-
-    rows: Index
-    columns: Index
-    depth: Index
-
-
-def partition(sizes: Blocking, rows: int, columns: int, depth: int, tasks_wanted: int) -> Partition:
-    """Blocks as large as fit, cut further until they share out evenly. Packing a block costs in
-    proportion to its edges, and a column about three times as much as a row."""
-
-    def even(total: int, parts: int, multiple: int) -> int:
-        return jit.ceil_div(jit.ceil_div(total, parts), multiple) * multiple
-
-    tile = sizes.tile
-    across, down = jit.ceil_div(columns, sizes.columns), jit.ceil_div(rows, sizes.rows)
-    while True:
-        height, width = even(rows, down, tile.rows), even(columns, across, tile.lanes)
-        tasks = jit.ceil_div(rows, height) * jit.ceil_div(columns, width)
-        busy = tasks / (jit.ceil_div(tasks, tasks_wanted) * tasks_wanted)
-        can_cut_rows, can_cut_columns = height > 2 * tile.rows, width > tile.width
-        if busy >= 0.95 or not (can_cut_rows or can_cut_columns):
-            break
-        if can_cut_rows and (height > width or not can_cut_columns):
-            down += 1
-        else:
-            across += 1
-    steps = max(jit.ceil_div(depth, sizes.depth), 1)
-    return Partition(height, width, even(max(depth, 1), steps, 16))
-
-
-class Operand(Protocol):
+class Lines(Protocol):
     """Lines of equal length, numbered from the start of the task's block."""
 
     def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
-        """Writes `count` elements from `start` into `out`, and zeros up to a whole vector."""
+        """Writes `count` elements from `start` into `out`, which has room for whole vectors."""
+
+
+class Broadcast(Lines, Protocol):
+    """The operand whose lines are the rows of a block."""
 
     def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
         """What prefetches these lines from `start` on, if called every `tiles.UNROLL` elements."""
 
+
+class Packed(Protocol):
+    """The operand whose lines are the columns of a block."""
+
     def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
-        """Writes `panels[line // width, k, line % width]`, and zeros up to a whole vector."""
+        """Writes `panels[line // width, k, line % width]` for `count` lines and `depth` elements
+        from `start`. What else lands in whole vectors of `panels` does not matter."""
 
 
 def pack_by_transposing(
-    operand: Operand, count: Value, start: Value, depth: Value, panels: Array, tile: Tile
+    operand: Lines, count: Value, start: Value, depth: Value, panels: Array, tile: Tile
 ) -> None:
-    """`Operand.pack` in terms of `widen`."""
+    """`Packed.pack` in terms of `widen`."""
     capacity, lanes = panels.shape[1], tile.lanes
     assert isinstance(capacity, int)
     lines = jit.scratch(panels.dtype, lanes, tiles.padded(capacity, panels.dtype))
@@ -92,7 +51,7 @@ def pack_by_transposing(
 
 
 def _widen_lines(
-    operand: Operand, first: Value, count: Value, start: Value, depth: Value, lines: Array
+    operand: Lines, first: Value, count: Value, start: Value, depth: Value, lines: Array
 ) -> None:
     for line in jit.loop(lines.shape[0]):
         with jit.when(first + line < count):
@@ -106,10 +65,10 @@ class Block:
 
     def __init__(self, work: DType, rows: Value, columns: Value) -> None:
         self.work, self.rows, self.columns = work, rows, columns
-        self.sizes = blocking(jit.target(), work)
+        self.sizes = tuning.blocking(jit.target(), work)
         self.sums = jit.scratch(work, self.sizes.rows, tiles.padded(self.sizes.columns, work))
 
-    def multiply(self, broadcast: Operand, packed: Operand, depth: Index, step: Index) -> None:
+    def multiply(self, broadcast: Broadcast, packed: Packed, depth: Index, step: Index) -> None:
         tile, work = self.sizes.tile, self.work
         panels = jit.scratch(work, self.sizes.columns // tile.width, self.sizes.depth, tile.width)
         lines = jit.scratch(work, tile.rows, tiles.padded(self.sizes.depth, work))
@@ -161,8 +120,23 @@ class Block:
                 finish(first + line, turned.at(line))
 
 
+def prefetcher_of(upcoming: Array, lines: int, bits: int) -> Callable[[Value], None]:
+    """`Broadcast.prefetcher` for dense lines that store `bits` for each step of depth."""
+    cycle = 1 << (lines - 1).bit_length()
+    per_line = 64 // upcoming.dtype.size
+    per_round = jit.ceil_div(cycle * tiles.UNROLL * bits, 512)
+
+    def prefetch(k: Value) -> None:
+        turn = k >> tiles.UNROLL.bit_length() - 1
+        column = (k & -cycle * tiles.UNROLL) * bits >> upcoming.dtype.bits.bit_length() - 1
+        for extra in range(per_round):
+            upcoming.prefetch(turn & cycle - 1, column + extra * per_line, level=2)
+
+    return prefetch
+
+
 class Plain(NamedTuple):
-    """An `Operand` that is an array of `[lines, depth]`."""
+    """Either operand, as an array of `[lines, depth]`."""
 
     array: Array
 
@@ -172,17 +146,7 @@ class Plain(NamedTuple):
     def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
         if not self.array.is_dense:
             return None
-        upcoming, cycle = self.array.shifted(line, start), 1 << (lines - 1).bit_length()
-        per_line = 64 // self.array.dtype.size
-        per_round = jit.ceil_div(cycle * tiles.UNROLL, per_line)
-
-        def prefetch(k: Value) -> None:
-            turn = k >> tiles.UNROLL.bit_length() - 1
-            column = (turn >> cycle.bit_length() - 1) * (per_round * per_line)
-            for extra in range(per_round):
-                upcoming.prefetch(turn & cycle - 1, column + extra * per_line, level=2)
-
-        return prefetch
+        return prefetcher_of(self.array.shifted(line, start), lines, self.array.dtype.bits)
 
     def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
         across = self.array.transposed
@@ -192,6 +156,5 @@ class Plain(NamedTuple):
         for k in jit.loop(depth):
             for span in jit.spans(count, tile.lanes):
                 place = Span(span.start % tile.width, tile.lanes)
-                panels[span.start // tile.width, k, place] = across[start + k, span].to(
-                    panels.dtype
-                )
+                values = tiles.widened(across[start + k, span], panels.dtype)
+                panels[span.start // tile.width, k, place] = values

@@ -1,19 +1,45 @@
 """The product of a large operand with a few lines, as dot products. Bandwidth is the limit."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from infini import jit
-from infini.backends.cpu.matrix import tiles
+from infini.backends.cpu.matrix import tiles, tuning
 from infini.core.dtypes import DType, bfloat16
 from infini.jit import Array, Index, Span, Value
 
-ROWS = 4
-"""How many lines of the large operand are read at once."""
+
+class Rows(Protocol):
+    """`tuning.DOT_ROWS` lines of the large operand."""
+
+    def add_products(self, sums: tiles.Accumulators, few: Array) -> None:
+        """Adds to the lanes of `sums[line][row]` all terms of that line's product with that row."""
 
 
-def most_lines(target: jit.Target) -> int:
-    """With more than these few lines, the blocked algorithm is quicker."""
-    return 12 if target.vector_bytes >= 64 else 6
+def multiply(rows: Rows, few: Array, count: Index, finish: Callable[[Value, Value], None]) -> None:
+    """Calls `finish(line, sums)` for `count` prepared lines, with a lane for each of `rows`."""
+    most, width = tuning.dot_lines(jit.target()), tuning.DOT_ROWS
+    results = jit.scratch(few.dtype, most * width)
+    for first in jit.loop(0, count, most):
+        used = jit.minimum(count - first, most)
+        for height in tiles.each_case(used, range(1, most + 1)):
+            sums = tiles.zeros(few.dtype, height, width)
+            rows.add_products(sums, few.shifted(first))
+            totals = jit.sum_each([total.value for line in sums for total in line])
+            results[Span(0, totals.lanes)] = totals
+        for line in jit.loop(used):
+            finish(first + line, results[Span(line * width, width)])
+
+
+def rows_from(matrix: Array, first: Value) -> list[Array]:
+    """The last row stands in for those beyond it."""
+    return [matrix.at(jit.minimum(first + n, matrix.shape[0] - 1)) for n in range(tuning.DOT_ROWS)]
+
+
+def prefetch_distance(row_bytes: int) -> int:
+    """In rows."""
+    group = tuning.DOT_ROWS
+    return group * jit.ceil_div(tuning.PREFETCH_BYTES, group * max(row_bytes, 1))
 
 
 def span_lanes(target: jit.Target, large: DType, work: DType) -> int:
@@ -22,56 +48,47 @@ def span_lanes(target: jit.Target, large: DType, work: DType) -> int:
 
 
 def prepare_line(source: Array, line: Array, depth: Index, large: DType) -> None:
-    """Widens one of the few lines into the order in which `multiply` reads, padded with zeros."""
+    """Widens one of the few lines into the order in which `Plain` reads, padded with zeros."""
     lanes = span_lanes(jit.target(), large, line.dtype)
     for span in jit.spans(depth, lanes):
         values = source[span._replace(paired=large is bfloat16)]
-        line[Span(span.start, lanes)] = values.to(line.dtype)
+        line[Span(span.start, lanes)] = tiles.widened(values, line.dtype)
 
 
-def multiply(
-    rows: Sequence[Array],
-    few: Array,
-    count: Value,
-    depth: Index,
-    upcoming: Sequence[Array],
-    finish: Callable[[Value, Value], None],
-) -> None:
-    """Calls `finish(line, sums)` for `count` prepared lines, with a lane for each of `rows`."""
-    work, large = few.dtype, rows[0].dtype
-    lanes, step = jit.lanes_of(work), span_lanes(jit.target(), large, work)
-    most = 4 if jit.target().registers >= 32 else 2
-    whole = depth & -step
-    ends = jit.scratch(work, len(rows), step)
-    with jit.when(jit.index(whole) < depth):
-        for number, row in enumerate(rows):
-            ends[number, Span(0, step)] = row[
-                Span(whole, step, depth - whole, large is bfloat16)
-            ].to(work)
-    results = jit.scratch(work, most * len(rows))
+class Plain:
+    """`Rows` of an array of `[lines, depth]`."""
 
-    def add_products(
-        sums: tiles.Accumulators, lines: Array, start: Index, values: list[Value]
-    ) -> None:
-        pieces = [jit.split(value, lanes) for value in values]
-        for part in range(step // lanes):
-            for line, totals in enumerate(sums):
-                factor = lines[line, Span(start + part * lanes, lanes)]
-                for total, piece in zip(totals, pieces, strict=True):
-                    total.value = jit.fma(piece[part], factor, total.value)
+    def __init__(self, matrix: Array, first: Value, ahead: Value, work: DType) -> None:
+        self._rows = rows_from(matrix, first)
+        self._upcoming = [matrix.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
+        self._work, self._paired = work, matrix.dtype is bfloat16
+        self._step = step = span_lanes(jit.target(), matrix.dtype, work)
+        self._whole = jit.index(matrix.shape[1] & -step)
+        self._rest = matrix.shape[1] - self._whole
+        # A masked load of 16-bit values is long code, so the tails are read in this one place.
+        self._tails = jit.scratch(work, len(self._rows), step)
+        with jit.when(self._rest > 0):
+            for number in jit.loop(len(self._rows)):
+                row = matrix.at(jit.minimum(first + number, matrix.shape[0] - 1))
+                tail = row[Span(self._whole, step, self._rest, self._paired)]
+                self._tails[number, Span(0, step)] = tiles.widened(tail, work)
 
-    for first in jit.loop(0, count, most):
-        used, lines = jit.minimum(count - first, most), few.shifted(first)
-        for height in tiles.each_case(used, range(1, most + 1)):
-            sums = tiles.zeros(work, height, len(rows))
-            for start in jit.loop(0, whole, step):
-                for row in upcoming:
-                    row.prefetch(start, level=2)
-                span = Span(start, step, paired=large is bfloat16)
-                add_products(sums, lines, start, [row[span].to(work) for row in rows])
-            with jit.when(jit.index(whole) < depth):
-                add_products(sums, lines, whole, [ends[n, Span(0, step)] for n in range(len(rows))])
-            totals = jit.sum_each([total.value for line in sums for total in line])
-            results[Span(0, totals.lanes)] = totals
-        for line in jit.loop(used):
-            finish(first + line, results[Span(line * len(rows), len(rows))])
+    def add_products(self, sums: tiles.Accumulators, few: Array) -> None:
+        for start in jit.loop(0, self._whole, self._step):
+            for row in self._upcoming:
+                row.prefetch(start, level=2)
+            span = Span(start, self._step, paired=self._paired)
+            values = [tiles.widened(row[span], self._work) for row in self._rows]
+            _add_step(sums, few.shifted(0, start), values)
+        with jit.when(self._rest > 0):
+            values = [self._tails[n, Span(0, self._step)] for n in range(len(self._rows))]
+            _add_step(sums, few.shifted(0, self._whole), values)
+
+
+def _add_step(sums: tiles.Accumulators, few: Array, values: Sequence[Value]) -> None:
+    lanes = jit.lanes_of(few.dtype)
+    for part, pieces in enumerate(zip(*[jit.split(value, lanes) for value in values], strict=True)):
+        for line, totals in enumerate(sums):
+            factor = few[line, Span(part * lanes, lanes)]
+            for total, piece in zip(totals, pieces, strict=True):
+                total.value = tiles.multiply_add(piece, factor, total.value)

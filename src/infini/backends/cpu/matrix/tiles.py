@@ -2,14 +2,18 @@
 
 A tile holds `rows` x `vectors` accumulators. Each step broadcasts one element of each of `rows`
 widened lines against `vectors` vectors of a panel, whose lanes are the other operand's lines.
+
+Sums are float32, float64, or int32 for int8 operands. Those are read as int16, two neighbours to an
+element, and widen to an int32 that holds two int16: x86 multiplies and adds such pairs at once.
 """
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from infini import jit
-from infini.core.dtypes import DType
+from infini.core.dtypes import DType, int8, int16, int32
 from infini.jit import Array, Index, Span, Value, Variable
+from infini.jit.lanes import shuffle
 
 UNROLL = 4
 Accumulators = list[list[Variable]]
@@ -40,6 +44,18 @@ def zeros(dtype: DType, rows: int, vectors: int) -> Accumulators:
     return [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
 
 
+def widened(values: Value, work: DType) -> Value:
+    return values.view(int8).to(int16).view(int32) if work is int32 else values.to(work)
+
+
+def multiply_add(left: Value, right: Value, total: Value) -> Value:
+    if total.dtype.is_float:
+        return jit.fma(left, right, total)
+    products = left.view(int16).to(int32) * right.view(int16).to(int32)
+    even, odd = (shuffle(products, products, range(n, products.lanes, 2)) for n in (0, 1))
+    return total + (even + odd)
+
+
 def accumulate(
     sums: Accumulators,
     lines: Array,
@@ -58,7 +74,7 @@ def accumulate(
         for row, totals in enumerate(sums):
             factor = lines[row, k].spread(lanes)
             for total, vector in zip(totals, vectors, strict=True):
-                total.value = jit.fma(factor, vector, total.value)
+                total.value = multiply_add(factor, vector, total.value)
 
     whole = depth & -UNROLL
     for start in jit.loop(0, whole, UNROLL):
@@ -74,7 +90,7 @@ def accumulate(
 def widen_line(source: Array, line: Array, count: Index, scale: Value | None = None) -> None:
     """Converts `count` elements into scratch memory, with zeros up to the next whole vector."""
     for span in jit.spans(count, jit.lanes_of(line.dtype)):
-        values = source[span].to(line.dtype)
+        values = widened(source[span], line.dtype)
         line[Span(span.start, span.lanes)] = values if scale is None else values * scale
 
 

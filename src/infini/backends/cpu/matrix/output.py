@@ -1,0 +1,67 @@
+"""What happens to a sum on its way to memory."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from infini import jit
+from infini.core import dtypes
+from infini.jit import Array, Index, Span, Value
+
+
+class Output(NamedTuple):
+    """`out = alpha * sums * factors + beta * addend`, of which all but `out` may be absent.
+
+    It holds tensors when planned, and arrays when traced. With a `beta` of 0, a NaN in `addend`
+    does not show.
+    """
+
+    out: Any
+    addend: Any = None
+    alpha: Any = None
+    beta: Any = None
+    factors: tuple[Any, ...] = ()
+
+    @property
+    def matrices(self) -> list[Any]:
+        return [self.out, *self.factors, *([] if self.addend is None else [self.addend])]
+
+    def with_matrices(self, matrices: list[Any]) -> "Output":
+        addend = None if self.addend is None else matrices[-1]
+        factors = tuple(matrices[1 : 1 + len(self.factors)])
+        return Output(matrices[0], addend, self.alpha, self.beta, factors)
+
+    def map(self, view: Callable[[Any], Any]) -> "Output":
+        return self.with_matrices([view(matrix) for matrix in self.matrices])
+
+    def of_batch(self, batch: Value) -> "Output":
+        return self.map(lambda matrix: matrix.row(batch, 2))
+
+    def store(self, row: Index, span: Span, sums: Value) -> None:
+        work = dtypes.working_float(sums.dtype, self.out.dtype)
+        sums = sums.to(work)
+        if self.alpha is not None:
+            sums *= self.alpha.to(work)
+        for factor in self.factors:
+            sums *= factor[row, span].to(work)
+        if self.addend is not None:
+            addend = self.addend[row, span].to(work)
+            if self.beta is None:
+                sums += addend
+            else:
+                sums = jit.select(
+                    self.beta.equals(0), sums, jit.fma(addend, self.beta.to(work), sums)
+                )
+        self.out[row, span] = sums
+
+    def store_line(self, row: Index, column: Index, count: Index, sums: Array) -> None:
+        """Stores `count` sums from scratch memory, which has room for whole vectors."""
+        for span in jit.spans(count, jit.lanes_of(sums.dtype)):
+            self.store(row, span.moved(column), sums[Span(span.start, span.lanes)])
+
+    def store_lanes(self, row: Index, column: Value, limit: Index, sums: Value) -> None:
+        """Stores the lanes of `sums` that fall before the column `limit`."""
+        with jit.when(column + sums.lanes <= limit):
+            self.store(row, Span(column, sums.lanes), sums)
+        with jit.otherwise():
+            for place in jit.loop(column, limit):
+                self.store(row, Span(place, 1), jit.lane(sums, place - column))

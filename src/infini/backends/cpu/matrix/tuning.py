@@ -1,0 +1,99 @@
+"""The sizes and thresholds of the matrix core, and how a product is cut into tasks."""
+
+from typing import NamedTuple
+
+from infini import jit
+from infini.backends.cpu.matrix.tiles import Tile
+from infini.core.dtypes import DType
+from infini.jit import Index, Value
+
+DOT_ROWS = 4
+"""How many lines of the large operand `dots` reads at once."""
+SWEEP_ROWS = 4
+"""How many steps of depth `sweeps` reads at once."""
+PREFETCH_BYTES = 4096
+"""How far `dots` asks ahead."""
+DEPTH_MULTIPLE = 32
+"""Steps of depth start at multiples of this: whole vectors, and whole words of 4-bit weights."""
+_BUSY_ENOUGH = 0.95
+
+
+def most_lines(target: jit.Target) -> int:
+    """With more than these few lines, the blocked algorithm is quicker."""
+    return 12 if target.vector_bytes >= 64 else 6
+
+
+def dot_lines(target: jit.Target) -> int:
+    """How many of the few lines `dots` holds sums for at once."""
+    return 4 if target.registers >= 32 else 2
+
+
+def sweep_columns(target: jit.Target, work: DType, lines: int, columns: int, threads: int) -> int:
+    """The columns of one task: as many as keep their sums in L1 and leave no thread idle."""
+    fitting = max(target.level1_bytes // 2 // (lines * work.size), 128)
+    tasks = jit.ceil_div(jit.ceil_div(columns, fitting), threads) * threads
+    return max(_even(columns, tasks, 32), 128)
+
+
+class Blocking(NamedTuple):
+    """The register tile, and the most that one task holds in scratch memory."""
+
+    tile: Tile
+    depth: int
+    rows: int
+    columns: int
+
+
+def blocking(target: jit.Target, work: DType) -> Blocking:
+    lanes = target.lanes(work)
+    tile = Tile(8, 3, lanes) if target.registers >= 32 else Tile(6, 2, lanes)
+    depth = min(max(target.level1_bytes // 3 // (tile.rows * work.size), 64), 512) // 64 * 64
+    level2 = min(target.level2_bytes, 2 << 20)
+    panels = max(level2 * 3 // 8 // (depth * tile.width * work.size), 1)
+    return Blocking(tile, depth, 384, min(panels, 384 // tile.width) * tile.width)
+
+
+class Partition(NamedTuple):
+    """Blocks of `rows` by `columns`, of which a matrix has `down` by `across`, in steps of
+    `depth`."""
+
+    rows: Index
+    columns: Index
+    depth: Index
+    down: Index
+    across: Index
+
+    def tasks(self, batches: int) -> int:
+        return batches * int(self.down) * int(self.across)
+
+    def locate(self, task: Value) -> tuple[Value, Value, Value]:
+        """In a kernel, a task's batch, first row and first column."""
+        band = task // self.across
+        return band // self.down, band % self.down * self.rows, task % self.across * self.columns
+
+
+def partition(
+    sizes: Blocking, batches: int, rows: int, columns: int, depth: int, threads: int
+) -> Partition:
+    """Blocks as large as fit, cut further until they share out evenly. Packing a block costs in
+    proportion to its edges, so the longer edge is cut."""
+    tile = sizes.tile
+    across, down = jit.ceil_div(columns, sizes.columns), jit.ceil_div(rows, sizes.rows)
+    while True:
+        height, width = _even(rows, down, tile.rows), _even(columns, across, tile.lanes)
+        tasks = batches * jit.ceil_div(rows, height) * jit.ceil_div(columns, width)
+        busy = tasks / (jit.ceil_div(tasks, threads) * threads)
+        can_cut_rows, can_cut_columns = height > 2 * tile.rows, width > tile.width
+        if busy >= _BUSY_ENOUGH or not (can_cut_rows or can_cut_columns):
+            break
+        if can_cut_rows and (height > width or not can_cut_columns):
+            down += 1
+        else:
+            across += 1
+    depth = max(depth, 1)
+    step = _even(depth, jit.ceil_div(depth, sizes.depth), DEPTH_MULTIPLE)
+    return Partition(height, width, step, jit.ceil_div(rows, height), jit.ceil_div(columns, width))
+
+
+def _even(total: int, parts: int, multiple: int) -> int:
+    return jit.ceil_div(jit.ceil_div(total, parts), multiple) * multiple
