@@ -4,9 +4,36 @@ import math
 from collections.abc import Iterator
 
 from infini.contracts import checks, shapes
-from infini.core.contract import Tolerance, contract
-from infini.core.samples import Case, Draw, case
+from infini.core import dtypes
+from infini.core.contract import Arguments, Tolerance, alias, contract
+from infini.core.samples import Case, Draw, Workload, case
 from infini.core.tensor import Tensor
+
+_GELU_TOLERANCE = Tolerance(1e-5, 1e-3, 1e-2)
+_SWIGLU_TOLERANCE = Tolerance(1e-7, 1e-3, (1e-2, 5e-3))
+
+
+@contract("input, out", tested_dtypes=(*dtypes.FLOATS, *dtypes.INTEGERS))
+def relu(input: Tensor, out: Tensor) -> None:
+    """`out = max(input, 0)`, for floats and integers. NaN and a negative zero stay as they are."""
+    checks.dtype_in(input, dtypes.REALS)
+    checks.output(out, input.shape, input.dtype)
+
+
+relu.cases(shapes.unary_cases())
+relu.workloads(shapes.unary_workloads())
+alias("relu_infinilm", relu)
+
+
+@contract("input, out", tolerance=Tolerance(1e-6, 1e-3, (1e-2, 5e-3)))
+def sigmoid(input: Tensor, out: Tensor) -> None:
+    """`out = 1 / (1 + exp(-input))`."""
+    checks.float_like(input, out)
+
+
+sigmoid.cases(shapes.unary_cases())
+sigmoid.workloads(shapes.unary_workloads())
+alias("sigmoid_infinilm", sigmoid, tolerance=Tolerance(1e-7, 1e-3, 1e-2))
 
 
 @contract("input, out", tolerance=Tolerance(1e-5, 1e-3, (1e-2, 5e-3)))
@@ -19,6 +46,55 @@ silu.cases(shapes.unary_cases())
 silu.workloads(shapes.unary_workloads())
 
 
+@contract("input, approximate: str, out", tolerance=_GELU_TOLERANCE)
+def gelu(input: Tensor, approximate: str, out: Tensor) -> None:
+    """`out = x * (1 + erf(x / sqrt(2))) / 2` for `x = input`, if `approximate` is `"none"`.
+
+    With `"tanh"`, `tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))` takes the place of the `erf`.
+    """
+    checks.one_of("approximate", approximate, ("none", "tanh"))
+    checks.float_like(input, out)
+
+
+def _cases_for_each(draw: Draw, *approximations: str) -> Iterator[Case]:
+    for approximate in approximations:
+        for plain in shapes.unary_cases(approximate=approximate)(draw):
+            yield plain._replace(label=f"{approximate!r}, {plain.label}")
+
+
+gelu.cases(lambda draw: _cases_for_each(draw, "none", "tanh"))
+
+
+@gelu.workloads
+def _gelu_workloads(draw: Draw) -> Iterator[Workload]:
+    for approximate in ("none", "tanh"):
+        for plain in shapes.unary_workloads(approximate=approximate)(draw):
+            yield plain._replace(label=f"{plain.label}, {approximate}")
+
+
+@contract("input, approximate: str, out", tolerance=_GELU_TOLERANCE, replacement="gelu")
+def gelu_infinilm(input: Tensor, approximate: str, out: Tensor) -> None:
+    """`gelu` with `erf`. `approximate` is `"none"` or `""`, which mean the same."""
+    checks.one_of("approximate", approximate, ("none", ""))
+    checks.float_like(input, out)
+
+
+@gelu_infinilm.adapts_to(gelu)
+def _as_exact_gelu(input: Tensor, out: Tensor) -> Arguments:
+    return {"input": input, "approximate": "none", "out": out}
+
+
+gelu_infinilm.cases(lambda draw: _cases_for_each(draw, "none", ""))
+alias(
+    "gelutanh_infinilm",
+    gelu,
+    "input, out",
+    implied={"approximate": "tanh"},
+    doc='`gelu` with `approximate="tanh"`.',
+    make_cases=shapes.unary_cases(),
+)
+
+
 def _check_gated(input: Tensor, out: Tensor) -> None:
     checks.floats(input)
     checks.rank(input, 1, math.inf)
@@ -26,16 +102,64 @@ def _check_gated(input: Tensor, out: Tensor) -> None:
     checks.output(out, (*input.shape[:-1], input.shape[-1] // 2), input.dtype)
 
 
-def _gated_cases(draw: Draw) -> Iterator[Case]:
-    for *rows, width in shapes.ROWS:
-        yield case(str((*rows, 2 * width)), input=draw.uniform(*rows, 2 * width))
+_GATED_SHAPES = [(*rows, 2 * width) for *rows, width in shapes.ROWS]
+_gated_workloads = shapes.row_workloads(
+    14336, lambda draw, rows, width: {"input": draw.normal(rows, 2 * width)}, *shapes.AWKWARD
+)
 
 
-@contract("input, out", tolerance=Tolerance(1e-7, 1e-3, (1e-2, 5e-3)))
+@contract("input, out", tolerance=_SWIGLU_TOLERANCE)
 def silu_and_mul(input: Tensor, out: Tensor) -> None:
     """`out = silu(input[..., :d]) * input[..., d:]`, for an input whose last axis is `2 * d`."""
     _check_gated(input, out)
 
 
-silu_and_mul.cases(_gated_cases)
-silu_and_mul.workloads(shapes.unary_workloads(2 * 14336))
+@silu_and_mul.cases
+def _silu_and_mul_cases(draw: Draw) -> Iterator[Case]:
+    # The float32 tolerance is about one rounding, and is meant for inputs from 0 to 1.
+    return (case(str(shape), input=draw.uniform(*shape)) for shape in _GATED_SHAPES)
+
+
+silu_and_mul.workloads(_gated_workloads)
+alias("silu_and_mul_infinilm", silu_and_mul, tolerance=Tolerance(1e-6, 1e-3, 1e-2))
+
+
+@contract("input, gate, out", tolerance=_SWIGLU_TOLERANCE, replacement="silu_and_mul")
+def swiglu(input: Tensor, gate: Tensor, out: Tensor) -> None:
+    """`out = input * silu(gate)`, for tensors of one shape. The gate comes second."""
+    checks.float_like(input, out)
+    checks.same_dtype(input, gate)
+    checks.shape(gate, input.shape, like=input)
+
+
+@swiglu.cases
+def _swiglu_cases(draw: Draw) -> Iterator[Case]:
+    for shape in shapes.ELEMENTWISE:
+        yield case(str(shape), input=draw.uniform(*shape), gate=draw.uniform(*shape))
+
+
+@contract("input, out", tolerance=_GELU_TOLERANCE)
+def gelu_and_mul(input: Tensor, out: Tensor) -> None:
+    """`out = gelu(input[..., :d], "none") * input[..., d:]`, as in vLLM.
+
+    The last axis of `input` is `2 * d`.
+    """
+    _check_gated(input, out)
+
+
+@contract("input, out", tolerance=_GELU_TOLERANCE)
+def gelu_tanh_and_mul(input: Tensor, out: Tensor) -> None:
+    """`out = gelu(input[..., :d], "tanh") * input[..., d:]`, as in vLLM.
+
+    The last axis of `input` is `2 * d`.
+    """
+    _check_gated(input, out)
+
+
+def _gated_gelu_cases(draw: Draw) -> Iterator[Case]:
+    return (case(str(shape), input=draw.normal(*shape, scale=2)) for shape in _GATED_SHAPES)
+
+
+for _operator in (gelu_and_mul, gelu_tanh_and_mul):
+    _operator.cases(_gated_gelu_cases)
+    _operator.workloads(_gated_workloads)

@@ -10,9 +10,11 @@ from infini.core.tensor import Number, Tensor
 
 _TOLERANCE = Tolerance(1e-7, 1e-3, (1e-2, 5e-3))
 _NUMERIC = (*dtypes.FLOATS, *dtypes.INTEGERS)
+_ACCEPTED = (*dtypes.REALS, dtypes.complex64, dtypes.complex128)
 
 
 def _check_pair(input: Tensor, other: Tensor, out: Tensor) -> None:
+    checks.dtype_in(input, _ACCEPTED)
     checks.same_dtype(input, other)
     shape = checks.broadcast(input.shape, other.shape)
     if shape is None:
@@ -27,7 +29,9 @@ def _pair_cases(draw: Draw) -> Iterator[Case]:
 
 
 _pair_workloads = shapes.row_workloads(
-    4096, lambda draw, *shape: {"input": draw.normal(*shape), "other": draw.normal(*shape)}
+    4096,
+    lambda draw, *shape: {"input": draw.normal(*shape), "other": draw.normal(*shape)},
+    *shapes.AWKWARD,
 )
 
 

@@ -10,6 +10,8 @@ from infini.core.samples import Case, Draw, Workload
 ELEMENTWISE = ((), (0, 4), (13,), (3, 67), (37, 3420), (2, 1, 3, 1, 2, 2, 1, 5))
 ROWS = ((7,), (0, 8), (3, 64), (2, 3, 77), (41, 3420), (2, 2, 3, 5))
 TIMED_ROWS = (1, 16, 128, 2048)
+AWKWARD = ((77, 3420), (300, 576))
+"""Timed rows and widths that are not powers of two, from small models."""
 
 
 def unary_cases(**attributes: object) -> Callable[[Draw], Iterator[Case]]:
@@ -20,19 +22,24 @@ def unary_cases(**attributes: object) -> Callable[[Draw], Iterator[Case]]:
     return cases
 
 
+def workload(make: Callable[..., dict[str, Any]], draw: Draw, *shape: int) -> Workload:
+    """`make(draw, *shape)` gives the arguments."""
+    return Workload(" x ".join(map(str, shape)), functools.partial(make, draw, *shape))
+
+
 def row_workloads(
-    width: int, make: Callable[[Draw, int, int], dict[str, Any]]
+    width: int, make: Callable[[Draw, int, int], dict[str, Any]], *others: tuple[int, ...]
 ) -> Callable[[Draw], Iterator[Workload]]:
-    """`make(draw, rows, width)` gives the arguments."""
+    """`TIMED_ROWS` of this width, and then the other shapes."""
+    timed = [*((rows, width) for rows in TIMED_ROWS), *others]
+    return lambda draw: (workload(make, draw, *shape) for shape in timed)
 
-    def workloads(draw: Draw) -> Iterator[Workload]:
-        for rows in TIMED_ROWS:
-            yield Workload(f"{rows} x {width}", functools.partial(make, draw, rows, width))
 
-    return workloads
+def unary_arguments(**attributes: object) -> Callable[..., dict[str, Any]]:
+    return lambda draw, *shape: {"input": draw.normal(*shape), **attributes}
 
 
 def unary_workloads(
     width: int = 4096, **attributes: object
 ) -> Callable[[Draw], Iterator[Workload]]:
-    return row_workloads(width, lambda draw, *shape: {"input": draw.normal(*shape), **attributes})
+    return row_workloads(width, unary_arguments(**attributes), *AWKWARD)

@@ -24,11 +24,48 @@ def mul(input: Tensor, other: Tensor) -> Tensor:
 
 
 @formula()
+def relu(input: Tensor) -> Tensor:
+    return torch.relu(input) if input.is_signed() else input
+
+
+@formula()
+def sigmoid(input: Tensor) -> Tensor:
+    return torch.sigmoid(input)
+
+
+@formula()
+def gelu(input: Tensor, approximate: str) -> Tensor:
+    return F.gelu(input, approximate=approximate)
+
+
+@formula()
 def silu(input: Tensor) -> Tensor:
     return F.silu(input)
 
 
 @formula()
 def silu_and_mul(input: Tensor) -> Tensor:
+    gate, up = _halves(input)
+    return F.silu(gate) * up
+
+
+@formula()
+def swiglu(input: Tensor, gate: Tensor) -> Tensor:
+    return F.silu(gate) * input
+
+
+@formula()
+def gelu_and_mul(input: Tensor) -> Tensor:
+    gate, up = _halves(input)
+    return F.gelu(gate) * up
+
+
+@formula()
+def gelu_tanh_and_mul(input: Tensor) -> Tensor:
+    gate, up = _halves(input)
+    return F.gelu(gate, approximate="tanh") * up
+
+
+def _halves(input: Tensor) -> tuple[Tensor, Tensor]:
     width = input.shape[-1] // 2
-    return F.silu(input[..., :width]) * input[..., width:]
+    return input[..., :width], input[..., width:]
