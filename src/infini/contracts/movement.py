@@ -1,11 +1,14 @@
-"""Copying, converting and gathering."""
+"""Copying, converting, filling and joining."""
 
+import functools
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from infini.contracts import checks, shapes
 from infini.core import dtypes
-from infini.core.contract import Rule, Tolerance, contract
+from infini.core.contract import Arguments, Tolerance, alias, contract
 from infini.core.dtypes import DType
 from infini.core.samples import Case, Draw, Workload, case
 from infini.core.tensor import Number, Tensor
@@ -28,6 +31,20 @@ def _copy_cases(draw: Draw) -> Iterator[Case]:
 copy.workloads(
     shapes.row_workloads(4096, lambda draw, *n: {"src": draw.normal(*n), "non_blocking": False})
 )
+
+
+@contract("input, out", tested_dtypes=dtypes.REALS, replacement="copy")
+def rearrange_infinilm(input: Tensor, out: Tensor) -> None:
+    """`copy`, between tensors of one shape."""
+    checks.output(out, input.shape, input.dtype)
+
+
+@rearrange_infinilm.adapts_to(copy)
+def _as_copy(input: Tensor, out: Tensor) -> Arguments:
+    return {"src": input, "non_blocking": False, "out": out}
+
+
+rearrange_infinilm.cases(shapes.unary_cases())
 
 
 @contract(
@@ -66,58 +83,94 @@ def _cast_workloads(draw: Draw) -> Iterator[Workload]:
 
 
 @contract(
-    "input, weight, out",
-    "input, weight: inout, padding_idx: int?, max_norm: float?, norm_type: float, "
-    "scale_grad_by_freq: bool, sparse: bool, out",
-    "input, weight, padding_idx: int, scale_grad_by_freq: bool, sparse: bool, out",
-    tolerance=Tolerance((1e-3, 0), (1e-2, 0), (5e-2, 0)),
+    "input, value: float, out", "input, value, out", tested_dtypes=dtypes.REALS, on_host=("value",)
 )
-def embedding(
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None,
-    max_norm: Number | None,
-    norm_type: Number,
-    out: Tensor,
-) -> list[Rule]:
-    """`out = weight[input]`, for int32 or int64 `input` of any shape and `weight` of `[V, D]`.
+def fill(input: Tensor, value: Tensor | Number, out: Tensor) -> None:
+    """Sets every element of `out` to `value`. Of `input`, only the shape and dtype are used.
 
-    With `max_norm`, `weight` is changed first: each row that is looked up and whose
-    `norm_type`-norm `n` exceeds `max_norm` is multiplied, once, by `max_norm / (n + 1e-7)`.
-    The other attributes matter only to gradients, so the padding row is not zeroed.
+    For an integer dtype a number loses its fraction and needs to fit. A tensor `value` has rank 0
+    and any dtype, may be on the CPU, and is converted as by `cast`.
     """
-    checks.rank(weight, 2)
-    count, width = weight.shape
-    if padding_idx is not None and not -count <= padding_idx < count:
-        checks.refuse("padding_idx", f"to be from {-count} to {count - 1}", padding_idx, IndexError)
-    if max_norm is None:
-        checks.left_unchanged(weight)
-    else:
-        checks.floats(weight)
-        checks.within(norm_type, -math.inf)
-    checks.output(out, (*input.shape, width), weight.dtype)
-    return [checks.indices(input, count)]
+    checks.output(out, input.shape, input.dtype)
+    if isinstance(value, Tensor):
+        checks.rank(value, 0)
+    elif out.dtype in dtypes.INTEGERS:
+        limits = np.iinfo(out.dtype.numpy)
+        low, high = int(limits.min), int(limits.max)
+        # A kept plan's range is compared in float64, which blurs the limits of 64-bit integers.
+        fits = value.is_within(max(low, -(2**53)), min(high, 2**53))
+        rule = f"to be from {low} to {high} for {out.dtype}"
+        checks.require(fits or low - 1 < value.pinned() < high + 1, "value", rule, value)
 
 
-@embedding.cases
-def _embedding_cases(draw: Draw) -> Iterator[Case]:
-    flags = {"scale_grad_by_freq": False, "sparse": False}
-    for shape, dtype in (((), dtypes.int64), ((0,), dtypes.int64), ((3, 70), dtypes.int32)):
-        ids = draw.indices(50, *shape, dtype=dtype)
-        yield case(str(shape), input=ids, weight=draw.normal(50, 577))
-    ids = draw.indices(9, 30)
-    yield case("padding", input=ids, weight=draw.normal(12, 8), padding_idx=-12, **flags)
-    for norm_type, max_norm in ((2.0, 6.0), (1.0, 29.0), (3.5, 3.5), (math.inf, 2.2)):
-        renorm = {"padding_idx": None, "max_norm": max_norm, "norm_type": norm_type, **flags}
-        yield case(f"{norm_type}-norm", input=ids, weight=draw.normal(12, 37), **renorm)
+@fill.cases
+def _fill_cases(draw: Draw) -> Iterator[Case]:
+    def exact(label: str, shape: tuple[int, ...], value: object) -> Case:
+        return Case(label, {"input": draw.normal(*shape), "value": value}, exact_dtypes=True)
+
+    for shape in shapes.ELEMENTWISE:
+        yield exact(str(shape), shape, 2.7)
+    yield exact("an int", (3, 67), -100 if draw.dtype.is_signed else 200)
+    yield exact("a tensor", (3, 67), draw.normal())
+    yield exact("a float32 tensor", (3, 67), draw.array(5.3, dtypes.float32))
 
 
-@embedding.workloads
-def _embedding_workloads(draw: Draw) -> Iterator[Workload]:
-    def make(draw: Draw, rows: int, width: int) -> dict[str, object]:
-        return {"input": draw.indices(8192, rows), "weight": draw.normal(8192, width)}
+@fill.workloads
+def _fill_workloads(draw: Draw) -> Iterator[Workload]:
+    for rows in shapes.TIMED_ROWS:
+        workload = shapes.workload(shapes.unary_arguments(value=1.5), draw, rows, 4096)
+        yield workload._replace(moved_bytes=rows * 4096 * draw.dtype.size)
 
-    for rows, workload in zip(
-        shapes.TIMED_ROWS, shapes.row_workloads(4096, make)(draw), strict=True
+
+alias(
+    "zeros_infinilm",
+    fill,
+    "input, out",
+    implied={"value": 0.0},
+    doc="`fill` with 0.",
+    make_cases=shapes.unary_cases(),
+)
+
+
+@contract("tensors: [T], dim: int, out", tested_dtypes=dtypes.REALS)
+def cat(tensors: tuple[Tensor, ...], dim: int, out: Tensor) -> None:
+    """Joins one or more `tensors` along `dim`. They agree in dtype and in every other axis."""
+    if not tensors:
+        checks.refuse("tensors", "at least one tensor", "none")
+    first = tensors[0]
+    checks.rank(first, 1, math.inf)
+    checks.same_dtype(*tensors)
+    axis = checks.axis("dim", dim, first)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for tensor in tensors:
+        checks.shape(tensor, (*before, None, *after), like=first)
+    checks.output(out, (*before, sum(t.shape[axis] for t in tensors), *after), first.dtype)
+
+
+def _cat_arguments(draw: Draw, dim: int, *members: tuple[int, ...]) -> dict[str, object]:
+    return {"tensors": [draw.normal(*shape) for shape in members], "dim": dim}
+
+
+@cat.cases
+def _cat_cases(draw: Draw) -> Iterator[Case]:
+    for dim, *members in (
+        (0, (13,)),
+        (0, (2, 67), (0, 67), (5, 67)),
+        (-1, (37, 3000), (37, 0), (37, 420)),
+        (-2, (2, 3, 9, 16), (2, 3, 1, 16)),
+        (1, (0, 2), (0, 3)),
     ):
-        yield workload._replace(moved_bytes=2 * rows * 4096 * draw.dtype.size)
+        yield Case(f"{members} along {dim}", _cat_arguments(draw, dim, *members))
+
+
+@cat.workloads
+def _cat_workloads(draw: Draw) -> Iterator[Workload]:
+    # Rotated and plain channels of heads; a cache that grows by a token; image and text tokens.
+    for dim, *members in (
+        (-1, (1, 16, 128), (1, 16, 64)),
+        (-1, (300, 16, 128), (300, 16, 64)),
+        (1, (8, 2047, 128), (8, 1, 128)),
+        (0, (576, 4096), (77, 4096)),
+    ):
+        label = " and ".join(" x ".join(map(str, shape)) for shape in members)
+        yield Workload(label, functools.partial(_cat_arguments, draw, dim, *members))

@@ -1,4 +1,4 @@
-"""Copying, converting and gathering."""
+"""Copying, converting, filling, joining and gathering."""
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,21 @@ def copy(src: Tensor, out: Tensor) -> None:
 @formula()
 def cast(input: Tensor, out: Tensor) -> None:
     out.copy_(input.reshape(out.shape))
+
+
+@formula()
+def fill(value: Tensor | float, out: Tensor) -> None:
+    if isinstance(value, Tensor):
+        out.fill_(value.to(out.dtype))
+    elif out.is_floating_point():  # torch refuses a number that rounds to infinity.
+        out.fill_(torch.tensor(float(value), dtype=torch.float64, device="cpu").to(out.dtype))
+    else:
+        out.fill_(value if out.dtype == torch.bool or out.is_complex() else int(value))
+
+
+@formula()
+def cat(tensors: list[Tensor], dim: int, out: Tensor) -> None:
+    torch.cat(tensors, dim, out=out)
 
 
 @formula()
