@@ -45,9 +45,17 @@ def _rms_norm_cases(draw: Draw) -> Iterator[Case]:
 
 rms_norm.workloads(
     shapes.row_workloads(
-        4096, lambda draw, rows, n: {"input": draw.normal(rows, n), "weight": draw.normal(n)}
+        4096,
+        lambda draw, rows, n: {"input": draw.normal(rows, n), "weight": draw.normal(n)},
+        *shapes.AWKWARD,
     )
 )
+
+
+def _check_residual(input: Tensor, residual: Tensor, weight: Tensor | None) -> None:
+    _check_rows(input, weight)
+    checks.same_dtype(input, residual)
+    checks.shape(residual, input.shape, like=input)
 
 
 @contract("input: inout, residual: inout, weight?, epsilon: float", tolerance=_TOLERANCE)
@@ -56,14 +64,16 @@ def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor | None) -
 
     The norm sees the sum as rounded to the dtype. No `weight` means 1.
     """
-    _check_rows(input, weight)
-    checks.same_dtype(input, residual)
-    checks.shape(residual, input.shape, like=input)
+    _check_residual(input, residual, weight)
+
+
+def _residual_tensors(draw: Draw, *shape: int) -> dict[str, object]:
+    tensors = {"input": draw.normal(*shape), "residual": draw.normal(*shape)}
+    return {**tensors, "weight": draw.normal(shape[-1])}
 
 
 def _fused_arguments(draw: Draw, *shape: int) -> dict[str, object]:
-    tensors = {"input": draw.normal(*shape), "residual": draw.normal(*shape)}
-    return {**tensors, "weight": draw.normal(shape[-1]), "epsilon": 1e-5}
+    return {**_residual_tensors(draw, *shape), "epsilon": 1e-5}
 
 
 @fused_add_rms_norm.cases
@@ -75,4 +85,64 @@ def _fused_cases(draw: Draw) -> Iterator[Case]:
         yield Case(label, {**_fused_arguments(draw, 3, 150), "weight": weight})
 
 
-fused_add_rms_norm.workloads(shapes.row_workloads(4096, _fused_arguments))
+fused_add_rms_norm.workloads(shapes.row_workloads(4096, _fused_arguments, *shapes.AWKWARD))
+
+
+@contract(
+    "input, residual, weight, eps: float?, out, residual_out: out",
+    "input, residual, weight, out, residual_out: out",
+    implied={"eps": 1e-6},
+    tolerance=_TOLERANCE,
+    replacement="fused_add_rms_norm",
+)
+def add_rms_norm(
+    input: Tensor, residual: Tensor, weight: Tensor, out: Tensor, residual_out: Tensor
+) -> None:
+    """`residual_out = input + residual`, and then `out = rms_norm(residual_out, weight, eps)`.
+
+    The norm sees the sum as rounded to the dtype. No `eps` means 1e-6.
+    """
+    _check_residual(input, residual, weight)
+    checks.output(out, input.shape, input.dtype)
+    checks.output(residual_out, input.shape, input.dtype)
+
+
+@add_rms_norm.cases
+def _add_rms_norm_cases(draw: Draw) -> Iterator[Case]:
+    for shape in shapes.ROWS:
+        yield Case(str(shape), _residual_tensors(draw, *shape))
+    for eps, dtype in ((None, draw.dtype), (0.25, dtypes.float32)):
+        changes = {"eps": eps, "weight": draw.normal(150, dtype=dtype)}
+        yield Case(f"eps {eps}, {dtype} weight", {**_residual_tensors(draw, 3, 150), **changes})
+
+
+@contract("input, weight?, bias?, eps: float, out", tolerance=_TOLERANCE)
+def layer_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
+    """`out = (input - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
+
+    The variance is the mean of the squared deviations, as in torch. No `weight` means 1 and no
+    `bias` 0; each may have another float dtype.
+    """
+    _check_rows(input, weight, bias)
+    checks.output(out, input.shape, input.dtype)
+
+
+def _layer_arguments(draw: Draw, *shape: int) -> dict[str, object]:
+    per_column = {"weight": draw.normal(shape[-1]), "bias": draw.normal(shape[-1])}
+    return {"input": draw.normal(*shape), **per_column, "eps": 1e-5}
+
+
+@layer_norm.cases
+def _layer_norm_cases(draw: Draw) -> Iterator[Case]:
+    for shape in shapes.ROWS:
+        yield Case(str(shape), _layer_arguments(draw, *shape))
+    variants: dict[str, dict[str, object]] = {
+        "a large mean": {"input": draw.array(60 + draw.random.standard_normal((3, 150)))},
+        "no weight": {"weight": None, "eps": 0.25},
+        "float32 weight, no bias": {"weight": draw.normal(150, dtype=dtypes.float32), "bias": None},
+    }
+    for label, changes in variants.items():
+        yield Case(label, {**_layer_arguments(draw, 3, 150), **changes})
+
+
+layer_norm.workloads(shapes.row_workloads(4096, _layer_arguments, (197, 768), (1500, 1280)))
