@@ -14,6 +14,8 @@ from infini.core.tensor import Number, Tensor
 
 MAX_VOCABULARY = 2**24
 """So that counts of tokens are exact in float32."""
+TEMPERATURES = (1e-37, 1e37)
+"""Others act as the nearer of these, whose reciprocals are normal float32 numbers."""
 
 
 class HasNoNan(NamedTuple):
@@ -91,7 +93,11 @@ def allowed_tokens(logits: Array, k: int, p: float, joint: bool = False) -> Arra
 def _judge(after: dict[str, Any]) -> None:
     rows = after["logits"] if after["indices"] is None else after["logits"][after["indices"]]
     joint = after["filter_apply_order"] == "joint"
-    for row, k, p, token in zip(rows, after["top_k"], after["top_p"], after["out"], strict=True):
+    judge_draws(rows, after["top_k"], after["top_p"], after["out"], joint)
+
+
+def judge_draws(rows: Array, top_k: Array, top_p: Array, tokens: Array, joint: bool) -> None:
+    for row, k, p, token in zip(rows, top_k, top_p, tokens, strict=True):
         if token not in allowed_tokens(row, int(k), float(p), joint):
             raise AssertionError(f"token {token} should have been filtered out by k={k}, p={p}")
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from infini.backends.aten.formulas import formula, widened
+from infini.contracts.sampling import TEMPERATURES
 
 _MASK = 2**64 - 1
 
@@ -22,6 +23,11 @@ def _uniform(seed: int, counter: int) -> float:
     return (mix(mix(seed & _MASK) + (counter + 1) * 0x9E3779B97F4A7C15 & _MASK) >> 11) * 2.0**-53
 
 
+def _ranked(logits: Tensor) -> tuple[Tensor, Tensor]:
+    ranked, ids = logits.masked_fill(logits.isnan(), -math.inf).sort(descending=True, stable=True)
+    return ranked, ids
+
+
 @formula()
 def top_k_top_p_sampling_from_logits(
     logits: Tensor,
@@ -33,19 +39,36 @@ def top_k_top_p_sampling_from_logits(
     offset: int | None,
 ) -> Tensor:
     rows = widened(logits if indices is None else logits[indices.long()])
-    ranked, ids = rows.masked_fill(rows.isnan(), -math.inf).sort(descending=True, stable=True)
+    ranked, ids = _ranked(rows)
     weights = (ranked - ranked[:, :1]).exp()
     whole_row = weights.sum(-1, keepdim=True)
     if top_k is not None:
         k = top_k.to(rows.device, torch.int64)[:, None]
         weights = weights * ((torch.arange(rows.shape[1], device=rows.device) < k) | (k <= 0))
     if top_p is not None:
-        p = top_p.to(rows.device, rows.dtype)[:, None]
+        # A `p` that filters nothing becomes infinite, and a tiny one must not round to 0.
+        p = torch.where((top_p > 0) & (top_p < 1), widened(top_p).clamp(min=1e-30), math.inf)
+        p = p.to(rows.device, rows.dtype)[:, None]
         total = whole_row if filter_apply_order == "joint" else weights.sum(-1, keepdim=True)
-        weights = weights * ((weights.cumsum(-1) - weights < p * total) | ~((p > 0) & (p < 1)))
+        weights = weights * (weights.cumsum(-1) - weights < p * total)
     running = torch.zeros_like(weights).scatter_(1, ids, weights).cumsum(-1)
     seed = int.from_bytes(os.urandom(8), "little") if seed is None else seed
     draws = [_uniform(seed, (offset or 0) + row) for row in range(len(rows))]
     points = rows.new_tensor(draws)[:, None] * running[:, -1:]
     chosen = ((running > points) | (running == running[:, -1:])).int().argmax(-1)
     return torch.where(ranked[:, 0].isfinite(), chosen, ids[:, 0])
+
+
+@formula()
+def random_sample_infinilm(
+    logits: Tensor, random_val: float, topp: float, topk: int, temperature: float
+) -> Tensor:
+    ranked, ids = _ranked(widened(logits))
+    if topk == 1 or 0 in (random_val, topp, temperature):
+        return ids[0]
+    coldest, hottest = TEMPERATURES
+    weights = ((ranked - ranked[0]) / min(max(temperature, coldest), hottest)).exp()
+    running = weights.cumsum(0)
+    point = random_val * torch.minimum(running[min(topk, len(ids)) - 1], topp * running[-1])
+    # With no finite maximum every comparison is false, which leaves the argmax.
+    return ids.gather(0, (running < point).sum())
