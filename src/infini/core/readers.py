@@ -65,6 +65,8 @@ def _convert(value: Any) -> tuple[int, object]:
 def _dtype_name(value: object) -> str:
     if isinstance(value, type):
         return value.__name__
+    if isinstance(value, np.dtype):
+        return value.name
     return str(value).rpartition(".")[2] if "type" in type(value).__name__.lower() else ""
 
 

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Why is the sky blue?
+BIN = $(VENV)/bin
+BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/core/launcher/*)
+
+.PHONY: run test lint format generate
+
+run: $(VENV)/.models
+	$(BIN)/infini generate "$(PROMPT)"
+
+test: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python scripts/generate.py --check
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+generate: $(VENV)/.dev
+	$(BIN)/python scripts/generate.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.models: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[models]"
+	touch $@
+
+# The generated files list the ATen operators of this version of torch.
+$(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	touch $@ $(VENV)/.models

@@ -1,0 +1,29 @@
+"""Writes the files that are made from the contracts. `--check` fails instead if one is stale."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import reference
+import stub
+
+ROOT = Path(__file__).parent.parent
+FILES = {"src/infini/ops.pyi": stub.text, "docs/operators.md": reference.text}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    check, stale = parser.parse_args().check, False
+    for name, make_text in FILES.items():
+        path, text = ROOT / name, make_text()
+        if not check:
+            path.write_text(text, "utf-8")
+        elif path.read_text("utf-8") != text:
+            print(f"{name} is stale: run `make generate`", file=sys.stderr)
+            stale = True
+    return int(stale)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+"""The type stub of `infini.ops`."""
+
+import keyword
+from collections.abc import Iterator
+
+from infini.backends import REGISTRY
+from infini.core.contract import Contract
+from infini.core.signatures import REQUIRED, TENSOR_TYPES, Parameter, Signature
+
+# Operators and their classes hide names such as `Any`, so the stub's own start with `_`.
+_HEADER = """\
+# Made from the contracts by `make generate`.
+# mypy: disable-error-code="overload-overlap,overload-cannot-match"
+# ruff: noqa: E501
+# fmt: off
+import collections.abc as _abc
+import typing as _t
+
+class _Shaped(_t.Protocol):
+    @property
+    def shape(self) -> _t.Any: ...
+    @property
+    def dtype(self) -> _t.Any: ...
+
+class _Exported(_t.Protocol):
+    def __dlpack_device__(self) -> _t.Any: ...
+
+_Tensor: _t.TypeAlias = _Shaped | _Exported
+
+class _Prepared:
+    def __init__(self, *arguments: object) -> None: ...
+    def __call__(self, *arguments: object) -> None: ...
+    @staticmethod
+    def active_implementation_indices(device: str, /) -> list[int]: ...
+    @staticmethod
+    def clear_cache() -> None: ...
+"""
+_ANNOTATIONS = {
+    **dict.fromkeys(TENSOR_TYPES, "_Tensor"),
+    "~int": "int",
+    "dtype": "object",
+    "T": "_Tensor",
+    "T?": "_Tensor | None",
+}
+_KEYWORDS = "stream: int | None = None, implementation_index: int | None = None"
+
+
+def text() -> str:
+    contracts = filter(None, map(REGISTRY.contract, sorted(REGISTRY.known_names())))
+    return "\n".join([_HEADER, *map(_operator, contracts)])
+
+
+def _operator(contract: Contract) -> str:
+    forms = list(dict.fromkeys(_forms(contract)))
+    decorator = "@_t.overload\n" * (len(forms) > 1)
+    summary = " ".join(contract.doc.partition("\n\n")[0].split())
+    # An editor shows the first overload's docstring for those that have none.
+    bodies = [f'\n    """{summary}"""' if summary else " ...", *[" ..."] * (len(forms) - 1)]
+    lines = [
+        f"{decorator}def {contract.name}{form}:{body}"
+        for form, body in zip(forms, bodies, strict=True)
+    ]
+    return "\n".join([*lines, f"class {contract.class_name}(_Prepared): ...", ""])
+
+
+def _forms(contract: Contract) -> Iterator[str]:
+    for signature in contract.signatures:
+        yield from (f"({form}) -> None" for form in _python_forms(signature))
+    for signature in contract.signatures if contract.returns_outputs else ():
+        inputs = tuple(parameter for parameter in signature if parameter.type != "out")
+        if inputs != signature:
+            yield from (f"({form}) -> _t.Any" for form in _python_forms(inputs))
+
+
+def _python_forms(signature: Signature) -> Iterator[str]:
+    """Python has no default ahead of a required parameter, so such a signature takes two forms."""
+    required = [place for place, p in enumerate(signature) if p.default is REQUIRED]
+    last = max(required, default=-1)
+    yield ", ".join([*(_show(p, n > last) for n, p in enumerate(signature)), "*", _KEYWORDS])
+    first = next((place for place in range(last) if place not in required), None)
+    if first is not None:
+        parts = [_show(parameter, True) for parameter in signature]
+        yield ", ".join([*parts[:first], "*", *parts[first:], _KEYWORDS])
+
+
+def _show(parameter: Parameter, with_default: bool) -> str:
+    name = parameter.name + "_" * keyword.iskeyword(parameter.name)
+    annotation = _annotation(parameter.type) + " | None" * parameter.is_optional
+    has_default = with_default and parameter.default is not REQUIRED
+    return f"{name}: {annotation}" + f" = {parameter.default!r}" * has_default
+
+
+def _annotation(kind: str) -> str:
+    if kind.startswith("["):
+        return f"_abc.Sequence[{_annotation(kind[1:-1])}]"
+    return _ANNOTATIONS.get(kind, kind)

@@ -1,0 +1,79 @@
+"""The files of a model, from a folder or from the Hugging Face Hub. None of them is trusted."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+
+class ModelError(Exception):
+    """A model that cannot be run. The message is one line."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.split()))
+
+
+class ModelFiles:
+    """Downloads each file when it is first asked for, so a model that we lack is refused early."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._folder = Path(source).expanduser()
+        self._is_local = self._folder.is_dir()
+        self._revision: str | None = None
+        if not self._is_local and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
+            raise ModelError(f"{source} is neither a folder nor a model id like 'owner/name'")
+
+    def error(self, name: str, problem: object) -> ModelError:
+        return ModelError(f"{self.source}: {name}: {problem}")
+
+    def find(self, name: str) -> Path | None:
+        if Path(name).name != name or name == ".." or "\0" in name:
+            raise self.error(repr(name), "needs to be a file in the model's own folder")
+        if not self._is_local:
+            return self._download(name)
+        return self._folder / name if (self._folder / name).is_file() else None
+
+    def path(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise self.error(name, "there is no such file")
+
+    def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
+        path = self.path(name) if required else self.find(name)
+        try:
+            document = json.loads(path.read_bytes()) if path else {}
+        except (OSError, ValueError, RecursionError) as error:
+            raise self.error(name, f"cannot be read: {error}") from None
+        if not isinstance(document, dict):
+            raise self.error(name, "needs to hold a JSON object")
+        return document
+
+    def _download(self, name: str) -> Path | None:
+        import huggingface_hub as hub
+
+        try:
+            found = hub.try_to_load_from_cache(self.source, name, revision=self._revision)
+            if not found and not self._revision:
+                # With no network this fails at once, where a download would retry for long.
+                hub.get_hf_file_metadata(hub.hf_hub_url(self.source, name))
+            found = found or hub.hf_hub_download(self.source, name, revision=self._revision)
+        except Exception as error:  # Each HTTP library that the Hub's client may use has its own.
+            status = _http_status(error)
+            if status == 404 and self._revision:
+                return None
+            if status in (401, 403, 404):
+                problem = "is neither a folder nor an open model on the Hub"
+                hint = "a gated or private one needs `hf auth login`"
+                raise ModelError(f"{self.source} {problem} (status {status}); {hint}") from None
+            raise self.error(name, f"cannot be downloaded: {error.__cause__ or error}") from None
+        if not isinstance(found, str):  # The cache remembers that the model has no such file.
+            return None
+        self._revision = Path(found).parent.name  # All files then come from one commit.
+        return Path(found)
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    while error is not None and getattr(error, "response", None) is None:
+        error = error.__cause__
+    return getattr(getattr(error, "response", None), "status_code", None)
