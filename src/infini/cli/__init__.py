@@ -1,1 +1,49 @@
-"""The `infini` command."""
+"""The `infini` command. Each module of `commands` is one of its subcommands."""
+
+import argparse
+import importlib.metadata
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from infini.cli.options import CommandError
+from infini.core.registry import import_modules
+from infini.models.files import ModelError
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="infini", description="Operators for neural-network inference."
+    )
+    version = importlib.metadata.version("infini-ops")
+    parser.add_argument("--version", action="version", version=f"infini-ops {version}")
+    subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    commands: list[Any] = import_modules("infini.cli.commands")
+    for command in commands:
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        subparser = subparsers.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
+        )
+        subparser.set_defaults(run=command.run)
+        command.configure(subparser)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
+    try:
+        status = int(options.run(options))
+        sys.stdout.flush()
+    except (CommandError, ModelError, ValueError, MemoryError) as error:
+        print(f"infini: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes standard output again at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status

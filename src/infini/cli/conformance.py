@@ -94,6 +94,11 @@ def run_on_device(contract: Contract, case: Case, slot: int, device: str) -> Arg
     return map_tensors(to_numpy, arguments)
 
 
+def is_declined(error: Exception) -> bool:
+    """Whether a slot said beforehand that it cannot serve the call, which is no fault."""
+    return isinstance(error, NotImplementedError) and "no slot accepts this call" in str(error)
+
+
 def compare(
     contract: Contract, case: Case, dtype: DType, actual: Arguments, expected: Arguments
 ) -> None:

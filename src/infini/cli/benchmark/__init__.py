@@ -1,0 +1,1 @@
+"""The measurements behind `infini bench`. docs/performance.md describes the method."""

@@ -1,0 +1,135 @@
+"""Probes that do nothing but read, copy or multiply, and so show what the hardware allows."""
+
+import functools
+import operator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import infini
+from infini import jit, ops
+from infini.backends.cpu import layout
+from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
+from infini.backends.cpu.standalone import standalone
+from infini.cli.benchmark import timing
+from infini.cli.benchmark.timing import Call
+from infini.core import dtypes
+from infini.core.tensor import Tensor
+from infini.jit import Array, Span, Value
+
+_STREAMS, _STREAM_WORDS = 4, 4096
+"""A task reads this many runs of memory side by side, which keeps more lines in flight."""
+_FMA_STEPS, _FMA_TASKS_PER_THREAD = 50_000, 16
+
+
+class Limits(NamedTuple):
+    read_bytes_per_second: float
+    copy_bytes_per_second: float
+    """Counting both the bytes read and the bytes written."""
+    flops_per_second: float
+
+    def doubts(self) -> list[str]:
+        """What about these figures no processor could do, or would do if left alone."""
+        threads, lanes = infini.get_num_threads(), jit.current_target().lanes(dtypes.float32)
+        # Billions of vector FMAs in a second: one to four pipes at 1 to 6 GHz.
+        per_thread = self.flops_per_second / (2e9 * lanes * threads)
+        plausible = {
+            "the FMA peak is outside what 1 to 4 pipes at 1 to 6 GHz give": 0.5 <= per_thread <= 24,
+            "reads are too fast to come from memory": self.read_bytes_per_second < 150e9 * threads,
+            "copying and reading differ by more than 3 times": (
+                1 / 3 < self.copy_bytes_per_second / self.read_bytes_per_second < 3
+            ),
+        }
+        return [doubt for doubt, is_fine in plausible.items() if not is_fine]
+
+
+@functools.cache
+def beyond_cache_bytes() -> int:
+    """A working set of this size comes from memory."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    largest = max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=0)
+    return min(max(4 * largest, 256 << 20), 2 << 30)
+
+
+def measure(rounds: int) -> Limits:
+    size = 2 * beyond_cache_bytes()
+    rivals = {"read": reads(size), "copy": copies(size), "fma": multiplies()}
+    seconds = timing.race(rivals, rounds)
+    return Limits(size / seconds["read"], size / seconds["copy"], fma_flops() / seconds["fma"])
+
+
+def _filled(size: int) -> NDArray[Any]:
+    """Aligned to a cache line, as torch's tensors are."""
+    memory = np.ones(size // 4 + 16, np.uint32)
+    return memory[-memory.ctypes.data % 64 // 4 :][: size // 4]
+
+
+def reads(size: int, rotation: int = 1) -> list[Call]:
+    return [functools.partial(_read, _filled(size), _filled(4096)) for _ in range(rotation)]
+
+
+def copies(size: int, rotation: int = 1) -> list[Call]:
+    """Each reads half of `size` bytes and writes the other half."""
+    pairs = [(_filled(size // 2), _filled(size // 2)) for _ in range(rotation)]
+    return [functools.partial(ops.copy, source, False, out) for source, out in pairs]
+
+
+def multiplies() -> list[Call]:
+    return [functools.partial(_multiply, np.zeros((_fma_tasks(), 1024), np.float32))]
+
+
+def fma_flops() -> int:
+    """What one of `multiplies` does."""
+    target = jit.current_target()
+    return 2 * target.lanes(dtypes.float32) * _chains(target) * _FMA_STEPS * _fma_tasks()
+
+
+def _fma_tasks() -> int:
+    return _FMA_TASKS_PER_THREAD * infini.get_num_threads()
+
+
+def _chains(target: jit.Target) -> int:
+    return target.registers * 3 // 4
+
+
+@standalone
+def _read(program: Program, words: Tensor, sink: Tensor) -> None:
+    cost = words.size * 4 / BYTES_PER_NANOSECOND
+    tasks, blocks = layout.batches(jit.ceil_div(words.size, _STREAMS * _STREAM_WORDS), cost)
+    program.run(_read_kernel, tasks, words, sink, blocks, cost=cost)
+
+
+@jit.kernel
+def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches) -> None:
+    lanes, line = jit.lanes_of(words.dtype), 16
+    seen = jit.Variable(jit.constant(0, words.dtype, line))
+    for block in blocks.of(task):
+        first = block * (_STREAMS * _STREAM_WORDS)
+        length = jit.minimum((words.shape[0] - first) // _STREAMS & -line, _STREAM_WORDS)
+        for start in jit.loop(first, first + length, line):
+            places = [start + stream * length for stream in range(_STREAMS)]
+            for place in places:
+                words.prefetch(place + _STREAMS * _STREAM_WORDS, level=2)
+            seen.value |= functools.reduce(operator.or_, (words[Span(p, line)] for p in places))
+    # Never true, but LLVM cannot know that, and so keeps the loads.
+    with jit.when(jit.reduce_max(seen.value) > 1):
+        sink[Span(0, lanes)] = 0
+
+
+@standalone
+def _multiply(program: Program, values: Tensor) -> None:
+    program.run(_fma_kernel, values.shape[0], values, cost=fma_flops() / FLOPS_PER_NANOSECOND)
+
+
+@jit.kernel
+def _fma_kernel(task: Value, values: Array) -> None:
+    lanes = jit.lanes_of(values.dtype)
+    *spans, last = (Span(number * lanes, lanes) for number in range(_chains(jit.target()) + 1))
+    totals, factor = [jit.Variable(values[task, span]) for span in spans], values[task, last]
+    for _ in jit.loop(_FMA_STEPS):
+        for total in totals:
+            total.value = jit.fma(total.value, factor, factor)
+    for span, total in zip(spans, totals, strict=True):
+        values[task, span] = total.value

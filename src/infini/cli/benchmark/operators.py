@@ -1,0 +1,154 @@
+"""Times the contracts' workloads: slot 0, the PyTorch formula eager and compiled, and the limit."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from infini import ops
+from infini.cli import conformance
+from infini.cli.benchmark import limits, timing
+from infini.cli.benchmark.timing import Call
+from infini.cli.conformance import Arguments
+from infini.cli.options import is_installed
+from infini.core.contract import Contract, named_parameters
+from infini.core.dtypes import DType
+from infini.core.registry import import_modules
+from infini.core.samples import Draw, Workload
+from infini.core.signatures import Signature
+
+_MOST_COPIES = 1024
+
+
+class Result(NamedTuple):
+    operator: str
+    workload: str
+    dtype: str
+    seconds: float
+    peer_seconds: dict[str, float]
+    speedup: float | None
+    """Over the fastest peer."""
+    moved_bytes: int
+    flops: int
+    bound: str
+    """`arithmetic` or `memory`: which of the two probes would take longer over this work."""
+    share_of_limit: float
+
+
+def workloads(contract: Contract, dtype: DType) -> Iterator[Workload]:
+    yield from (
+        contract.make_workloads(Draw(dtype, contract.name)) if contract.make_workloads else ()
+    )
+
+
+def measure(
+    contract: Contract, workload: Workload, dtype: DType, rounds: int, compile: bool
+) -> Result:
+    arguments = conformance.with_outputs(contract, workload.make_arguments(), Draw(dtype, ""))
+    read, written = _traffic(contract, arguments)
+    moved = workload.moved_bytes or read + written
+    cold_bytes = sum(arguments[name].nbytes for name in workload.cold)
+    copies = min(-(-limits.beyond_cache_bytes() // cold_bytes), _MOST_COPIES) if cold_bytes else 1
+    place = _as_torch if is_installed("torch") else np.copy
+    sets = _rotation(conformance.map_tensors(place, arguments), workload.cold, copies)
+
+    function = getattr(ops, contract.name)
+    signature = conformance.bound(contract, arguments).signature
+    rivals = {"ours": [_by_position(function, signature, each) for each in sets]}
+    peers = _peers(contract, workload, dtype, sets, compile) if is_installed("torch") else {}
+    is_mostly_read = bool(workload.cold) or written < read / 8
+    probes = {"memory": (limits.reads if is_mostly_read else limits.copies)(moved, copies)}
+    if workload.flops:
+        probes["arithmetic"] = limits.multiplies()
+    seconds = timing.race({**rivals, **peers, **probes}, rounds)
+
+    ours, peer_seconds = seconds["ours"], {name: seconds[name] for name in peers}
+    if workload.flops:
+        seconds["arithmetic"] *= workload.flops / limits.fma_flops()
+    bound = max(probes, key=seconds.__getitem__)
+    return Result(
+        operator=contract.name,
+        workload=workload.label,
+        dtype=dtype.name,
+        seconds=ours,
+        peer_seconds=peer_seconds,
+        speedup=min(peer_seconds.values()) / ours if peers else None,
+        moved_bytes=moved,
+        flops=workload.flops,
+        bound=bound,
+        share_of_limit=seconds[bound] / ours,
+    )
+
+
+def _traffic(contract: Contract, arguments: Arguments) -> tuple[int, int]:
+    tensors = conformance.bound(contract, arguments).tensors
+    read = sum(t.size * t.dtype.size for t in tensors if t.argument.is_read)
+    return read, sum(t.size * t.dtype.size for t in tensors if t.argument.is_written)
+
+
+def _as_torch(array: Any) -> Any:
+    """In torch's own memory, as a user's tensors are."""
+    return conformance.to_torch(array).clone()
+
+
+def _rotation(arguments: Arguments, cold: tuple[str, ...], copies: int) -> list[Arguments]:
+    def copied(tensor: Any) -> Any:
+        return tensor.copy("K") if isinstance(tensor, np.ndarray) else tensor.clone()
+
+    others = [{name: copied(arguments[name]) for name in cold} for _ in range(copies - 1)]
+    return [arguments, *({**arguments, **other} for other in others)]
+
+
+def _by_position(
+    function: Callable[..., object], signature: Signature, arguments: Arguments
+) -> Call:
+    return functools.partial(function, *[arguments.get(p.name, p.default) for p in signature])
+
+
+def _peers(
+    contract: Contract, workload: Workload, dtype: DType, sets: list[Arguments], compile: bool
+) -> dict[str, list[Call]]:
+    import torch
+
+    from infini.backends.aten.formulas import FORMULAS
+
+    import_modules("infini.backends.aten")
+    formula = FORMULAS[contract.name]
+    names = named_parameters(formula.function) or ()
+    inputs = [_formula_inputs(contract, names, arguments) for arguments in sets]
+    peers = {"eager": _calls(formula.function, inputs)}
+    if workload.flops and dtype.size < 4:
+        # Without 16-bit arithmetic in hardware, torch is often quicker on float32 copies.
+        narrow = getattr(torch, dtype.name)
+        widen = functools.cache(lambda tensor: tensor.float())
+        wide = [
+            [widen(x) if getattr(x, "dtype", None) == narrow else x for x in values]
+            for values in inputs
+        ]
+        peers["float32"] = _calls(formula.function, wide)
+    if compile:
+        torch.compiler.reset()
+        compiled = _calls(torch.compile(formula.function, dynamic=False), inputs)
+        try:
+            compiled[0]()
+            peers["compiled"] = compiled
+        except Exception as error:  # Most often there is no C++ compiler.
+            reason = str(error).strip().partition("\n")[0]
+            warnings.warn(f"torch.compile failed on {contract.name}: {reason}", stacklevel=1)
+    return peers
+
+
+def _calls(function: Callable[..., object], inputs: list[list[Any]]) -> list[Call]:
+    return [functools.partial(function, *values) for values in inputs]
+
+
+def _formula_inputs(contract: Contract, names: tuple[str, ...], arguments: Arguments) -> list[Any]:
+    from infini.core.torch_bridge import Running
+
+    call, running = conformance.bound(contract, arguments), Running(tuple(arguments.values()))
+    return [
+        given if isinstance(given := arguments.get(n), list) else running.value(call.arguments[n])
+        for n in names
+    ]

@@ -1,0 +1,183 @@
+"""Time our CPU kernels beside PyTorch, and against what this machine can do."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from infini.backends import REGISTRY
+from infini.cli import options as shared
+from infini.cli.options import CommandError
+from infini.core import dtypes, platforms
+from infini.core.contract import CONTRACTS
+
+if TYPE_CHECKING:
+    from infini.cli.benchmark.operators import Result
+
+Say = Callable[[str], None]
+_PEERS = ("eager", "compiled", "float32")
+_ROW = "{:<44} {:<8} {:>9} {:>9} {:>9} {:>9} {:>8} {:>13} {:>8}"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("operators", nargs="*", metavar="OPERATOR", help="default: all that have workloads")
+    add(
+        "--dtype",
+        action="append",
+        choices=shared.FLOAT_NAMES,
+        help="repeatable (default: bfloat16)",
+    )
+    add("--model", metavar="ID_OR_FOLDER", help="time a language model instead of operators")
+    add("--overhead", action="store_true", help="time a tiny call instead of operators")
+    add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    add(
+        "--rounds",
+        type=shared.number(int, 1, 1000),
+        metavar="N",
+        help="default: 9, or 3 of a model",
+    )
+    add("--json", action="store_true", help="print JSON, and the table on standard error")
+    add("--plot", type=Path, metavar="FILE", help="draw the operators' results as PNG, SVG or PDF")
+    shared.add_threads(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from infini.cli import machine
+    from infini.cli.benchmark import limits, timing
+
+    def say(line: str) -> None:
+        print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
+
+    names = _operators(options)
+    threads = shared.use_threads(options)
+    if shared.is_installed("torch"):
+        import torch
+
+        torch.set_num_threads(threads)
+    timing.keep_freed_memory()
+    report: dict[str, Any] = {"machine": machine.describe()}
+    say("\n".join(f"{name:<11}{value}" for name, value in report["machine"].items()))
+    measured = limits.measure(options.rounds or 9)
+    report["limits"] = measured._asdict()
+    rates = (figure / 1e9 for figure in measured)
+    say("limits     read {:.1f} GB/s, copy {:.1f} GB/s, FMA {:.0f} GFLOPS".format(*rates))
+    for doubt in measured.doubts():
+        say(f"warning    {doubt}; is the machine busy?")
+
+    if options.model:
+        report["model"] = _time_model(options, say)
+    if options.overhead:
+        report["overhead"] = _time_overhead(options, say)
+    results = _time_operators(names, options, say) if names else []
+    report["operators"] = [result._asdict() for result in results]
+    if options.json:
+        print(json.dumps(report, indent=1))
+    if options.plot:
+        from infini.cli.benchmark import chart
+
+        facts = report["machine"]
+        caption = f"{facts['processor']}, {facts['vectors']}, {threads} threads"
+        try:
+            chart.draw(results, caption, options.plot)
+        except OSError as error:
+            raise CommandError(f"--plot: {error}") from None
+    return 0
+
+
+def _operators(options: argparse.Namespace) -> list[str]:
+    """Refuses what would otherwise fail only after minutes of measuring."""
+    if options.model:
+        shared.require_extra("--model", "models")
+    if options.overhead or options.plot:
+        shared.require_extra("--overhead" if options.overhead else "--plot", "torch")
+    is_skipped = (options.model or options.overhead) and not options.operators
+    if options.plot:
+        shared.require_extra("--plot", "bench")
+        if is_skipped:
+            raise CommandError("--plot draws operators; name some")
+        if options.plot.suffix not in (".png", ".svg", ".pdf") or not options.plot.parent.is_dir():
+            rule = "a .png, .svg or .pdf file in a folder that exists"
+            raise CommandError(f"--plot needs {rule}, got {options.plot}")
+    if is_skipped:
+        return []
+    native = [
+        name
+        for name, contract in CONTRACTS.items()
+        if contract.make_workloads and 0 in REGISTRY.slots(contract, platforms.CPU)
+    ]
+    return shared.chosen_operators(options.operators, native, "time")
+
+
+def _time_operators(names: list[str], options: argparse.Namespace, say: Say) -> list[Result]:
+    from infini.cli.benchmark import operators
+
+    asked = [dtypes.BY_NAME[name] for name in dict.fromkeys(options.dtype or ["bfloat16"])]
+    results = []
+    say(
+        "\n" + _ROW.format("microseconds", "dtype", "ours", *_PEERS, "speed-up", "rate", "of limit")
+    )
+    for contract in map(CONTRACTS.__getitem__, names):
+        say(contract.name)
+        for dtype in [d for d in asked if d in contract.tested_dtypes] or contract.tested_dtypes[
+            :1
+        ]:
+            for workload in operators.workloads(contract, dtype):
+                compile = not options.no_compile
+                result = operators.measure(contract, workload, dtype, options.rounds or 9, compile)
+                results.append(result)
+                say(_row(result))
+    if speedups := [result.speedup for result in results if result.speedup]:
+        mean, lost = statistics.geometric_mean(speedups), sum(ratio < 1 for ratio in speedups)
+        say(
+            f"\nGeometric mean: {mean:.2f} x the fastest peer. Slower in {lost} of {len(speedups)}."
+        )
+    return results
+
+
+def _row(result: Result) -> str:
+    times = [result.seconds, *(result.peer_seconds.get(peer) for peer in _PEERS)]
+    work, unit = (
+        (result.flops, "GFLOPS") if result.bound == "arithmetic" else (result.moved_bytes, "GB/s")
+    )
+    return _ROW.format(
+        f"  {result.workload}",
+        result.dtype,
+        *(
+            "" if seconds is None else f"{seconds * 1e6:.{1 if seconds < 1e-3 else 0}f}"
+            for seconds in times
+        ),
+        f"{result.speedup:.2f} x" if result.speedup else "",
+        f"{work / result.seconds / 1e9:.1f} {unit}",
+        f"{result.share_of_limit:.0%}",
+    )
+
+
+def _time_model(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
+    from infini.cli.benchmark import model
+
+    row, report = "{:<16} {:<9} {:>12} {:>8} {:>12} {:>8}", []
+    phases = (f"prefill {model.PREFILL_TOKENS}", "ours", f"decode {model.DECODE_TOKENS}", "ours")
+    say("\n" + row.format("tokens/s", "dtype", *phases))
+    for name in dict.fromkeys(options.dtype or ["bfloat16"]):
+        rates = model.measure(options.model, dtypes.BY_NAME[name], options.rounds or 3)
+        for engine, dtype, prefill, decode in rates:
+            ratios = f"{rates[0].prefill / prefill:.2f} x", f"{rates[0].decode / decode:.2f} x"
+            say(row.format(engine, dtype, f"{prefill:.1f}", ratios[0], f"{decode:.1f}", ratios[1]))
+        report += [each._asdict() for each in rates]
+    return report
+
+
+def _time_overhead(options: argparse.Namespace, say: Say) -> dict[str, float]:
+    from infini.cli.benchmark import overhead
+
+    seconds = overhead.measure(options.rounds or 9)
+    say("\nmicroseconds for a product of 8 floats")
+    for name, value in seconds.items():
+        say(f"  {name:<20}{value * 1e6:8.2f}")
+    return seconds

@@ -1,0 +1,97 @@
+"""Generate text with a Llama, Mistral, Qwen2 or Qwen3 model, on our CPU kernels."""
+
+import argparse
+import itertools
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+
+from infini.cli import options as shared
+from infini.cli.options import CommandError, number
+from infini.core import dtypes
+from infini.models.config import Config, read_config
+from infini.models.files import ModelFiles
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    def add(flag: str, help: str, **details: object) -> None:
+        help += " (default: %(default)s)" if "default" in details else ""
+        parser.add_argument(flag, help=help, **details)  # type: ignore[arg-type]
+
+    add("prompt", "what to ask, or with --raw the text to continue", metavar="PROMPT")
+    add("--model", "a Hub id or a folder", default=shared.DEFAULT_MODEL, metavar="ID_OR_FOLDER")
+    add(
+        "--dtype", "auto is the checkpoint's", choices=("auto", *shared.FLOAT_NAMES), default="auto"
+    )
+    add(
+        "--max-tokens", "the most to generate", type=number(int, 1, 2**30), default=256, metavar="N"
+    )
+    add("--temperature", "0 is greedy", type=number(float, 0, 1000), default=0.6, metavar="T")
+    add("--top-k", "0 keeps all tokens", type=number(int, 0, 2**30), default=50, metavar="K")
+    add("--top-p", "1 keeps all tokens", type=number(float, 0, 1), default=0.9, metavar="P")
+    add("--seed", "makes the draws repeatable", type=number(int, 0, 2**63 - 1), metavar="N")
+    add("--raw", "skip the chat template", action="store_true")
+    add("--ignore-eos", "go on past the end-of-text token", action="store_true")
+    shared.add_threads(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    shared.require_extra("infini generate", "models")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    from infini.models.decoder import Decoder
+    from infini.models.sampling import Sampler, generate
+    from infini.models.text import Text
+    from infini.models.weights import read_weights
+
+    threads = shared.use_threads(options)
+    files = ModelFiles(options.model)
+    config, text = read_config(files), Text(files)
+    prompt = text.encode(os.fsencode(options.prompt).decode(errors="replace"), not options.raw)
+    count = _tokens_that_fit(config, prompt, options.max_tokens)
+    weights = read_weights(files, config, dtypes.BY_NAME.get(options.dtype))
+    decoder = Decoder(config, weights, len(prompt) + count)
+    sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
+
+    seconds: list[float] = []
+    tokens: Iterable[int] = _timed(generate(decoder, prompt, sampler), count, seconds)
+    if not options.ignore_eos:
+        tokens = itertools.takewhile(lambda token: token not in config.end_tokens, tokens)
+    encoding = sys.stdout.encoding
+    for piece in text.stream(prompt, tokens):
+        print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(flush=True)
+
+    rates = [_rate("prefill", len(prompt), seconds[0])]
+    if seconds[1:]:
+        rates.append(_rate("decode", len(seconds[1:]), sum(seconds[1:])))
+    print(f"{'; '.join(rates)}; {weights.dtype}, {threads} threads", file=sys.stderr)
+    if len(seconds) == count < options.max_tokens:
+        print(f"stopped at the model's context of {config.context} tokens", file=sys.stderr)
+    return 0
+
+
+def _tokens_that_fit(config: Config, prompt: list[int], wanted: int) -> int:
+    if not prompt:
+        raise CommandError("the prompt is empty")
+    if len(prompt) >= config.context:
+        raise CommandError(
+            f"the prompt has {len(prompt)} tokens, and the model's context holds {config.context}"
+        )
+    if max(prompt) >= config.vocabulary:
+        raise CommandError(
+            f"the tokenizer gives token {max(prompt)}, and the model has only {config.vocabulary}"
+        )
+    return min(wanted, config.context - len(prompt))
+
+
+def _timed(tokens: Iterator[int], count: int, seconds: list[float]) -> Iterator[int]:
+    for _ in range(count):
+        started = time.perf_counter()
+        token = next(tokens)
+        seconds.append(time.perf_counter() - started)
+        yield token
+
+
+def _rate(phase: str, tokens: int, seconds: float) -> str:
+    return f"{phase}: {tokens} tokens at {tokens / seconds:.1f} tokens/s"

@@ -1,0 +1,66 @@
+"""What the subcommands share in reading their arguments."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable, Collection, Sequence
+
+import infini
+from infini.core import threads
+from infini.core.errors import missing_extra, suggestion
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLOAT_NAMES = ("bfloat16", "float16", "float32")
+_EXTRAS = {
+    "bench": ("matplotlib",),
+    "models": ("huggingface_hub", "jinja2", "safetensors", "tokenizers"),
+    "torch": ("torch",),
+}
+
+
+class CommandError(Exception):
+    """Ends the command with one line on standard error."""
+
+
+def number(kind: type[int] | type[float], low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"needs to be from {low} to {high}, got {text}")
+        return kind(text)
+
+    parse.__name__ = kind.__name__  # argparse names it in its message.
+    return parse
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads",
+        type=number(int, 1, threads.MAX_THREADS),
+        metavar="N",
+        help="CPU threads (default: as many as the process may use)",
+    )
+
+
+def use_threads(options: argparse.Namespace) -> int:
+    if options.threads:
+        infini.set_num_threads(options.threads)
+    return infini.get_num_threads()
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def require_extra(what: str, extra: str) -> None:
+    for package in _EXTRAS[extra]:
+        if not is_installed(package):
+            raise CommandError(missing_extra(what, extra, ImportError(name=package)))
+
+
+def chosen_operators(names: Sequence[str], available: Collection[str], verb: str) -> list[str]:
+    """All that are available if none is named."""
+    for name in names:
+        if name not in available:
+            raise CommandError(
+                f"there is no operator {name!r} to {verb}{suggestion(name, available)}"
+            )
+    return list(dict.fromkeys(names)) or sorted(available)
