@@ -7,7 +7,7 @@ from torch import Tensor
 from infini.backends.aten.formulas import formula
 
 
-def _in_one_dtype(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
+def in_one_dtype(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
     """Those present, widened if they or `out` differ in dtype."""
     present = [tensor for tensor in tensors if tensor is not None]
     kinds = {tensor.dtype for tensor in (out, *present)}
@@ -17,12 +17,12 @@ def _in_one_dtype(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
 
 @formula()
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    return F.linear(*_in_one_dtype(out, input, weight, bias))
+    return F.linear(*in_one_dtype(out, input, weight, bias))
 
 
 @formula()
 def matmul(input: Tensor, other: Tensor, out: Tensor) -> Tensor:
-    return torch.matmul(*_in_one_dtype(out, input, other))
+    return torch.matmul(*in_one_dtype(out, input, other))
 
 
 @formula(2)
@@ -36,7 +36,7 @@ def gemm(
     trans_b: int,
     y: Tensor,
 ) -> Tensor:
-    a, b, *addends = _in_one_dtype(y, a.mT if trans_a else a, b.mT if trans_b else b, c)
+    a, b, *addends = in_one_dtype(y, a.mT if trans_a else a, b.mT if trans_b else b, c)
     if c is None or beta == 0:
         if alpha == 1:
             return a @ b

@@ -66,7 +66,8 @@ class Block:
     def __init__(self, work: DType, rows: Value, columns: Value) -> None:
         self.work, self.rows, self.columns = work, rows, columns
         self.sizes = tuning.blocking(jit.target(), work)
-        self.sums = jit.scratch(work, self.sizes.rows, tiles.padded(self.sizes.columns, work))
+        room = self.sizes.columns + self.sizes.tile.lanes  # A vector may be read from any column.
+        self.sums = jit.scratch(work, self.sizes.rows, tiles.padded(room, work))
 
     def multiply(self, broadcast: Broadcast, packed: Packed, depth: Index, step: Index) -> None:
         tile, work = self.sizes.tile, self.work

@@ -15,6 +15,8 @@ PREFETCH_BYTES = 4096
 """How far `dots` asks ahead."""
 DEPTH_MULTIPLE = 32
 """Steps of depth start at multiples of this: whole vectors, and whole words of 4-bit weights."""
+MOST_DIRECT_FILTERS = 8
+"""With more filters in a group, a convolution repays packing its input for the tile."""
 _BUSY_ENOUGH = 0.95
 
 
@@ -26,6 +28,12 @@ def most_lines(target: jit.Target) -> int:
 def dot_lines(target: jit.Target) -> int:
     """How many of the few lines `dots` holds sums for at once."""
     return 4 if target.registers >= 32 else 2
+
+
+def quantised_dot_groups(groups: int, threads: int) -> int:
+    """How many of one job's groups of `DOT_ROWS` rows a task takes. Each task prepares the tokens
+    anew, which costs about as much as one group."""
+    return even_share(groups, min(max(groups // (2 * threads), 8), 64))
 
 
 def sweep_columns(target: jit.Target, work: DType, lines: int, columns: int, threads: int) -> int:
@@ -93,6 +101,11 @@ def partition(
     depth = max(depth, 1)
     step = _even(depth, jit.ceil_div(depth, sizes.depth), DEPTH_MULTIPLE)
     return Partition(height, width, step, jit.ceil_div(rows, height), jit.ceil_div(columns, width))
+
+
+def even_share(total: int, most: int) -> int:
+    """The size of as few equal parts as keep within `most`."""
+    return jit.ceil_div(total, jit.ceil_div(total, most))
 
 
 def _even(total: int, parts: int, multiple: int) -> int:

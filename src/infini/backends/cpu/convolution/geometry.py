@@ -1,0 +1,49 @@
+"""What the two convolution kernels share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from infini.backends.cpu.matrix.output import Output
+from infini.core.tensor import Tensor
+from infini.jit import Index, Value
+
+
+class Axis(NamedTuple):
+    """One spatial axis: output `i` reads the input at `i * stride + tap * dilation - padding`.
+
+    It holds ints when planned, and values when traced.
+    """
+
+    inputs: Any = 1
+    outputs: Any = 1
+    taps: Any = 1
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+
+
+class Problem(NamedTuple):
+    input: Tensor
+    """`[N, groups, channels, D, H, W]`."""
+    weight: Tensor
+    """`[groups, filters, channels * taps]`, with a dense last axis."""
+    bias: Tensor | None
+    """`[groups, filters, 1]`."""
+    out: Tensor
+    """`[N, groups, filters, D, H, W]`."""
+    axes: tuple[Axis, ...]
+
+    def output(self, out: Tensor) -> Output:
+        """For a view of `out`. The bias gets a last axis long enough for its stride of 0 to be
+        compiled in."""
+        bias = self.bias and self.bias.broadcast_to((*self.bias.shape[:2], 2))
+        return Output(out, bias)
+
+
+def unravel(number: Value, inner_sizes: Sequence[Index]) -> list[Value]:
+    """The indices of a row-major number, the outermost first."""
+    indices = []
+    for size in reversed(inner_sizes):
+        indices.append(number % size)
+        number //= size
+    return [number, *reversed(indices)]

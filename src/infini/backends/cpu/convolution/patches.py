@@ -1,0 +1,184 @@
+"""A convolution as a matrix product: filters by the input patches under each output position.
+
+Positions run over the batch too, so small images fill the tile. Patches are packed straight from
+the input into the matrix core's panels, one cache block at a time.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from infini import jit
+from infini.backends.cpu import layout
+from infini.backends.cpu.convolution.geometry import Axis, Problem, unravel
+from infini.backends.cpu.matrix import blocked, tuning
+from infini.backends.cpu.matrix.output import Output
+from infini.backends.cpu.matrix.tiles import Tile
+from infini.backends.cpu.program import Program
+from infini.core.dtypes import DType, int64, uint64
+from infini.jit import Array, Index, Span, Value, formats
+
+# The rows of the tables of positions and of taps, after one coordinate for each spatial axis.
+_OFFSET, _CHANNEL = 3, 4
+
+
+class _Image(NamedTuple):
+    """The input as plain memory, so that one compiled kernel serves every layout."""
+
+    memory: Array
+    origin: Index
+    strides: Sequence[Index]
+    solid: Index
+    """The size of `memory` if it has no gaps, else 0: where a vector may be read blindly."""
+
+
+def plan(program: Program, problem: Problem, work: DType, cost: float) -> None:
+    input, (groups, filters, depth) = problem.input, problem.weight.shape
+    low, high = input.reach()
+    memory = input.view((high - low + 1,), (1,), low)
+    is_solid = memory.size == input.size and min(input.strides) >= 0
+    image = _Image(memory, -low, input.strides, memory.size if is_solid else 0)  # type: ignore[arg-type]
+    (out,) = layout.merge_axes([problem.out.permute(0, 3, 4, 5, 1, 2)], 4, minimum=4)
+    positions, sizes = math.prod(out.shape[:4]), tuning.blocking(program.target, work)
+    cut = tuning.partition(sizes, groups, filters, positions, depth, program.threads)
+    output = problem.output(out.permute(0, 1, 2, 4, 5, 3))
+    arguments = image, problem.weight, output, problem.axes, positions, cut
+    program.run(
+        _convolve, cut.tasks(groups), *arguments, cost=cost, flush_denormals=True, work=work
+    )
+
+
+@jit.kernel
+def _convolve(
+    task: Value,
+    image: _Image,
+    weight: Array,
+    output: Output,
+    axes: Sequence[Axis],
+    positions: Value,
+    cut: tuning.Partition,
+    *,
+    work: DType,
+) -> None:
+    group, row, column = cut.locate(task)
+    rows = jit.minimum(cut.rows, weight.shape[1] - row)
+    columns = jit.minimum(cut.columns, positions - column)
+    block = blocked.Block(work, rows, columns)
+    image = image._replace(origin=image.origin + group * image.strides[1])
+    patches = _Patches(image, axes, column, columns, block.sizes)
+    block.multiply(
+        blocked.Plain(weight.at(group).shifted(row)), patches, weight.shape[2], cut.depth
+    )
+    bias = output.addend and output.addend.at(group)
+    for done, line, along, count in _runs(column, columns, output.out.shape[-1]):
+        run = Output(output.out.row(line, 3).at(group), bias)
+        for number in jit.loop(rows):
+            run.store_line(row + number, along, count, block.sums.at(number).shifted(done))
+
+
+def _runs(first: Value, count: Value, length: Index) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Cuts `count` positions at the ends of lines of `length`. For each run, gives the positions
+    before it, its line, its start in that line, and its length."""
+    for line in jit.loop(first // length, jit.ceil_div(first + count, length)):
+        start = jit.maximum(first, line * length)
+        end = jit.minimum(first + count, (line + 1) * length)
+        yield start - first, line, start - line * length, end - start
+
+
+class _Patches:
+    """A `blocked.Packed`, whose depth runs over channels and then over taps, as a filter does."""
+
+    def __init__(
+        self,
+        image: _Image,
+        axes: Sequence[Axis],
+        first: Value,
+        count: Value,
+        sizes: tuning.Blocking,
+    ) -> None:
+        self._image, self._axes, lanes = image, axes, sizes.tile.lanes
+        self._taps = jit.scratch(int64, _CHANNEL + 1, sizes.depth)
+        self._positions = jit.scratch(int64, _OFFSET + 1, sizes.columns + 2 * lanes)
+        for done, line, along, length in _runs(first, count, axes[2].outputs):
+            batch, z, y = unravel(line, [axis.outputs for axis in axes[:2]])
+            # One vector more than the run, so that every lane of the last vector is defined.
+            for start in jit.loop(0, length + lanes, lanes):
+                indices = z, y, jit.iota(lanes, int64) + (along + start)
+                corner = [i * a.stride - a.padding for i, a in zip(indices, axes, strict=True)]
+                offset = image.origin + batch * image.strides[0] + self._offset(corner)
+                for row, values in enumerate((*corner, offset)):
+                    self._positions[row, Span(done + start, lanes)] = values
+
+    def _offset(self, coordinates: Sequence[Value]) -> Value:
+        terms = map(operator.mul, coordinates, self._image.strides[3:])
+        offset: Value = functools.reduce(operator.add, terms)
+        return offset
+
+    def _list_taps(self, start: Value, count: Value) -> None:
+        for k in jit.loop(count):
+            channel, *taps = unravel(start + k, [axis.taps for axis in self._axes])
+            shifts = [tap * axis.dilation for tap, axis in zip(taps, self._axes, strict=True)]
+            for row, value in enumerate((*shifts, self._offset(shifts), channel)):
+                self._taps[row, k] = value
+
+    def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
+        # Which lanes meet padding depends on the tap alone, so channels are the inner loop.
+        period = jit.index(math.prod(axis.taps for axis in self._axes))
+        distinct, lanes = jit.minimum(period, depth), tile.lanes
+        self._list_taps(start, distinct)
+        for first in jit.loop(0, count, lanes):
+            panel = panels.at(first // tile.width).shifted(0, first % tile.width)
+            *corner, offsets = (self._positions[n, Span(first, lanes)] for n in range(_OFFSET + 1))
+            is_run = _all(offsets.equals(jit.iota(lanes, int64) + jit.lane(offsets, 0)))
+            for k in jit.loop(distinct):
+                inside = functools.reduce(
+                    operator.and_,
+                    [
+                        (corner[n] + self._taps[n, k]).view(uint64) < axis.inputs.view(uint64)
+                        for n, axis in enumerate(self._axes)
+                    ],
+                )
+                self._pack_tap(k, period, depth, offsets, is_run, inside, panel)
+
+    def _pack_tap(
+        self,
+        first: Value,
+        period: Value,
+        depth: Value,
+        offsets: Value,
+        is_run: Value,
+        inside: Value,
+        panel: Array,
+    ) -> None:
+        memory, step, lanes = self._image.memory, self._image.strides[2], offsets.lanes
+        channel, offsets = self._taps[_CHANNEL, first] * step, offsets + self._taps[_OFFSET, first]
+
+        def channels() -> Iterator[tuple[Value, Array]]:
+            place = jit.Variable(channel)
+            for k in jit.loop(first, depth, period):
+                yield k, memory.shifted(place.value)
+                place.value += step
+
+        def put(k: Value, values: Value) -> None:
+            panel[k, Span(0, lanes)] = jit.select(inside, values.to(panel.dtype), 0.0)
+
+        start = jit.lane(offsets, 0)
+        end = start + channel + (depth - 1 - first) // period * step + lanes
+        is_in_memory = (start + channel >= 0) & (end <= self._image.solid) & (self._image.solid > 0)
+        with jit.when(is_run & (_all(inside) | is_in_memory)):
+            for k, plane in channels():
+                put(k, plane[Span(start, lanes)])
+        with jit.otherwise():
+            # A lane in the padding reads the channel's first element instead.
+            places = jit.split(jit.select(inside, offsets, self._image.origin), 1)
+            for k, plane in channels():
+                bits = dataclasses.replace(plane, dtype=formats.stored_as(plane.dtype))
+                gathered = jit.concatenate([bits[place] for place in places])
+                put(k, formats.widen(gathered, plane.dtype))
+
+
+def _all(mask: Value) -> Value:
+    return jit.bits_of(mask).equals((1 << mask.lanes) - 1)

@@ -1,0 +1,179 @@
+"""Tokens by the quantised weights of the experts that they are routed to.
+
+How many routes a job has is known only at run time, so both algorithms are offered every job, and
+each leaves those that suit the other.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from infini import jit
+from infini.backends.cpu import layout, mapping
+from infini.backends.cpu.matrix import blocked, dots, tiles, tuning
+from infini.backends.cpu.matrix.output import Output
+from infini.backends.cpu.matrix.product import cost_of
+from infini.backends.cpu.matrix.tiles import Tile
+from infini.backends.cpu.planners import implements
+from infini.backends.cpu.program import Program
+from infini.backends.cpu.quantised import routing, weights
+from infini.contracts.quantised import Routing
+from infini.core import dtypes
+from infini.core.dtypes import DType
+from infini.core.tensor import Tensor
+from infini.jit import Array, Value
+
+
+class _Call(NamedTuple):
+    """It holds tensors when planned, and arrays when traced."""
+
+    input: Any
+    bytes: Any
+    scales: Any
+    zeros: Any
+    route_weights: Any
+    out: Any
+    schedule: routing.Schedule
+
+    def weights_of(self, expert: Value, bits: int) -> weights.Weights:
+        zeros = self.zeros and self.zeros.at(expert)
+        return weights.Weights(self.bytes.at(expert), self.scales.at(expert), zeros, bits)
+
+    def token_of(self, route: Value) -> Array:
+        token: Array = self.input.at(route // self.out.shape[1])
+        return token
+
+    def output_of(self, route: Value) -> tuple[Output, Value]:
+        """With the route's row in it."""
+        token, choice = route // self.out.shape[1], route % self.out.shape[1]
+        factor = self.route_weights and self.route_weights[token, choice]
+        return Output(self.out.at(token), alpha=factor), choice
+
+
+@implements("moe_wna16_gemm")
+def moe_wna16_gemm(
+    program: Program,
+    input: Tensor,
+    b_qweight: Tensor,
+    b_scales: Tensor,
+    b_qzeros: Tensor | None,
+    topk_weights: Tensor | None,
+    bit: int,
+    output: Tensor,
+    rules: Sequence[Routing],
+) -> None:
+    work, few = dtypes.working_float(input.dtype), tuning.most_lines(program.target)
+    sizes = tuning.blocking(program.target, work)
+    tokens, depth = input.shape
+    schedule = routing.schedule(program, rules[0], sizes.columns if tokens > few else few)
+    if b_qweight.strides[-1] != 1:
+        b_qweight = mapping.staged(program, b_qweight)
+    call = _Call(input, b_qweight, b_scales, b_qzeros, topk_weights, output, schedule)
+
+    routes, clearing = rules[0].routes, rules[0].routes * 2
+    tasks, share = layout.batches(routes, clearing)
+    program.run(_clear_unreached, tasks, output, schedule.is_reached, share, cost=clearing)
+    # Only an estimate, as the routing is not known yet.
+    busy_jobs = max(min(routes, b_qweight.shape[0]), jit.ceil_div(routes, sizes.columns))
+    cost = cost_of(output.size * depth, output) + busy_jobs * cost_of(0, b_qweight.select(0, 0))
+    _plan_dots(program, call, work, bit, busy_jobs, cost)
+    if tokens > few:
+        cut = tuning.partition(sizes, busy_jobs, output.shape[2], 1, depth, program.threads)
+        unit = math.gcd(depth // b_scales.shape[2], tuning.DEPTH_MULTIPLE)
+        tasks, constants = cut.tasks(schedule.jobs.shape[0]), {"bits": bit, "unit": unit}
+        program.run(
+            _blocked, tasks, call, cut, cost=cost, flush_denormals=True, work=work, **constants
+        )
+
+
+@jit.kernel
+def _clear_unreached(task: Value, out: Array, is_reached: Array, routes: layout.Batches) -> None:
+    for route in routes.of(task):
+        with jit.when(is_reached[route].equals(0)):
+            for column in jit.loop(out.shape[2]):
+                out.row(route)[column] = 0.0
+
+
+def _plan_dots(
+    program: Program, call: _Call, work: DType, bits: int, busy_jobs: int, cost: float
+) -> None:
+    (_, height, groups), words = call.scales.shape, call.bytes.shape[2] // 4
+    lanes, few = program.target.lanes(work), tuning.most_lines(program.target)
+    room = jit.ceil_div(words, lanes) * weights.chunk_room(lanes, bits)
+    tokens = program.thread_buffer(work, (few, room))
+    parameters = program.thread_buffer(work, (2, tuning.DOT_ROWS, tiles.padded(groups, work)))
+    count = jit.ceil_div(height, tuning.DOT_ROWS)
+    size = tuning.quantised_dot_groups(count, jit.ceil_div(program.threads, busy_jobs))
+    tasks, ahead = jit.ceil_div(count, size), dots.prefetch_distance(4 * words)
+    program.run(
+        _dots,
+        call.schedule.jobs.shape[0] * tasks,
+        *(call, tokens, parameters, layout.Batches(count, size), tasks, ahead),
+        cost=cost,
+        flush_denormals=True,
+        bits=bits,
+        shared_words=math.gcd(words // groups, lanes),
+    )
+
+
+@jit.kernel
+def _dots(
+    task: Value,
+    call: _Call,
+    tokens: Array,
+    parameters: Array,
+    groups: layout.Batches,
+    tasks_per_job: Value,
+    ahead: Value,
+    *,
+    bits: int,
+    shared_words: int,
+) -> None:
+    expert, routes, count = call.schedule.job(task // tasks_per_job)
+    with jit.when(count.equals(0) | (count > tuning.most_lines(jit.target()))):
+        jit.stop()
+    for line in jit.loop(count):
+        weights.prepare_token(call.token_of(routes[line]), tokens.at(line), bits)
+    matrix = call.weights_of(expert, bits)
+    for group in groups.of(task % tasks_per_job):
+        first = group * tuning.DOT_ROWS
+
+        def finish(line: Value, sums: Value, first: Value = first) -> None:
+            output, row = call.output_of(routes[line])
+            output.store_lanes(row, first, call.out.shape[2], sums)
+
+        rows = weights.Rows(matrix, first, ahead, parameters, shared_words)
+        dots.multiply(rows, tokens, count, finish)
+
+
+class _Tokens(NamedTuple):
+    """The tokens of a job's routes, as a `blocked.Packed`."""
+
+    call: _Call
+    routes: Array
+
+    def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
+        tiles.widen_line(self.call.token_of(self.routes[line]).shifted(start), out, count)
+
+    def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
+        blocked.pack_by_transposing(self, count, start, depth, panels, tile)
+
+
+@jit.kernel
+def _blocked(
+    task: Value, call: _Call, cut: tuning.Partition, *, work: DType, bits: int, unit: int
+) -> None:
+    job, first, _ = cut.locate(task)
+    expert, routes, count = call.schedule.job(job)
+    with jit.when(count <= tuning.most_lines(jit.target())):
+        jit.stop()
+    rows = jit.minimum(cut.rows, call.out.shape[2] - first)
+    block = blocked.Block(work, rows, count)
+    lines = weights.Lines(call.weights_of(expert, bits), first, unit)
+    block.multiply(lines, _Tokens(call, routes), call.input.shape[1], cut.depth)
+
+    def finish(line: Value, sums: Array) -> None:
+        output, row = call.output_of(routes[line])
+        output.store_line(row, first, rows, sums)
+
+    block.each_column(finish)

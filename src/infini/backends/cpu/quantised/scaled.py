@@ -1,0 +1,38 @@
+"""The product of two int8 matrices."""
+
+from infini.backends.cpu import mapping
+from infini.backends.cpu.matrix.output import Output
+from infini.backends.cpu.matrix.product import multiply
+from infini.backends.cpu.planners import implements
+from infini.backends.cpu.program import Program
+from infini.core import dtypes
+from infini.core.tensor import Tensor
+
+_OVERFLOWING_DEPTH = 2**31 // 128**2
+
+
+@implements("cutlass_scaled_mm")
+def cutlass_scaled_mm(
+    program: Program,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    scales = [scale.view((), ()) if scale.size == 1 else scale for scale in (scale_a, scale_b)]
+    output, depth = Output(out, bias, factors=tuple(scales)), a.shape[1]
+    left, right = a, b.transpose(0, 1)
+    if depth % 2 or depth >= _OVERFLOWING_DEPTH:
+        multiply(program, left, right, output)
+    else:
+        multiply(program, _pairs(program, left), _pairs(program, right), output, dtypes.int32)
+
+
+def _pairs(program: Program, lines: Tensor) -> Tensor:
+    """Each two neighbours as one int16, through a copy if need be."""
+    if lines.strides[1] != 1 or lines.strides[0] % 2:
+        lines = mapping.staged(program, lines)
+    shape = lines.shape[0], lines.shape[1] // 2
+    return lines.reinterpret(dtypes.int16).view(shape, (lines.strides[0] // 2, 1))

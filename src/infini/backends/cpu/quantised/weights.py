@@ -1,0 +1,167 @@
+"""4-bit and 8-bit weights as operands of the matrix core: `(q - zero) * scale`, by groups."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from infini import jit
+from infini.backends.cpu.matrix import blocked, dots, tiles, tuning
+from infini.core.dtypes import DType, int32, uint32
+from infini.jit import Array, Index, Span, Value
+from infini.jit.lanes import shuffle
+
+
+class Weights(NamedTuple):
+    """One expert's tensors."""
+
+    bytes: Array
+    scales: Array
+    zeros: Array | None
+    bits: int
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def depth(self) -> Index:
+        return self.bytes.shape[1] * (8 // self.bits)
+
+    def group_parameters(self, row: Value, groups: Span, work: DType) -> tuple[Value, Value]:
+        """The scales and the zeros."""
+        scales = self.scales[row, groups].to(work)
+        if self.zeros is None:
+            return scales, jit.constant(1 << self.bits - 1, work, groups.lanes)
+        per_byte = 8 // self.bits
+        packed = self.zeros[row >> per_byte - 1, groups].to(int32)
+        shift = ((row & per_byte - 1) * self.bits).to(int32)
+        return scales, (packed >> shift & (1 << self.bits) - 1).to(work)
+
+
+class Lines(NamedTuple):
+    """A `blocked.Broadcast`, from the row `first` on."""
+
+    weights: Weights
+    first: Value
+    unit: int
+    """How many weights are widened at once. It divides a group and every step of depth."""
+
+    def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
+        weights, row, work = self.weights, self.first + line, out.dtype
+        size, end = weights.depth // weights.scales.shape[1], start + count
+        lanes = min(max(jit.lanes_of(work), weights.per_word), self.unit)
+        for group in jit.loop(start // size, jit.ceil_div(end, size)):
+            scale, zero = weights.group_parameters(row, Span(group, 1), work)
+            low, high = jit.maximum(group * size, start), jit.minimum((group + 1) * size, end)
+            for k in jit.loop(low, high, self.unit):
+                source = weights.bytes.at(row).shifted(k >> 8 // weights.bits - 1)
+                for part in range(0, self.unit, lanes):
+                    values = _unpacked(source, part, lanes, weights.bits).to(work)
+                    out[Span(k - start + part, lanes)] = jit.fma(values, scale, -zero * scale)
+
+    def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
+        bits = self.weights.bits
+        upcoming = self.weights.bytes.shifted(self.first + line, start * bits >> 3)
+        return blocked.prefetcher_of(upcoming, lines, bits)
+
+
+def _unpacked(source: Array, start: int, count: int, bits: int) -> Value:
+    if bits == 8:
+        return source[Span(start, count)].to(int32)
+    places = range(start // 2, (start + count) // 2, 4)
+    words = jit.concatenate([source[Span(n, 4)].view(uint32).spread(8) for n in places])
+    return (words >> (jit.iota(count, uint32) & 7) * 4 & 15).view(int32)
+
+
+# For a few tokens, a chunk is one vector of words. Its weights are never shifted into place: each
+# field is masked where it lies, and the tokens are scaled down to match. The zero and the scale are
+# applied once per word. That leaves three instructions for a vector of weights.
+
+
+def chunk_room(lanes: int, bits: int) -> int:
+    """The elements of a prepared token for one chunk: a vector for each field, and their sum."""
+    return lanes * (32 // bits + 1)
+
+
+def prepare_token(token: Array, line: Array, bits: int) -> None:
+    work, fields, depth = line.dtype, 32 // bits, token.shape[0]
+    lanes = jit.lanes_of(work)
+    chunk, size = jit.scratch(work, fields * lanes), fields * lanes
+    for number in jit.loop(jit.ceil_div(depth, size)):
+        count = jit.minimum(depth - number * size, size)
+        with jit.when(count < size):
+            tiles.clear_line(chunk, size)
+        tiles.widen_line(token.shifted(number * size), chunk, count)
+        values, out = chunk[Span(0, size)], line.shifted(number * chunk_room(lanes, bits))
+        total = jit.constant(0, work, lanes)
+        for field in range(fields):
+            factors = shuffle(values, values, range(field, size, fields))
+            total -= factors
+            out[Span(field * lanes, lanes)] = factors * 0.5 ** (field % (fields - 1) * bits)
+        out[Span(size, lanes)] = total
+
+
+class Rows:
+    """`dots.Rows`, for tokens that `prepare_token` has made."""
+
+    def __init__(
+        self, weights: Weights, first: Value, ahead: Value, parameters: Array, shared_words: int
+    ) -> None:
+        """`parameters` is scratch memory of `[2, DOT_ROWS, groups]`. Each `shared_words` words of a
+        chunk lie in one group."""
+        self._weights, self._parameters, self._shared_words = weights, parameters, shared_words
+        self._rows = dots.rows_from(weights.bytes, first)
+        self._upcoming = [weights.bytes.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
+        work, (height, groups) = parameters.dtype, weights.scales.shape
+        self._lanes = lanes = jit.lanes_of(work)
+        self._words = jit.index(weights.bytes.shape[1] >> 2)
+        self._whole = self._words & -lanes
+        self._tails = jit.scratch(uint32, tuning.DOT_ROWS, lanes)
+        for number in jit.loop(tuning.DOT_ROWS):
+            row = jit.minimum(first + number, height - 1)
+            for span in jit.spans(groups, lanes):
+                for kind, values in enumerate(weights.group_parameters(row, span, work)):
+                    parameters[kind, number, Span(span.start, lanes)] = values
+            for word in jit.loop(self._whole, self._words):
+                tail = weights.bytes[row, Span(4 * word, 4)].view(uint32)
+                self._tails[number, word - self._whole] = tail
+
+    def add_products(self, sums: tiles.Accumulators, few: Array) -> None:
+        lanes = self._lanes
+        for word in jit.loop(0, self._whole, lanes):
+            for row in self._upcoming:
+                row.prefetch(4 * word, level=2)
+            words = [row[Span(4 * word, 4 * lanes)].view(uint32) for row in self._rows]
+            self._add_chunk(sums, few, word, words)
+        with jit.when(self._whole < self._words):
+            # Beyond the end the tokens are 0, so what the words hold there does not matter.
+            words = [self._tails[number, Span(0, lanes)] for number in range(len(self._rows))]
+            self._add_chunk(sums, few, self._whole, words)
+
+    def _add_chunk(
+        self, sums: tiles.Accumulators, few: Array, word: Value, words: list[Value]
+    ) -> None:
+        bits, fields, lanes = self._weights.bits, self._weights.per_word, self._lanes
+        few = few.shifted(0, word * (fields + 1))
+        per_group = self._words // self._weights.scales.shape[1]
+        starts = range(0, lanes, self._shared_words)
+        groups = [jit.minimum(word + n, self._words - 1) // per_group for n in starts]
+
+        def parameter(kind: int, row: int) -> Value:
+            pieces = [self._parameters[kind, row, group] for group in groups]
+            return jit.concatenate([piece.spread(self._shared_words) for piece in pieces])
+
+        lines, rows = range(len(sums)), range(len(words))
+        parts = [
+            [parameter(1, r) * few[n, Span(fields * lanes, lanes)] for r in rows] for n in lines
+        ]
+        for field in range(fields):
+            factors = [few[line, Span(field * lanes, lanes)] for line in lines]
+            for row, packed in enumerate(words):
+                # The last field would reach the sign, so that one is shifted.
+                is_last, mask = field == fields - 1, (1 << bits) - 1 << field * bits
+                values = (packed >> field * bits if is_last else packed & mask).view(int32)
+                for line, factor in enumerate(factors):
+                    parts[line][row] = jit.fma(values.to(few.dtype), factor, parts[line][row])
+        for line in lines:
+            for row, total in enumerate(sums[line]):
+                total.value = jit.fma(parts[line][row], parameter(0, row), total.value)
