@@ -1,6 +1,7 @@
 """The driver of elementwise work. It owns strides, broadcasting, vectors, tails and tasks."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from infini import jit
 from infini.backends.cpu import layout
@@ -9,10 +10,14 @@ from infini.core import dtypes
 from infini.core.contract import named_parameters
 from infini.core.dtypes import DType
 from infini.core.tensor import Number, Tensor
-from infini.jit import Array, Value
+from infini.jit import Array, Span, Value
 
 Formula = Callable[..., Value]
 _CHUNK_MULTIPLE = 256
+_TILE, _BLOCK = (
+    8,
+    64,
+)  # The sides of the squares of a transposing copy: in registers, and in a task.
 
 
 def map_elements(
@@ -55,6 +60,7 @@ def map_elements(
         cost=cost,
         formula=formula,
         fixed=tuple(fixed),
+        registers=4 if effort else 2,  # A long formula needs more chains to hide its latency.
     )
 
 
@@ -82,12 +88,13 @@ def _map_elements(
     *,
     formula: Formula,
     fixed: Sequence[Hashable],
+    registers: int,
 ) -> None:
     arrays = [out, *(x for x in operands if isinstance(x, Array))]
     lanes = min(jit.lanes_of(register_type(array.dtype)) for array in arrays)
     work = register_type(arrays[-1].dtype)
     options = {"rough": out.dtype.size < 4} if "rough" in (named_parameters(formula) or ()) else {}
-    unroll = 2 if all(array.is_dense for array in arrays) else 1
+    unroll = registers if all(array.is_dense for array in arrays) else 1
     first = task % chunks * chunk
     width = jit.minimum(chunk, out.shape[-1] - first)
     for row in rows.of(task // chunks):
@@ -113,7 +120,45 @@ def copy(program: Program, source: Tensor, out: Tensor) -> None:
     """Bit for bit if the dtypes are the same, else converting."""
     if source.dtype is out.dtype:
         source, out = as_bits(source), as_bits(out)
-    map_elements(program, identity, out, source)
+    source = source.broadcast_to(out.shape)
+    read, written = _long_dense_axis(source), _long_dense_axis(out)
+    if read is None or written is None or read == written or not out.size:
+        return map_elements(program, identity, out, source)
+    others = [axis for axis in range(out.rank) if axis not in (read, written)]
+    tensors = source.permute(*others, written, read), out.permute(*others, read, written)
+    down, across = (jit.ceil_div(out.shape[axis], _BLOCK) for axis in (read, written))
+    count = math.prod([out.shape[axis] for axis in others]) * down * across
+    cost = 2 * out.size * (source.dtype.size + out.dtype.size) / BYTES_PER_NANOSECOND
+    tasks, blocks = layout.batches(count, cost)
+    merged = layout.merge_axes(tensors, len(others))
+    return program.run(_transpose, tasks, *merged, down, across, blocks, cost=cost)
+
+
+def _long_dense_axis(tensor: Tensor) -> int | None:
+    for axis, size in enumerate(tensor.shape):
+        if tensor.strides[axis] == 1 and size >= _TILE:
+            return axis
+    return None
+
+
+@jit.kernel
+def _transpose(
+    task: Value, source: Array, out: Array, down: Value, across: Value, blocks: layout.Batches
+) -> None:
+    side = min(_TILE, jit.lanes_of(register_type(source.dtype)))
+
+    def tiles(block: Value, size: jit.Index) -> Iterator[Value]:
+        """The last tile moves back to fit, and writes some elements again, so none has a mask."""
+        for start in jit.loop(block * _BLOCK, jit.minimum((block + 1) * _BLOCK, size), side):
+            yield jit.minimum(start, size - side)
+
+    for number in blocks.of(task):
+        sources, results = (x.row(number // (down * across), 2) for x in (source, out))
+        for row in tiles(number // across % down, results.shape[0]):
+            for column in tiles(number % across, results.shape[1]):
+                square = [sources[column + n, Span(row, side)] for n in range(side)]
+                for n, vector in enumerate(jit.transpose(square)):
+                    results[row + n, Span(column, side)] = vector
 
 
 def staged(program: Program, tensor: Tensor, dtype: DType | None = None) -> Tensor:
