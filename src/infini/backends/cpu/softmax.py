@@ -238,7 +238,7 @@ def _plan_columns(program: Program, operands: Operands) -> None:
     size = _padded(max(1, min(columns, _BLOCK_WEIGHTS // length)))
     blocks, cost = jit.ceil_div(columns, size), out.size * _EFFORT
     tasks, batches = layout.batches(out.size // (length * columns) * blocks, cost)
-    # A row more, for the maxima; a cache line more in each, so that a column spreads over the sets.
+    # One more row, for the factors. A cache line more in each spreads a column over the sets.
     weights = program.thread_buffer(work, (length + 1, size + 16))
     arguments = (*operands, size, blocks, weights, batches)
     program.run(_columns, tasks, *arguments, cost=cost, flush_denormals=True)
@@ -256,33 +256,33 @@ def _columns(
     batches: layout.Batches,
 ) -> None:
     length, columns = out.shape[-2:]
-    per_column = weights.at(length)  # The maximum, and then the reciprocal of the sum.
+    factors = weights.at(length)
     for number in batches.of(task):
         start = number % blocks * size
         count = jit.minimum(size, columns - start)
         inputs, outs = (x.row(number // blocks, 2).shifted(0, start) for x in (input, out))
         first = _Line(inputs.at(0), outs.at(0), scale, count)
         lanes = 2 * first.lanes
-        for column in jit.loop(0, count, lanes):
-            per_column[Span(column, lanes)] = _lowest(first.work, lanes)
         for row in jit.loop(length):
             line = _Line(inputs.at(row), outs.at(row), scale, count)
             for span, place in line.spans():
-                weights[row, place] = values = line.read(span)
-                per_column[place] = jit.maximum(per_column[place], values)
+                weights[row, place] = line.read(span)
 
         for column in jit.loop(0, count, lanes):
             place = Span(column, lanes)
-            largest, total = per_column[place], Variable(jit.constant(0, first.work, lanes))
+            running = Variable(_lowest(first.work, lanes))
+            for row in jit.loop(length):
+                running.value = jit.maximum(running.value, weights[row, place])
+            largest, total = running.value, Variable(jit.constant(0, first.work, lanes))
             for top in jit.loop(0, length, _TERMS_PER_SUM):
                 part = Variable(jit.constant(0, first.work, lanes))
                 for row in jit.loop(top, jit.minimum(top + _TERMS_PER_SUM, length)):
                     weights[row, place] = values = first.weight(weights[row, place], largest)
                     part.value += values
                 total.value += part.value
-            per_column[place] = 1 / total.value
+            factors[place] = 1 / total.value
 
         for row in jit.loop(length):
             line = _Line(inputs.at(row), outs.at(row), scale, count)
             for span, place in line.spans():
-                line.out[span] = weights[row, place] * per_column[place]
+                line.out[span] = weights[row, place] * factors[place]
