@@ -1,5 +1,6 @@
 """Norms over the last axis. Memory is read once: later passes find the row in the cache."""
 
+import math
 from collections.abc import Sequence
 
 from infini import jit
@@ -144,6 +145,6 @@ def _moments(row: Array) -> tuple[Value, Value, Value]:
         count = jit.index(width).to(work)
         mean.value = distances.total() / count
         variance.value = jit.maximum(squares.total() / count - mean.value * mean.value, 0)
-        is_accurate = mean.value * mean.value <= 4 * variance.value
+        is_accurate = (mean.value * mean.value <= 4 * variance.value) & (variance.value < math.inf)
         passes_left.value = jit.select(is_accurate, 0, passes_left.value - 1)
     return centre.value, mean.value, variance.value
