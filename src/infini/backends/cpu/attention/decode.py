@@ -24,15 +24,21 @@ from infini.jit import Array, Index, Span, Value, Variable
 
 ROWS_PER_TASK = 16
 _KEYS = 64
-_FEWEST_KEYS_IN_A_PART = 256
+_KEYS_IN_A_PART = 256
 _TASKS_WANTED = 256
+_FEWEST_TASKS = 4
+"""To have this many, parts may be as short as one block of keys."""
 
 
 def plan(program: Program, problem: Attention, most_rows: int) -> None:
     """Serves the sequences with at most `most_rows` rows for each KV head."""
     (heads, size), (kv_heads, value_size) = problem.q.shape[-2:], problem.v.shape[-2:]
     units = problem.batch * kv_heads * jit.ceil_div(most_rows, ROWS_PER_TASK)
-    parts = max(min(problem.key_capacity // _FEWEST_KEYS_IN_A_PART, _TASKS_WANTED // units), 1)
+    parts = max(
+        min(problem.key_capacity // _KEYS_IN_A_PART, _TASKS_WANTED // units),
+        min(problem.key_capacity // _KEYS, _FEWEST_TASKS // units),
+        1,
+    )
     work = dtypes.working_float(problem.q.dtype)
     # Each row of a part: its weighted values, then its largest score and its total weight.
     partial = (
@@ -73,8 +79,10 @@ class _Unit:
             sequence.visible(self.row(self.count))[1],
         )
         keys = jit.maximum(self.high - self.low, 1)
-        most = jit.index(1 if partial is None else partial.shape[1])
-        wanted = jit.maximum(jit.minimum(keys // _FEWEST_KEYS_IN_A_PART, most), 1)
+        wanted = jit.index(1)
+        if partial is not None:
+            fewest = jit.maximum(_FEWEST_TASKS // jit.index(partial.shape[0]), 1)
+            wanted = jit.minimum(jit.maximum(keys // _KEYS_IN_A_PART, fewest), partial.shape[1])
         self.part_keys = jit.ceil_div(keys, wanted * _KEYS) * _KEYS
         self.parts = jit.ceil_div(keys, self.part_keys)
 
@@ -171,7 +179,8 @@ class _Rows:
         room = ROWS_PER_TASK + height
         self.queries = jit.scratch(work, room, tiles.padded(key_size, work))
         self.results = jit.scratch(work, room, tiles.padded(value_size, work))
-        self.scores = jit.scratch(work, room, _KEYS)
+        # Hiding scores in place would become a masked store, as in `prefill`.
+        self.products, self.scores = (jit.scratch(work, room, _KEYS) for _ in range(2))
         self.largest, self.total, self.decays = (jit.scratch(work, room) for _ in range(3))
         self.offsets = jit.scratch(dtypes.int64, 2, 2 * _KEYS)
         for row in jit.loop(jit.ceil_div(unit.count, height) * height):
@@ -223,7 +232,7 @@ class _Rows:
                 jit.sum_each([total.value for totals in sums for total in totals]), keys
             )
             for row in range(self.height):
-                self.scores[first + row, Span(start, keys)] = scores[row]
+                self.products[first + row, Span(start, keys)] = scores[row]
 
     def exponentiate(self, number: Value, block: Value, count: Value) -> None:
         """Turns one row's scores into weights."""
@@ -236,7 +245,8 @@ class _Rows:
         running = Variable(self.largest[number].spread(self.lanes))
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
-            keys, scores = span.moved(block).positions(), sequence.capped(self.scores[number, span])
+            keys = span.moved(block).positions()
+            scores = sequence.capped(self.products[number, span])
             if self.problem.alibi_slopes is not None:
                 distance = abs(keys - sequence.position(row).to(dtypes.int32)).to(self.work)
                 scores = scores - sequence.slope(kv_head, row) * distance

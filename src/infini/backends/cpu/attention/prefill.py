@@ -200,8 +200,8 @@ class _Rows:
     def _score(self, panel: Value, block: Value, low: Value, high: Value) -> list[Value]:
         """Fills `scores`, and returns each row's largest so far."""
         tile, problem = self.tile, self.problem
-        is_plain = problem.softcap is None and problem.alibi_slopes is None and problem.mask is None
-        products = self.scores if is_plain else jit.scratch(self.work, _KEYS, tile.width)
+        # Hiding scores in place would become a masked store, which AMD's AVX2 does in microcode.
+        products = jit.scratch(self.work, _KEYS, tile.width)
         for key in jit.loop(low & -tile.rows, high, tile.rows):
             sums = tiles.zeros(self.work, tile.rows, tile.vectors)
             tiles.accumulate(sums, self.keys.shifted(key), self.queries.at(panel), self.key_size)
