@@ -263,3 +263,20 @@ def test_a_bad_argument_is_refused(name, argument, value, kind, others):
     assert_refused(
         name, MAKE[name](**{**others, argument: value}), None, kind, f"`{argument}` needs"
     )
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("pages", [0, 2])
+def test_a_cache_without_blocks_serves_sequences_without_keys(slot, pages):
+    caches = dict.fromkeys(("k_cache", "v_cache"), full(1, 0, 4, 1))
+    table = np.zeros((2, pages), np.int32)
+    arguments = kvcache(**caches, cache_seqlens=ints([0, 0]), block_table=table)
+    assert first_channel(KVCACHE, arguments, slot).tolist() == [0, 0]
+
+
+@each_cpu_slot
+def test_new_tokens_are_appended_even_without_queries(slot):
+    arguments = kvcache(q=full(0, 2, 0, 1), out=full(7, 2, 0, 1), **NEW)
+    ops.flash_attn_with_kvcache(**arguments, implementation_index=slot)
+    for name in ("k_cache", "v_cache"):
+        assert np.argwhere(arguments[name][..., 0, 0] == 2).tolist() == [[0, 3], [1, 1]]

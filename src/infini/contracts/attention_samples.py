@@ -192,10 +192,6 @@ def paged_cases(draw: Draw) -> Iterator[Case]:
     yield Case("no sequences", {**arguments, **{n: arguments[n][:0] for n in ("q", "seq_lens")}})
 
 
-def paged_workloads(draw: Draw) -> Iterator[Workload]:
-    return _decodes(functools.partial(_paged, draw), draw, ("k_cache", "v_cache"))
-
-
 def _paged_prefill(
     draw: Draw,
     queries: Sequence[int],

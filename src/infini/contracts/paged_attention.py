@@ -136,6 +136,5 @@ def paged_attention_prefill_infinilm(
 
 
 paged_attention_infinilm.cases(attention_samples.paged_cases)
-paged_attention_infinilm.workloads(attention_samples.paged_workloads)
 paged_attention_prefill_infinilm.cases(attention_samples.paged_prefill_cases)
 paged_attention_prefill_infinilm.workloads(attention_samples.paged_prefill_workloads)
