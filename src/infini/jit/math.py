@@ -1,6 +1,6 @@
 """Elementary functions, written in the language, for float32 and float64.
 
-`rough` asks for the cheaper float32 form, whose relative error of about 1e-5 vanishes in a
+`rough` asks for the cheaper float32 form, whose relative error of at most 5e-5 vanishes in a
 16-bit result. The error bounds are in docs/vector-language.md. The tables are Chebyshev fits.
 """
 

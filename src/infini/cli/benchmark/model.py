@@ -1,5 +1,7 @@
 """Times a language model's prefill and decode: ours, and the peers that are installed."""
 
+import functools
+import inspect
 import statistics
 import time
 import warnings
@@ -47,18 +49,19 @@ class _Transformers:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         loader: Any = transformers.AutoModelForCausalLM
         self._model = loader.from_pretrained(source, dtype=dtype.name).eval()
-        self._cache = None
+        self._make_cache = functools.partial(transformers.DynamicCache, config=self._model.config)
+        self.restart()
 
     def restart(self) -> None:
-        self._cache = None
+        names = inspect.signature(self._model.forward).parameters
+        self._cache = {"cache" if "cache" in names else "past_key_values": self._make_cache()}
 
     def feed(self, tokens: Sequence[int]) -> Array:
         import torch
 
         with torch.inference_mode():
             ids = torch.tensor([tokens])
-            output = self._model(ids, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-        self._cache = output.past_key_values
+            output = self._model(ids, **self._cache, use_cache=True, logits_to_keep=1)
         return np.asarray(output.logits[0].float())
 
 

@@ -65,7 +65,10 @@ def run(options: argparse.Namespace) -> int:
     rates = [_rate("prefill", len(prompt), seconds[0])]
     if seconds[1:]:
         rates.append(_rate("decode", len(seconds[1:]), sum(seconds[1:])))
-    print(f"{'; '.join(rates)}; {weights.dtype}, {threads} threads", file=sys.stderr)
+    print(
+        f"{'; '.join(rates)}; {weights.dtype}, {threads} thread{'s' * (threads > 1)}",
+        file=sys.stderr,
+    )
     if len(seconds) == count < options.max_tokens:
         print(f"stopped at the model's context of {config.context} tokens", file=sys.stderr)
     return 0

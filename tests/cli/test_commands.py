@@ -1,0 +1,99 @@
+"""`infini info`, `check` and `bench`. No test here judges a speed."""
+
+import json
+import re
+
+import pytest
+
+from infini import ops
+from infini.cli import main
+from infini.cli.benchmark import limits, operators, timing
+from tests.support.models import save_model
+from tests.support.processes import WITHOUT_TORCH, run_python
+
+
+def test_info_shows_the_machine_and_the_slots(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    for fact in ("processor", "vectors", "threads", "cache", "platforms  cpu"):
+        assert re.search(f"^{fact}", output, re.MULTILINE)
+    assert re.search(r"rms_norm +native +torch", output)
+
+
+def test_info_needs_no_torch():
+    output, _ = run_python(WITHOUT_TORCH + "from infini.cli import main; main(['info'])")
+    assert re.search(r"rms_norm +native *\n", output)
+
+
+def test_check_passes_right_slots(capsys):
+    assert main(["check", "mul", "--json"]) == 0
+    cases = json.loads(capsys.readouterr().out)["cases"]
+    assert {(case["slot"], case["status"]) for case in cases} == {(0, "passed"), (8, "passed")}
+
+
+def test_check_fails_on_a_wrong_kernel(capsys, monkeypatch):
+    slots = {0: ops.add, 8: ops.mul}
+    monkeypatch.setattr(ops, "mul", lambda **given: slots[given["implementation_index"]](**given))
+    assert main(["check", "mul"]) == 1
+    output = capsys.readouterr().out
+    assert re.search(r"mul, slot 0, float32, .* is wrong in \d+ of", output)
+    assert "slot 8," not in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "rmsnorm"], "no operator 'rmsnorm' to check on cpu; did you mean 'rms_norm'"),
+        (["check", "--device", "abacus"], "--device needs one of cpu"),
+        (["check", "--device", "cpu:7"], "--device needs a number below 1"),
+        (["bench", "lineer"], "did you mean 'linear'"),
+        (["bench", "silu", "--plot", "chart.doc"], "--plot needs a .png"),
+    ],
+)
+def test_mistakes_get_one_line(arguments, message, capsys):
+    assert main(arguments) == 1
+    assert re.fullmatch(f"infini: .*{re.escape(message)}.*\n", capsys.readouterr().err)
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    every_workload = operators.workloads
+    monkeypatch.setattr(operators, "workloads", lambda *given: [next(every_workload(*given))])
+    monkeypatch.setattr(limits, "beyond_cache_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(timing, "ROUND_SECONDS", 1e-3)
+    monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(["bench", "--json", "--rounds=1", *arguments]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_bench_counts_bytes_and_times_the_peers(bench, tmp_path):
+    chart = tmp_path / "chart.svg"
+    report = bench("silu_and_mul", "--no-compile", "--overhead", "--plot", str(chart))
+    result = report["operators"][0]
+    assert result["moved_bytes"] == 3 * 14336 * 2
+    assert result["speedup"] == result["peer_seconds"]["eager"] / result["seconds"]
+    assert all(figure > 0 for figure in (*report["limits"].values(), *report["overhead"].values()))
+    assert "silu_and_mul" in chart.read_text()
+
+
+@pytest.mark.filterwarnings("error:the logits")
+def test_bench_times_a_model_beside_transformers(bench, tmp_path):
+    save_model(tmp_path, hidden_size=128)
+    engines = [rates["engine"] for rates in bench("--model", str(tmp_path))["model"]]
+    assert {"infini", "transformers", "hardware limit"} <= set(engines)
+
+
+def test_rivals_take_turns(monkeypatch):
+    monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
+    order = []
+    timing.race({name: [lambda name=name: order.append(name)] for name in "ab"}, rounds=3)
+    assert "".join(order).endswith("ababab")
+
+
+def test_impossible_limits_are_doubted():
+    assert len(limits.Limits(1e15, 1e9, 1e18).doubts()) == 3

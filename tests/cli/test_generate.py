@@ -1,0 +1,161 @@
+import json
+import re
+import shutil
+import socket
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from infini.cli import main
+from tests.support.models import edit_json, save_model
+from tests.support.processes import WITHOUT_TORCH, run_python
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return folder, save_model(folder, shard_size="100KB", max_position_embeddings=64)
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original[0], tmp_path / "model")
+
+
+@pytest.fixture
+def generate(folder, capsys):
+    def run(*flags, prompt="Hello", status=0):
+        capsys.readouterr()
+        assert main(["generate", prompt, "--model", str(folder), *flags]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def greedy_tokens(original, text, count):
+    folder, model = original
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    prompt = torch.tensor([tokenizer.encode(text).ids])
+    tokens = model.generate(prompt, max_new_tokens=count, do_sample=False)[0, -count:].tolist()
+    return tokens, tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(("flags", "fed"), [(["--raw"], "Hello"), ([], "<s>[Hello]")])
+def test_text_goes_to_standard_output_and_rates_to_standard_error(flags, fed, generate, original):
+    output, errors = generate("--temperature", "0", "--max-tokens", "12", *flags)
+    assert output == greedy_tokens(original, fed, 12)[1] + "\n"
+    assert re.match(r"prefill: \d+ tokens at [\d.]+ tokens/s; decode: 11 tokens at [\d.]+", errors)
+
+
+def test_the_end_token_stops_unless_it_is_ignored(generate, original, folder):
+    tokens, _ = greedy_tokens(original, "Hello", 12)
+    edit_json(folder / "generation_config.json", eos_token_id=[259, tokens[4]])
+    flags = ("--raw", "--temperature", "0", "--max-tokens", "12")
+    assert f"decode: {tokens.index(tokens[4])} tokens" in generate(*flags).err
+    assert "decode: 11 tokens" in generate(*flags, "--ignore-eos").err
+
+
+def test_a_seed_repeats_the_draws(generate):
+    def text(*flags):
+        return generate("--ignore-eos", "--max-tokens", "30", "--temperature", "2", *flags).out
+
+    assert text("--seed", "1") == text("--seed", "1") != text("--seed", "2")
+    assert text("--top-k", "1") == text("--top-p", "0") == text("--temperature", "1e-30")
+
+
+def test_generation_ends_with_the_context(generate):
+    errors = generate("--raw", "--ignore-eos").err
+    assert "decode: 58 tokens" in errors
+    assert "context of 64 tokens" in errors
+
+
+def config(**changes):
+    return lambda folder: edit_json(folder / "config.json", **changes)
+
+
+def template(source):
+    return lambda folder: edit_json(folder / "tokenizer_config.json", chat_template=source)
+
+
+def truncated(pattern):
+    def truncate(folder):
+        path = min(folder.glob(pattern))
+        path.write_bytes(path.read_bytes()[:-9])
+
+    return truncate
+
+
+def shard_outside(folder):
+    shard = min(folder.glob("*.safetensors"))
+    shard.rename(folder.parent / shard.name)
+    (folder / INDEX).write_text(
+        (folder / INDEX).read_text().replace(shard.name, f"../{shard.name}")
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (config(model_type="gpt2"), "'model_type' needs one of llama, mistral, .*, got 'gpt2'"),
+        (config(rope_scaling={"type": "yarn"}), "needs one of default, linear, llama3, got 'yarn'"),
+        (config(quantization_config={"bits": 4}), "'quantization_config' needs to be absent"),
+        (config(hidden_size="48"), "'hidden_size' needs a whole number .*, got '48'"),
+        (config(num_key_value_heads=3), "'num_key_value_heads' needs to divide the 4 heads"),
+        (config(vocab_size=2**30), r"embed_tokens.weight of shape \(1073741824, 48\), but"),
+        (config(num_hidden_layers=3), "calls for model.layers.2.* which the weights lack"),
+        (config(num_hidden_layers=1), "has no place for the weights' model.layers.1"),
+        (config(max_position_embeddings=4), "the prompt has 8 tokens"),
+        (truncated("config.json"), "config.json: cannot be read"),
+        (truncated("tokenizer.json"), "tokenizer.json: cannot be read"),
+        (truncated("*.safetensors"), "safetensors: is damaged"),
+        (lambda folder: min(folder.glob("*.safetensors")).unlink(), "there is no such file"),
+        (lambda folder: (folder / INDEX).write_text(json.dumps([])), "needs to hold a JSON object"),
+        (shard_outside, "needs to be a file in the model's own folder"),
+        (template("{{ messages.__class__.__mro__ }}"), "the chat template failed .*unsafe"),
+        (template("{{ raise_exception('no\nway') }}"), r"the chat template failed \(no way\)"),
+        (shutil.rmtree, "is neither a folder nor a model id"),
+    ],
+)
+def test_a_bad_model_gets_one_line(damage, message, generate, folder):
+    damage(folder)
+    output, errors = generate(status=1)
+    assert not output
+    assert re.fullmatch(f"infini: .*{message}.*\n", errors)
+
+
+def test_an_empty_prompt_is_refused(generate):
+    assert generate("--raw", prompt="", status=1).err == "infini: the prompt is empty\n"
+
+
+@pytest.mark.parametrize("flag", ["--top-p=2", "--temperature=nan", "--max-tokens=0", "--seed=x"])
+def test_a_bad_flag_is_named(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "Hello", flag])
+    assert f"argument {flag.partition('=')[0]}" in capsys.readouterr().err
+
+
+def command(*arguments):
+    return f"from infini.cli import main; raise SystemExit(main({list(arguments)}))"
+
+
+def test_no_network_gets_one_line(tmp_path):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{refusing.getsockname()[1]}"
+        variables = {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": tmp_path, "NO_PROXY": "*"}
+        _, errors = run_python(command("generate", "Hello"), status=1, **variables)
+    assert re.fullmatch("infini: .*config.json: cannot be downloaded: .*\n", errors)
+
+
+def test_it_needs_no_torch(folder):
+    code = command("generate", "Hello", "--model", str(folder), "--max-tokens=3", "--threads=1")
+    assert "float32, 1 thread" in run_python(WITHOUT_TORCH + code)[1]
+
+
+def test_a_missing_extra_gets_the_install_command():
+    code = "import sys; sys.modules['tokenizers'] = None\n" + command("generate", "Hello")
+    assert 'pip install ".[models]"' in run_python(code, status=1)[1]

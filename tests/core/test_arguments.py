@@ -1,0 +1,170 @@
+"""What counts as a tensor or a number, and how a bad one is refused."""
+
+import types
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from infini import ops
+from tests.support.operators import each_cpu_slot
+from tests.support.processes import run_python
+
+
+class Duck:
+    def __init__(self, tensor, device="cpu", **changes):
+        self._tensor = tensor
+        self.data_ptr, self.stride, self.shape = tensor.data_ptr, tensor.stride, tensor.shape
+        self.dtype = str(tensor.dtype).replace("torch", "elsewhere")
+        self.device = types.SimpleNamespace(type=device, index=None)
+        vars(self).update(changes)
+
+
+class Exported:
+    def __init__(self, tensor):
+        self.__dlpack__ = tensor.__dlpack__
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+WRAPPERS = {
+    "torch": lambda tensor: tensor,
+    "parameter": torch.nn.Parameter,
+    "subclass": lambda tensor: tensor.as_subclass(Subclass),
+    "numpy": torch.Tensor.numpy,
+    "duck": Duck,
+    "dlpack": Exported,
+}
+
+
+@pytest.mark.smoke
+@each_cpu_slot
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_each_kind_of_tensor_is_read_and_written_in_place(wrap, slot):
+    x, whole = torch.arange(12.0).reshape(3, 4).T, torch.zeros(5, 5)
+    ops.add(wrap(x), np.ones(3, np.float32), wrap(whole[1:, 2:]), implementation_index=slot)
+    assert torch.equal(whole[1:, 2:], x + 1)
+    assert whole.sum() == (x + 1).sum()
+
+
+def test_a_returned_output_is_of_the_first_tensors_library():
+    assert type(ops.silu(torch.ones(2))) is torch.Tensor
+    returned = ops.silu(np.ones(2, ml_dtypes.bfloat16))
+    assert (type(returned), returned.dtype) == (np.ndarray, ml_dtypes.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)], ids=repr
+)
+def test_each_way_to_name_a_dtype(dtype):
+    assert ops.cast(torch.ones(2), dtype).dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("alpha", [2, 2.0, np.float32(2), np.int8(2), ml_dtypes.bfloat16(2)])
+def test_each_kind_of_number(alpha):
+    assert ops.add(np.ones(1), np.ones(1), alpha) == 3
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+BAD_INPUTS = {
+    "list": (lambda: [1.0] * 4, TypeError, "needs a tensor, got"),
+    "none": (lambda: None, TypeError, "needs a tensor, got None"),
+    "integers": (lambda: np.ones(4, np.int32), TypeError, "got int32"),
+    "strings": (lambda: np.array(list("abcd")), TypeError, "is not supported"),
+    "byte-swapped": (lambda: np.ones(4, ">f4"), ValueError, "byte-swapped"),
+    "odd strides": (lambda: np.ones(4, "f4,u1")["f0"], ValueError, "not multiples of its item"),
+    "sparse": (lambda: torch.ones(4).to_sparse(), TypeError, "not strided"),
+    "meta": (lambda: torch.ones(4, device="meta"), ValueError, "'meta'; accepted here are cpu"),
+    "negated": (lambda: torch._neg_view(torch.ones(4)), ValueError, "lazily negated"),
+    "no data": (lambda: Duck(torch.ones(4), data_ptr=lambda: 0), ValueError, "it has no data"),
+    "bad shape": (lambda: Duck(torch.ones(4), shape=(-4,)), ValueError, "impossible"),
+    "rank": (lambda: torch.ones([1] * 65), ValueError, "its rank is 65, and the limit is 64"),
+    "other device": (lambda: Duck(torch.ones(4), "abacus"), ValueError, "'abacus'; accepted"),
+}
+
+
+@each_cpu_slot
+@pytest.mark.parametrize(("make", "error", "message"), BAD_INPUTS.values(), ids=BAD_INPUTS)
+def test_a_bad_input_is_named(make, error, message, slot):
+    out = torch.zeros(4)
+    ops.silu(torch.zeros(4), out, implementation_index=slot)  # A kept plan must not admit it.
+    with pytest.raises(error, match=f"^silu: `input` .*{message}"):
+        ops.silu(make(), out, implementation_index=slot)
+    assert not out.any()
+
+
+@each_cpu_slot
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: np.zeros(5, "f"), ValueError, r"shape \(4,\).*got \(5,\)"),
+        (lambda: np.zeros(4, "d"), TypeError, "float32.*got float64"),
+        (lambda: read_only(np.zeros(4, "f")), ValueError, "read-only"),
+        (lambda: Exported(read_only(np.zeros(4, "f"))), ValueError, "read-only"),
+        (lambda: torch.zeros(1).expand(4), ValueError, r"overlap itself.*strides \(0,\)"),
+    ],
+)
+def test_a_bad_output_is_named(make, error, message, slot):
+    ops.silu(np.ones(4, "f"), np.zeros(4, "f"), implementation_index=slot)
+    out = make()
+    with pytest.raises(error, match=f"^silu: `out` .*{message}"):
+        ops.silu(np.ones(4, "f"), out, implementation_index=slot)
+    assert not np.from_dlpack(out).any()
+
+
+def test_tensors_on_two_devices_are_refused():
+    with pytest.raises(ValueError, match="`other` needs to be on cpu like `input`, got mlu:0"):
+        ops.add(torch.ones(4), Duck(torch.ones(4), "mlu"), torch.ones(4))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"epsilon": 1.0}, TypeError, "has no parameter `epsilon`; did you mean 'eps'"),
+        ({"eps": "small"}, TypeError, "`eps` needs a float, got 'small'"),
+        ({"input": np.ones(4)}, TypeError, "got `input` twice"),
+        ({"stream": 1.5}, TypeError, "`stream` needs an int, got 1.5"),
+        ({"implementation_index": 5}, ValueError, r"one of \[0, 8\] for RmsNorm on cpu, got 5"),
+    ],
+)
+def test_a_bad_keyword_is_named(keywords, error, message):
+    with pytest.raises(error, match=f"^rms_norm: .*{message}"):
+        ops.rms_norm(np.ones(4), np.ones(4), **keywords)
+
+
+def test_checks_survive_python_optimisation():
+    code = "import numpy, infini; infini.ops.silu(numpy.ones(4), numpy.ones(3))"
+    assert "ValueError: silu: `out` needs shape" in run_python(code, "-O", status=1)[1]
+
+
+@each_cpu_slot
+def test_autograd_learns_of_a_write(slot):
+    x = torch.ones(4, requires_grad=True)
+    saved = x.exp()
+    ops.silu(torch.ones(4), saved, implementation_index=slot)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
+@each_cpu_slot
+def test_inference_tensors_can_be_written_outside_inference_mode(slot):
+    with torch.inference_mode():
+        out = torch.zeros(4)
+    ops.add(torch.ones(4), torch.ones(4), out, implementation_index=slot)
+    assert out.tolist() == [2] * 4
+
+
+@each_cpu_slot
+def test_offsets_beyond_32_bits(slot, tmp_path):
+    sparse_file = np.memmap(tmp_path / "rows", np.float16, "w+", shape=(3, 2**30))
+    rows = sparse_file[:, :64]
+    rows[...] = np.arange(1, 4)[:, None]
+    ops.mul(rows, rows, rows, implementation_index=slot)
+    assert (rows == np.array([[1], [4], [9]])).all()

@@ -1,0 +1,105 @@
+"""The decoder against transformers."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from infini.cli.options import DEFAULT_MODEL
+from infini.core import dtypes
+from infini.models import weights
+from infini.models.config import read_config
+from infini.models.decoder import CHUNK, Decoder
+from infini.models.files import ModelFiles
+from infini.models.sampling import Sampler, generate
+from infini.models.text import Text
+from tests.support.models import save_model
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+MODELS = {
+    "llama": {},
+    "llama-tied-sharded": {"tie_word_embeddings": True, "shard_size": "20KB"},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    "llama-linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    "llama-3-rope": {"rope_parameters": LLAMA3},
+    "mistral": {"sliding_window": 7, "head_dim": 20, "dtype": torch.bfloat16},
+    "mistral-no-window": {"sliding_window": None},
+    "qwen2": {"shard_size": "50KB"},
+    "qwen2-window": SLIDING,
+    "qwen3": {"head_dim": 32, "dtype": torch.float16},
+    "qwen3-window": {"head_dim": 16, "attention_bias": True, **SLIDING},
+}
+
+
+def load(source, capacity, dtype=dtypes.float32):
+    files = ModelFiles(str(source))
+    config = read_config(files)
+    return Decoder(config, weights.read_weights(files, config, dtype), capacity)
+
+
+def assert_agrees(decoder, model, prompt_length=21, steps=14, tolerance=1e-4):
+    tokens = np.random.default_rng(0).integers(260, size=prompt_length + steps).tolist()
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0, prompt_length - 1 :].numpy()
+    pieces = [tokens[:prompt_length], *([token] for token in tokens[prompt_length:])]
+    actual = np.vstack([decoder.feed(piece) for piece in pieces])
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * abs(expected).max())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_equal_those_of_transformers(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1000)
+    model = save_model(tmp_path, name.partition("-")[0], **MODELS[name])
+    is_sharded = (tmp_path / "model.safetensors.index.json").exists()
+    assert is_sharded == ("shard_size" in MODELS[name])
+    assert_agrees(load(tmp_path, 35), model)
+
+
+def test_a_prompt_longer_than_a_chunk(tmp_path):
+    model = save_model(tmp_path)
+    assert_agrees(load(tmp_path, CHUNK + 32), model, prompt_length=CHUNK + 30, steps=2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 5e-2), ("float16", 1e-2)])
+def test_sixteen_bit_activations(dtype, tolerance, tmp_path):
+    model = save_model(tmp_path, dtype=getattr(torch, dtype))
+    decoder = load(tmp_path, 35, dtype=None)
+    assert decoder.caches.dtype.name == dtype
+    assert_agrees(decoder, model, tolerance=tolerance)
+
+
+def test_the_rope_fields_of_transformers_4(tmp_path):
+    model = save_model(tmp_path, rope_parameters=LLAMA3)
+    config = json.loads((tmp_path / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config.update(rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
+    (tmp_path / "config.json").write_bytes(json.dumps(config).encode("utf-8-sig"))
+    assert_agrees(load(tmp_path, 35), model)
+
+
+def test_a_real_model_gives_the_tokens_of_transformers():
+    text = Text(ModelFiles(DEFAULT_MODEL))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    chat = [{"role": "user", "content": "Hi"}]
+    expected_chat = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert text.encode("Hi", as_chat=True) == expected_chat
+
+    prompt = text.encode("The three laws of thermodynamics say that", as_chat=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)[
+        0
+    ].tolist()
+    tokens = list(itertools.islice(generate(load(DEFAULT_MODEL, 64), prompt, Sampler()), 40))
+    assert prompt + tokens == expected
+    assert "".join(text.stream(prompt, tokens)) == tokenizer.decode(tokens)
