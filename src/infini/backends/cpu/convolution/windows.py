@@ -77,7 +77,7 @@ def plan(program: Program, problem: Problem, window: Window, work: DType, cost: 
         *(items, distances, staged, sums),
         cost=cost,
         flush_denormals=True,
-        is_dense=axes[2].stride * input.strides[-1] == 1,
+        step=axes[2].stride if axes[2].stride <= 2 and input.strides[-1] == 1 else None,
     )
 
 
@@ -108,13 +108,14 @@ def _convolve(
     staged: Array,
     sums: Array,
     *,
-    is_dense: bool,
+    step: int | None,
 ) -> None:
+    """`step` is the stride along a dense last axis, where that is compiled in."""
     pitch = window[2].extent
     for item in items.of(task):
         batch, group, *block = unravel(item, [input.shape[1], *blocks])
         z, y, x = corner = [n * side.outputs for n, side in zip(block, window, strict=True)]
-        _stage(input.at(batch, group), axes, window, corner, staged, is_dense)
+        _stage(input.at(batch, group), axes, window, corner, staged, step)
         rows = jit.minimum(window[1].outputs, axes[1].outputs - y)
         columns = jit.minimum(window[2].outputs, axes[2].outputs - x)
         for number in jit.loop(weight.shape[1]):
@@ -163,12 +164,12 @@ def _stage(
     window: Window,
     corner: Sequence[Value],
     staged: Array,
-    is_dense: bool,
+    step: int | None,
 ) -> None:
     channels, size = input.shape[0], _size(window)
     tiles.clear_line(staged, channels * size)
-    steps = [axis.stride * step for axis, step in zip(axes, input.strides[1:], strict=True)]
-    strides = input.strides[0], *steps[:2], 1 if is_dense else steps[2]
+    steps = [axis.stride * apart for axis, apart in zip(axes, input.strides[1:], strict=True)]
+    strides = input.strides[0], *steps[:2], step or steps[2]
     phase_size = math.prod(side.extent for side in window)
     places = size, window[1].extent * window[2].extent, window[2].extent, 1
     for z in _phases(axes[0], window[0], corner[0]):
@@ -185,5 +186,19 @@ def _widen_box(source: Array, out: Array, channels: Index, *counts: Value) -> No
     for channel in jit.loop(channels):
         for z in jit.loop(counts[0]):
             for y in jit.loop(counts[1]):
-                for span in jit.spans(counts[2], jit.lanes_of(out.dtype)):
-                    out[channel, z, y, span] = source[channel, z, y, span].to(out.dtype)
+                _widen_row(source.at(channel, z, y), out.at(channel, z, y), counts[2])
+
+
+def _widen_row(source: Array, out: Array, count: Value) -> None:
+    lanes, (step,) = jit.lanes_of(out.dtype), source.strides
+    if isinstance(step, int) and step == 2:
+        # Whole vectors, but never the element after the last one, which may not exist.
+        dense, done = source.restrided(source.shape, (1,)), jit.maximum(count - 1, 0) & -lanes
+        for start in jit.loop(0, done, lanes):
+            pairs = dense[Span(2 * start, 2 * lanes, paired=True)]
+            out[Span(start, lanes)] = jit.split(pairs, lanes)[0].to(out.dtype)
+        for place in jit.loop(done, count):
+            out[place] = source[place].to(out.dtype)
+        return
+    for span in jit.spans(count, lanes):
+        out[span] = source[span].to(out.dtype)

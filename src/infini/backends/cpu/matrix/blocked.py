@@ -156,6 +156,7 @@ class Plain(NamedTuple):
             return
         for k in jit.loop(depth):
             for span in jit.spans(count, tile.lanes):
+                across.prefetch(start + k + tuning.PACK_AHEAD, span.start, level=2)
                 place = Span(span.start % tile.width, tile.lanes)
                 values = tiles.widened(across[start + k, span], panels.dtype)
                 panels[span.start // tile.width, k, place] = values

@@ -101,7 +101,7 @@ def _plan_dots(
     lanes, few = program.target.lanes(work), tuning.most_lines(program.target)
     room = jit.ceil_div(words, lanes) * weights.chunk_room(lanes, bits)
     tokens = program.thread_buffer(work, (few, room))
-    parameters = program.thread_buffer(work, (2, tuning.DOT_ROWS, tiles.padded(groups, work)))
+    parameters = weights.Groups.plan(program, work, groups, words)
     count = jit.ceil_div(height, tuning.DOT_ROWS)
     size = tuning.quantised_dot_groups(count, jit.ceil_div(program.threads, busy_jobs))
     tasks, ahead = jit.ceil_div(count, size), dots.prefetch_distance(4 * words)
@@ -121,7 +121,7 @@ def _dots(
     task: Value,
     call: _Call,
     tokens: Array,
-    parameters: Array,
+    parameters: weights.Groups,
     groups: layout.Batches,
     tasks_per_job: Value,
     ahead: Value,
@@ -135,6 +135,7 @@ def _dots(
     for line in jit.loop(count):
         weights.prepare_token(call.token_of(routes[line]), tokens.at(line), bits)
     matrix = call.weights_of(expert, bits)
+    parameters.locate_words(matrix, shared_words)
     for group in groups.of(task % tasks_per_job):
         first = group * tuning.DOT_ROWS
 

@@ -1,11 +1,12 @@
 """4-bit and 8-bit weights as operands of the matrix core: `(q - zero) * scale`, by groups."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from infini import jit
 from infini.backends.cpu.matrix import blocked, dots, tiles, tuning
-from infini.core.dtypes import DType, int32, uint32
+from infini.backends.cpu.program import Program
+from infini.core.dtypes import DType, int32, int64, uint32
 from infini.jit import Array, Index, Span, Value
 from infini.jit.lanes import shuffle
 
@@ -100,27 +101,60 @@ def prepare_token(token: Array, line: Array, bits: int) -> None:
         out[Span(size, lanes)] = total
 
 
+class Groups(NamedTuple):
+    """Scratch memory for the scales and zeros of `DOT_ROWS` rows: tensors when planned, and arrays
+    when traced."""
+
+    parameters: Any
+    """Blocks of `[2, DOT_ROWS, lanes]`, so that those of one group are fixed distances apart."""
+    places: Any
+    """For each word of a row, where its group is in `parameters`."""
+
+    @staticmethod
+    def plan(program: Program, work: DType, groups: int, words: int) -> "Groups":
+        lanes = program.target.lanes(work)
+        return Groups(
+            program.thread_buffer(work, (2 * tuning.DOT_ROWS * (groups + lanes),)),
+            program.thread_buffer(int64, (words + lanes,)),
+        )
+
+    def place(self, group: Index) -> Index:
+        within = group & jit.lanes_of(self.parameters.dtype) - 1
+        return (group - within) * (2 * tuning.DOT_ROWS) + within
+
+    def span(self, place: Index, kind: int, row: Index, lanes: int) -> Span:
+        distance = (kind * tuning.DOT_ROWS + row) * jit.lanes_of(self.parameters.dtype)
+        return Span(place + distance, lanes)
+
+    def locate_words(self, weights: Weights, step: int) -> None:
+        """Fills `places` for every `step`th word. Those beyond the end get the last group."""
+        count = weights.scales.shape[1]
+        per_group = (weights.bytes.shape[1] >> 2) // count
+        for word in jit.loop(0, self.places.shape[0], step):
+            self.places[word] = self.place(jit.minimum(word // per_group, count - 1))
+
+
 class Rows:
     """`dots.Rows`, for tokens that `prepare_token` has made."""
 
     def __init__(
-        self, weights: Weights, first: Value, ahead: Value, parameters: Array, shared_words: int
+        self, weights: Weights, first: Value, ahead: Value, groups: Groups, shared_words: int
     ) -> None:
-        """`parameters` is scratch memory of `[2, DOT_ROWS, groups]`. Each `shared_words` words of a
-        chunk lie in one group."""
-        self._weights, self._parameters, self._shared_words = weights, parameters, shared_words
+        """Each `shared_words` words of a chunk lie in one group."""
+        self._weights, self._groups, self._shared_words = weights, groups, shared_words
         self._rows = dots.rows_from(weights.bytes, first)
         self._upcoming = [weights.bytes.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
-        work, (height, groups) = parameters.dtype, weights.scales.shape
+        work, (height, count) = groups.parameters.dtype, weights.scales.shape
         self._lanes = lanes = jit.lanes_of(work)
         self._words = jit.index(weights.bytes.shape[1] >> 2)
         self._whole = self._words & -lanes
         self._tails = jit.scratch(uint32, tuning.DOT_ROWS, lanes)
         for number in jit.loop(tuning.DOT_ROWS):
             row = jit.minimum(first + number, height - 1)
-            for span in jit.spans(groups, lanes):
+            for span in jit.spans(count, lanes):
                 for kind, values in enumerate(weights.group_parameters(row, span, work)):
-                    parameters[kind, number, Span(span.start, lanes)] = values
+                    place = groups.span(groups.place(span.start), kind, number, lanes)
+                    groups.parameters[place] = values
             for word in jit.loop(self._whole, self._words):
                 tail = weights.bytes[row, Span(4 * word, 4)].view(uint32)
                 self._tails[number, word - self._whole] = tail
@@ -141,27 +175,24 @@ class Rows:
         self, sums: tiles.Accumulators, few: Array, word: Value, words: list[Value]
     ) -> None:
         bits, fields, lanes = self._weights.bits, self._weights.per_word, self._lanes
-        few = few.shifted(0, word * (fields + 1))
-        per_group = self._words // self._weights.scales.shape[1]
-        starts = range(0, lanes, self._shared_words)
-        groups = [jit.minimum(word + n, self._words - 1) // per_group for n in starts]
+        few, groups, shared = few.shifted(0, word * (fields + 1)), self._groups, self._shared_words
+        places = [groups.places[word + n] for n in range(0, lanes, shared)]
 
         def parameter(kind: int, row: int) -> Value:
-            pieces = [self._parameters[kind, row, group] for group in groups]
-            return jit.concatenate([piece.spread(self._shared_words) for piece in pieces])
+            pieces = [groups.parameters[groups.span(place, kind, row, 1)] for place in places]
+            return jit.concatenate([piece.spread(shared) for piece in pieces])
 
-        lines, rows = range(len(sums)), range(len(words))
-        parts = [
-            [parameter(1, r) * few[n, Span(fields * lanes, lanes)] for r in rows] for n in lines
-        ]
+        def factors(field: int) -> list[Value]:
+            return [few[line, Span(field * lanes, lanes)] for line in range(len(sums))]
+
+        parts = [[parameter(1, row) * f for f in factors(fields)] for row in range(len(words))]
         for field in range(fields):
-            factors = [few[line, Span(field * lanes, lanes)] for line in lines]
             for row, packed in enumerate(words):
                 # The last field would reach the sign, so that one is shifted.
                 is_last, mask = field == fields - 1, (1 << bits) - 1 << field * bits
                 values = (packed >> field * bits if is_last else packed & mask).view(int32)
-                for line, factor in enumerate(factors):
-                    parts[line][row] = jit.fma(values.to(few.dtype), factor, parts[line][row])
-        for line in lines:
-            for row, total in enumerate(sums[line]):
-                total.value = jit.fma(parts[line][row], parameter(0, row), total.value)
+                for line, factor in enumerate(factors(field)):
+                    parts[row][line] = jit.fma(values.to(few.dtype), factor, parts[row][line])
+        for line, totals in enumerate(sums):
+            for row, total in enumerate(totals):
+                total.value = jit.fma(parts[row][line], parameter(0, row), total.value)
