@@ -97,3 +97,21 @@ def test_rivals_take_turns(monkeypatch):
 
 def test_impossible_limits_are_doubted():
     assert len(limits.Limits(1e15, 1e9, 1e18).doubts()) == 3
+
+
+def test_generate_compiles_nothing_after_a_warmup(tmp_path):
+    save_model(tmp_path)
+    variables = {"INFINI_OPS_CACHE_DIR": tmp_path / "cache", "INFINI_OPS_DEBUG": 1}
+    start = WITHOUT_TORCH + f"from infini.cli import main; model = '--model={tmp_path}'\n"
+    assert "entries" in run_python(start + "main(['warmup', 'relu', model])", **variables)[0]
+    code = "for n in (1, 4, 40, 600): main(['generate', 'a' * n, model, '--raw', '--seed=1'])"
+    _, errors = run_python(start + code, **variables)
+    assert "loaded" in errors
+    assert "compiled" not in errors
+
+
+def test_a_warmup_without_a_cache_fails(tmp_path):
+    (tmp_path / "file").touch()
+    code = "from infini.cli import main; raise SystemExit(main(['warmup', 'relu']))"
+    _, errors = run_python(code, status=1, INFINI_OPS_CACHE_DIR=tmp_path / "file")
+    assert "cannot be used" in errors

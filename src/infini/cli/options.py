@@ -2,10 +2,12 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import infini
-from infini.core import threads
+from infini.backends import REGISTRY
+from infini.core import platforms, threads
+from infini.core.contract import CONTRACTS, Contract
 from infini.core.errors import missing_extra, suggestion
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,6 +56,14 @@ def require_extra(what: str, extra: str) -> None:
     for package in _EXTRAS[extra]:
         if not is_installed(package):
             raise CommandError(missing_extra(what, extra, ImportError(name=package)))
+
+
+def native_contracts() -> Iterator[Contract]:
+    """The operators that have our own CPU kernel selected."""
+    for contract in CONTRACTS.values():
+        first = next(REGISTRY.implementations(contract, platforms.CPU), None)
+        if first is not None and first.slot == 0:
+            yield contract
 
 
 def chosen_operators(names: Sequence[str], available: Collection[str], verb: str) -> list[str]:

@@ -1,0 +1,71 @@
+"""Compile CPU kernels into the code cache ahead of time, as for a container image."""
+
+import argparse
+import os
+import warnings
+
+from infini import ops
+from infini.cli import conformance
+from infini.cli import options as shared
+from infini.cli.options import CommandError
+from infini.core import dtypes, settings
+from infini.core.contract import CONTRACTS, Contract
+from infini.core.dtypes import DType
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("operators", nargs="*", metavar="OPERATOR", help="default: all, or none with --model")
+    add("--model", metavar="ID_OR_FOLDER", help="compile what `infini generate` needs for it")
+    add(
+        "--dtype",
+        action="append",
+        choices=shared.FLOAT_NAMES,
+        help="repeatable (default: all three, or the model's own)",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from rich.progress import track
+
+    chosen = [dtypes.BY_NAME[name] for name in options.dtype or ()]
+    native = [contract.name for contract in shared.native_contracts() if contract.make_cases]
+    names = shared.chosen_operators(options.operators, native, "compile")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "kernels are compiled in memory")
+        try:
+            if options.model:
+                shared.require_extra("--model", "models")
+                for dtype in chosen or [None]:
+                    _run_model(options.model, dtype)
+            if options.operators or not options.model:
+                floats = chosen or [dtypes.BY_NAME[name] for name in shared.FLOAT_NAMES]
+                for name in track(names, "Compiling", transient=True):
+                    _run_cases(CONTRACTS[name], floats)
+        except UserWarning as warning:
+            raise CommandError(warning) from None
+    folder = settings.cache_directory()
+    print(f"{folder} holds {len(os.listdir(folder))} entries")
+    return 0
+
+
+def _run_cases(contract: Contract, floats: list[DType]) -> None:
+    for dtype in [d for d in floats if d in contract.tested_dtypes] or contract.tested_dtypes[:1]:
+        for case in conformance.cases(contract, dtype):
+            getattr(ops, contract.name)(**case.arguments)
+
+
+def _run_model(source: str, dtype: DType | None) -> None:
+    from infini.models.config import read_config
+    from infini.models.decoder import CHUNK, Decoder
+    from infini.models.files import ModelFiles
+    from infini.models.sampling import Sampler
+    from infini.models.weights import read_weights
+
+    files = ModelFiles(source)
+    config = read_config(files)
+    # Short and long pieces take different kernels, and so do short and long contexts.
+    lengths = [1, 2, 3, 5, 8, 16, 64, CHUNK, 1, 2]
+    decoder = Decoder(config, read_weights(files, config, dtype), sum(lengths))
+    for length in lengths:
+        Sampler(temperature=1).choose(decoder.feed([0] * length), step=0)
