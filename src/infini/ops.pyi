@@ -24,6 +24,50 @@ class _Prepared:
     @staticmethod
     def clear_cache() -> None: ...
 
+def abs(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.abs`. Every output must be passed, with the shape and dtype of its result."""
+class Abs(_Prepared): ...
+
+def absolute(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.absolute`. Every output must be passed, with the shape and dtype of its result."""
+class Absolute(_Prepared): ...
+
+def acos(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.acos`. Every output must be passed, with the shape and dtype of its result."""
+class Acos(_Prepared): ...
+
+def acosh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.acosh`. Every output must be passed, with the shape and dtype of its result."""
+class Acosh(_Prepared): ...
+
+def adaptive_avg_pool2d(input: _Tensor, output_size: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.adaptive_avg_pool2d`. Every output must be passed, with the shape and dtype of its result."""
+class AdaptiveAvgPool2d(_Prepared): ...
+
+def adaptive_avg_pool3d(input: _Tensor, output_size: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.adaptive_avg_pool3d`. Every output must be passed, with the shape and dtype of its result."""
+class AdaptiveAvgPool3d(_Prepared): ...
+
+def adaptive_avg_pool3d_backward(grad_output: _Tensor, input: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.adaptive_avg_pool3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class AdaptiveAvgPool3dBackward(_Prepared): ...
+
+def adaptive_max_pool2d(input: _Tensor, output_size: _abc.Sequence[int], out: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.adaptive_max_pool2d`. Every output must be passed, with the shape and dtype of its result."""
+class AdaptiveMaxPool2d(_Prepared): ...
+
+def adaptive_max_pool2d_backward(grad_output: _Tensor, input: _Tensor, indices: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.adaptive_max_pool2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class AdaptiveMaxPool2dBackward(_Prepared): ...
+
+def adaptive_max_pool3d(input: _Tensor, output_size: _abc.Sequence[int], out: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.adaptive_max_pool3d`. Every output must be passed, with the shape and dtype of its result."""
+class AdaptiveMaxPool3d(_Prepared): ...
+
+def adaptive_max_pool3d_backward(grad_output: _Tensor, input: _Tensor, indices: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.adaptive_max_pool3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class AdaptiveMaxPool3dBackward(_Prepared): ...
+
 @_t.overload
 def add(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = input + alpha * other`, with broadcasting. Integers need a whole `alpha`, and wrap."""
@@ -48,12 +92,277 @@ def add_rms_norm(input: _Tensor, residual: _Tensor, weight: _Tensor, eps: float 
 def add_rms_norm(input: _Tensor, residual: _Tensor, weight: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class AddRmsNorm(_Prepared): ...
 
+def addbmm(input: _Tensor, batch1: _Tensor, batch2: _Tensor, beta: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.addbmm`. Every output must be passed, with the shape and dtype of its result."""
+class Addbmm(_Prepared): ...
+
+def addcdiv(input: _Tensor, tensor1: _Tensor, tensor2: _Tensor, value: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.addcdiv`. Every output must be passed, with the shape and dtype of its result."""
+class Addcdiv(_Prepared): ...
+
+def addcmul(input: _Tensor, tensor1: _Tensor, tensor2: _Tensor, value: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.addcmul`. Every output must be passed, with the shape and dtype of its result."""
+class Addcmul(_Prepared): ...
+
+def addmm(input: _Tensor, mat1: _Tensor, mat2: _Tensor, beta: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.addmm`. Every output must be passed, with the shape and dtype of its result."""
+class Addmm(_Prepared): ...
+
+def addmv(input: _Tensor, mat: _Tensor, vec: _Tensor, beta: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.addmv`. Every output must be passed, with the shape and dtype of its result."""
+class Addmv(_Prepared): ...
+
+def addr(input: _Tensor, vec1: _Tensor, vec2: _Tensor, beta: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.addr`. Every output must be passed, with the shape and dtype of its result."""
+class Addr(_Prepared): ...
+
+@_t.overload
+def all(input: _Tensor, dim: int, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.all`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def all(input: _Tensor, dim: _abc.Sequence[int] | None, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def all(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def all(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class All(_Prepared): ...
+
+def amax(input: _Tensor, dim: _abc.Sequence[int], keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.amax`. Every output must be passed, with the shape and dtype of its result."""
+class Amax(_Prepared): ...
+
+def amin(input: _Tensor, dim: _abc.Sequence[int], keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.amin`. Every output must be passed, with the shape and dtype of its result."""
+class Amin(_Prepared): ...
+
+@_t.overload
+def aminmax(input: _Tensor, dim: int | None, keepdim: bool, min: _Tensor, max: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.aminmax`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def aminmax(input: _Tensor, *, dim: int | None = None, keepdim: bool, min: _Tensor, max: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Aminmax(_Prepared): ...
+
+def angle(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.angle`. Every output must be passed, with the shape and dtype of its result."""
+class Angle(_Prepared): ...
+
+@_t.overload
+def any(input: _Tensor, dim: int, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.any`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def any(input: _Tensor, dim: _abc.Sequence[int] | None, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def any(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def any(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Any(_Prepared): ...
+
+def arccos(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.arccos`. Every output must be passed, with the shape and dtype of its result."""
+class Arccos(_Prepared): ...
+
+def arccosh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.arccosh`. Every output must be passed, with the shape and dtype of its result."""
+class Arccosh(_Prepared): ...
+
+def arcsin(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.arcsin`. Every output must be passed, with the shape and dtype of its result."""
+class Arcsin(_Prepared): ...
+
+def arcsinh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.arcsinh`. Every output must be passed, with the shape and dtype of its result."""
+class Arcsinh(_Prepared): ...
+
+def arctan(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.arctan`. Every output must be passed, with the shape and dtype of its result."""
+class Arctan(_Prepared): ...
+
+def arctan2(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.arctan2`. Every output must be passed, with the shape and dtype of its result."""
+class Arctan2(_Prepared): ...
+
+def arctanh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.arctanh`. Every output must be passed, with the shape and dtype of its result."""
+class Arctanh(_Prepared): ...
+
+@_t.overload
+def argmax(input: _Tensor, dim: int | None, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.argmax`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def argmax(input: _Tensor, *, dim: int | None = None, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Argmax(_Prepared): ...
+
+@_t.overload
+def argmin(input: _Tensor, dim: int | None, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.argmin`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def argmin(input: _Tensor, *, dim: int | None = None, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Argmin(_Prepared): ...
+
+@_t.overload
+def argsort(input: _Tensor, dim: int, descending: bool, stable: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.argsort`. Every output must be passed, with the shape and dtype of its result. `(input, stable: bool, dim: int, descending: bool, out)` is deprecated."""
+@_t.overload
+def argsort(input: _Tensor, stable: bool, dim: int, descending: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Argsort(_Prepared): ...
+
+def asin(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.asin`. Every output must be passed, with the shape and dtype of its result."""
+class Asin(_Prepared): ...
+
+def asinh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.asinh`. Every output must be passed, with the shape and dtype of its result."""
+class Asinh(_Prepared): ...
+
+def atan(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.atan`. Every output must be passed, with the shape and dtype of its result."""
+class Atan(_Prepared): ...
+
+def atan2(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.atan2`. Every output must be passed, with the shape and dtype of its result."""
+class Atan2(_Prepared): ...
+
+def atanh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.atanh`. Every output must be passed, with the shape and dtype of its result."""
+class Atanh(_Prepared): ...
+
+@_t.overload
+def avg_pool2d(input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], ceil_mode: bool, count_include_pad: bool, divisor_override: int | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.avg_pool2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def avg_pool2d(input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], ceil_mode: bool, count_include_pad: bool, *, divisor_override: int | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class AvgPool2d(_Prepared): ...
+
+@_t.overload
+def avg_pool2d_backward(grad_output: _Tensor, input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], ceil_mode: bool, count_include_pad: bool, divisor_override: int | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.avg_pool2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def avg_pool2d_backward(grad_output: _Tensor, input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], ceil_mode: bool, count_include_pad: bool, *, divisor_override: int | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class AvgPool2dBackward(_Prepared): ...
+
+@_t.overload
+def avg_pool3d(input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], ceil_mode: bool, count_include_pad: bool, divisor_override: int | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.avg_pool3d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def avg_pool3d(input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], ceil_mode: bool, count_include_pad: bool, *, divisor_override: int | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class AvgPool3d(_Prepared): ...
+
+@_t.overload
+def avg_pool3d_backward(grad_output: _Tensor, input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], ceil_mode: bool, count_include_pad: bool, divisor_override: int | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.avg_pool3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def avg_pool3d_backward(grad_output: _Tensor, input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], ceil_mode: bool, count_include_pad: bool, *, divisor_override: int | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class AvgPool3dBackward(_Prepared): ...
+
 @_t.overload
 def awq_marlin_repack(b_q_weight: _Tensor, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Rearranges an AWQ matrix `Q`, `[K, N]`, into the layout that `gptq_marlin_repack` describes."""
 @_t.overload
 def awq_marlin_repack(b_q_weight: _Tensor, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class AwqMarlinRepack(_Prepared): ...
+
+def baddbmm(input: _Tensor, batch1: _Tensor, batch2: _Tensor, beta: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.baddbmm`. Every output must be passed, with the shape and dtype of its result."""
+class Baddbmm(_Prepared): ...
+
+@_t.overload
+def batch_norm_elemt(input: _Tensor, weight: _Tensor | None, bias: _Tensor | None, mean: _Tensor, invstd: _Tensor, eps: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.batch_norm_elemt`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def batch_norm_elemt(input: _Tensor, *, weight: _Tensor | None = None, bias: _Tensor | None = None, mean: _Tensor, invstd: _Tensor, eps: float, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class BatchNormElemt(_Prepared): ...
+
+@_t.overload
+def bernoulli(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bernoulli`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def bernoulli(input: _Tensor, p: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Bernoulli(_Prepared): ...
+
+@_t.overload
+def binary_cross_entropy(input: _Tensor, target: _Tensor, weight: _Tensor | None, size_average: bool | None, reduce: bool | None, reduction: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.binary_cross_entropy`. Every output must be passed, with the shape and dtype of its result. `(input, target, weight?, reduction: int, out)` is deprecated."""
+@_t.overload
+def binary_cross_entropy(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, size_average: bool | None = None, reduce: bool | None = None, reduction: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def binary_cross_entropy(input: _Tensor, target: _Tensor, weight: _Tensor | None, reduction: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def binary_cross_entropy(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, reduction: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class BinaryCrossEntropy(_Prepared): ...
+
+@_t.overload
+def binary_cross_entropy_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, weight: _Tensor | None, reduction: int, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.binary_cross_entropy_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def binary_cross_entropy_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, reduction: int, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class BinaryCrossEntropyBackward(_Prepared): ...
+
+@_t.overload
+def bitwise_and(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bitwise_and`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other: float)` changes `input`, and is deprecated."""
+@_t.overload
+def bitwise_and(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_and(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_and(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class BitwiseAnd(_Prepared): ...
+
+@_t.overload
+def bitwise_left_shift(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bitwise_left_shift`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def bitwise_left_shift(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_left_shift(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_left_shift(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class BitwiseLeftShift(_Prepared): ...
+
+def bitwise_not(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bitwise_not`. Every output must be passed, with the shape and dtype of its result."""
+class BitwiseNot(_Prepared): ...
+
+@_t.overload
+def bitwise_or(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bitwise_or`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other: float)` changes `input`, and is deprecated."""
+@_t.overload
+def bitwise_or(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_or(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_or(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class BitwiseOr(_Prepared): ...
+
+@_t.overload
+def bitwise_right_shift(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bitwise_right_shift`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def bitwise_right_shift(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_right_shift(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_right_shift(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class BitwiseRightShift(_Prepared): ...
+
+@_t.overload
+def bitwise_xor(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bitwise_xor`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other: float)` changes `input`, and is deprecated."""
+@_t.overload
+def bitwise_xor(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_xor(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def bitwise_xor(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class BitwiseXor(_Prepared): ...
+
+def bmm(input: _Tensor, mat2: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bmm`. Every output must be passed, with the shape and dtype of its result."""
+class Bmm(_Prepared): ...
+
+def bucketize(input: _Tensor, boundaries: _Tensor, out_int32: bool, right: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.bucketize`. Every output must be passed, with the shape and dtype of its result."""
+class Bucketize(_Prepared): ...
 
 @_t.overload
 def cast(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -87,12 +396,223 @@ def causal_softmax_infinilm(input: _Tensor, out: _Tensor, *, stream: int | None 
 def causal_softmax_infinilm(input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class CausalSoftmaxInfinilm(_Prepared): ...
 
+def ceil(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.ceil`. Every output must be passed, with the shape and dtype of its result."""
+class Ceil(_Prepared): ...
+
+def chain_matmul(matrices: _abc.Sequence[_Tensor], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.chain_matmul`. Every output must be passed, with the shape and dtype of its result."""
+class ChainMatmul(_Prepared): ...
+
+def cholesky(input: _Tensor, upper: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cholesky`. Every output must be passed, with the shape and dtype of its result."""
+class Cholesky(_Prepared): ...
+
+def cholesky_inverse(input: _Tensor, upper: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cholesky_inverse`. Every output must be passed, with the shape and dtype of its result."""
+class CholeskyInverse(_Prepared): ...
+
+def cholesky_solve(input: _Tensor, input2: _Tensor, upper: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cholesky_solve`. Every output must be passed, with the shape and dtype of its result."""
+class CholeskySolve(_Prepared): ...
+
+@_t.overload
+def clamp(input: _Tensor, min: float | None, max: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.clamp`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def clamp(input: _Tensor, *, min: float | None = None, max: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def clamp(input: _Tensor, min: _Tensor | None, max: _Tensor | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def clamp(input: _Tensor, *, min: _Tensor | None = None, max: _Tensor | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Clamp(_Prepared): ...
+
+@_t.overload
+def clamp_max(input: _Tensor, max: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.clamp_max`. Every output must be passed, with the shape and dtype of its result. `(input, max)` changes `input`, and is deprecated."""
+@_t.overload
+def clamp_max(input: _Tensor, max: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def clamp_max(input: _Tensor, max: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class ClampMax(_Prepared): ...
+
+@_t.overload
+def clamp_min(input: _Tensor, min: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.clamp_min`. Every output must be passed, with the shape and dtype of its result. `(input, min)` changes `input`, and is deprecated."""
+@_t.overload
+def clamp_min(input: _Tensor, min: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def clamp_min(input: _Tensor, min: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class ClampMin(_Prepared): ...
+
+@_t.overload
+def clip(input: _Tensor, min: float | None, max: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.clip`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def clip(input: _Tensor, *, min: float | None = None, max: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def clip(input: _Tensor, min: _Tensor | None, max: _Tensor | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def clip(input: _Tensor, *, min: _Tensor | None = None, max: _Tensor | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Clip(_Prepared): ...
+
+def col2im(input: _Tensor, output_size: _abc.Sequence[int], kernel_size: _abc.Sequence[int], dilation: _abc.Sequence[int], padding: _abc.Sequence[int], stride: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.col2im`. Every output must be passed, with the shape and dtype of its result."""
+class Col2im(_Prepared): ...
+
+def column_stack(tensors: _abc.Sequence[_Tensor], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.column_stack`. Every output must be passed, with the shape and dtype of its result."""
+class ColumnStack(_Prepared): ...
+
+def complex(real: _Tensor, imag: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.complex`. Every output must be passed, with the shape and dtype of its result."""
+class Complex(_Prepared): ...
+
+def concatenate(tensors: _abc.Sequence[_Tensor], dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.concatenate`. Every output must be passed, with the shape and dtype of its result."""
+class Concatenate(_Prepared): ...
+
+def conj_physical(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.conj_physical`. Every output must be passed, with the shape and dtype of its result."""
+class ConjPhysical(_Prepared): ...
+
+@_t.overload
+def conv1d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """`convolution` of an `input` of rank 3."""
+@_t.overload
+def conv1d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv1d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv1d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv1d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv1d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv1d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv1d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class Conv1d(_Prepared): ...
+
+@_t.overload
+def conv2d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """`convolution` of an `input` of rank 4."""
+@_t.overload
+def conv2d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv2d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv2d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv2d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv2d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv2d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv2d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class Conv2d(_Prepared): ...
+
+@_t.overload
+def conv3d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """`convolution` of an `input` of rank 5."""
+@_t.overload
+def conv3d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv3d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv3d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv3d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv3d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv3d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv3d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: str, dilation: _abc.Sequence[int], groups: int, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class Conv3d(_Prepared): ...
+
+@_t.overload
+def conv_infinilm(input: _Tensor, weight: _Tensor, bias: _Tensor | None, padding: _abc.Sequence[int], stride: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """`convolution`, with `padding` before `stride`."""
+@_t.overload
+def conv_infinilm(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, padding: _abc.Sequence[int], stride: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def conv_infinilm(input: _Tensor, weight: _Tensor, bias: _Tensor | None, padding: _abc.Sequence[int], stride: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def conv_infinilm(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, padding: _abc.Sequence[int], stride: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class ConvInfinilm(_Prepared): ...
+
+@_t.overload
+def convolution(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], transposed: bool, output_padding: _abc.Sequence[int], groups: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """Cross-correlates `input`, `[N, C, *S]`, with `weight`, `[O, C / groups, *F]`, over one to three spatial axes, and adds `bias`, `[O]`."""
+@_t.overload
+def convolution(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], transposed: bool, output_padding: _abc.Sequence[int], groups: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def convolution(input: _Tensor, weight: _Tensor, bias: _Tensor | None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], transposed: bool, output_padding: _abc.Sequence[int], groups: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def convolution(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], transposed: bool, output_padding: _abc.Sequence[int], groups: int, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class Convolution(_Prepared): ...
+
 @_t.overload
 def copy(src: _Tensor, non_blocking: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = src`, broadcast to the shape of `out`. `non_blocking` has no effect."""
 @_t.overload
 def copy(src: _Tensor, non_blocking: bool, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class Copy(_Prepared): ...
+
+@_t.overload
+def copysign(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.copysign`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other: float)` changes `input`, and is deprecated."""
+@_t.overload
+def copysign(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def copysign(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def copysign(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Copysign(_Prepared): ...
+
+def cos(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cos`. Every output must be passed, with the shape and dtype of its result."""
+class Cos(_Prepared): ...
+
+def cosh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cosh`. Every output must be passed, with the shape and dtype of its result."""
+class Cosh(_Prepared): ...
+
+@_t.overload
+def cross(input: _Tensor, other: _Tensor, dim: int | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cross`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def cross(input: _Tensor, other: _Tensor, *, dim: int | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Cross(_Prepared): ...
+
+def cudnn_convolution(input: _Tensor, weight: _Tensor, padding: _abc.Sequence[int], stride: _abc.Sequence[int], dilation: _abc.Sequence[int], groups: int, benchmark: bool, deterministic: bool, allow_tf32: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cudnn_convolution`. Every output must be passed, with the shape and dtype of its result."""
+class CudnnConvolution(_Prepared): ...
+
+def cummax(input: _Tensor, dim: int, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cummax`. Every output must be passed, with the shape and dtype of its result."""
+class Cummax(_Prepared): ...
+
+def cummin(input: _Tensor, dim: int, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cummin`. Every output must be passed, with the shape and dtype of its result."""
+class Cummin(_Prepared): ...
+
+@_t.overload
+def cumprod(input: _Tensor, dim: int, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cumprod`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def cumprod(input: _Tensor, dim: int, *, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Cumprod(_Prepared): ...
+
+@_t.overload
+def cumsum(input: _Tensor, dim: int, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.cumsum`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def cumsum(input: _Tensor, dim: int, *, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Cumsum(_Prepared): ...
 
 @_t.overload
 def cutlass_scaled_mm(a: _Tensor, b: _Tensor, scale_a: _Tensor, scale_b: _Tensor, bias: _Tensor | None, out_dtype: object, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -104,6 +624,82 @@ def cutlass_scaled_mm(a: _Tensor, b: _Tensor, scale_a: _Tensor, scale_b: _Tensor
 @_t.overload
 def cutlass_scaled_mm(a: _Tensor, b: _Tensor, scale_a: _Tensor, scale_b: _Tensor, *, bias: _Tensor | None = None, out_dtype: object, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class CutlassScaledMm(_Prepared): ...
+
+def deg2rad(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.deg2rad`. Every output must be passed, with the shape and dtype of its result."""
+class Deg2rad(_Prepared): ...
+
+def diag(input: _Tensor, diagonal: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.diag`. Every output must be passed, with the shape and dtype of its result."""
+class Diag(_Prepared): ...
+
+@_t.overload
+def diff(input: _Tensor, prepend: _Tensor | None, append: _Tensor | None, n: int, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.diff`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def diff(input: _Tensor, *, prepend: _Tensor | None = None, append: _Tensor | None = None, n: int, dim: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Diff(_Prepared): ...
+
+def digamma(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.digamma`. Every output must be passed, with the shape and dtype of its result."""
+class Digamma(_Prepared): ...
+
+@_t.overload
+def div(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.div`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other, rounding_mode: str?)` changes `input`, and is deprecated."""
+@_t.overload
+def div(input: _Tensor, other: _Tensor, rounding_mode: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def div(input: _Tensor, other: _Tensor, *, rounding_mode: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def div(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def div(input: _Tensor, other: float, rounding_mode: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def div(input: _Tensor, other: float, *, rounding_mode: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def div(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def div(input: _Tensor, other: _Tensor, rounding_mode: str | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Div(_Prepared): ...
+
+@_t.overload
+def divide(input: _Tensor, other: float, rounding_mode: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.divide`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other, rounding_mode: str?)` changes `input`, and is deprecated."""
+@_t.overload
+def divide(input: _Tensor, other: float, *, rounding_mode: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def divide(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def divide(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def divide(input: _Tensor, other: _Tensor, rounding_mode: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def divide(input: _Tensor, other: _Tensor, *, rounding_mode: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def divide(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def divide(input: _Tensor, other: _Tensor, rounding_mode: str | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Divide(_Prepared): ...
+
+def dot(input: _Tensor, tensor: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.dot`. Every output must be passed, with the shape and dtype of its result."""
+class Dot(_Prepared): ...
+
+def dstack(tensors: _abc.Sequence[_Tensor], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.dstack`. Every output must be passed, with the shape and dtype of its result."""
+class Dstack(_Prepared): ...
+
+@_t.overload
+def elu(input: _Tensor, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.elu`. Every output must be passed, with the shape and dtype of its result. `(input, alpha: float, scale: float, input_scale: float, out)` is deprecated."""
+@_t.overload
+def elu(input: _Tensor, alpha: float, scale: float, input_scale: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Elu(_Prepared): ...
+
+def elu_backward(grad_output: _Tensor, self_or_result: _Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.elu_backward`. Every output must be passed, with the shape and dtype of its result."""
+class EluBackward(_Prepared): ...
 
 @_t.overload
 def embedding(input: _Tensor, weight: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -125,6 +721,167 @@ def embedding(input: _Tensor, weight: _Tensor, padding_idx: int, scale_grad_by_f
 class Embedding(_Prepared): ...
 
 @_t.overload
+def eq(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.eq`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def eq(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def eq(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def eq(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Eq(_Prepared): ...
+
+def erf(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.erf`. Every output must be passed, with the shape and dtype of its result."""
+class Erf(_Prepared): ...
+
+def erfc(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.erfc`. Every output must be passed, with the shape and dtype of its result."""
+class Erfc(_Prepared): ...
+
+def erfinv(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.erfinv`. Every output must be passed, with the shape and dtype of its result."""
+class Erfinv(_Prepared): ...
+
+def exp(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.exp`. Every output must be passed, with the shape and dtype of its result."""
+class Exp(_Prepared): ...
+
+def exp2(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.exp2`. Every output must be passed, with the shape and dtype of its result."""
+class Exp2(_Prepared): ...
+
+def expm1(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.expm1`. Every output must be passed, with the shape and dtype of its result."""
+class Expm1(_Prepared): ...
+
+@_t.overload
+def fft_fft(input: _Tensor, n: int | None, dim: int, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_fft`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_fft(input: _Tensor, *, n: int | None = None, dim: int, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftFft(_Prepared): ...
+
+@_t.overload
+def fft_fft2(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int], norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_fft2`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_fft2(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int], norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftFft2(_Prepared): ...
+
+@_t.overload
+def fft_fftn(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int] | None, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_fftn`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_fftn(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int] | None = None, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftFftn(_Prepared): ...
+
+@_t.overload
+def fft_hfft(input: _Tensor, n: int | None, dim: int, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_hfft`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_hfft(input: _Tensor, *, n: int | None = None, dim: int, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftHfft(_Prepared): ...
+
+@_t.overload
+def fft_hfft2(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int], norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_hfft2`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_hfft2(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int], norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftHfft2(_Prepared): ...
+
+@_t.overload
+def fft_hfftn(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int] | None, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_hfftn`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_hfftn(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int] | None = None, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftHfftn(_Prepared): ...
+
+@_t.overload
+def fft_ifft(input: _Tensor, n: int | None, dim: int, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_ifft`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_ifft(input: _Tensor, *, n: int | None = None, dim: int, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIfft(_Prepared): ...
+
+@_t.overload
+def fft_ifft2(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int], norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_ifft2`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_ifft2(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int], norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIfft2(_Prepared): ...
+
+@_t.overload
+def fft_ifftn(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int] | None, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_ifftn`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_ifftn(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int] | None = None, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIfftn(_Prepared): ...
+
+@_t.overload
+def fft_ihfft(input: _Tensor, n: int | None, dim: int, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_ihfft`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_ihfft(input: _Tensor, *, n: int | None = None, dim: int, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIhfft(_Prepared): ...
+
+@_t.overload
+def fft_ihfft2(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int], norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_ihfft2`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_ihfft2(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int], norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIhfft2(_Prepared): ...
+
+@_t.overload
+def fft_ihfftn(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int] | None, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_ihfftn`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_ihfftn(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int] | None = None, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIhfftn(_Prepared): ...
+
+@_t.overload
+def fft_irfft(input: _Tensor, n: int | None, dim: int, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_irfft`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_irfft(input: _Tensor, *, n: int | None = None, dim: int, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIrfft(_Prepared): ...
+
+@_t.overload
+def fft_irfft2(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int], norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_irfft2`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_irfft2(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int], norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIrfft2(_Prepared): ...
+
+@_t.overload
+def fft_irfftn(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int] | None, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_irfftn`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_irfftn(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int] | None = None, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftIrfftn(_Prepared): ...
+
+@_t.overload
+def fft_rfft(input: _Tensor, n: int | None, dim: int, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_rfft`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_rfft(input: _Tensor, *, n: int | None = None, dim: int, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftRfft(_Prepared): ...
+
+@_t.overload
+def fft_rfft2(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int], norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_rfft2`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_rfft2(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int], norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftRfft2(_Prepared): ...
+
+@_t.overload
+def fft_rfftn(input: _Tensor, s: _abc.Sequence[int] | None, dim: _abc.Sequence[int] | None, norm: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fft_rfftn`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def fft_rfftn(input: _Tensor, *, s: _abc.Sequence[int] | None = None, dim: _abc.Sequence[int] | None = None, norm: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FftRfftn(_Prepared): ...
+
+@_t.overload
 def fill(input: _Tensor, value: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Sets every element of `out` to `value`. Of `input`, only the shape and dtype are used."""
 @_t.overload
@@ -134,6 +891,10 @@ def fill(input: _Tensor, value: float, *, stream: int | None = None, implementat
 @_t.overload
 def fill(input: _Tensor, value: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class Fill(_Prepared): ...
+
+def fix(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fix`. Every output must be passed, with the shape and dtype of its result."""
+class Fix(_Prepared): ...
 
 @_t.overload
 def flash_attn_varlen_func(q: _Tensor, k: _Tensor, v: _Tensor, cu_seqlens_q: _Tensor, cu_seqlens_k: _Tensor, max_seqlen_q: int, max_seqlen_k: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -174,11 +935,101 @@ def flash_attn_with_kvcache(q: _Tensor, k_cache: _Tensor, v_cache: _Tensor, *, k
 class FlashAttnWithKvcache(_Prepared): ...
 
 @_t.overload
+def float_power(input: _Tensor, exponent: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.float_power`. Every output must be passed, with the shape and dtype of its result. `(input, exponent)` changes `input`, and is deprecated. `(input, exponent: float)` changes `input`, and is deprecated."""
+@_t.overload
+def float_power(input: _Tensor, exponent: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def float_power(input: _Tensor, exponent: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def float_power(input: _Tensor, exponent: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FloatPower(_Prepared): ...
+
+def floor(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.floor`. Every output must be passed, with the shape and dtype of its result."""
+class Floor(_Prepared): ...
+
+@_t.overload
+def floor_divide(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.floor_divide`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def floor_divide(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def floor_divide(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class FloorDivide(_Prepared): ...
+
+def fmax(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fmax`. Every output must be passed, with the shape and dtype of its result."""
+class Fmax(_Prepared): ...
+
+def fmin(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fmin`. Every output must be passed, with the shape and dtype of its result."""
+class Fmin(_Prepared): ...
+
+@_t.overload
+def fmod(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fmod`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other: float)` changes `input`, and is deprecated."""
+@_t.overload
+def fmod(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def fmod(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def fmod(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Fmod(_Prepared): ...
+
+def frac(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.frac`. Every output must be passed, with the shape and dtype of its result."""
+class Frac(_Prepared): ...
+
+def fractional_max_pool2d(input: _Tensor, random_samples: _Tensor, kernel_size: _abc.Sequence[int], output_size: _abc.Sequence[int], output: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fractional_max_pool2d`. Every output must be passed, with the shape and dtype of its result."""
+class FractionalMaxPool2d(_Prepared): ...
+
+def fractional_max_pool2d_backward(grad_output: _Tensor, input: _Tensor, indices: _Tensor, kernel_size: _abc.Sequence[int], output_size: _abc.Sequence[int], grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fractional_max_pool2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class FractionalMaxPool2dBackward(_Prepared): ...
+
+def fractional_max_pool3d(input: _Tensor, random_samples: _Tensor, kernel_size: _abc.Sequence[int], output_size: _abc.Sequence[int], output: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fractional_max_pool3d`. Every output must be passed, with the shape and dtype of its result."""
+class FractionalMaxPool3d(_Prepared): ...
+
+def fractional_max_pool3d_backward(grad_output: _Tensor, input: _Tensor, indices: _Tensor, kernel_size: _abc.Sequence[int], output_size: _abc.Sequence[int], grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.fractional_max_pool3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class FractionalMaxPool3dBackward(_Prepared): ...
+
+def frexp(input: _Tensor, mantissa: _Tensor, exponent: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.frexp`. Every output must be passed, with the shape and dtype of its result."""
+class Frexp(_Prepared): ...
+
+def frobenius_norm(input: _Tensor, dim: _abc.Sequence[int], keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.frobenius_norm`. Every output must be passed, with the shape and dtype of its result."""
+class FrobeniusNorm(_Prepared): ...
+
+@_t.overload
 def fused_add_rms_norm(input: _Tensor, residual: _Tensor, weight: _Tensor | None, epsilon: float, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Sets `residual += input`, and then `input = rms_norm(residual, weight, epsilon)`."""
 @_t.overload
 def fused_add_rms_norm(input: _Tensor, residual: _Tensor, *, weight: _Tensor | None = None, epsilon: float, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 class FusedAddRmsNorm(_Prepared): ...
+
+def gather(input: _Tensor, index: _Tensor, dim: int, sparse_grad: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.gather`. Every output must be passed, with the shape and dtype of its result."""
+class Gather(_Prepared): ...
+
+def gcd(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.gcd`. Every output must be passed, with the shape and dtype of its result."""
+class Gcd(_Prepared): ...
+
+@_t.overload
+def ge(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.ge`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def ge(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def ge(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def ge(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Ge(_Prepared): ...
 
 @_t.overload
 def gelu(input: _Tensor, approximate: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -193,6 +1044,10 @@ def gelu_and_mul(input: _Tensor, out: _Tensor, *, stream: int | None = None, imp
 @_t.overload
 def gelu_and_mul(input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class GeluAndMul(_Prepared): ...
+
+def gelu_backward(grad_output: _Tensor, input: _Tensor, approximate: str, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.gelu_backward`. Every output must be passed, with the shape and dtype of its result."""
+class GeluBackward(_Prepared): ...
 
 @_t.overload
 def gelu_infinilm(input: _Tensor, approximate: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -228,6 +1083,14 @@ def gemm(a: _Tensor, b: _Tensor, *, stream: int | None = None, implementation_in
 def gemm(a: _Tensor, b: _Tensor, c: _Tensor | None = None, alpha: float | None = None, beta: float | None = None, trans_a: int | None = None, trans_b: int | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class Gemm(_Prepared): ...
 
+def geqrf(input: _Tensor, a: _Tensor, tau: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.geqrf`. Every output must be passed, with the shape and dtype of its result."""
+class Geqrf(_Prepared): ...
+
+def ger(input: _Tensor, vec2: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.ger`. Every output must be passed, with the shape and dtype of its result."""
+class Ger(_Prepared): ...
+
 @_t.overload
 def get_cutlass_moe_mm_data(topk_ids: _Tensor, num_experts: int, n: int, k: int, is_gated: bool, expert_offsets: _Tensor, problem_sizes1: _Tensor, problem_sizes2: _Tensor, input_permutation: _Tensor, output_permutation: _Tensor, blockscale_offsets: _Tensor | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Describes the two grouped matrix products of a layer whose routes are `topk_ids`, `[T, topk]`. `n` and `k` are matrix sizes, and the short form is gated. The outputs are int32."""
@@ -239,6 +1102,14 @@ def get_cutlass_moe_mm_data(topk_ids: _Tensor, num_experts: int, n: int, k: int,
 def get_cutlass_moe_mm_data(topk_ids: _Tensor, num_experts: int, n: int, k: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class GetCutlassMoeMmData(_Prepared): ...
 
+def glu(input: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.glu`. Every output must be passed, with the shape and dtype of its result."""
+class Glu(_Prepared): ...
+
+def glu_backward(grad_output: _Tensor, input: _Tensor, dim: int, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.glu_backward`. Every output must be passed, with the shape and dtype of its result."""
+class GluBackward(_Prepared): ...
+
 @_t.overload
 def gptq_marlin_repack(b_q_weight: _Tensor, perm: _Tensor, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Rearranges a GPTQ matrix `Q`, `[K, N]`, of 4-bit or 8-bit values into the Marlin layout."""
@@ -247,11 +1118,390 @@ def gptq_marlin_repack(b_q_weight: _Tensor, perm: _Tensor, size_k: int, size_n: 
 class GptqMarlinRepack(_Prepared): ...
 
 @_t.overload
+def greater(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.greater`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def greater(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def greater(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def greater(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Greater(_Prepared): ...
+
+@_t.overload
+def greater_equal(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.greater_equal`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def greater_equal(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def greater_equal(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def greater_equal(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class GreaterEqual(_Prepared): ...
+
+@_t.overload
 def grouped_topk(scores: _Tensor, bias: _Tensor, num_expert_group: int, topk_group: int, topk: int, renormalize: bool, routed_scaling_factor: float, scoring_func: int, topk_values: _Tensor, topk_indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Chooses `topk` experts for each row of `scores`, `[T, E]`, from its best groups of experts."""
 @_t.overload
 def grouped_topk(scores: _Tensor, bias: _Tensor, num_expert_group: int, topk_group: int, topk: int, renormalize: bool, routed_scaling_factor: float, scoring_func: int, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class GroupedTopk(_Prepared): ...
+
+@_t.overload
+def gt(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.gt`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def gt(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def gt(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def gt(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Gt(_Prepared): ...
+
+def hardshrink(input: _Tensor, lambd: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hardshrink`. Every output must be passed, with the shape and dtype of its result."""
+class Hardshrink(_Prepared): ...
+
+def hardshrink_backward(grad_out: _Tensor, input: _Tensor, lambd: float, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hardshrink_backward`. Every output must be passed, with the shape and dtype of its result."""
+class HardshrinkBackward(_Prepared): ...
+
+def hardsigmoid(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hardsigmoid`. Every output must be passed, with the shape and dtype of its result."""
+class Hardsigmoid(_Prepared): ...
+
+def hardsigmoid_backward(grad_output: _Tensor, input: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hardsigmoid_backward`. Every output must be passed, with the shape and dtype of its result."""
+class HardsigmoidBackward(_Prepared): ...
+
+def hardswish(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hardswish`. Every output must be passed, with the shape and dtype of its result."""
+class Hardswish(_Prepared): ...
+
+def hardtanh(input: _Tensor, min_val: float, max_val: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hardtanh`. Every output must be passed, with the shape and dtype of its result."""
+class Hardtanh(_Prepared): ...
+
+def hardtanh_backward(grad_output: _Tensor, input: _Tensor, min_val: float, max_val: float, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hardtanh_backward`. Every output must be passed, with the shape and dtype of its result."""
+class HardtanhBackward(_Prepared): ...
+
+def heaviside(input: _Tensor, values: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.heaviside`. Every output must be passed, with the shape and dtype of its result."""
+class Heaviside(_Prepared): ...
+
+def histc(input: _Tensor, bins: int, min: float, max: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.histc`. Every output must be passed, with the shape and dtype of its result."""
+class Histc(_Prepared): ...
+
+@_t.overload
+def histogram(input: _Tensor, bins: _Tensor, weight: _Tensor | None, density: bool, hist: _Tensor, bin_edges: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.histogram`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def histogram(input: _Tensor, bins: _Tensor, *, weight: _Tensor | None = None, density: bool, hist: _Tensor, bin_edges: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def histogram(input: _Tensor, bins: int, weight: _Tensor | None, range: _abc.Sequence[float] | None, density: bool, hist: _Tensor, bin_edges: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def histogram(input: _Tensor, bins: int, *, weight: _Tensor | None = None, range: _abc.Sequence[float] | None = None, density: bool, hist: _Tensor, bin_edges: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Histogram(_Prepared): ...
+
+def hspmm(mat1: _Tensor, mat2: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hspmm`. Every output must be passed, with the shape and dtype of its result."""
+class Hspmm(_Prepared): ...
+
+def hstack(tensors: _abc.Sequence[_Tensor], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hstack`. Every output must be passed, with the shape and dtype of its result."""
+class Hstack(_Prepared): ...
+
+@_t.overload
+def huber_loss(input: _Tensor, target: _Tensor, weight: _Tensor | None, reduction: str, delta: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.huber_loss`. Every output must be passed, with the shape and dtype of its result. `(input, target, reduction: int, delta: float, out)` is deprecated."""
+@_t.overload
+def huber_loss(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, reduction: str, delta: float, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def huber_loss(input: _Tensor, target: _Tensor, reduction: int, delta: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class HuberLoss(_Prepared): ...
+
+def huber_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, reduction: int, delta: float, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.huber_loss_backward`. Every output must be passed, with the shape and dtype of its result."""
+class HuberLossBackward(_Prepared): ...
+
+def hypot(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.hypot`. Every output must be passed, with the shape and dtype of its result."""
+class Hypot(_Prepared): ...
+
+def i0(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.i0`. Every output must be passed, with the shape and dtype of its result."""
+class I0(_Prepared): ...
+
+def igamma(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.igamma`. Every output must be passed, with the shape and dtype of its result."""
+class Igamma(_Prepared): ...
+
+def igammac(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.igammac`. Every output must be passed, with the shape and dtype of its result."""
+class Igammac(_Prepared): ...
+
+def im2col(input: _Tensor, kernel_size: _abc.Sequence[int], dilation: _abc.Sequence[int], padding: _abc.Sequence[int], stride: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.im2col`. Every output must be passed, with the shape and dtype of its result."""
+class Im2col(_Prepared): ...
+
+def index(input: _Tensor, indices: _abc.Sequence[_Tensor | None], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.index`. Every output must be passed, with the shape and dtype of its result."""
+class Index(_Prepared): ...
+
+def index_add(input: _Tensor, index: _Tensor, source: _Tensor, dim: int, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.index_add`. Every output must be passed, with the shape and dtype of its result."""
+class IndexAdd(_Prepared): ...
+
+def index_copy(input: _Tensor, index: _Tensor, source: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.index_copy`. Every output must be passed, with the shape and dtype of its result."""
+class IndexCopy(_Prepared): ...
+
+@_t.overload
+def index_fill(input: _Tensor, index: _Tensor, value: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.index_fill`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def index_fill(input: _Tensor, index: _Tensor, value: float, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class IndexFill(_Prepared): ...
+
+def index_reduce(input: _Tensor, index: _Tensor, source: _Tensor, dim: int, reduce: str, include_self: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.index_reduce`. Every output must be passed, with the shape and dtype of its result."""
+class IndexReduce(_Prepared): ...
+
+def index_select(input: _Tensor, index: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.index_select`. Every output must be passed, with the shape and dtype of its result."""
+class IndexSelect(_Prepared): ...
+
+def inner(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.inner`. Every output must be passed, with the shape and dtype of its result."""
+class Inner(_Prepared): ...
+
+def internal_add_relu(input: _Tensor, other: _Tensor, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._add_relu`. Every output must be passed, with the shape and dtype of its result."""
+class InternalAddRelu(_Prepared): ...
+
+def internal_addmm_activation(input: _Tensor, mat1: _Tensor, mat2: _Tensor, beta: float, alpha: float, use_gelu: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._addmm_activation`. Every output must be passed, with the shape and dtype of its result."""
+class InternalAddmmActivation(_Prepared): ...
+
+@_t.overload
+def internal_batch_norm_with_update(input: _Tensor, weight: _Tensor | None, bias: _Tensor | None, running_mean: _Tensor, running_var: _Tensor, momentum: float, eps: float, out: _Tensor, save_mean: _Tensor, save_invstd: _Tensor, reserve: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._batch_norm_with_update`. Every output must be passed, with the shape and dtype of its result. It updates `running_mean` and `running_var`."""
+@_t.overload
+def internal_batch_norm_with_update(input: _Tensor, *, weight: _Tensor | None = None, bias: _Tensor | None = None, running_mean: _Tensor, running_var: _Tensor, momentum: float, eps: float, out: _Tensor, save_mean: _Tensor, save_invstd: _Tensor, reserve: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalBatchNormWithUpdate(_Prepared): ...
+
+def internal_chunk_cat(tensors: _abc.Sequence[_Tensor], dim: int, num_chunks: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._chunk_cat`. Every output must be passed, with the shape and dtype of its result."""
+class InternalChunkCat(_Prepared): ...
+
+def internal_compute_linear_combination(input: _Tensor, coefficients: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._compute_linear_combination`. Every output must be passed, with the shape and dtype of its result. It updates `out`."""
+class InternalComputeLinearCombination(_Prepared): ...
+
+@_t.overload
+def internal_conv_depthwise2d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._conv_depthwise2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_conv_depthwise2d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalConvDepthwise2d(_Prepared): ...
+
+def internal_convert_indices_from_coo_to_csr(input: _Tensor, size: int, out_int32: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._convert_indices_from_coo_to_csr`. Every output must be passed, with the shape and dtype of its result."""
+class InternalConvertIndicesFromCooToCsr(_Prepared): ...
+
+def internal_convert_indices_from_csr_to_coo(crow_indices: _Tensor, col_indices: _Tensor, out_int32: bool, transpose: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._convert_indices_from_csr_to_coo`. Every output must be passed, with the shape and dtype of its result."""
+class InternalConvertIndicesFromCsrToCoo(_Prepared): ...
+
+def internal_fft_c2c(input: _Tensor, dim: _abc.Sequence[int], normalization: int, forward: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._fft_c2c`. Every output must be passed, with the shape and dtype of its result."""
+class InternalFftC2c(_Prepared): ...
+
+def internal_fft_c2r(input: _Tensor, dim: _abc.Sequence[int], normalization: int, last_dim_size: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._fft_c2r`. Every output must be passed, with the shape and dtype of its result."""
+class InternalFftC2r(_Prepared): ...
+
+def internal_fft_r2c(input: _Tensor, dim: _abc.Sequence[int], normalization: int, onesided: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._fft_r2c`. Every output must be passed, with the shape and dtype of its result."""
+class InternalFftR2c(_Prepared): ...
+
+def internal_int_mm(input: _Tensor, mat2: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._int_mm`. Every output must be passed, with the shape and dtype of its result."""
+class InternalIntMm(_Prepared): ...
+
+def internal_linalg_det(A: _Tensor, result: _Tensor, LU: _Tensor, pivots: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._linalg_det`. Every output must be passed, with the shape and dtype of its result."""
+class InternalLinalgDet(_Prepared): ...
+
+def internal_linalg_eigh(A: _Tensor, UPLO: str, compute_v: bool, eigenvalues: _Tensor, eigenvectors: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._linalg_eigh`. Every output must be passed, with the shape and dtype of its result."""
+class InternalLinalgEigh(_Prepared): ...
+
+def internal_linalg_slogdet(A: _Tensor, sign: _Tensor, logabsdet: _Tensor, LU: _Tensor, pivots: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._linalg_slogdet`. Every output must be passed, with the shape and dtype of its result."""
+class InternalLinalgSlogdet(_Prepared): ...
+
+def internal_linalg_solve_ex(A: _Tensor, B: _Tensor, left: bool, check_errors: bool, result: _Tensor, LU: _Tensor, pivots: _Tensor, info: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._linalg_solve_ex`. Every output must be passed, with the shape and dtype of its result."""
+class InternalLinalgSolveEx(_Prepared): ...
+
+@_t.overload
+def internal_linalg_svd(A: _Tensor, full_matrices: bool, compute_uv: bool, driver: str | None, U: _Tensor, S: _Tensor, Vh: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._linalg_svd`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_linalg_svd(A: _Tensor, full_matrices: bool, compute_uv: bool, *, driver: str | None = None, U: _Tensor, S: _Tensor, Vh: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalLinalgSvd(_Prepared): ...
+
+def internal_log_softmax(input: _Tensor, dim: int, half_to_float: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._log_softmax`. Every output must be passed, with the shape and dtype of its result."""
+class InternalLogSoftmax(_Prepared): ...
+
+def internal_log_softmax_backward_data(grad_output: _Tensor, output: _Tensor, dim: int, input_dtype: object, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._log_softmax_backward_data`. Every output must be passed, with the shape and dtype of its result."""
+class InternalLogSoftmaxBackwardData(_Prepared): ...
+
+def internal_logcumsumexp(input: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._logcumsumexp`. Every output must be passed, with the shape and dtype of its result."""
+class InternalLogcumsumexp(_Prepared): ...
+
+@_t.overload
+def internal_native_batch_norm_legit(input: _Tensor, weight: _Tensor | None, bias: _Tensor | None, running_mean: _Tensor, running_var: _Tensor, training: bool, momentum: float, eps: float, out: _Tensor, save_mean: _Tensor, save_invstd: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._native_batch_norm_legit`. Every output must be passed, with the shape and dtype of its result. It updates `running_mean` and `running_var`."""
+@_t.overload
+def internal_native_batch_norm_legit(input: _Tensor, *, weight: _Tensor | None = None, bias: _Tensor | None = None, running_mean: _Tensor, running_var: _Tensor, training: bool, momentum: float, eps: float, out: _Tensor, save_mean: _Tensor, save_invstd: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def internal_native_batch_norm_legit(input: _Tensor, weight: _Tensor | None, bias: _Tensor | None, training: bool, momentum: float, eps: float, out: _Tensor, save_mean: _Tensor, save_invstd: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def internal_native_batch_norm_legit(input: _Tensor, *, weight: _Tensor | None = None, bias: _Tensor | None = None, training: bool, momentum: float, eps: float, out: _Tensor, save_mean: _Tensor, save_invstd: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalNativeBatchNormLegit(_Prepared): ...
+
+@_t.overload
+def internal_scaled_mm(input: _Tensor, mat2: _Tensor, scale_a: _Tensor, scale_b: _Tensor, bias: _Tensor | None, scale_result: _Tensor | None, out_dtype: object | None, use_fast_accum: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._scaled_mm`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_scaled_mm(input: _Tensor, mat2: _Tensor, scale_a: _Tensor, scale_b: _Tensor, *, bias: _Tensor | None = None, scale_result: _Tensor | None = None, out_dtype: object | None = None, use_fast_accum: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalScaledMm(_Prepared): ...
+
+def internal_slow_conv2d_backward(grad_output: _Tensor, input: _Tensor, weight: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], grad_input: _Tensor, grad_weight: _Tensor, grad_bias: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._slow_conv2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class InternalSlowConv2dBackward(_Prepared): ...
+
+@_t.overload
+def internal_slow_conv2d_forward(input: _Tensor, weight: _Tensor, bias: _Tensor | None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], output: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._slow_conv2d_forward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_slow_conv2d_forward(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], output: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalSlowConv2dForward(_Prepared): ...
+
+def internal_softmax(input: _Tensor, dim: int, half_to_float: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._softmax`. Every output must be passed, with the shape and dtype of its result."""
+class InternalSoftmax(_Prepared): ...
+
+def internal_softmax_backward_data(grad_output: _Tensor, output: _Tensor, dim: int, input_dtype: object, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._softmax_backward_data`. Every output must be passed, with the shape and dtype of its result."""
+class InternalSoftmaxBackwardData(_Prepared): ...
+
+def internal_stack(tensors: _abc.Sequence[_Tensor], dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._stack`. Every output must be passed, with the shape and dtype of its result."""
+class InternalStack(_Prepared): ...
+
+@_t.overload
+def internal_upsample_bicubic2d_aa(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_bicubic2d_aa`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_bicubic2d_aa(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, *, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleBicubic2dAa(_Prepared): ...
+
+@_t.overload
+def internal_upsample_bicubic2d_aa_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_bicubic2d_aa_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_bicubic2d_aa_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, *, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleBicubic2dAaBackward(_Prepared): ...
+
+@_t.overload
+def internal_upsample_bilinear2d_aa(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_bilinear2d_aa`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_bilinear2d_aa(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, *, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleBilinear2dAa(_Prepared): ...
+
+@_t.overload
+def internal_upsample_bilinear2d_aa_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_bilinear2d_aa_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_bilinear2d_aa_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, *, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleBilinear2dAaBackward(_Prepared): ...
+
+@_t.overload
+def internal_upsample_nearest_exact1d(input: _Tensor, output_size: _abc.Sequence[int], scales: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_nearest_exact1d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_nearest_exact1d(input: _Tensor, output_size: _abc.Sequence[int], *, scales: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleNearestExact1d(_Prepared): ...
+
+@_t.overload
+def internal_upsample_nearest_exact1d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], scales: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_nearest_exact1d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_nearest_exact1d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], *, scales: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleNearestExact1dBackward(_Prepared): ...
+
+@_t.overload
+def internal_upsample_nearest_exact2d(input: _Tensor, output_size: _abc.Sequence[int], scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_nearest_exact2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_nearest_exact2d(input: _Tensor, output_size: _abc.Sequence[int], *, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleNearestExact2d(_Prepared): ...
+
+@_t.overload
+def internal_upsample_nearest_exact2d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_nearest_exact2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_nearest_exact2d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], *, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleNearestExact2dBackward(_Prepared): ...
+
+@_t.overload
+def internal_upsample_nearest_exact3d(input: _Tensor, output_size: _abc.Sequence[int], scales_d: float | None, scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_nearest_exact3d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_nearest_exact3d(input: _Tensor, output_size: _abc.Sequence[int], *, scales_d: float | None = None, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleNearestExact3d(_Prepared): ...
+
+@_t.overload
+def internal_upsample_nearest_exact3d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], scales_d: float | None, scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten._upsample_nearest_exact3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def internal_upsample_nearest_exact3d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], *, scales_d: float | None = None, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class InternalUpsampleNearestExact3dBackward(_Prepared): ...
+
+def inverse(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.inverse`. Every output must be passed, with the shape and dtype of its result."""
+class Inverse(_Prepared): ...
+
+@_t.overload
+def isin(elements: _Tensor, test_elements: _Tensor, assume_unique: bool, invert: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.isin`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def isin(elements: _Tensor, test_element: float, assume_unique: bool, invert: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Isin(_Prepared): ...
+
+def isneginf(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.isneginf`. Every output must be passed, with the shape and dtype of its result."""
+class Isneginf(_Prepared): ...
+
+def isposinf(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.isposinf`. Every output must be passed, with the shape and dtype of its result."""
+class Isposinf(_Prepared): ...
+
+def kron(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.kron`. Every output must be passed, with the shape and dtype of its result."""
+class Kron(_Prepared): ...
+
+def kthvalue(input: _Tensor, k: int, dim: int, keepdim: bool, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.kthvalue`. Every output must be passed, with the shape and dtype of its result."""
+class Kthvalue(_Prepared): ...
 
 def kv_caching_infinilm(k: _Tensor, v: _Tensor, past_kv_lengths: _Tensor, k_cache: _Tensor, v_cache: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Appends `k` and `v`, `[B, heads, S, D]`, to caches of `[B, heads, capacity, D]`."""
@@ -268,6 +1518,278 @@ def layer_norm(input: _Tensor, weight: _Tensor | None, bias: _Tensor | None, eps
 def layer_norm(input: _Tensor, *, weight: _Tensor | None = None, bias: _Tensor | None = None, eps: float, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class LayerNorm(_Prepared): ...
 
+def lcm(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.lcm`. Every output must be passed, with the shape and dtype of its result."""
+class Lcm(_Prepared): ...
+
+def ldexp(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.ldexp`. Every output must be passed, with the shape and dtype of its result."""
+class Ldexp(_Prepared): ...
+
+@_t.overload
+def le(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.le`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def le(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def le(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def le(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Le(_Prepared): ...
+
+def leaky_relu(input: _Tensor, negative_slope: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.leaky_relu`. Every output must be passed, with the shape and dtype of its result."""
+class LeakyRelu(_Prepared): ...
+
+def leaky_relu_backward(grad_output: _Tensor, input: _Tensor, negative_slope: float, self_is_result: bool, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.leaky_relu_backward`. Every output must be passed, with the shape and dtype of its result."""
+class LeakyReluBackward(_Prepared): ...
+
+@_t.overload
+def lerp(input: _Tensor, end: _Tensor, weight: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.lerp`. Every output must be passed, with the shape and dtype of its result. `(input, end, weight: float)` changes `input`, and is deprecated. `(input, end, weight)` changes `input`, and is deprecated."""
+@_t.overload
+def lerp(input: _Tensor, end: _Tensor, weight: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def lerp(input: _Tensor, end: _Tensor, weight: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def lerp(input: _Tensor, end: _Tensor, weight: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Lerp(_Prepared): ...
+
+@_t.overload
+def less(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.less`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def less(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def less(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def less(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Less(_Prepared): ...
+
+@_t.overload
+def less_equal(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.less_equal`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def less_equal(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def less_equal(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def less_equal(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LessEqual(_Prepared): ...
+
+def lgamma(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.lgamma`. Every output must be passed, with the shape and dtype of its result."""
+class Lgamma(_Prepared): ...
+
+def linalg_cholesky(input: _Tensor, upper: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_cholesky`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgCholesky(_Prepared): ...
+
+def linalg_cholesky_ex(input: _Tensor, upper: bool, check_errors: bool, L: _Tensor, info: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_cholesky_ex`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgCholeskyEx(_Prepared): ...
+
+@_t.overload
+def linalg_cond(input: _Tensor, p: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_cond`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_cond(input: _Tensor, *, p: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_cond(input: _Tensor, p: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgCond(_Prepared): ...
+
+def linalg_cross(input: _Tensor, other: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_cross`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgCross(_Prepared): ...
+
+def linalg_det(A: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_det`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgDet(_Prepared): ...
+
+def linalg_eig(input: _Tensor, eigenvalues: _Tensor, eigenvectors: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_eig`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgEig(_Prepared): ...
+
+def linalg_eigh(input: _Tensor, UPLO: str, eigvals: _Tensor, eigvecs: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_eigh`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgEigh(_Prepared): ...
+
+def linalg_eigvals(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_eigvals`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgEigvals(_Prepared): ...
+
+def linalg_eigvalsh(input: _Tensor, UPLO: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_eigvalsh`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgEigvalsh(_Prepared): ...
+
+def linalg_householder_product(input: _Tensor, tau: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_householder_product`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgHouseholderProduct(_Prepared): ...
+
+def linalg_inv(A: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_inv`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgInv(_Prepared): ...
+
+def linalg_inv_ex(A: _Tensor, check_errors: bool, inverse: _Tensor, info: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_inv_ex`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgInvEx(_Prepared): ...
+
+def linalg_ldl_factor(input: _Tensor, hermitian: bool, LD: _Tensor, pivots: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_ldl_factor`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgLdlFactor(_Prepared): ...
+
+def linalg_ldl_factor_ex(input: _Tensor, hermitian: bool, check_errors: bool, LD: _Tensor, pivots: _Tensor, info: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_ldl_factor_ex`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgLdlFactorEx(_Prepared): ...
+
+def linalg_ldl_solve(LD: _Tensor, pivots: _Tensor, B: _Tensor, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_ldl_solve`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgLdlSolve(_Prepared): ...
+
+@_t.overload
+def linalg_lstsq(input: _Tensor, b: _Tensor, rcond: float | None, driver: str | None, solution: _Tensor, residuals: _Tensor, rank: _Tensor, singular_values: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_lstsq`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_lstsq(input: _Tensor, b: _Tensor, *, rcond: float | None = None, driver: str | None = None, solution: _Tensor, residuals: _Tensor, rank: _Tensor, singular_values: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgLstsq(_Prepared): ...
+
+def linalg_lu(A: _Tensor, pivot: bool, P: _Tensor, L: _Tensor, U: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_lu`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgLu(_Prepared): ...
+
+def linalg_lu_factor(A: _Tensor, pivot: bool, LU: _Tensor, pivots: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_lu_factor`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgLuFactor(_Prepared): ...
+
+def linalg_lu_factor_ex(A: _Tensor, pivot: bool, check_errors: bool, LU: _Tensor, pivots: _Tensor, info: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_lu_factor_ex`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgLuFactorEx(_Prepared): ...
+
+def linalg_lu_solve(LU: _Tensor, pivots: _Tensor, B: _Tensor, left: bool, adjoint: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_lu_solve`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgLuSolve(_Prepared): ...
+
+def linalg_matmul(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_matmul`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgMatmul(_Prepared): ...
+
+@_t.overload
+def linalg_matrix_norm(input: _Tensor, ord: float, dim: _abc.Sequence[int], keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_matrix_norm`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_matrix_norm(input: _Tensor, ord: float, dim: _abc.Sequence[int], keepdim: bool, *, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_matrix_norm(input: _Tensor, ord: str, dim: _abc.Sequence[int], keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_matrix_norm(input: _Tensor, ord: str, dim: _abc.Sequence[int], keepdim: bool, *, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgMatrixNorm(_Prepared): ...
+
+def linalg_matrix_power(input: _Tensor, n: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_matrix_power`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgMatrixPower(_Prepared): ...
+
+@_t.overload
+def linalg_matrix_rank(input: _Tensor, atol: _Tensor | None, rtol: _Tensor | None, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_matrix_rank`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_matrix_rank(input: _Tensor, *, atol: _Tensor | None = None, rtol: _Tensor | None = None, hermitian: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_matrix_rank(input: _Tensor, atol: float | None, rtol: float | None, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_matrix_rank(input: _Tensor, *, atol: float | None = None, rtol: float | None = None, hermitian: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_matrix_rank(input: _Tensor, tol: float, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_matrix_rank(input: _Tensor, tol: _Tensor, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgMatrixRank(_Prepared): ...
+
+def linalg_multi_dot(tensors: _abc.Sequence[_Tensor], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_multi_dot`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgMultiDot(_Prepared): ...
+
+@_t.overload
+def linalg_norm(input: _Tensor, ord: float | None, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_norm`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_norm(input: _Tensor, *, ord: float | None = None, dim: _abc.Sequence[int] | None = None, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_norm(input: _Tensor, ord: str, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_norm(input: _Tensor, ord: str, *, dim: _abc.Sequence[int] | None = None, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgNorm(_Prepared): ...
+
+@_t.overload
+def linalg_pinv(input: _Tensor, atol: _Tensor | None, rtol: _Tensor | None, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_pinv`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_pinv(input: _Tensor, *, atol: _Tensor | None = None, rtol: _Tensor | None = None, hermitian: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_pinv(input: _Tensor, atol: float | None, rtol: float | None, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_pinv(input: _Tensor, *, atol: float | None = None, rtol: float | None = None, hermitian: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_pinv(input: _Tensor, rcond: float, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def linalg_pinv(input: _Tensor, rcond: _Tensor, hermitian: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgPinv(_Prepared): ...
+
+def linalg_qr(A: _Tensor, mode: str, Q: _Tensor, R: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_qr`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgQr(_Prepared): ...
+
+def linalg_slogdet(A: _Tensor, sign: _Tensor, logabsdet: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_slogdet`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgSlogdet(_Prepared): ...
+
+def linalg_solve(A: _Tensor, B: _Tensor, left: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_solve`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgSolve(_Prepared): ...
+
+def linalg_solve_ex(A: _Tensor, B: _Tensor, left: bool, check_errors: bool, result: _Tensor, info: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_solve_ex`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgSolveEx(_Prepared): ...
+
+def linalg_solve_triangular(input: _Tensor, B: _Tensor, upper: bool, left: bool, unitriangular: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_solve_triangular`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgSolveTriangular(_Prepared): ...
+
+@_t.overload
+def linalg_svd(A: _Tensor, full_matrices: bool, driver: str | None, U: _Tensor, S: _Tensor, Vh: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_svd`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_svd(A: _Tensor, full_matrices: bool, *, driver: str | None = None, U: _Tensor, S: _Tensor, Vh: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgSvd(_Prepared): ...
+
+@_t.overload
+def linalg_svdvals(A: _Tensor, driver: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_svdvals`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_svdvals(A: _Tensor, *, driver: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgSvdvals(_Prepared): ...
+
+def linalg_tensorinv(input: _Tensor, ind: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_tensorinv`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgTensorinv(_Prepared): ...
+
+@_t.overload
+def linalg_tensorsolve(input: _Tensor, other: _Tensor, dims: _abc.Sequence[int] | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_tensorsolve`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_tensorsolve(input: _Tensor, other: _Tensor, *, dims: _abc.Sequence[int] | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgTensorsolve(_Prepared): ...
+
+def linalg_vecdot(x: _Tensor, y: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_vecdot`. Every output must be passed, with the shape and dtype of its result."""
+class LinalgVecdot(_Prepared): ...
+
+@_t.overload
+def linalg_vector_norm(input: _Tensor, ord: float, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linalg_vector_norm`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linalg_vector_norm(input: _Tensor, ord: float, *, dim: _abc.Sequence[int] | None = None, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LinalgVectorNorm(_Prepared): ...
+
 @_t.overload
 def linear(input: _Tensor, weight: _Tensor, bias: _Tensor | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = input @ weight.T + bias`, for `input` of `[..., K]` and `weight` of `[N, K]`."""
@@ -278,11 +1800,231 @@ def linear(input: _Tensor, weight: _Tensor, bias: _Tensor | None = None, *, stre
 class Linear(_Prepared): ...
 
 @_t.overload
+def linspace(start: _Tensor, end: _Tensor, steps: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.linspace`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def linspace(start: _Tensor, end: float, steps: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Linspace(_Prepared): ...
+
+def log(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.log`. Every output must be passed, with the shape and dtype of its result."""
+class Log(_Prepared): ...
+
+def log10(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.log10`. Every output must be passed, with the shape and dtype of its result."""
+class Log10(_Prepared): ...
+
+def log1p(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.log1p`. Every output must be passed, with the shape and dtype of its result."""
+class Log1p(_Prepared): ...
+
+def log2(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.log2`. Every output must be passed, with the shape and dtype of its result."""
+class Log2(_Prepared): ...
+
+def log_sigmoid(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.log_sigmoid`. Every output must be passed, with the shape and dtype of its result."""
+class LogSigmoid(_Prepared): ...
+
+def log_sigmoid_backward(grad_output: _Tensor, input: _Tensor, buffer: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.log_sigmoid_backward`. Every output must be passed, with the shape and dtype of its result."""
+class LogSigmoidBackward(_Prepared): ...
+
+def log_sigmoid_forward(input: _Tensor, output: _Tensor, buffer: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.log_sigmoid_forward`. Every output must be passed, with the shape and dtype of its result."""
+class LogSigmoidForward(_Prepared): ...
+
+@_t.overload
+def log_softmax(input: _Tensor, dim: int, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.log_softmax`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def log_softmax(input: _Tensor, dim: int, *, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LogSoftmax(_Prepared): ...
+
+def logaddexp(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logaddexp`. Every output must be passed, with the shape and dtype of its result."""
+class Logaddexp(_Prepared): ...
+
+def logaddexp2(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logaddexp2`. Every output must be passed, with the shape and dtype of its result."""
+class Logaddexp2(_Prepared): ...
+
+def logcumsumexp(input: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logcumsumexp`. Every output must be passed, with the shape and dtype of its result."""
+class Logcumsumexp(_Prepared): ...
+
+def logical_and(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logical_and`. Every output must be passed, with the shape and dtype of its result."""
+class LogicalAnd(_Prepared): ...
+
+def logical_not(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logical_not`. Every output must be passed, with the shape and dtype of its result."""
+class LogicalNot(_Prepared): ...
+
+def logical_or(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logical_or`. Every output must be passed, with the shape and dtype of its result."""
+class LogicalOr(_Prepared): ...
+
+def logical_xor(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logical_xor`. Every output must be passed, with the shape and dtype of its result."""
+class LogicalXor(_Prepared): ...
+
+@_t.overload
+def logit(input: _Tensor, eps: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logit`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def logit(input: _Tensor, *, eps: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Logit(_Prepared): ...
+
+@_t.overload
+def logit_backward(grad_output: _Tensor, input: _Tensor, eps: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logit_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def logit_backward(grad_output: _Tensor, input: _Tensor, *, eps: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class LogitBackward(_Prepared): ...
+
+@_t.overload
+def logspace(start: _Tensor, end: _Tensor, steps: int, base: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logspace`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def logspace(start: _Tensor, end: float, steps: int, base: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Logspace(_Prepared): ...
+
+def logsumexp(input: _Tensor, dim: _abc.Sequence[int], keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.logsumexp`. Every output must be passed, with the shape and dtype of its result."""
+class Logsumexp(_Prepared): ...
+
+@_t.overload
+def lt(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.lt`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def lt(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def lt(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def lt(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Lt(_Prepared): ...
+
+def lu_solve(input: _Tensor, LU_data: _Tensor, LU_pivots: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.lu_solve`. Every output must be passed, with the shape and dtype of its result."""
+class LuSolve(_Prepared): ...
+
+def lu_unpack(LU_data: _Tensor, LU_pivots: _Tensor, unpack_data: bool, unpack_pivots: bool, P: _Tensor, L: _Tensor, U: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.lu_unpack`. Every output must be passed, with the shape and dtype of its result."""
+class LuUnpack(_Prepared): ...
+
+@_t.overload
+def masked_fill(input: _Tensor, mask: _Tensor, value: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.masked_fill`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def masked_fill(input: _Tensor, mask: _Tensor, value: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class MaskedFill(_Prepared): ...
+
+def masked_select(input: _Tensor, mask: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.masked_select`. Every output must be passed, with the shape and dtype of its result."""
+class MaskedSelect(_Prepared): ...
+
+@_t.overload
 def matmul(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = input @ other`, as `torch.matmul`."""
 @_t.overload
 def matmul(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class Matmul(_Prepared): ...
+
+def matrix_power(input: _Tensor, n: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.matrix_power`. Every output must be passed, with the shape and dtype of its result."""
+class MatrixPower(_Prepared): ...
+
+@_t.overload
+def max(input: _Tensor, dim: int, keepdim: bool, max: _Tensor, max_values: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.max`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def max(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def max(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Max(_Prepared): ...
+
+def max_pool2d_with_indices(input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], ceil_mode: bool, out: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.max_pool2d_with_indices`. Every output must be passed, with the shape and dtype of its result."""
+class MaxPool2dWithIndices(_Prepared): ...
+
+def max_pool2d_with_indices_backward(grad_output: _Tensor, input: _Tensor, indices: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], ceil_mode: bool, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.max_pool2d_with_indices_backward`. Every output must be passed, with the shape and dtype of its result."""
+class MaxPool2dWithIndicesBackward(_Prepared): ...
+
+def max_pool3d_with_indices(input: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], ceil_mode: bool, out: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.max_pool3d_with_indices`. Every output must be passed, with the shape and dtype of its result."""
+class MaxPool3dWithIndices(_Prepared): ...
+
+def max_pool3d_with_indices_backward(grad_output: _Tensor, input: _Tensor, indices: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], dilation: _abc.Sequence[int], ceil_mode: bool, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.max_pool3d_with_indices_backward`. Every output must be passed, with the shape and dtype of its result."""
+class MaxPool3dWithIndicesBackward(_Prepared): ...
+
+@_t.overload
+def max_unpool2d(input: _Tensor, indices: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int] | None, padding: _abc.Sequence[int], output_size: _abc.Sequence[int] | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.max_unpool2d`. Every output must be passed, with the shape and dtype of its result. `(input, indices, output_size: [int], out)` is deprecated."""
+@_t.overload
+def max_unpool2d(input: _Tensor, indices: _Tensor, kernel_size: _abc.Sequence[int], *, stride: _abc.Sequence[int] | None = None, padding: _abc.Sequence[int], output_size: _abc.Sequence[int] | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def max_unpool2d(input: _Tensor, indices: _Tensor, output_size: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class MaxUnpool2d(_Prepared): ...
+
+@_t.overload
+def max_unpool3d(input: _Tensor, indices: _Tensor, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int] | None, padding: _abc.Sequence[int], output_size: _abc.Sequence[int] | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.max_unpool3d`. Every output must be passed, with the shape and dtype of its result. `(input, indices, output_size: [int], stride: [int], padding: [int], out)` is deprecated."""
+@_t.overload
+def max_unpool3d(input: _Tensor, indices: _Tensor, kernel_size: _abc.Sequence[int], *, stride: _abc.Sequence[int] | None = None, padding: _abc.Sequence[int], output_size: _abc.Sequence[int] | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def max_unpool3d(input: _Tensor, indices: _Tensor, output_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class MaxUnpool3d(_Prepared): ...
+
+def maximum(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.maximum`. Every output must be passed, with the shape and dtype of its result."""
+class Maximum(_Prepared): ...
+
+@_t.overload
+def mean(input: _Tensor, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mean`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def mean(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def mean(input: _Tensor, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def mean(input: _Tensor, *, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Mean(_Prepared): ...
+
+def median(input: _Tensor, dim: int, keepdim: bool, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.median`. Every output must be passed, with the shape and dtype of its result."""
+class Median(_Prepared): ...
+
+@_t.overload
+def min(input: _Tensor, dim: int, keepdim: bool, min: _Tensor, min_indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.min`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def min(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def min(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Min(_Prepared): ...
+
+def minimum(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.minimum`. Every output must be passed, with the shape and dtype of its result."""
+class Minimum(_Prepared): ...
+
+def mish(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mish`. Every output must be passed, with the shape and dtype of its result."""
+class Mish(_Prepared): ...
+
+def mkldnn_adaptive_avg_pool2d(input: _Tensor, output_size: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mkldnn_adaptive_avg_pool2d`. Every output must be passed, with the shape and dtype of its result."""
+class MkldnnAdaptiveAvgPool2d(_Prepared): ...
+
+def mm(input: _Tensor, mat2: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mm`. Every output must be passed, with the shape and dtype of its result."""
+class Mm(_Prepared): ...
+
+def mode(input: _Tensor, dim: int, keepdim: bool, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mode`. Every output must be passed, with the shape and dtype of its result."""
+class Mode(_Prepared): ...
 
 @_t.overload
 def moe_align_block_size(topk_ids: _Tensor, expert_map: _Tensor | None, num_experts: int, block_size: int, sorted_token_ids: _Tensor, experts_ids: _Tensor, num_tokens_post_pad: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -331,11 +2073,252 @@ def moe_wna16_marlin_gemm(a: _Tensor, b_q_weight: _Tensor, *, b_bias_or_none: _T
 class MoeWna16MarlinGemm(_Prepared): ...
 
 @_t.overload
+def mse_loss(input: _Tensor, target: _Tensor, weight: _Tensor | None, size_average: bool | None, reduce: bool | None, reduction: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mse_loss`. Every output must be passed, with the shape and dtype of its result. `(input, target, reduction: int, out)` is deprecated."""
+@_t.overload
+def mse_loss(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, size_average: bool | None = None, reduce: bool | None = None, reduction: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def mse_loss(input: _Tensor, target: _Tensor, reduction: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class MseLoss(_Prepared): ...
+
+def mse_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, reduction: int, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mse_loss_backward`. Every output must be passed, with the shape and dtype of its result."""
+class MseLossBackward(_Prepared): ...
+
+def msort(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.msort`. Every output must be passed, with the shape and dtype of its result."""
+class Msort(_Prepared): ...
+
+@_t.overload
 def mul(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = input * other`, with broadcasting. Integers wrap."""
 @_t.overload
 def mul(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class Mul(_Prepared): ...
+
+@_t.overload
+def multi_margin_loss(input: _Tensor, target: _Tensor, weight: _Tensor | None, p: int, margin: float, size_average: bool | None, reduce: bool | None, reduction: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.multi_margin_loss`. Every output must be passed, with the shape and dtype of its result. `(input, target, p: float, margin: float, weight?, reduction: int, out)` is deprecated."""
+@_t.overload
+def multi_margin_loss(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, p: int, margin: float, size_average: bool | None = None, reduce: bool | None = None, reduction: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def multi_margin_loss(input: _Tensor, target: _Tensor, p: float, margin: float, weight: _Tensor | None, reduction: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def multi_margin_loss(input: _Tensor, target: _Tensor, p: float, margin: float, *, weight: _Tensor | None = None, reduction: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class MultiMarginLoss(_Prepared): ...
+
+@_t.overload
+def multi_margin_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, weight: _Tensor | None, p: float, margin: float, reduction: int, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.multi_margin_loss_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def multi_margin_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, p: float, margin: float, reduction: int, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class MultiMarginLossBackward(_Prepared): ...
+
+@_t.overload
+def multilabel_margin_loss(input: _Tensor, target: _Tensor, size_average: bool | None, reduce: bool | None, reduction: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.multilabel_margin_loss`. Every output must be passed, with the shape and dtype of its result. `(input, target, reduction: int, out)` is deprecated."""
+@_t.overload
+def multilabel_margin_loss(input: _Tensor, target: _Tensor, *, size_average: bool | None = None, reduce: bool | None = None, reduction: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def multilabel_margin_loss(input: _Tensor, target: _Tensor, reduction: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class MultilabelMarginLoss(_Prepared): ...
+
+def multilabel_margin_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, is_target: _Tensor, reduction: int, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.multilabel_margin_loss_backward`. Every output must be passed, with the shape and dtype of its result."""
+class MultilabelMarginLossBackward(_Prepared): ...
+
+def multilabel_margin_loss_forward(input: _Tensor, target: _Tensor, reduction: int, output: _Tensor, is_target: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.multilabel_margin_loss_forward`. Every output must be passed, with the shape and dtype of its result."""
+class MultilabelMarginLossForward(_Prepared): ...
+
+def multinomial(input: _Tensor, num_samples: int, replacement: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.multinomial`. Every output must be passed, with the shape and dtype of its result."""
+class Multinomial(_Prepared): ...
+
+@_t.overload
+def multiply(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.multiply`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def multiply(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def multiply(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Multiply(_Prepared): ...
+
+def mv(input: _Tensor, vec: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mv`. Every output must be passed, with the shape and dtype of its result."""
+class Mv(_Prepared): ...
+
+def mvlgamma(input: _Tensor, p: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.mvlgamma`. Every output must be passed, with the shape and dtype of its result."""
+class Mvlgamma(_Prepared): ...
+
+@_t.overload
+def nan_to_num(input: _Tensor, nan: float | None, posinf: float | None, neginf: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nan_to_num`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nan_to_num(input: _Tensor, *, nan: float | None = None, posinf: float | None = None, neginf: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NanToNum(_Prepared): ...
+
+@_t.overload
+def nanmean(input: _Tensor, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nanmean`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nanmean(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Nanmean(_Prepared): ...
+
+def nanmedian(input: _Tensor, dim: int, keepdim: bool, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nanmedian`. Every output must be passed, with the shape and dtype of its result."""
+class Nanmedian(_Prepared): ...
+
+@_t.overload
+def nanquantile(input: _Tensor, q: _Tensor, dim: int | None, keepdim: bool, interpolation: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nanquantile`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nanquantile(input: _Tensor, q: _Tensor, *, dim: int | None = None, keepdim: bool, interpolation: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def nanquantile(input: _Tensor, q: float, dim: int | None, keepdim: bool, interpolation: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def nanquantile(input: _Tensor, q: float, *, dim: int | None = None, keepdim: bool, interpolation: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Nanquantile(_Prepared): ...
+
+@_t.overload
+def nansum(input: _Tensor, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nansum`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nansum(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Nansum(_Prepared): ...
+
+def narrow_copy(input: _Tensor, dim: int, start: int, length: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.narrow_copy`. Every output must be passed, with the shape and dtype of its result."""
+class NarrowCopy(_Prepared): ...
+
+@_t.overload
+def native_batch_norm(input: _Tensor, weight: _Tensor | None, bias: _Tensor | None, running_mean: _Tensor | None, running_var: _Tensor | None, training: bool, momentum: float, eps: float, out: _Tensor, save_mean: _Tensor, save_invstd: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.native_batch_norm`. Every output must be passed, with the shape and dtype of its result. It updates `running_mean` and `running_var`."""
+@_t.overload
+def native_batch_norm(input: _Tensor, *, weight: _Tensor | None = None, bias: _Tensor | None = None, running_mean: _Tensor | None = None, running_var: _Tensor | None = None, training: bool, momentum: float, eps: float, out: _Tensor, save_mean: _Tensor, save_invstd: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NativeBatchNorm(_Prepared): ...
+
+@_t.overload
+def ne(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.ne`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def ne(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def ne(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def ne(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Ne(_Prepared): ...
+
+def neg(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.neg`. Every output must be passed, with the shape and dtype of its result."""
+class Neg(_Prepared): ...
+
+def negative(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.negative`. Every output must be passed, with the shape and dtype of its result."""
+class Negative(_Prepared): ...
+
+def nextafter(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nextafter`. Every output must be passed, with the shape and dtype of its result."""
+class Nextafter(_Prepared): ...
+
+@_t.overload
+def nll_loss(input: _Tensor, target: _Tensor, weight: _Tensor | None, size_average: bool | None, ignore_index: int, reduce: bool | None, reduction: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nll_loss`. Every output must be passed, with the shape and dtype of its result. `(input, target, weight?, reduction: int, ignore_index: int, out)` is deprecated."""
+@_t.overload
+def nll_loss(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, size_average: bool | None = None, ignore_index: int, reduce: bool | None = None, reduction: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def nll_loss(input: _Tensor, target: _Tensor, weight: _Tensor | None, reduction: int, ignore_index: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def nll_loss(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, reduction: int, ignore_index: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NllLoss(_Prepared): ...
+
+@_t.overload
+def nll_loss2d(input: _Tensor, target: _Tensor, weight: _Tensor | None, reduction: int, ignore_index: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nll_loss2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nll_loss2d(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, reduction: int, ignore_index: int, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NllLoss2d(_Prepared): ...
+
+@_t.overload
+def nll_loss2d_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, weight: _Tensor | None, total_weight: _Tensor, reduction: int, ignore_index: int, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nll_loss2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nll_loss2d_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, total_weight: _Tensor, reduction: int, ignore_index: int, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NllLoss2dBackward(_Prepared): ...
+
+@_t.overload
+def nll_loss2d_forward(input: _Tensor, target: _Tensor, weight: _Tensor | None, reduction: int, ignore_index: int, output: _Tensor, total_weight: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nll_loss2d_forward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nll_loss2d_forward(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, reduction: int, ignore_index: int, output: _Tensor, total_weight: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NllLoss2dForward(_Prepared): ...
+
+@_t.overload
+def nll_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, weight: _Tensor | None, total_weight: _Tensor, reduction: int, ignore_index: int, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nll_loss_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nll_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, total_weight: _Tensor, reduction: int, ignore_index: int, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NllLossBackward(_Prepared): ...
+
+@_t.overload
+def nll_loss_forward(input: _Tensor, target: _Tensor, weight: _Tensor | None, reduction: int, ignore_index: int, output: _Tensor, total_weight: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nll_loss_forward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nll_loss_forward(input: _Tensor, target: _Tensor, *, weight: _Tensor | None = None, reduction: int, ignore_index: int, output: _Tensor, total_weight: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NllLossForward(_Prepared): ...
+
+def nonzero(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nonzero`. Every output must be passed, with the shape and dtype of its result."""
+class Nonzero(_Prepared): ...
+
+def nonzero_static(input: _Tensor, size: int, fill_value: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nonzero_static`. Every output must be passed, with the shape and dtype of its result."""
+class NonzeroStatic(_Prepared): ...
+
+@_t.overload
+def norm(input: _Tensor, p: float | None, dim: _abc.Sequence[int], keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.norm`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def norm(input: _Tensor, *, p: float | None = None, dim: _abc.Sequence[int], keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Norm(_Prepared): ...
+
+@_t.overload
+def normal(mean: _Tensor, std: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.normal`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def normal(mean: _Tensor, std: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Normal(_Prepared): ...
+
+@_t.overload
+def not_equal(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.not_equal`. Every output must be passed, with the shape and dtype of its result. `(input, other: float)` changes `input`, and is deprecated. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def not_equal(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def not_equal(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def not_equal(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NotEqual(_Prepared): ...
+
+@_t.overload
+def nuclear_norm(input: _Tensor, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.nuclear_norm`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def nuclear_norm(input: _Tensor, dim: _abc.Sequence[int], keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class NuclearNorm(_Prepared): ...
+
+def orgqr(input: _Tensor, input2: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.orgqr`. Every output must be passed, with the shape and dtype of its result."""
+class Orgqr(_Prepared): ...
+
+def ormqr(input: _Tensor, input2: _Tensor, input3: _Tensor, left: bool, transpose: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.ormqr`. Every output must be passed, with the shape and dtype of its result."""
+class Ormqr(_Prepared): ...
+
+def outer(input: _Tensor, vec2: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.outer`. Every output must be passed, with the shape and dtype of its result."""
+class Outer(_Prepared): ...
 
 @_t.overload
 def paged_attention_infinilm(q: _Tensor, k_cache: _Tensor, v_cache: _Tensor, block_tables: _Tensor, seq_lens: _Tensor, alibi_slopes: _Tensor | None, scale: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -363,6 +2346,58 @@ def paged_caching_infinilm(k: _Tensor, v: _Tensor, slot_mapping: _Tensor, k_cach
     """Copies token `t` of `k` and `v`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of the caches, `[blocks, heads, block_size, D]`."""
 class PagedCachingInfinilm(_Prepared): ...
 
+def polar(abs: _Tensor, angle: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.polar`. Every output must be passed, with the shape and dtype of its result."""
+class Polar(_Prepared): ...
+
+@_t.overload
+def pow(input: _Tensor, exponent: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.pow`. Every output must be passed, with the shape and dtype of its result. `(input, exponent: float)` changes `input`, and is deprecated. `(input, exponent)` changes `input`, and is deprecated."""
+@_t.overload
+def pow(input: _Tensor, exponent: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def pow(input: _Tensor, exponent: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def pow(input: _Tensor, exponent: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Pow(_Prepared): ...
+
+@_t.overload
+def prod(input: _Tensor, dim: int, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.prod`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def prod(input: _Tensor, dim: int, keepdim: bool, *, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Prod(_Prepared): ...
+
+def qr(input: _Tensor, some: bool, Q: _Tensor, R: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.qr`. Every output must be passed, with the shape and dtype of its result."""
+class Qr(_Prepared): ...
+
+@_t.overload
+def quantile(input: _Tensor, q: _Tensor, dim: int | None, keepdim: bool, interpolation: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.quantile`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def quantile(input: _Tensor, q: _Tensor, *, dim: int | None = None, keepdim: bool, interpolation: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def quantile(input: _Tensor, q: float, dim: int | None, keepdim: bool, interpolation: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def quantile(input: _Tensor, q: float, *, dim: int | None = None, keepdim: bool, interpolation: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Quantile(_Prepared): ...
+
+def rad2deg(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.rad2deg`. Every output must be passed, with the shape and dtype of its result."""
+class Rad2deg(_Prepared): ...
+
+@_t.overload
+def random(input: _Tensor, from_: int, to: int | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.random`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def random(input: _Tensor, from_: int, *, to: int | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def random(input: _Tensor, to: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def random(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Random(_Prepared): ...
+
 @_t.overload
 def random_sample_infinilm(logits: _Tensor, random_val: float, topp: float, topk: int, temperature: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Picks a token id from one row of `logits`, `[V]`, by the caller's `random_val`, 0 to 1."""
@@ -377,6 +2412,34 @@ def rearrange_infinilm(input: _Tensor, out: _Tensor, *, stream: int | None = Non
 def rearrange_infinilm(input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class RearrangeInfinilm(_Prepared): ...
 
+def reciprocal(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.reciprocal`. Every output must be passed, with the shape and dtype of its result."""
+class Reciprocal(_Prepared): ...
+
+def reflection_pad1d(input: _Tensor, padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.reflection_pad1d`. Every output must be passed, with the shape and dtype of its result."""
+class ReflectionPad1d(_Prepared): ...
+
+def reflection_pad1d_backward(grad_output: _Tensor, input: _Tensor, padding: _abc.Sequence[int], grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.reflection_pad1d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class ReflectionPad1dBackward(_Prepared): ...
+
+def reflection_pad2d(input: _Tensor, padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.reflection_pad2d`. Every output must be passed, with the shape and dtype of its result."""
+class ReflectionPad2d(_Prepared): ...
+
+def reflection_pad2d_backward(grad_output: _Tensor, input: _Tensor, padding: _abc.Sequence[int], grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.reflection_pad2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class ReflectionPad2dBackward(_Prepared): ...
+
+def reflection_pad3d(input: _Tensor, padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.reflection_pad3d`. Every output must be passed, with the shape and dtype of its result."""
+class ReflectionPad3d(_Prepared): ...
+
+def reflection_pad3d_backward(grad_output: _Tensor, input: _Tensor, padding: _abc.Sequence[int], grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.reflection_pad3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class ReflectionPad3dBackward(_Prepared): ...
+
 @_t.overload
 def relu(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = max(input, 0)`, for floats and integers. NaN and a negative zero stay as they are."""
@@ -390,6 +2453,45 @@ def relu_infinilm(input: _Tensor, out: _Tensor, *, stream: int | None = None, im
 @_t.overload
 def relu_infinilm(input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class ReluInfinilm(_Prepared): ...
+
+@_t.overload
+def remainder(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.remainder`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other: float)` changes `input`, and is deprecated."""
+@_t.overload
+def remainder(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def remainder(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def remainder(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Remainder(_Prepared): ...
+
+def renorm(input: _Tensor, p: float, dim: int, maxnorm: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.renorm`. Every output must be passed, with the shape and dtype of its result."""
+class Renorm(_Prepared): ...
+
+def replication_pad1d(input: _Tensor, padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.replication_pad1d`. Every output must be passed, with the shape and dtype of its result."""
+class ReplicationPad1d(_Prepared): ...
+
+def replication_pad1d_backward(grad_output: _Tensor, input: _Tensor, padding: _abc.Sequence[int], grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.replication_pad1d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class ReplicationPad1dBackward(_Prepared): ...
+
+def replication_pad2d(input: _Tensor, padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.replication_pad2d`. Every output must be passed, with the shape and dtype of its result."""
+class ReplicationPad2d(_Prepared): ...
+
+def replication_pad2d_backward(grad_output: _Tensor, input: _Tensor, padding: _abc.Sequence[int], grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.replication_pad2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class ReplicationPad2dBackward(_Prepared): ...
+
+def replication_pad3d(input: _Tensor, padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.replication_pad3d`. Every output must be passed, with the shape and dtype of its result."""
+class ReplicationPad3d(_Prepared): ...
+
+def replication_pad3d_backward(grad_output: _Tensor, input: _Tensor, padding: _abc.Sequence[int], grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.replication_pad3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+class ReplicationPad3dBackward(_Prepared): ...
 
 def reshape_and_cache(key: _Tensor, value: _Tensor, key_cache: _Tensor, value_cache: _Tensor, slot_mapping: _Tensor, k_scale: _Tensor, v_scale: _Tensor, kv_cache_dtype: str, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Writes token `t` of `key` and `value`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of `key_cache`, `[blocks, heads, D / x, block_size, x]`, and `value_cache`, `[blocks, heads, D, block_size]`."""
@@ -425,6 +2527,25 @@ def rotary_embedding_infinilm(input: _Tensor, pos_ids: _Tensor, sin_table: _Tens
 class RotaryEmbeddingInfinilm(_Prepared): ...
 
 @_t.overload
+def round(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.round`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def round(input: _Tensor, decimals: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Round(_Prepared): ...
+
+def row_stack(tensors: _abc.Sequence[_Tensor], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.row_stack`. Every output must be passed, with the shape and dtype of its result."""
+class RowStack(_Prepared): ...
+
+def rrelu_with_noise(input: _Tensor, lower: float, upper: float, training: bool, out: _Tensor, noise: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.rrelu_with_noise`. Every output must be passed, with the shape and dtype of its result. It updates `noise`."""
+class RreluWithNoise(_Prepared): ...
+
+def rsqrt(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.rsqrt`. Every output must be passed, with the shape and dtype of its result."""
+class Rsqrt(_Prepared): ...
+
+@_t.overload
 def scaled_dot_product_attention(query: _Tensor, key: _Tensor, value: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`softmax(scale * query @ key.mT + attn_mask) @ value`, as torch's function of this name."""
 @_t.overload
@@ -452,11 +2573,66 @@ def scaled_softmax_infinilm(input: _Tensor, scale: float, *, stream: int | None 
 class ScaledSoftmaxInfinilm(_Prepared): ...
 
 @_t.overload
+def scatter(input: _Tensor, index: _Tensor, src: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.scatter`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def scatter(input: _Tensor, index: _Tensor, value: float, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def scatter(input: _Tensor, index: _Tensor, src: _Tensor, dim: int, reduce: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def scatter(input: _Tensor, index: _Tensor, value: float, dim: int, reduce: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Scatter(_Prepared): ...
+
+def scatter_add(input: _Tensor, index: _Tensor, src: _Tensor, dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.scatter_add`. Every output must be passed, with the shape and dtype of its result."""
+class ScatterAdd(_Prepared): ...
+
+def scatter_reduce(input: _Tensor, index: _Tensor, src: _Tensor, dim: int, reduce: str, include_self: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.scatter_reduce`. Every output must be passed, with the shape and dtype of its result."""
+class ScatterReduce(_Prepared): ...
+
+@_t.overload
+def searchsorted(sorted_sequence: _Tensor, input: _Tensor, sorter: _Tensor | None, out_int32: bool, right: bool, side: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.searchsorted`. Every output must be passed, with the shape and dtype of its result. `(sorted_sequence, input, out_int32: bool, right: bool, side: str?, sorter?, out)` is deprecated. `(sorted_sequence, input: float, out_int32: bool, right: bool, side: str?, sorter?, out)` is deprecated."""
+@_t.overload
+def searchsorted(sorted_sequence: _Tensor, input: _Tensor, *, sorter: _Tensor | None = None, out_int32: bool, right: bool, side: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def searchsorted(sorted_sequence: _Tensor, input: float, sorter: _Tensor | None, out_int32: bool, right: bool, side: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def searchsorted(sorted_sequence: _Tensor, input: float, *, sorter: _Tensor | None = None, out_int32: bool, right: bool, side: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def searchsorted(sorted_sequence: _Tensor, input: _Tensor, out_int32: bool, right: bool, side: str | None, sorter: _Tensor | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def searchsorted(sorted_sequence: _Tensor, input: _Tensor, out_int32: bool, right: bool, *, side: str | None = None, sorter: _Tensor | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def searchsorted(sorted_sequence: _Tensor, input: float, out_int32: bool, right: bool, side: str | None, sorter: _Tensor | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def searchsorted(sorted_sequence: _Tensor, input: float, out_int32: bool, right: bool, *, side: str | None = None, sorter: _Tensor | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Searchsorted(_Prepared): ...
+
+@_t.overload
+def set(input: _Tensor, source: _Tensor, storage_offset: int, size: _abc.Sequence[int], stride: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.set`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def set(input: _Tensor, source: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def set(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Set(_Prepared): ...
+
+def sgn(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sgn`. Every output must be passed, with the shape and dtype of its result."""
+class Sgn(_Prepared): ...
+
+@_t.overload
 def sigmoid(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = 1 / (1 + exp(-input))`."""
 @_t.overload
 def sigmoid(input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class Sigmoid(_Prepared): ...
+
+def sigmoid_backward(grad_output: _Tensor, output: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sigmoid_backward`. Every output must be passed, with the shape and dtype of its result."""
+class SigmoidBackward(_Prepared): ...
 
 @_t.overload
 def sigmoid_infinilm(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -464,6 +2640,14 @@ def sigmoid_infinilm(input: _Tensor, out: _Tensor, *, stream: int | None = None,
 @_t.overload
 def sigmoid_infinilm(input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class SigmoidInfinilm(_Prepared): ...
+
+def sign(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sign`. Every output must be passed, with the shape and dtype of its result."""
+class Sign(_Prepared): ...
+
+def signbit(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.signbit`. Every output must be passed, with the shape and dtype of its result."""
+class Signbit(_Prepared): ...
 
 @_t.overload
 def silu(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -486,6 +2670,80 @@ def silu_and_mul_infinilm(input: _Tensor, out: _Tensor, *, stream: int | None = 
 def silu_and_mul_infinilm(input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class SiluAndMulInfinilm(_Prepared): ...
 
+def silu_backward(grad_output: _Tensor, input: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.silu_backward`. Every output must be passed, with the shape and dtype of its result."""
+class SiluBackward(_Prepared): ...
+
+def sin(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sin`. Every output must be passed, with the shape and dtype of its result."""
+class Sin(_Prepared): ...
+
+def sinc(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sinc`. Every output must be passed, with the shape and dtype of its result."""
+class Sinc(_Prepared): ...
+
+def sinh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sinh`. Every output must be passed, with the shape and dtype of its result."""
+class Sinh(_Prepared): ...
+
+def slogdet(input: _Tensor, sign: _Tensor, logabsdet: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.slogdet`. Every output must be passed, with the shape and dtype of its result."""
+class Slogdet(_Prepared): ...
+
+@_t.overload
+def slow_conv3d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.slow_conv3d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def slow_conv3d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SlowConv3d(_Prepared): ...
+
+@_t.overload
+def slow_conv3d_forward(input: _Tensor, weight: _Tensor, bias: _Tensor | None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], output: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.slow_conv3d_forward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def slow_conv3d_forward(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], output: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SlowConv3dForward(_Prepared): ...
+
+@_t.overload
+def slow_conv_transpose2d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], output_padding: _abc.Sequence[int], dilation: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.slow_conv_transpose2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def slow_conv_transpose2d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], output_padding: _abc.Sequence[int], dilation: _abc.Sequence[int], out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SlowConvTranspose2d(_Prepared): ...
+
+@_t.overload
+def slow_conv_transpose3d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], output_padding: _abc.Sequence[int], dilation: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.slow_conv_transpose3d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def slow_conv_transpose3d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], output_padding: _abc.Sequence[int], dilation: _abc.Sequence[int], out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SlowConvTranspose3d(_Prepared): ...
+
+@_t.overload
+def smooth_l1_loss(input: _Tensor, target: _Tensor, size_average: bool | None, reduce: bool | None, reduction: str, beta: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.smooth_l1_loss`. Every output must be passed, with the shape and dtype of its result. `(input, target, reduction: int, beta: float, out)` is deprecated."""
+@_t.overload
+def smooth_l1_loss(input: _Tensor, target: _Tensor, *, size_average: bool | None = None, reduce: bool | None = None, reduction: str, beta: float, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def smooth_l1_loss(input: _Tensor, target: _Tensor, reduction: int, beta: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SmoothL1Loss(_Prepared): ...
+
+def smooth_l1_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, reduction: int, beta: float, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.smooth_l1_loss_backward`. Every output must be passed, with the shape and dtype of its result."""
+class SmoothL1LossBackward(_Prepared): ...
+
+@_t.overload
+def soft_margin_loss(input: _Tensor, target: _Tensor, size_average: bool | None, reduce: bool | None, reduction: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.soft_margin_loss`. Every output must be passed, with the shape and dtype of its result. `(input, target, reduction: int, out)` is deprecated."""
+@_t.overload
+def soft_margin_loss(input: _Tensor, target: _Tensor, *, size_average: bool | None = None, reduce: bool | None = None, reduction: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def soft_margin_loss(input: _Tensor, target: _Tensor, reduction: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SoftMarginLoss(_Prepared): ...
+
+def soft_margin_loss_backward(grad_output: _Tensor, input: _Tensor, target: _Tensor, reduction: int, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.soft_margin_loss_backward`. Every output must be passed, with the shape and dtype of its result."""
+class SoftMarginLossBackward(_Prepared): ...
+
 @_t.overload
 def softmax(input: _Tensor, dim: int, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = exp(input) / sum(exp(input))` along `dim`, without overflow."""
@@ -504,12 +2762,407 @@ def softmax_infinilm(input: _Tensor, dim: int, *, dtype: object | None = None, o
 def softmax_infinilm(input: _Tensor, dim: int, dtype: object | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class SoftmaxInfinilm(_Prepared): ...
 
+def softplus(input: _Tensor, beta: float, threshold: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.softplus`. Every output must be passed, with the shape and dtype of its result."""
+class Softplus(_Prepared): ...
+
+def softplus_backward(grad_output: _Tensor, input: _Tensor, beta: float, threshold: float, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.softplus_backward`. Every output must be passed, with the shape and dtype of its result."""
+class SoftplusBackward(_Prepared): ...
+
+def softshrink(input: _Tensor, lambd: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.softshrink`. Every output must be passed, with the shape and dtype of its result."""
+class Softshrink(_Prepared): ...
+
+def softshrink_backward(grad_output: _Tensor, input: _Tensor, lambd: float, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.softshrink_backward`. Every output must be passed, with the shape and dtype of its result."""
+class SoftshrinkBackward(_Prepared): ...
+
+@_t.overload
+def sort(input: _Tensor, stable: bool | None, dim: int, descending: bool, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sort`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def sort(input: _Tensor, *, stable: bool | None = None, dim: int, descending: bool, values: _Tensor, indices: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def sort(input: _Tensor, dim: int, descending: bool, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Sort(_Prepared): ...
+
+def sparse_sampled_addmm(input: _Tensor, mat1: _Tensor, mat2: _Tensor, beta: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sparse_sampled_addmm`. Every output must be passed, with the shape and dtype of its result."""
+class SparseSampledAddmm(_Prepared): ...
+
+def special_airy_ai(x: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_airy_ai`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialAiryAi(_Prepared): ...
+
+def special_bessel_j0(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_bessel_j0`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialBesselJ0(_Prepared): ...
+
+def special_bessel_j1(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_bessel_j1`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialBesselJ1(_Prepared): ...
+
+def special_bessel_y0(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_bessel_y0`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialBesselY0(_Prepared): ...
+
+def special_bessel_y1(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_bessel_y1`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialBesselY1(_Prepared): ...
+
+@_t.overload
+def special_chebyshev_polynomial_t(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_chebyshev_polynomial_t`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_chebyshev_polynomial_t(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialChebyshevPolynomialT(_Prepared): ...
+
+@_t.overload
+def special_chebyshev_polynomial_u(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_chebyshev_polynomial_u`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_chebyshev_polynomial_u(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialChebyshevPolynomialU(_Prepared): ...
+
+@_t.overload
+def special_chebyshev_polynomial_v(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_chebyshev_polynomial_v`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_chebyshev_polynomial_v(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialChebyshevPolynomialV(_Prepared): ...
+
+@_t.overload
+def special_chebyshev_polynomial_w(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_chebyshev_polynomial_w`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_chebyshev_polynomial_w(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialChebyshevPolynomialW(_Prepared): ...
+
+def special_digamma(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_digamma`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialDigamma(_Prepared): ...
+
+def special_entr(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_entr`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialEntr(_Prepared): ...
+
+def special_erf(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_erf`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialErf(_Prepared): ...
+
+def special_erfc(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_erfc`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialErfc(_Prepared): ...
+
+def special_erfcx(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_erfcx`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialErfcx(_Prepared): ...
+
+def special_erfinv(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_erfinv`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialErfinv(_Prepared): ...
+
+def special_exp2(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_exp2`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialExp2(_Prepared): ...
+
+def special_expit(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_expit`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialExpit(_Prepared): ...
+
+def special_expm1(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_expm1`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialExpm1(_Prepared): ...
+
+def special_gammainc(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_gammainc`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialGammainc(_Prepared): ...
+
+def special_gammaincc(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_gammaincc`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialGammaincc(_Prepared): ...
+
+def special_gammaln(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_gammaln`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialGammaln(_Prepared): ...
+
+@_t.overload
+def special_hermite_polynomial_h(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_hermite_polynomial_h`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_hermite_polynomial_h(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialHermitePolynomialH(_Prepared): ...
+
+@_t.overload
+def special_hermite_polynomial_he(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_hermite_polynomial_he`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_hermite_polynomial_he(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialHermitePolynomialHe(_Prepared): ...
+
+def special_i0(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_i0`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialI0(_Prepared): ...
+
+def special_i0e(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_i0e`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialI0e(_Prepared): ...
+
+def special_i1(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_i1`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialI1(_Prepared): ...
+
+def special_i1e(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_i1e`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialI1e(_Prepared): ...
+
+@_t.overload
+def special_laguerre_polynomial_l(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_laguerre_polynomial_l`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_laguerre_polynomial_l(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialLaguerrePolynomialL(_Prepared): ...
+
+@_t.overload
+def special_legendre_polynomial_p(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_legendre_polynomial_p`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_legendre_polynomial_p(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialLegendrePolynomialP(_Prepared): ...
+
+def special_log1p(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_log1p`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialLog1p(_Prepared): ...
+
+def special_log_ndtr(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_log_ndtr`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialLogNdtr(_Prepared): ...
+
+@_t.overload
+def special_logit(input: _Tensor, eps: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_logit`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_logit(input: _Tensor, *, eps: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialLogit(_Prepared): ...
+
+def special_logsumexp(input: _Tensor, dim: _abc.Sequence[int], keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_logsumexp`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialLogsumexp(_Prepared): ...
+
+def special_modified_bessel_i0(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_modified_bessel_i0`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialModifiedBesselI0(_Prepared): ...
+
+def special_modified_bessel_i1(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_modified_bessel_i1`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialModifiedBesselI1(_Prepared): ...
+
+def special_modified_bessel_k0(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_modified_bessel_k0`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialModifiedBesselK0(_Prepared): ...
+
+def special_modified_bessel_k1(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_modified_bessel_k1`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialModifiedBesselK1(_Prepared): ...
+
+def special_multigammaln(input: _Tensor, p: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_multigammaln`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialMultigammaln(_Prepared): ...
+
+def special_ndtr(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_ndtr`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialNdtr(_Prepared): ...
+
+def special_ndtri(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_ndtri`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialNdtri(_Prepared): ...
+
+def special_psi(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_psi`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialPsi(_Prepared): ...
+
+@_t.overload
+def special_round(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_round`. Every output must be passed, with the shape and dtype of its result. `(input, decimals: int, out)` is deprecated."""
+@_t.overload
+def special_round(input: _Tensor, decimals: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialRound(_Prepared): ...
+
+def special_scaled_modified_bessel_k0(x: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_scaled_modified_bessel_k0`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialScaledModifiedBesselK0(_Prepared): ...
+
+def special_scaled_modified_bessel_k1(x: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_scaled_modified_bessel_k1`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialScaledModifiedBesselK1(_Prepared): ...
+
+@_t.overload
+def special_shifted_chebyshev_polynomial_t(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_shifted_chebyshev_polynomial_t`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_shifted_chebyshev_polynomial_t(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialShiftedChebyshevPolynomialT(_Prepared): ...
+
+@_t.overload
+def special_shifted_chebyshev_polynomial_u(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_shifted_chebyshev_polynomial_u`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_shifted_chebyshev_polynomial_u(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialShiftedChebyshevPolynomialU(_Prepared): ...
+
+@_t.overload
+def special_shifted_chebyshev_polynomial_v(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_shifted_chebyshev_polynomial_v`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_shifted_chebyshev_polynomial_v(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialShiftedChebyshevPolynomialV(_Prepared): ...
+
+@_t.overload
+def special_shifted_chebyshev_polynomial_w(x: _Tensor, n: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_shifted_chebyshev_polynomial_w`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_shifted_chebyshev_polynomial_w(x: _Tensor, n: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialShiftedChebyshevPolynomialW(_Prepared): ...
+
+def special_sinc(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_sinc`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialSinc(_Prepared): ...
+
+def special_spherical_bessel_j0(x: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_spherical_bessel_j0`. Every output must be passed, with the shape and dtype of its result."""
+class SpecialSphericalBesselJ0(_Prepared): ...
+
+@_t.overload
+def special_xlog1py(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_xlog1py`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_xlog1py(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialXlog1py(_Prepared): ...
+
+@_t.overload
+def special_xlogy(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_xlogy`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_xlogy(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialXlogy(_Prepared): ...
+
+@_t.overload
+def special_zeta(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.special_zeta`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def special_zeta(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class SpecialZeta(_Prepared): ...
+
+def sqrt(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sqrt`. Every output must be passed, with the shape and dtype of its result."""
+class Sqrt(_Prepared): ...
+
+def square(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.square`. Every output must be passed, with the shape and dtype of its result."""
+class Square(_Prepared): ...
+
+def sspaddmm(input: _Tensor, mat1: _Tensor, mat2: _Tensor, beta: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sspaddmm`. Every output must be passed, with the shape and dtype of its result."""
+class Sspaddmm(_Prepared): ...
+
+def stack(tensors: _abc.Sequence[_Tensor], dim: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.stack`. Every output must be passed, with the shape and dtype of its result."""
+class Stack(_Prepared): ...
+
+@_t.overload
+def std(input: _Tensor, dim: _abc.Sequence[int] | None, correction: float | None, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.std`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def std(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, correction: float | None = None, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def std(input: _Tensor, dim: _abc.Sequence[int] | None, unbiased: bool, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def std(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, unbiased: bool, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Std(_Prepared): ...
+
+@_t.overload
+def sub(input: _Tensor, other: _Tensor, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sub`. Every output must be passed, with the shape and dtype of its result. `(input, other, alpha: float)` changes `input`, and is deprecated."""
+@_t.overload
+def sub(input: _Tensor, other: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def sub(input: _Tensor, other: _Tensor, alpha: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Sub(_Prepared): ...
+
+@_t.overload
+def subtract(input: _Tensor, other: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.subtract`. Every output must be passed, with the shape and dtype of its result. `(input, other, alpha: float)` changes `input`, and is deprecated."""
+@_t.overload
+def subtract(input: _Tensor, other: _Tensor, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def subtract(input: _Tensor, other: _Tensor, alpha: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Subtract(_Prepared): ...
+
+@_t.overload
+def sum(input: _Tensor, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.sum`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def sum(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Sum(_Prepared): ...
+
+def svd(input: _Tensor, some: bool, compute_uv: bool, U: _Tensor, S: _Tensor, V: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.svd`. Every output must be passed, with the shape and dtype of its result."""
+class Svd(_Prepared): ...
+
 @_t.overload
 def swiglu(input: _Tensor, gate: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`out = input * silu(gate)`, for tensors of one shape. The gate comes second."""
 @_t.overload
 def swiglu(input: _Tensor, gate: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class Swiglu(_Prepared): ...
+
+def take(input: _Tensor, index: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.take`. Every output must be passed, with the shape and dtype of its result."""
+class Take(_Prepared): ...
+
+@_t.overload
+def take_along_dim(input: _Tensor, indices: _Tensor, dim: int | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.take_along_dim`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def take_along_dim(input: _Tensor, indices: _Tensor, *, dim: int | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class TakeAlongDim(_Prepared): ...
+
+def tan(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.tan`. Every output must be passed, with the shape and dtype of its result."""
+class Tan(_Prepared): ...
+
+def tanh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.tanh`. Every output must be passed, with the shape and dtype of its result."""
+class Tanh(_Prepared): ...
+
+def tanh_backward(grad_output: _Tensor, output: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.tanh_backward`. Every output must be passed, with the shape and dtype of its result."""
+class TanhBackward(_Prepared): ...
+
+@_t.overload
+def tensordot(a: _Tensor, b: _Tensor, dims: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.tensordot`. Every output must be passed, with the shape and dtype of its result. `(input, other, dims_self: [int], dims_other: [int], out)` is deprecated."""
+@_t.overload
+def tensordot(a: _Tensor, b: _Tensor, dims: _abc.Sequence[_abc.Sequence[int]], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def tensordot(input: _Tensor, other: _Tensor, dims_self: _abc.Sequence[int], dims_other: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Tensordot(_Prepared): ...
+
+@_t.overload
+def thnn_conv2d(input: _Tensor, weight: _Tensor, bias: _Tensor | None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.thnn_conv2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def thnn_conv2d(input: _Tensor, weight: _Tensor, *, bias: _Tensor | None = None, kernel_size: _abc.Sequence[int], stride: _abc.Sequence[int], padding: _abc.Sequence[int], out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class ThnnConv2d(_Prepared): ...
+
+def threshold(input: _Tensor, threshold: float, value: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.threshold`. Every output must be passed, with the shape and dtype of its result."""
+class Threshold(_Prepared): ...
+
+def threshold_backward(grad_output: _Tensor, input: _Tensor, threshold: float, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.threshold_backward`. Every output must be passed, with the shape and dtype of its result."""
+class ThresholdBackward(_Prepared): ...
 
 @_t.overload
 def top_k_top_p_sample_infinilm(logits: _Tensor, k: _Tensor | None, p: _Tensor | None, seed: int, offset: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -542,6 +3195,10 @@ def top_k_top_p_sampling_from_logits(logits: _Tensor, top_k: _Tensor, top_p: _Te
 def top_k_top_p_sampling_from_logits(logits: _Tensor, top_k: _Tensor, top_p: _Tensor, *, indices: _Tensor | None = None, filter_apply_order: str, deterministic: bool, check_nan: bool, seed: int | None = None, offset: int | None = None, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class TopKTopPSamplingFromLogits(_Prepared): ...
 
+def topk(input: _Tensor, k: int, dim: int, largest: bool, sorted: bool, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.topk`. Every output must be passed, with the shape and dtype of its result."""
+class Topk(_Prepared): ...
+
 @_t.overload
 def topk_sigmoid(gating_output: _Tensor, e_score_correction_bias: _Tensor | None, is_padding: _Tensor | None, renormalize: bool, routed_scaling_factor: float, topk_weights: _Tensor, topk_ids: _Tensor, token_expert_indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """As `topk_softmax`, with `s = sigmoid(gating_output)`, or 0 where that is NaN."""
@@ -570,6 +3227,163 @@ def topksoftmax_infinilm(input: _Tensor, topk: int, norm: bool, values: _Tensor,
 @_t.overload
 def topksoftmax_infinilm(input: _Tensor, topk: int, norm: bool, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class TopksoftmaxInfinilm(_Prepared): ...
+
+def triangular_solve(input: _Tensor, A: _Tensor, upper: bool, transpose: bool, unitriangular: bool, X: _Tensor, M: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.triangular_solve`. Every output must be passed, with the shape and dtype of its result."""
+class TriangularSolve(_Prepared): ...
+
+def tril(input: _Tensor, diagonal: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.tril`. Every output must be passed, with the shape and dtype of its result."""
+class Tril(_Prepared): ...
+
+def triu(input: _Tensor, diagonal: int, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.triu`. Every output must be passed, with the shape and dtype of its result."""
+class Triu(_Prepared): ...
+
+@_t.overload
+def true_divide(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.true_divide`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated."""
+@_t.overload
+def true_divide(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def true_divide(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class TrueDivide(_Prepared): ...
+
+def trunc(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.trunc`. Every output must be passed, with the shape and dtype of its result."""
+class Trunc(_Prepared): ...
+
+@_t.overload
+def upsample_bicubic2d(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_bicubic2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_bicubic2d(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, *, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleBicubic2d(_Prepared): ...
+
+@_t.overload
+def upsample_bicubic2d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_bicubic2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_bicubic2d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, *, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleBicubic2dBackward(_Prepared): ...
+
+@_t.overload
+def upsample_bilinear2d(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_bilinear2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_bilinear2d(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, *, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleBilinear2d(_Prepared): ...
+
+@_t.overload
+def upsample_bilinear2d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_bilinear2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_bilinear2d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, *, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleBilinear2dBackward(_Prepared): ...
+
+@_t.overload
+def upsample_linear1d(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, scales: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_linear1d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_linear1d(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, *, scales: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleLinear1d(_Prepared): ...
+
+@_t.overload
+def upsample_linear1d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, scales: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_linear1d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_linear1d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, *, scales: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleLinear1dBackward(_Prepared): ...
+
+@_t.overload
+def upsample_nearest1d(input: _Tensor, output_size: _abc.Sequence[int], scales: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_nearest1d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_nearest1d(input: _Tensor, output_size: _abc.Sequence[int], *, scales: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleNearest1d(_Prepared): ...
+
+@_t.overload
+def upsample_nearest1d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], scales: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_nearest1d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_nearest1d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], *, scales: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleNearest1dBackward(_Prepared): ...
+
+@_t.overload
+def upsample_nearest2d(input: _Tensor, output_size: _abc.Sequence[int], scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_nearest2d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_nearest2d(input: _Tensor, output_size: _abc.Sequence[int], *, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleNearest2d(_Prepared): ...
+
+@_t.overload
+def upsample_nearest2d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_nearest2d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_nearest2d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], *, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleNearest2dBackward(_Prepared): ...
+
+@_t.overload
+def upsample_nearest3d(input: _Tensor, output_size: _abc.Sequence[int], scales_d: float | None, scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_nearest3d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_nearest3d(input: _Tensor, output_size: _abc.Sequence[int], *, scales_d: float | None = None, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleNearest3d(_Prepared): ...
+
+@_t.overload
+def upsample_nearest3d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], scales_d: float | None, scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_nearest3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_nearest3d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], *, scales_d: float | None = None, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleNearest3dBackward(_Prepared): ...
+
+@_t.overload
+def upsample_trilinear3d(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, scales_d: float | None, scales_h: float | None, scales_w: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_trilinear3d`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_trilinear3d(input: _Tensor, output_size: _abc.Sequence[int], align_corners: bool, *, scales_d: float | None = None, scales_h: float | None = None, scales_w: float | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleTrilinear3d(_Prepared): ...
+
+@_t.overload
+def upsample_trilinear3d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, scales_d: float | None, scales_h: float | None, scales_w: float | None, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.upsample_trilinear3d_backward`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def upsample_trilinear3d_backward(grad_output: _Tensor, output_size: _abc.Sequence[int], input_size: _abc.Sequence[int], align_corners: bool, *, scales_d: float | None = None, scales_h: float | None = None, scales_w: float | None = None, grad_input: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class UpsampleTrilinear3dBackward(_Prepared): ...
+
+@_t.overload
+def var(input: _Tensor, dim: _abc.Sequence[int] | None, correction: float | None, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.var`. Every output must be passed, with the shape and dtype of its result."""
+@_t.overload
+def var(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, correction: float | None = None, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def var(input: _Tensor, dim: _abc.Sequence[int] | None, unbiased: bool, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def var(input: _Tensor, *, dim: _abc.Sequence[int] | None = None, unbiased: bool, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Var(_Prepared): ...
+
+def vdot(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.vdot`. Every output must be passed, with the shape and dtype of its result."""
+class Vdot(_Prepared): ...
+
+def vstack(tensors: _abc.Sequence[_Tensor], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.vstack`. Every output must be passed, with the shape and dtype of its result."""
+class Vstack(_Prepared): ...
+
+def where(condition: _Tensor, input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.where`. Every output must be passed, with the shape and dtype of its result."""
+class Where(_Prepared): ...
+
+@_t.overload
+def xlogy(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """PyTorch's `torch.ops.aten.xlogy`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other: float)` changes `input`, and is deprecated."""
+@_t.overload
+def xlogy(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def xlogy(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def xlogy(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+class Xlogy(_Prepared): ...
 
 @_t.overload
 def zeros_infinilm(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:

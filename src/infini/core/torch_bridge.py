@@ -21,14 +21,14 @@ class Running:
     """Turns a planned call's descriptions into torch tensors and Python values."""
 
     def __init__(self, operands: Operands) -> None:
-        self._operands = operands
-        self._flipped: list[tuple[torch.Tensor, torch.Tensor, list[int]]] = []
+        self.operands = operands
+        self._copies: list[tuple[torch.Tensor, torch.Tensor, list[int]]] = []
 
     def value(self, planned: Any) -> Any:
         if isinstance(planned, Tensor):
             return self.tensor(planned)
         if isinstance(planned, Number):
-            return planned.read(self._operands)
+            return planned.read(self.operands)
         if isinstance(planned, dtypes.DType):
             return torch_dtype(planned)
         return [self.value(item) for item in planned] if isinstance(planned, tuple) else planned
@@ -36,23 +36,25 @@ class Running:
     def tensor(self, view: Tensor) -> torch.Tensor:
         """A tensor over the caller's memory, which can be resized without harm to the caller's.
 
-        It is a copy if an output overlaps it, or if it has a negative stride, which torch lacks.
+        It is a copy if an output overlaps it, or if torch cannot work on it where it lies: torch
+        lacks negative strides, and crashes on complex128 that is not aligned to its size.
         """
-        backward = [axis for axis, step in enumerate(view.strides) if step < 0]
-        if not backward or not view.size:
-            tensor = self._wrap(view)
-            return tensor.clone() if view.argument.overlap > Overlap.NONE else tensor
+        backward = [axis for axis, step in enumerate(view.strides) if step < 0 and view.size]
         for axis in backward:
             view = view.narrow(axis, view.shape[axis] - 1, view.shape[axis], step=-1)
-        forward = self._wrap(view)
-        tensor = _flipped(forward, backward)
+        tensor = self._wrap(view)
+        is_misaligned = view.dtype is dtypes.complex128 and tensor.data_ptr() % view.dtype.size
+        if not backward and not is_misaligned:
+            return tensor.clone() if view.argument.overlap > Overlap.NONE else tensor
+        copy = torch.empty_like(tensor)
+        _copy_flipped(copy, tensor, backward)
         if view.argument.is_written:
-            self._flipped.append((forward, tensor, backward))
-        return tensor
+            self._copies.append((tensor, copy, backward))
+        return copy
 
     def _wrap(self, view: Tensor) -> torch.Tensor:
         argument, dtype = view.argument, torch_dtype(view.dtype)
-        source, device = self._operands[argument.operand], torch.device(str(argument.device))
+        source, device = self.operands[argument.operand], torch.device(str(argument.device))
         if not view.size:
             return torch.empty(view.shape, dtype=dtype, device=device)
         if argument.library == Library.TORCH:
@@ -67,16 +69,30 @@ class Running:
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, view.shape, view.strides)
 
     def write_back(self) -> None:
-        for forward, tensor, axes in self._flipped:
-            forward.copy_(_flipped(tensor, axes))
+        for tensor, copy, axes in self._copies:
+            _copy_flipped(tensor, copy, axes)
 
 
-def _flipped(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
-    """torch cannot flip every dtype, but it can flip any bits."""
-    if tensor.is_complex():
-        return tensor.flip(axes)
-    bits = torch_dtype(dtypes.SIGNED_OF_BITS[8 * tensor.element_size()])
-    return tensor.view(bits).flip(axes).view(tensor.dtype)
+def reader(view: Tensor) -> Callable[[Running], torch.Tensor]:
+    """A faster `Running.tensor`, for a whole argument that its user will not resize or re-point.
+
+    It hands over the caller's own torch tensor if it can.
+    """
+    argument = view.argument
+    is_plain = argument.library == Library.TORCH and argument.overlap == Overlap.NONE
+    if is_plain and view.dtype is not dtypes.complex128:
+        operand = argument.operand
+        return lambda running: running.operands[operand]
+    return lambda running: running.tensor(view)
+
+
+def _copy_flipped(target: torch.Tensor, source: torch.Tensor, axes: list[int]) -> None:
+    if source.is_complex():
+        target.real.copy_(source.real.flip(axes))
+        target.imag.copy_(source.imag.flip(axes))
+    else:  # torch cannot flip every dtype, but it can flip any bits.
+        bits = torch_dtype(dtypes.SIGNED_OF_BITS[8 * source.element_size()])
+        target.view(bits).copy_(source.view(bits).flip(axes))
 
 
 @contextlib.contextmanager
@@ -98,13 +114,16 @@ def work(call: Call, function: Callable[[Running], None]) -> Work:
     verify, device, stream = call.verifier(), call.device, call.stream
 
     def run(operands: Operands) -> None:
-        verify(operands)
-        guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if device != platforms.HOST:
-            guard = on_stream(device, None if stream is None else int(stream.read(operands)))
-        with guard, torch.inference_mode(), torch._C._DisableAutocast():
+        if verify.rules:
+            verify(operands)
+        # `torch.inference_mode()` is this guard, at several times the cost.
+        with torch._C._InferenceMode(True), torch._C._DisableAutocast():
             running = Running(operands)
             function(running)
             running.write_back()
 
-    return Work(function=run)
+    def run_on_stream(operands: Operands) -> None:
+        with on_stream(device, None if stream is None else int(stream.read(operands))):
+            run(operands)
+
+    return Work(function=run if device == platforms.HOST else run_on_stream)

@@ -4,17 +4,28 @@ import functools
 import importlib.util
 from collections.abc import Collection, Iterator
 
+from infini.backends.aten import derived
 from infini.core.contract import Contract
 from infini.core.platforms import Platform
 from infini.core.registry import Implementation, import_modules
 from infini.core.selection import ATEN_SLOT
 
 
+def _has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
 def first_slot(platform: Platform) -> int | None:
-    return 1 if importlib.util.find_spec("torch") else None
+    return 1 if _has_torch() else None
 
 
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
+    if contract.name in derived.names():
+        from infini.backends.aten.derived import operators
+
+        yield Implementation(ATEN_SLOT, "torch", operators.plan)
+        return
+
     from infini.backends.aten.formulas import FORMULAS
 
     _load_formulas()
@@ -29,8 +40,12 @@ def _load_formulas() -> None:
 
 
 def derived_names() -> Collection[str]:
-    return ()
+    return derived.names()
 
 
 def derive(name: str) -> Contract | None:
-    return None
+    if not _has_torch():
+        return None
+    from infini.backends.aten.derived import operators
+
+    return operators.derive(name)

@@ -1,0 +1,73 @@
+"""Every overload of every derived operator, against torch's functional result."""
+
+import numpy as np
+import pytest
+import torch
+
+from infini import ops
+from infini.backends import REGISTRY
+from tests.backends.aten import samples
+
+
+def overloads(name):
+    """Per overload: all arguments in order, with outputs that are not yet right; the results."""
+    for signature in REGISTRY.contract(name).signatures:
+        inputs = samples.inputs(name, signature)
+        expected = samples.expected(name, signature, inputs)
+        outputs = {key: torch.full_like(value, 7).contiguous() for key, value in expected.items()}
+        yield {p.name: {**outputs, **inputs}[p.name] for p in signature}, expected
+
+
+def check(function, arguments, expected, by_keyword):
+    torch.manual_seed(1)
+    assert (function(**arguments) if by_keyword else function(*arguments.values())) is None
+    for key, value in expected.items():
+        got = np.asarray(arguments[key])
+        np.testing.assert_allclose(got, value.resolve_conj(), 1e-5, 1e-5, strict=True, err_msg=key)
+
+
+def spread_out(value):
+    """A NumPy array with gaps between its elements."""
+    if isinstance(value, list):
+        return list(map(spread_out, value))
+    if not isinstance(value, torch.Tensor) or value.dtype is torch.float8_e4m3fn:
+        return value
+    return np.stack([value.numpy()] * 2, axis=-1)[..., 0]
+
+
+@pytest.mark.parametrize("name", samples.RUNNABLE)
+def test_every_overload_matches_torch(name):
+    function = getattr(ops, name)
+    for arguments, expected in overloads(name):
+        # The second call of a plan may take another path than the first.
+        for by_keyword in (False, False, True):
+            copies = samples.copied(arguments)
+            check(function, copies, expected, by_keyword)
+            for key in arguments.keys() - expected.keys():
+                if isinstance(arguments[key], torch.Tensor):
+                    assert torch.equal(copies[key], arguments[key]), f"`{key}` was changed"
+        for _ in range(2):
+            arrays = {key: spread_out(value) for key, value in arguments.items()}
+            if "storage_offset" in arrays:  # It counts within a contiguous `source`.
+                arrays["source"] = arguments["source"].numpy()
+            check(function, arrays, expected, by_keyword=True)
+
+
+@pytest.mark.parametrize("name", samples.RUNNABLE)
+def test_a_wrong_output_shape_writes_nothing(name):
+    forms = zip(REGISTRY.contract(name).signatures, overloads(name), strict=True)
+    for signature, (arguments, expected) in forms:
+        outputs = [p.name for p in signature if p.name == "out" or p.type == "out"]
+        for key in (key for key in outputs if expected[key].numel()):
+            wrong = {**arguments, key: torch.stack([arguments[key]] * 2)}
+            passed = samples.copied(wrong)
+            with pytest.raises(ValueError, match=f"^{name}: `{key}` needs shape"):
+                getattr(ops, name)(**passed)
+            assert all(torch.equal(passed[written], wrong[written]) for written in expected)
+
+
+@pytest.mark.parametrize("name", sorted(samples.NEED_A_GPU | samples.NEED_ANOTHER_LAYOUT))
+def test_what_cannot_run_on_cpu_says_so(name):
+    (signature,) = REGISTRY.contract(name).signatures
+    with pytest.raises(RuntimeError, match=f"^{name}: "):
+        getattr(ops, name)(**samples.inputs(name, signature), out=torch.empty(3, 4))
