@@ -21,10 +21,13 @@ class Plan:
 @final
 class Operator:
     __name__: str
+    _detour: Callable[..., Any]
+    """If set, it gets the calls that torch has to see: traced ones, and those for autograd."""
     def __new__(
         cls, planner: Callable[[tuple[Any, ...], tuple[str, ...] | None, int], Plan], /
     ) -> Operator: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+    def _run_directly(self, *arguments: Any, **keywords: Any) -> Any: ...
 
 def set_hooks(
     convert: Callable[[Any], tuple[int, object]],
@@ -40,6 +43,12 @@ def adopt_torch(
     exchange_api: object,
     is_neg: Callable[[Any], bool],
     bump_versions: Callable[[Any], None],
+    /,
+) -> None: ...
+def watch_torch(
+    count_dispatch_modes: Callable[[], int],
+    is_grad_enabled: Callable[[], bool],
+    forward_ad: object,
     /,
 ) -> None: ...
 def read_capsule(

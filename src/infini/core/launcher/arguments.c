@@ -7,7 +7,7 @@
 
 enum { MAX_RANK = 64, MAX_NESTING = 2 };
 enum Tag { TAG_NONE, TAG_BOOL, TAG_INT, TAG_FLOAT, TAG_STR, TAG_LIST, TAG_TENSOR, TAG_OPAQUE };
-enum Conversion { TO_TENSOR, TO_PLAIN, TO_OPAQUE }; /* Mirrored in readers.py. */
+enum Conversion { TO_TENSOR, TO_PLAIN, TO_OPAQUE, TO_STAND_IN }; /* Mirrored in readers.py. */
 
 typedef struct {
   enum Library library;
@@ -29,6 +29,7 @@ void call_init(Call *call) {
   call->key_capacity = INLINE_KEY_WORDS;
   call->operand_capacity = INLINE_OPERANDS;
   call->kept = NULL;
+  call->has_torch = call->has_stand_in = false;
 }
 
 void call_release(Call *call) {
@@ -117,6 +118,7 @@ static int push_tensor(Call *call, PyObject *object, const Geometry *g, PyObject
     *(stride < 0 ? &low : &high) += ((uintptr_t)size - 1) * (uintptr_t)stride * item_size;
     empty |= size == 0;
   }
+  call->has_torch |= g->library == TORCH;
   operand->address = g->address;
   operand->low = empty ? 0 : low;
   operand->high = empty ? 0 : high;
@@ -234,7 +236,8 @@ static int read_converted(Call *call, PyObject *object, int depth, PyObject **de
   Py_DECREF(result);
   if (kept < 0 || !PyArg_ParseTuple(result, "iO", &conversion, &payload)) return -1;
   if (conversion == TO_PLAIN) return read_any(call, payload, depth, description);
-  if (conversion == TO_OPAQUE) {
+  if (conversion != TO_TENSOR) {
+    call->has_stand_in |= conversion == TO_STAND_IN;
     Py_hash_t hash = PyObject_Hash(payload);
     if (hash == -1 || push_key(call, TAG_OPAQUE, (uint64_t)hash) < 0) return -1;
     if (description) *description = Py_NewRef(payload);

@@ -31,6 +31,7 @@ typedef struct {
   Operand *operands;
   size_t operand_count, operand_capacity;
   PyObject *kept; /* Objects that must outlive the call, or NULL. */
+  bool has_torch, has_stand_in;
   int64_t inline_key[INLINE_KEY_WORDS];
   Operand inline_operands[INLINE_OPERANDS];
 } Call;
@@ -70,6 +71,11 @@ int call_mark_written(const Call *call, const Plan *plan);
 PyObject *set_hooks(PyObject *module, PyObject *arguments);
 PyObject *adopt_torch(PyObject *module, PyObject *arguments);
 PyObject *read_capsule(PyObject *module, PyObject *capsule);
+
+/* detour.c */
+int call_is_traced(const Call *call);
+int call_needs_gradients(const Call *call);
+PyObject *watch_torch(PyObject *module, PyObject *arguments);
 
 /* plan.c */
 PyObject *plan_run(Plan *plan, Call *call);

@@ -2,6 +2,7 @@
 #include "launcher.h"
 
 #include <stddef.h>
+#include <structmember.h>
 
 enum { BUCKETS = 512, MAX_PLANS = 1024 };
 
@@ -17,6 +18,7 @@ typedef struct {
   PyObject_HEAD
   vectorcallfunc vectorcall;
   PyObject *planner, *attributes;
+  PyObject *detour; /* Or NULL. */
   Entry **buckets; /* NULL while there is no plan. */
   size_t plan_count;
 } Operator;
@@ -119,22 +121,39 @@ static Plan *make_plan(Operator *self, Call *call, PyObject *const *arguments, P
   return (Plan *)plan;
 }
 
-static PyObject *operator_call(PyObject *callable, PyObject *const *arguments, size_t flagged_count,
-                               PyObject *keywords) {
-  Operator *self = (Operator *)callable;
-  Py_ssize_t count = PyVectorcall_NARGS(flagged_count) + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+static inline PyObject *run(Operator *self, PyObject *const *arguments, Py_ssize_t positional,
+                            PyObject *keywords, bool may_detour) {
+  Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   PyObject *result = NULL;
   Call call;
   call_init(&call);
-  if (read_call(&call, arguments, count, keywords, NULL) == 0) {
+  int status = read_call(&call, arguments, count, keywords, NULL); /* 1 is for the detour. */
+  if (status == 0 && may_detour) status = call_is_traced(&call);
+  if (status == 0) {
     Plan *plan = find_plan(self, &call);
     if (plan || (plan = make_plan(self, &call, arguments, count, keywords))) {
-      result = plan_run(plan, &call);
+      if (may_detour && PyTuple_GET_SIZE(plan->allocators)) status = call_needs_gradients(&call);
+      if (status == 0) result = plan_run(plan, &call);
       Py_DECREF(plan);
     }
   }
   call_release(&call);
+  if (status <= 0) return result;
+  PyObject *detour = PyObject_GetAttrString((PyObject *)self, "_detour");
+  result = detour ? PyObject_Vectorcall(detour, arguments, positional, keywords) : NULL;
+  Py_XDECREF(detour);
   return result;
+}
+
+static PyObject *operator_call(PyObject *callable, PyObject *const *arguments, size_t flagged_count,
+                               PyObject *keywords) {
+  Operator *self = (Operator *)callable;
+  return run(self, arguments, PyVectorcall_NARGS(flagged_count), keywords, self->detour != NULL);
+}
+
+static PyObject *run_directly(PyObject *self, PyObject *const *arguments, Py_ssize_t positional,
+                              PyObject *keywords) {
+  return run((Operator *)self, arguments, positional, keywords, false);
 }
 
 static PyObject *operator_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -150,6 +169,7 @@ static PyObject *operator_new(PyTypeObject *type, PyObject *arguments, PyObject 
 static int operator_traverse(Operator *self, visitproc visit, void *arg) {
   Py_VISIT(self->planner);
   Py_VISIT(self->attributes);
+  Py_VISIT(self->detour);
   return 0;
 }
 
@@ -158,6 +178,7 @@ static void operator_dealloc(Operator *self) {
   drop_plans(self);
   Py_XDECREF(self->planner);
   Py_XDECREF(self->attributes);
+  Py_XDECREF(self->detour);
   Py_TYPE(self)->tp_free(self);
 }
 
@@ -197,12 +218,18 @@ PyTypeObject OperatorType = {
     .tp_repr = operator_repr,
     .tp_dictoffset = offsetof(Operator, attributes),
     .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict}, {NULL}},
-    .tp_methods = (PyMethodDef[]){{"__reduce__", operator_reduce, METH_NOARGS}, {NULL}},
+    .tp_members = (PyMemberDef[]){{"_detour", T_OBJECT_EX, offsetof(Operator, detour)}, {NULL}},
+    .tp_methods =
+        (PyMethodDef[]){{"__reduce__", operator_reduce, METH_NOARGS},
+                        {"_run_directly", (PyCFunction)(void (*)(void))run_directly,
+                         METH_FASTCALL | METH_KEYWORDS},
+                        {NULL}},
 };
 
 static PyMethodDef functions[] = {
     {"set_hooks", set_hooks, METH_VARARGS},
     {"adopt_torch", adopt_torch, METH_VARARGS},
+    {"watch_torch", watch_torch, METH_VARARGS},
     {"read_capsule", read_capsule, METH_O},
     {"clear_plans", clear_plans, METH_VARARGS},
     {"configure_threads", configure_threads, METH_VARARGS},
