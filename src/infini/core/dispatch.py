@@ -57,10 +57,11 @@ class Planner:
             raise Refusal(NotImplementedError, "no slot accepts this call; " + "; ".join(reasons))
         slots = self.registry.slots(self.contract, call.platform)
         where = f"{self.contract.class_name} on {call.platform.name}"
+        note = self.registry.inactive_note(self.contract, call.platform, call.slot)
         if call.slot is None:
-            raise Refusal(ValueError, f"there is no implementation of {where}")
+            raise Refusal(ValueError, f"there is no implementation of {where}{note}")
         message = f"`implementation_index` needs one of {slots} for {where}, got {call.slot}"
-        raise Refusal(ValueError, message)
+        raise Refusal(ValueError, message + note)
 
     def trace_line(self, call: Call, slot: int) -> bytes | None:
         if not settings.trace_calls():

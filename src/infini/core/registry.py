@@ -19,7 +19,7 @@ class Implementation(NamedTuple):
     name: str
     plan: Callable[[Call], Work]
     """Raises `Declined` for a call that it cannot serve."""
-    is_active: Callable[[], bool] = lambda: True
+    why_inactive: Callable[[], str | None] = lambda: None
     """For a slot that is costly to find out about. Asked only if it is selected and reached."""
 
 
@@ -100,15 +100,32 @@ class Registry:
     def implementations(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
         """The selected slots, lowest first. A back end is loaded only when it is reached."""
         for backend in self._backends_on(platform):
-            for implementation in self._offered(backend, contract, platform):
-                if self.selects(contract.name, implementation.slot) and implementation.is_active():
-                    yield implementation
+            for offered in self._offered(backend, contract, platform):
+                if self.selects(contract.name, offered.slot) and offered.why_inactive() is None:
+                    yield offered
 
     def selects(self, name: str, slot: int) -> bool:
         return self._selection.has_slot(name, slot)
 
     def slots(self, contract: Contract, platform: Platform) -> list[int]:
         return sorted(found.slot for found in self.implementations(contract, platform))
+
+    def declared_slots(self, contract: Contract, platform: Platform) -> list[int]:
+        """Whether or not they are selected, or their libraries installed."""
+        return sorted(declared.slot for declared in self._declared(contract, platform))
+
+    def inactive_note(self, contract: Contract, platform: Platform, slot: int | None) -> str:
+        """Text to append to a message about an absent slot. `None` stands for any slot."""
+        return "".join(
+            f"; slot {declared.slot} ({declared.name}) is inactive: {reason}"
+            for declared in self._declared(contract, platform)
+            if slot in (None, declared.slot) and self.selects(contract.name, declared.slot)
+            if (reason := declared.why_inactive())
+        )
+
+    def _declared(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
+        for backend in self._backends_on(platform):
+            yield from self._offered(backend, contract, platform)
 
     def _offered(
         self, backend: Backend, contract: Contract, platform: Platform
@@ -120,22 +137,23 @@ class Registry:
             if not offered and contract.target is not None:
                 # The extra numbers of a slot belong to the target's own name.
                 inherited = self._offered(backend, contract.target, platform)
-                offered = [_adapted(i) for i in {i.name: i for i in inherited}.values()]
+                distinct = {(i.name, i.why_inactive): i for i in inherited}
+                offered = [_adapted(implementation) for implementation in distinct.values()]
             _OFFERS[key] = offered
         return offered
 
     def validate_selection(self) -> None:
-        def offers(name: str, slot: int | None) -> bool:
+        def absence(name: str, slot: int | None) -> str | None:
             contract = self.contract(name)
-            return contract is not None and any(
-                slot in (None, implementation.slot) and implementation.is_active()
-                for platform in map(platforms.find, platforms.PLATFORMS)
-                if platform
-                for backend in self._backends_on(platform)
-                for implementation in self._offered(backend, contract, platform)
-            )
+            if contract is None:
+                return ""
+            for platform in filter(None, map(platforms.find, platforms.PLATFORMS)):
+                for declared in self._declared(contract, platform):
+                    if slot in (None, declared.slot) and declared.why_inactive() is None:
+                        return None
+            return "".join(self.inactive_note(contract, row, slot) for row in platforms.present())
 
-        self._selection.validate(self.known_names, offers)
+        self._selection.validate(self.known_names, absence)
 
 
 def _adapted(implementation: Implementation) -> Implementation:

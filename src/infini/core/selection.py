@@ -38,9 +38,14 @@ class Selection:
         return slots is None or slot in slots
 
     def validate(
-        self, known_names: Callable[[], Collection[str]], offers: Callable[[str, int | None], bool]
+        self,
+        known_names: Callable[[], Collection[str]],
+        absence: Callable[[str, int | None], str | None],
     ) -> None:
-        """Refuses names and slots that this installation lacks."""
+        """Refuses names and slots that this installation lacks.
+
+        `absence` gives `None` for a slot that is there, and otherwise a note for the message.
+        """
         for name in sorted(self._torch_operators or ()):
             if name not in known_names():
                 hint = suggestion(name, known_names())
@@ -48,11 +53,11 @@ class Selection:
         for name, slots in (self._operators or {}).items():
             if name not in known_names():
                 raise self._error(f"there is no operator {name!r}{suggestion(name, known_names())}")
-            if not offers(name, None):
-                raise self._error(f"{name!r} has no implementation on this machine")
+            if (note := absence(name, None)) is not None:
+                raise self._error(f"{name!r} has no implementation on this machine{note}")
             for slot in sorted(slots or ()):
-                if not offers(name, slot):
-                    raise self._error(f"{name!r} has no slot {slot} on this machine")
+                if (note := absence(name, slot)) is not None:
+                    raise self._error(f"{name!r} has no slot {slot} on this machine{note}")
 
     def _error(self, message: str) -> ValueError:
         return ValueError(f"{self._source}: {message}")
