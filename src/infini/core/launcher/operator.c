@@ -17,7 +17,7 @@ typedef struct Entry {
 typedef struct {
   PyObject_HEAD
   vectorcallfunc vectorcall;
-  PyObject *planner, *attributes;
+  PyObject *planner, *attributes, *weak_references;
   PyObject *detour; /* Or NULL. */
   Entry **buckets; /* NULL while there is no plan. */
   size_t plan_count;
@@ -175,6 +175,7 @@ static int operator_traverse(Operator *self, visitproc visit, void *arg) {
 
 static void operator_dealloc(Operator *self) {
   PyObject_GC_UnTrack(self);
+  if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
   drop_plans(self);
   Py_XDECREF(self->planner);
   Py_XDECREF(self->attributes);
@@ -217,6 +218,7 @@ PyTypeObject OperatorType = {
     .tp_descr_get = operator_get,
     .tp_repr = operator_repr,
     .tp_dictoffset = offsetof(Operator, attributes),
+    .tp_weaklistoffset = offsetof(Operator, weak_references),
     .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict}, {NULL}},
     .tp_members = (PyMemberDef[]){{"_detour", T_OBJECT_EX, offsetof(Operator, detour)}, {NULL}},
     .tp_methods =
