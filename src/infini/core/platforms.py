@@ -26,6 +26,34 @@ _NEUWARE = Toolchain(
 )
 
 
+class KernelLimits(NamedTuple):
+    """What a Triton kernel may ask of a platform."""
+
+    tile: int = 2048
+    """The elements that one program takes at a time in elementwise work."""
+    max_row: int = 16384
+    """The longest row that one program holds at once."""
+    warps: tuple[int, ...] = (1, 2, 4, 8, 16)
+    max_programs: int = 2**31 - 1
+    """In one launch."""
+    shared_memory: int = 64 << 10
+    """In bytes, for one program, on the platform's smaller chips."""
+    lacks: tuple[str, ...] = ()
+    """The dtypes that kernels cannot load."""
+
+
+_NO_FLOAT64 = ("float64",)
+_NVIDIA = KernelLimits(shared_memory=99 << 10)
+_HIP = KernelLimits(max_programs=2**22 - 1)  # A launch has fewer than 2**32 threads.
+_ILUVATAR = KernelLimits(1024, 8192, (1, 2, 4, 8), lacks=_NO_FLOAT64)
+_METAX = KernelLimits(2048, 8192, (1, 2, 4, 8))
+_MOORE = KernelLimits(1024, 8192, (1, 2, 4), lacks=_NO_FLOAT64)
+_CAMBRICON = KernelLimits(8192, 8192, (1,), 65535, lacks=_NO_FLOAT64)
+_ASCEND = KernelLimits(
+    2048, 4096, (4,), 65535, lacks=("float64", "uint8", "uint16", "uint32", "uint64")
+)
+
+
 class Platform(NamedTuple):
     name: str
     device_type: str
@@ -34,6 +62,7 @@ class Platform(NamedTuple):
     is_build_of_torch: Callable[[Any], object] = lambda torch: True
     """Tells apart the platforms that share a device type. The first row that says yes wins."""
     toolchain: Toolchain | None = None
+    limits: KernelLimits = _NVIDIA
 
 
 CPU = Platform("cpu", "cpu")
@@ -41,14 +70,14 @@ PLATFORMS = {
     platform.name: platform
     for platform in (
         CPU,
-        Platform("iluvatar", "cuda", None, lambda torch: getattr(torch, "corex", False)),
-        Platform("metax", "cuda", None, lambda torch: getattr(torch.version, "maca", None)),
-        Platform("hygon", "cuda", None, lambda torch: hasattr(torch, "__hcu_version__")),
-        Platform("amd", "cuda", None, lambda torch: torch.version.hip),
+        Platform("iluvatar", "cuda", None, lambda t: getattr(t, "corex", False), limits=_ILUVATAR),
+        Platform("metax", "cuda", None, lambda t: getattr(t.version, "maca", 0), limits=_METAX),
+        Platform("hygon", "cuda", None, lambda t: hasattr(t, "__hcu_version__"), limits=_HIP),
+        Platform("amd", "cuda", None, lambda t: t.version.hip, limits=_HIP),
         Platform("nvidia", "cuda", toolchain=Toolchain("CUDA_HOME", "/usr/local/cuda")),
-        Platform("cambricon", "mlu", "torch_mlu", toolchain=_NEUWARE),
-        Platform("ascend", "npu", "torch_npu"),
-        Platform("moore", "musa", "torch_musa"),
+        Platform("cambricon", "mlu", "torch_mlu", toolchain=_NEUWARE, limits=_CAMBRICON),
+        Platform("ascend", "npu", "torch_npu", limits=_ASCEND),
+        Platform("moore", "musa", "torch_musa", limits=_MOORE),
     )
 }
 

@@ -49,6 +49,11 @@ def cuda_platform() -> str:
     return _text("PLATFORM").lower()
 
 
+def triton_interprets() -> bool:
+    """Triton's own variable, which must be set before Triton is imported."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def selected_operators() -> str:
     return _text("OPS")
 

@@ -170,6 +170,11 @@ class Number:
     def is_narrowed(self) -> bool:
         return self.low > -math.inf or self.high < math.inf or self.must_be_whole
 
+    @property
+    def example(self) -> float:
+        """The value in the call being planned only: never let a plan depend on it."""
+        return self._value
+
     def pinned(self) -> float:
         """The value. The plan then serves this value only."""
         if abs(self._value) < 2**53 or abs(self._value) == math.inf:

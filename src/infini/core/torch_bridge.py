@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -58,6 +59,8 @@ class Running:
         if not view.size:
             return torch.empty(view.shape, dtype=dtype, device=device)
         if argument.library == Library.TORCH:
+            if source.element_size() != view.dtype.size:  # Scratch memory is bytes.
+                source = source.view(dtype)
             start = source.storage_offset() + view.offset // view.dtype.size
             tensor: torch.Tensor = source.as_strided(view.shape, view.strides, start)
             return tensor if tensor.dtype is dtype else tensor.view(dtype)
@@ -95,10 +98,21 @@ def _copy_flipped(target: torch.Tensor, source: torch.Tensor, axes: list[int]) -
         target.view(bits).copy_(source.view(bits).flip(axes))
 
 
-@contextlib.contextmanager
-def on_stream(device: platforms.Device, handle: int | None) -> Iterator[None]:
+_UNGUARDED = contextlib.nullcontext()
+
+
+def on_stream(device: platforms.Device, handle: int | None) -> AbstractContextManager[None]:
     """Makes the device current, and the stream with this raw handle unless it is `None`."""
+    if device == platforms.HOST:
+        return _UNGUARDED
     module = getattr(torch, device.type)
+    if handle is None and module.current_device() == device.number:
+        return _UNGUARDED
+    return _switched(module, device, handle)
+
+
+@contextlib.contextmanager
+def _switched(module: Any, device: platforms.Device, handle: int | None) -> Iterator[None]:
     with module.device(device.number):
         stream = module.current_stream(device.number)
         if handle == 0:  # `ExternalStream(0)` would hand out a stream from the pool.
@@ -109,9 +123,17 @@ def on_stream(device: platforms.Device, handle: int | None) -> Iterator[None]:
             yield
 
 
+def stream_guard(call: Call) -> Callable[[Operands], AbstractContextManager[None]]:
+    """Gives each running call the context of its device and its `stream`."""
+    device, stream = call.device, call.stream
+    return lambda operands: on_stream(
+        device, None if stream is None else int(stream.read(operands))
+    )
+
+
 def work(call: Call, function: Callable[[Running], None]) -> Work:
     """Runs `function` after the checks on contents, on the caller's stream, outside autograd."""
-    verify, device, stream = call.verifier(), call.device, call.stream
+    verify, guard = call.verifier(), stream_guard(call)
 
     def run(operands: Operands) -> None:
         if verify.rules:
@@ -123,7 +145,7 @@ def work(call: Call, function: Callable[[Running], None]) -> Work:
             running.write_back()
 
     def run_on_stream(operands: Operands) -> None:
-        with on_stream(device, None if stream is None else int(stream.read(operands))):
+        with guard(operands):
             run(operands)
 
-    return Work(function=run if device == platforms.HOST else run_on_stream)
+    return Work(function=run if call.device == platforms.HOST else run_on_stream)
