@@ -1,0 +1,112 @@
+"""What all kernels share: their decorator, and arithmetic that every Triton gets right.
+
+Kernels keep to Triton 3.0's language and avoid libdevice, for the sake of the vendors' forks. The
+interpreter miscomputes bfloat16, so floats are read through `widen` and written through `narrow`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from infini.core import settings
+
+INTERPRETED = tl.constexpr(settings.triton_interprets())
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
+    """Declares a kernel for `Program.launch`.
+
+    Triton compiles anew for an int that is 1 or a multiple of 16. `varying` names the parameters
+    for which it must not: token counts, lengths, seeds, and strides that depend on them.
+    """
+
+    def declare(function: Callable[..., None]) -> Any:
+        return triton.jit(function, do_not_specialize=["first_task", *varying])
+
+    return declare
+
+
+@triton.jit
+def this_task(first_task, INDEX: tl.constexpr):
+    """The number of this program among all that `Program.launch` asked for."""
+    return tl.program_id(0).to(INDEX) + first_task
+
+
+@triton.jit
+def widen(x):
+    """Floats in the type that kernels compute in. Other types stay as they are."""
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.bfloat16 or x.dtype == tl.float16:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """Converts a widened value, rounding to nearest even."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif dtype == tl.bfloat16:
+        x = x.to(tl.float32).to(dtype)
+    else:
+        x = x.to(dtype)
+    return x
+
+
+@triton.jit
+def load(pointers, mask):
+    """Widened, and 0 where masked."""
+    return widen(tl.load(pointers, mask, other=0.0))
+
+
+@triton.jit
+def store(pointers, x, mask):
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def from_bits(bits, dtype: tl.constexpr):
+    """The value that `program.exactly` passed, for the same dtype."""
+    if dtype == tl.float64:
+        value = bits.to(tl.int64).to(tl.float64, bitcast=True)
+    elif dtype == tl.float32:
+        value = bits.to(tl.int32).to(tl.float32, bitcast=True)
+    else:
+        value = bits.to(dtype)
+    return value
+
+
+@triton.jit
+def dot(left, right, total):
+    """`total + left @ right`, for floats as stored. float32 keeps all its bits."""
+    if INTERPRETED or left.dtype == tl.float32:
+        total = tl.dot(widen(left), widen(right), total, input_precision="ieee")
+    else:
+        total = tl.dot(left, right, total)
+    return total
+
+
+@triton.jit
+def fma(x, y, z):
+    """`x * y + z` with one rounding."""
+    if INTERPRETED:
+        result = (x.to(tl.float64) * y.to(tl.float64) + z.to(tl.float64)).to(z.dtype)
+    else:
+        result = tl.fma(x, y, z)
+    return result
+
+
+@triton.jit
+def divide(x, y):
+    """Correctly rounded, where `/` on float32 may be two steps off."""
+    if y.dtype == tl.float32:
+        x, y = tl.broadcast(x, y)
+        quotient = tl.math.div_rn(x, y)
+    else:
+        quotient = x / y
+    return quotient

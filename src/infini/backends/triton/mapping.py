@@ -1,0 +1,123 @@
+"""The driver of elementwise work. It owns strides, broadcasting, tiles and tails."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from infini.backends.triton import layout
+from infini.backends.triton.language import from_bits, kernel, narrow, this_task, widen
+from infini.backends.triton.layout import offsets
+from infini.backends.triton.program import Program, ceil_div, exactly
+from infini.core import dtypes
+from infini.core.dtypes import DType
+from infini.core.tensor import Number, Tensor
+
+
+def map_elements(program: Program, formula: Any, out: Tensor, *operands: object) -> None:
+    """Sets `out = formula(*operands)`, for one or two tensors and at most one operand more.
+
+    Tensors broadcast to `out` and reach the formula widened, and a `Number` has their type. Any
+    other operand is compiled in. A last parameter named `rough` is told whether `out` has 16 bits.
+    """
+    inputs = [x.broadcast_to(out.shape) for x in operands if isinstance(x, Tensor)]
+    extra = [out.dtype.size < 4] if "rough" in formula.arg_names else operands[len(inputs) :]
+    number = extra[0] if extra and isinstance(extra[0], Number) else None
+    tensors = in_memory_order([out, *inputs])
+    for piece in layout.pieces(tensors, out.rank, kept=3) if out.size else ():
+        result, x, y, *_ = [*[layout.with_three_axes(t, t.rank) for t in piece], None]
+        program.launch(
+            _map_elements,
+            ceil_div(piece[0].size, program.limits.tile),
+            out=result,
+            x=x,
+            y=y,
+            number=exactly(number, inputs[0].dtype) if number else 0,
+            HAS_NUMBER=number is not None,
+            count=piece[0].size,
+            **layout.inner_sizes(piece[0], piece[0].rank),
+            FORMULA=formula,
+            HAS_EXTRA=bool(extra),
+            OPTION=extra[0] if extra and not number else None,
+            TILE=program.limits.tile,
+        )
+
+
+def in_memory_order(tensors: list[Tensor]) -> list[Tensor]:
+    """Permutes the axes so that the first tensor is walked from its long strides to its short."""
+    first = tensors[0]
+    places = [axis for axis, size in enumerate(first.shape) if size > 1]
+    moved = iter(sorted(places, key=lambda axis: -abs(first.strides[axis])))
+    order = [next(moved) if axis in places else axis for axis in range(first.rank)]
+    return [tensor.permute(*order) for tensor in tensors]
+
+
+# fmt: off
+@kernel("count", "size1", "number")
+def _map_elements(
+    first_task, number: tl.int64, count, size1, size2,
+    out, out_stride0, out_stride1, out_stride2,
+    x, x_stride0, x_stride1, x_stride2,
+    y, y_stride0, y_stride1, y_stride2,
+    FORMULA: tl.constexpr, HAS_NUMBER: tl.constexpr, HAS_EXTRA: tl.constexpr, OPTION: tl.constexpr,
+    TILE: tl.constexpr, INDEX: tl.constexpr,
+):
+    start = this_task(first_task, INDEX) * TILE
+    index = start + tl.arange(0, TILE)
+    out += offsets(index, size1, size2, out_stride0, out_stride1, out_stride2, INDEX)
+    x += offsets(index, size1, size2, x_stride0, x_stride1, x_stride2, INDEX)
+    if y is not None:
+        y += offsets(index, size1, size2, y_stride0, y_stride1, y_stride2, INDEX)
+    # A mask that may end anywhere rules out wide loads, so only the last tile has one.
+    if start + TILE <= count:
+        _map_tile(out, x, y, number, None, FORMULA, HAS_NUMBER, HAS_EXTRA, OPTION)
+    else:
+        _map_tile(out, x, y, number, index < count, FORMULA, HAS_NUMBER, HAS_EXTRA, OPTION)
+
+
+@triton.jit
+def _map_tile(
+    out, x, y, number, mask,
+    FORMULA: tl.constexpr, HAS_NUMBER: tl.constexpr, HAS_EXTRA: tl.constexpr, OPTION: tl.constexpr,
+):
+    first = widen(tl.load(x, mask))
+    if y is None:
+        if HAS_NUMBER:
+            result = FORMULA(first, from_bits(number, first.dtype))
+        elif HAS_EXTRA:
+            result = FORMULA(first, OPTION)
+        else:
+            result = FORMULA(first)
+    else:
+        second = widen(tl.load(y, mask))
+        if HAS_NUMBER:
+            result = FORMULA(first, second, from_bits(number, first.dtype))
+        elif HAS_EXTRA:
+            result = FORMULA(first, second, OPTION)
+        else:
+            result = FORMULA(first, second)
+    tl.store(out, narrow(result, out.dtype.element_ty), mask)
+# fmt: on
+
+
+@triton.jit
+def _identity(x):
+    return x
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    return tensor.reinterpret(dtypes.SIGNED_OF_BITS.get(tensor.dtype.bits, tensor.dtype))
+
+
+def copy(program: Program, source: Tensor, out: Tensor) -> None:
+    """Bit for bit if the dtypes are the same, else converting."""
+    if source.dtype is out.dtype:
+        source, out = as_bits(source), as_bits(out)
+    map_elements(program, _identity, out, source)
+
+
+def staged(program: Program, tensor: Tensor, dtype: DType | None = None) -> Tensor:
+    """A dense copy in scratch memory, made when the steps so far have run."""
+    buffer = program.buffer(dtype or tensor.dtype, tensor.shape)
+    copy(program, tensor, buffer)
+    return buffer

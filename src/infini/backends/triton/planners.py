@@ -1,0 +1,76 @@
+"""Registers planners, and does for all of them what comes before their kernels."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from infini.backends.triton import mapping
+from infini.backends.triton.program import Program
+from infini.core.call import Call
+from infini.core.contract import call_by_name, named_parameters
+from infini.core.plan import Work
+from infini.core.tensor import Overlap, Tensor
+
+Function = TypeVar("Function", bound=Callable[..., None])
+
+
+@dataclass
+class Planner:
+    function: Callable[..., None]
+    in_place: Collection[str]
+
+    def program(self, call: Call) -> Program:
+        program = Program(call)
+        if any(tensor.size for tensor in call.written + call.pending):
+            arguments = {
+                name: _unshared(program, value, name in self.in_place)
+                for name, value in call.arguments.items()
+            }
+            call_by_name(self.function, arguments, program)
+        return program
+
+    def __call__(self, call: Call) -> Work:
+        return self.program(call).work(call)
+
+
+PLANNERS: dict[str, Planner] = {}
+
+
+def implements(operator: str, in_place: Collection[str] = ()) -> Callable[[Function], Function]:
+    """Registers `planner(program, ...)`, which is passed the arguments that it names.
+
+    It is not called if there is nothing to write, and may raise `Declined`. No input overlaps an
+    output, except that those named `in_place` may be one. Nothing has checked the contents of
+    tensors, so kernels mask every index that they load.
+    """
+
+    def register(function: Function) -> Function:
+        PLANNERS[operator] = Planner(function, in_place)
+        return function
+
+    return register
+
+
+def elementwise(operator: str) -> Callable[[Any], Any]:
+    """Registers a Triton function of the parameters that it names. See `mapping.map_elements`."""
+
+    def register(formula: Any) -> Any:
+        names = [name for name in named_parameters(formula.fn) or () if name != "rough"]
+
+        @implements(operator, in_place=names)
+        def plan(program: Program, out: Tensor, **arguments: Any) -> None:
+            mapping.map_elements(program, formula, out, *[arguments[name] for name in names])
+
+        return formula
+
+    return register
+
+
+def _unshared(program: Program, value: Any, may_be_output: bool) -> Any:
+    """Replaces the inputs in `value` that an output overlaps by copies."""
+    if type(value) is tuple:
+        return tuple([_unshared(program, member, may_be_output) for member in value])
+    harmless = Overlap.IDENTICAL if may_be_output else Overlap.NONE
+    if isinstance(value, Tensor) and value.argument.overlap > harmless:
+        return mapping.staged(program, value)
+    return value

@@ -1,0 +1,149 @@
+"""What a planner builds: launches that run in order on one stream, and their scratch memory."""
+
+import struct
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from infini.backends.triton.language import INTERPRETED
+from infini.backends.triton.launch import Computed, Launch
+from infini.core import dtypes, torch_bridge
+from infini.core.call import Call
+from infini.core.dtypes import DType
+from infini.core.errors import Declined
+from infini.core.plan import Operands, Work
+from infini.core.tensor import Argument, Library, Number, Shape, Tensor, dense_strides
+
+_SCRATCH_ALIGNMENT = 256
+_FAILURES: dict[object, str] = {}
+"""Triton would try a failed compile again for every new plan."""
+_WARNED: set[object] = set()
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(size: int) -> int:
+    """The least that holds `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def exactly(number: Number, dtype: DType) -> Computed:
+    """A number as `dtype`, widened. The parameter is a varying `tl.int64`, for `from_bits`."""
+    if not dtype.is_float:
+        return Computed(number, lambda value: (int(value) + 2**63) % 2**64 - 2**63)
+    if dtype is dtypes.float64:
+        return Computed(number, lambda value: struct.unpack("q", struct.pack("d", value))[0])
+    # Unlike the standard format, the native one rounds an overflow to infinity.
+    return Computed(number, lambda value: struct.unpack("i", struct.pack("f", value))[0])
+
+
+class Program:
+    def __init__(self, call: Call) -> None:
+        self.limits = call.platform.limits
+        self.steps: list[Callable[[Operands], None]] = []
+        self._device = call.device
+        # A running call appends the scratch memory to its operands.
+        self._scratch = Argument(-1, Library.TORCH, call.device, 0, True)
+        self._scratch.name = "scratch"
+        self._scratch_size = 0
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    def launch(
+        self, kernel: Any, tasks: int, /, *, warps: int = 4, stages: int = 0, **arguments: Any
+    ) -> None:
+        """Runs `tasks` programs of a `language.kernel`, each of which asks `this_task` which it is.
+
+        A `Tensor` arrives as a pointer, a `Number` as a float32, a `Computed` as its result and a
+        `DType` as Triton's. These parameters are filled in:
+
+        - `first_task`, since a platform may need several launches for so many programs;
+        - `INDEX`, the integer type in which offsets into these tensors must be computed;
+        - each `<tensor>_stride<axis>`, which is `None` if the tensor is.
+        """
+        for tensor in arguments.values():
+            if isinstance(tensor, Tensor):
+                self._check(tensor)
+        allowed = self.limits.warps
+        warps = max([count for count in allowed if count <= warps], default=allowed[0])
+        options = {"num_warps": warps, "enable_fp_fusion": True}
+        if stages:
+            options["num_stages"] = stages
+        if tasks:
+            self.steps.append(Launch(kernel, tasks, arguments, options, self.limits))
+
+    def _check(self, tensor: Tensor) -> None:
+        if tensor.dtype.name in self.limits.lacks or tensor.dtype.name.startswith("complex"):
+            raise Declined(f"kernels cannot use `{tensor.name}` as {tensor.dtype} here")
+        if tensor.argument.device != self._device:
+            raise Declined(f"`{tensor.name}` is on {tensor.argument.device}")
+
+    def through_torch(self, function: Callable[..., object], *arguments: object) -> None:
+        """Calls `function` with torch tensors, numbers and dtypes for their descriptions."""
+
+        def step(operands: Operands) -> None:
+            with torch._C._InferenceMode(True), torch._C._DisableAutocast():
+                running = torch_bridge.Running(operands)
+                function(*map(running.value, arguments))
+                running.write_back()
+
+        self.steps.append(step)
+
+    def buffer(self, dtype: DType, shape: Shape) -> Tensor:
+        """Dense, uninitialised memory that lasts for one call."""
+        tensor = Tensor(self._scratch, dtype, shape, dense_strides(shape), self._scratch_size)
+        size = ceil_div(max(tensor.size, 1) * dtype.size, _SCRATCH_ALIGNMENT)
+        self._scratch_size += size * _SCRATCH_ALIGNMENT
+        return tensor
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy of it if it is on the host."""
+        if tensor.argument.device == self._device:
+            return tensor
+        copy = self.buffer(tensor.dtype, tensor.shape)
+        self.through_torch(lambda to, source: to.copy_(source, non_blocking=True), copy, tensor)
+        return copy
+
+    def work(self, call: Call) -> Work:
+        """Compiles the kernels, so that a failure can still decline the call."""
+        if not INTERPRETED.value:
+            with torch_bridge.on_stream(call.device, None):
+                for launch in self.launches:
+                    _compile(launch, call)
+        steps, size, verify = self.steps, self._scratch_size, call.verifier()
+        guard, device = torch_bridge.stream_guard(call), str(call.device)
+
+        def run(operands: Operands) -> None:
+            verify(operands)
+            with guard(operands):
+                if size:
+                    operands = (*operands, torch.empty(size, dtype=torch.uint8, device=device))
+                for step in steps:
+                    step(operands)
+
+        return Work(function=run)
+
+
+def _compile(launch: Launch, call: Call) -> None:
+    kernel = launch.kernel
+    constants = [str(launch.arguments[p.name]) for p in kernel.params if p.is_constexpr]
+    variant = (kernel, call.device, *constants, *[x.dtype for x in launch.tensors.values()])
+    if variant not in _FAILURES:
+        try:
+            launch.compile()
+            return
+        except Exception as error:
+            while isinstance(error.__cause__, Exception):
+                error = error.__cause__
+            _FAILURES[variant] = f"{type(error).__name__}: {error}"
+    reason = f"Triton cannot compile {kernel.__name__} for {call.device}: {_FAILURES[variant]}"
+    if call.slot is None and kernel not in _WARNED:
+        _WARNED.add(kernel)
+        warnings.warn(f"{call.name} falls back to PyTorch. {reason}", RuntimeWarning, stacklevel=1)
+    raise Declined(reason)

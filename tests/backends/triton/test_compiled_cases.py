@@ -1,0 +1,33 @@
+"""Every kernel that the contracts' cases launch compiles for three GPUs, and fits them."""
+
+import importlib.util
+
+import pytest
+
+from infini.cli import conformance
+from infini.core import dtypes
+from infini.core.contract import CONTRACTS
+from tests.support.triton_targets import TARGETS, compile_launch, launches, served_operators
+from tests.support.triton_workers import compiling
+
+SERVED = served_operators() if importlib.util.find_spec("triton") else []
+
+
+def heaviest_launches(name, target):
+    """For each of the operator's kernels, the launch with the most data."""
+    contract = CONTRACTS[name]
+    tested = contract.tested_dtypes
+    cases = conformance.cases(contract, dtypes.bfloat16 if dtypes.bfloat16 in tested else tested[0])
+    found = [x for case in cases for x in launches(name, case.arguments, TARGETS[target].platform)]
+    found.sort(key=lambda launch: sum(tensor.size for tensor in launch.tensors.values()))
+    return list({launch.kernel: launch for launch in found}.values())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", SERVED)
+@compiling
+def test_kernels_compile(name, target):
+    found = heaviest_launches(name, target)
+    assert found
+    for launch in found:
+        compile_launch(launch, target)

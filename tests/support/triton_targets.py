@@ -1,0 +1,109 @@
+"""Plans calls for GPUs that are not here, and compiles their kernels with Triton's own launcher."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+from infini.backends import triton as backend
+from infini.cli import conformance
+from infini.core import dtypes, platforms
+from infini.core.call import Call, Verifier
+from infini.core.contract import CONTRACTS
+from infini.core.samples import Draw
+from tests.support.operators import TESTED, forget_plans
+
+
+class Target(NamedTuple):
+    platform: str
+    backend: str
+    architecture: int | str
+    warp_size: int
+    shared_memory: int
+
+
+TARGETS = {
+    "sm_80": Target("nvidia", "cuda", 80, 32, 163 << 10),
+    "sm_90": Target("nvidia", "cuda", 90, 32, 227 << 10),
+    "gfx942": Target("amd", "hip", "gfx942", 64, 64 << 10),
+}
+
+
+class Driver:
+    """Stands in for a GPU's. It loads what fits the target, and hands launches to `on_launch`."""
+
+    def __init__(self, name, on_launch=None):
+        self._name, self._target = name, TARGETS[name]
+        self.launcher_cls = lambda source, metadata: on_launch
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": self._target.shared_memory},
+            load_binary=lambda *_: (None, None, 0, 0, 1024),
+        )
+
+    def get_current_device(self):
+        return self._name  # Triton keeps its kernels by device.
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget(*self._target[1:4])
+
+
+def driving(driver):
+    import triton
+
+    return mock.patch.object(triton.runtime.driver, "_active", driver)
+
+
+def planner_name(name):
+    """The operator whose Triton planner serves this one, if there is one."""
+    contract = CONTRACTS[name]
+    while contract is not None and contract.name not in backend._planners():
+        contract = contract.target
+    return contract and contract.name
+
+
+def served_operators():
+    return [name for name in TESTED if planner_name(name)]
+
+
+def launches(name, arguments, platform="nvidia"):
+    """What a call would launch on that platform. The arrays are never read."""
+    contract = CONTRACTS[name]
+    pending = conformance.bound(contract, arguments).pending
+    if pending:
+        arguments = conformance.with_outputs(contract, arguments, Draw(dtypes.float32, name))
+    call = conformance.bound(contract, arguments)
+    call.platform = platforms.PLATFORMS[platform]
+    while call.contract.name != planner_name(name):
+        call = call.redirected()
+    return backend._planners()[call.contract.name].program(call).launches
+
+
+def compile_launch(launch, target):
+    """Triton's compiled kernel, with `asm` and `metadata`."""
+    with driving(Driver(target)):
+        compiled = launch.compile()
+    assert compiled.asm["cubin" if TARGETS[target].backend == "cuda" else "hsaco"]
+    assert compiled.metadata.shared <= TARGETS[target].shared_memory
+    return compiled
+
+
+def compile_call(name, arguments, target):
+    planned = launches(name, arguments, TARGETS[target].platform)
+    assert planned
+    return [compile_launch(launch, target) for launch in planned]
+
+
+@contextlib.contextmanager
+def contents_unchecked():
+    """Lets bad indices reach the interpreted kernels, as they do on an accelerator."""
+    forget_plans()
+    try:
+        with mock.patch.object(Call, "verifier", lambda call: Verifier(call.name, [])):
+            yield
+    finally:
+        forget_plans()

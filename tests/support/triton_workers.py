@@ -1,0 +1,89 @@
+"""Runs tests in the two processes that Triton needs: one that interprets, and one that compiles.
+
+`TRITON_INTERPRET` is read when Triton is imported, so one process cannot do both.
+"""
+
+import copyreg
+import functools
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import pytest
+
+from infini.core import dtypes
+
+SLOT = 10
+needs_triton = pytest.mark.skipif(
+    not importlib.util.find_spec("triton"), reason="Triton is not installed"
+)
+
+
+def _dtype(name):
+    return dtypes.BY_NAME[name]
+
+
+copyreg.pickle(dtypes.DType, lambda dtype: (_dtype, (dtype.name,)))
+
+
+def _start(interprets):
+    os.environ["TRITON_INTERPRET"] = str(int(interprets))
+    if interprets:
+        _patch_language_once_a_launch()
+
+
+def _patch_language_once_a_launch():
+    """The interpreter does it again for each call of a helper, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+        return None
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()
+        return launch(*arguments, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+@functools.cache
+def _worker(interprets):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (interprets,))
+
+
+def _run(module, name, arguments):
+    try:
+        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+    except BaseException:
+        return traceback.format_exc()
+    return None
+
+
+def _in_worker(interprets, test):
+    @needs_triton
+    @functools.wraps(test)
+    def run(**arguments):
+        try:
+            failure = _worker(interprets).submit(_run, test.__module__, test.__name__, arguments)
+            if failure.result():
+                pytest.fail(failure.result(), pytrace=False)
+        except BrokenProcessPool:
+            _worker.cache_clear()
+            raise
+
+    return run
+
+
+interpreted = functools.partial(_in_worker, True)
+"""Decorates a test that calls `SLOT`. Its parameters must be picklable, so it has no fixtures."""
+compiling = functools.partial(_in_worker, False)
+"""The same for a test that uses `triton_targets`."""
