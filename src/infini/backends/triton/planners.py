@@ -22,9 +22,10 @@ class Planner:
     def program(self, call: Call) -> Program:
         program = Program(call)
         if any(tensor.size for tensor in call.written + call.pending):
+            values = {**call.arguments, "rules": tuple(call.rules)}
             arguments = {
-                name: _unshared(program, value, name in self.in_place)
-                for name, value in call.arguments.items()
+                name: _unshared(program, values[name], name in self.in_place)
+                for name in named_parameters(self.function, 1) or call.arguments
             }
             call_by_name(self.function, arguments, program)
         return program
@@ -37,7 +38,7 @@ PLANNERS: dict[str, Planner] = {}
 
 
 def implements(operator: str, in_place: Collection[str] = ()) -> Callable[[Function], Function]:
-    """Registers `planner(program, ...)`, which is passed the arguments that it names.
+    """Registers `planner(program, ...)`, which is passed the arguments that it names, and `rules`.
 
     It is not called if there is nothing to write, and may raise `Declined`. No input overlaps an
     output, except that those named `in_place` may be one. Nothing has checked the contents of
@@ -68,9 +69,15 @@ def elementwise(operator: str) -> Callable[[Any], Any]:
 
 def _unshared(program: Program, value: Any, may_be_output: bool) -> Any:
     """Replaces the inputs in `value` that an output overlaps by copies."""
-    if type(value) is tuple:
-        return tuple([_unshared(program, member, may_be_output) for member in value])
+    if isinstance(value, tuple):
+        members = [_unshared(program, member, may_be_output) for member in value]
+        return tuple(members) if type(value) is tuple else type(value)(*members)
     harmless = Overlap.IDENTICAL if may_be_output else Overlap.NONE
     if isinstance(value, Tensor) and value.argument.overlap > harmless:
-        return mapping.staged(program, value)
+        distinct = [
+            size if step else min(size, 1)
+            for size, step in zip(value.shape, value.strides, strict=True)
+        ]
+        copy = mapping.staged(program, value.view(distinct, value.strides))
+        return copy.broadcast_to(value.shape)
     return value
