@@ -1,0 +1,1 @@
+"""InfiniOps inside PyTorch and transformers. Every module here needs torch."""

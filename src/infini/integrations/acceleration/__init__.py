@@ -1,0 +1,118 @@
+"""`infini.accelerate` and `infini.restore`."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from infini import ops
+from infini.integrations.acceleration import attention
+from infini.integrations.acceleration.catalogue import ATTENTIONS, FORWARDS
+from infini.integrations.acceleration.replacement import Replacement
+
+_LOG = logging.getLogger("infini")
+_INSTALLED = "_infini_forward"
+"""Finds a replacement again after other code has wrapped `forward`."""
+
+
+class _Left(Exception):
+    """The message says why a module stays as it is."""
+
+
+def accelerate(model: nn.Module) -> None:
+    _require_module("accelerate", model)
+    replaced: Counter[tuple[str, str]] = Counter()
+    left: Counter[tuple[str, str]] = Counter()
+    for module in model.modules():
+        name = type(module).__name__
+        try:
+            if what := _replace(module):
+                replaced[name, what] += 1
+        except _Left as reason:
+            left[name, str(reason)] += 1
+    for verb, counts in (("replaced", replaced), ("left", left)):
+        for (name, detail), count in counts.items():
+            _LOG.info("accelerate: %s %d %s: %s", verb, count, name, detail)
+    if not replaced:
+        _LOG.warning("accelerate: nothing in this %s was replaced", type(model).__name__)
+    elif devices := {each.device.type for each in model.parameters()} - {"cpu"}:
+        where = " and ".join(sorted(devices))
+        _LOG.warning("accelerate: layers on %s run as before until they are on cpu", where)
+
+
+def restore(model: nn.Module) -> None:
+    _require_module("restore", model)
+    for module in model.modules():
+        state = vars(module)
+        if (forward := state.pop(_INSTALLED, None)) is not None:
+            forward.__class__ = Replacement  # For whoever has wrapped it.
+            if state.get("forward") is forward:
+                del state["forward"]
+        if type(state.get("config")) is attention.ConfigView:
+            state["config"] = state["config"].viewed
+
+
+def _require_module(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function}: `model` needs a torch.nn.Module, got {type(model).__name__}")
+
+
+def _replace(module: Any) -> str | None:
+    """Returns what now serves the module, or `None` for one that only holds others."""
+    name, state = _recognised(type(module)), vars(module)
+    if name is None:
+        if next(module.children(), None) is None:
+            raise _Left("it is not recognised")
+        if "attention" in type(module).__name__.lower() and not _holds_attention(module):
+            raise _Left("its attention is not recognised")
+        return None
+    forward = state.get("forward")
+    if forward is not None and type(forward) is not Replacement and _INSTALLED not in state:
+        raise _Left("other code has replaced its forward")
+
+    kind = FORWARDS.get(name)
+    if kind is not None and (objection := kind.objection(module)):
+        if name not in ATTENTIONS:
+            raise _Left(objection)
+        kind = None
+    operators = kind.operators if kind else attention.OPERATORS
+    if absent := [operator for operator in operators if not hasattr(ops, operator)]:
+        raise _Left(f"INFINI_OPS_OPS leaves out {', '.join(absent)}")
+    if kind is not None and _INSTALLED not in state:
+        state["forward"] = state[_INSTALLED] = kind(module)
+    if name in ATTENTIONS:
+        _choose_attention(module, ("sdpa", "eager") if kind else ("sdpa",))
+    return ", ".join(operators) or "calls its parts directly"
+
+
+def _choose_attention(module: Any, served: tuple[str, ...]) -> None:
+    """Whatever the model's implementation is now, as it may be changed later."""
+    if type(module.config) is not attention.ConfigView:
+        module.config = attention.ConfigView(module.config)
+    chosen = module.config.viewed._attn_implementation
+    if chosen not in served:
+        raise _Left(f"the model's attention implementation is {chosen}, not {' or '.join(served)}")
+
+
+def _recognised(cls: type) -> str | None:
+    """The name of the class in the catalogue that `cls` computes as."""
+    for base in cls.__mro__:
+        name = f"{base.__module__}.{base.__qualname__}"
+        if name in FORWARDS or name in ATTENTIONS:
+            break
+    else:
+        return None
+    subclasses = cls.__mro__[: cls.__mro__.index(base)]
+    if any("forward" in vars(subclass) for subclass in subclasses):
+        raise _Left(f"it is a subclass of {base.__name__} with its own forward")
+    # torch's forwards call no other method. Those of transformers do.
+    if subclasses and not name.startswith("torch."):
+        raise _Left(f"it is a subclass of {base.__name__}")
+    if getattr(vars(base).get("forward"), "__module__", None) != base.__module__:
+        raise _Left("other code has replaced the forward of its class")
+    return name
+
+
+def _holds_attention(module: nn.Module) -> bool:
+    return any("attention" in type(child).__name__.lower() for child in module.children())

@@ -1,0 +1,160 @@
+"""Our entry in transformers' `AttentionInterface`, and how the modules of one model choose it."""
+
+# mypy: disable-error-code="no-any-return"
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infini import ops
+from infini.integrations.acceleration import masks
+from infini.integrations.acceleration.per_pass import PerPass
+from infini.integrations.acceleration.replacement import REFUSALS, is_plain, is_unobserved
+
+NAME = "infini"
+OPERATORS = ("scaled_dot_product_attention", "flash_attn_with_kvcache")
+_band_of = PerPass(masks.recognise)
+
+
+class ConfigView:
+    """An attention module's `config`, which names our attention where the model's names `sdpa`.
+
+    The model's own is left alone, as other models may share it and it decides how masks are made.
+    """
+
+    viewed: Any
+
+    def __init__(self, config: Any) -> None:
+        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers.masking_utils import sdpa_mask
+
+        AttentionInterface.register(NAME, attention_forward)
+        # A model that is given this name itself would otherwise get no mask at all.
+        AttentionMaskInterface.register(NAME, sdpa_mask)
+        vars(self)["viewed"] = config
+
+    @property
+    def _attn_implementation(self) -> str:
+        name: str = self.viewed._attn_implementation
+        return NAME if name == "sdpa" else name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.viewed, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.viewed, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.viewed,)
+
+
+def attention_forward(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
+) -> tuple[Tensor, Any]:
+    """Takes and gives what transformers' `sdpa` does."""
+    if is_unobserved() and _is_inference(query, key, value, attention_mask):
+        out = like_sdpa(module, query, key, value, attention_mask, keywords)
+        if out is not None:
+            return out, None
+    return original_sdpa(module, query, key, value, attention_mask, **keywords)
+
+
+def original_sdpa(*arguments: Any, **keywords: Any) -> tuple[Tensor, Any]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS["sdpa"](*arguments, **keywords)
+
+
+def _is_inference(*tensors: Any) -> bool:
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
+        return False
+    return not torch.is_autocast_enabled("cpu")
+
+
+def like_sdpa(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: dict[str, Any]
+) -> Tensor | None:
+    get = keywords.get
+    if get("dropout") or get("output_attentions"):
+        return None
+    if get("softcap") is not None or get("position_bias") is not None:
+        return None
+    is_causal = False
+    if mask is None and query.shape[2] > 1:
+        asked = get("is_causal")
+        is_causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
+    return _attend(module, query, key, value, mask, get("scaling"), is_causal, None)
+
+
+def like_eager(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: dict[str, Any]
+) -> Tensor | None:
+    """For a caller that has no use for the attention weights."""
+    if keywords["dropout"] or not (is_plain(mask) and mask.is_floating_point()):
+        return None
+    return _attend(
+        module, query, key, value, mask, keywords["scaling"], False, keywords.get("softcap")
+    )
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    scale: float | None,
+    is_causal: bool,
+    softcap: float | None,
+) -> Tensor | None:
+    """From `[batch, heads, tokens, channels]` to `[batch, tokens, heads, channels]`."""
+    if not (is_plain(query) and type(key) is type(value) is Tensor):
+        return None
+    batch, heads, length, _ = query.shape
+    band = None
+    if mask is not None:
+        if not is_plain(mask) or mask.dtype not in (torch.bool, query.dtype):
+            return None
+        if mask.shape == (batch, 1, length, key.shape[2]):
+            band = _band_of(module, mask)
+        # Whether a query whose scores all sink to the lowest float sees no key or all of them
+        # is a matter of rounding.
+        if band is None and mask.dtype is not torch.bool:
+            return None
+    attend = ops.scaled_dot_product_attention
+    try:
+        if band is not None:
+            return _attend_within(band, query, key, value, scale, softcap)
+        if length == 1:
+            return attend(query, key, value, mask, 0.0, False, scale, True).transpose(1, 2)
+        out = query.new_empty((batch, length, heads, value.shape[3]))
+        attend(query, key, value, mask, 0.0, is_causal, scale, True, out.transpose(1, 2))
+    except REFUSALS:
+        return None
+    return out
+
+
+def _attend_within(
+    band: masks.Band,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    softcap: float | None,
+) -> Tensor:
+    return ops.flash_attn_with_kvcache(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        cache_seqlens=band.end,
+        cache_leftpad=band.begin,
+        softmax_scale=scale,
+        causal=band.is_causal,
+        window_size=(band.window, -1),
+        softcap=softcap or 0.0,
+        rotary_interleaved=False,
+        num_splits=0,
+        return_softmax_lse=False,
+    )

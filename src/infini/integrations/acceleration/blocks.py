@@ -1,0 +1,225 @@
+"""Replacements for the composite modules of Llama and its kin.
+
+Decoding is bound by the Python between the kernels, so these call their children's replacements
+directly. A child that has a hook, or is of another kind, is called as usual.
+"""
+
+import inspect
+import sys
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from infini import ops
+from infini.integrations.acceleration import attention
+from infini.integrations.acceleration.layers import Silu
+from infini.integrations.acceleration.per_pass import PerPass
+from infini.integrations.acceleration.replacement import (
+    REFUSALS,
+    Replacement,
+    Unary,
+    apply,
+    can_fuse,
+    is_plain,
+    is_unobserved,
+    unhooked,
+)
+
+
+class GatedMlp(Unary):
+    operators = ("swiglu", "mul")
+
+    def admits(self, module: nn.Module, x: Tensor) -> bool:
+        return can_fuse()
+
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        children = module._modules
+        activation = children.get("act_fn")
+        if activation is None:
+            return None
+        gate = apply(children["gate_proj"], x)
+        is_silu = type(unhooked(activation)) is Silu
+        if not is_silu:
+            gate = apply(activation, gate)
+        up = apply(children["up_proj"], x)
+        gated = None
+        if type(gate) is type(up) is Tensor and gate.dtype is up.dtype:
+            try:
+                gated = ops.swiglu(up, gate) if is_silu else ops.mul(gate, up)
+            except REFUSALS:
+                gated = None
+        if gated is None:
+            gated = (activation(gate) if is_silu else gate) * up
+        return apply(children["down_proj"], gated)
+
+
+def _rotary_table(cos: Tensor, sin: Tensor) -> tuple[NDArray[np.int64], Tensor] | None:
+    """transformers hands over each token's angles twice, once for each half of a head."""
+    if not (is_plain(cos) and is_plain(sin) and cos.ndim == 3 and cos.shape == sin.shape):
+        return None
+    batch, length, size = cos.shape
+    if size % 2 or not cos.numel():
+        return None
+    table, repeat = torch.stack((cos, sin), 2).view(batch * length, 2, 2, size // 2).unbind(2)
+    if not torch.equal(table, repeat):
+        return None
+    return np.arange(batch * length).reshape(batch, length), table.reshape(-1, size)
+
+
+_table_of = PerPass(_rotary_table)
+
+
+class Block(Replacement):
+    """For a module that takes hidden states, and the rest by keyword as its parent passes it."""
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        if "cache" not in inspect.signature(type(module).forward).parameters:
+            return "its signature in this version of transformers is not known"
+        return None
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        module = self.module()
+        if is_unobserved() and can_fuse() and _is_usual(keywords):
+            rest = dict(keywords)
+            given = (
+                (*arguments, rest.pop("hidden_states")) if "hidden_states" in rest else arguments
+            )
+            if len(given) == 1 and is_plain(given[0]):
+                result = self.run(module, given[0], rest)
+                if result is not None:
+                    return result
+        return type(module).forward(module, *arguments, **keywords)
+
+    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Any:
+        """`None` asks for the original, and so comes before any hook or change of the cache."""
+        raise NotImplementedError
+
+
+def _is_usual(keywords: dict[str, Any]) -> bool:
+    return (
+        "attention_mask" in keywords
+        and type(keywords.get("position_embeddings")) is tuple
+        and "past_key_values" not in keywords
+    )
+
+
+class Attention(Block):
+    operators = ("rotary_embedding", *attention.OPERATORS)
+    norms_heads: ClassVar = False
+    caps_scores: ClassVar = False
+
+    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Any:
+        out = self.attend(module, x, keywords, may_drop_weights=False)
+        return None if out is None else (out, None)
+
+    def attend(
+        self, module: Any, x: Tensor, keywords: dict[str, Any], may_drop_weights: bool
+    ) -> Tensor | None:
+        config = module.config
+        if type(config) is not attention.ConfigView or type(x) is not Tensor or x.ndim != 3:
+            return None
+        kind = config.viewed._attn_implementation
+        if kind != "sdpa" and not (kind == "eager" and may_drop_weights):
+            return None
+        rotated = self._rotated(module, x, *keywords["position_embeddings"])
+        if rotated is None:
+            return None
+
+        children, size = module._modules, module.head_dim
+        batch, length, _ = x.shape
+        q, k, v = *rotated, apply(children["v_proj"], x)
+        if length == 1:
+            shape = (batch, -1, 1, size)
+            q, k, v = q.view(shape), k.view(shape), v.view(shape)
+        else:
+            q, k, v = (each.view(batch, length, -1, size).transpose(1, 2) for each in (q, k, v))
+
+        options = dict(keywords)
+        del options["position_embeddings"]
+        mask, cache = options.pop("attention_mask"), options.pop("cache", None)
+        if cache is not None:
+            k, v = cache.update(k, v, module.layer_idx, kwargs=options)
+        options["dropout"] = module.attention_dropout if module.training else 0.0
+        options["scaling"] = module.scaling
+        if self.caps_scores:
+            options["softcap"] = module.attn_logit_softcapping
+        if kind == "sdpa":
+            out = attention.like_sdpa(module, q, k, v, mask, options)
+        else:
+            out = attention.like_eager(module, q, k, v, mask, options)
+        if out is None:
+            out, _ = _original_attention(module, kind)(module, q, k, v, mask, **options)
+        return apply(children["o_proj"], out.reshape(batch, length, -1))
+
+    def _rotated(
+        self, module: Any, x: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """The queries and keys. They are rotated in place, so nobody else may have seen them."""
+        children, size = module._modules, module.head_dim
+        for name in ("q_proj", "k_proj", "q_norm", "k_norm")[: 4 if self.norms_heads else 2]:
+            if not isinstance(unhooked(children[name]), Unary):
+                return None
+        found = _table_of(module, cos, sin)
+        if found is None:
+            return None
+        positions, table = found
+        batch, length, _ = x.shape
+        if positions.shape == (1, length) and batch > 1:
+            positions = positions.repeat(batch, 0)
+        q, k = apply(children["q_proj"], x), apply(children["k_proj"], x)
+        if self.norms_heads:
+            q = apply(children["q_norm"], q.view(batch, length, -1, size))
+            k = apply(children["k_norm"], k.view(batch, length, -1, size))
+        if not (type(q) is type(k) is Tensor and q.dtype is table.dtype and table.shape[1] == size):
+            return None
+        try:
+            ops.rotary_embedding(positions, q, k, table, size, True)
+        except REFUSALS:
+            return None
+        return q, k
+
+
+def _original_attention(module: Any, kind: str) -> Any:
+    if kind == "sdpa":
+        return attention.original_sdpa
+    return sys.modules[type(module).__module__].eager_attention_forward
+
+
+class NormedAttention(Attention):
+    norms_heads = True
+
+
+class CappedAttention(Attention):
+    caps_scores = True
+
+
+class DecoderLayer(Block):
+    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+        children = module._modules
+        x = x + _self_attention(children, apply(children["input_layernorm"], x), keywords)
+        return x + apply(children["mlp"], apply(children["post_attention_layernorm"], x))
+
+
+class SandwichLayer(Block):
+    """Gemma 2 and 3 have a norm after each branch as well."""
+
+    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+        children = module._modules
+        branch = _self_attention(children, apply(children["input_layernorm"], x), keywords)
+        x = x + apply(children["post_attention_layernorm"], branch)
+        branch = apply(children["mlp"], apply(children["pre_feedforward_layernorm"], x))
+        return x + apply(children["post_feedforward_layernorm"], branch)
+
+
+def _self_attention(children: dict[str, nn.Module], x: Tensor, keywords: dict[str, Any]) -> Tensor:
+    module = children["self_attn"]
+    forward = unhooked(module)
+    if isinstance(forward, Attention):
+        out = forward.attend(module, x, keywords, may_drop_weights=True)
+        if out is not None:
+            return out
+    return module(hidden_states=x, **keywords)[0]  # type: ignore[no-any-return]

@@ -1,0 +1,53 @@
+"""Which classes are recognised. They are named, so that none has to be imported."""
+
+from infini.integrations.acceleration import blocks, layers
+from infini.integrations.acceleration.replacement import Replacement
+
+Kind = type[Replacement]
+
+
+def _model(package: str, name: str) -> str:
+    return f"transformers.models.{package}.modeling_{package}.{name}"
+
+
+_FAMILIES: dict[str, tuple[Kind, Kind, Kind]] = {
+    "Llama": (layers.RmsNorm, blocks.Attention, blocks.DecoderLayer),
+    "Mistral": (layers.RmsNorm, blocks.Attention, blocks.DecoderLayer),
+    "Qwen2": (layers.RmsNorm, blocks.Attention, blocks.DecoderLayer),
+    "Qwen3": (layers.RmsNorm, blocks.NormedAttention, blocks.DecoderLayer),
+    "Gemma": (layers.GemmaRmsNorm, blocks.Attention, blocks.DecoderLayer),
+    "Gemma2": (layers.GemmaRmsNorm, blocks.CappedAttention, blocks.SandwichLayer),
+    "Gemma3": (layers.GemmaRmsNorm, blocks.NormedAttention, blocks.SandwichLayer),
+}
+
+FORWARDS: dict[str, Kind] = {
+    "torch.nn.modules.linear.Linear": layers.Linear,
+    "torch.nn.modules.normalization.LayerNorm": layers.LayerNorm,
+    "torch.nn.modules.normalization.RMSNorm": layers.TorchRmsNorm,
+    "torch.nn.modules.activation.GELU": layers.Gelu,
+    "torch.nn.modules.activation.SiLU": layers.Silu,
+    "transformers.pytorch_utils.Conv1D": layers.TransposedLinear,
+    "transformers.activations.GELUActivation": layers.Gelu,
+    "transformers.activations.GELUTanh": layers.TanhGelu,
+    "transformers.activations.NewGELUActivation": layers.TanhGelu,
+    "transformers.activations.SiLUActivation": layers.Silu,
+    **{
+        _model(family.lower(), family + part): kind
+        for family, kinds in _FAMILIES.items()
+        for part, kind in zip(
+            ("RMSNorm", "Attention", "DecoderLayer", "MLP"), (*kinds, blocks.GatedMlp), strict=True
+        )
+    },
+}
+"""The classes whose `forward` is replaced."""
+
+ATTENTIONS = {
+    *(_model(family.lower(), f"{family}Attention") for family in _FAMILIES),
+    _model("bert", "BertSelfAttention"),
+    _model("distilbert", "DistilBertSelfAttention"),
+    _model("gpt2", "GPT2Attention"),
+    _model("roberta", "RobertaSelfAttention"),
+    _model("xlm_roberta", "XLMRobertaSelfAttention"),
+}
+"""The classes that choose our attention from `AttentionInterface`. Others use that interface too,
+but some of them compute differently under any name but `sdpa`."""

@@ -1,0 +1,158 @@
+"""Replacements for modules that are one operator. They read the weights anew in each call."""
+
+# mypy: disable-error-code="no-any-return"
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from infini import ops
+from infini.integrations.acceleration.replacement import REFUSALS, Unary, needs_gradients
+
+_PLAIN = (nn.Parameter, Tensor)
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _weight(module: Any) -> Any:
+    """`Module.__getattr__` is slow, but pruning and parametrisations need it."""
+    try:
+        return module._parameters["weight"]
+    except KeyError:
+        return module.weight
+
+
+def _bias(module: Any) -> Any:
+    try:
+        return module._parameters["bias"]
+    except KeyError:
+        return module.bias
+
+
+def _matches(weight: Any, x: Tensor) -> bool:
+    """Our operators take mixed dtypes, where torch would promote or raise."""
+    return weight is None or (type(weight) in _PLAIN and weight.dtype is x.dtype)
+
+
+class Linear(Unary):
+    operators = ("linear",)
+    is_transposed: ClassVar = False
+
+    def admits(self, module: nn.Module, x: Tensor) -> bool:
+        return not needs_gradients(module, x)
+
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        weight, bias = _weight(module), _bias(module)
+        if torch.is_autocast_enabled("cpu") and x.dtype in _AUTOCAST:
+            # The kernel reads the weights in their own dtype, so autocast's copy is not made.
+            tensors = (weight,) if bias is None else (weight, bias)
+            if not all(type(each) in _PLAIN and each.dtype in _AUTOCAST for each in tensors):
+                return None
+            x = x.to(torch.get_autocast_dtype("cpu"))
+        elif not (_matches(weight, x) and (bias is None or _matches(bias, x))):
+            return None
+        try:
+            return ops.linear(x, weight.t() if self.is_transposed else weight, bias)
+        except REFUSALS:
+            return None
+
+
+class TransposedLinear(Linear):
+    """GPT-2's `Conv1D`."""
+
+    is_transposed = True
+
+
+class RmsNorm(Unary):
+    operators = ("rms_norm",)
+
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        weight = _weight(module)
+        return _rms_norm(x, weight, module.variance_epsilon) if _matches(weight, x) else None
+
+
+class GemmaRmsNorm(Unary):
+    operators = ("rms_norm",)
+
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        weight = _weight(module)
+        return _rms_norm(x, weight.float() + 1, module.eps) if type(weight) in _PLAIN else None
+
+
+class TorchRmsNorm(Unary):
+    operators = ("rms_norm",)
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        return "it has no weight" if module.weight is None else _spans_axes(module)
+
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        weight, eps = _weight(module), module.eps
+        # The default in 16 bits depends on the version of torch.
+        if eps is None and x.dtype in (torch.float32, torch.float64):
+            eps = torch.finfo(x.dtype).eps
+        return _rms_norm(x, weight, eps) if eps is not None and _matches(weight, x) else None
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
+    try:
+        return ops.rms_norm(x, weight, eps)
+    except REFUSALS:
+        return None
+
+
+def _spans_axes(norm: Any) -> str | None:
+    return "it normalises over several axes" if len(norm.normalized_shape) != 1 else None
+
+
+class LayerNorm(Unary):
+    operators = ("layer_norm",)
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        return _spans_axes(module)
+
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        weight, bias = _weight(module), _bias(module)
+        if x.is_nested or x.shape[-1:] != module.normalized_shape:
+            return None
+        if not (_matches(weight, x) and _matches(bias, x)):
+            return None
+        try:
+            return ops.layer_norm(x, weight, bias, module.eps)
+        except REFUSALS:
+            return None
+
+
+class Activation(Unary):
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        # torch gives the result the layout of `x`, such as channels-last.
+        if x.layout is not torch.strided or not x.is_contiguous():
+            return None
+        try:
+            return self.activate(module, x)
+        except REFUSALS:
+            return None
+
+    def activate(self, module: Any, x: Tensor) -> Tensor | None:
+        raise NotImplementedError
+
+
+class Silu(Activation):
+    operators = ("silu",)
+
+    def activate(self, module: Any, x: Tensor) -> Tensor | None:
+        return None if vars(module).get("inplace") else ops.silu(x)
+
+
+class Gelu(Activation):
+    operators = ("gelu",)
+
+    def activate(self, module: Any, x: Tensor) -> Tensor:
+        return ops.gelu(x, vars(module).get("approximate", "none"))
+
+
+class TanhGelu(Activation):
+    operators = ("gelu",)
+
+    def activate(self, module: Any, x: Tensor) -> Tensor:
+        return ops.gelu(x, "tanh")

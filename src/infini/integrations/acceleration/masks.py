@@ -1,0 +1,54 @@
+"""Recognises the attention masks that a few numbers describe, so that hidden keys cost nothing."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Band(NamedTuple):
+    """A mask in the terms of `flash_attn_with_kvcache`."""
+
+    begin: NDArray[np.int64]
+    """For each sequence, its first key."""
+    end: NDArray[np.int64]
+    is_causal: bool
+    window: int
+    """How many keys before its own a query sees, or -1."""
+
+
+def recognise(mask: Tensor) -> Band | None:
+    """`mask` is `[batch, 1, queries, keys]`. A band is returned only if it is that very mask."""
+    visible = _visible(mask[:, 0])
+    if visible is None or not visible.size:
+        return None
+    _, queries, keys = visible.shape
+    counts = visible.sum(-1, dtype=np.int32)
+    sees = counts > 0
+    low = np.where(sees, visible.argmax(-1), keys)
+    high = np.where(sees, keys - visible[..., ::-1].argmax(-1), 0)
+    if not (counts == np.maximum(high - low, 0)).all():
+        return None
+
+    end = high.max(-1, keepdims=True)
+    begin = np.minimum(low.min(-1, keepdims=True), end)
+    after_own = end + np.arange(1 - queries, 1)
+    for is_causal, window in ((True, -1), (True, int(counts.max()) - 1), (False, -1)):
+        band_low = begin if window < 0 else np.maximum(begin, after_own - 1 - window)
+        band_high = after_own if is_causal else end
+        if np.where(sees, (low == band_low) & (high == band_high), band_high <= band_low).all():
+            return Band(begin[:, 0], end[:, 0], is_causal, window)
+    return None
+
+
+def _visible(mask: Tensor) -> NDArray[np.bool_] | None:
+    if mask.dtype is torch.bool:
+        return mask.numpy()
+    if not mask.is_floating_point():
+        return None
+    visible = mask == 0
+    # An added number hides a key only from a query that has another key to prefer.
+    hides = mask <= torch.finfo(mask.dtype).min
+    return visible.numpy() if (visible | hides).all() and visible.any(-1).all() else None

@@ -1,0 +1,33 @@
+import collections
+
+import pytest
+import torch
+
+from infini import ops
+from infini.integrations.acceleration.catalogue import FORWARDS
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts the calls of each operator that succeed."""
+    counts = collections.Counter()
+
+    def spy(name):
+        operator = getattr(ops, name)
+
+        def counted(*arguments, **keywords):
+            result = operator(*arguments, **keywords)
+            counts[name] += 1
+            return result
+
+        monkeypatch.setattr(ops, name, counted)
+
+    for name in {name for kind in FORWARDS.values() for name in kind.operators}:
+        spy(name)
+    return counts

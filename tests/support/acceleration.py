@@ -1,0 +1,57 @@
+"""Tiny random models in pairs, stock and accelerated."""
+
+import copy
+
+import torch
+import transformers
+
+import infini
+from tests.support.models import SIZES
+
+WINDOW = 5
+_LOCAL = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {"use_sliding_window": True, **_LOCAL},
+    "qwen3": {"head_dim": 12},
+    "gemma": {"head_dim": 12},
+    "gemma2": {"head_dim": 12, "attn_logit_softcapping": 0.5, **_LOCAL},
+    "gemma3_text": {"head_dim": 12, **_LOCAL},
+}
+
+
+def make_model(architecture="llama", loader=transformers.AutoModelForCausalLM, **changes):
+    torch.manual_seed(0)
+    settings = {**SIZES, "pad_token_id": 0, **DECODERS.get(architecture, {}), **changes}
+    if architecture == "gemma2":  # transformers' sdpa cannot cap scores.
+        settings.setdefault("attn_implementation", "eager")
+    model = loader.from_config(transformers.AutoConfig.for_model(architecture, **settings))
+    with torch.no_grad():  # As initialised, norms and biases would not show a mistake.
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1 if "norm" in name.lower() or "ln_" in name else 0, 0.2)
+    return model.eval()
+
+
+def make_pair(*arguments, **changes):
+    """The stock model in float64, and an accelerated one in float32."""
+    model = make_model(*arguments, **changes)
+    return copy.deepcopy(model).double(), infini.accelerate(model)
+
+
+def tokens(batch=2, length=13):
+    return torch.randint(3, 250, (batch, length), generator=torch.Generator().manual_seed(1))
+
+
+def padding(left=(0, 0), right=(0, 0), length=13):
+    place = torch.arange(length)
+    begin, end = torch.tensor(left)[:, None], length - torch.tensor(right)[:, None]
+    return ((place >= begin) & (place < end)).long()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=1e-4, atol=1e-4)
+
+
+def assert_same_output(stock, ours, *arguments, **keywords):
+    assert_close(ours(*arguments, **keywords)[0], stock(*arguments, **keywords)[0])
