@@ -45,7 +45,7 @@ def test_imports_point_down():
 def test_no_back_end_imports_another():
     pairs = [(a, b) for a, b in imports() if a[:2] == b[:2] == ["infini", "backends"]]
     assert pairs
-    assert not [(a, b) for a, b in pairs if a[2] != b[2]]
+    assert not [(a, b) for a, b in pairs if b[2] not in (a[2], "REGISTRY")]
 
 
 def test_the_cpu_path_and_the_decoder_import_no_torch():

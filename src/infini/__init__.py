@@ -2,14 +2,28 @@
 
 from typing import TYPE_CHECKING, TypeVar
 
+if TYPE_CHECKING:
+    import torch
+
+    from infini.backends.linked.providers import Library, link
+else:
+    # This precedes the import of `ops`, whose check of the selected slots can load providers.
+    def __getattr__(name: str) -> object:
+        if name not in ("Library", "link"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from infini.backends.linked import providers
+
+        return getattr(providers, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 from infini import ops
 from infini.core.errors import missing_extra
 from infini.core.threads import get_num_threads, set_num_threads
 
-if TYPE_CHECKING:
-    import torch
-
-__all__ = ["accelerate", "get_num_threads", "ops", "restore", "set_num_threads"]
+__all__ = ["Library", "accelerate", "get_num_threads", "link", "ops", "restore", "set_num_threads"]
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
 

@@ -1,15 +1,20 @@
-"""Every contract's cases, over every active slot, against the float64 reference."""
+"""Every contract's cases, over every slot of our own, against the float64 reference."""
 
 import numpy as np
 import pytest
 
 from infini import ops
-from infini.backends import REGISTRY
 from infini.cli import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Draw
-from tests.support.operators import TESTED, cases_with_references, check_on_arrays, cpu_slots
+from tests.support.operators import (
+    TESTED,
+    cases_with_references,
+    check_on_arrays,
+    cpu_slots,
+    own_slots,
+)
 
 SMOKE = ("silu_and_mul", "rms_norm", "linear")
 EACH_DTYPE = [
@@ -32,7 +37,7 @@ def usual_dtype(name, preferred):
 @pytest.mark.parametrize(("name", "dtype"), EACH_DTYPE)
 def test_torch_tensors(name, dtype, platform):
     contract = CONTRACTS[name]
-    slots = REGISTRY.slots(contract, platform)
+    slots = own_slots(name, platform)
     assert slots
     for case, expected in cases_with_references(name, dtype):
         for slot in slots:

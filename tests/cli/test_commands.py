@@ -71,6 +71,7 @@ def bench(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.xdist_group("linked")  # `--overhead` needs the glue that those tests compile.
 def test_bench_counts_bytes_and_times_the_peers(bench, tmp_path):
     chart = tmp_path / "chart.svg"
     report = bench("silu_and_mul", "--no-compile", "--overhead", "--plot", str(chart))

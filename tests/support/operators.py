@@ -6,7 +6,7 @@ import functools
 import pytest
 
 from infini import jit, ops
-from infini.backends import REGISTRY
+from infini.backends import REGISTRY, linked
 from infini.cli import conformance
 from infini.core import platforms
 from infini.core.contract import CONTRACTS
@@ -32,8 +32,13 @@ def check_on_arrays(name, dtype, slot=0, layout="dense", misalignment=0):
         guarded.check()
 
 
+def own_slots(name, platform):
+    """Linked slots need a C++ compile and may decline, so they have tests of their own."""
+    return [slot for slot in REGISTRY.slots(CONTRACTS[name], platform) if slot not in linked.SLOTS]
+
+
 def cpu_slots(name):
-    return REGISTRY.slots(CONTRACTS[name], platforms.CPU)
+    return own_slots(name, platforms.CPU)
 
 
 def forget_plans():

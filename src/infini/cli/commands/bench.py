@@ -74,6 +74,7 @@ def run(options: argparse.Namespace) -> int:
         report["model"] = _time_model(options, say)
     if options.overhead:
         report["overhead"] = _time_overhead(options, say)
+        report["linked"] = _time_linked(options, say)
     results = _time_operators(names, options, say) if names else []
     report["operators"] = [result._asdict() for result in results]
     if options.json:
@@ -181,3 +182,16 @@ def _time_overhead(options: argparse.Namespace, say: Say) -> dict[str, float]:
     for name, value in seconds.items():
         say(f"  {name:<20}{value * 1e6:8.2f}")
     return seconds
+
+
+def _time_linked(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
+    from infini.cli.benchmark import linked
+
+    say("\nmicroseconds for a linked call")
+    report = []
+    for found in linked.measure(options.rounds or 9, say):
+        own, added = 1e6 * found.library_seconds, 1e6 * (found.call_seconds - found.library_seconds)
+        place = f"{found.platform} {found.operator} {found.slot}"
+        say(f"  {place:<20}{added:8.2f} added to its own {own:.2f}")
+        report.append(found._asdict())
+    return report

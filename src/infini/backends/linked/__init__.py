@@ -1,0 +1,57 @@
+"""Slots 16 and up: functions in other people's shared libraries. docs/linking.md is the guide.
+
+Each stage happens only when the one before is not enough: providers are declared when a search for
+a slot gets this far, resolved when they are selected, and compiled when they are called.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
+
+from infini.core.call import Call
+from infini.core.contract import Contract
+from infini.core.plan import Work
+from infini.core.platforms import Platform
+from infini.core.registry import Implementation
+
+if TYPE_CHECKING:
+    from infini.backends.linked.providers import Provider
+
+SLOTS = range(16, 32)
+
+
+def first_slot(platform: Platform) -> int | None:
+    return SLOTS.start if importlib.util.find_spec("torch") else None
+
+
+def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
+    from infini.backends.linked import providers
+
+    for provider in providers.declared():
+        if (provider.operator, provider.platform) == (contract.name, platform.name):
+            plan = functools.partial(_plan, provider)
+            why_inactive = functools.partial(_why_inactive, provider)
+            yield Implementation(provider.slot, provider.library.name, plan, why_inactive)
+
+
+def _why_inactive(provider: Provider) -> str | None:
+    from infini.backends.linked import resolution
+
+    return resolution.resolve(provider).reason
+
+
+def _plan(provider: Provider, call: Call) -> Work:
+    from infini.backends.linked import calls
+
+    return calls.plan(provider, call)
+
+
+def derived_names() -> Collection[str]:
+    return ()
+
+
+def derive(name: str) -> Contract | None:
+    return None

@@ -1,0 +1,75 @@
+"""A C++ function's signature, read from its demangled symbol, and the glue source that calls it."""
+
+import re
+from typing import NamedTuple
+
+_INTEGER = r"(?:(?:un)?signed )?(?:char|short|int|long|long long)"
+_STRING = r"std::string|std::(?:__cxx11::)?basic_string(?:_view)?<char,.*>"
+_SCHEMA_TYPES = {
+    "at::Tensor": "Tensor",
+    "at::Generator": "Generator",
+    "c10::ScalarType": "ScalarType",
+    "c10::Device": "Device",
+    "bool": "bool",
+    "float|double": "float",
+    rf"{_INTEGER}|c10::SymInt|.*\*": "int",
+}
+
+
+class Prototype(NamedTuple):
+    symbol: str
+    name: str
+    parameters: tuple[str, ...]
+    returns: str
+    headers: tuple[str, ...]
+
+    def source(self) -> str:
+        """Functions of one signature share it, since it is passed the address to call."""
+        passed = [_passed_as(parameter) for parameter in self.parameters]
+        arguments = "".join(f", {schema} a{index}" for index, (schema, _) in enumerate(passed))
+        types = [f"{self.returns}({', '.join(self.parameters)})", *(held for _, held in passed)]
+        return "\n".join(
+            [
+                '#include "glue.h"',
+                *(f'#include "{header}"' for header in self.headers),
+                f"static infini::Glue<{', '.join(types)}> glue(",
+                f'    INFINI_NAMESPACE, INFINI_NAME "(int address, int calls{arguments}) -> Any");',
+                "",
+            ]
+        )
+
+
+def parse(symbol: str, returns: str, headers: tuple[str, ...]) -> Prototype:
+    parts = re.fullmatch(r"([^()]*\w[^()]*)\(([^()]*)\)", symbol)
+    if not parts or "&&" in symbol or "..." in symbol:
+        rule = "a demangled function such as 'f(at::Tensor const&, long)'"
+        limits = "without function pointers, rvalue references or `...`"
+        raise ValueError(f"link: `symbol` needs {rule}, {limits}, got {symbol!r}")
+    return Prototype(symbol, parts[1], tuple(_split(parts[2])), returns, headers)
+
+
+def _split(types: str) -> list[str]:
+    """At the commas outside angle brackets."""
+    parts: list[str] = []
+    for piece in types.split(",") if types.strip() else ():
+        if parts and parts[-1].count("<") > parts[-1].count(">"):
+            parts[-1] += f",{piece}"
+        else:
+            parts.append(piece)
+    return [part.strip() for part in parts]
+
+
+def _passed_as(parameter: str) -> tuple[str, str]:
+    """The type in the glue's schema, and the C++ type that holds the value during the call."""
+    value = parameter.removesuffix("&").strip().removesuffix(" const")
+    if re.fullmatch(_STRING, value):
+        return "str", "std::string"
+    if wrapper := re.fullmatch(r"(std::optional|std::vector|c10::ArrayRef)<(.+)>", value):
+        item = _split(wrapper[2])[0]
+        schema, held = _passed_as(item)
+        if wrapper[1] != "std::optional":
+            return f"{schema}[]", f"std::vector<{held}>"
+        # A reference to `optional<T const>` does not bind to an `optional<T>`.
+        return f"{schema}?", f"std::optional<{held}{' const' * item.endswith(' const')}>"
+    known = (schema for pattern, schema in _SCHEMA_TYPES.items() if re.fullmatch(pattern, value))
+    return next(known, "Scalar"), value

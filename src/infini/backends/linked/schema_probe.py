@@ -1,0 +1,54 @@
+"""A program that loads a library and says what is wrong with each schema expected of it.
+
+Loading cannot be undone, and a library that does not suit this torch can end the process. It is run
+by path and imports nothing of InfiniOps, whose import may be what is waiting for it.
+"""
+
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+
+def problem(torch: Any, declared: str, key: str) -> str | None:
+    try:
+        schema = torch._C.parse_schema(declared)
+    except RuntimeError as error:
+        return f"the schema cannot be parsed: {str(error).strip().splitlines()[0]}"
+    name = ".".join(filter(None, (schema.name, schema.overload_name)))
+    try:
+        actual = torch._C._get_schema(schema.name, schema.overload_name)
+    except RuntimeError:
+        return f"the library does not register {name}"
+    if str(actual) != str(schema):
+        return f"the schema differs: the library has {actual}"
+    if key not in torch._C.DispatchKey.__members__:
+        return f"torch has no dispatch key {key!r}"
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
+        return f"{name} has no kernel for the dispatch key {key}"
+    return None
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Libraries print when they load.
+    sys.path[:] = request["search_path"]
+    torch = importlib.import_module("torch")
+    if request["plugin"]:
+        importlib.import_module(request["plugin"])
+    problems: list[str | None]
+    try:
+        torch.ops.load_library(request["file"])
+    except OSError as error:
+        problems = [f"the library cannot be loaded: {error.__cause__ or error}"]
+        problems *= len(request["schemas"])
+    else:
+        problems = [problem(torch, *expected) for expected in request["schemas"]]
+    print(f"\n{json.dumps(problems)}", file=answer, flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+import pytest
+
+from infini import ops
+from infini.backends.linked import glue, providers, resolution
+from infini.core import registry
+from tests.backends.linked import support
+from tests.support.operators import forget_plans
+
+
+@pytest.fixture(autouse=True)
+def _restored_providers():
+    providers.load_modules()
+    before = dict(providers.PROVIDERS)
+    yield
+    providers.PROVIDERS.clear()
+    providers.PROVIDERS.update(before)
+    registry.forget_offers()
+    resolution.resolve.cache_clear()
+    resolution._location.cache_clear()
+    forget_plans()
+    for name in ("moe_wna16_marlin_gemm", "MoeWna16MarlinGemm"):  # It exists only while linked.
+        vars(ops).pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def vendor_site(tmp_path_factory):
+    site = tmp_path_factory.mktemp("vendors")
+    support.install_vendors(site)
+    return site
+
+
+@pytest.fixture
+def vendors(vendor_site, monkeypatch):
+    """Apex, vLLM and FlashAttention are installed."""
+    monkeypatch.syspath_prepend(vendor_site)
+    return vendor_site
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """An empty folder that distributions are looked for in."""
+    folder = tmp_path / "site"
+    folder.mkdir()
+    monkeypatch.syspath_prepend(folder)
+    return folder
+
+
+@pytest.fixture
+def nothing_compiled(tmp_path, monkeypatch):
+    """For tests that load no glue."""
+    monkeypatch.setenv("INFINI_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(glue, "_loaded", {})

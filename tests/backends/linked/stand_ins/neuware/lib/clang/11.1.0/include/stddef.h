@@ -1,0 +1,1 @@
+#error "the BANG compiler's stddef.h has shadowed the host compiler's"

@@ -1,0 +1,85 @@
+"""`infini link`, and the linked part of `infini bench --overhead`."""
+
+import json
+
+import pytest
+
+from infini import cli
+from infini.backends import REGISTRY
+from infini.backends.linked import glue, providers, resolution
+from infini.cli.benchmark import limits, overhead, timing
+from tests.backends.linked import support
+
+pytestmark = pytest.mark.xdist_group("linked")
+
+
+@pytest.fixture(autouse=True)
+def _short_benchmarks(monkeypatch):
+    monkeypatch.setattr(limits, "measure", lambda rounds: limits.Limits(1e9, 1e9, 1e9))
+    monkeypatch.setattr(overhead, "measure", lambda rounds: {})
+    monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)
+
+
+def listed(capsys, *options, status=0):
+    assert cli.main(["link", "--json", *options]) == status
+    rows = json.loads(capsys.readouterr().out)["providers"]
+    return {(row["platform"], row["operator"], row["slot"]): row for row in rows}
+
+
+def test_the_list_gives_a_file_or_a_reason_and_compiles_nothing(capsys, monkeypatch):
+    monkeypatch.setattr(glue.Glue, "load", None)
+    monkeypatch.setattr(providers, "load_modules", lambda: {"a = b": "ImportError: b"})
+    support.move_to_cpu("cambricon")
+    assert cli.main(["link"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    file = resolution.resolve(support.shipped("silu", "cpu")).file
+    assert file.name == "libtorch_cpu.so"
+    assert {
+        f"cpu silu 16 torch_cpu {file}",
+        "cpu rms_norm 30 apex_fused_layer_norm inactive: the distribution 'apex' is not installed",
+        "moore rms_norm 16 vllm inactive: the platform is not present",
+        "the entry point `a = b` fails: ImportError: b",
+    } <= set(lines)
+
+
+def test_a_deselected_provider(capsys, monkeypatch):
+    monkeypatch.setattr(REGISTRY._selection, "has_slot", lambda name, slot: False)
+    row = listed(capsys, "--build")["cpu", "silu", 16]
+    assert (row["active"], row["file"]) == (False, None)
+    assert row["reason"] == "INFINI_OPS_OPS does not select it"
+
+
+@pytest.mark.usefixtures("nothing_compiled")
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [("false", "compiling the glue fails with status 1"), ("absent++", "there is no C++ compiler")],
+)
+def test_a_build_that_fails(capsys, monkeypatch, compiler, reason):
+    monkeypatch.setattr(resolution, "_functions", {})
+    monkeypatch.setenv("CXX", compiler)
+    resolution.resolve.cache_clear()
+    row = listed(capsys, "--build", status=1)["cpu", "silu", 16]
+    assert not row["active"]
+    assert row["reason"].startswith(reason)
+    assert cli.main(["bench", "--overhead", "--rounds=1"]) == 0
+    assert f"at::cpu::silu_out is not timed: {reason}" in capsys.readouterr().out
+
+
+def test_a_build_loads_the_function(capsys, monkeypatch):
+    monkeypatch.setattr(resolution, "_functions", {})
+    assert listed(capsys, "--build", "--platform=cpu")["cpu", "silu", 16]["active"]
+    assert list(resolution._functions) == [support.shipped("silu", "cpu")]
+
+
+def test_the_benchmark_runs_both_rivals(capsys, monkeypatch):
+    def race(rivals, rounds):
+        for calls in rivals.values():
+            calls[0]()
+        return {name: 600.0 if name == "call" else 200.0 for name in rivals}
+
+    monkeypatch.setattr(timing, "race", race)
+    assert cli.main(["bench", "--overhead", "--json"]) == 0
+    output = capsys.readouterr()
+    place = {"platform": "cpu", "operator": "silu", "slot": 16}
+    assert {**place, "call_seconds": 3, "library_seconds": 1} in json.loads(output.out)["linked"]
+    assert "2000000.00 added to its own 1000000.00" in output.err
