@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from infini.backends import REGISTRY
+from infini.backends.linked import providers
 from infini.core import dtypes, platforms, signatures
 from infini.core.contract import CONTRACTS, EXACT, Contract
 
@@ -48,6 +49,7 @@ def _section(title: str, contracts: list[Contract]) -> Iterator[str]:
         if contract.replacement:
             yield f"- Use instead: [`{contract.replacement}`](#{contract.replacement})"
         yield f"- Slots: {_slots(contract)}"
+        yield from _linked(contract)
         yield f"- Tolerance: {_tolerance(contract)}\n" if contract.make_cases else ""
 
 
@@ -58,14 +60,18 @@ def _forms(contract: Contract) -> list[str]:
 def _slots(contract: Contract) -> str:
     groups = defaultdict(list)
     for platform in platforms.PLATFORMS.values():
-        groups[", ".join(map(str, _declared_slots(contract, platform)))].append(platform.name)
+        declared = REGISTRY.declared_slots(contract, platform)
+        groups[", ".join(map(str, declared))].append(platform.name)
     commonest = max(groups, key=lambda slots: len(groups[slots]))
     others = [f"{slots} on {', '.join(groups[slots])}" for slots in groups if slots != commonest]
     return "; ".join([*others, f"{commonest or 'none'} {'elsewhere' if others else 'everywhere'}"])
 
 
-def _declared_slots(contract: Contract, platform: platforms.Platform) -> list[int]:
-    return REGISTRY.slots(contract, platform)
+def _linked(contract: Contract) -> Iterator[str]:
+    for provider in sorted(providers.declared(), key=lambda provider: provider.platform):
+        if provider.operator == contract.name and provider.is_shipped:
+            source = f"`{provider.function_name}` of `{provider.library.distribution}`"
+            yield f"- Slot {provider.slot} on {provider.platform}: {source}"
 
 
 def _tolerance(contract: Contract) -> str:
