@@ -1,0 +1,95 @@
+"""Block sizes and the cutting of products into tasks, as arithmetic, for machines of any size."""
+
+import heapq
+import itertools
+
+import pytest
+
+from infini.backends.cpu.matrix import tuning
+from infini.core.dtypes import float32, float64, int32
+from infini.jit.targets import TARGETS
+
+CACHES = [(8 << 10, 64 << 10), (32 << 10, 512 << 10), (48 << 10, 2 << 20), (128 << 10, 16 << 20)]
+MACHINES = [
+    target._replace(level1_bytes=level1, level2_bytes=level2)
+    for target in TARGETS.values()
+    for level1, level2 in CACHES
+]
+CORES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+
+
+def pieces(total, size, count):
+    return [min(size, total - number * size) for number in range(count)]
+
+
+def busy_share(costs, cores):
+    """Of the time until the last task ends, when a free core takes the next task."""
+    ends = [0] * cores
+    for cost in costs:
+        heapq.heapreplace(ends, ends[0] + cost)
+    return sum(costs) / (cores * max(ends))
+
+
+@pytest.mark.parametrize("work", [float32, float64, int32], ids=str)
+def test_blocks_fit_the_registers_and_the_caches(work):
+    for target in MACHINES:
+        tile, depth, rows, columns = tuning.blocking(target, work)
+        assert tile.rows * tile.vectors + tile.vectors + 1 <= target.registers
+        assert 0 < tile.rows * depth * work.size <= target.level1_bytes // 2
+        assert 0 < columns * depth * work.size <= target.level2_bytes // 2
+        assert depth % tuning.DEPTH_MULTIPLE == columns % tile.width == 0
+        assert rows % tile.rows == rows % tile.lanes == tuning.DEPTH_MULTIPLE % tile.lanes == 0
+
+
+@each_target
+def test_blocks_cover_the_product_and_fit_their_scratch_memory(target):
+    sizes = tuning.blocking(target, float32)
+    for rows, columns, depth in itertools.product(
+        (1, 13, sizes.rows + 1, 3420), (1, 77, sizes.columns + 1), (0, sizes.depth + 1, 14336)
+    ):
+        cuts = [tuning.partition(sizes, 1, rows, columns, depth, cores) for cores in (1, *CORES)]
+        assert len({cut.depth for cut in cuts}) == 1, "the order of a sum depends on the cores"
+        for cut in cuts:
+            assert 0 < cut.depth <= sizes.depth
+            assert cut.depth % tuning.DEPTH_MULTIPLE == 0
+            assert cut.rows <= sizes.rows
+            assert cut.columns <= sizes.columns
+            assert (cut.down - 1) * cut.rows < rows <= cut.down * cut.rows
+            assert (cut.across - 1) * cut.columns < columns <= cut.across * cut.columns
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("batches", "rows", "columns"),
+    [
+        (1, 4096, 16),
+        (1, 4096, 77),
+        (1, 4096, 512),
+        (1, 14336, 128),
+        (1, 3420, 300),
+        (1, 576, 512),
+        (1, 64, 3136),
+        (3, 512, 512),
+        (32, 128, 512),
+    ],
+)
+def test_blocks_keep_2_to_64_cores_busy(target, batches, rows, columns):
+    sizes = tuning.blocking(target, float32)
+    for cores in CORES:
+        cut = tuning.partition(sizes, batches, rows, columns, 4096, cores)
+        edges = pieces(rows, cut.rows, cut.down), pieces(columns, cut.columns, cut.across)
+        costs = [height * width for height, width in itertools.product(*edges)] * batches
+        assert len(costs) == cut.tasks(batches)
+        assert busy_share(costs, cores) >= 0.85, (cores, cut)
+
+
+@each_target
+def test_few_lines_keep_2_to_64_cores_busy(target):
+    for cores, width in itertools.product(CORES, (8192, 14336)):
+        size = tuning.sweep_columns(target, float32, 4, width, cores)
+        assert 4 * size * float32.size <= target.level1_bytes
+        assert busy_share(pieces(width, size, -(-width // size)), cores) >= 0.8, cores
+        groups = width // tuning.DOT_ROWS
+        size = tuning.quantised_dot_groups(groups, cores)
+        assert busy_share(pieces(groups, size, -(-groups // size)), cores) >= 0.8, cores
