@@ -112,7 +112,7 @@ def test_scaled_mm_refuses_bad_arguments(argument, value, kind, message):
 def expert_products(
     input, b_qweight, b_scales, b_qzeros, topk_weights, top_k, block_size_m, bit, **routing
 ):
-    experts, width, groups = b_scales.shape
+    _, width, groups = b_scales.shape
     per_byte, rows, places = 8 // bit, np.arange(width), np.arange(input.shape[1])
     q = b_qweight[:, :, places // per_byte] >> places % per_byte * bit & 2**bit - 1
     zeros = np.full(b_scales.shape, 2 ** (bit - 1))

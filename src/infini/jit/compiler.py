@@ -36,9 +36,9 @@ def _llvm() -> Any:
 
 
 @functools.cache
-def _machine(triple: str, cpu: str) -> Any:
+def _machine(triple: str, cpu: str, features: str) -> Any:
     target = _llvm().Target.from_triple(triple)
-    return target.create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def _linker() -> Any:
 
 
 def _optimised(module: str, target: Target) -> tuple[Any, Any]:
-    llvm, machine = _llvm(), _machine(target.triple, target.llvm_cpu)
+    llvm, machine = _llvm(), _machine(target.triple, target.llvm_cpu, target.extensions)
     parsed = llvm.parse_assembly(module, llvm.create_context())
     parsed.data_layout = str(machine.target_data)
     parsed.verify()
@@ -75,7 +75,13 @@ def object_code(module: str, target: Target) -> bytes:
 def load(name: str, module: str, target: Target) -> int:
     """The address of the module's entry point, which stays valid as long as the process."""
     with _lock:
-        identity = (_llvm().llvm_version_info, _PIPELINE, target.llvm_cpu, module)
+        identity = (
+            _llvm().llvm_version_info,
+            _PIPELINE,
+            target.llvm_cpu,
+            target.extensions,
+            module,
+        )
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
         if key not in _libraries:
             started = time.perf_counter()

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from infini.core import dtypes
 from infini.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint16, uint32
-from infini.jit.lanes import concatenate, split
-from infini.jit.trace import TraceError, target
-from infini.jit.values import Value, constant, minimum, select
+from infini.jit.lanes import concatenate, shuffle, split
+from infini.jit.trace import TraceError, current, target
+from infini.jit.values import Value, constant, emit, minimum, select
 
 
 class _Format(NamedTuple):
@@ -22,6 +22,7 @@ _FLOAT8 = {
     dtypes.float8_e4m3fn: _Format(3, 7, 448.0, 0x7F),
     dtypes.float8_e5m2: _Format(2, 15, 57344.0, 0x7E),
 }
+_NATIVE_LANES = 16
 _STORED_AS = {float16: uint16, bfloat16: uint16, **dict.fromkeys((bool_, *_FLOAT8), dtypes.uint8)}
 
 
@@ -43,6 +44,8 @@ def widen(bits: Value, dtype: DType) -> Value:
 def narrow(value: Value, dtype: DType) -> Value:
     """The float8 types saturate: even an infinity becomes the largest finite value."""
     if dtype is bfloat16:
+        if _rounds_natively(value):
+            return _native_bfloat16(_to_float32(value))
         return (_round_to_bfloat16(_to_float32(value)) >> 16).to(uint16)
     if dtype is float16:
         value = _to_float32(value)
@@ -67,8 +70,47 @@ def widen_pairs(pairs: Value) -> Value:
 
 
 def narrow_pairs(value: Value) -> Value:
+    if _rounds_natively(value):
+        return interleaved(_native_bfloat16(_to_float32(value))).view(uint32)
     even, odd = (_round_to_bfloat16(half) for half in split(_to_float32(value), value.lanes // 2))
     return even >> 16 | odd & 0xFFFF0000
+
+
+def interleaved(vector: Value) -> Value:
+    """Undoes the order of a paired span."""
+    half = vector.lanes // 2
+    return shuffle(vector, vector, [i // 2 + i % 2 * half for i in range(vector.lanes)])
+
+
+def dot_pairs(left: Value, right: Value, total: Value) -> Value:
+    """Adds to each float32 lane the two products of the bfloat16 pairs in that uint32 lane.
+
+    The target needs `has_bfloat16`. The products are exact, and subnormals count as zero.
+    """
+    kind, trace = f"<{2 * total.lanes} x bfloat>", current()
+    pairs = [(kind, trace.assign(f"bitcast {x.type} {x.ref} to {kind}")) for x in (left, right)]
+    name = f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+    return Value(
+        float32, total.lanes, trace.call(total.type, name, total.typed, *pairs), trace.scopes[-1]
+    )
+
+
+def _rounds_natively(value: Value) -> bool:
+    """The instruction turns subnormals into zero, whatever the mode."""
+    return target().has_bfloat16 and current().flushes_denormals and value.lanes >= _NATIVE_LANES
+
+
+def _native_bfloat16(value: Value) -> Value:
+    pieces = []
+    for piece in split(value, 2 * _NATIVE_LANES):
+        registers = [register.typed for register in reversed(split(piece, _NATIVE_LANES))]
+        name = "cvtne2ps2bf16" if len(registers) == 2 else "cvtneps2bf16"
+        kind = f"<{piece.lanes} x bfloat>"
+        halves = current().call(kind, f"x86.avx512bf16.{name}.512", *registers)
+        pieces.append(
+            emit(uint16, piece.lanes, f"bitcast {kind} {halves} to <{piece.lanes} x i16>")
+        )
+    return concatenate(pieces)
 
 
 def _round_to_bfloat16(value: Value) -> Value:

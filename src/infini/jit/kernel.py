@@ -41,6 +41,14 @@ Type = ArrayType | GroupType | DType | bool | None
 Constants = tuple[tuple[str, Hashable], ...]
 
 
+class Variant(NamedTuple):
+    """All that is compiled in, apart from the target."""
+
+    types: tuple[Type, ...]
+    constants: Constants
+    flushes_denormals: bool
+
+
 class Compiled(NamedTuple):
     address: int
     scratch_bytes: int
@@ -52,22 +60,22 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
+        self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._compiled: dict[object, Compiled] = {}
 
-    def compiled(self, types: tuple[Type, ...], constants: Constants, target: Target) -> Compiled:
-        key = (types, constants, target)
+    def compiled(self, variant: Variant, target: Target) -> Compiled:
+        key = (variant, target)
         found = self._compiled.get(key)
         if found is None:
-            module, scratch_bytes = self.trace(types, constants, target)
-            address = compiler.load(self._function.__name__, module, target)
+            module, scratch_bytes = self.trace(variant, target)
+            address = compiler.load(self.name, module, target)
             found = self._compiled[key] = Compiled(address, scratch_bytes)
         return found
 
-    def trace(
-        self, types: tuple[Type, ...], constants: Constants, target: Target
-    ) -> tuple[str, int]:
+    def trace(self, variant: Variant, target: Target) -> tuple[str, int]:
         """The kernel's LLVM IR, and how many bytes of scratch memory it declares."""
-        with tracing(target) as trace:
+        types, constants, flushes_denormals = variant
+        with tracing(target, flushes_denormals) as trace:
             words = count()
             arguments = [_unpack(kind, words) for kind in types]
             self._function(Value(dtypes.int64, 1, "%task"), *arguments, **dict(constants))

@@ -81,6 +81,18 @@ class Array:
     def restrided(self, shape: tuple[Index, ...], strides: tuple[Index, ...]) -> Array:
         return Array(self.base, self.dtype, shape, strides, self.bounds, self.offset)
 
+    def view(self, dtype: DType) -> Array:
+        """The same memory as a dtype of the same size or, if it is dense, of a smaller one."""
+        ratio = self.dtype.size // dtype.size
+        if ratio == 1:
+            return dataclasses.replace(self, dtype=dtype)
+        if not (ratio and self.is_dense):
+            raise TraceError(f"this array of {self.dtype} cannot be viewed as {dtype}")
+        shape = (*self.shape[:-1], self.shape[-1] * ratio)
+        strides = (*[stride * ratio for stride in self.strides[:-1]], 1)
+        bounds = self.bounds and (self.bounds[0] * ratio, self.bounds[1] * ratio + ratio - 1)
+        return Array(self.base, dtype, shape, strides, bounds, self.offset * ratio)
+
     def at(self, *indices: Index) -> Array:
         """Indexes the leading axes away."""
         moved, count = self.shifted(*indices), len(indices)
@@ -132,7 +144,7 @@ class Array:
         value = value.spread(span.lanes)
         if self._holds_pairs(span):
             return line._write(formats.narrow_pairs(value), streaming)
-        bits = formats.narrow(_interleaved(value) if span.paired else value, self.dtype)
+        bits = formats.narrow(formats.interleaved(value) if span.paired else value, self.dtype)
         if span.length is None and (self.is_dense or span.lanes == 1):
             return line._write(bits, streaming)
         line._masked("store", "scatter", span, bits)
@@ -244,8 +256,3 @@ def _times(distance: Index, stride: Index) -> Index:
 
 def _evens_first(vector: Value) -> Value:
     return shuffle(vector, vector, [*range(0, vector.lanes, 2), *range(1, vector.lanes, 2)])
-
-
-def _interleaved(vector: Value) -> Value:
-    half = vector.lanes // 2
-    return shuffle(vector, vector, [i // 2 + i % 2 * half for i in range(vector.lanes)])

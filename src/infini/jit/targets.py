@@ -19,6 +19,8 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
     converts_float16: bool = True
+    extensions: str = ""
+    """LLVM's features beyond the level."""
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
     checked: bool = False
@@ -28,15 +30,30 @@ class Target(NamedTuple):
     def triple(self) -> str:
         return f"{self.architecture}-unknown-linux-gnu"
 
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether it rounds to bfloat16, and multiplies pairs of them, in one instruction."""
+        return "+avx512bf16" in self.extensions
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.size
 
 
 _AVX2 = "sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
+_VNNI = "+avx512vnni,+fast-dpwssd"
 
 # Each target with the features that it needs, the best first.
 _LEVELS = (
+    # Only AMD has SSE4a. Intel's bfloat16 dot does no more than the FMAs that it replaces.
+    (
+        Target("avx512-bf16", "x86_64", "x86-64-v4", 64, 32, extensions=f"{_VNNI},+avx512bf16"),
+        f"{_AVX512} avx512vnni avx512bf16 sse4a",
+    ),
+    (
+        Target("avx512-vnni", "x86_64", "x86-64-v4", 64, 32, extensions=_VNNI),
+        f"{_AVX512} avx512vnni",
+    ),
     (Target("avx512", "x86_64", "x86-64-v4", 64, 32), _AVX512),
     (Target("avx2", "x86_64", "x86-64-v3", 32, 16), _AVX2),
     (Target("x86-64", "x86_64", "x86-64", 16, 16, converts_float16=False), ""),

@@ -33,8 +33,9 @@ class TraceError(Exception):
 
 
 class Trace:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, flushes_denormals: bool) -> None:
         self.target = target
+        self.flushes_denormals = flushes_denormals
         self.variables: list[str] = []
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -97,8 +98,8 @@ current = _active.get
 
 
 @contextlib.contextmanager
-def tracing(target: Target) -> Iterator[Trace]:
-    token = _active.set(Trace(target))
+def tracing(target: Target, flushes_denormals: bool) -> Iterator[Trace]:
+    token = _active.set(Trace(target, flushes_denormals))
     try:
         yield current()
     finally:

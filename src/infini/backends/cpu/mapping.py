@@ -58,10 +58,16 @@ def map_elements(
         tasks * chunks,
         *(out, tuple(values), rows, chunk, chunks, layout.should_stream(out)),
         cost=cost,
+        flush_denormals=effort > 0 and rounds_quickly(out),
         formula=formula,
         fixed=tuple(fixed),
         registers=4 if effort else 2,  # A long formula needs more chains to hide its latency.
     )
+
+
+def rounds_quickly(out: Tensor) -> bool:
+    """Whether an inexact operator flushes subnormals, as x86 does when it rounds to bfloat16."""
+    return out.dtype is dtypes.bfloat16
 
 
 def register_type(dtype: DType) -> DType:

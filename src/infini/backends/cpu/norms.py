@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from infini import jit
 from infini.backends.cpu import layout
-from infini.backends.cpu.mapping import all_bfloat16
+from infini.backends.cpu.mapping import all_bfloat16, rounds_quickly
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.core import dtypes
@@ -61,7 +61,8 @@ def _run_on_rows(
     tasks, rows = layout.batches(out.size // out.shape[-1], cost)
     is_in_place = out is input or input.argument.overlap > Overlap.NONE
     streaming = 0 if is_in_place else layout.should_stream(out)
-    program.run(kernel, tasks, tuple(layout.as_rows(*tensors)), *others, rows, streaming, cost=cost)
+    arguments = tuple(layout.as_rows(*tensors)), *others, rows, streaming
+    program.run(kernel, tasks, *arguments, cost=cost, flush_denormals=rounds_quickly(out))
 
 
 @jit.kernel

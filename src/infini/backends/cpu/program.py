@@ -11,7 +11,7 @@ from infini.core.dtypes import DType
 from infini.core.errors import Refusal
 from infini.core.plan import Source, Step
 from infini.core.tensor import Argument, Library, Number, Shape, Tensor, dense_strides
-from infini.jit.kernel import GroupType, Type
+from infini.jit.kernel import GroupType, Type, Variant
 
 _SHARED, _PER_THREAD = -2, -3  # The operand numbers of scratch buffers.
 _PAGE = 4096
@@ -73,14 +73,15 @@ class Program:
         stay tuples. `None`, bools and `constants` are compiled in.
 
         Subnormal operands can make arithmetic a hundred times slower, so kernels whose results
-        are sums ask to `flush_denormals` to zero.
+        are sums ask to `flush_denormals` to zero. That also allows x86's bfloat16 instructions.
         """
         if not tasks:
             return
         words: list[int] = []
         patches: list[int] = []
         types = tuple([_pack(argument, words, patches) for argument in arguments])
-        address, scratch_bytes = kernel.compiled(types, tuple(constants.items()), self.target)
+        variant = Variant(types, tuple(constants.items()), flush_denormals)
+        address, scratch_bytes = kernel.compiled(variant, self.target)
         flags = plan.FLUSH_DENORMALS * flush_denormals
         if tasks > 1 and cost >= _WORTH_THREADS:
             flags |= plan.THREADED

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from infini import jit
 from infini.backends.cpu import layout
-from infini.backends.cpu.mapping import all_bfloat16
+from infini.backends.cpu.mapping import all_bfloat16, rounds_quickly
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.core import dtypes
@@ -72,6 +72,7 @@ def _plan(
         tasks,
         *(positions, moves, cos, sin, batches),
         cost=cost,
+        flush_denormals=rounds_quickly(outs[0]),
         pairs=cos.shape[1],
         interleaved=interleaved,
         inverse=inverse,

@@ -99,8 +99,11 @@ def _head_spans(size: int, cache: Array) -> list[Span]:
     lanes = jit.lanes_of(dtypes.working_float(cache.dtype))
     paired = size & -2 * lanes if cache.dtype is dtypes.bfloat16 and cache.is_dense else 0
     spans = [Span(start, 2 * lanes, paired=True) for start in range(0, paired, 2 * lanes)]
-    rest = range(paired, size, lanes)
-    return spans + [Span(i, lanes, None if i + lanes <= size else size - i) for i in rest]
+    return spans + _covering(paired, size, lanes)
+
+
+def _covering(start: int, end: int, lanes: int) -> list[Span]:
+    return [Span(i, lanes, None if i + lanes <= end else end - i) for i in range(start, end, lanes)]
 
 
 def _in_groups(spans: list[Span], channels: int) -> Iterator[list[Span]]:
@@ -177,7 +180,9 @@ class _Rows:
             _head_spans(value_size, problem.v),
         )
         room = ROWS_PER_TASK + height
-        self.queries = jit.scratch(work, room, tiles.padded(key_size, work))
+        if sequence.operand_dtype is tiles.PAIRS:
+            self.key_spans = _covering(0, key_size, 2 * self.lanes)
+        self.queries = jit.scratch(sequence.operand_dtype, room, tiles.padded(key_size, work))
         self.results = jit.scratch(work, room, tiles.padded(value_size, work))
         # Hiding scores in place would become a masked store, as in `prefill`.
         self.products, self.scores = (jit.scratch(work, room, _KEYS) for _ in range(2))
@@ -186,9 +191,14 @@ class _Rows:
         for row in jit.loop(jit.ceil_div(unit.count, height) * height):
             query = sequence.line(problem.q, unit.kv_head, unit.row(row))
             for span in self.key_spans:
-                self.queries[row, _plain(span)] = query[span] * problem.scale.to(work)
+                words = tiles.read_words(query, span, self.queries.dtype)
+                self.queries[row, self._place(span)] = words
             tiles.clear_line(self.results.at(row), value_size)
             self.largest[row], self.total[row] = -math.inf, 0.0
+
+    def _place(self, span: Span) -> Span:
+        held = self.queries.dtype
+        return Span(tiles.words(span.start, held), span.lanes // tiles.per_word(held))
 
     def locate_keys(self, block: Value, high: Value) -> None:
         """Notes where this block's keys and values are, and the next block's for prefetching."""
@@ -221,13 +231,14 @@ class _Rows:
                     upcoming.prefetch(channel, level=2)
             sums = tiles.zeros(self.work, self.height, keys)
             for (span,) in _in_groups(self.key_spans, 1):
-                pieces = [jit.split(line[span], self.lanes) for line in lines]
+                words = [tiles.read_words(line, span, self.queries.dtype) for line in lines]
+                pieces = [jit.split(vector, self.lanes) for vector in words]
                 for row, totals in enumerate(sums):
                     for part, query in enumerate(
-                        jit.split(self.queries[first + row, _plain(span)], self.lanes)
+                        jit.split(self.queries[first + row, self._place(span)], self.lanes)
                     ):
                         for total, piece in zip(totals, pieces, strict=True):
-                            total.value = jit.fma(query, piece[part], total.value)
+                            total.value = tiles.multiply_add(query, piece[part], total.value)
             scores = jit.split(
                 jit.sum_each([total.value for totals in sums for total in totals]), keys
             )
@@ -246,7 +257,7 @@ class _Rows:
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
             keys = span.moved(block).positions()
-            scores = sequence.capped(self.products[number, span])
+            scores = sequence.capped(self.products[number, span] * self.problem.scale.to(self.work))
             if self.problem.alibi_slopes is not None:
                 distance = abs(keys - sequence.position(row).to(dtypes.int32)).to(self.work)
                 scores = scores - sequence.slope(kv_head, row) * distance

@@ -20,7 +20,7 @@ from infini.backends.cpu.program import FLOPS_PER_NANOSECOND, Program
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.dtypes import DType
-from infini.jit import Span, Value, Variable
+from infini.jit import Array, Span, Value, Variable
 
 _KEYS = 96
 """Keys in a block. Blocks start at multiples of it, so no result depends on how rows are cut."""
@@ -114,21 +114,20 @@ class _Rows:
         self.tile = _tile(jit.target(), work)
         self.spans = self.tile.spans(self.tile.vectors)
         width = self.tile.width
-        panels, key_room, value_room = (
-            _MOST_ROWS // width,
-            *(tiles.padded(n, work) for n in (key_size, value_size)),
-        )
-        self.queries = jit.scratch(work, panels, key_room, width)
+        panels, value_room = _MOST_ROWS // width, tiles.padded(value_size, work)
+        held = self.held = sequence.operand_dtype
+        self.step = tiles.per_word(held)
+        key_room = tiles.padded(jit.ceil_div(key_size, self.step), held)
+        self.queries = jit.scratch(held, panels, key_room, width)
         self.results = jit.scratch(work, panels, value_room, width)
         self.largest, self.total, self.slopes = (jit.scratch(work, panels, width) for _ in range(3))
         self.low, self.seen, self.positions = (
             jit.scratch(dtypes.int32, panels, width) for _ in range(3)
         )
-        self.keys, self.values = (
-            jit.scratch(work, _KEYS, key_room),
-            jit.scratch(work, _KEYS, value_room),
-        )
+        self.keys = jit.scratch(held, _KEYS, key_room)
+        self.values = jit.scratch(held, _KEYS // self.step, value_room)
         self.scores = jit.scratch(work, _KEYS, width)
+        self.weights = self.scores.view(held)
         self.lines = jit.scratch(work, self.tile.lanes, max(key_room, value_room, _KEYS))
 
     def _row(self, number: Value) -> Value:
@@ -137,23 +136,21 @@ class _Rows:
 
     def load_queries(self) -> None:
         sequence, (_, _, lanes), width = self.sequence, self.tile, self.tile.width
+        lines = self.lines.view(self.held)
         for start in jit.loop(0, jit.ceil_div(self.count, width) * width, lanes):
             panel, column = start // width, start % width
             for line in jit.loop(lanes):
                 row, place = self._row(start + line), (panel, column + line)
                 query = sequence.line(self.problem.q, self.kv_head, row)
-                tiles.widen_line(
-                    query, self.lines.at(line), self.key_size, self.problem.scale.to(self.work)
-                )
+                tiles.widen_line(query, lines.at(line), self.key_size)
                 low, high = sequence.visible(row)
                 self.low[place], self.seen[place] = low, high - low
                 if self.problem.alibi_slopes is not None:
                     self.positions[place] = sequence.position(row)
                     self.slopes[place] = sequence.slope(self.kv_head, row)
-            for channel in jit.loop(0, self.key_size, lanes):
-                tiles.transpose_square(
-                    self.lines.shifted(0, channel), self.queries.at(panel).shifted(channel, column)
-                )
+            for word in jit.loop(0, tiles.words(self.key_size, self.held), lanes):
+                turned = self.queries.at(panel).shifted(word, column)
+                tiles.transpose_square(lines.shifted(0, word), turned)
             span = Span(column, lanes)
             self.largest[panel, span], self.total[panel, span] = -math.inf, 0.0
             for channel in jit.loop(self.results.shape[1]):
@@ -161,18 +158,25 @@ class _Rows:
 
     def load_block(self, block: Value, low: Value, high: Value) -> None:
         def widen(key: Value, page: Value, slot: Value) -> None:
-            tiles.widen_line(
-                self.problem.k.row(page, 3).at(slot, self.kv_head),
-                self.keys.at(key - block),
-                self.key_size,
-            )
-            tiles.widen_line(
-                self.problem.v.row(page, 3).at(slot, self.kv_head),
-                self.values.at(key - block),
-                self.value_size,
-            )
+            k, v = (x.row(page, 3).at(slot, self.kv_head) for x in (self.problem.k, self.problem.v))
+            tiles.widen_line(k, self.keys.at(key - block), self.key_size)
+            if self.held is tiles.PAIRS:
+                self._pair_up(v, key - block, key > low)
+            else:
+                tiles.widen_line(v, self.values.at(key - block), self.value_size)
 
         self.sequence.each_key(low, high, widen)
+
+    def _pair_up(self, value: Array, key: Value, follows: Value) -> None:
+        """The values of an even key and the next share their words. An absent one is 0."""
+        is_odd, line = (key & 1).equals(1), self.values.at(key >> 1)
+        for span in jit.spans(self.value_size, self.tile.lanes):
+            place, bits = (
+                Span(span.start, span.lanes),
+                value.view(dtypes.uint16)[span].to(self.held),
+            )
+            even = jit.select(is_odd & follows, line[place], 0)
+            line[place] = even | bits << (key & 1).to(self.held) * 16
 
     def attend(self, panel: Value, block: Value) -> None:
         first = panel * self.tile.width
@@ -183,6 +187,7 @@ class _Rows:
         with jit.when(low < high):
             if self.problem.mask is not None:
                 self._load_mask(first, block, high)
+            low, high = low & -self.step, high + (self.step - 1) & -self.step
             largest = self._score(panel, block, low, high)
             decays = self._exponentiate(panel, largest, low, high)
             self._add_values(panel, decays, low, high)
@@ -204,7 +209,8 @@ class _Rows:
         products = jit.scratch(self.work, _KEYS, tile.width)
         for key in jit.loop(low & -tile.rows, high, tile.rows):
             sums = tiles.zeros(self.work, tile.rows, tile.vectors)
-            tiles.accumulate(sums, self.keys.shifted(key), self.queries.at(panel), self.key_size)
+            depth = tiles.words(self.key_size, self.held)
+            tiles.accumulate(sums, self.keys.shifted(key), self.queries.at(panel), depth)
             for offset, totals in enumerate(sums):
                 for span, total in zip(self.spans, totals, strict=True):
                     products[key + offset, span] = total.value
@@ -217,7 +223,7 @@ class _Rows:
         for key in jit.loop(low, high):
             position = (block + key).to(dtypes.int32)
             for span, (first, seen), running in zip(self.spans, windows, largest, strict=True):
-                scores = self.sequence.capped(products[key, span])
+                scores = self.sequence.capped(products[key, span] * problem.scale.to(self.work))
                 if problem.alibi_slopes is not None:
                     distance = abs(self.positions[panel, span] - position).to(self.work)
                     scores = scores - self.slopes[panel, span] * distance
@@ -233,16 +239,16 @@ class _Rows:
     def _exponentiate(
         self, panel: Value, largest: list[Value], low: Value, high: Value
     ) -> list[Value]:
-        """Turns `scores` into weights, and returns the factors by which earlier sums shrink."""
+        """Turns `scores` into `weights`, and returns the factors by which earlier sums shrink."""
         rough = self.problem.out.dtype.size < 4
         points = [reference_point(value) for value in largest]
         (totals,) = tiles.zeros(self.work, 1, self.tile.vectors)
-        for key in jit.loop(low, high):
+        for key in jit.loop(low, high, self.step):
             for span, point, total in zip(self.spans, points, totals, strict=True):
-                self.scores[key, span] = weight = jit.exp(
-                    self.scores[key, span] - point, rough, True
-                )
-                total.value += weight
+                scores = [self.scores[key + n, span] for n in range(self.step)]
+                word = tiles.as_word([jit.exp(x - point, rough, True) for x in scores], self.held)
+                self.weights[tiles.words(key, self.held), span] = word
+                total.value = tiles.add_word(word, total.value)
         decays = []
         for span, new, point, total in zip(self.spans, largest, points, totals, strict=True):
             decays.append(jit.exp(self.largest[panel, span] - point, never_positive=True))
@@ -251,6 +257,7 @@ class _Rows:
         return decays
 
     def _add_values(self, panel: Value, decays: list[Value], low: Value, high: Value) -> None:
+        first, count = tiles.words(low, self.held), tiles.words(high - low, self.held)
         for channel in jit.loop(0, self.value_size, self.tile.rows):
             results = self.results.at(panel).shifted(channel)
             sums = [
@@ -260,8 +267,8 @@ class _Rows:
                 ]
                 for offset in range(self.tile.rows)
             ]
-            values = self.values.shifted(low, channel).transposed
-            tiles.accumulate(sums, values, self.scores.shifted(low), high - low)
+            values = self.values.shifted(first, channel).transposed
+            tiles.accumulate(sums, values, self.weights.shifted(first), count)
             for offset, totals in enumerate(sums):
                 for span, total in zip(self.spans, totals, strict=True):
                     results[offset, span] = total.value

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from infini import jit
+from infini.backends.cpu.matrix import tiles
 from infini.backends.cpu.program import Whole
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
@@ -28,6 +29,9 @@ class Sequence:
 
         self.problem, self.number = problem, number
         self.work = dtypes.working_float(problem.q.dtype)
+        self.operand_dtype = tiles.work_for(
+            jit.target(), *(x.dtype for x in (problem.q, problem.k, problem.out))
+        )
         self.group: Value = problem.q.shape[-2] // problem.k.shape[-2]
         self.query_begin = read(problem.query_begin, 0)
         self.query_end = read(problem.query_end, problem.q.shape[-3])

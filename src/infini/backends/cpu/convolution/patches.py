@@ -4,7 +4,6 @@ Positions run over the batch too, so small images fill the tile. Patches are pac
 the input into the matrix core's panels, one cache block at a time.
 """
 
-import dataclasses
 import functools
 import math
 import operator
@@ -175,7 +174,7 @@ class _Patches:
             # A lane in the padding reads the channel's first element instead.
             places = jit.split(jit.select(inside, offsets, self._image.origin), 1)
             for k, plane in channels():
-                bits = dataclasses.replace(plane, dtype=formats.stored_as(plane.dtype))
+                bits = plane.view(formats.stored_as(plane.dtype))
                 gathered = jit.concatenate([bits[place] for place in places])
                 put(k, formats.widen(gathered, plane.dtype))
 

@@ -48,9 +48,9 @@ def window_for(problem: Problem, target: jit.Target, work: DType) -> Window | No
     area = target.level1_bytes // 2 // (work.size * planes)
     least_rows = min(axes[1].outputs, max(4, 2 * margins[1]))
     columns = max(area // (least_rows + margins[1]) - margins[2], 64, 2 * margins[2])
-    columns = tuning.even_share(axes[2].outputs, columns)
+    columns = _even_share(axes[2].outputs, columns)
     rows = max(area // (columns + margins[2]) - margins[1], least_rows)
-    sizes = 1, tuning.even_share(axes[1].outputs, rows), columns
+    sizes = 1, _even_share(axes[1].outputs, rows), columns
     window = tuple(Side(n, p, n + m) for n, p, m in zip(sizes, phases, margins, strict=True))
     return window if channels * _size(window) * work.size <= target.level2_bytes // 2 else None
 
@@ -202,3 +202,8 @@ def _widen_row(source: Array, out: Array, count: Value) -> None:
         return
     for span in jit.spans(count, lanes):
         out[span] = source[span].to(out.dtype)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of as few equal parts as keep within `most`."""
+    return jit.ceil_div(total, jit.ceil_div(total, most))

@@ -13,6 +13,8 @@ from infini.backends.cpu.matrix.tiles import Tile
 from infini.core.dtypes import DType
 from infini.jit import Array, Index, Span, Value
 
+Prefetch = Callable[[Value], None]
+
 
 class Lines(Protocol):
     """Lines of equal length, numbered from the start of the task's block."""
@@ -24,15 +26,15 @@ class Lines(Protocol):
 class Broadcast(Lines, Protocol):
     """The operand whose lines are the rows of a block."""
 
-    def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
-        """What prefetches these lines from `start` on, if called every `tiles.UNROLL` elements."""
+    def prefetcher(self, line: Value, start: Value, lines: int, work: DType) -> Prefetch | None:
+        """What prefetches these lines from `start` on, if called every `tiles.UNROLL` steps."""
 
 
 class Packed(Protocol):
     """The operand whose lines are the columns of a block."""
 
     def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
-        """Writes `panels[line // width, k, line % width]` for `count` lines and `depth` elements
+        """Writes `panels[line // width, word, line % width]` for `count` lines and `depth` elements
         from `start`. What else lands in whole vectors of `panels` does not matter."""
 
 
@@ -46,7 +48,7 @@ def pack_by_transposing(
     for first in jit.loop(0, count, lanes):
         _widen_lines(operand, first, count, start, depth, lines)
         panel = panels.at(first // tile.width).shifted(0, first % tile.width)
-        for k in jit.loop(0, depth, lanes):
+        for k in jit.loop(0, tiles.words(depth, panels.dtype), lanes):
             tiles.transpose_square(lines.shifted(0, k), panel.shifted(k))
 
 
@@ -67,12 +69,13 @@ class Block:
         self.work, self.rows, self.columns = work, rows, columns
         self.sizes = tuning.blocking(jit.target(), work)
         room = self.sizes.columns + self.sizes.tile.lanes  # A vector may be read from any column.
-        self.sums = jit.scratch(work, self.sizes.rows, tiles.padded(room, work))
+        self.sums = jit.scratch(tiles.sum_dtype(work), self.sizes.rows, tiles.padded(room, work))
 
     def multiply(self, broadcast: Broadcast, packed: Packed, depth: Index, step: Index) -> None:
         tile, work = self.sizes.tile, self.work
-        panels = jit.scratch(work, self.sizes.columns // tile.width, self.sizes.depth, tile.width)
-        lines = jit.scratch(work, tile.rows, tiles.padded(self.sizes.depth, work))
+        room = self.sizes.depth // tiles.per_word(work)
+        panels = jit.scratch(work, self.sizes.columns // tile.width, room, tile.width)
+        lines = jit.scratch(work, tile.rows, tiles.padded(room, work))
         vectors = jit.ceil_div(self.columns, tile.lanes)
         # A depth of 0 takes one empty step, which zeroes the sums.
         for start in jit.loop(0, jit.maximum(depth, 1), step):
@@ -85,15 +88,14 @@ class Block:
                     jit.select(wraps, 0, row + tile.rows),
                     jit.select(wraps, start + step, start),
                 )
-                prefetch = broadcast.prefetcher(*upcoming, tile.rows)
+                prefetch = broadcast.prefetcher(*upcoming, tile.rows, work)
                 for first in jit.loop(0, vectors, tile.vectors):
                     sums = self.sums.shifted(row, first * tile.lanes)
                     used = jit.minimum(vectors - first, tile.vectors)
                     for width in tiles.each_case(used, range(1, tile.vectors + 1)):
                         totals = tiles.zeros(work, tile.rows, width)
-                        tiles.accumulate(
-                            totals, lines, panels.at(first // tile.vectors), count, prefetch
-                        )
+                        panel = panels.at(first // tile.vectors)
+                        tiles.accumulate(totals, lines, panel, tiles.words(count, work), prefetch)
                         self._save(totals, sums, start > 0)
 
     def _save(self, totals: tiles.Accumulators, sums: Array, add: Value) -> None:
@@ -113,7 +115,7 @@ class Block:
     def each_column(self, finish: Callable[[Value, Array], None]) -> None:
         """Calls `finish(column, sums)`, with the sums along the rows."""
         lanes = self.sizes.tile.lanes
-        turned = jit.scratch(self.work, lanes, tiles.padded(self.sizes.rows, self.work))
+        turned = jit.scratch(self.sums.dtype, lanes, tiles.padded(self.sizes.rows, self.work))
         for first in jit.loop(0, self.columns, lanes):
             for row in jit.loop(0, self.rows, lanes):
                 tiles.transpose_square(self.sums.shifted(row, first), turned.shifted(0, row))
@@ -121,7 +123,7 @@ class Block:
                 finish(first + line, turned.at(line))
 
 
-def prefetcher_of(upcoming: Array, lines: int, bits: int) -> Callable[[Value], None]:
+def prefetcher_of(upcoming: Array, lines: int, bits: int) -> Prefetch:
     """`Broadcast.prefetcher` for dense lines that store `bits` for each step of depth."""
     cycle = 1 << (lines - 1).bit_length()
     per_line = 64 // upcoming.dtype.size
@@ -144,19 +146,22 @@ class Plain(NamedTuple):
     def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
         tiles.widen_line(self.array.at(line).shifted(start), out, count)
 
-    def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
+    def prefetcher(self, line: Value, start: Value, lines: int, work: DType) -> Prefetch | None:
         if not self.array.is_dense:
             return None
-        return prefetcher_of(self.array.shifted(line, start), lines, self.array.dtype.bits)
+        bits = self.array.dtype.bits * tiles.per_word(work)
+        return prefetcher_of(self.array.shifted(line, start), lines, bits)
 
     def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
         across = self.array.transposed
         if self.array.is_dense or not across.is_dense:
             pack_by_transposing(self, count, start, depth, panels, tile)
             return
-        for k in jit.loop(depth):
+        across, work, step = across.shifted(start), panels.dtype, tiles.per_word(panels.dtype)
+        for k in jit.loop(tiles.words(depth, work)):
             for span in jit.spans(count, tile.lanes):
-                across.prefetch(start + k + tuning.PACK_AHEAD, span.start, level=2)
+                for row in range(step):
+                    across.prefetch(k * step + row + tuning.PACK_AHEAD, span.start, level=2)
                 place = Span(span.start % tile.width, tile.lanes)
-                values = tiles.widened(across[start + k, span], panels.dtype)
+                values = tiles.read_across(across, k * step, depth, span, work)
                 panels[span.start // tile.width, k, place] = values

@@ -19,7 +19,7 @@ class Rows(Protocol):
 def multiply(rows: Rows, few: Array, count: Index, finish: Callable[[Value, Value], None]) -> None:
     """Calls `finish(line, sums)` for `count` prepared lines, with a lane for each of `rows`."""
     most, width = tuning.dot_lines(jit.target()), tuning.DOT_ROWS
-    results = jit.scratch(few.dtype, most * width)
+    results = jit.scratch(tiles.sum_dtype(few.dtype), most * width)
     for first in jit.loop(0, count, most):
         used = jit.minimum(count - first, most)
         for height in tiles.each_case(used, range(1, most + 1)):
@@ -43,16 +43,21 @@ def prefetch_distance(row_bytes: int) -> int:
 
 
 def span_lanes(target: jit.Target, large: DType, work: DType) -> int:
-    """bfloat16 is read in pairs, which widen by a shift and a mask."""
+    """bfloat16 is read in pairs, which stay so or widen by a shift and a mask."""
     return target.lanes(work) * (2 if large is bfloat16 else 1)
 
 
 def prepare_line(source: Array, line: Array, depth: Index, large: DType) -> None:
     """Widens one of the few lines into the order in which `Plain` reads, padded with zeros."""
-    lanes = span_lanes(jit.target(), large, line.dtype)
-    for span in jit.spans(depth, lanes):
-        values = source[span._replace(paired=large is bfloat16)]
-        line[Span(span.start, lanes)] = tiles.widened(values, line.dtype)
+    work = line.dtype
+    for span in jit.spans(depth, span_lanes(jit.target(), large, work)):
+        values = _read(source, span, large, work)
+        line[Span(tiles.words(span.start, work), values.lanes)] = values
+
+
+def _read(source: Array, span: Span, large: DType, work: DType) -> Value:
+    is_split = large is bfloat16 and work is not tiles.PAIRS
+    return tiles.read_words(source, span._replace(paired=is_split), work)
 
 
 class Plain:
@@ -61,28 +66,29 @@ class Plain:
     def __init__(self, matrix: Array, first: Value, ahead: Value, work: DType) -> None:
         self._rows = rows_from(matrix, first)
         self._upcoming = [matrix.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
-        self._work, self._paired = work, matrix.dtype is bfloat16
+        self._work, self._large = work, matrix.dtype
         self._step = step = span_lanes(jit.target(), matrix.dtype, work)
         self._whole = jit.index(matrix.shape[1] & -step)
         self._rest = matrix.shape[1] - self._whole
         # A masked load of 16-bit values is long code, so the tails are read in this one place.
-        self._tails = jit.scratch(work, len(self._rows), step)
+        self._tail = Span(0, step // tiles.per_word(work))
+        self._tails = jit.scratch(work, len(self._rows), self._tail.lanes)
         with jit.when(self._rest > 0):
             for number in jit.loop(len(self._rows)):
                 row = matrix.at(jit.minimum(first + number, matrix.shape[0] - 1))
-                tail = row[Span(self._whole, step, self._rest, self._paired)]
-                self._tails[number, Span(0, step)] = tiles.widened(tail, work)
+                tail = Span(self._whole, step, self._rest)
+                self._tails[number, self._tail] = _read(row, tail, matrix.dtype, work)
 
     def add_products(self, sums: tiles.Accumulators, few: Array) -> None:
         for start in jit.loop(0, self._whole, self._step):
             for row in self._upcoming:
                 row.prefetch(start, level=2)
-            span = Span(start, self._step, paired=self._paired)
-            values = [tiles.widened(row[span], self._work) for row in self._rows]
-            _add_step(sums, few.shifted(0, start), values)
+            span = Span(start, self._step)
+            values = [_read(row, span, self._large, self._work) for row in self._rows]
+            _add_step(sums, few.shifted(0, tiles.words(start, self._work)), values)
         with jit.when(self._rest > 0):
-            values = [self._tails[n, Span(0, self._step)] for n in range(len(self._rows))]
-            _add_step(sums, few.shifted(0, self._whole), values)
+            values = [self._tails[n, self._tail] for n in range(len(self._rows))]
+            _add_step(sums, few.shifted(0, tiles.words(self._whole, self._work)), values)
 
 
 def _add_step(sums: tiles.Accumulators, few: Array, values: Sequence[Value]) -> None:

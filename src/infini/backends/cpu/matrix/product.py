@@ -22,11 +22,11 @@ def multiply(
 ) -> None:
     """Gives `output` the sums `left[..., i, :] . right[..., j, :]`. All but its `out` broadcast.
 
-    They are added up in `work`, by default the operands' working float. For int32 see `tiles`.
+    Scratch memory holds `work`, which by default suits the operands. See `tiles`.
     """
     shape, depth = output.out.shape, left.shape[-1]
     *batch, height, width = shape
-    work = work or dtypes.working_float(left.dtype, right.dtype, output.out.dtype)
+    work = work or tiles.work_for(program.target, left.dtype, right.dtype, output.out.dtype)
     tensors = [
         left.broadcast_to((*batch, height, depth)),
         right.broadcast_to((*batch, width, depth)),
@@ -82,7 +82,8 @@ def _plan_dots(
 ) -> None:
     *batch, count, depth = left.shape
     batches, step = math.prod(batch), dots.span_lanes(program.target, right.dtype, work)
-    few = program.buffer(work, (batches, count, jit.ceil_div(depth, step) * step))
+    room = jit.ceil_div(depth, step) * step // tiles.per_word(work)
+    few = program.buffer(work, (batches, count, room))
     preparing = left.size / BYTES_PER_NANOSECOND
     program.run(_prepare, batches, left, few, cost=preparing, large=right.dtype)
     tasks, share = layout.batches(jit.ceil_div(right.shape[-2], tuning.DOT_ROWS), cost / batches)
@@ -122,7 +123,7 @@ def _plan_sweeps(
     program: Program, left: Tensor, right: Tensor, output: Output, work: DType, cost: float
 ) -> None:
     *batch, lines, width = output.out.shape
-    batches = math.prod(batch)
+    batches, work = math.prod(batch), tiles.sum_dtype(work)
     threads = jit.ceil_div(program.threads, batches)
     sums = program.thread_buffer(
         work, (lines, tuning.sweep_columns(program.target, work, lines, width, threads))

@@ -3,19 +3,27 @@
 A tile holds `rows` x `vectors` accumulators. Each step broadcasts one element of each of `rows`
 widened lines against `vectors` vectors of a panel, whose lanes are the other operand's lines.
 
-Sums are float32, float64, or int32 for int8 operands. Those are read as int16, two neighbours to an
-element, and widen to an int32 that holds two int16: x86 multiplies and adds such pairs at once.
+The dtype of scratch memory, `work`, says what a step does:
+
+- float32 or float64: one product of widened operands.
+- `PAIRS`: two products of bfloat16 neighbours, which share a word, added to a float32.
+- int32: two products of int8 neighbours. They are read as one int16 and widen to two, which x86
+  multiplies and adds at once.
 """
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from infini import jit
-from infini.core.dtypes import DType, int8, int16, int32
+from infini.core import dtypes
+from infini.core.dtypes import DType, bfloat16, float32, int8, int16, int32, uint16, uint32
 from infini.jit import Array, Index, Span, Value, Variable
+from infini.jit.formats import narrow_pairs
 from infini.jit.lanes import shuffle
 
 UNROLL = 4
+PAIRS = uint32
+_TWO_ONES = 0x3F803F80
 Accumulators = list[list[Variable]]
 
 
@@ -32,6 +40,30 @@ class Tile(NamedTuple):
         return [Span(vector * self.lanes, self.lanes) for vector in range(vectors)]
 
 
+def work_for(target: jit.Target, left: DType, right: DType, out: DType) -> DType:
+    work = dtypes.working_float(left, right, out)
+    is_paired = target.has_bfloat16 and left is right is bfloat16 and work is float32
+    return PAIRS if is_paired else work
+
+
+def sum_dtype(work: DType) -> DType:
+    return float32 if work is PAIRS else work
+
+
+def per_word(work: DType) -> int:
+    """How many of an operand's elements one of scratch memory holds."""
+    return 2 if work is PAIRS else 1
+
+
+def words(count: Index, work: DType) -> Index:
+    return count + 1 >> 1 if work is PAIRS else count
+
+
+def elements(line: Array) -> Array:
+    """Scratch memory as it is written one operand's element at a time."""
+    return line.view(bfloat16) if line.dtype is PAIRS else line
+
+
 def each_case(number: Value, cases: range) -> Iterator[int]:
     """Traces the loop's body once for each value that `number` may have, and runs the right one."""
     for case in cases:
@@ -39,8 +71,8 @@ def each_case(number: Value, cases: range) -> Iterator[int]:
             yield case
 
 
-def zeros(dtype: DType, rows: int, vectors: int) -> Accumulators:
-    zero = jit.constant(0, dtype, jit.lanes_of(dtype))
+def zeros(work: DType, rows: int, vectors: int) -> Accumulators:
+    zero = jit.constant(0, sum_dtype(work), jit.lanes_of(work))
     return [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
 
 
@@ -48,7 +80,35 @@ def widened(values: Value, work: DType) -> Value:
     return values.view(int8).to(int16).view(int32) if work is int32 else values.to(work)
 
 
+def read_words(source: Array, span: Span, work: DType) -> Value:
+    """The span of an operand's line, as scratch memory holds it."""
+    if work is PAIRS:
+        return source.view(uint16)[span].view(PAIRS)
+    return widened(source[span], work)
+
+
+def read_across(rows: Array, first: Value, count: Value, span: Span, work: DType) -> Value:
+    """A step's words from an operand that is stored depth first, in `count` rows."""
+    if work is not PAIRS:
+        return widened(rows[first, span], work)
+    low, high = (rows.view(uint16)[k, span] for k in (first, jit.minimum(first + 1, count - 1)))
+    return low.to(PAIRS) | jit.select(first + 1 < count, high.to(PAIRS) << 16, 0)
+
+
+def as_word(values: list[Value], work: DType) -> Value:
+    """The vectors for one step of depth, as scratch memory holds them."""
+    return narrow_pairs(jit.concatenate(values)) if work is PAIRS else values[0]
+
+
+def add_word(word: Value, total: Value) -> Value:
+    if word.dtype is PAIRS:
+        return jit.dot_pairs(word, jit.constant(_TWO_ONES, PAIRS, word.lanes), total)
+    return total + word
+
+
 def multiply_add(left: Value, right: Value, total: Value) -> Value:
+    if left.dtype is PAIRS:
+        return jit.dot_pairs(left, right, total)
     if total.dtype.is_float:
         return jit.fma(left, right, total)
     products = left.view(int16).to(int32) * right.view(int16).to(int32)
@@ -87,16 +147,17 @@ def accumulate(
             step(k)
 
 
-def widen_line(source: Array, line: Array, count: Index, scale: Value | None = None) -> None:
+def widen_line(source: Array, line: Array, count: Index) -> None:
     """Converts `count` elements into scratch memory, with zeros up to the next whole vector."""
-    for span in jit.spans(count, jit.lanes_of(line.dtype)):
-        values = widened(source[span], line.dtype)
-        line[Span(span.start, span.lanes)] = values if scale is None else values * scale
+    work = line.dtype
+    for span in jit.spans(count, jit.lanes_of(work) * per_word(work)):
+        values = read_words(source, span, work)
+        line[Span(words(span.start, work), values.lanes)] = values
 
 
 def clear_line(line: Array, count: Index) -> None:
     lanes = jit.lanes_of(line.dtype)
-    for start in jit.loop(0, count, lanes):
+    for start in jit.loop(0, words(count, line.dtype), lanes):
         line[Span(start, lanes)] = 0.0
 
 

@@ -1,9 +1,11 @@
 """The sizes and thresholds of the matrix core, and how a product is cut into tasks."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 from infini import jit
-from infini.backends.cpu.matrix.tiles import Tile
+from infini.backends.cpu.matrix.tiles import Tile, per_word
 from infini.core.dtypes import DType
 from infini.jit import Index, Value
 
@@ -19,6 +21,9 @@ DEPTH_MULTIPLE = 32
 """Steps of depth start at multiples of this: whole vectors, and whole words of 4-bit weights."""
 MOST_DIRECT_FILTERS = 8
 """With more filters in a group, a convolution repays packing its input for the tile."""
+_PACKING_LINES = 4
+"""Packing a line costs about as much as multiplying it by this many."""
+_EXTRA_ROUNDS = 2
 _BUSY_ENOUGH = 0.95
 
 
@@ -35,7 +40,8 @@ def dot_lines(target: jit.Target) -> int:
 def quantised_dot_groups(groups: int, threads: int) -> int:
     """How many of one job's groups of `DOT_ROWS` rows a task takes. Each task prepares the tokens
     anew, which costs about as much as one group."""
-    return even_share(groups, min(max(groups // (2 * threads), 8), 64))
+    tasks = max(jit.ceil_div(groups, 64 * threads), 2) * threads
+    return max(jit.ceil_div(groups, tasks), 8)
 
 
 def sweep_columns(target: jit.Target, work: DType, lines: int, columns: int, threads: int) -> int:
@@ -60,7 +66,7 @@ def blocking(target: jit.Target, work: DType) -> Blocking:
     depth = min(max(target.level1_bytes // 3 // (tile.rows * work.size), 64), 512) // 64 * 64
     level2 = min(target.level2_bytes, 2 << 20)
     panels = max(level2 * 3 // 8 // (depth * tile.width * work.size), 1)
-    return Blocking(tile, depth, 384, min(panels, 384 // tile.width) * tile.width)
+    return Blocking(tile, depth * per_word(work), 384, min(panels, 384 // tile.width) * tile.width)
 
 
 class Partition(NamedTuple):
@@ -85,29 +91,23 @@ class Partition(NamedTuple):
 def partition(
     sizes: Blocking, batches: int, rows: int, columns: int, depth: int, threads: int
 ) -> Partition:
-    """Blocks as large as fit, cut further until they share out evenly. Packing a block costs in
-    proportion to its edges, so the longer edge is cut."""
-    tile = sizes.tile
-    across, down = jit.ceil_div(columns, sizes.columns), jit.ceil_div(rows, sizes.rows)
-    while True:
-        height, width = _even(rows, down, tile.rows), _even(columns, across, tile.lanes)
-        tasks = batches * jit.ceil_div(rows, height) * jit.ceil_div(columns, width)
-        busy = tasks / (jit.ceil_div(tasks, threads) * threads)
-        can_cut_rows, can_cut_columns = height > 2 * tile.rows, width > tile.width
-        if busy >= _BUSY_ENOUGH or not (can_cut_rows or can_cut_columns):
+    """Blocks as large as fit, cut further while sharing them out evenly could repay the packing."""
+    tile, fewest_down = sizes.tile, jit.ceil_div(rows, sizes.rows)
+    best = (math.inf, 0, 0)
+    for across in itertools.count(jit.ceil_div(columns, sizes.columns)):
+        width = _even(columns, across, tile.lanes)
+        bands = batches * jit.ceil_div(columns, width)
+        fewest_rounds = jit.ceil_div(bands * fewest_down, threads)
+        for rounds in range(fewest_rounds, fewest_rounds + _EXTRA_ROUNDS + 1):
+            height = _even(rows, rounds * threads // bands, tile.rows)
+            cost = (height + _PACKING_LINES) * (width + _PACKING_LINES)
+            best = min(best, (rounds * cost, height, width))
+        if_even = batches * rows * columns * (1 + _PACKING_LINES / width) / threads
+        if if_even >= _BUSY_ENOUGH * best[0] or width <= tile.width:
             break
-        if can_cut_rows and (height > width or not can_cut_columns):
-            down += 1
-        else:
-            across += 1
-    depth = max(depth, 1)
+    (_, height, width), depth = best, max(depth, 1)
     step = _even(depth, jit.ceil_div(depth, sizes.depth), DEPTH_MULTIPLE)
     return Partition(height, width, step, jit.ceil_div(rows, height), jit.ceil_div(columns, width))
-
-
-def even_share(total: int, most: int) -> int:
-    """The size of as few equal parts as keep within `most`."""
-    return jit.ceil_div(total, jit.ceil_div(total, most))
 
 
 def _even(total: int, parts: int, multiple: int) -> int:

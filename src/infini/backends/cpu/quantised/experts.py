@@ -18,7 +18,6 @@ from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
 from infini.backends.cpu.quantised import routing, weights
 from infini.contracts.quantised import Routing
-from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 from infini.jit import Array, Value
@@ -62,9 +61,9 @@ def moe_wna16_gemm(
     output: Tensor,
     rules: Sequence[Routing],
 ) -> None:
-    work, few = dtypes.working_float(input.dtype), tuning.most_lines(program.target)
+    (tokens, depth), few = input.shape, tuning.most_lines(program.target)
+    work = tiles.work_for(program.target, input.dtype, input.dtype, output.dtype)
     sizes = tuning.blocking(program.target, work)
-    tokens, depth = input.shape
     schedule = routing.schedule(program, rules[0], sizes.columns if tokens > few else few)
     if b_qweight.strides[-1] != 1:
         b_qweight = mapping.staged(program, b_qweight)
@@ -76,7 +75,7 @@ def moe_wna16_gemm(
     # Only an estimate, as the routing is not known yet.
     busy_jobs = max(min(routes, b_qweight.shape[0]), jit.ceil_div(routes, sizes.columns))
     cost = cost_of(output.size * depth, output) + busy_jobs * cost_of(0, b_qweight.select(0, 0))
-    _plan_dots(program, call, work, bit, busy_jobs, cost)
+    _plan_dots(program, call, tiles.sum_dtype(work), bit, busy_jobs, cost)
     if tokens > few:
         cut = tuning.partition(sizes, busy_jobs, output.shape[2], 1, depth, program.threads)
         unit = math.gcd(depth // b_scales.shape[2], tuning.DEPTH_MULTIPLE)
@@ -90,8 +89,8 @@ def moe_wna16_gemm(
 def _clear_unreached(task: Value, out: Array, is_reached: Array, routes: layout.Batches) -> None:
     for route in routes.of(task):
         with jit.when(is_reached[route].equals(0)):
-            for column in jit.loop(out.shape[2]):
-                out.row(route)[column] = 0.0
+            for span in jit.spans(out.shape[2], jit.lanes_of(out.dtype)):
+                out.row(route)[span] = 0.0
 
 
 def _plan_dots(

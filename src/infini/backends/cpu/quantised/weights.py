@@ -1,6 +1,5 @@
 """4-bit and 8-bit weights as operands of the matrix core: `(q - zero) * scale`, by groups."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from infini import jit
@@ -47,7 +46,8 @@ class Lines(NamedTuple):
     """How many weights are widened at once. It divides a group and every step of depth."""
 
     def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
-        weights, row, work = self.weights, self.first + line, out.dtype
+        weights, row, work = self.weights, self.first + line, tiles.sum_dtype(out.dtype)
+        out = tiles.elements(out)
         size, end = weights.depth // weights.scales.shape[1], start + count
         lanes = min(max(jit.lanes_of(work), weights.per_word), self.unit)
         for group in jit.loop(start // size, jit.ceil_div(end, size)):
@@ -59,10 +59,10 @@ class Lines(NamedTuple):
                     values = _unpacked(source, part, lanes, weights.bits).to(work)
                     out[Span(k - start + part, lanes)] = jit.fma(values, scale, -zero * scale)
 
-    def prefetcher(self, line: Value, start: Value, lines: int) -> Callable[[Value], None] | None:
+    def prefetcher(self, line: Value, start: Value, lines: int, work: DType) -> blocked.Prefetch:
         bits = self.weights.bits
         upcoming = self.weights.bytes.shifted(self.first + line, start * bits >> 3)
-        return blocked.prefetcher_of(upcoming, lines, bits)
+        return blocked.prefetcher_of(upcoming, lines, bits * tiles.per_word(work))
 
 
 def _unpacked(source: Array, start: int, count: int, bits: int) -> Value:

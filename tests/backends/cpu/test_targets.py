@@ -1,0 +1,109 @@
+"""Every kernel compiles for every instruction set, and runs on each that this processor has."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from infini import jit
+from infini.backends import REGISTRY
+from infini.backends.cpu.planners import PLANNERS
+from infini.cli import conformance
+from infini.core import dtypes, platforms
+from infini.core.errors import Declined
+from infini.jit import compiler
+from infini.jit.kernel import Compiled
+from infini.jit.targets import TARGETS, host_targets
+from tests.support.operators import TESTED, check_on_arrays, compiled_for
+
+VECTOR_INSTRUCTIONS = {
+    "avx512": r"%zmm",
+    "avx2": r"%ymm",
+    "x86-64": r"\t(p\w+|\w+p[sd]|movdq[ua])\t.*%xmm",
+    "neon": r"\bv\d+\.\d+[bhsd]\b|\bq\d+\b",
+}
+# These walk small tables of indices, one at a time.
+SCALAR_KERNELS = {
+    "indices._indices_within",
+    "moe_layout._count",
+    "moe_layout._describe_products",
+    "moe_layout._list_routes",
+    "moe_layout._permute",
+    "operators._tables_are_valid",
+    "routing._schedule",
+    "windows._list_distances",
+}
+# These move squares of a fixed size, which need not fill the widest register.
+NARROW_KERNELS = {"kv_cache._scatter_split", "mapping._transpose", "marlin._repack"}
+# float16 has no instructions on plain x86-64, which is where LLVM would call its helpers.
+DTYPES = {"x86-64": dtypes.float16}
+
+
+def all_kernels():
+    modules = [m for name, m in sys.modules.items() if name.startswith("infini.backends.cpu.")]
+    return {x for module in modules for x in vars(module).values() if isinstance(x, jit.Kernel)}
+
+
+def plan_every_case(dtype):
+    for contract in TESTED.values():
+        native = next(REGISTRY.implementations(contract, platforms.CPU))
+        tested = contract.tested_dtypes
+        for case in conformance.cases(contract, dtype if dtype in tested else tested[0]):
+            try:
+                native.plan(conformance.bound(contract, case.arguments))
+            except Declined:
+                continue
+    square = np.empty((64, 64), dtype.numpy)
+    PLANNERS["copy"](
+        conformance.bound(
+            TESTED["copy"], {"src": square.T, "non_blocking": False, "out": square.copy()}
+        )
+    )
+
+
+def loops_of(assembly):
+    labels = {found[1]: found.start() for found in re.finditer(r"^(\.LBB\w+):", assembly, re.M)}
+    jumps = re.finditer(r"[\t ](\.LBB\w+)$", assembly, re.M)
+    return [assembly[labels[jump[1]] : jump.end()] for jump in jumps]
+
+
+@pytest.mark.parametrize("name", VECTOR_INSTRUCTIONS)
+def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypatch):
+    variants = {}
+
+    def note(kernel, variant, target):
+        variants.setdefault((kernel, dict(variant.constants).get("formula")), variant)
+        return Compiled(0, 0)
+
+    monkeypatch.setattr(jit.Kernel, "compiled", note)
+    target = TARGETS[name]
+    with jit.using_target(target):
+        plan_every_case(DTYPES.get(name, dtypes.bfloat16))
+    assert {k.name for k in all_kernels() - {kernel for kernel, _ in variants}} == set()
+
+    scalar = set()
+    for (kernel, _), variant in variants.items():
+        assembly = compiler.assembly(kernel.trace(variant, target)[0], target)
+        assert not re.findall(r"^\t(?:callq?|bl|blr)\t.*", assembly, re.M), kernel.name
+        is_narrow = kernel.name in NARROW_KERNELS and name.startswith("avx")
+        wanted = r"%[xyz]mm" if is_narrow else VECTOR_INSTRUCTIONS[name]
+        if not any(re.search(wanted, loop) for loop in loops_of(assembly)):
+            scalar.add(kernel.name)
+    assert scalar - SCALAR_KERNELS == set()
+
+
+CORES = ["linear", "moe_wna16_gemm", "scaled_dot_product_attention"]
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param(name, target, id=f"{name}-{target.name}")
+        for target in host_targets()
+        for name in ["cutlass_scaled_mm", *CORES * (target.name in ("avx512-bf16", "avx2", "neon"))]
+    ],
+)
+def test_the_cores_stay_in_bounds_with_each_set_of_dot_instructions(name, target):
+    with compiled_for(target._replace(checked=True)):
+        check_on_arrays(name, dtypes.bfloat16)
