@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
         try:
             if options.model:
                 shared.require_extra("--model", "models")
-                for dtype in chosen or [None]:
+                for dtype in [*chosen] if chosen else [None]:
                     _run_model(options.model, dtype)
             if options.operators or not options.model:
                 floats = chosen or [dtypes.BY_NAME[name] for name in shared.FLOAT_NAMES]
