@@ -85,8 +85,12 @@ def test_bench_counts_bytes_and_times_the_peers(bench, tmp_path):
 @pytest.mark.filterwarnings("error:the logits")
 def test_bench_times_a_model_beside_transformers(bench, tmp_path):
     save_model(tmp_path, hidden_size=128)
-    engines = [rates["engine"] for rates in bench("--model", str(tmp_path))["model"]]
-    assert {"infini", "transformers", "hardware limit"} <= set(engines)
+    rows = bench("--model", str(tmp_path))["model"]
+    errors = {(row["engine"], row["dtype"]): row["logit_error"] for row in rows}
+    assert errors["hardware limit", "bfloat16"] is None
+    assert errors["transformers", "float32"] == 0
+    for engine in ("infini", "accelerated"):
+        assert 0 < errors[engine, "float32"] < 1e-3 < errors[engine, "bfloat16"]
 
 
 def test_rivals_take_turns(monkeypatch):

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import statistics
 import time
 import warnings
 from collections.abc import Sequence
@@ -10,16 +9,19 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+import infini
 from infini.cli.benchmark import limits, timing
 from infini.cli.options import is_installed
-from infini.core.dtypes import DType
+from infini.core.dtypes import DType, float32
 from infini.models.config import Config, read_config
 from infini.models.decoder import Decoder
 from infini.models.files import ModelError, ModelFiles
 from infini.models.weights import Array, Weights, read_weights
 
 PREFILL_TOKENS, DECODE_TOKENS = 512, 128
+STOCK, ACCELERATED = "transformers", "accelerated"
 _LIMIT = "hardware limit"
+_COMPARED_PROMPT, _COMPARED_STEPS = 32, 32
 
 
 class Engine(Protocol):
@@ -35,6 +37,8 @@ class Rates(NamedTuple):
     dtype: str
     prefill: float
     decode: float
+    logit_error: float | None
+    """The root mean square of the difference from the logits of transformers in float32."""
 
 
 class _Ours(Decoder):
@@ -43,12 +47,14 @@ class _Ours(Decoder):
 
 
 class _Transformers:
-    def __init__(self, source: str, dtype: DType) -> None:
+    def __init__(self, source: str, dtype: DType, is_accelerated: bool = False) -> None:
         import transformers
 
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         loader: Any = transformers.AutoModelForCausalLM
         self._model = loader.from_pretrained(source, dtype=dtype.name).eval()
+        if is_accelerated:
+            infini.accelerate(self._model)
         self._make_cache = functools.partial(transformers.DynamicCache, config=self._model.config)
         self.restart()
 
@@ -76,10 +82,15 @@ def measure(source: str, dtype: DType | None, rounds: int) -> list[Rates]:
         from infini.cli.benchmark.llama_cpp import LlamaCpp
 
         engines["llama.cpp"] = LlamaCpp(config, weights, PREFILL_TOKENS)
-    if is_installed("transformers") and is_installed("torch"):
-        engines["transformers"] = _Transformers(source, weights.dtype)
     tokens = np.random.default_rng(0).integers(config.vocabulary, size=PREFILL_TOKENS).tolist()
-    _check_agreement(engines, tokens[:8])
+    exact = None
+    if is_installed("transformers") and is_installed("torch"):
+        exact = _logits(_Transformers(source, float32), tokens)
+        engines[ACCELERATED] = _Transformers(source, weights.dtype, is_accelerated=True)
+        engines[STOCK] = _Transformers(source, weights.dtype)
+    logits = {name: _logits(engine, tokens) for name, engine in engines.items()}
+    _check_agreement(logits)
+    errors = {} if exact is None else {n: _distance(each, exact) for n, each in logits.items()}
 
     flops, read_bytes = _work(config, weights)
     probes = {"fma": limits.multiplies(), "read": limits.reads(read_bytes)}
@@ -91,9 +102,10 @@ def measure(source: str, dtype: DType | None, rounds: int) -> list[Rates]:
         seconds = timing.race(probes, 9)
         peak = limits.fma_flops() / seconds["fma"]
         samples[_LIMIT].append((PREFILL_TOKENS * peak / flops, 1 / seconds["read"]))
+    medians = {name: np.median(pairs, axis=0).tolist() for name, pairs in samples.items()}
     return [
-        Rates(name, weights.dtype.name, *map(statistics.median, zip(*pairs, strict=True)))
-        for name, pairs in samples.items()
+        Rates(name, weights.dtype.name, prefill, decode, errors.get(name))
+        for name, (prefill, decode) in medians.items()
     ]
 
 
@@ -106,9 +118,19 @@ def _rate(engine: Engine, pieces: list[list[int]]) -> float:
     return sum(map(len, pieces)) / (time.perf_counter() - started)
 
 
-def _check_agreement(engines: dict[str, Engine], tokens: list[int]) -> None:
-    logits = {name: engine.feed(tokens).ravel() for name, engine in engines.items()}
-    for name in engines:
+def _logits(engine: Engine, tokens: list[int]) -> Array:
+    """After a prompt and after each of some single tokens, so that both phases count."""
+    steps = [[token] for token in tokens[_COMPARED_PROMPT:][:_COMPARED_STEPS]]
+    pieces = [tokens[:_COMPARED_PROMPT], *steps]
+    return np.concatenate([engine.feed(piece).ravel().astype(np.float64) for piece in pieces])
+
+
+def _distance(logits: Array, exact: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(logits - exact))))
+
+
+def _check_agreement(logits: dict[str, Array]) -> None:
+    for name in logits:
         if not np.corrcoef(logits[name], logits["infini"])[0, 1] > 0.99:
             warnings.warn(f"the logits of {name} differ from ours", stacklevel=1)
 

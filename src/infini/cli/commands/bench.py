@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         action="append",
         choices=shared.FLOAT_NAMES,
-        help="repeatable (default: bfloat16)",
+        help="repeatable (default: bfloat16, and of a model also float32)",
     )
     add("--model", metavar="ID_OR_FOLDER", help="time a language model instead of operators")
     add("--overhead", action="store_true", help="time a tiny call instead of operators")
@@ -162,14 +162,20 @@ def _row(result: Result) -> str:
 def _time_model(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
     from infini.cli.benchmark import model
 
-    row, report = "{:<16} {:<9} {:>12} {:>8} {:>12} {:>8}", []
+    row, report = "{:<16} {:<9} {:>12} {:>8} {:>12} {:>8} {:>12}", []
     phases = (f"prefill {model.PREFILL_TOKENS}", "ours", f"decode {model.DECODE_TOKENS}", "ours")
-    say("\n" + row.format("tokens/s", "dtype", *phases))
-    for name in dict.fromkeys(options.dtype or ["bfloat16"]):
+    say("\n" + row.format("tokens/s", "dtype", *phases, "logit error"))
+    for name in dict.fromkeys(options.dtype or ["bfloat16", "float32"]):
         rates = model.measure(options.model, dtypes.BY_NAME[name], options.rounds or 3)
-        for engine, dtype, prefill, decode in rates:
-            ratios = f"{rates[0].prefill / prefill:.2f} x", f"{rates[0].decode / decode:.2f} x"
-            say(row.format(engine, dtype, f"{prefill:.1f}", ratios[0], f"{decode:.1f}", ratios[1]))
+        for engine, dtype, prefill, decode, error in rates:
+            cells = [f"{prefill:.1f}", f"{rates[0].prefill / prefill:.2f} x"]
+            cells += [f"{decode:.1f}", f"{rates[0].decode / decode:.2f} x"]
+            say(row.format(engine, dtype, *cells, "" if error is None else f"{error:.3g}"))
+        by_engine = {each.engine: each for each in rates}
+        if stock := by_engine.get(model.STOCK):
+            ours = by_engine[model.ACCELERATED]
+            gains = ours.prefill / stock.prefill, ours.decode / stock.decode
+            say("infini.accelerate gains {:.2f} x in prefill and {:.2f} x in decode".format(*gains))
         report += [each._asdict() for each in rates]
     return report
 
