@@ -31,12 +31,11 @@ FORWARDS: dict[str, Kind] = {
     "transformers.activations.GELUTanh": layers.TanhGelu,
     "transformers.activations.NewGELUActivation": layers.TanhGelu,
     "transformers.activations.SiLUActivation": layers.Silu,
+    **{_model(family.lower(), f"{family}MLP"): blocks.GatedMlp for family in _FAMILIES},
     **{
         _model(family.lower(), family + part): kind
         for family, kinds in _FAMILIES.items()
-        for part, kind in zip(
-            ("RMSNorm", "Attention", "DecoderLayer", "MLP"), (*kinds, blocks.GatedMlp), strict=True
-        )
+        for part, kind in zip(("RMSNorm", "Attention", "DecoderLayer"), kinds, strict=True)
     },
 }
 """The classes whose `forward` is replaced."""
