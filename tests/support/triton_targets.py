@@ -27,6 +27,8 @@ TARGETS = {
     "sm_90": Target("nvidia", "cuda", 90, 32, 227 << 10),
     "gfx942": Target("amd", "hip", "gfx942", 64, 64 << 10),
 }
+BY_THE_VENDOR = ("convolution", "gemm", "linear", "matmul")
+"""Their planners call torch, and launch kernels only to convert or copy."""
 
 
 class Driver:

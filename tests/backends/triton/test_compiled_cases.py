@@ -7,7 +7,14 @@ import pytest
 from infini.cli import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from tests.support.triton_targets import TARGETS, compile_launch, launches, served_operators
+from tests.support.triton_targets import (
+    BY_THE_VENDOR,
+    TARGETS,
+    compile_launch,
+    launches,
+    planner_name,
+    served_operators,
+)
 from tests.support.triton_workers import compiling
 
 SERVED = served_operators() if importlib.util.find_spec("triton") else []
@@ -28,6 +35,6 @@ def heaviest_launches(name, target):
 @compiling
 def test_kernels_compile(name, target):
     found = heaviest_launches(name, target)
-    assert found
+    assert found or planner_name(name) in BY_THE_VENDOR
     for launch in found:
         compile_launch(launch, target)

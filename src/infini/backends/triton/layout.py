@@ -50,19 +50,17 @@ def _merged_axes(tensors: Sequence[Tensor], count: int) -> list[tuple[int, list[
     return axes or [(1, [0] * len(tensors))]
 
 
-def with_three_axes(tensor: Tensor, count: int) -> Tensor:
-    """Pads the `count` leading axes to the three that `offsets` takes."""
-    for _ in range(3 - count):
-        tensor = tensor.unsqueeze(0)
-    return tensor
+def padded(tensor: Tensor, rank: int) -> Tensor:
+    """With leading axes of size 1."""
+    missing = rank - tensor.rank
+    return tensor.view((1,) * missing + tensor.shape, (0,) * missing + tensor.strides)
 
 
-def inner_sizes(tensor: Tensor, count: int) -> dict[str, Any]:
-    """The sizes that `offsets` needs, for a tensor with `count` leading axes."""
-    shape = tensor.shape
+def inner_sizes(tensor: Tensor) -> dict[str, Any]:
+    """The sizes that `offsets` needs, for a tensor of up to three axes."""
     return {
-        "size1": shape[1] if count == 3 else None,
-        "size2": shape[count - 1] if count > 1 else None,
+        "size1": tensor.shape[1] if tensor.rank == 3 else None,
+        "size2": tensor.shape[-1] if tensor.rank > 1 else None,
     }
 
 

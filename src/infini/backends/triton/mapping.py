@@ -23,9 +23,9 @@ def map_elements(program: Program, formula: Any, out: Tensor, *operands: object)
     inputs = [x.broadcast_to(out.shape) for x in operands if isinstance(x, Tensor)]
     extra = [out.dtype.size < 4] if "rough" in formula.arg_names else operands[len(inputs) :]
     number = extra[0] if extra and isinstance(extra[0], Number) else None
-    tensors = in_memory_order([out, *inputs])
+    tensors = in_memory_order([out, *inputs], out.rank)
     for piece in layout.pieces(tensors, out.rank, kept=3) if out.size else ():
-        result, x, y, *_ = [*[layout.with_three_axes(t, t.rank) for t in piece], None]
+        result, x, y, *_ = [*[layout.padded(t, 3) for t in piece], None]
         program.launch(
             _map_elements,
             ceil_div(piece[0].size, program.limits.tile),
@@ -35,7 +35,7 @@ def map_elements(program: Program, formula: Any, out: Tensor, *operands: object)
             number=exactly(number, inputs[0].dtype) if number else 0,
             HAS_NUMBER=number is not None,
             count=piece[0].size,
-            **layout.inner_sizes(piece[0], piece[0].rank),
+            **layout.inner_sizes(piece[0]),
             FORMULA=formula,
             HAS_EXTRA=bool(extra),
             OPTION=extra[0] if extra and not number else None,
@@ -43,10 +43,10 @@ def map_elements(program: Program, formula: Any, out: Tensor, *operands: object)
         )
 
 
-def in_memory_order(tensors: list[Tensor]) -> list[Tensor]:
-    """Permutes the axes so that the first tensor is walked from its long strides to its short."""
+def in_memory_order(tensors: list[Tensor], count: int) -> list[Tensor]:
+    """Orders the `count` leading axes from the first tensor's long strides to its short."""
     first = tensors[0]
-    places = [axis for axis, size in enumerate(first.shape) if size > 1]
+    places = [axis for axis, size in enumerate(first.shape[:count]) if size > 1]
     moved = iter(sorted(places, key=lambda axis: -abs(first.strides[axis])))
     order = [next(moved) if axis in places else axis for axis in range(first.rank)]
     return [tensor.permute(*order) for tensor in tensors]

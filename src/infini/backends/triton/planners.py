@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 from infini.backends.triton import mapping
 from infini.backends.triton.program import Program
+from infini.core import dtypes
 from infini.core.call import Call
 from infini.core.contract import call_by_name, named_parameters
+from infini.core.errors import Declined
 from infini.core.plan import Work
 from infini.core.tensor import Overlap, Tensor
 
@@ -60,6 +62,8 @@ def elementwise(operator: str) -> Callable[[Any], Any]:
 
         @implements(operator, in_place=names)
         def plan(program: Program, out: Tensor, **arguments: Any) -> None:
+            if out.dtype is dtypes.bool_:
+                raise Declined("the tensors are bool")
             mapping.map_elements(program, formula, out, *[arguments[name] for name in names])
 
         return formula

@@ -1,0 +1,136 @@
+"""Looking rows up in a table, and limiting their norms. An id outside the table gives zeros."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from infini.backends.triton import mapping, rows
+from infini.backends.triton.language import from_bits, kernel, load, store, this_task
+from infini.backends.triton.planners import implements
+from infini.backends.triton.program import Program, ceil_div, exactly, power_of_two
+from infini.backends.triton.rows import Tile, locate_across
+from infini.core import dtypes
+from infini.core.tensor import Number, Tensor, constant
+
+
+@implements("embedding")
+def embedding(
+    program: Program,
+    input: Tensor,
+    weight: Tensor,
+    max_norm: Number | None,
+    norm_type: Number,
+    out: Tensor,
+) -> None:
+    if max_norm is not None:
+        _limit_norms(program, input, weight, max_norm, norm_type.pinned())
+    columns = min(power_of_two(out.shape[-1]), program.limits.tile)
+    rows.launch(
+        program,
+        _gather,
+        Tile(program.limits.tile // columns, columns),
+        {"out": mapping.as_bits(out), "ids": input.unsqueeze(-1)},
+        across=ceil_div(out.shape[-1], columns),
+        table=mapping.as_bits(weight),
+        count=weight.shape[0],
+    )
+
+
+# fmt: off
+@kernel("size1", "size2", "count", "ids_stride0", "ids_stride1", "ids_stride2")
+def _gather(
+    first_task, size1, size2, width, count,
+    out, out_stride0, out_stride1, out_stride2, out_stride3,
+    ids, ids_stride0, ids_stride1, ids_stride2,
+    table, table_stride0, table_stride1,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr,
+):
+    i, j, row, column = locate_across(first_task, size1, size2, width, ROWS, COLUMNS, INDEX)
+    ids += i * ids_stride0 + j * ids_stride1 + row * ids_stride2
+    token = tl.load(ids, row < size2, other=0).to(tl.int64)
+    mask = (row < size2) & (column < width)
+    table += token.to(INDEX) * table_stride0 + column * table_stride1
+    out += i * out_stride0 + j * out_stride1 + row * out_stride2 + column * out_stride3
+    tl.store(out, tl.load(table, mask & (token >= 0) & (token < count), other=0), mask)
+# fmt: on
+
+
+def _limit_norms(
+    program: Program, input: Tensor, table: Tensor, max_norm: Number, order: float
+) -> None:
+    """The places that hold an id all claim its row, and the one whose claim stays scales it."""
+    count, width = table.shape
+    ids = mapping.staged(program, input, dtypes.int64)
+    owners = program.buffer(dtypes.int64, (count,))
+    program.launch(_claim, ids.size, warps=1, ids=ids, owners=owners, count=count)
+    program.launch(
+        _scale_row,
+        ids.size,
+        ids=ids,
+        owners=owners,
+        count=count,
+        table=table,
+        width=width,
+        max_norm=exactly(max_norm, table.dtype),
+        order=exactly(constant(order), table.dtype),
+        KIND={0: "count", 1: "sum", math.inf: "largest", -math.inf: "least"}.get(order, "power"),
+        COLUMNS=min(power_of_two(width), program.limits.tile),
+        WORK=dtypes.working_float(table.dtype),
+    )
+
+
+@kernel("count")
+def _claim(first_task, ids, owners, count, INDEX: tl.constexpr):
+    place = this_task(first_task, INDEX)
+    token = tl.load(ids + place)
+    tl.store(owners + token, place.to(tl.int64), (token >= 0) & (token < count))
+
+
+# fmt: off
+@kernel("count", "max_norm", "order")
+def _scale_row(
+    first_task, ids, owners, count, width, max_norm: tl.int64, order: tl.int64,
+    table, table_stride0, table_stride1,
+    KIND: tl.constexpr, COLUMNS: tl.constexpr, WORK: tl.constexpr, INDEX: tl.constexpr,
+):
+    place = this_task(first_task, INDEX)
+    token = tl.load(ids + place)
+    if tl.load(owners + token, (token >= 0) & (token < count), other=-1) == place:
+        table += token * table_stride0
+        columns, limit = tl.arange(0, COLUMNS).to(INDEX), from_bits(max_norm, WORK)
+        norm = _norm(table, table_stride1, width, columns, from_bits(order, WORK), KIND)
+        if norm > limit:
+            factor = limit / (norm + tl.full((), 1e-7, WORK))
+            for start in range(0, width, COLUMNS):
+                pointers, mask = table + (start + columns) * table_stride1, start + columns < width
+                store(pointers, load(pointers, mask) * factor, mask)
+# fmt: on
+
+
+@triton.jit
+def _norm(row, stride, width, columns, order, KIND: tl.constexpr):
+    partial = tl.full(columns.shape, float("inf") if KIND == "least" else 0, order.dtype)
+    nans = tl.zeros(columns.shape, order.dtype)
+    for start in range(0, width, columns.shape[0]):
+        mask = start + columns < width
+        size = tl.abs(load(row + (start + columns) * stride, mask))
+        if KIND == "count":
+            partial += (size != 0).to(order.dtype)
+        elif KIND == "sum":
+            partial += size
+        elif KIND == "power":
+            partial += tl.where(mask, tl.exp(order * tl.log(size)), 0)
+        else:
+            is_better = mask & (size < partial) if KIND == "least" else size > partial
+            partial = tl.where(is_better, size, partial)
+            nans += tl.where(size != size, size, 0)
+    if KIND == "least":
+        norm = tl.min(partial, 0) + tl.sum(nans, 0)
+    elif KIND == "largest":
+        norm = tl.max(partial, 0) + tl.sum(nans, 0)
+    elif KIND == "power":
+        norm = tl.exp(tl.log(tl.sum(partial, 0)) / order)
+    else:
+        norm = tl.sum(partial, 0)
+    return norm

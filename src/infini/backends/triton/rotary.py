@@ -1,0 +1,158 @@
+"""Rotary position embedding. A token whose position is outside the table is not written."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from infini.backends.triton import layout
+from infini.backends.triton.language import kernel, load, store, this_task
+from infini.backends.triton.planners import implements
+from infini.backends.triton.program import Program, ceil_div, power_of_two
+from infini.core.errors import Declined
+from infini.core.tensor import Tensor
+
+
+@implements("rotary_embedding")
+def rotary_embedding(
+    program: Program,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    is_neox: bool,
+    rope_dim_offset: int,
+    inverse: bool,
+) -> None:
+    pairs = cos_sin_cache.shape[1] // 2
+
+    def channels(tensor: Tensor) -> Tensor:
+        if tensor.rank == positions.rank + 1:
+            tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
+        return tensor.narrow(-1, rope_dim_offset, 2 * pairs)
+
+    tensors = [channels(tensor) for tensor in (query, query, key) if tensor is not None]
+    cos, sin = cos_sin_cache.narrow(1, 0, pairs), cos_sin_cache.narrow(1, pairs, pairs)
+    _plan(program, positions, tensors, cos, sin, not is_neox, inverse)
+
+
+@implements("rotary_embedding_infinilm", in_place=["input"])
+def rotary_embedding_infinilm(
+    program: Program,
+    input: Tensor,
+    pos_ids: Tensor,
+    sin_table: Tensor,
+    cos_table: Tensor,
+    is_neox: bool,
+    out: Tensor,
+) -> None:
+    tensors = [layout.padded(input, 4), layout.padded(out, 4)]
+    positions = pos_ids.broadcast_to((1, *input.shape[:-2])[-2:])
+    _plan(program, positions, tensors, cos_table, sin_table, is_neox, inverse=False)
+
+
+def _plan(
+    program: Program,
+    positions: Tensor,
+    tensors: list[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    adjacent: bool,
+    inverse: bool,
+) -> None:
+    """`tensors` are a source, its output, and perhaps a key that is rotated in place. Each is
+    `[*positions.shape, heads, 2 * pairs]`."""
+    count, pairs = cos.shape
+    lanes = power_of_two(pairs)
+    if 2 * lanes > program.limits.max_row:
+        raise Declined(f"a head has {2 * pairs} rotated channels")
+    heads, key_heads = tensors[0].shape[-2], tensors[2].shape[-2] if len(tensors) > 2 else 0
+    group = max(min(program.limits.tile // (2 * lanes), power_of_two(max(heads, key_heads))), 1)
+    tokens = [positions.unsqueeze(-1).unsqueeze(-1), *tensors]
+    for piece in layout.pieces(tokens, positions.rank, kept=2) if pairs else ():
+        ids, x, out, *key = [layout.padded(view, 4) for view in piece]
+        program.launch(
+            _rotate,
+            math.prod(ids.shape) * (ceil_div(heads, group) + ceil_div(key_heads, group)),
+            warps=max(group * lanes // 256, 1),
+            x=x,
+            out=out,
+            key=key[0] if key else None,
+            positions=ids,
+            length=ids.shape[1],
+            cos=cos,
+            sin=sin,
+            count=count,
+            HEADS=heads,
+            KEY_HEADS=key_heads,
+            GROUP=group,
+            PAIRS=pairs,
+            LANES=lanes,
+            ADJACENT=adjacent,
+            INVERSE=inverse,
+        )
+
+
+# fmt: off
+@kernel("length", "count", "positions_stride0", "positions_stride1")
+def _rotate(
+    first_task, length, count, positions, positions_stride0, positions_stride1,
+    x, x_stride0, x_stride1, x_stride2, x_stride3,
+    out, out_stride0, out_stride1, out_stride2, out_stride3,
+    key, key_stride0, key_stride1, key_stride2, key_stride3,
+    cos, cos_stride0, cos_stride1, sin, sin_stride0, sin_stride1,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, PAIRS: tl.constexpr,
+    LANES: tl.constexpr, ADJACENT: tl.constexpr, INVERSE: tl.constexpr, INDEX: tl.constexpr,
+):
+    """A program takes a group of one token's heads: first those of `x`, then those of `key`."""
+    X_GROUPS: tl.constexpr = (HEADS + GROUP - 1) // GROUP
+    GROUPS: tl.constexpr = X_GROUPS + (KEY_HEADS + GROUP - 1) // GROUP
+    task = this_task(first_task, INDEX)
+    i, j, group = task // GROUPS // length, task // GROUPS % length, task % GROUPS
+    position = tl.load(positions + i * positions_stride0 + j * positions_stride1).to(tl.int64)
+    if (position >= 0) & (position < count):
+        pair = tl.arange(0, LANES)[None, :].to(INDEX)
+        cosines = load(cos + position.to(INDEX) * cos_stride0 + pair * cos_stride1, pair < PAIRS)
+        sines = load(sin + position.to(INDEX) * sin_stride0 + pair * sin_stride1, pair < PAIRS)
+        if INVERSE:
+            sines = -sines
+        head = group * GROUP + tl.arange(0, GROUP)[:, None]
+        if group < X_GROUPS:
+            _turn(
+                x + i * x_stride0 + j * x_stride1 + head * x_stride2, x_stride3,
+                out + i * out_stride0 + j * out_stride1 + head * out_stride2, out_stride3,
+                head < HEADS, cosines, sines, PAIRS, LANES, ADJACENT, INDEX,
+            )
+        elif key is not None:
+            key_head = head - X_GROUPS * GROUP
+            keys = key + i * key_stride0 + j * key_stride1 + key_head * key_stride2
+            _turn(
+                keys, key_stride3, keys, key_stride3,
+                key_head < KEY_HEADS, cosines, sines, PAIRS, LANES, ADJACENT, INDEX,
+            )
+
+
+@triton.jit
+def _turn(
+    source, source_stride, out, out_stride, is_head, cos, sin,
+    PAIRS: tl.constexpr, LANES: tl.constexpr, ADJACENT: tl.constexpr, INDEX: tl.constexpr,
+):
+    if ADJACENT:  # Whole heads are loaded and then split, since stepped loads are narrow.
+        channel = tl.arange(0, 2 * LANES)[None, :].to(INDEX)
+        mask = is_head & (channel < 2 * PAIRS)
+        both = load(source + channel * source_stride, mask)
+        x, y = tl.split(tl.reshape(both, (both.shape[0], LANES, 2)))
+    else:
+        channel = tl.arange(0, LANES)[None, :].to(INDEX)
+        mask = is_head & (channel < PAIRS)
+        x = load(source + channel * source_stride, mask)
+        y = load(source + (channel + PAIRS) * source_stride, mask)
+    cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    x, y = x * cos - y * sin, y * cos + x * sin
+    if ADJACENT:
+        store(out + channel * out_stride, tl.reshape(tl.join(x, y), both.shape), mask)
+    else:
+        store(out + channel * out_stride, x, mask)
+        store(out + (channel + PAIRS) * out_stride, y, mask)
+# fmt: on
