@@ -106,7 +106,10 @@ def on_stream(device: platforms.Device, handle: int | None) -> AbstractContextMa
     if device == platforms.HOST:
         return _UNGUARDED
     module = getattr(torch, device.type)
-    if handle is None and module.current_device() == device.number:
+    if module.current_device() == device.number and (
+        handle is None
+        or handle == getattr(module.current_stream(device.number), f"{device.type}_stream")
+    ):
         return _UNGUARDED
     return _switched(module, device, handle)
 
