@@ -189,12 +189,15 @@ def test_autograd_and_autocast_are_not_involved(autocast):
 
 @pytest.fixture
 def describe(vendors, monkeypatch):
-    monkeypatch.setenv("CXXFLAGS", " ".join(support.NEUWARE_FLAGS))
+    """Both of its glue's sources include Neuware's half types, so they need the forced header."""
+    monkeypatch.setenv("NEUWARE_HOME", str(support.NEUWARE))
+    library = infini.Library("types", distribution="flash-attn", glob="flash*.so")
+    where = {"platform": "cambricon", "slot": TEST_SLOT, "library": library}
+    where["headers"] = ["vendor_types.h"]
+    infini.link("relu", **where, symbol="describe(bool)", returns="VendorMode")(lambda f: None)
     infini.link(
         "silu",
-        platform="cpu",
-        slot=TEST_SLOT,
-        library=infini.Library("types", distribution="flash-attn", glob="flash*.so"),
+        **where,
         symbol="describe(std::__cxx11::basic_string<char, std::char_traits<char>, "
         "std::allocator<char> > const&, c10::ArrayRef<long>, std::optional<double>, "
         "std::vector<at::Tensor, std::allocator<at::Tensor> >, c10::ScalarType, unsigned char, "
@@ -202,9 +205,8 @@ def describe(vendors, monkeypatch):
         "std::basic_string_view<char, std::char_traits<char> >, "
         "std::optional<c10::ArrayRef<long> >)",
         returns="std::tuple<std::string, bool>",
-        headers=["vendor_types.h"],
     )(lambda function: None)
-    provider, x = providers.PROVIDERS["silu", "cpu", TEST_SLOT], torch.tensor([2.5])
+    provider, x = providers.PROVIDERS["silu", "cambricon", TEST_SLOT], torch.tensor([2.5])
 
     def call(text, scale=None, small=200):
         function = resolution.function(provider)
@@ -222,6 +224,11 @@ def test_threads_that_call_first_together_pass_every_type_without_the_gil(descri
         for start in ("a [3, 4] -1", "b [3, 4] 0.5", "c [3, 4] 2")
     ]
     assert results[:3] == [(line, False) for line in lines]
+
+
+def test_an_overload_that_returns_an_enum(describe):
+    mode = resolution.function(providers.PROVIDERS["relu", "cambricon", TEST_SLOT])
+    assert [repr(mode(is_fast)) for is_fast in (False, True)] == ["0", "1"]
 
 
 def test_cpp_exceptions_arrive_as_pythons(describe):

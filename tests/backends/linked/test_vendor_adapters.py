@@ -186,7 +186,7 @@ def test_flash_attn_with_kvcache(kernel):
     assert_passed(received, **long, out=None, left=7, right=2)
 
     stepped = half(2, 256, 2, 32)[..., ::2]
-    for length in (4, 6):
+    for length in (4, np.int64(6)):
         changes = {"cache_seqlens": length, "k_cache": stepped}
         ops.flash_attn_with_kvcache(**{**long, **changes}, **ours, **SLOT)
         torch.testing.assert_close(received["cache_seqlens"], ints(length, length))

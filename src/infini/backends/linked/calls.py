@@ -9,7 +9,7 @@ import torch
 
 from infini.backends.linked import resolution
 from infini.backends.linked.providers import Inactive, Provider
-from infini.core import torch_bridge
+from infini.core import platforms, torch_bridge
 from infini.core.call import Call
 from infini.core.contract import named_parameters
 from infini.core.dtypes import DType
@@ -115,7 +115,7 @@ def _direct(adapter: Callable[..., None], values: list[Any], call: Call, staged:
         places.append(-len(constants) if place is None else place)
     tail = tuple(constants)
     pick = operator.itemgetter(*places) if len(places) > 1 else lambda row: [row[n] for n in places]
-    verify, guard = call.verifier(), torch_bridge.stream_guard(call)
+    verify = call.verifier()
     has_rules = bool(verify.rules)
     is_autocast, inference_mode = torch._C._is_any_autocast_enabled, torch._C._InferenceMode
 
@@ -124,8 +124,14 @@ def _direct(adapter: Callable[..., None], values: list[Any], call: Call, staged:
             return staged(operands)
         if has_rules:
             verify(operands)
-        with guard(operands), inference_mode(True):
+        with inference_mode(True):
             adapter(*pick(operands + tail))
         return None
 
-    return run
+    guard = torch_bridge.stream_guard(call)
+
+    def run_on_stream(operands: Operands) -> None:
+        with guard(operands):
+            run(operands)
+
+    return run if call.device == platforms.HOST else run_on_stream

@@ -118,6 +118,8 @@ std::tuple<std::string, bool> describe(const std::string& text, c10::IntArrayRef
   return {line.str(), PyGILState_Check()};
 }
 
+VendorMode describe(bool is_fast) { return is_fast ? VendorMode::kFast : VendorMode::kPlain; }
+
 // Called while a library of dispatcher operators loads. Tests add the CPU kernels in Python.
 
 static void no_gpu(const c10::OperatorHandle&, c10::Stack*) { TORCH_CHECK(false, "no GPU"); }
