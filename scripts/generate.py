@@ -4,11 +4,16 @@ import argparse
 import sys
 from pathlib import Path
 
+import metadata
 import reference
 import stub
 
 ROOT = Path(__file__).parent.parent
-FILES = {"src/infini/ops.pyi": stub.text, "docs/operators.md": reference.text}
+FILES = {
+    "src/infini/ops.pyi": stub.text,
+    "src/infini/torch_ops_metadata.json": metadata.text,
+    "docs/operators.md": reference.text,
+}
 
 
 def main() -> int:

@@ -84,10 +84,11 @@ def _python_forms(signature: Signature) -> Iterator[str]:
 
 
 def _show(parameter: Parameter, with_default: bool) -> str:
-    name = parameter.name + "_" * keyword.iskeyword(parameter.name)
     annotation = _annotation(parameter.type) + " | None" * parameter.is_optional
     has_default = with_default and parameter.default is not REQUIRED
-    return f"{name}: {annotation}" + f" = {parameter.default!r}" * has_default
+    if keyword.iskeyword(parameter.name):  # No stub can say that it is passed as `**{"from": 0}`.
+        return f"{parameter.name}_: {annotation}, /"
+    return f"{parameter.name}: {annotation}" + f" = {parameter.default!r}" * has_default
 
 
 def _annotation(kind: str) -> str:

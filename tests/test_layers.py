@@ -35,7 +35,8 @@ def depth(module):
 
 
 def test_every_package_is_a_layer():
-    assert {path.stem for path in ROOT.glob("*") if path.stem[0] != "_"} - {"py"} < set(LAYERS)
+    modules = [path for path in ROOT.glob("[!_]*") if path.suffix in ("", ".py")]
+    assert {path.stem for path in modules} < set(LAYERS)
 
 
 def test_imports_point_down():

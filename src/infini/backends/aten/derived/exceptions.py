@@ -36,6 +36,7 @@ IN_PLACE = words_of("""
 """In-place overloads that appear as they are: they have no `out`, and change `input`."""
 
 ON_A_COPY = words_of("""
+    {add,mul}_.Tensor fill_.{Scalar,Tensor}
     divide_.{Scalar,Scalar_mode} {true_divide,multiply,subtract}_.Scalar
     masked_fill_.{Scalar,Tensor} index_fill_.int_{Scalar,Tensor} random_.{from,to}
 """)
@@ -70,7 +71,7 @@ ALSO_UPDATED = {
 }
 """Tensors that are both read and written, though the schema does not say so."""
 
-COMPARISONS = words_of("eq ne not_equal ge gt greater{,_equal} le lt less{,_equal}")
+COMPARISONS = words_of("eq ne not_equal ge gt greater{,_equal} le lt less{,_equal} isin")
 
 FUNCTIONAL = words_of("binary_cross_entropy{,_backward} internal_int_mm normal rrelu_with_noise")
 """Operators whose `out` kernel does not size its outputs, or misuses them. Their functional
@@ -79,7 +80,7 @@ overload runs instead."""
 NEED_DENSE_INPUTS = words_of("""
     {adaptive,fractional}_max_pool{2,3}d_backward internal_slow_conv2d_backward
     native_batch_norm internal_{native_batch_norm_legit,batch_norm_with_update}
-    internal_convert_indices_from_{coo_to_csr,csr_to_coo}
+    internal_convert_indices_from_{coo_to_csr,csr_to_coo} {,nan}median
 """)
 """Operators whose kernel misreads an input that is not contiguous, and so gets a copy of it."""
 

@@ -80,8 +80,6 @@ def forms_of(name: str) -> dict[Signature, Form]:
             forms.append(Form(signature, base.overload, base.style, translation.function))
             by_overload[translation.overload] = base._replace(is_deprecated=translation.supersedes)
     forms += by_overload.values()
-    if name in exceptions.FUNCTIONAL:
-        forms = [_as_functional(name, form) for form in forms]
     if forms:
         forms += _in_place_forms(name, Style.IN_PLACE)
     return {form.signature: form for form in forms}
@@ -110,7 +108,9 @@ def _in_place_forms(name: str, style: Style) -> Iterator[Form]:
             yield Form(signature, overload, style, is_deprecated=style is Style.IN_PLACE)
 
 
-def _as_functional(name: str, form: Form) -> Form:
+def as_functional(name: str, form: Form) -> Form:
+    """The form served by the overload that returns what its own writes, if there is one."""
+
     def inputs(overload: Any) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
 

@@ -6,7 +6,14 @@ import torch
 
 from infini.backends.aten.derived import exceptions, guards
 from infini.backends.aten.derived.execution import Execution
-from infini.backends.aten.derived.forms import Form, Style, aten_name, forms_of, overloads_of
+from infini.backends.aten.derived.forms import (
+    Form,
+    Style,
+    as_functional,
+    aten_name,
+    forms_of,
+    overloads_of,
+)
 from infini.contracts import checks
 from infini.core import signatures, torch_bridge
 from infini.core.call import Call
@@ -51,6 +58,8 @@ def _documentation(name: str, forms: list[Form]) -> str:
 
 def plan(call: Call) -> Work:
     form = forms_of(call.name)[call.signature]
+    if call.name in exceptions.FUNCTIONAL:
+        form = as_functional(call.name, form)
     arguments = call.arguments
     if form.translate:
         arguments = {**arguments, **call_by_name(form.translate, arguments)}
