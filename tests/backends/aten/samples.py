@@ -352,3 +352,12 @@ def expected(name, signature, arguments):
     if not outputs:
         return {"input": results[0].to(arguments["input"].dtype)}
     return {**updated, **dict(zip(outputs, results, strict=True))}
+
+
+def overloads(name):
+    """Each signature, its arguments in order with outputs that are not yet right, the results."""
+    for signature in REGISTRY.contract(name).signatures:
+        given = inputs(name, signature)
+        results = expected(name, signature, given)
+        outputs = {key: torch.full_like(value, 7).contiguous() for key, value in results.items()}
+        yield signature, {p.name: {**outputs, **given}[p.name] for p in signature}, results

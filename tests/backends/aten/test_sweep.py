@@ -1,5 +1,8 @@
 """Every overload of every derived operator, against torch's functional result."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,15 +10,6 @@ import torch
 from infini import ops
 from infini.backends import REGISTRY
 from tests.backends.aten import samples
-
-
-def overloads(name):
-    """Per overload: all arguments in order, with outputs that are not yet right; the results."""
-    for signature in REGISTRY.contract(name).signatures:
-        inputs = samples.inputs(name, signature)
-        expected = samples.expected(name, signature, inputs)
-        outputs = {key: torch.full_like(value, 7).contiguous() for key, value in expected.items()}
-        yield {p.name: {**outputs, **inputs}[p.name] for p in signature}, expected
 
 
 def check(function, arguments, expected, by_keyword):
@@ -38,7 +32,7 @@ def spread_out(value):
 @pytest.mark.parametrize("name", samples.RUNNABLE)
 def test_every_overload_matches_torch(name):
     function = getattr(ops, name)
-    for arguments, expected in overloads(name):
+    for _, arguments, expected in samples.overloads(name):
         # The second call of a plan may take another path than the first.
         for by_keyword in (False, False, True):
             copies = samples.copied(arguments)
@@ -55,8 +49,7 @@ def test_every_overload_matches_torch(name):
 
 @pytest.mark.parametrize("name", samples.RUNNABLE)
 def test_a_wrong_output_shape_writes_nothing(name):
-    forms = zip(REGISTRY.contract(name).signatures, overloads(name), strict=True)
-    for signature, (arguments, expected) in forms:
+    for signature, arguments, expected in samples.overloads(name):
         outputs = [p.name for p in signature if p.name == "out" or p.type == "out"]
         for key in (key for key in outputs if expected[key].numel()):
             wrong = {**arguments, key: torch.stack([arguments[key]] * 2)}
@@ -71,3 +64,10 @@ def test_what_cannot_run_on_cpu_says_so(name):
     (signature,) = REGISTRY.contract(name).signatures
     with pytest.raises(RuntimeError, match=f"^{name}: "):
         getattr(ops, name)(**samples.inputs(name, signature), out=torch.empty(3, 4))
+
+
+def test_the_docs_name_what_cannot_run_on_cpu_and_their_example_runs():
+    page = (Path(__file__).parents[3] / "docs/aten-operators.md").read_text("utf-8")
+    named = re.findall(r"`([a-z]\w+)`", page.partition("## What cannot run on CPU")[2])
+    assert set(named) == samples.NEED_A_GPU | samples.NEED_ANOTHER_LAYOUT
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})

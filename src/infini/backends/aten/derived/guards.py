@@ -4,9 +4,11 @@ A guard takes the arguments that it names, as ATen will get them, and is written
 check. Whatever ATen refuses by itself is left to it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +20,10 @@ from infini.core.contract import Arguments, Contents, Rule, call_by_name
 from infini.core.tensor import Number, Shape, Tensor
 
 Guard = Callable[..., Iterable[Rule] | None]
-_GUARDS: dict[str, list[Guard]] = {}
+_GUARDS: list[tuple[frozenset[str], Guard]] = []
+
+_MAX_POOL_GRADIENTS = "*_max_pool?d_backward max_pool?d_with_indices_backward"
+_CONVOLUTIONS = "slow_conv* internal_slow_conv* thnn_conv2d"
 
 
 def check(name: str, arguments: Arguments) -> list[Rule]:
@@ -26,17 +31,17 @@ def check(name: str, arguments: Arguments) -> list[Rule]:
     if isinstance(reduction := arguments.get("reduction"), int):
         checks.one_of("reduction", reduction, (0, 1, 2))
     arguments = {**arguments, "operator": name}
-    return [
-        rule for guard in _GUARDS.get(name, ()) for rule in call_by_name(guard, arguments) or ()
-    ]
+    return [rule for guard in guards_of(name) for rule in call_by_name(guard, arguments) or ()]
 
 
-def guard(names: str) -> Callable[[Guard], None]:
-    def register(function: Guard) -> None:
-        for name in words_of(names):
-            _GUARDS.setdefault(name, []).append(function)
+def guard(patterns: str) -> Callable[[Guard], None]:
+    """Registers the function for the operators that match, as in a shell."""
+    return lambda function: _GUARDS.append((words_of(patterns), function))
 
-    return register
+
+@functools.cache
+def guards_of(name: str) -> list[Guard]:
+    return [g for patterns, g in _GUARDS if any(fnmatchcase(name, p) for p in patterns)]
 
 
 def _spatial_axes(operator: str) -> int:
@@ -52,40 +57,100 @@ def _indices(tensor: Tensor, low: int, limit: int) -> IndicesWithin:
     return IndicesWithin(tensor, low, limit)
 
 
+def _count(name: str, sizes: Shape, count: int) -> None:
+    checks.require(len(sizes) == count, name, f"{count} ints", sizes)
+
+
 class _QuotientFits(NamedTuple):
-    """The processor traps when it divides the lowest int by -1."""
+    """The processor traps when it divides the lowest int32 or int64 by -1."""
 
     input: Tensor
     other: Tensor | Number
+    dtype: dtypes.DType
+    """What ATen divides in. It wraps a wider 0-d operand or number to that."""
 
     def verify(self, contents: Contents) -> None:
-        other = self.other
-        divisors = contents.array(other) if isinstance(other, Tensor) else contents.number(other)
-        if self.input.size and np.any(is_minus_one := divisors == -1):
-            lowest = -(2 ** (self.input.dtype.bits - 1))
-            if np.any(is_minus_one & (contents.array(self.input) == lowest)):
+        other, lowest = self.other, -(2 ** (self.dtype.bits - 1))
+        if isinstance(other, Tensor):
+            is_minus_one = contents.array(other).astype(self.dtype.numpy, copy=False) == -1
+        else:
+            divisor = contents.number(other)
+            is_minus_one = divisor % 1 == 0 and (int(divisor) + 1) % 2**self.dtype.bits == 0
+        if self.input.size and np.any(is_minus_one):
+            dividends = contents.array(self.input).astype(self.dtype.numpy, copy=False)
+            if np.any(is_minus_one & (dividends == lowest)):
                 checks.refuse("other", f"not to be -1 where `input` is {lowest}", -1)
 
 
 @guard("div divide floor_divide fmod remainder")
-def _integer_division(input: Tensor, other: Tensor | Number) -> Iterator[Rule]:
-    if input.dtype.is_float:
+def _integer_division(**arguments: Any) -> Iterator[Rule]:
+    input, other = arguments["input"], arguments["other"]
+    tensors = [value for value in (input, other) if isinstance(value, Tensor)]
+    is_true_division = "rounding_mode" in arguments and not arguments["rounding_mode"]
+    if is_true_division or any(t.dtype not in (*dtypes.INTEGERS, dtypes.bool_) for t in tensors):
         return
-    if isinstance(other, Number) or checks.broadcast(input.shape, other.shape) is not None:
-        yield _QuotientFits(input, other)
+    if checks.broadcast(input.shape, tensors[-1].shape) is not None:
+        deciding = [t for t in tensors if t.rank and t.dtype is not dtypes.bool_] or tensors
+        bits = max(64 if t.dtype is dtypes.bool_ else t.dtype.bits for t in deciding)
+        yield _QuotientFits(input, other, dtypes.SIGNED_OF_BITS[max(bits, 32)])
 
 
-@guard("""
-    adaptive_avg_pool3d_backward {adaptive,fractional}_max_pool{2,3}d_backward
-    {reflection,replication}_pad{1,2,3}d_backward avg_pool{2,3}d_backward
-""")
+@guard(f"*pool?d* *_pad?d* *upsample* im2col col2im {_CONVOLUTIONS}")
+def _window_sizes(**arguments: Any) -> None:
+    """The kernels' arithmetic on these overflows."""
+    for name in ("kernel_size", "stride", "padding", "output_padding", "dilation", "output_size"):
+        sizes = arguments.get(name) or ()
+        checks.require(all(abs(n) < 2**30 for n in sizes), name, "ints smaller than 2^30", sizes)
+
+
+@guard("adaptive_*_pool?d max_unpool?d *upsample*[123]d *upsample*_aa col2im")
+def _output_size(output_size: Shape, out: Tensor) -> None:
+    """Seen early, since a mistaken size could fill the memory before it is seen in the result."""
+    checks.shape(out, (*out.shape[: -len(output_size) or None], *output_size))
+
+
+@guard("*upsample*_backward")
+def _input_size(input_size: Shape, grad_input: Tensor) -> None:
+    checks.shape(grad_input, input_size)
+
+
+@guard("*_pad?d*")
+def _padding(operator: str, padding: Shape) -> None:
+    _count("padding", padding, 2 * _spatial_axes(operator))
+
+
+@guard("fractional_max_pool{2,3}d_backward")
+def _pooled_size(operator: str, output_size: Shape) -> None:
+    _count("output_size", output_size, _spatial_axes(operator))
+
+
+@guard(_CONVOLUTIONS)
+def _convolution(
+    operator: str, weight: Tensor, kernel_size: Shape, stride: Shape, padding: Shape
+) -> None:
+    for name, sizes in (("kernel_size", kernel_size), ("stride", stride), ("padding", padding)):
+        _count(name, sizes, _spatial_axes(operator))
+    _positive("kernel_size", kernel_size)
+    _positive("stride", stride)
+    checks.shape(weight, (None, None, *kernel_size))
+    checks.require(weight.size, "weight", "at least one element", weight)
+
+
+@guard("internal_slow_conv2d_backward")
+def _convolution_backward(grad_output: Tensor, input: Tensor, weight: Tensor) -> None:
+    checks.shape(input, (None, weight.shape[1], None, None), like=weight)
+    checks.shape(grad_output, (input.shape[0], weight.shape[0], None, None))
+
+
+@guard(f"{_MAX_POOL_GRADIENTS} *_pad?d_backward *avg_pool?d_backward")
 def _same_planes(operator: str, grad_output: Tensor, input: Tensor) -> None:
     axes = _spatial_axes(operator)
     checks.rank(input, axes + 1, axes + 2)
     checks.shape(grad_output, (*input.shape[:-axes], *[None] * axes), like=input)
+    checks.require(0 not in input.shape[-axes:], "input", "no empty spatial axis", input.shape)
 
 
-@guard("{adaptive,fractional}_max_pool{2,3}d_backward max_pool{2,3}d_with_indices_backward")
+@guard(_MAX_POOL_GRADIENTS)
 def _pooled_positions(
     operator: str, grad_output: Tensor, input: Tensor, indices: Tensor
 ) -> Iterator[Rule]:
@@ -153,8 +218,9 @@ def _linear_combination(input: Tensor, coefficients: Tensor, out: Tensor) -> Non
     checks.rank(input, 1, math.inf)
     checks.shape(coefficients, (None, input.shape[0]), like=input)
     checks.shape(out, (coefficients.shape[0], *input.shape[1:]))
-    if "complex" not in input.dtype.name:
-        checks.same_dtype(input, coefficients, out)
+    checks.same_dtype(input, out)
+    real = {dtypes.complex64: dtypes.float32, dtypes.complex128: dtypes.float64}
+    checks.dtype_in(coefficients, [real.get(input.dtype, input.dtype)])
 
 
 @guard("internal_fft_{c2c,c2r,r2c}")
@@ -191,3 +257,71 @@ def _csr_rows(crow_indices: Tensor, col_indices: Tensor) -> Iterator[Rule]:
     checks.shape(crow_indices, (*col_indices.shape[:-1], None), like=col_indices)
     yield _indices(crow_indices, 0, col_indices.shape[-1] + 1)
     yield _Ascending(crow_indices)
+
+
+@guard("set")
+def _set(input: Tensor, source: Tensor, out: Tensor) -> None:
+    checks.same_dtype(input, source, out)
+
+
+@guard("internal_logcumsumexp")
+def _logcumsumexp(input: Tensor, out: Tensor) -> None:
+    checks.same_dtype(input, out)
+
+
+@guard("internal_stack")
+def _stack(tensors: tuple[Tensor, ...]) -> None:
+    checks.require(tensors, "tensors", "a tensor", "none")
+
+
+@guard("smooth_l1_loss_backward")
+def _smooth_l1_backward(input: Tensor) -> None:
+    checks.floats(input)
+
+
+@guard("{,linalg_}matrix_power")
+def _matrix_power(n: int) -> None:
+    checks.require(n > -(2**63), "n", "to be above -2^63", n)
+
+
+class _Finite(NamedTuple):
+    tensor: Tensor
+
+    def verify(self, contents: Contents) -> None:
+        values = contents.array(self.tensor)
+        if (others := values[~np.isfinite(values)]).size:
+            checks.refuse(self.tensor.name, "finite values", others[0])
+
+
+@guard("linalg_eigvals")
+def _eigenvalues(input: Tensor) -> Iterator[Rule]:
+    yield _Finite(input)
+
+
+@guard("lu_unpack")
+def _lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_pivots: bool) -> None:
+    checks.rank(LU_data, 2, math.inf)
+    if unpack_pivots:
+        checks.shape(LU_pivots, (*LU_data.shape[:-2], min(LU_data.shape[-2:])), like=LU_data)
+
+
+class _PairedPivots(NamedTuple):
+    """Two negative pivots in a row stand for a block of two rows, which LAPACK reads blindly."""
+
+    pivots: Tensor
+
+    def verify(self, contents: Contents) -> None:
+        is_negative = contents.array(self.pivots) < 0
+        is_unpaired = is_negative.cumsum(-1) % 2 == 1
+        if is_unpaired[..., -1:].any() or (is_unpaired & ~is_negative).any():
+            checks.refuse("pivots", "negative values in pairs", "one alone")
+
+
+@guard("linalg_ldl_solve")
+def _ldl_solve(LD: Tensor, pivots: Tensor, B: Tensor) -> Iterator[Rule]:
+    checks.rank(LD, 2, math.inf)
+    checks.rank(B, 2, math.inf)
+    checks.broadcasts_to(B, (*LD.shape[:-2], *B.shape[-2:]))
+    checks.shape(pivots, LD.shape[:-1], like=LD)
+    checks.dtype_in(pivots, dtypes.INTEGERS)
+    yield _PairedPivots(pivots)
