@@ -9,6 +9,7 @@ import torch
 
 from infini.core import dtypes, platforms, readers
 from infini.core.call import Call
+from infini.core.errors import Refusal
 from infini.core.plan import Operands, Work
 from infini.core.tensor import Library, Number, Overlap, Tensor
 
@@ -106,32 +107,43 @@ def on_stream(device: platforms.Device, handle: int | None) -> AbstractContextMa
     if device == platforms.HOST:
         return _UNGUARDED
     module = getattr(torch, device.type)
-    if module.current_device() == device.number and (
-        handle is None
-        or handle == getattr(module.current_stream(device.number), f"{device.type}_stream")
-    ):
+    stream = None if handle is None else _wrapped_stream(module, device, handle)
+    if stream is None and module.current_device() == device.number:
         return _UNGUARDED
-    return _switched(module, device, handle)
+    return _switched(module, device, stream)
 
 
 @contextlib.contextmanager
-def _switched(module: Any, device: platforms.Device, handle: int | None) -> Iterator[None]:
-    with module.device(device.number):
-        stream = module.current_stream(device.number)
-        if handle == 0:  # `ExternalStream(0)` would hand out a stream from the pool.
-            stream = module.default_stream(device.number)
-        elif handle is not None and handle != getattr(stream, f"{device.type}_stream"):
-            stream = module.ExternalStream(handle, device.number)
-        with module.stream(stream):
-            yield
+def _switched(module: Any, device: platforms.Device, stream: Any) -> Iterator[None]:
+    with module.device(device.number), _UNGUARDED if stream is None else module.stream(stream):
+        yield
+
+
+def _wrapped_stream(module: Any, device: platforms.Device, handle: int) -> Any:
+    """The stream with this raw handle, or `None` if it is the device's current one."""
+    name = f"{device.type}_stream"
+    if handle == getattr(module.current_stream(device.number), name):
+        return None
+    default = module.default_stream(device.number)
+    if handle in (0, getattr(default, name)):  # `ExternalStream(0)` is a stream from the pool.
+        return default
+    if getattr(module, "ExternalStream", None) is None:
+        rule = f"to be the current or default one, since this torch.{device.type} can wrap no other"
+        raise Refusal(ValueError, f"`stream` needs {rule}, got {handle}")
+    return module.ExternalStream(handle, device.number)
 
 
 def stream_guard(call: Call) -> Callable[[Operands], AbstractContextManager[None]]:
     """Gives each running call the context of its device and its `stream`."""
-    device, stream = call.device, call.stream
-    return lambda operands: on_stream(
-        device, None if stream is None else int(stream.read(operands))
-    )
+    name, device, stream = call.name, call.device, call.stream
+
+    def guard(operands: Operands) -> AbstractContextManager[None]:
+        try:
+            return on_stream(device, None if stream is None else int(stream.read(operands)))
+        except Refusal as refusal:
+            raise refusal.for_operator(name) from None
+
+    return guard
 
 
 def work(call: Call, function: Callable[[Running], None]) -> Work:

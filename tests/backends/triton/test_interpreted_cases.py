@@ -13,10 +13,15 @@ from tests.support.triton_workers import SLOT, interpreted
 SERVED = served_operators() if importlib.util.find_spec("triton") else []
 
 
+def runs(name):
+    if CONTRACTS[name].target:  # Its kernel is covered, so it tries a third dtype.
+        return [(name, "transposed", dtypes.float16)]
+    return [(name, "dense", dtypes.bfloat16), (name, "padded", dtypes.float32)]
+
+
 @pytest.mark.parametrize(
-    ("layout", "dtype"), [("dense", dtypes.bfloat16), ("padded", dtypes.float32)], ids=str
+    ("name", "layout", "dtype"), [run for name in SERVED for run in runs(name)], ids=str
 )
-@pytest.mark.parametrize("name", SERVED)
 @interpreted
 def test_cases(name, layout, dtype):
     tested = CONTRACTS[name].tested_dtypes

@@ -138,8 +138,10 @@ def _scatter(
         head, channel = element // KEY_SIZE, element % KEY_SIZE
         key += i * key_stride0 + j * key_stride1 + head * key_stride2 + channel * key_stride3
         key_cache += block * key_cache_stride0 + place * key_cache_stride1
-        key_cache += head * key_cache_stride2 + channel // KEY_PIECE * key_cache_stride3
-        key_cache += channel % KEY_PIECE * key_cache_stride4
+        key_cache += head * key_cache_stride2
+        # From `channel`, Triton would not see that the pieces are aligned runs.
+        key_cache += element // KEY_PIECE % (KEY_SIZE // KEY_PIECE) * key_cache_stride3
+        key_cache += element % KEY_PIECE * key_cache_stride4
         _move(key, key_cache, head < HEADS, key_scale, FRACTION_BITS, LARGEST)
     if VALUE_SIZE > 0:
         head, channel = element // VALUE_SIZE, element % VALUE_SIZE

@@ -1,0 +1,148 @@
+"""The accelerator's path, from the call to the driver, with stand-ins for plugin and driver."""
+
+import contextlib
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from infini import ops
+from infini.backends import REGISTRY
+from infini.cli import conformance
+from infini.core import platforms
+from infini.core.contract import CONTRACTS
+from infini.core.dispatch import Planner
+from tests.support.accelerators import OnDevice, installed
+from tests.support.processes import run_python
+from tests.support.triton_targets import (
+    Driver,
+    driving,
+    launches,
+)
+from tests.support.triton_workers import compiling, needs_triton
+
+ACCELERATORS = [name for name in platforms.PLATFORMS if name != "cpu"]
+
+
+@contextlib.contextmanager
+def accelerator(name):
+    """Yields the plugin, and a list of each launch's grid, device and stream, and pointers."""
+    seen = []
+
+    def on_launch(programs, *others):
+        pointers = [x.data_ptr() for x in others if hasattr(x, "data_ptr")]
+        seen.append((programs, plugin.state(), pointers))
+
+    with installed(name) as plugin, driving(Driver("sm_80", on_launch)):
+        yield plugin, seen
+
+
+def zeros(*shape, dtype=np.float32, device_type="cuda", number=0):
+    return OnDevice(np.zeros(shape, dtype), device_type, number)
+
+
+def chosen_slot(name, **arguments):
+    contract = CONTRACTS[name]
+    return Planner(REGISTRY, contract).choose(conformance.bound(contract, arguments))[0]
+
+
+@pytest.mark.parametrize("name", ACCELERATORS)
+@compiling
+def test_kernels_are_slot_0_and_get_each_calls_memory_and_stream(name):
+    row = platforms.PLATFORMS[name]
+    with accelerator(name) as (plugin, seen):
+        assert ops.Mul.active_implementation_indices(name) == [0, 8]
+        assert ops.Linear.active_implementation_indices(name) == [0, 8]
+        before = plugin.state()
+        for stream in (40, 41):
+            x, y, out = (zeros(8192, device_type=row.device_type, number=1) for _ in range(3))
+            ops.mul(x, y, out, stream=stream)
+            pointers = [tensor.data_ptr() for tensor in (out, x, y)]
+            assert seen.pop() == (8192 // row.limits.tile, (1, stream), pointers)
+        assert not seen
+        assert plugin.state() == before
+
+
+@compiling
+def test_on_cpu_there_is_no_triton_slot_without_the_interpreter():
+    assert ops.Mul.active_implementation_indices("cpu") == [0, 8]
+
+
+@pytest.mark.parametrize("name", ACCELERATORS)
+@compiling
+def test_launches_keep_to_the_platforms_limits(name):
+    limits = platforms.PLATFORMS[name].limits
+    for width in (3, 4096, 16384, 100_000):
+        arguments = {"input": np.empty((2, width), np.float32), "weight": np.empty(width, "f")}
+        (launch,) = launches("rms_norm", arguments, name)
+        assert launch.options["num_warps"] in limits.warps
+        assert launch.arguments["ROWS"] * launch.arguments["COLUMNS"] <= limits.max_row
+
+
+@compiling
+def test_a_dtype_that_the_platform_lacks_goes_to_pytorch_silently():
+    with accelerator("iluvatar"), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        arguments = {"input": zeros(8, dtype=np.float64), "out": zeros(8, dtype=np.float64)}
+        assert chosen_slot("silu", **arguments) == 8
+        with pytest.raises(NotImplementedError, match=r"silu: .*slot 0 .* as float64"):
+            ops.silu(**arguments, implementation_index=0)
+
+
+@compiling
+def test_a_failed_compile_goes_to_pytorch_with_one_warning():
+    from infini.backends.triton import mapping, program
+
+    def arguments(size):
+        return {"input": zeros(size), "out": zeros(size)}
+
+    with (
+        accelerator("metax"),
+        mock.patch.dict(program._FAILURES),
+        mock.patch.object(program, "_WARNED", set()),
+        mock.patch.object(mapping._map_elements, "run", side_effect=RuntimeError("no erf")) as run,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        with pytest.raises(NotImplementedError, match=r"sigmoid: .*cannot compile.*no erf"):
+            ops.sigmoid(**arguments(8), implementation_index=0)
+        assert not caught
+        assert [chosen_slot("sigmoid", **arguments(size)) for size in (8, 9, 10)] == [8] * 3
+        assert run.call_count == 1
+    (warning,) = caught
+    assert "sigmoid falls back to PyTorch" in str(warning.message)
+    assert "no erf" in str(warning.message)
+
+
+@compiling
+def test_a_kernel_beyond_the_devices_shared_memory_declines():
+    from infini.backends.triton import program
+
+    driver = Driver("sm_80")
+    driver.get_current_device = lambda: "a small one"
+    driver.utils.get_device_properties = lambda device: {"max_shared_mem": 0}
+    with (
+        installed("nvidia"),
+        driving(driver),
+        mock.patch.dict(program._FAILURES),
+        pytest.raises(NotImplementedError, match="shared memory"),
+    ):
+        ops.rms_norm(zeros(2, 4096), zeros(4096), zeros(2, 4096), implementation_index=0)
+
+
+@needs_triton
+def test_a_triton_that_cannot_be_imported_leaves_pytorch(tmp_path):
+    (tmp_path / "triton").mkdir()
+    (tmp_path / "triton" / "__init__.py").write_text("raise OSError('no driver')")
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from infini.backends import triton
+        from infini.core import contract, platforms
+        for name in ("mul", "relu"):
+            print(list(triton.implementations(contract.CONTRACTS[name], platforms.CPU)))
+    """
+    output, errors = run_python(code)
+    assert output.split() == ["[]", "[]"]
+    assert errors.count("Triton cannot be imported, so InfiniOps uses PyTorch instead: no d") == 1
