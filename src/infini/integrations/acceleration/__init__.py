@@ -83,7 +83,7 @@ def _replace(module: Any) -> str | None:
         state["forward"] = state[_INSTALLED] = kind(module)
     if name in ATTENTIONS:
         _choose_attention(module, ("sdpa", "eager") if kind else ("sdpa",))
-    return ", ".join(operators) or "calls its parts directly"
+    return ", ".join(operators)
 
 
 def _choose_attention(module: Any, served: tuple[str, ...]) -> None:

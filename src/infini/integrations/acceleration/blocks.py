@@ -32,8 +32,8 @@ from infini.integrations.acceleration.replacement import (
 class GatedMlp(Unary):
     operators = ("swiglu", "mul")
 
-    def admits(self, module: nn.Module, x: Tensor) -> bool:
-        return can_fuse()
+    def serve(self, module: Any, x: Tensor) -> Tensor | None:
+        return self.compute(module, x) if can_fuse() else None
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
         children = module._modules
@@ -198,21 +198,34 @@ class CappedAttention(Attention):
 
 
 class DecoderLayer(Block):
+    operators = ("add",)
+
     def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
         children = module._modules
-        x = x + _self_attention(children, apply(children["input_layernorm"], x), keywords)
-        return x + apply(children["mlp"], apply(children["post_attention_layernorm"], x))
+        x = _add(x, _self_attention(children, apply(children["input_layernorm"], x), keywords))
+        return _add(x, apply(children["mlp"], apply(children["post_attention_layernorm"], x)))
 
 
 class SandwichLayer(Block):
     """Gemma 2 and 3 have a norm after each branch as well."""
 
+    operators = ("add",)
+
     def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
         children = module._modules
         branch = _self_attention(children, apply(children["input_layernorm"], x), keywords)
-        x = x + apply(children["post_attention_layernorm"], branch)
+        x = _add(x, apply(children["post_attention_layernorm"], branch))
         branch = apply(children["mlp"], apply(children["pre_feedforward_layernorm"], x))
-        return x + apply(children["post_feedforward_layernorm"], branch)
+        return _add(x, apply(children["post_feedforward_layernorm"], branch))
+
+
+def _add(x: Tensor, branch: Tensor) -> Tensor:
+    if type(x) is type(branch) is Tensor and x.dtype is branch.dtype:
+        try:
+            return ops.add(x, branch)  # type: ignore[no-any-return]
+        except REFUSALS:
+            pass
+    return x + branch
 
 
 def _self_attention(children: dict[str, nn.Module], x: Tensor, keywords: dict[str, Any]) -> Tensor:

@@ -37,18 +37,31 @@ class Linear(Unary):
     operators = ("linear",)
     is_transposed: ClassVar = False
 
-    def admits(self, module: nn.Module, x: Tensor) -> bool:
-        return not needs_gradients(module, x)
+    def serve(self, module: Any, x: Tensor) -> Tensor | None:
+        if needs_gradients(module, x):
+            return None
+        if not (torch.is_autocast_enabled("cpu") and x.dtype in _AUTOCAST):
+            return self.compute(module, x)
+        # The kernel reads the weights in their own dtype, so autocast's copy is not made.
+        weight, bias = _weight(module), _bias(module)
+        for each in (weight,) if bias is None else (weight, bias):
+            if type(each) not in _PLAIN or each.dtype not in _AUTOCAST:
+                return None
+        x = x.to(torch.get_autocast_dtype("cpu"))
+        try:
+            return ops.linear(x, weight.t() if self.is_transposed else weight, bias)
+        except REFUSALS:
+            return None
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
-        weight, bias = _weight(module), _bias(module)
-        if torch.is_autocast_enabled("cpu") and x.dtype in _AUTOCAST:
-            # The kernel reads the weights in their own dtype, so autocast's copy is not made.
-            tensors = (weight,) if bias is None else (weight, bias)
-            if not all(type(each) in _PLAIN and each.dtype in _AUTOCAST for each in tensors):
-                return None
-            x = x.to(torch.get_autocast_dtype("cpu"))
-        elif not (_matches(weight, x) and (bias is None or _matches(bias, x))):
+        # This runs seven times in a layer, so it makes no Python call in the usual case.
+        try:
+            weight, bias = module._parameters["weight"], module._parameters["bias"]
+        except KeyError:
+            weight, bias = module.weight, module.bias
+        if type(weight) not in _PLAIN or weight.dtype is not x.dtype:
+            return None
+        if bias is not None and not _matches(bias, x):
             return None
         try:
             return ops.linear(x, weight.t() if self.is_transposed else weight, bias)

@@ -59,16 +59,19 @@ class Unary(Replacement):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
         if is_unobserved() and len(arguments) == 1 and not keywords and is_plain(x := arguments[0]):
-            result = self.compute(module, x) if self.admits(module, x) else None
+            result = self.serve(module, x)
             if result is not None:
                 return result
         return type(module).forward(module, *arguments, **keywords)
 
-    def admits(self, module: nn.Module, x: Tensor) -> bool:
-        return not (torch.is_autocast_enabled("cpu") or needs_gradients(module, x))
+    def serve(self, module: Any, x: Tensor) -> Tensor | None:
+        """`None` asks for the original."""
+        if torch.is_autocast_enabled("cpu") or needs_gradients(module, x):
+            return None
+        return self.compute(module, x)
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
-        """`None` asks for the original."""
+        """`serve`, where neither gradients nor autocast are in play."""
         raise NotImplementedError
 
 
