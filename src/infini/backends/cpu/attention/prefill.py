@@ -210,7 +210,8 @@ class _Rows:
         for key in jit.loop(low & -tile.rows, high, tile.rows):
             sums = tiles.zeros(self.work, tile.rows, tile.vectors)
             depth = tiles.words(self.key_size, self.held)
-            tiles.accumulate(sums, self.keys.shifted(key), self.queries.at(panel), depth)
+            keys = tiles.lines_of(self.keys.shifted(key), tile.rows)
+            tiles.accumulate(sums, keys, self.queries.at(panel), depth)
             for offset, totals in enumerate(sums):
                 for span, total in zip(self.spans, totals, strict=True):
                     products[key + offset, span] = total.value
@@ -267,7 +268,7 @@ class _Rows:
                 ]
                 for offset in range(self.tile.rows)
             ]
-            values = self.values.shifted(first, channel).transposed
+            values = tiles.lines_of(self.values.shifted(first, channel).transposed, len(sums))
             tiles.accumulate(sums, values, self.weights.shifted(first), count)
             for offset, totals in enumerate(sums):
                 for span, total in zip(self.spans, totals, strict=True):

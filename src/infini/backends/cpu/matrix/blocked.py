@@ -1,7 +1,7 @@
 """The product of two large operands, one cache block at a time.
 
-One operand is transposed into panels, which stay in L2. The other is widened a tile's rows at a
-time into L1 and broadcast, so weights are read once, in their own layout, with no repacking.
+One operand is transposed into panels, which stay in L2. The other is broadcast a tile's rows at a
+time, widened first if need be, so weights are read once, in their own layout, with no repacking.
 """
 
 from collections.abc import Callable
@@ -16,15 +16,14 @@ from infini.jit import Array, Index, Span, Value
 Prefetch = Callable[[Value], None]
 
 
-class Lines(Protocol):
-    """Lines of equal length, numbered from the start of the task's block."""
+class Broadcast(Protocol):
+    """The operand whose lines are the rows of a block, numbered from the block's start."""
 
-    def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
-        """Writes `count` elements from `start` into `out`, which has room for whole vectors."""
-
-
-class Broadcast(Lines, Protocol):
-    """The operand whose lines are the rows of a block."""
+    def lines(
+        self, first: Value, limit: Value, start: Value, count: Value, room: Array
+    ) -> list[Array]:
+        """A tile's lines for `tiles.accumulate`, with `count` elements from `start`, in `room` if
+        need be. What stands for the lines from `limit` on does not matter."""
 
     def prefetcher(self, line: Value, start: Value, lines: int, work: DType) -> Prefetch | None:
         """What prefetches these lines from `start` on, if called every `tiles.UNROLL` steps."""
@@ -39,27 +38,37 @@ class Packed(Protocol):
 
 
 def pack_by_transposing(
-    operand: Lines, count: Value, start: Value, depth: Value, panels: Array, tile: Tile
+    line_at: Callable[[Value], Array], count: Value, depth: Value, panels: Array, tile: Tile
 ) -> None:
-    """`Packed.pack` in terms of `widen`."""
-    capacity, lanes = panels.shape[1], tile.lanes
-    assert isinstance(capacity, int)
-    lines = jit.scratch(panels.dtype, lanes, tiles.padded(capacity, panels.dtype))
+    """`Packed.pack` for lines that are read along their depth."""
+    work, lanes = panels.dtype, tile.lanes
+    step, tails = lanes * tiles.per_word(work), jit.scratch(work, lanes, lanes)
+    whole = depth & -step
     for first in jit.loop(0, count, lanes):
-        _widen_lines(operand, first, count, start, depth, lines)
         panel = panels.at(first // tile.width).shifted(0, first % tile.width)
-        for k in jit.loop(0, tiles.words(depth, panels.dtype), lanes):
-            tiles.transpose_square(lines.shifted(0, k), panel.shifted(k))
+        lines = [line_at(jit.minimum(first + n, count - 1)) for n in range(lanes)]
+        for k in jit.loop(0, whole, step):
+            for line in lines:
+                line.prefetch(k + tuning.TRANSPOSE_AHEAD // line.dtype.size, level=2)
+            square = [tiles.read_words(line, Span(k, step), work) for line in lines]
+            for number, vector in enumerate(jit.transpose(square)):
+                panel[tiles.words(k, work) + number, Span(0, lanes)] = vector
+        with jit.when(whole < depth):
+            for n in jit.loop(lanes):
+                line = line_at(jit.minimum(first + n, count - 1))
+                tails[n, Span(0, lanes)] = tiles.read_words(
+                    line, Span(whole, step, depth - whole), work
+                )
+            tiles.transpose_square(tails, panel.shifted(tiles.words(whole, work)))
 
 
-def _widen_lines(
-    operand: Lines, first: Value, count: Value, start: Value, depth: Value, lines: Array
-) -> None:
-    for line in jit.loop(lines.shape[0]):
-        with jit.when(first + line < count):
-            operand.widen(first + line, start, depth, lines.at(line))
-        with jit.otherwise():
-            tiles.clear_line(lines.at(line), depth)
+def widened_lines(
+    widen: Callable[[Value, Array], None], first: Value, limit: Value, room: Array
+) -> list[Array]:
+    """`Broadcast.lines` in terms of `widen(line, out)`."""
+    for line in jit.loop(room.shape[0]):
+        widen(jit.minimum(first + line, limit - 1), room.at(line))
+    return tiles.lines_of(room, int(room.shape[0]))
 
 
 class Block:
@@ -73,16 +82,16 @@ class Block:
 
     def multiply(self, broadcast: Broadcast, packed: Packed, depth: Index, step: Index) -> None:
         tile, work = self.sizes.tile, self.work
-        room = self.sizes.depth // tiles.per_word(work)
-        panels = jit.scratch(work, self.sizes.columns // tile.width, room, tile.width)
-        lines = jit.scratch(work, tile.rows, tiles.padded(room, work))
+        words = self.sizes.depth // tiles.per_word(work)
+        panels = jit.scratch(work, self.sizes.columns // tile.width, words, tile.width)
+        room = jit.scratch(work, tile.rows, tiles.padded(words, work))
         vectors = jit.ceil_div(self.columns, tile.lanes)
         # A depth of 0 takes one empty step, which zeroes the sums.
         for start in jit.loop(0, jit.maximum(depth, 1), step):
             count = jit.minimum(step, depth - start)
             packed.pack(self.columns, start, count, panels, tile)
             for row in jit.loop(0, self.rows, tile.rows):
-                _widen_lines(broadcast, row, self.rows, start, count, lines)
+                lines = broadcast.lines(row, self.rows, start, count, room)
                 wraps = row + tile.rows >= self.rows
                 upcoming = (
                     jit.select(wraps, 0, row + tile.rows),
@@ -142,9 +151,17 @@ class Plain(NamedTuple):
     """Either operand, as an array of `[lines, depth]`."""
 
     array: Array
+    has_even_depth: bool = False
 
-    def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
-        tiles.widen_line(self.array.at(line).shifted(start), out, count)
+    def lines(
+        self, first: Value, limit: Value, start: Value, count: Value, room: Array
+    ) -> list[Array]:
+        array, work = self.array.shifted(0, start), room.dtype
+        if array.is_dense and (self.has_even_depth if work is tiles.PAIRS else array.dtype is work):
+            return [array.at(jit.minimum(first + n, limit - 1)) for n in range(room.shape[0])]
+        return widened_lines(
+            lambda line, out: tiles.widen_line(array.at(line), out, count), first, limit, room
+        )
 
     def prefetcher(self, line: Value, start: Value, lines: int, work: DType) -> Prefetch | None:
         if not self.array.is_dense:
@@ -155,7 +172,7 @@ class Plain(NamedTuple):
     def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
         across = self.array.transposed
         if self.array.is_dense or not across.is_dense:
-            pack_by_transposing(self, count, start, depth, panels, tile)
+            pack_by_transposing(self.array.shifted(0, start).at, count, depth, panels, tile)
             return
         across, work, step = across.shifted(start), panels.dtype, tiles.per_word(panels.dtype)
         for k in jit.loop(tiles.words(depth, work)):

@@ -164,6 +164,7 @@ def _plan_blocked(
         flush_denormals=True,
         work=work,
         transposed=broadcast_right,
+        in_pairs=work is tiles.PAIRS and depth % 2 == 0,
     )
 
 
@@ -177,6 +178,7 @@ def _blocked(
     *,
     work: DType,
     transposed: bool,
+    in_pairs: bool,
 ) -> None:
     batch, row, column = cut.locate(task)
     broadcast, packed = broadcast.row(batch, 2), packed.row(batch, 2)
@@ -184,7 +186,10 @@ def _blocked(
     rows = jit.minimum(cut.rows, broadcast.shape[0] - row)
     columns = jit.minimum(cut.columns, packed.shape[0] - column)
     block = blocked.Block(work, rows, columns)
-    operands = blocked.Plain(broadcast.shifted(row)), blocked.Plain(packed.shifted(column))
+    operands = (
+        blocked.Plain(broadcast.shifted(row), in_pairs),
+        blocked.Plain(packed.shifted(column)),
+    )
     block.multiply(*operands, broadcast.shape[1], cut.depth)
     if transposed:
         block.each_column(lambda line, sums: output.store_line(column + line, row, rows, sums))

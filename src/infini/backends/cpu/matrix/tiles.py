@@ -11,7 +11,7 @@ The dtype of scratch memory, `work`, says what a step does:
   multiplies and adds at once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from infini import jit
@@ -116,23 +116,29 @@ def multiply_add(left: Value, right: Value, total: Value) -> Value:
     return total + (even + odd)
 
 
+def lines_of(matrix: Array, count: int) -> list[Array]:
+    return [matrix.at(row) for row in range(count)]
+
+
 def accumulate(
     sums: Accumulators,
-    lines: Array,
+    lines: Sequence[Array],
     panel: Array,
     depth: Index,
     each_round: Callable[[Value], None] | None = None,
 ) -> None:
-    """`sums[row][vector] += lines[row, k] * panel[k, vector]` for all k below `depth`.
+    """`sums[row][vector] += lines[row][k] * panel[k, vector]` for all k below `depth`.
 
+    The lines are scratch memory, or an operand that already has the same bits.
     `each_round` is given k once in every `UNROLL` steps, to spread prefetches over the work.
     """
     lanes = jit.lanes_of(panel.dtype)
 
     def step(k: Index) -> None:
         vectors = [panel[k, Span(number * lanes, lanes)] for number in range(len(sums[0]))]
-        for row, totals in enumerate(sums):
-            factor = lines[row, k].spread(lanes)
+        for line, totals in zip(lines, sums, strict=True):
+            word = read_words(line, Span(2 * k, 2), PAIRS) if line.dtype is bfloat16 else line[k]
+            factor = word.spread(lanes)
             for total, vector in zip(totals, vectors, strict=True):
                 total.value = multiply_add(factor, vector, total.value)
 

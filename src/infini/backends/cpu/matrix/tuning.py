@@ -17,6 +17,8 @@ PREFETCH_BYTES = 4096
 """How far `dots` asks ahead."""
 PACK_AHEAD = 16
 """How many steps of depth ahead `blocked` asks for an operand that is stored depth first."""
+TRANSPOSE_AHEAD = 256
+"""How many bytes ahead it asks along each line that it transposes."""
 DEPTH_MULTIPLE = 32
 """Steps of depth start at multiples of this: whole vectors, and whole words of 4-bit weights."""
 MOST_DIRECT_FILTERS = 8

@@ -152,11 +152,11 @@ class _Tokens(NamedTuple):
     call: _Call
     routes: Array
 
-    def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
-        tiles.widen_line(self.call.token_of(self.routes[line]).shifted(start), out, count)
-
     def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
-        blocked.pack_by_transposing(self, count, start, depth, panels, tile)
+        def line_at(line: Value) -> Array:
+            return self.call.token_of(self.routes[line]).shifted(start)
+
+        blocked.pack_by_transposing(line_at, count, depth, panels, tile)
 
 
 @jit.kernel

@@ -45,7 +45,14 @@ class Lines(NamedTuple):
     unit: int
     """How many weights are widened at once. It divides a group and every step of depth."""
 
-    def widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
+    def lines(
+        self, first: Value, limit: Value, start: Value, count: Value, room: Array
+    ) -> list[Array]:
+        return blocked.widened_lines(
+            lambda line, out: self._widen(line, start, count, out), first, limit, room
+        )
+
+    def _widen(self, line: Value, start: Value, count: Value, out: Array) -> None:
         weights, row, work = self.weights, self.first + line, tiles.sum_dtype(out.dtype)
         out = tiles.elements(out)
         size, end = weights.depth // weights.scales.shape[1], start + count
