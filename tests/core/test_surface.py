@@ -88,7 +88,7 @@ def test_profiling_hooks_are_those_of_an_ordinary_build():
 
 
 @pytest.mark.parametrize("name", TESTED)
-def test_every_overload_has_a_case_and_an_instance_equals_the_function(name):
+def test_every_overload_gives_the_same_by_position_by_keyword_and_as_an_instance(name):
     contract = CONTRACTS[name]
     dtype = min(contract.tested_dtypes, key=lambda dtype: dtype.name != "float32")
     cases = {}
@@ -101,17 +101,19 @@ def test_every_overload_has_a_case_and_an_instance_equals_the_function(name):
     assert set(cases) == set(contract.signatures)
 
     for signature, case in cases.items():
-        built, called, expected = (
-            conformance.map_tensors(np.copy, case.arguments) for _ in range(3)
+        built, called, placed, expected = (
+            conformance.map_tensors(np.copy, case.arguments) for _ in range(4)
         )
         prepared = getattr(ops, contract.class_name)(*by_position(signature, built))
         assert prepared(*by_position(signature, called)) is None
-        getattr(ops, name)(**expected)
+        assert getattr(ops, name)(*by_position(signature, placed)) is None
+        assert getattr(ops, name)(**expected) is None
         np.testing.assert_equal(as_bytes(built), as_bytes(case.arguments))
-        if case.judge:
-            case.judge(called)
-        else:
-            np.testing.assert_equal(as_bytes(called), as_bytes(expected))
+        for after in (called, placed, expected):
+            if case.judge:
+                case.judge(after)
+            else:
+                np.testing.assert_equal(as_bytes(after), as_bytes(expected))
 
 
 def by_position(signature, arguments):
@@ -148,6 +150,7 @@ def test_each_function_call_is_traced():
         ops.Silu(x, out)(x, out)
         ops.special_erf(x, out)
         ops.internal_linalg_det(x, numpy.ones(()), out, numpy.ones(2, "int32"))
+        ops.internal_fft_r2c(x, [1], 0, True, numpy.ones((2, 2), complex))
     """
     lines = run_python(code, INFINI_OPS_TRACE_CALLS="yes")[1].splitlines()
     assert lines[0] == (
@@ -159,6 +162,7 @@ def test_each_function_call_is_traced():
         *[("RmsNorm", slot) for slot in (0, 0, 8)],
         ("special::Erf", 8),
         ("internal::linalg::Det", 8),
+        ("internal::fft::R2c", 8),
     ]
     code = "import numpy, infini; infini.ops.silu(numpy.ones(2))"
     assert not run_python(code, INFINI_OPS_TRACE_CALLS="0n")[1]

@@ -67,7 +67,7 @@ class Planner:
         if not settings.trace_calls():
             return None
         *scopes, name = re.split(
-            r"(?<=^internal)_|(?<=linalg)_|(?<=^special)_|(?<=^fft)_", call.name
+            r"(?<=^internal)_|(?<=linalg)_|(?<=^special)_|(?<=fft)_", call.name
         )
         scoped_name = "::".join([*scopes, class_name(name)])
         return (
