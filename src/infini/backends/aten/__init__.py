@@ -28,14 +28,14 @@ def implementations(contract: Contract, platform: Platform) -> Iterator[Implemen
 
     from infini.backends.aten.formulas import FORMULAS
 
-    _load_formulas()
+    load_formulas()
     if formula := FORMULAS.get(contract.name):
         for slot in (*formula.other_slots, ATEN_SLOT):
             yield Implementation(slot, "torch", formula.plan)
 
 
 @functools.cache
-def _load_formulas() -> None:
+def load_formulas() -> None:
     import_modules(__name__)
 
 

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from infini.backends.aten.formulas import formula, signed, widened
+from infini.backends.aten.formulas import formula, signed, viewed_as, widened
 
 
 @formula(1)
 def add(input: Tensor, other: Tensor, alpha: float | None) -> Tensor:
     if alpha is None:
-        return (signed(input) + signed(other)).view(input.dtype)
+        return viewed_as(signed(input) + signed(other), input.dtype)
     if input.is_complex():
         return input + alpha * other
     if input.is_floating_point():
@@ -20,7 +20,7 @@ def add(input: Tensor, other: Tensor, alpha: float | None) -> Tensor:
 
 @formula()
 def mul(input: Tensor, other: Tensor) -> Tensor:
-    return (signed(input) * signed(other)).view(input.dtype)
+    return viewed_as(signed(input) * signed(other), input.dtype)
 
 
 @formula()

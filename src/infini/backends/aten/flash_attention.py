@@ -61,7 +61,7 @@ def _attend(
             continue
         scores = _scores(q[:, :, part], k, ahead, scoring).where(seen, -math.inf)
         totals = scores.logsumexp(-1)
-        weights = scores.softmax(-1).masked_fill_(totals.isneginf()[..., None], 0)
+        weights = scores.softmax(-1).masked_fill(totals.isneginf()[..., None], 0)
         out[:, :, part] = _grouped_product(weights, widened(v))
         if lse is not None:
             lse[:, :, part] = totals

@@ -3,6 +3,7 @@
 A formula takes the arguments that it names. It returns the new values of what its operator writes,
 in the order of the parameters, or writes them itself and returns `None`. Given float64 tensors it
 is the reference for every other slot, and as it stands it is the peer in `infini bench`.
+Autograd differentiates it, so it may not overwrite a result that a derivative needs.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,9 @@ class Formula(NamedTuple):
     other_slots: tuple[int, ...]
 
     def plan(self, call: Call) -> Work:
+        return torch_bridge.work(call, self.runner(call))
+
+    def runner(self, call: Call) -> Callable[[torch_bridge.Running], None]:
         inputs = [call.arguments[name] for name in named_parameters(self.function) or ()]
         signature = max(call.contract.signatures, key=len)
         written = [call.arguments[p.name] for p in signature if p.type in ("out", "inout")]
@@ -37,7 +41,7 @@ class Formula(NamedTuple):
                 if tensor is not None and result is not None:
                     running.tensor(tensor).copy_(result)
 
-        return torch_bridge.work(call, run)
+        return run
 
 
 FORMULAS: dict[str, Formula] = {}
@@ -63,4 +67,9 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 def signed(tensor: torch.Tensor) -> torch.Tensor:
     """torch has little arithmetic on wide unsigned types, and signed ones wrap to the same bits."""
-    return tensor.view(_SIGNED.get(tensor.dtype, tensor.dtype))
+    return viewed_as(tensor, _SIGNED.get(tensor.dtype, tensor.dtype))
+
+
+def viewed_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`Tensor.view` would detach the tensor even if it has that dtype."""
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)

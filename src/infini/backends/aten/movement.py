@@ -28,17 +28,27 @@ def fill(value: Tensor | float, out: Tensor) -> None:
 
 
 @formula()
-def cat(tensors: list[Tensor], dim: int, out: Tensor) -> None:
+def cat(tensors: list[Tensor], dim: int, out: Tensor) -> Tensor | None:
+    if torch.is_grad_enabled():  # Autograd refuses `out=`.
+        return torch.cat(tensors, dim)
     torch.cat(tensors, dim, out=out)
+    return None
 
 
 @formula()
-def embedding(input: Tensor, weight: Tensor, max_norm: float | None, norm_type: float) -> Tensor:
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool | None,
+) -> Tensor:
     ids = input.long()
     if max_norm is not None:
         used = torch.unique(ids)
-        rows = widened(weight[used])
+        rows = widened(weight.detach()[used])
         norms = torch.linalg.vector_norm(rows, norm_type, dim=1, keepdim=True)
         scaled = torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
-        weight[used] = scaled.to(weight.dtype)
-    return F.embedding(ids, weight)
+        weight.detach()[used] = scaled.to(weight.dtype)
+    return F.embedding(ids, weight, padding_idx, scale_grad_by_freq=bool(scale_grad_by_freq))

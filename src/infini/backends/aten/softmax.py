@@ -23,4 +23,4 @@ def causal_softmax(input: Tensor) -> Tensor:
     queries, keys = input.shape[-2:]
     hidden = input.new_ones((queries, keys), dtype=torch.bool).triu(keys - queries + 1)
     # The second mask matters in a row that is NaN.
-    return torch.softmax(input.masked_fill(hidden, -math.inf), -1).masked_fill_(hidden, 0)
+    return torch.softmax(input.masked_fill(hidden, -math.inf), -1).masked_fill(hidden, 0)
