@@ -22,8 +22,20 @@ else:
 from infini import ops
 from infini.core.errors import missing_extra
 from infini.core.threads import get_num_threads, set_num_threads
+from infini.integrations import hooks as _hooks
 
-__all__ = ["Library", "accelerate", "get_num_threads", "link", "ops", "restore", "set_num_threads"]
+__all__ = [
+    "Library",
+    "accelerate",
+    "get_num_threads",
+    "link",
+    "ops",
+    "register_device",
+    "restore",
+    "set_num_threads",
+]
+
+_hooks.install()
 
 _Model = TypeVar("_Model", bound="torch.nn.Module")
 
@@ -50,3 +62,15 @@ def restore(model: _Model) -> _Model:
         raise missing_extra("restore", "torch", error) from error
     acceleration.restore(model)
     return model
+
+
+def register_device() -> None:
+    """Experimental: adds the torch device `"infini"`, which is host memory and our CPU kernels.
+
+    It takes torch's one slot for an added device, PrivateUse1, for the life of the process.
+    """
+    try:
+        from infini.integrations import device
+    except ImportError as error:
+        raise missing_extra("register_device", "torch", error) from error
+    device.register()

@@ -50,6 +50,9 @@ class Call:
         if self.pending:
             self._number_pending_outputs(operand_count)
         self.written = [tensor for tensor in self.tensors if tensor.argument.is_written]
+        self._judge_overlap()
+
+    def _judge_overlap(self) -> None:
         overlap.judge(self.written, self.tensors)
 
     def _bind(self, parameter: Parameter, value: Any) -> Any:

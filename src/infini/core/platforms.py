@@ -95,6 +95,8 @@ class Device(NamedTuple):
 
 
 HOST = Device("cpu", 0)
+OWN_DEVICE = "infini"
+"""The torch device type that `infini.register_device` adds."""
 
 
 @functools.cache

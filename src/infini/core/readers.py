@@ -15,7 +15,7 @@ from infini.core import _launcher, dtypes, platforms, threads
 from infini.core.tensor import Argument, Integer, Library, Number, Shape, Tensor, dense_strides
 
 MAX_RANK = 64
-_TO_TENSOR, _TO_PLAIN, _TO_OPAQUE = range(3)
+_TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN = range(4)
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
 _torch_adopted = False
 
@@ -42,6 +42,9 @@ class _Reading(NamedTuple):
 
 def _convert(value: Any) -> tuple[int, object]:
     if reader := _tensor_reader(value):
+        if reader is _read_torch and is_stand_in(value):
+            reason = f"only torch can reach the data of this {type(value).__name__}"
+            return _TO_STAND_IN, Unreadable(ValueError, reason)
         try:
             return _TO_TENSOR, reader(value)
         except MemoryError:
@@ -118,6 +121,20 @@ def _read_duck(tensor: Any, library: Library = Library.OTHER) -> _Reading:
     )
 
 
+def is_stand_in(tensor: Any) -> bool:
+    """Whether the data of this torch tensor is to be reached through torch's dispatcher."""
+    return is_wrapper(tensor) or tensor.device.type == platforms.OWN_DEVICE
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Fake tensors count as wrappers."""
+    torch = sys.modules["torch"]
+    return bool(
+        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
 def _read_torch(tensor: Any) -> _Reading:
     torch = sys.modules["torch"]
     if not _torch_adopted:
@@ -126,8 +143,6 @@ def _read_torch(tensor: Any) -> _Reading:
         raise TypeError(f"it is {'nested' if tensor.is_nested else tensor.layout}, not strided")
     if tensor.is_neg():
         raise ValueError("it is lazily negated; call resolve_neg() first")
-    if tensor.device.type != "meta" and tensor.untyped_storage().device.type == "meta":
-        raise ValueError("it is a fake tensor, which has no data")
     return _read_duck(tensor, Library.TORCH)
 
 
@@ -140,6 +155,10 @@ def _adopt_torch(torch: Any) -> None:
         torch.Tensor.is_neg,
         torch._C._increment_version,
     )
+    if hasattr(_launcher, "watch_torch"):  # A launcher that awaits a rebuild lacks it.
+        _launcher.watch_torch(
+            torch._C._len_torch_dispatch_stack, torch.is_grad_enabled, torch.autograd.forward_ad
+        )
     _torch_adopted = True
 
 

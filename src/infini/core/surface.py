@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from infini.core import _launcher, platforms, signatures
@@ -14,6 +15,15 @@ from infini.core.registry import Registry
 from infini.core.tensor import Number, Tensor
 
 MODULE = "infini.ops"
+_functions: list[_launcher.Operator] = []
+_observers: list[Callable[[_launcher.Operator], object]] = []
+
+
+def for_each_function(observer: Callable[[_launcher.Operator], object]) -> None:
+    """Shows a higher layer each function, at least once: those made so far, and each later one."""
+    _observers.append(observer)
+    for function in _functions:
+        observer(function)
 
 
 def make_function(registry: Registry, contract: Contract) -> _launcher.Operator:
@@ -25,6 +35,9 @@ def make_function(registry: Registry, contract: Contract) -> _launcher.Operator:
         __doc__=documentation(contract),
         __signature__=_python_signature(contract),
     )
+    _functions.append(function)
+    for observer in _observers:
+        observer(function)
     return function
 
 

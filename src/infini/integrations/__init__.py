@@ -1,1 +1,1 @@
-"""InfiniOps inside PyTorch and transformers. Every module here needs torch."""
+"""InfiniOps inside PyTorch and transformers. Only `hooks` and `imports` work without torch."""

@@ -1,0 +1,95 @@
+"""The device's memory. Each of its storages is a CPU storage under another device's name."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from infini.core.platforms import OWN_DEVICE
+
+CPU = torch.device("cpu")
+CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+"""Redispatched to, a CPU kernel that only edits metadata serves our tensors too."""
+
+_SET = torch.ops.aten.set_.source_Storage_storage_offset
+_from_pointer = torch._C._construct_storage_from_data_pointer
+
+
+def is_ours(device: torch.device) -> bool:
+    return device.type == OWN_DEVICE
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def check_index(index: int | None) -> None:
+    if index not in (None, 0):
+        raise ValueError(f"there is only the device {OWN_DEVICE}:0, got {OWN_DEVICE}:{index}")
+
+
+def device_storage(host: UntypedStorage) -> UntypedStorage:
+    storage: Any = _from_pointer(host.data_ptr(), torch.device(OWN_DEVICE, 0), host.nbytes())
+    storage.host = host  # torch keeps the attribute, and so the memory, as long as the storage.
+    return storage  # type: ignore[no-any-return]
+
+
+def host_storage(storage: UntypedStorage) -> UntypedStorage:
+    attributes = vars(storage)
+    if "host" not in attributes:  # A slice of a storage.
+        attributes["host"] = _from_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    return attributes["host"]  # type: ignore[no-any-return]
+
+
+def follow_host(storage: UntypedStorage) -> None:
+    """Points the storage, and so all its views, at its memory, which a resize may have moved."""
+    host = host_storage(storage)
+    if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
+        # torch swaps storages of different sizes only if one of them is empty.
+        for other in (_from_pointer(0, storage.device, 0), device_storage(host)):
+            storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def point(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
+    _SET.redispatch(CPU_KERNEL, tensor, storage, like.storage_offset(), like.shape, like.stride())
+    return tensor
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """A CPU tensor over the same memory."""
+    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    return _with_lazy_bits(point(alias, host_storage(tensor.untyped_storage()), tensor), tensor)
+
+
+def to_device(tensor: Tensor) -> Tensor:
+    """A tensor of ours over the memory of a CPU tensor that nothing else refers to."""
+    if not is_plain(tensor):
+        raise NotImplementedError(f"the device {OWN_DEVICE} has only plain strided tensors")
+    alias = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    return _with_lazy_bits(point(alias, device_storage(tensor.untyped_storage()), tensor), tensor)
+
+
+def _with_lazy_bits(alias: Tensor, source: Tensor) -> Tensor:
+    if source.is_conj():
+        torch._C._set_conj(alias, True)
+    if source.is_neg():
+        torch._C._set_neg(alias, True)
+    return alias
+
+
+def on_host(value: Any) -> Any:
+    """The argument, or list of arguments, as a CPU kernel takes it."""
+    if isinstance(value, Tensor):
+        return to_host(value) if is_ours(value.device) else value
+    if isinstance(value, list | tuple):
+        return [on_host(item) for item in value]
+    if isinstance(value, torch.device) and is_ours(value):
+        check_index(value.index)
+        return CPU
+    return value
+
+
+def on_device(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return type(result)(map(on_device, result))
+    return to_device(result) if isinstance(result, Tensor) else result

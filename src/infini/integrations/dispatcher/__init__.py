@@ -1,0 +1,1 @@
+"""The operators as `torch.ops.infini.*`, for autograd, `torch.compile` and `torch.export`."""

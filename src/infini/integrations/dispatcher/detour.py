@@ -1,0 +1,60 @@
+"""Sends a call of `infini.ops` through torch's dispatcher. The launcher decides which."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from infini.backends import REGISTRY
+from infini.core import _launcher, readers
+from infini.core.call import Call
+from infini.integrations.dispatcher import gradients, library
+from infini.integrations.dispatcher.binding import Binding
+from infini.integrations.dispatcher.schemas import Outputs, Overload
+
+
+def call(
+    function: _launcher.Operator, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> Any:
+    contract = REGISTRY.contract(function.__name__)
+    assert contract is not None
+    binding = Binding(contract, arguments, keywords)
+    call = binding.call
+    if binding.foreign:
+        tensors = [binding.tensor(tensor) for tensor in call.tensors]
+        is_differentiated = call.pending and gradients.are_needed(tensors)
+        if not is_differentiated and not any(map(readers.is_stand_in, tensors)):
+            return function._run_directly(*arguments, **keywords)
+        for tensor in binding.foreign:
+            if tensor.argument.is_written:
+                rule = "needs to be a torch tensor in a call that torch traces or differentiates"
+                raise TypeError(f"{contract.name}: `{tensor.name}` {rule}, got another {tensor}")
+
+    overload = overload_for(call)
+    results = library.operator_of(overload)(
+        *[_passed(binding, overload, parameter.name) for parameter in overload.parameters],
+        stream=binding.value(call.stream),
+        implementation_index=call.slot,
+    )
+    if len(overload.returned) < 2:
+        return results
+    wanted = [results[overload.returned.index(out.name)] for out in call.pending]
+    return tuple(wanted) if len(wanted) > 1 else wanted[0]
+
+
+def overload_for(call: Call) -> Overload:
+    kinds = {parameter.name: parameter.type for parameter in call.signature}
+    written = {kinds[tensor.name] for tensor in call.written}
+    outputs = Outputs.RETURNED
+    if "out" in written:
+        outputs = Outputs.MIXED if call.pending else Outputs.GIVEN
+    is_read_only = {"out", "inout"} <= set(kinds.values()) and "inout" not in written
+    return Overload(call.contract, call.signature, outputs, is_read_only)
+
+
+def _passed(binding: Binding, overload: Overload, name: str) -> object:
+    described = binding.call.arguments[name]
+    if any(described is output for output in binding.call.pending):
+        return None
+    value = binding.value(described)
+    if name in overload.unsigned and type(value) is int:
+        return (value + 2**63) % 2**64 - 2**63
+    return value

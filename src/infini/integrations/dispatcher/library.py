@@ -1,0 +1,155 @@
+"""Registers an operator's overloads with torch, each with its kernels."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._higher_order_ops import effects
+
+from infini import ops
+from infini.backends import REGISTRY
+from infini.core import platforms
+from infini.integrations.dispatcher import gradients, namespace, schemas
+from infini.integrations.dispatcher.binding import Binding
+from infini.integrations.dispatcher.schemas import Overload
+
+_FORWARD = torch.library.Library(namespace.NAME, "FRAGMENT")  # type: ignore[no-untyped-call]
+_BACKWARD = torch.library.Library(f"{namespace.NAME}_backward", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LOCK = threading.RLock()
+_registered: set[str] = set()
+
+
+def register(name: str) -> None:
+    with _LOCK:
+        if name not in _registered and (contract := REGISTRY.contract(name)):
+            _registered.add(name)
+            # torch looks each overload up while it is registered, through the namespace.
+            for overload in schemas.overloads(contract):
+                _Kernels(overload).register()
+
+
+def operator_of(overload: Overload, library: torch.library.Library = _FORWARD) -> Any:
+    register(overload.contract.name)
+    packet = getattr(getattr(torch.ops, library.ns), overload.contract.name)
+    return getattr(packet, overload.name or "default")
+
+
+class _Kernels:
+    def __init__(self, overload: Overload) -> None:
+        self._overload = overload
+        self._function = getattr(ops, overload.contract.name)._run_directly
+        self._names = [parameter.name for parameter in overload.parameters]
+        self._defaults = [parameter.default for parameter in overload.parameters]
+        self._returned = overload.returned
+        self._written = overload.written
+        self._unsigned = overload.unsigned
+        self._read_only_patterns: set[tuple[bool, ...]] = set()
+
+    def register(self) -> None:
+        overload = self._overload
+        tags = [torch.Tag.pt2_compliant_tag]
+        names = (overload.contract.target or overload.contract).parameter_names
+        if "seed" in names or "dropout_p" in names:
+            tags.append(torch.Tag.nondeterministic_seeded)
+        self._define(_FORWARD, overload.schema(), tags, self._run, self._fake)
+        _FORWARD.impl(overload.full_name, self._autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+        if "seed" in names and self._returned:  # A compiler would merge two equal draws.
+            effects._register_effectful_op(self._operator, effects._EffectType.ORDERED)
+        if self._returned:
+            schema = overload.backward_schema()
+            self._define(_BACKWARD, schema, tags[:1], self._backward, self._fake_backward)
+
+    def _define(
+        self,
+        library: Any,
+        schema: str,
+        tags: list[torch.Tag],
+        kernel: Callable[..., Any],
+        fake: Callable[..., Any],
+    ) -> None:
+        name = self._overload.full_name
+        library.define(schema, tags=tags)
+        library.impl(name, kernel, "CompositeExplicitAutograd")
+        library.impl(name, functools.partial(_on_private_device, kernel), "PrivateUse1")
+        torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
+
+    @functools.cached_property
+    def _operator(self) -> Any:
+        return operator_of(self._overload)
+
+    def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        """The dispatcher drops trailing arguments that equal their defaults."""
+        values = (*arguments, *self._defaults[len(arguments) :])
+        named = dict(zip(self._names, values, strict=True))
+        for name in self._unsigned:
+            if type(named[name]) is int:
+                named[name] %= 2**64
+        return named
+
+    def _bind(self, named: dict[str, Any]) -> Binding:
+        binding = Binding(self._overload.contract, (), named)
+        for tensor in binding.call.written:
+            if tensor.name not in self._written:
+                rule = (
+                    f"is changed by this call, which the overload `{self._overload.name}` forbids"
+                )
+                raise ValueError(f"{binding.call.name}: `{tensor.name}` {rule}")
+        return binding
+
+    def _run(self, *arguments: Any, **keywords: Any) -> Any:
+        named = self._named(arguments)
+        if self._overload.is_read_only:
+            # Which arguments are present decides whether a call writes to its `inout` tensors.
+            pattern = tuple(value is None or value is False for value in named.values())
+            if pattern not in self._read_only_patterns:
+                self._bind(named)
+                self._read_only_patterns.add(pattern)
+        results = self._function(**named, **keywords)
+        if len(self._returned) < 2:
+            return results
+        made = iter(results if isinstance(results, tuple) else [results])
+        outputs = [next(made, None) if named.get(name) is None else None for name in self._returned]
+        return tuple(arguments[0].new_empty(0) if out is None else out for out in outputs)
+
+    def _fake(self, *arguments: Any, **keywords: Any) -> Any:
+        return _packed(self._bind(self._named(arguments)).allocate(self._returned))
+
+    def _autograd(self, keyset: Any, *arguments: Any, **keywords: Any) -> Any:
+        named = self._named(arguments)
+
+        def run() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                below = keyset & torch._C._after_autograd_keyset
+                results = self._operator.redispatch(below, *arguments, **keywords)
+            if self._written:  # The launcher does not see a fake tensor, or a subclass.
+                written = [named[name] for name in self._written if named[name] is not None]
+                torch.autograd.graph.increment_version(written)
+            return results
+
+        if not self._returned or not gradients.are_needed(arguments):
+            return run()
+        if gradients.need_formula(named):
+            return _packed(gradients.run_formula(self._overload, named))
+        return gradients.record(run, operator_of(self._overload, _BACKWARD), self._overload, named)
+
+    def _backward(self, incoming: list[torch.Tensor], wanted: list[bool], *arguments: Any) -> Any:
+        return gradients.compute_in_kernel(self._overload, self._named(arguments), incoming, wanted)
+
+    def _fake_backward(self, incoming: object, wanted: list[bool], *arguments: Any) -> Any:
+        tensors = zip(gradients.tensors_in(arguments), wanted, strict=True)
+        return [tensor.new_empty(tensor.shape) for tensor, is_wanted in tensors if is_wanted]
+
+
+def _packed(outputs: list[torch.Tensor]) -> Any:
+    return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
+
+
+def _on_private_device(kernel: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """PrivateUse1 is a vendor's device, or ours."""
+    if torch._C._get_privateuse1_backend_name() != platforms.OWN_DEVICE:
+        return kernel(*arguments, **keywords)
+    from infini.integrations.device import memory
+
+    return memory.on_device(kernel(*memory.on_host(arguments), **keywords))

@@ -1,0 +1,27 @@
+"""Fills `torch.ops.infini` lazily, so that it adds nothing to the time of an import."""
+
+from typing import Any
+
+import torch
+
+from infini.backends import REGISTRY
+
+NAME = "infini"
+
+
+class _Namespace(torch._ops._OpNamespace):
+    __module__ = torch._ops.__name__  # torch names each operator's module after this.
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and REGISTRY.find(name):
+            from infini.integrations.dispatcher import library
+
+            library.register(name)
+        return super().__getattr__(name)
+
+    def __dir__(self) -> list[str]:
+        return REGISTRY.names()
+
+
+def install() -> None:
+    getattr(torch.ops, NAME).__class__ = _Namespace

@@ -1,0 +1,129 @@
+"""The torch overloads of a contract.
+
+A torch schema fixes what is returned and what is written, where a signature leaves both to the
+call. So each signature has an overload for each way to call it.
+"""
+
+from collections.abc import Iterator
+from enum import Enum
+from keyword import iskeyword
+from typing import NamedTuple
+
+from infini.core import signatures
+from infini.core.contract import Contract
+from infini.core.signatures import Signature
+
+_TYPES = {
+    **dict.fromkeys(signatures.TENSOR_TYPES, "Tensor"),
+    "int": "SymInt",
+    "~int": "SymInt",
+    "float": "Scalar",  # It keeps every digit of an int.
+    "bool": "bool",
+    "str": "str",
+    "dtype": "ScalarType",
+    "[int]": "int[]",
+    "[[int]]": "int[][]",
+    "[float]": "float[]",
+    "[T]": "Tensor[]",
+    "[T?]": "Tensor?[]",
+}
+_KEYWORDS = "*, SymInt? stream=None, int? implementation_index=None"
+
+
+class Outputs(Enum):
+    """Who provides the outputs. The value is part of an overload's name."""
+
+    RETURNED = ""
+    GIVEN = "out"
+    MIXED = "mixed"
+
+
+class Overload(NamedTuple):
+    contract: Contract
+    signature: Signature
+    outputs: Outputs
+    is_read_only: bool
+    """Whether it is for the calls that leave the `inout` tensors unchanged."""
+
+    @property
+    def name(self) -> str:
+        number = list(self.contract.signatures).index(self.signature) + 1
+        parts = (f"form{number}" * (number > 1), self.outputs.value, "readonly" * self.is_read_only)
+        return "_".join(filter(None, parts))
+
+    @property
+    def full_name(self) -> str:
+        return ".".join(filter(None, (self.contract.name, self.name)))
+
+    @property
+    def parameters(self) -> Signature:
+        if self.outputs is Outputs.GIVEN:
+            return self.signature
+        if self.outputs is Outputs.RETURNED:
+            return tuple(p for p in self.signature if p.type != "out")
+        return tuple(
+            p._replace(is_optional=True, default=None) if p.type == "out" else p
+            for p in self.signature
+        )
+
+    @property
+    def returned(self) -> list[str]:
+        """One that a call passes in, or does not ask for, comes back as an empty tensor."""
+        returns = self.outputs is not Outputs.GIVEN
+        return [p.name for p in self.signature if p.type == "out" and returns]
+
+    @property
+    def written(self) -> list[str]:
+        kinds = ("out",) if self.is_read_only else ("out", "inout")
+        return [p.name for p in self.parameters if p.type in kinds]
+
+    @property
+    def unsigned(self) -> list[str]:
+        """These need all 64 bits, and so pass through torch as signed ints with the same bits."""
+        return [p.name for p in self.signature if p.type == "~int" and p.name in ("seed", "offset")]
+
+    def schema(self) -> str:
+        returns = ", ".join("Tensor" for _ in self.returned)
+        return f"{self.full_name}({self._declared(self.written)}, {_KEYWORDS}) -> ({returns})"
+
+    def backward_schema(self) -> str:
+        """It gives the gradients of the `wanted` among all the tensors in the parameters."""
+        leading = "Tensor[] gradients, bool[] wanted"
+        return f"{self.full_name}({leading}, {self._declared([])}) -> Tensor[]"
+
+    def _declared(self, written: list[str]) -> str:
+        """torch allows defaults only after the last required parameter."""
+        required = [i for i, p in enumerate(self.parameters) if p.default is signatures.REQUIRED]
+        parts = []
+        for index, (name, kind, is_optional, default) in enumerate(self.parameters):
+            mark = f"(a{index}!)" if name in written else ""
+            if iskeyword(name):  # A traced graph is Python source.
+                name += "_"
+            elif kind == "inout" and self.is_read_only:
+                # torch aborts at exit if two overloads differ only in their marks.
+                name = f"readonly_{name}"
+            suffix = f"={default!r}" if index > max(required, default=-1) else ""
+            parts.append(f"{_TYPES[kind]}{mark}{'?' * is_optional} {name}{suffix}")
+        return ", ".join(parts)
+
+
+def overloads(contract: Contract) -> list[Overload]:
+    """In the order for torch to try them. It would take a tensor of one element for a number."""
+
+    def order(overload: Overload) -> tuple[bool, bool, int]:
+        tensors = sum(p.type in signatures.TENSOR_TYPES for p in overload.parameters)
+        return overload.outputs is Outputs.MIXED, overload.is_read_only, -tensors
+
+    return sorted((o for s in contract.signatures for o in _overloads_of(contract, s)), key=order)
+
+
+def _overloads_of(contract: Contract, signature: Signature) -> Iterator[Overload]:
+    kinds = [parameter.type for parameter in signature]
+    count = kinds.count("out")
+    ways = [Outputs.GIVEN] if count else []
+    if contract.returns_outputs or not count:
+        ways += [Outputs.RETURNED, Outputs.MIXED] if count > 1 else [Outputs.RETURNED]
+    for outputs in ways:
+        yield Overload(contract, signature, outputs, is_read_only=False)
+        if count and "inout" in kinds:
+            yield Overload(contract, signature, outputs, is_read_only=True)
