@@ -39,10 +39,10 @@ _ANNOTATIONS = {
     **dict.fromkeys(TENSOR_TYPES, "_Tensor"),
     "~int": "int",
     "dtype": "object",
+    "dict": "dict[str, _t.Any]",
     "T": "_Tensor",
     "T?": "_Tensor | None",
 }
-_KEYWORDS = "stream: int | None = None, implementation_index: int | None = None"
 
 
 def text() -> str:
@@ -64,23 +64,24 @@ def _operator(contract: Contract) -> str:
 
 
 def _forms(contract: Contract) -> Iterator[str]:
+    keywords = ", ".join(_show(parameter, True) for parameter in contract.keyword_only)
     for signature in contract.signatures:
-        yield from (f"({form}) -> None" for form in _python_forms(signature))
+        yield from (f"({form}) -> None" for form in _python_forms(signature, keywords))
     for signature in contract.signatures if contract.returns_outputs else ():
         inputs = tuple(parameter for parameter in signature if parameter.type != "out")
         if inputs != signature:
-            yield from (f"({form}) -> _t.Any" for form in _python_forms(inputs))
+            yield from (f"({form}) -> _t.Any" for form in _python_forms(inputs, keywords))
 
 
-def _python_forms(signature: Signature) -> Iterator[str]:
+def _python_forms(signature: Signature, keywords: str) -> Iterator[str]:
     """Python has no default ahead of a required parameter, so such a signature takes two forms."""
     required = [place for place, p in enumerate(signature) if p.default is REQUIRED]
     last = max(required, default=-1)
-    yield ", ".join([*(_show(p, n > last) for n, p in enumerate(signature)), "*", _KEYWORDS])
+    yield ", ".join([*(_show(p, n > last) for n, p in enumerate(signature)), "*", keywords])
     first = next((place for place in range(last) if place not in required), None)
     if first is not None:
         parts = [_show(parameter, True) for parameter in signature]
-        yield ", ".join([*parts[:first], "*", *parts[first:], _KEYWORDS])
+        yield ", ".join([*parts[:first], "*", *parts[first:], keywords])
 
 
 def _show(parameter: Parameter, with_default: bool) -> str:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from infini.core import dtypes, signatures
 from infini.core.dtypes import DType
-from infini.core.signatures import Signature
+from infini.core.signatures import KEYWORD_ONLY, Signature
 from infini.core.tensor import Number, Tensor
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class Contract:
     tolerance: Tolerance = EXACT
     implied: Mapping[str, object] = field(default_factory=dict)
     """What a shorter overload means by a parameter that it lacks, where that is not `None`."""
+    keyword_only: Signature = KEYWORD_ONLY
     tested_dtypes: Sequence[DType] = dtypes.FLOATS
     on_host: Sequence[str] = ()
     """Tensors that may be on the CPU whatever the call's device."""

@@ -36,7 +36,11 @@ class Planner:
         match = self._matches.get((types, keywords))
         if match is None:
             match = signatures.match(
-                contract.matching_order, values, keywords, contract.returns_outputs
+                contract.matching_order,
+                values,
+                keywords,
+                contract.returns_outputs,
+                contract.keyword_only,
             )
             types_decide = tuple not in types and Unreadable not in types
             if types_decide and len(self._matches) < _MAX_MATCHES:

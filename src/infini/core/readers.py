@@ -28,6 +28,19 @@ class Unreadable(NamedTuple):
     is_tensor: bool = True
 
 
+class Options:
+    """A copy of a dict argument. Plans are found by its hash."""
+
+    def __init__(self, given: dict[Any, Any]) -> None:
+        self.items = dict(given)
+
+    def __repr__(self) -> str:
+        return repr(self.items)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
 class _Reading(NamedTuple):
     library: int
     dtype: int
@@ -60,6 +73,8 @@ def _convert(value: Any) -> tuple[int, object]:
         return _TO_PLAIN, float(value)
     if isinstance(value, range):
         return _TO_PLAIN, tuple(value[: MAX_RANK + 1])
+    if isinstance(value, dict):
+        return _TO_OPAQUE, Options(value)
     if dtype := dtypes.BY_NAME.get(_dtype_name(value)):
         return _TO_OPAQUE, dtype
     return _TO_OPAQUE, Unreadable(TypeError, type(value).__name__, is_tensor=False)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from infini.core.dtypes import DType
 from infini.core.errors import Refusal, suggestion
-from infini.core.readers import Unreadable
+from infini.core.readers import Options, Unreadable
 from infini.core.tensor import Integer, Number, Tensor
 
 REQUIRED: Any = object()
@@ -82,6 +82,7 @@ _TYPES = {
     "bool": _Type("a bool", lambda value: type(value) is bool, (Integer,)),
     "str": _Type("a str", lambda value: isinstance(value, str)),
     "dtype": _Type("a dtype", lambda value: type(value) is DType),
+    "dict": _Type("a dict", lambda value: type(value) is Options),
     "[int]": _Type("a list of ints", _INTS),
     "[[int]]": _Type("a list of lists of ints", _list_of(_INTS)),
     "[float]": _Type("a list of floats", _list_of(lambda item: type(item) in (int, float))),
@@ -112,6 +113,7 @@ def match(
     values: Sequence[object],
     keywords: Sequence[str],
     may_omit_outputs: bool,
+    keyword_only: Signature = KEYWORD_ONLY,
 ) -> Match:
     """The first signature that fits. The last `len(keywords)` values are passed by name."""
     mismatches: list[_Mismatch] = []
@@ -120,7 +122,9 @@ def match(
             mismatches.clear()
             for signature in signatures:
                 try:
-                    return _match_one(signature, values, keywords, omit_outputs, convert)
+                    return _match_one(
+                        signature, keyword_only, values, keywords, omit_outputs, convert
+                    )
                 except _Mismatch as mismatch:
                     mismatches.append(mismatch)
     closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
@@ -130,6 +134,7 @@ def match(
 
 def _match_one(
     signature: Signature,
+    keyword_only: Signature,
     values: Sequence[object],
     keywords: Sequence[str],
     omit_outputs: bool,
@@ -139,7 +144,7 @@ def _match_one(
     if positional > len(signature):
         raise _Mismatch(f"got {positional} positional arguments, too many", len(signature) - 1000)
     given = {parameter.name: index for index, parameter in enumerate(signature[:positional])}
-    parameters = signature + KEYWORD_ONLY
+    parameters = signature + keyword_only
     names = [parameter.name for parameter in parameters]
     for index, keyword in enumerate(keywords, positional):
         if keyword not in names:
@@ -177,4 +182,6 @@ def _fits(parameter: Parameter, value: object, convert: bool) -> bool:
 def _show_value(value: object) -> str:
     if isinstance(value, Unreadable):
         return "a tensor" if value.is_tensor else f"an object of type {value.reason}"
+    if isinstance(value, Options):
+        return "an object of type dict"
     return f"a tensor, {value}" if isinstance(value, Tensor) else repr(value)[:80]

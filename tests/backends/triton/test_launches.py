@@ -53,6 +53,7 @@ def test_kernels_are_slot_0_and_get_each_calls_memory_and_stream(name):
     row = platforms.PLATFORMS[name]
     with accelerator(name) as (plugin, seen):
         assert ops.Mul.active_implementation_indices(name) == [0, 8]
+        assert (10 in ops.Add.active_implementation_indices(name)) == (name == "nvidia")
         assert ops.Linear.active_implementation_indices(name) == [0, 8]
         before = plugin.state()
         for stream in (40, 41):
@@ -146,3 +147,35 @@ def test_a_triton_that_cannot_be_imported_leaves_pytorch(tmp_path):
     output, errors = run_python(code)
     assert output.split() == ["[]", "[]"]
     assert errors.count("Triton cannot be imported, so InfiniOps uses PyTorch instead: no d") == 1
+
+
+@compiling
+def test_the_config_of_add_sets_its_launch():
+    x, out, config = zeros(8192), zeros(8192), {"num_warps": 2, "constexprs": {"BLOCK_SIZE": 256}}
+    with accelerator("nvidia") as (_, seen):
+        for block in (256, 1024):
+            config["constexprs"]["BLOCK_SIZE"] = block
+            ops.add(x, x, out, implementation_index=10, config=config)
+        ops.add(x, x, out, config={"auto_tuning": {"keys": ["n"], "candidates": []}})
+    assert [programs for programs, *_ in seen] == [32, 8, 4]
+    (launch,) = launches("add", {"input": x.array, "other": x.array, "config": config})
+    assert launch.options["num_warps"] == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "kind", "message"),
+    [
+        ({"warps": 4}, ValueError, "keys among num_warps, .* got 'warps'"),
+        ({"num_warps": 3}, ValueError, "num_warps to be a power of two up to 32, got 3"),
+        ({"num_warps": 4, "auto_tuning": {}}, ValueError, "no key beside auto_tuning"),
+        ({"auto_tuning": {"rounds": 1}}, ValueError, "got 'rounds'"),
+        ({"constexprs": {"BLOCK_SIZE": [1]}}, ValueError, "BLOCK_SIZE to be a power of two"),
+        ({"constexprs": 256}, TypeError, "needs a dict, got 256"),
+        (4, TypeError, "needs a dict, got 4"),
+    ],
+)
+def test_a_bad_config_is_refused(config, kind, message):
+    x = np.ones(3, np.float32)
+    assert ops.add(x, x, config={"num_warps": 8}).tolist() == [2] * 3
+    with pytest.raises(kind, match=f"^add: `config.*{message}"):
+        ops.add(x, x, config=config)

@@ -26,6 +26,8 @@ def first_slot(platform: Platform) -> int | None:
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
     if plan := _planners().get(contract.name):
         yield Implementation(INTERPRETER_SLOT if platform is CPU else 0, "triton", plan)
+        if contract.name == "add" and platform.name == "nvidia":  # As in the C++ InfiniOps.
+            yield Implementation(INTERPRETER_SLOT, "triton", plan)
 
 
 @functools.cache

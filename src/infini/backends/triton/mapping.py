@@ -11,24 +11,32 @@ from infini.backends.triton.layout import offsets
 from infini.backends.triton.program import Program, ceil_div, exactly
 from infini.core import dtypes
 from infini.core.dtypes import DType
+from infini.core.readers import Options
 from infini.core.tensor import Number, Tensor
 
 
-def map_elements(program: Program, formula: Any, out: Tensor, *operands: object) -> None:
+def map_elements(
+    program: Program, formula: Any, out: Tensor, *operands: object, config: Options | None = None
+) -> None:
     """Sets `out = formula(*operands)`, for one or two tensors and at most one operand more.
 
     Tensors broadcast to `out` and reach the formula widened, and a `Number` has their type. Any
     other operand is compiled in. A last parameter named `rough` is told whether `out` has 16 bits.
+    `config` is as for `add`.
     """
     inputs = [x.broadcast_to(out.shape) for x in operands if isinstance(x, Tensor)]
     extra = [out.dtype.size < 4] if "rough" in formula.arg_names else operands[len(inputs) :]
     number = extra[0] if extra and isinstance(extra[0], Number) else None
+    chosen = config.items if config else {}
+    tile = chosen.get("constexprs", {}).get("BLOCK_SIZE", program.limits.tile)
     tensors = in_memory_order([out, *inputs], out.rank)
     for piece in layout.pieces(tensors, out.rank, kept=3) if out.size else ():
         result, x, y, *_ = [*[layout.padded(t, 3) for t in piece], None]
         program.launch(
             _map_elements,
-            ceil_div(piece[0].size, program.limits.tile),
+            ceil_div(piece[0].size, tile),
+            warps=chosen.get("num_warps", 4),
+            stages=chosen.get("num_stages", 0),
             out=result,
             x=x,
             y=y,
@@ -39,7 +47,7 @@ def map_elements(program: Program, formula: Any, out: Tensor, *operands: object)
             FORMULA=formula,
             HAS_EXTRA=bool(extra),
             OPTION=extra[0] if extra and not number else None,
-            TILE=program.limits.tile,
+            TILE=tile,
         )
 
 

@@ -64,7 +64,8 @@ def elementwise(operator: str) -> Callable[[Any], Any]:
         def plan(program: Program, out: Tensor, **arguments: Any) -> None:
             if out.dtype is dtypes.bool_:
                 raise Declined("the tensors are bool")
-            mapping.map_elements(program, formula, out, *[arguments[name] for name in names])
+            operands = [arguments[name] for name in names]
+            mapping.map_elements(program, formula, out, *operands, config=arguments.get("config"))
 
         return formula
 
