@@ -4,13 +4,17 @@ PROMPT ?= Why is the sky blue?
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/core/launcher/*)
 
-.PHONY: run test lint format generate
+.PHONY: run test test-gpu lint format generate
 
 run: $(VENV)/.models
 	$(BIN)/infini generate "$(PROMPT)"
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+# With the torch and Triton that $(PYTHON) already has. It needs no network.
+test-gpu:
+	$(PYTHON) scripts/gpu_report.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

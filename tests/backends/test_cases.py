@@ -41,7 +41,12 @@ def test_torch_tensors(name, dtype, platform):
     assert slots
     for case, expected in cases_with_references(name, dtype):
         for slot in slots:
-            actual = conformance.run_on_device(contract, case, slot, platform.device_type)
+            try:
+                actual = conformance.run_on_device(contract, case, slot, platform.device_type)
+            except NotImplementedError as error:  # An accelerator's kernels may lack a dtype.
+                if platform.name == "cpu" or not conformance.is_declined(error):
+                    raise
+                continue
             conformance.compare(contract, case, dtype, actual, expected)
 
 

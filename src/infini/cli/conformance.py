@@ -31,7 +31,11 @@ def bound(contract: Contract, arguments: Arguments) -> Call:
     operands = itertools.count()
     values = [readers.describe(value, next(operands)) for value in arguments.values()]
     match = signatures.match(
-        contract.matching_order, values, list(arguments), contract.returns_outputs
+        contract.matching_order,
+        values,
+        list(arguments),
+        contract.returns_outputs,
+        contract.keyword_only,
     )
     return Call(contract, match, values, len(values))
 
@@ -83,13 +87,18 @@ def reference(contract: Contract, case: Case) -> Arguments:
     return arguments
 
 
+def on_device(contract: Contract, arguments: Arguments, device: str) -> Arguments:
+    """torch copies of the arrays."""
+    copies = map_tensors(lambda array: to_torch(array.copy()), arguments)
+    movable = {name: value for name, value in copies.items() if name not in contract.on_host}
+    return {**copies, **map_tensors(lambda tensor: tensor.to(device), movable)}
+
+
 def run_on_device(contract: Contract, case: Case, slot: int, device: str) -> Arguments:
     """The arguments, as arrays, after the slot has run on torch copies of them."""
     from infini import ops
 
-    arguments = map_tensors(lambda array: to_torch(array.copy()), case.arguments)
-    movable = {name: value for name, value in arguments.items() if name not in contract.on_host}
-    arguments.update(map_tensors(lambda tensor: tensor.to(device), movable))
+    arguments = on_device(contract, case.arguments, device)
     getattr(ops, contract.name)(**arguments, implementation_index=slot)
     return map_tensors(to_numpy, arguments)
 

@@ -17,6 +17,7 @@ _EXTRAS = {
     "linked": ("torch",),  # Without pyelftools, each provider says so itself.
     "models": ("huggingface_hub", "jinja2", "safetensors", "tokenizers"),
     "torch": ("torch",),
+    "triton": ("torch", "triton"),
 }
 
 
@@ -57,6 +58,21 @@ def require_extra(what: str, extra: str) -> None:
     for package in _EXTRAS[extra]:
         if not is_installed(package):
             raise CommandError(missing_extra(what, extra, ImportError(name=package)))
+
+
+def find_device(text: str) -> tuple[platforms.Platform, str]:
+    """The platform and the torch device that `--device` names."""
+    import torch
+
+    name, colon, number = text.partition(":")
+    platform = platforms.find(name)
+    if platform is None:
+        accepted = ", ".join(platforms.accepted_names())
+        raise CommandError(f"--device needs one of {accepted}, got {text!r}")
+    count = getattr(torch, platform.device_type).device_count()
+    if colon and number not in map(str, range(count)):
+        raise CommandError(f"--device needs a number below {count}, got {text!r}")
+    return platform, platform.device_type + colon + number
 
 
 def native_contracts() -> Iterator[Contract]:

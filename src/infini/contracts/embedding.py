@@ -64,6 +64,6 @@ def _embedding_workloads(draw: Draw) -> Iterator[Workload]:
     def make(draw: Draw, rows: int, width: int) -> dict[str, object]:
         return {"input": draw.indices(8192, rows), "weight": draw.normal(8192, width)}
 
-    for rows in shapes.TIMED_ROWS:
+    for rows in shapes.timed_rows(draw):
         workload = shapes.workload(make, draw, rows, 4096)
         yield workload._replace(moved_bytes=2 * rows * 4096 * draw.dtype.size)

@@ -80,10 +80,10 @@ def split_cases(draw: Draw) -> Iterator[Case]:
 
 
 def _timed(
-    make: Callable[[int], dict[str, Any]], bytes_per_element: int, suffix: str = ""
+    draw: Draw, make: Callable[[int], dict[str, Any]], bytes_per_element: int, suffix: str = ""
 ) -> Iterator[Workload]:
     width = _TIMED_HEADS * _TIMED_SIZE
-    for rows in shapes.TIMED_ROWS:
+    for rows in shapes.timed_rows(draw):
         label, moved = f"{rows} x {width}{suffix}", 2 * rows * width * bytes_per_element
         yield Workload(label, functools.partial(make, rows), moved_bytes=moved)
 
@@ -95,13 +95,13 @@ def _timed_slots(
 
 
 def flash_workloads(draw: Draw) -> Iterator[Workload]:
-    return _timed(_timed_slots(_flash, draw), 2 * draw.dtype.size)
+    return _timed(draw, _timed_slots(_flash, draw), 2 * draw.dtype.size)
 
 
 def split_workloads(draw: Draw) -> Iterator[Workload]:
-    yield from _timed(_timed_slots(_split, draw), 2 * draw.dtype.size)
+    yield from _timed(draw, _timed_slots(_split, draw), 2 * draw.dtype.size)
     quantised = _timed_slots(functools.partial(_split, kind="fp8"), draw)
-    yield from _timed(quantised, draw.dtype.size + 1, ", fp8")
+    yield from _timed(draw, quantised, draw.dtype.size + 1, ", fp8")
 
 
 def _append(
@@ -126,5 +126,7 @@ def append_cases(draw: Draw) -> Iterator[Case]:
 
 def append_workloads(draw: Draw) -> Iterator[Workload]:
     return _timed(
-        lambda rows: _append(draw, [77], _TIMED_HEADS, rows, _TIMED_SIZE, 4096), 2 * draw.dtype.size
+        draw,
+        lambda rows: _append(draw, [77], _TIMED_HEADS, rows, _TIMED_SIZE, max(4096, 2 * rows)),
+        2 * draw.dtype.size,
     )

@@ -117,7 +117,7 @@ def _fill_cases(draw: Draw) -> Iterator[Case]:
 
 @fill.workloads
 def _fill_workloads(draw: Draw) -> Iterator[Workload]:
-    for rows in shapes.TIMED_ROWS:
+    for rows in shapes.timed_rows(draw):
         workload = shapes.workload(shapes.unary_arguments(value=1.5), draw, rows, 4096)
         yield workload._replace(moved_bytes=rows * 4096 * draw.dtype.size)
 

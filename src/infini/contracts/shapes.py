@@ -9,7 +9,6 @@ from infini.core.samples import Case, Draw, Workload
 # Rank 0, nothing, a tail alone, several tasks with a tail, and a high rank.
 ELEMENTWISE = ((), (0, 4), (13,), (3, 67), (37, 3420), (2, 1, 3, 1, 2, 2, 1, 5))
 ROWS = ((7,), (0, 8), (3, 64), (2, 3, 77), (41, 3420), (2, 2, 3, 5))
-TIMED_ROWS = (1, 16, 128, 2048)
 AWKWARD = ((77, 3420), (300, 576))
 """Timed rows and widths that are not powers of two, from small models."""
 
@@ -22,6 +21,10 @@ def unary_cases(**attributes: object) -> Callable[[Draw], Iterator[Case]]:
     return cases
 
 
+def timed_rows(draw: Draw) -> tuple[int, ...]:
+    return (1, 16, 128, 2048, *draw.more_rows)
+
+
 def workload(make: Callable[..., dict[str, Any]], draw: Draw, *shape: int) -> Workload:
     """`make(draw, *shape)` gives the arguments."""
     return Workload(" x ".join(map(str, shape)), functools.partial(make, draw, *shape))
@@ -30,9 +33,11 @@ def workload(make: Callable[..., dict[str, Any]], draw: Draw, *shape: int) -> Wo
 def row_workloads(
     width: int, make: Callable[[Draw, int, int], dict[str, Any]], *others: tuple[int, ...]
 ) -> Callable[[Draw], Iterator[Workload]]:
-    """`TIMED_ROWS` of this width, and then the other shapes."""
-    timed = [*((rows, width) for rows in TIMED_ROWS), *others]
-    return lambda draw: (workload(make, draw, *shape) for shape in timed)
+    """`timed_rows` of this width, and then the other shapes."""
+    return lambda draw: (
+        workload(make, draw, *shape)
+        for shape in (*((rows, width) for rows in timed_rows(draw)), *others)
+    )
 
 
 def unary_arguments(**attributes: object) -> Callable[..., dict[str, Any]]:

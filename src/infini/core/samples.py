@@ -45,8 +45,9 @@ def case(label: str, **arguments: Any) -> Case:
 class Draw:
     """Seeded random arrays, of the dtype under test unless another is given."""
 
-    def __init__(self, dtype: DType, seed: str) -> None:
+    def __init__(self, dtype: DType, seed: str, more_rows: tuple[int, ...] = ()) -> None:
         self.dtype = dtype
+        self.more_rows = more_rows  # For workloads, beyond the counts that suit a CPU.
         self.random = np.random.default_rng(zlib.crc32(seed.encode()))
 
     def array(self, values: ArrayLike, dtype: DType | None = None) -> Array:

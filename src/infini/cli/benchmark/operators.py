@@ -37,17 +37,18 @@ class Result(NamedTuple):
     share_of_limit: float
 
 
-def workloads(contract: Contract, dtype: DType) -> Iterator[Workload]:
-    yield from (
-        contract.make_workloads(Draw(dtype, contract.name)) if contract.make_workloads else ()
-    )
+def workloads(
+    contract: Contract, dtype: DType, more_rows: tuple[int, ...] = ()
+) -> Iterator[Workload]:
+    if contract.make_workloads:
+        yield from contract.make_workloads(Draw(dtype, contract.name, more_rows))
 
 
 def measure(
     contract: Contract, workload: Workload, dtype: DType, rounds: int, compile: bool
 ) -> Result:
     arguments = conformance.with_outputs(contract, workload.make_arguments(), Draw(dtype, ""))
-    read, written = _traffic(contract, arguments)
+    read, written = traffic(contract, arguments)
     moved = workload.moved_bytes or read + written
     cold_bytes = sum(arguments[name].nbytes for name in workload.cold)
     copies = min(-(-limits.beyond_cache_bytes() // cold_bytes), _MOST_COPIES) if cold_bytes else 1
@@ -57,32 +58,45 @@ def measure(
     function = getattr(ops, contract.name)
     signature = conformance.bound(contract, arguments).signature
     rivals = {"ours": [_by_position(function, signature, each) for each in sets]}
-    peers = _peers(contract, workload, dtype, sets, compile) if is_installed("torch") else {}
+    narrow = dtype if workload.flops and dtype.size < 4 else None
+    peers = peers_of(contract, sets, compile, narrow) if is_installed("torch") else {}
     is_mostly_read = bool(workload.cold) or written < read / 8
     probes = {"memory": (limits.reads if is_mostly_read else limits.copies)(moved, copies)}
     if workload.flops:
         probes["arithmetic"] = limits.multiplies()
     seconds = timing.race({**rivals, **peers, **probes}, rounds)
 
-    ours, peer_seconds = seconds["ours"], {name: seconds[name] for name in peers}
     if workload.flops:
         seconds["arithmetic"] *= workload.flops / limits.fma_flops()
-    bound = max(probes, key=seconds.__getitem__)
+    peer_seconds, bounds = ({name: seconds[name] for name in group} for group in (peers, probes))
+    return result(contract, workload, dtype, moved, seconds["ours"], peer_seconds, bounds)
+
+
+def result(
+    contract: Contract,
+    workload: Workload,
+    dtype: DType,
+    moved: int,
+    ours: float,
+    peer_seconds: dict[str, float],
+    limit_seconds: dict[str, float],
+) -> Result:
+    bound = max(limit_seconds, key=limit_seconds.__getitem__)
     return Result(
         operator=contract.name,
         workload=workload.label,
         dtype=dtype.name,
         seconds=ours,
         peer_seconds=peer_seconds,
-        speedup=min(peer_seconds.values()) / ours if peers else None,
+        speedup=min(peer_seconds.values()) / ours if peer_seconds else None,
         moved_bytes=moved,
         flops=workload.flops,
         bound=bound,
-        share_of_limit=seconds[bound] / ours,
+        share_of_limit=limit_seconds[bound] / ours,
     )
 
 
-def _traffic(contract: Contract, arguments: Arguments) -> tuple[int, int]:
+def traffic(contract: Contract, arguments: Arguments) -> tuple[int, int]:
     tensors = conformance.bound(contract, arguments).tensors
     read = sum(t.size * t.dtype.size for t in tensors if t.argument.is_read)
     return read, sum(t.size * t.dtype.size for t in tensors if t.argument.is_written)
@@ -107,8 +121,8 @@ def _by_position(
     return functools.partial(function, *[arguments.get(p.name, p.default) for p in signature])
 
 
-def _peers(
-    contract: Contract, workload: Workload, dtype: DType, sets: list[Arguments], compile: bool
+def peers_of(
+    contract: Contract, sets: list[Arguments], compile: bool, widened: DType | None = None
 ) -> dict[str, list[Call]]:
     import torch
 
@@ -119,9 +133,9 @@ def _peers(
     names = named_parameters(formula.function) or ()
     inputs = [_formula_inputs(contract, names, arguments) for arguments in sets]
     peers = {"eager": _calls(formula.function, inputs)}
-    if workload.flops and dtype.size < 4:
+    if widened:
         # Without 16-bit arithmetic in hardware, torch is often quicker on float32 copies.
-        narrow = getattr(torch, dtype.name)
+        narrow = getattr(torch, widened.name)
         widen = functools.cache(lambda tensor: tensor.float())
         wide = [
             [widen(x) if getattr(x, "dtype", None) == narrow else x for x in values]

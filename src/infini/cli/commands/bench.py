@@ -1,9 +1,11 @@
-"""Time our CPU kernels beside PyTorch, and against what this machine can do."""
+"""Time our kernels beside PyTorch, and against what this machine can do."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
+import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -15,9 +17,12 @@ from infini.cli import options as shared
 from infini.cli.options import CommandError
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
+from infini.core.platforms import Platform
 
 if TYPE_CHECKING:
     from infini.cli.benchmark.operators import Result
+
+    Findings = tuple[dict[str, Any], list[Result]]
 
 Say = Callable[[str], None]
 _PEERS = ("eager", "compiled", "float32")
@@ -33,6 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=shared.FLOAT_NAMES,
         help="repeatable (default: bfloat16, and of a model also float32)",
     )
+    add("--device", default="cpu", help="such as nvidia, mlu or cuda:1 (default: cpu)")
+    add("--workloads", type=_pattern, default="", metavar="REGEX", help="only those of such labels")
     add("--model", metavar="ID_OR_FOLDER", help="time a language model instead of operators")
     add("--overhead", action="store_true", help="time a tiny call instead of operators")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
@@ -47,14 +54,45 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_threads(parser)
 
 
-def run(options: argparse.Namespace) -> int:
-    from infini.cli import machine
-    from infini.cli.benchmark import limits, timing
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"needs a regular expression: {error}") from None
 
+
+def run(options: argparse.Namespace) -> int:
     def say(line: str) -> None:
         print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
 
-    names = _operators(options)
+    platform, device = platforms.CPU, options.device
+    if device != "cpu":
+        shared.require_extra("--device", "torch")
+        platform, device = shared.find_device(device)
+    names = _operators(options, platform)
+    if platform is platforms.CPU:
+        report, results = _on_cpu(names, options, say)
+    else:
+        report, results = _on_accelerator(platform, device, names, options, say)
+    report["operators"] = [result._asdict() for result in results]
+    if options.json:
+        print(json.dumps(report, indent=1))
+    if options.plot:
+        from infini.cli.benchmark import chart
+
+        facts = report["machine"]
+        caption = facts.get("device") or "{processor}, {vectors}, {threads} threads".format(**facts)
+        try:
+            chart.draw(results, caption, options.plot)
+        except OSError as error:
+            raise CommandError(f"--plot: {error}") from None
+    return 0
+
+
+def _on_cpu(names: list[str], options: argparse.Namespace, say: Say) -> Findings:
+    from infini.cli import machine
+    from infini.cli.benchmark import limits, operators, timing
+
     threads = shared.use_threads(options)
     if shared.is_installed("torch"):
         import torch
@@ -75,24 +113,29 @@ def run(options: argparse.Namespace) -> int:
     if options.overhead:
         report["overhead"] = _time_overhead(options, say)
         report["linked"] = _time_linked(options, say)
-    results = _time_operators(names, options, say) if names else []
-    report["operators"] = [result._asdict() for result in results]
-    if options.json:
-        print(json.dumps(report, indent=1))
-    if options.plot:
-        from infini.cli.benchmark import chart
-
-        facts = report["machine"]
-        caption = f"{facts['processor']}, {facts['vectors']}, {threads} threads"
-        try:
-            chart.draw(results, caption, options.plot)
-        except OSError as error:
-            raise CommandError(f"--plot: {error}") from None
-    return 0
+    measure = functools.partial(operators.measure, rounds=options.rounds or 9)
+    return report, _time_operators(names, options, say, measure) if names else []
 
 
-def _operators(options: argparse.Namespace) -> list[str]:
+def _on_accelerator(
+    platform: Platform, device: str, names: list[str], options: argparse.Namespace, say: Say
+) -> Findings:
+    from infini.cli.benchmark import accelerator
+
+    timed = accelerator.Accelerator(platform, device, options.rounds or 9)
+    facts, rate = timed.describe(), timed.copy_bytes_per_second()
+    say("\n".join(f"{name:<11}{value}" for name, value in facts.items()))
+    say(f"limits     copy {rate / 1e9:.1f} GB/s")
+    results = _time_operators(names, options, say, timed.measure, accelerator.MORE_ROWS)
+    return {"machine": facts, "limits": {"copy_bytes_per_second": rate}}, results
+
+
+def _operators(options: argparse.Namespace, platform: Platform) -> list[str]:
     """Refuses what would otherwise fail only after minutes of measuring."""
+    if platform is not platforms.CPU:
+        if options.model or options.overhead:
+            raise CommandError("--device times operators, and goes with no --model or --overhead")
+        shared.require_extra("--device", "triton")
     if options.model:
         shared.require_extra("--model", "models")
     if options.overhead or options.plot:
@@ -110,12 +153,18 @@ def _operators(options: argparse.Namespace) -> list[str]:
     native = [
         name
         for name, contract in CONTRACTS.items()
-        if contract.make_workloads and 0 in REGISTRY.slots(contract, platforms.CPU)
+        if contract.make_workloads and 0 in REGISTRY.slots(contract, platform)
     ]
     return shared.chosen_operators(options.operators, native, "time")
 
 
-def _time_operators(names: list[str], options: argparse.Namespace, say: Say) -> list[Result]:
+def _time_operators(
+    names: list[str],
+    options: argparse.Namespace,
+    say: Say,
+    measure: Callable[..., Result],
+    more_rows: tuple[int, ...] = (),
+) -> list[Result]:
     from infini.cli.benchmark import operators
 
     asked = [dtypes.BY_NAME[name] for name in dict.fromkeys(options.dtype or ["bfloat16"])]
@@ -124,15 +173,21 @@ def _time_operators(names: list[str], options: argparse.Namespace, say: Say) -> 
         "\n" + _ROW.format("microseconds", "dtype", "ours", *_PEERS, "speed-up", "rate", "of limit")
     )
     for contract in map(CONTRACTS.__getitem__, names):
-        say(contract.name)
-        for dtype in [d for d in asked if d in contract.tested_dtypes] or contract.tested_dtypes[
-            :1
-        ]:
-            for workload in operators.workloads(contract, dtype):
-                compile = not options.no_compile
-                result = operators.measure(contract, workload, dtype, options.rounds or 9, compile)
-                results.append(result)
-                say(_row(result))
+        tested = [d for d in asked if d in contract.tested_dtypes] or contract.tested_dtypes[:1]
+        chosen = [
+            (workload, dtype)
+            for dtype in tested
+            for workload in operators.workloads(contract, dtype, more_rows)
+            if options.workloads.search(workload.label)
+        ]
+        if chosen:
+            say(contract.name)
+        for workload, dtype in chosen:
+            try:
+                results.append(measure(contract, workload, dtype, compile=not options.no_compile))
+                say(_row(results[-1]))
+            except NotImplementedError as error:  # Slot 0 declines, or the device lacks the peer.
+                say(f"  {workload.label}: {str(error).splitlines()[0]}")
     if speedups := [result.speedup for result in results if result.speedup]:
         mean, lost = statistics.geometric_mean(speedups), sum(ratio < 1 for ratio in speedups)
         say(

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 from infini.backends import REGISTRY
 from infini.cli import conformance
 from infini.cli import options as shared
-from infini.cli.options import CommandError
-from infini.core import platforms
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.platforms import Platform
 
@@ -38,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
     from rich.progress import Progress
 
     shared.require_extra("infini check", "torch")
-    platform, device = _find_device(options.device)
+    platform, device = shared.find_device(options.device)
     available = [n for n, c in CONTRACTS.items() if c.make_cases and REGISTRY.slots(c, platform)]
     names = shared.chosen_operators(options.operators, available, f"check on {platform.name}")
     outcomes: list[Outcome] = []
@@ -56,20 +54,6 @@ def run(options: argparse.Namespace) -> int:
     else:
         _print_table(outcomes)
     return int(any(outcome.status == "failed" for outcome in outcomes))
-
-
-def _find_device(text: str) -> tuple[Platform, str]:
-    import torch
-
-    name, colon, number = text.partition(":")
-    platform = platforms.find(name)
-    if platform is None:
-        accepted = ", ".join(platforms.accepted_names())
-        raise CommandError(f"--device needs one of {accepted}, got {text!r}")
-    count = getattr(torch, platform.device_type).device_count()
-    if colon and number not in map(str, range(count)):
-        raise CommandError(f"--device needs a number below {count}, got {text!r}")
-    return platform, platform.device_type + colon + number
 
 
 def _check(contract: Contract, platform: Platform, device: str) -> Iterator[Outcome]:

@@ -1,0 +1,86 @@
+"""What only a real device shows. On CPU, which has no streams, only the values are tested."""
+
+import math
+
+import pytest
+import torch
+
+from infini import ops
+from infini.core import platforms
+
+pytestmark = pytest.mark.on_device
+
+
+@pytest.fixture
+def module(platform):
+    if platform is platforms.CPU:
+        pytest.skip("needs an accelerator")
+    return getattr(torch, platform.device_type)
+
+
+class Block:
+    """The row-wise half of a decoder layer, on 77 tokens."""
+
+    def __init__(self, platform):
+        torch.manual_seed(0)
+        make = {"device": platform.device_type, "dtype": torch.float32}
+        self.ids = torch.randint(50, (77,)).to(platform.device_type)
+        self.table, self.weight = torch.randn(50, 4096, **make), torch.randn(4096, **make)
+        self.x, self.out = torch.empty(77, 4096, **make), torch.empty(77, 2048, **make)
+
+    def run(self, **stream):
+        ops.embedding(self.ids, self.table, self.x, **stream)
+        ops.rms_norm(self.x, self.weight, 1e-6, self.x, **stream)
+        ops.silu_and_mul(self.x, self.out, **stream)
+
+    def check(self):
+        x = self.table.cpu().double()[self.ids.cpu()]
+        x = torch.nn.functional.rms_norm(x, (4096,), self.weight.cpu().double(), 1e-6)
+        expected = torch.nn.functional.silu(x[:, :2048]) * x[:, 2048:]
+        torch.testing.assert_close(self.out.cpu().double(), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_calls_in_a_row(platform):
+    block = Block(platform)
+    block.run()
+    block.check()
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_call_follows_slow_work_on_its_stream(platform, module, is_named):
+    block, side = Block(platform), module.Stream()
+    block.run()
+    slow, table = torch.randn(4096, 4096, device=platform.device_type), -block.table
+    module.synchronize()
+    with module.stream(side):
+        for _ in range(20):
+            slow @ slow
+        block.table.copy_(table)
+        if not is_named:
+            block.run()
+    if is_named:
+        before = module.current_stream()
+        block.run(stream=getattr(side, f"{platform.device_type}_stream"))
+        assert module.current_stream() == before
+    module.synchronize()
+    block.check()
+
+
+def test_calls_can_be_captured_in_a_graph(platform, module):
+    """Capture also fails if a call waits for the device."""
+    if platform.device_type != "cuda":
+        pytest.skip("the plugins each have graphs of their own")
+    block, graph = Block(platform), module.CUDAGraph()
+    block.run()
+    with module.graph(graph):
+        block.run()
+    block.table.neg_()
+    block.out.fill_(math.nan)
+    graph.replay()
+    block.check()
+
+
+def test_ids_outside_the_table_give_zeros(platform, module):
+    block = Block(platform)
+    ops.embedding(torch.where(block.ids < 25, -(2**40), 2**40), block.table, block.x.fill_(1))
+    assert not block.x.any()

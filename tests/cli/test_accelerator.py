@@ -1,0 +1,83 @@
+"""`infini bench --device` and `make test-gpu`, with the CPU passed off as an accelerator."""
+
+import contextlib
+import json
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from infini import ops
+from infini.cli import conformance, main, options
+from infini.cli.benchmark import accelerator, operators
+from infini.cli.commands import bench
+from infini.core import dtypes, platforms
+from infini.core.contract import CONTRACTS
+from scripts import gpu_report
+from tests.support.accelerators import Event
+from tests.support.triton_workers import needs_triton
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    row = platforms.Platform("stand-in", "cpu")
+    monkeypatch.setattr(options, "find_device", lambda text: (row, "cpu"))
+    monkeypatch.setattr(bench, "REGISTRY", SimpleNamespace(slots=lambda contract, platform: [0]))
+    monkeypatch.setattr(accelerator, "FLUSHED_BYTES", 1 << 16)
+    monkeypatch.setattr(accelerator, "MATRIX_SIZE", 32)
+    for name, value in (
+        ("Event", Event),
+        ("device", lambda device: contextlib.nullcontext()),
+        ("get_device_name", lambda device: "Stand-in"),
+    ):
+        monkeypatch.setattr(torch.cpu, name, value, raising=False)
+
+
+@needs_triton
+def test_bench_uses_the_devices_timers(stand_in, monkeypatch, capsys):
+    monkeypatch.setattr(Event, "elapsed_time", lambda start, end: 2.0)
+    flags = ["--device=x", "--json", "--no-compile", "--rounds=1"]
+    chosen = ["--workloads", r"^4096 x 1024$|^decode 1 x 128, heads 9/"]
+    names = ["reshape_and_cache_flash", "flash_attn_with_kvcache"]
+    assert main(["bench", *names, *flags, *chosen]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["machine"]["device"] == "Stand-in (stand-in)"
+    assert report["limits"]["copy_bytes_per_second"] == (1 << 16) / 2e-3
+    rows, attention = report["operators"]
+    assert (rows["moved_bytes"], rows["bound"]) == (4 * 4096 * 1024 * 2, "memory")
+    assert (rows["seconds"], rows["peer_seconds"]) == (2e-3, {"eager": 2e-3})
+    assert attention["share_of_limit"] == pytest.approx(attention["flops"] / (2 * 32**3))
+
+
+@pytest.mark.parametrize("name", ["flash_attn_varlen_func", "flash_attn_with_kvcache"])
+def test_the_attention_peers_do_the_same_work(name):
+    workload = next(operators.workloads(CONTRACTS[name], dtypes.float32))
+    arguments = conformance.on_device(CONTRACTS[name], workload.make_arguments(), "cpu")
+    (peer,) = accelerator._ATTENTION_PEERS[name](arguments)()
+    ours = getattr(ops, name)(**arguments)
+    torch.testing.assert_close(peer.transpose(1, 2).reshape(ours.shape), ours)
+
+
+def test_only_operators_are_timed_on_a_device(stand_in, capsys):
+    assert main(["bench", "--device=x", "--overhead"]) == 1
+    assert "--device times operators" in capsys.readouterr().err
+
+
+def test_the_report_tells_what_failed_and_what_was_cut_short(tmp_path):
+    finite = {"good": ["-c", "print('all right')"], "bad": ["-c", "1 / 0"]}
+    good, bad = gpu_report.run_together(finite, time.monotonic() + 200)
+    endless = {"slow": ["-c", "import signal; signal.pause()"]}
+    (slow,) = gpu_report.run_together(endless, time.monotonic())
+    path = tmp_path / "report.md"
+    assert gpu_report.write([good, slow], "nvidia", path)
+    assert not gpu_report.write([slow, good], "nvidia", path)
+    assert not gpu_report.write([good, slow, bad], "nvidia", path)
+    for text in ("| good | passed |", "| slow | cut short |", "| bad | failed |", "ZeroDivision"):
+        assert text in path.read_text()
+
+
+def test_each_operator_is_checked_once():
+    names = [f"operator{number}" for number in range(30)]
+    commands = gpu_report.proofs("nvidia", names).values()
+    assert sorted(word for words in commands for word in words if word in names) == sorted(names)
