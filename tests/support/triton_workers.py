@@ -4,6 +4,7 @@
 """
 
 import copyreg
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -34,6 +35,7 @@ def _start(interprets):
     os.environ["TRITON_INTERPRET"] = str(int(interprets))
     if interprets:
         _patch_language_once_a_launch()
+        _skip_unused_overflow_checks()
 
 
 def _patch_language_once_a_launch():
@@ -53,6 +55,13 @@ def _patch_language_once_a_launch():
         return launch(*arguments, **keywords)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _skip_unused_overflow_checks():
+    """The interpreter repeats each int32 operation in 64 bits for an assertion that is off."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @functools.cache
