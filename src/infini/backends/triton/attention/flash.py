@@ -1,0 +1,329 @@
+"""A tiled online softmax that never holds the score matrix.
+
+A program takes a tile of rows of one sequence and KV head, and one split of the keys that they
+see. Row `r` is query `r // GROUP` of head `r % GROUP`, so a group's heads share each load of keys.
+"""
+
+import triton
+import triton.language as tl
+
+from infini.backends.triton.language import dot, kernel, load, narrow, store, this_task, widen
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_LN_2 = tl.constexpr(0.6931471805599453)
+
+
+# fmt: off
+@kernel(
+    "batch", "length", "tiles", "splits", "key_capacity", "default_key_end", "appended",
+    "row_count", "page_count", "window_left", "window_right", "table_stride0",
+    "lse_stride0", "lse_stride1", "lse_stride2", "mask_stride0", "mask_stride1", "mask_stride2",
+)
+def attend(
+    first_task, batch, length, kv_heads, tiles, splits, key_capacity, default_key_end, appended,
+    row_count, page_count, window_left, window_right, scale, softcap,
+    q, q_stride0, q_stride1, q_stride2, q_stride3,
+    k, k_stride0, k_stride1, k_stride2, k_stride3,
+    v, v_stride0, v_stride1, v_stride2, v_stride3,
+    out, out_stride0, out_stride1, out_stride2, out_stride3,
+    lse, lse_stride0, lse_stride1, lse_stride2,
+    mask, mask_stride0, mask_stride1, mask_stride2, mask_stride3,
+    slopes, slopes_stride0, slopes_stride1,
+    query_begin, query_begin_stride0,
+    query_end, query_end_stride0,
+    key_begin, key_begin_stride0,
+    key_end, key_end_stride0,
+    cache_rows, cache_rows_stride0,
+    table, table_stride0, table_stride1,
+    split_sums, split_norms,
+    GROUP: tl.constexpr, PAGE: tl.constexpr, TOP_LEFT: tl.constexpr, FROM_ZERO: tl.constexpr,
+    K_SIZE: tl.constexpr, K_BLOCK: tl.constexpr, K_REST: tl.constexpr,
+    V_SIZE: tl.constexpr, V_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, INDEX: tl.constexpr,
+):
+    task = this_task(first_task, INDEX)
+    kv_head = task % kv_heads
+    split = (task // kv_heads % splits).to(tl.int32)
+    tile = tiles - 1 - task // kv_heads // splits  # Under a causal mask the last take longest.
+    if query_begin is None:
+        sequence = tile // (tiles // batch)
+        first_row = tile % (tiles // batch) * ROWS
+        first_query = 0
+        queries = length
+    else:
+        sequence, first_row, first_query, queries = _locate_packed(
+            tile, query_begin, query_begin_stride0, query_end, query_end_stride0, batch, length,
+            GROUP, ROWS,
+        )
+    if (first_row < 0) | (first_row // GROUP >= queries):
+        return
+
+    row = first_row + tl.arange(0, ROWS)
+    is_row = row // GROUP < queries
+    query = first_query + row // GROUP
+    head = kv_head * GROUP + row % GROUP
+    q += sequence * q_stride0 + query * q_stride1 + head * q_stride2
+    q_front = _load_heads(q, is_row, q_stride3, 0, K_BLOCK, K_SIZE, INDEX)
+    if K_REST > 0:
+        q_rest = _load_heads(q, is_row, q_stride3, K_BLOCK, K_REST, K_SIZE, INDEX)
+    if slopes is not None:
+        slope = load(slopes + sequence * slopes_stride0 + head * slopes_stride1, is_row)
+    if mask is not None:
+        mask += sequence * mask_stride0 + query * mask_stride1 + head * mask_stride2
+
+    first_key, end_key = _key_range(
+        sequence, key_begin, key_begin_stride0, key_end, key_end_stride0,
+        default_key_end, appended, key_capacity, FROM_ZERO,
+    )
+    cache_row, has_row = find_cache_row(sequence, cache_rows, cache_rows_stride0, row_count)
+    end_key = tl.where(has_row, end_key, first_key)
+    k += kv_head * k_stride2
+    v += kv_head * v_stride2
+    if table is None:
+        k += cache_row * k_stride0
+        v += cache_row * v_stride0
+    else:
+        table += cache_row * table_stride0
+
+    # Keys and positions are counted from the start of the cache row.
+    origin = first_key if TOP_LEFT else end_key - queries
+    position = origin + (row // GROUP).to(tl.int32)[:, None]
+    earliest = origin + (first_row // GROUP).to(tl.int32)
+    latest = origin + tl.minimum((first_row + ROWS - 1) // GROUP, queries - 1).to(tl.int32)
+    low, high, blocks, first_inner, inner_blocks = _split_blocks(
+        tl.maximum(earliest - window_left, first_key),
+        tl.minimum(latest + window_right + 1, end_key),
+        latest - window_left, earliest + window_right + 1, split, splits, KEYS,
+    )
+
+    # Plain scores are kept in powers of two, which saves a product for each of them.
+    IN_BITS: tl.constexpr = (softcap is None and slopes is None) and mask is None
+    if IN_BITS:
+        scale *= _LOG2_E
+    largest = tl.full((ROWS,), float("-inf"), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    sums = tl.zeros((ROWS, V_BLOCK), tl.float32)
+    # First the blocks that every row sees whole, and then those on either side of them.
+    for AT_EDGE in tl.static_range(2):
+        for step in range(blocks - inner_blocks if AT_EDGE else inner_blocks):
+            if AT_EDGE:
+                block = tl.where(step < first_inner, step, step + inner_blocks)
+            else:
+                block = first_inner + step
+            key = low + block * KEYS + tl.arange(0, KEYS)
+            is_key = key < high if AT_EDGE else tl.full((KEYS,), 1, tl.int1)
+            if table is None:
+                k_rows = k + key.to(INDEX) * k_stride1
+                v_rows = v + key.to(INDEX) * v_stride1
+                is_stored = is_key
+            else:
+                entry = table + (key // PAGE).to(INDEX) * table_stride1
+                page = tl.load(entry, is_key, other=-1)
+                is_stored = is_key & (page >= 0) & (page < page_count)
+                slot = (key % PAGE).to(INDEX)
+                k_rows = k + (page.to(INDEX) * k_stride0 + slot * k_stride1)
+                v_rows = v + (page.to(INDEX) * v_stride0 + slot * v_stride1)
+
+            keys = _load_heads(k_rows, is_stored, k_stride3, 0, K_BLOCK, K_SIZE, INDEX)
+            scores = dot(q_front, tl.trans(keys), tl.zeros((ROWS, KEYS), tl.float32))
+            if K_REST > 0:
+                rest = _load_heads(k_rows, is_stored, k_stride3, K_BLOCK, K_REST, K_SIZE, INDEX)
+                scores = dot(q_rest, tl.trans(rest), scores)
+            scores *= scale
+            if softcap is not None:
+                scores = softcap * _tanh(scores * (1 / softcap))
+            if slopes is not None:
+                distance = tl.abs(key[None, :] - position).to(tl.float32)
+                scores -= slope.to(tl.float32)[:, None] * distance
+            if mask is not None:
+                entries = mask[:, None] + key.to(INDEX)[None, :] * mask_stride3
+                scores = _masked(scores, entries, is_row[:, None] & is_key[None, :])
+            if AT_EDGE:
+                last_seen = tl.minimum(position + window_right, high - 1)
+                is_seen = (key[None, :] >= position - window_left) & (key[None, :] <= last_seen)
+                scores = tl.where(is_seen, scores, float("-inf"))
+
+            raised = tl.maximum(largest, tl.max(scores, 1))
+            reference = _reference_point(raised)
+            weights = _power(scores - reference[:, None], IN_BITS)
+            decay = _power(largest - reference, IN_BITS)
+            largest = raised
+            total = total * decay + tl.sum(weights, 1)
+            values = _load_heads(v_rows, is_stored, v_stride3, 0, V_BLOCK, V_SIZE, INDEX)
+            sums = dot(narrow(weights, values.dtype), values, sums * decay[:, None])
+
+    if IN_BITS:
+        largest *= _LN_2
+    channel = tl.arange(0, V_BLOCK).to(INDEX)[None, :]
+    is_element = is_row[:, None] & (channel < V_SIZE)
+    if splits > 1:
+        token = query if query_begin is not None else sequence * length + query
+        part = (token * (kv_heads * GROUP) + head) * splits + split
+        tl.store(split_sums + part[:, None] * V_SIZE + channel, sums, is_element)
+        tl.store(split_norms + 2 * part, largest, is_row)
+        tl.store(split_norms + 2 * part + 1, total, is_row)
+    else:
+        out_rows = out + (sequence * out_stride0 + query * out_stride1 + head * out_stride2)
+        result = sums * _normaliser(total)[:, None]
+        store(out_rows[:, None] + channel * out_stride3, result, is_element)
+        if lse is not None:
+            place = sequence * lse_stride0 + query * lse_stride1 + head * lse_stride2
+            store(lse + place, _reference_point(largest) + tl.log(total), is_row)
+
+
+@kernel("batch", "length", "splits", "lse_stride0", "lse_stride1", "lse_stride2")
+def join_splits(
+    first_task, batch, length, heads, splits, split_sums, split_norms,
+    out, out_stride0, out_stride1, out_stride2, out_stride3,
+    lse, lse_stride0, lse_stride1, lse_stride2,
+    query_begin, query_begin_stride0,
+    query_end, query_end_stride0,
+    V_SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, INDEX: tl.constexpr,
+):
+    """A program takes some channels of one head of one query, from all splits."""
+    task = this_task(first_task, INDEX)
+    PIECES: tl.constexpr = (V_SIZE + CHANNELS - 1) // CHANNELS
+    row = task // PIECES
+    sequence, query, head = row // heads // length, row // heads % length, row % heads
+    if query_begin is not None:
+        first_query = _clamped(query_begin, 0, length)
+        end_query = _clamped(query_end + (batch - 1).to(INDEX) * query_end_stride0, 0, length)
+        if (query < first_query) | (query >= end_query):
+            return
+
+    is_split = tl.arange(0, SPLITS) < splits
+    part = row * splits + tl.arange(0, SPLITS)
+    channel = task % PIECES * CHANNELS + tl.arange(0, CHANNELS)
+    is_element = is_split[:, None] & (channel < V_SIZE)[None, :]
+    sums = load(split_sums + part[:, None] * V_SIZE + channel[None, :], is_element)
+    largest = tl.load(split_norms + 2 * part, is_split, other=float("-inf"))
+    reference = _reference_point(tl.max(largest, 0))
+    decay = tl.exp(largest - reference)
+    total = tl.sum(decay * load(split_norms + 2 * part + 1, is_split), 0)
+    result = tl.sum(sums * decay[:, None], 0) * _normaliser(total)
+    out += sequence * out_stride0 + query * out_stride1 + head * out_stride2
+    store(out + channel * out_stride3, result, channel < V_SIZE)
+    if lse is not None:
+        place = sequence * lse_stride0 + query * lse_stride1 + head * lse_stride2
+        store(lse + place, reference + tl.log(total), task % PIECES == 0)
+
+
+@triton.jit
+def _key_range(
+    sequence, begins, begin_stride, ends, end_stride, default_end, appended, capacity,
+    FROM_ZERO: tl.constexpr,
+):
+    """Where the sequence's keys begin and end, cut to its row of the cache."""
+    if FROM_ZERO:
+        before = tl.maximum(tl.load(begins + sequence * begin_stride), 0)
+        count = tl.maximum(tl.load(ends + sequence * end_stride), before) - before
+        end = tl.minimum(count, capacity).to(tl.int32)
+        begin = tl.zeros_like(end)
+    else:
+        if ends is None:
+            end = tl.minimum(default_end, capacity)
+        else:
+            end = _clamped(ends + sequence * end_stride, 0, capacity)
+        if begins is None:
+            begin = tl.zeros_like(end)
+        else:
+            begin = _clamped(begins + sequence * begin_stride, 0, end)
+    return begin, tl.minimum(end + appended, capacity)
+
+
+@triton.jit
+def find_cache_row(sequence, cache_rows, stride, row_count):
+    """The sequence's row of the cache or block table, and whether that exists."""
+    row = sequence if cache_rows is None else tl.load(cache_rows + sequence * stride)
+    return row.to(sequence.dtype), (row >= 0) & (row < row_count)
+
+
+@triton.jit
+def _clamped(pointer, low, high):
+    return tl.minimum(tl.maximum(tl.load(pointer), low), high).to(tl.int32)
+
+
+@triton.jit
+def _locate_packed(
+    tile, begins, begin_stride, ends, end_stride, batch, length,
+    GROUP: tl.constexpr, ROWS: tl.constexpr,
+):
+    """A tile's sequence and first row in it, and the sequence's first query and their count.
+
+    The tiles of sequence `b` are numbered from `begins[b] * GROUP // ROWS + b`. That leaves room
+    for each whatever the lengths, and at most one tile to spare.
+    """
+    sequence = tl.zeros_like(tile)
+    beyond = sequence + batch
+    while beyond - sequence > 1:
+        middle = (sequence + beyond) // 2
+        before = _clamped(begins + middle * begin_stride, 0, length).to(tile.dtype)
+        has_begun = before * GROUP // ROWS + middle <= tile
+        sequence = tl.where(has_begun, middle, sequence)
+        beyond = tl.where(has_begun, beyond, middle)
+    begin = _clamped(begins + sequence * begin_stride, 0, length)
+    end = _clamped(ends + sequence * end_stride, begin, length)
+    first_tile = begin.to(tile.dtype) * GROUP // ROWS + sequence
+    return sequence, (tile - first_tile) * ROWS, begin, end - begin
+
+
+@triton.jit
+def _split_blocks(low, high, inner_low, inner_high, split, splits, KEYS: tl.constexpr):
+    """One split's share of the keys from `low` to `high`, its number of blocks, and the first and
+    the number of the blocks that lie within the inner range."""
+    high = tl.maximum(high, low)
+    share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
+    low = tl.minimum(low + split * share, high)
+    high = tl.minimum(low + share, high)
+    first_inner = tl.cdiv(tl.maximum(inner_low, low) - low, KEYS)
+    end_inner = (tl.maximum(tl.minimum(inner_high, high), low) - low) // KEYS
+    return low, high, tl.cdiv(high - low, KEYS), first_inner, tl.maximum(end_inner - first_inner, 0)
+
+
+@triton.jit
+def _load_heads(
+    heads, is_head, stride,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, INDEX: tl.constexpr,
+):
+    """`COUNT` channels of each head as stored, with zeros for what does not exist."""
+    channel = FIRST + tl.arange(0, COUNT).to(INDEX)[None, :]
+    exists = is_head[:, None]
+    if FIRST + COUNT > SIZE:
+        exists = exists & (channel < SIZE)
+    return tl.load(heads[:, None] + channel * stride, exists, other=0.0)
+# fmt: on
+
+
+@triton.jit
+def _masked(scores, entries, exists):
+    entry = widen(tl.load(entries, exists, other=0))
+    if entry.dtype.is_floating():
+        scores += entry.to(tl.float32)
+    else:
+        scores = tl.where(entry != 0, scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def _tanh(x):
+    """Near 0, where the exponential form cancels, by its Taylor series."""
+    square = x * x
+    series = ((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
+    return tl.where(square < 0.09, x + x * square * series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def _power(x, IN_BITS: tl.constexpr):
+    return tl.exp2(x) if IN_BITS else tl.exp(x)
+
+
+@triton.jit
+def _reference_point(largest):
+    """What scores are lowered by before `exp`. A row with no key so far must not give NaN."""
+    return tl.where(largest == float("-inf"), 0.0, largest)
+
+
+@triton.jit
+def _normaliser(total):
+    """A row that saw no key becomes zeros."""
+    return tl.where(total == 0, 0.0, 1 / total)
