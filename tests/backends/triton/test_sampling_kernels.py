@@ -1,0 +1,85 @@
+"""The Triton samplers, against the PyTorch slot's sort and its random numbers."""
+
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from infini import ops
+from tests.backends import test_sampling as shared
+from tests.backends.test_sampling import ranked_pick, repeated, sample
+from tests.support.calls import BFLOAT16, normal
+from tests.support.triton_checks import as_on_a_device, borrowing, run_borrowed
+from tests.support.triton_workers import SLOT, interpreted
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "k", "p", "order"),
+    [
+        (9001, np.float32, 0, 1.0, "top_k_first"),
+        (9001, BFLOAT16, 50, 0.9, "top_k_first"),
+        (9001, BFLOAT16, 0, 0.9, "top_k_first"),
+        (9001, np.float16, 8500, 1.0, "top_k_first"),
+        (300, np.float32, 12, 0.6, "joint"),
+        (300, np.float32, 30, 0.4, "joint"),
+    ],
+)
+@interpreted
+def test_a_seed_gives_the_tokens_of_the_pytorch_slot(size, dtype, k, p, order):
+    logits = normal(4, size, dtype=dtype, scale=2)
+    stream = {"seed": 2**64 - 3, "offset": 2**63 + 5}
+    with as_on_a_device():
+        tokens = sample(logits, k, p, order, **stream, slot=SLOT)
+    assert (
+        tokens.tolist() == sample(logits.astype(np.float64), k, p, order, **stream, slot=8).tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "k", "p", "expected"),
+    [
+        ([2, 2, 2, 2], 0, 0.5, {0, 1}),
+        ([-0.0, -1, -0.0, 0], 2, 1.0, {0, 2}),
+        ([1, 5, 5, 5], 1, 1.0, {1}),
+        ([1, 5, 5, 5], 0, 1e-300, {1}),
+        ([-math.inf, 0, math.nan, 0], 3, 1.0, {1, 3}),
+        ([-3e38, 0, -1e30, 0, 0.1], 2, 0.99, {1, 4}),
+        ([0, math.inf, 0, math.inf], 0, 0.5, {1}),
+        ([math.nan] * 3, 0, 1.0, {0}),
+    ],
+)
+@interpreted
+def test_ties_and_special_values(row, k, p, expected):
+    with as_on_a_device():
+        assert set(sample(repeated(row, 3 * len(expected)), k, p, slot=SLOT).tolist()) == expected
+
+
+@interpreted
+def test_no_seed_is_a_fresh_one_in_each_call():
+    first, second = (sample(repeated(np.zeros(250), 5), seed=None, slot=SLOT) for _ in range(2))
+    assert first.tolist() != second.tolist()
+
+
+@interpreted
+def test_programs_take_several_rows_and_a_missing_row_gives_token_0():
+    logits, rows = normal(3, 40), np.array([2, -1, 0, 3, 2**32 + 1, 1, 1])
+    exists = (rows >= 0) & (rows < 3)
+    expected = sample(logits, 9, indices=rows * exists, slot=8) * exists
+    with mock.patch("infini.backends.triton.sampling._MOST_CANDIDATES", 80), as_on_a_device():
+        assert sample(logits, 9, indices=rows, slot=SLOT).tolist() == expected.tolist()
+
+
+@interpreted
+def test_random_sample_walks_the_ranking():
+    logits, out = normal(3001, dtype=BFLOAT16, scale=2), np.zeros((1, 1), np.uint16)
+    with as_on_a_device():
+        for numbers in ((0.77, 0.9, 50, 0.7), (0.95, 0.3, 2000, 1.5), (0.99, 2.0, 10**12, 1.0)):
+            ops.random_sample_infinilm(logits, *numbers, out, implementation_index=SLOT)
+            assert out.item() == ranked_pick(logits, *numbers), numbers
+
+
+@borrowing(shared.test_random_sample_at_the_edges)
+@interpreted
+def test_edges(test):
+    run_borrowed(test)
