@@ -3,7 +3,8 @@
     python -m tests.backends.aten.mutations [--mixed COUNT] [OPERATOR...]
 
 prints each call that kills its process, hangs, or raises something that it should not. Run it on
-a new release of torch, and add to `guards` until it prints nothing.
+a new release of torch, and add to `guards` until only calls that ask for long work are left, such
+as a polynomial of degree 10^7.
 """
 
 import argparse
@@ -24,15 +25,20 @@ from infini import ops
 from tests.backends.aten import samples
 
 FAR = 10**7
-INTS = (0, -1, 2, -3, 9, -FAR, FAR, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63))
+INTS = (0, -1, 2, -3, 9, -FAR, FAR, 2**30 - 1, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63))
 FLOATS = (0, -1, 1e-30, 7.5, FAR, -1e30, 1e30, math.inf, math.nan, -(2**63))
-DTYPES = (torch.bool, torch.int8, torch.int32, torch.long, torch.half, torch.double, torch.cfloat)
+DTYPES = (
+    *(torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64, torch.uint64),
+    *(torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float64),
+    *(torch.complex32, torch.complex64),
+)
 RESHAPES = {
     "no axes": lambda shape: (),
     "one element": lambda shape: (1,) * len(shape),
     "one empty axis": lambda shape: (0,),
     "an axis less": lambda shape: shape[1:],
     "an axis more": lambda shape: (2, *shape),
+    "64 axes": lambda shape: (1,) * (64 - len(shape)) + shape,
 }
 _LIBC = ctypes.CDLL(None)
 
@@ -58,6 +64,7 @@ def _tensor_changes(tensor):
     lowest = torch.iinfo(tensor.dtype).min if is_whole else math.nan
     for value in (0, -1, -FAR, FAR, lowest) if is_whole else (0, -1, 1e30, math.inf, lowest):
         yield f"all {value}", lambda t, value=value: torch.full(t.shape, value).to(t.dtype)
+    yield "shuffled", lambda t: t.flatten().roll(1).view(t.shape)
     yield "stride 0", lambda t: _reshaped(t, ()).expand(t.shape)
 
 
