@@ -50,7 +50,7 @@ def check_scaled(arguments, slot=0):
 def test_scaled_mm_around_every_edge(slot):
     draw, step = Draw(float32, "edges"), 2 * BLOCK.depth
     for height in (1, 3, FEW, FEW + 1, BLOCK.columns + 1):
-        for depth in (0, 2, 7, 14, 16, 18, 34, 64, step - 2, step, step + 2):
+        for depth in (0, 2, 4, 7, 14, 16, 18, 34, 68, step - 2, step + 2, 2 * step, 2 * step + 4):
             check_scaled(scaled_arguments(draw, height, 23, depth), slot)
 
 
@@ -72,7 +72,7 @@ def test_scaled_mm_sums_are_exact_beyond_24_bits(slot, rows):
 
 
 @each_cpu_slot
-@pytest.mark.parametrize("depth", [131070, 131072])
+@pytest.mark.parametrize("depth", [131068, 131072])
 def test_scaled_mm_sums_do_not_overflow(slot, depth):
     arguments = scaled_arguments(Draw(float32, "overflow"), 2, 16, depth)
     arguments["a"][:] = arguments["b"][:] = -128

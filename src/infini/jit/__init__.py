@@ -4,7 +4,8 @@ It knows no operator. docs/vector-language.md is the guide.
 """
 
 from infini.jit.control import Sum, Variable, fail, loop, loop_while, otherwise, spans, stop, when
-from infini.jit.formats import dot_pairs, rounded
+from infini.jit.dots import dot_bytes, dot_pairs
+from infini.jit.formats import rounded
 from infini.jit.kernel import ArrayType, Kernel, kernel
 from infini.jit.lanes import (
     bits_of,
@@ -52,6 +53,7 @@ __all__ = [
     "concatenate",
     "constant",
     "current_target",
+    "dot_bytes",
     "dot_pairs",
     "erf",
     "erfc",

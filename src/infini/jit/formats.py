@@ -82,19 +82,6 @@ def interleaved(vector: Value) -> Value:
     return shuffle(vector, vector, [i // 2 + i % 2 * half for i in range(vector.lanes)])
 
 
-def dot_pairs(left: Value, right: Value, total: Value) -> Value:
-    """Adds to each float32 lane the two products of the bfloat16 pairs in that uint32 lane.
-
-    The target needs `has_bfloat16`. The products are exact, and subnormals count as zero.
-    """
-    kind, trace = f"<{2 * total.lanes} x bfloat>", current()
-    pairs = [(kind, trace.assign(f"bitcast {x.type} {x.ref} to {kind}")) for x in (left, right)]
-    name = f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
-    return Value(
-        float32, total.lanes, trace.call(total.type, name, total.typed, *pairs), trace.scopes[-1]
-    )
-
-
 def _rounds_natively(value: Value) -> bool:
     """The instruction turns subnormals into zero, whatever the mode."""
     return target().has_bfloat16 and current().flushes_denormals and value.lanes >= _NATIVE_LANES

@@ -35,13 +35,17 @@ class Target(NamedTuple):
         """Whether it rounds to bfloat16, and multiplies pairs of them, in one instruction."""
         return "+avx512bf16" in self.extensions
 
+    @property
+    def has_byte_dots(self) -> bool:
+        return "+avx512vnni" in self.extensions
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.size
 
 
 _AVX2 = "sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
-_VNNI = "+avx512vnni,+fast-dpwssd"
+_VNNI = "+avx512vnni"
 
 # Each target with the features that it needs, the best first.
 _LEVELS = (

@@ -71,6 +71,13 @@ def widened_lines(
     return tiles.lines_of(room, int(room.shape[0]))
 
 
+def _subtract(totals: tiles.Accumulators, amounts: Array) -> None:
+    lanes = jit.lanes_of(amounts.dtype)
+    for line in totals:
+        for number, total in enumerate(line):
+            total.value -= amounts[Span(number * lanes, lanes)]
+
+
 class Block:
     """The sums of one task: `rows` broadcast lines by `columns` packed ones."""
 
@@ -85,11 +92,16 @@ class Block:
         words = self.sizes.depth // tiles.per_word(work)
         panels = jit.scratch(work, self.sizes.columns // tile.width, words, tile.width)
         room = jit.scratch(work, tile.rows, tiles.padded(words, work))
+        excesses = jit.scratch(work, self.sizes.columns) if tiles.has_excess(work) else None
         vectors = jit.ceil_div(self.columns, tile.lanes)
         # A depth of 0 takes one empty step, which zeroes the sums.
         for start in jit.loop(0, jit.maximum(depth, 1), step):
             count = jit.minimum(step, depth - start)
             packed.pack(self.columns, start, count, panels, tile)
+            if excesses:
+                for first in jit.loop(0, self.columns, tile.lanes):
+                    panel = panels.at(first // tile.width).shifted(0, first % tile.width)
+                    excesses[Span(first, tile.lanes)] = tiles.excess(panel, count)
             for row in jit.loop(0, self.rows, tile.rows):
                 lines = broadcast.lines(row, self.rows, start, count, room)
                 wraps = row + tile.rows >= self.rows
@@ -103,6 +115,8 @@ class Block:
                     used = jit.minimum(vectors - first, tile.vectors)
                     for width in tiles.each_case(used, range(1, tile.vectors + 1)):
                         totals = tiles.zeros(work, tile.rows, width)
+                        if excesses:
+                            _subtract(totals, excesses.shifted(first * tile.lanes))
                         panel = panels.at(first // tile.vectors)
                         tiles.accumulate(totals, lines, panel, tiles.words(count, work), prefetch)
                         self._save(totals, sums, start > 0)

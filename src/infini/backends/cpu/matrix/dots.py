@@ -80,15 +80,28 @@ class Plain:
                 self._tails[number, self._tail] = _read(row, tail, matrix.dtype, work)
 
     def add_products(self, sums: tiles.Accumulators, few: Array) -> None:
+        if tiles.has_excess(self._work):  # It is summed like one more row, of zeros.
+            (excesses,) = tiles.zeros(self._work, 1, len(sums))
+            wider = [[*totals, excess] for totals, excess in zip(sums, excesses, strict=True)]
+            self._add_steps(wider, few, [jit.constant(0, self._work, self._step)])
+            for totals, excess in zip(sums, excesses, strict=True):
+                for total in totals:
+                    total.value -= excess.value
+        else:
+            self._add_steps(sums, few, [])
+
+    def _add_steps(self, sums: tiles.Accumulators, few: Array, more_rows: list[Value]) -> None:
         for start in jit.loop(0, self._whole, self._step):
             for row in self._upcoming:
                 row.prefetch(start, level=2)
             span = Span(start, self._step)
             values = [_read(row, span, self._large, self._work) for row in self._rows]
-            _add_step(sums, few.shifted(0, tiles.words(start, self._work)), values)
+            _add_step(sums, few.shifted(0, tiles.words(start, self._work)), values + more_rows)
         with jit.when(self._rest > 0):
             values = [self._tails[n, self._tail] for n in range(len(self._rows))]
-            _add_step(sums, few.shifted(0, tiles.words(self._whole, self._work)), values)
+            _add_step(
+                sums, few.shifted(0, tiles.words(self._whole, self._work)), values + more_rows
+            )
 
 
 def _add_step(sums: tiles.Accumulators, few: Array, values: Sequence[Value]) -> None:

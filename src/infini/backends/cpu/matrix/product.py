@@ -36,8 +36,8 @@ def multiply(
     output = output.with_matrices(results)
 
     most = tuning.most_lines(program.target)
-    algorithm = _for_few_lines(left, right, most)
-    if algorithm is None and (algorithm := _for_few_lines(right, left, most)):
+    algorithm = _for_few_lines(left, right, most, work)
+    if algorithm is None and (algorithm := _for_few_lines(right, left, most, work)):
         left, right, output = right, left, output.map(lambda matrix: matrix.transpose(-1, -2))
     cost = cost_of(output.out.size * depth, right, output.out)
     (algorithm or _plan_blocked)(program, left, right, output, work, cost)
@@ -69,10 +69,10 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.strides[-1] == 1 or tensor.shape[-1] <= 1
 
 
-def _for_few_lines(few: Tensor, large: Tensor, most: int) -> _Algorithm | None:
+def _for_few_lines(few: Tensor, large: Tensor, most: int, work: DType) -> _Algorithm | None:
     if few.shape[-2] > most:
         return None
-    if large.strides[-2] == 1 and large.shape[-2] > most:
+    if large.strides[-2] == 1 and large.shape[-2] > most and work is not dtypes.int32:
         return _plan_sweeps
     return _plan_dots if _is_dense(large) else None
 

@@ -7,8 +7,9 @@ The dtype of scratch memory, `work`, says what a step does:
 
 - float32 or float64: one product of widened operands.
 - `PAIRS`: two products of bfloat16 neighbours, which share a word, added to a float32.
-- int32: two products of int8 neighbours. They are read as one int16 and widen to two, which x86
-  multiplies and adds at once.
+- int32: products of int8 neighbours. With byte dots there are four, read as one int32; one side has
+  to be unsigned, so 128 is added to it and its `excess` taken off again. Otherwise there are two,
+  read as one int16 and widened, which x86 multiplies and adds at once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ from infini.jit.lanes import shuffle
 
 UNROLL = 4
 PAIRS = uint32
-_TWO_ONES = 0x3F803F80
+_TWO_ONES, _FOUR_SIGNS = 0x3F803F80, 0x80808080
 Accumulators = list[list[Variable]]
 
 
@@ -77,7 +78,9 @@ def zeros(work: DType, rows: int, vectors: int) -> Accumulators:
 
 
 def widened(values: Value, work: DType) -> Value:
-    return values.view(int8).to(int16).view(int32) if work is int32 else values.to(work)
+    if work is int32 and values.dtype is int16:
+        return values.view(int8).to(int16).view(int32)
+    return values.to(work)
 
 
 def read_words(source: Array, span: Span, work: DType) -> Value:
@@ -111,9 +114,23 @@ def multiply_add(left: Value, right: Value, total: Value) -> Value:
         return jit.dot_pairs(left, right, total)
     if total.dtype.is_float:
         return jit.fma(left, right, total)
+    if jit.target().has_byte_dots:
+        return jit.dot_bytes(left ^ _FOUR_SIGNS, right, total)
     products = left.view(int16).to(int32) * right.view(int16).to(int32)
     even, odd = (shuffle(products, products, range(n, products.lanes, 2)) for n in (0, 1))
     return total + (even + odd)
+
+
+def has_excess(work: DType) -> bool:
+    return work is int32 and jit.target().has_byte_dots
+
+
+def excess(rights: Array, count: Index) -> Value:
+    """What `multiply_add` adds beyond the products, if given the first vector of `count` rows."""
+    ((total,),), zero = zeros(int32, 1, 1), jit.constant(0, int32, jit.lanes_of(int32))
+    for k in jit.loop(count):
+        total.value += multiply_add(zero, rights[k, Span(0, zero.lanes)], zero)
+    return total.value
 
 
 def lines_of(matrix: Array, count: int) -> list[Array]:

@@ -6,6 +6,7 @@ from infini.backends.cpu.matrix.product import multiply
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
 from infini.core import dtypes
+from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 
 _OVERFLOWING_DEPTH = 2**31 // 128**2
@@ -24,15 +25,17 @@ def cutlass_scaled_mm(
     scales = [scale.view((), ()) if scale.size == 1 else scale for scale in (scale_a, scale_b)]
     output, depth = Output(out, bias, factors=tuple(scales)), a.shape[1]
     left, right = a, b.transpose(0, 1)
-    if depth % 2 or depth >= _OVERFLOWING_DEPTH:
+    word = dtypes.int32 if program.target.has_byte_dots else dtypes.int16
+    if depth % word.size or depth >= _OVERFLOWING_DEPTH:
         multiply(program, left, right, output)
     else:
-        multiply(program, _pairs(program, left), _pairs(program, right), output, dtypes.int32)
+        left, right = (_as_words(program, lines, word) for lines in (left, right))
+        multiply(program, left, right, output, dtypes.int32)
 
 
-def _pairs(program: Program, lines: Tensor) -> Tensor:
-    """Each two neighbours as one int16, through a copy if need be."""
-    if lines.strides[1] != 1 or lines.strides[0] % 2:
+def _as_words(program: Program, lines: Tensor, word: DType) -> Tensor:
+    """Neighbours as one integer, through a copy if need be."""
+    if lines.strides[1] != 1 or lines.strides[0] % word.size:
         lines = mapping.staged(program, lines)
-    shape = lines.shape[0], lines.shape[1] // 2
-    return lines.reinterpret(dtypes.int16).view(shape, (lines.strides[0] // 2, 1))
+    shape = lines.shape[0], lines.shape[1] // word.size
+    return lines.reinterpret(word).view(shape, (lines.strides[0] // word.size, 1))
