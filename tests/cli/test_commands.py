@@ -101,7 +101,7 @@ def test_rivals_take_turns(monkeypatch):
 
 
 def test_impossible_limits_are_doubted():
-    assert len(limits.Limits(1e15, 1e9, 1e18).doubts()) == 3
+    assert len(limits.Limits(1e15, 1e9, 1e18, {}).doubts()) == 3
 
 
 def test_generate_compiles_nothing_after_a_warmup(tmp_path):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.xdist_group("linked")
 
 @pytest.fixture(autouse=True)
 def _short_benchmarks(monkeypatch):
-    monkeypatch.setattr(limits, "measure", lambda rounds: limits.Limits(1e9, 1e9, 1e9))
+    monkeypatch.setattr(limits, "measure", lambda rounds: limits.Limits(1e9, 1e9, 1e9, {}))
     monkeypatch.setattr(overhead, "measure", lambda rounds: {})
     monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)
 

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 import infini
 from infini import jit, ops
 from infini.backends.cpu import layout
+from infini.backends.cpu.matrix import tiles
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.standalone import standalone
 from infini.cli.benchmark import timing
 from infini.cli.benchmark.timing import Call
 from infini.core import dtypes
+from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 from infini.jit import Array, Span, Value
 
@@ -29,6 +31,16 @@ class Limits(NamedTuple):
     copy_bytes_per_second: float
     """Counting both the bytes read and the bytes written."""
     flops_per_second: float
+    dot_flops_per_second: dict[str, float]
+    """By dtype, where there are dot instructions."""
+
+    def __str__(self) -> str:
+        peaks = {"FMA": self.flops_per_second} | {
+            f"{name} dot": rate for name, rate in self.dot_flops_per_second.items()
+        }
+        read, copy = self.read_bytes_per_second / 1e9, self.copy_bytes_per_second / 1e9
+        flops = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in peaks.items())
+        return f"read {read:.1f} GB/s, copy {copy:.1f} GB/s, {flops} GFLOPS"
 
     def doubts(self) -> list[str]:
         """What about these figures no processor could do, or would do if left alone."""
@@ -55,9 +67,18 @@ def beyond_cache_bytes() -> int:
 
 def measure(rounds: int) -> Limits:
     size = 2 * beyond_cache_bytes()
-    rivals = {"read": reads(size), "copy": copies(size), "fma": multiplies()}
+    operands = [
+        dtypes.float32,
+        *(d for d in (dtypes.bfloat16, dtypes.int8) if _arithmetic(d)[1] > 1),
+    ]
+    rivals = {
+        "read": reads(size),
+        "copy": copies(size),
+        **{d.name: multiplies(d) for d in operands},
+    }
     seconds = timing.race(rivals, rounds)
-    return Limits(size / seconds["read"], size / seconds["copy"], fma_flops() / seconds["fma"])
+    peaks = {d.name: flops_of_multiplies(d) / seconds[d.name] for d in operands}
+    return Limits(size / seconds["read"], size / seconds["copy"], peaks.pop("float32"), peaks)
 
 
 def _filled(size: int) -> NDArray[Any]:
@@ -76,14 +97,24 @@ def copies(size: int, rotation: int = 1) -> list[Call]:
     return [functools.partial(ops.copy, source, False, out) for source, out in pairs]
 
 
-def multiplies() -> list[Call]:
-    return [functools.partial(_multiply, np.zeros((_fma_tasks(), 1024), np.float32))]
-
-
-def fma_flops() -> int:
-    """What one of `multiplies` does."""
+def _arithmetic(operand: DType) -> tuple[DType, int]:
+    """The registers of the quickest instruction for such operands, and its products for a lane."""
     target = jit.current_target()
-    return 2 * target.lanes(dtypes.float32) * _chains(target) * _FMA_STEPS * _fma_tasks()
+    if operand is dtypes.bfloat16 and target.has_bfloat16:
+        return tiles.PAIRS, 2
+    if operand is dtypes.int8 and target.has_byte_dots:
+        return dtypes.int32, 4
+    return dtypes.float32, 1
+
+
+def multiplies(operand: DType) -> list[Call]:
+    values = np.zeros((_fma_tasks(), 1024), _arithmetic(operand)[0].numpy)
+    return [functools.partial(_multiply, values)]
+
+
+def flops_of_multiplies(operand: DType) -> int:
+    target, (work, terms) = jit.current_target(), _arithmetic(operand)
+    return 2 * terms * target.lanes(work) * _chains(target) * _FMA_STEPS * _fma_tasks()
 
 
 def _fma_tasks() -> int:
@@ -120,16 +151,20 @@ def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches)
 
 @standalone
 def _multiply(program: Program, values: Tensor) -> None:
-    program.run(_fma_kernel, values.shape[0], values, cost=fma_flops() / FLOPS_PER_NANOSECOND)
+    cost = flops_of_multiplies(dtypes.float32) / FLOPS_PER_NANOSECOND
+    program.run(_fma_kernel, values.shape[0], values, cost=cost)
 
 
 @jit.kernel
 def _fma_kernel(task: Value, values: Array) -> None:
     lanes = jit.lanes_of(values.dtype)
     *spans, last = (Span(number * lanes, lanes) for number in range(_chains(jit.target()) + 1))
-    totals, factor = [jit.Variable(values[task, span]) for span in spans], values[task, last]
+    sums, factor = values.view(tiles.sum_dtype(values.dtype)), values[task, last]
+    totals = [jit.Variable(sums[task, span]) for span in spans]
     for _ in jit.loop(_FMA_STEPS):
         for total in totals:
-            total.value = jit.fma(total.value, factor, factor)
+            # A product of two constants would be hoisted where it is not fused with the sum.
+            left = total.value if values.dtype.is_float else factor
+            total.value = tiles.multiply_add(left, factor, total.value)
     for span, total in zip(spans, totals, strict=True):
-        values[task, span] = total.value
+        sums[task, span] = total.value

@@ -93,14 +93,14 @@ def measure(source: str, dtype: DType | None, rounds: int) -> list[Rates]:
     errors = {} if exact is None else {n: _distance(each, exact) for n, each in logits.items()}
 
     flops, read_bytes = _work(config, weights)
-    probes = {"fma": limits.multiplies(), "read": limits.reads(read_bytes)}
+    probes = {"fma": limits.multiplies(weights.dtype), "read": limits.reads(read_bytes)}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in (*engines, _LIMIT)}
     steps = [[token] for token in tokens[:DECODE_TOKENS]]
     for _ in range(rounds):
         for name, engine in engines.items():
             samples[name].append((_rate(engine, [tokens]), _rate(engine, steps)))
         seconds = timing.race(probes, 9)
-        peak = limits.fma_flops() / seconds["fma"]
+        peak = limits.flops_of_multiplies(weights.dtype) / seconds["fma"]
         samples[_LIMIT].append((PREFILL_TOKENS * peak / flops, 1 / seconds["read"]))
     medians = {name: np.median(pairs, axis=0).tolist() for name, pairs in samples.items()}
     return [

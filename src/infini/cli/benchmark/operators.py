@@ -56,18 +56,19 @@ def measure(
     sets = _rotation(conformance.map_tensors(place, arguments), workload.cold, copies)
 
     function = getattr(ops, contract.name)
-    signature = conformance.bound(contract, arguments).signature
+    call = conformance.bound(contract, arguments)
+    signature, operand = call.signature, call.tensors[0].dtype
     rivals = {"ours": [_by_position(function, signature, each) for each in sets]}
     narrow = dtype if workload.flops and dtype.size < 4 else None
     peers = peers_of(contract, sets, compile, narrow) if is_installed("torch") else {}
     is_mostly_read = bool(workload.cold) or written < read / 8
     probes = {"memory": (limits.reads if is_mostly_read else limits.copies)(moved, copies)}
     if workload.flops:
-        probes["arithmetic"] = limits.multiplies()
+        probes["arithmetic"] = limits.multiplies(operand)
     seconds = timing.race({**rivals, **peers, **probes}, rounds)
 
     if workload.flops:
-        seconds["arithmetic"] *= workload.flops / limits.fma_flops()
+        seconds["arithmetic"] *= workload.flops / limits.flops_of_multiplies(operand)
     peer_seconds, bounds = ({name: seconds[name] for name in group} for group in (peers, probes))
     return result(contract, workload, dtype, moved, seconds["ours"], peer_seconds, bounds)
 

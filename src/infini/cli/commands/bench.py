@@ -103,8 +103,7 @@ def _on_cpu(names: list[str], options: argparse.Namespace, say: Say) -> Findings
     say("\n".join(f"{name:<11}{value}" for name, value in report["machine"].items()))
     measured = limits.measure(options.rounds or 9)
     report["limits"] = measured._asdict()
-    rates = (figure / 1e9 for figure in measured)
-    say("limits     read {:.1f} GB/s, copy {:.1f} GB/s, FMA {:.0f} GFLOPS".format(*rates))
+    say(f"limits     {measured}")
     for doubt in measured.doubts():
         say(f"warning    {doubt}; is the machine busy?")
 
