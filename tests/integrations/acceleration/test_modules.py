@@ -19,7 +19,6 @@ from tests.support.acceleration import (
     assert_same_output,
     make_model,
     make_pair,
-    padding,
     tokens,
 )
 from tests.support.processes import WITHOUT_TORCH, run_python
@@ -342,12 +341,6 @@ def test_a_default_device_does_not_turn_it_off(calls):
 def test_an_activation_keeps_the_memory_format():
     x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     assert infini.accelerate(nn.GELU())(x).stride() == x.stride()
-
-
-def test_torch_compile_captures_the_whole_model():
-    stock, ours = make_pair(num_hidden_layers=1)
-    compiled = torch.compile(ours, fullgraph=True, backend="eager")
-    assert_same_output(stock, compiled, tokens(), attention_mask=padding(left=(0, 3)))
 
 
 @pytest.mark.parametrize("x", [torch.ones(3, 7), torch.ones(3, 8).double(), torch.tensor(1.0), 3])

@@ -53,6 +53,23 @@ class Linear(Unary):
         except REFUSALS:
             return None
 
+    def serve_compiled(self, module: Any, x: Tensor) -> Tensor | None:
+        """A refusal would fail the compilation, so the operator's checks are made first."""
+        weight, bias = module.weight, module.bias
+        if torch.is_autocast_enabled("cpu") or not x.is_floating_point():
+            return None
+        for each in (x, weight) if bias is None else (x, weight, bias):
+            is_dense = each.is_cpu and each.layout == torch.strided and not each.is_nested
+            if not (is_dense and _matches(each, x)):
+                return None
+            if each.requires_grad and torch.is_grad_enabled():
+                return None
+        weight = weight.t() if self.is_transposed else weight
+        if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+            return None
+        fits = bias is None or bias.shape == weight.shape[:1]
+        return ops.linear(x, weight, bias) if fits else None
+
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
         # This runs seven times in a layer, so it makes no Python call in the usual case.
         try:

@@ -58,11 +58,17 @@ class Unary(Replacement):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
-        if is_unobserved() and len(arguments) == 1 and not keywords and is_plain(x := arguments[0]):
-            result = self.serve(module, x)
-            if result is not None:
-                return result
-        return type(module).forward(module, *arguments, **keywords)
+        result = None
+        if len(arguments) == 1 and not keywords and is_plain(x := arguments[0]):
+            if is_unobserved():
+                result = self.serve(module, x)
+            elif _is_compiled_for_this_process():
+                result = self.serve_compiled(module, x)
+        return type(module).forward(module, *arguments, **keywords) if result is None else result
+
+    def serve_compiled(self, module: Any, x: Tensor) -> Tensor | None:
+        """By default the original, which the compiler can fuse with its neighbours."""
+        return None
 
     def serve(self, module: Any, x: Tensor) -> Tensor | None:
         """`None` asks for the original."""
@@ -84,6 +90,16 @@ def is_unobserved() -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or (torch._C._len_torch_function_stack() and _has_function_mode())
+    )
+
+
+def _is_compiled_for_this_process() -> bool:
+    """An exported program has to run where our operators are not installed."""
+    return torch.compiler.is_dynamo_compiling() and not (
+        torch.compiler.is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_function_stack()
     )
 
 
