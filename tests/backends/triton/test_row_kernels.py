@@ -11,8 +11,7 @@ import pytest
 
 from infini import ops
 from infini.cli import conformance
-from infini.core import dtypes, platforms
-from infini.core.call import Call
+from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.support.attention import rotate
 from tests.support.calls import assert_near, normal
@@ -52,14 +51,15 @@ def test_what_holds_for_every_slot(family):
 
 @contextlib.contextmanager
 def limited(**limits):
-    place = Call._place
+    from infini.backends.triton import planners
 
-    def place_on_smaller_chip(call, match):
-        place(call, match)
-        call.platform = call.platform._replace(limits=platforms.CPU.limits._replace(**limits))
+    class Limited(planners.Program):
+        def __init__(self, call):
+            super().__init__(call)
+            self.limits = self.limits._replace(**limits)
 
     forget_plans()
-    with mock.patch.object(Call, "_place", place_on_smaller_chip):
+    with mock.patch.object(planners, "Program", Limited):
         yield
     forget_plans()
 

@@ -94,7 +94,10 @@ class Launch:
         self._pointers: list[tuple[int, Tensor, torch.dtype]] = []
         self._numbers: list[tuple[int, Computed]] = []
         for place, value in enumerate(self._values):
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and not value.size and not INTERPRETED.value:
+                # Triton refuses an address outside the device's memory, unless it is null.
+                self._values[place] = Pointer(0, torch_bridge.torch_dtype(value.dtype))
+            elif isinstance(value, Tensor):
                 self._pointers.append((place, value, torch_bridge.torch_dtype(value.dtype)))
             elif isinstance(value, Number):
                 self._numbers.append((place, Computed(value, float)))
