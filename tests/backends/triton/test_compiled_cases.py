@@ -15,7 +15,7 @@ from tests.support.triton_targets import (
     planner_name,
     served_operators,
 )
-from tests.support.triton_workers import compiling
+from tests.support.triton_workers import compiling, needs_triton
 
 SERVED = served_operators() if importlib.util.find_spec("triton") else []
 
@@ -38,3 +38,9 @@ def test_kernels_compile(name, target):
     assert found or planner_name(name) in BY_THE_VENDOR
     for launch in found:
         compile_launch(launch, target)
+
+
+@needs_triton
+def test_at_least_45_operators_have_kernels():
+    """Each of `SERVED` is compiled above, and run in `test_interpreted_cases.py`."""
+    assert len([name for name in SERVED if planner_name(name) not in BY_THE_VENDOR]) >= 45
