@@ -21,7 +21,8 @@ NEEDED = "torch triton numpy ml_dtypes llvmlite platformdirs rich setuptools pyt
 MOST_PROCESSES = 12
 SHARE_FOR_TESTS = 0.55
 # Row-wise operators at 4096 rows, and attention with the heads of a Llama 3 8B.
-TARGET_WORKLOADS = r"^4096 x \d+(,|$)|heads 32/8"
+ROW_TARGETS = ["--workloads", r"^4096 x \d+(,|$)"]
+ATTENTION_TARGETS = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "--workloads", "32/8"]
 SURVEY = """
 from infini.backends import REGISTRY
 from infini.core import contract, platforms
@@ -99,7 +100,8 @@ def report(platform: str, operators: list[str], start: float, seconds: float) ->
     sections = run_together(proofs(platform, operators), start + SHARE_FOR_TESTS * seconds)
     bench = ["-m", "infini", "bench", "--device", platform]
     for title, flags in (
-        ("bench, the targets", ["--workloads", TARGET_WORKLOADS]),
+        ("bench, attention beside SDPA", ATTENTION_TARGETS),
+        ("bench, 4096 rows", ROW_TARGETS),
         ("bench, every workload while time remains", ["--no-compile"]),
     ):
         sections += run_together({title: [*bench, *flags]}, start + seconds)

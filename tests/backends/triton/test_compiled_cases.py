@@ -1,7 +1,9 @@
 """Every kernel that the contracts' cases launch compiles for three GPUs, and fits them."""
 
 import importlib.util
+import sys
 
+import numpy as np
 import pytest
 
 from infini.cli import conformance
@@ -18,6 +20,8 @@ from tests.support.triton_targets import (
 from tests.support.triton_workers import compiling, needs_triton
 
 SERVED = served_operators() if importlib.util.find_spec("triton") else []
+OTHER_CALLS = {"copy": [{"src": np.empty((64, 128), np.float16).T, "non_blocking": False}]}
+"""For kernels that only other layouts than the cases' reach."""
 
 
 def heaviest_launches(name, target):
@@ -25,7 +29,8 @@ def heaviest_launches(name, target):
     contract = CONTRACTS[name]
     tested = contract.tested_dtypes
     cases = conformance.cases(contract, dtypes.bfloat16 if dtypes.bfloat16 in tested else tested[0])
-    found = [x for case in cases for x in launches(name, case.arguments, TARGETS[target].platform)]
+    calls = [*(case.arguments for case in cases), *OTHER_CALLS.get(name, ())]
+    found = [x for call in calls for x in launches(name, call, TARGETS[target].platform)]
     found.sort(key=lambda launch: sum(tensor.size for tensor in launch.tensors.values()))
     return list({launch.kernel: launch for launch in found}.values())
 
@@ -44,3 +49,13 @@ def test_kernels_compile(name, target):
 def test_at_least_45_operators_have_kernels():
     """Each of `SERVED` is compiled above, and run in `test_interpreted_cases.py`."""
     assert len([name for name in SERVED if planner_name(name) not in BY_THE_VENDOR]) >= 45
+
+
+@compiling
+def test_no_kernel_is_left_out():
+    modules = [m for name, m in sys.modules.items() if name.startswith("infini.backends.triton.")]
+    members = [member for module in modules for member in vars(module).values()]
+    jitted = [member for member in members if type(member).__name__ == "JITFunction"]
+    kernels = {function for function in jitted if "first_task" in function.do_not_specialize}
+    compiled = {launch.kernel for name in SERVED for launch in heaviest_launches(name, "sm_80")}
+    assert kernels == compiled, kernels ^ compiled
