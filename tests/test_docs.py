@@ -32,7 +32,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_variable_is_documented():
     source = (ROOT / "src/infini/core/settings.py").read_text("utf-8")
-    names = set(re.findall(r'\("([A-Z_]+)"\)', source))
+    names = set(re.findall(r'\b_\w+\("([A-Z_]+)"\)', source))
     assert "THREADS" in names
     documented = re.findall(r"INFINI_OPS_([A-Z_]+)", (ROOT / "docs/settings.md").read_text("utf-8"))
     assert names == set(documented)
