@@ -32,7 +32,11 @@ class Binding(torch_bridge.Running):
         values = [self._describe(value) for value in (*arguments, *keywords.values())]
         try:
             match = signatures.match(
-                contract.matching_order, values, list(keywords), contract.returns_outputs
+                contract.matching_order,
+                values,
+                list(keywords),
+                contract.returns_outputs,
+                contract.keyword_only,
             )
             for parameter, place in match.places:
                 if parameter.type in ("~int", "float") and place is not None:
