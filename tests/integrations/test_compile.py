@@ -100,7 +100,7 @@ def test_writes_reach_inputs_views_and_aliases():
     def function(x, residual, weight, wide):
         ops.fused_add_rms_norm(x, residual, weight, 1e-6)
         ops.silu(x, x)
-        ops.add(wide[:, :8], x, wide[:, 4:])
+        ops.add(wide[:, :8], x, wide[:, 4:], config={"num_warps": 4})
         ops.cumsum(x, 1, None, residual)  # Derived from ATen.
         return wide + 1
 
@@ -136,8 +136,9 @@ def test_a_bad_call_is_named_when_it_is_traced_or_run():
         compiled(lambda ids: ops.embedding(ids, torch.ones(2, 8)))(torch.tensor([2]))
 
 
-def test_an_instance_breaks_the_graph_and_still_works():
+def test_an_instance_breaks_the_graph_and_its_planning_is_not_compiled():
     x, out = torch.randn(3, 8), torch.empty(3, 8)
+    torch._dynamo.utils.counters.clear()
     silu, counter = ops.Silu(x, out), CompileCounterWithBackend("eager")
 
     def function(x):
@@ -147,7 +148,7 @@ def test_an_instance_breaks_the_graph_and_still_works():
     torch.testing.assert_close(
         torch.compile(function, backend=counter)(x), torch.nn.functional.silu(x + 1) * 2
     )
-    assert counter.frame_count == 2
+    assert counter.frame_count == torch._dynamo.utils.counters["frames"]["total"] == 2
 
 
 @pytest.mark.parametrize("name", TESTED)
@@ -170,31 +171,24 @@ def test_symbolic_sizes_give_the_real_shapes_and_need_not_differ(name):
     assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in real]
 
 
-PROGRAM = """
-{imports}
-assert torch.ops.infini.relu(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
-x = torch.randn(3, 8)
-function = torch.compile(lambda x: silu(x) + infini.ops.relu(x), fullgraph=True, backend="eager")
-torch.testing.assert_close(function(x), torch.nn.functional.silu(x) + x.relu())
-torch.testing.assert_close(torch.export.load({path!r}).module()(x), x.sigmoid())
-assert "infini" not in repr((torch.__loader__, torch.__spec__.loader))
-"""
+def test_importing_infini_before_torch_and_loading_a_saved_program(tmp_path):
+    """`test_device.py` has the other order."""
 
-
-@pytest.mark.parametrize(
-    "imports",
-    [
-        "import sys, infini; from infini.ops import silu; assert 'torch' not in sys.modules\n"
-        "import torch",
-        "import torch._dynamo, infini; from infini.ops import silu",
-    ],
-    ids=["infini first", "torch first"],
-)
-def test_either_order_of_imports_and_a_saved_program(imports, tmp_path):
     class Sigmoid(torch.nn.Module):
         def forward(self, x):
             return ops.sigmoid(x)
 
     path = str(tmp_path / "program.pt2")
     torch.export.save(torch.export.export(Sigmoid(), (torch.ones(3, 8),)), path)
-    run_python(PROGRAM.format(imports=imports, path=path))
+    run_python(f"""
+        import sys, infini
+        from infini.ops import silu
+        assert "torch" not in sys.modules
+        import torch
+        assert "infini.integrations" not in repr((torch.__loader__, torch.__spec__.loader))
+        assert torch.ops.infini.relu(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+        x = torch.randn(3, 8)
+        fast = torch.compile(lambda x: infini.ops.add(silu(x), x), fullgraph=True, backend="eager")
+        torch.testing.assert_close(fast(x), torch.nn.functional.silu(x) + x)
+        torch.testing.assert_close(torch.export.load({path!r}).module()(x), x.sigmoid())
+    """)

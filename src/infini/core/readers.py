@@ -170,10 +170,9 @@ def _adopt_torch(torch: Any) -> None:
         torch.Tensor.is_neg,
         torch._C._increment_version,
     )
-    if hasattr(_launcher, "watch_torch"):  # A launcher that awaits a rebuild lacks it.
-        _launcher.watch_torch(
-            torch._C._len_torch_dispatch_stack, torch.is_grad_enabled, torch.autograd.forward_ad
-        )
+    _launcher.watch_torch(
+        torch._C._len_torch_dispatch_stack, torch.is_grad_enabled, torch.autograd.forward_ad
+    )
     _torch_adopted = True
 
 

@@ -3,8 +3,20 @@
 import functools
 from typing import Any
 
-from infini.core import _launcher, surface
+from infini.core import _launcher, readers, surface
+from infini.core.dispatch import Planner
 from infini.integrations.imports import when_imported
+
+# Beneath a function that it has given up on, Dynamo would compile the planner's frames one by one.
+_NOT_FOR_DYNAMO = (
+    "core",
+    "jit",
+    "contracts",
+    "backends",
+    "integrations.dispatcher",
+    "integrations.device",
+    "integrations.hooks",
+)
 
 
 def install() -> None:
@@ -32,5 +44,14 @@ def _add_namespace() -> None:
 def _introduce_to_dynamo() -> None:
     """Dynamo then calls an operator with fake tensors, which take the detour."""
     import torch
+    from torch._dynamo import trace_rules
 
     surface.for_each_function(torch.compiler.allow_in_graph)
+    for package in _NOT_FOR_DYNAMO:
+        trace_rules.add(f"infini.{package}")
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "_FrameExecStrategy"):  # An error here would fail torch's own import.
+        return
+    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for entry in (Planner.__call__, readers._convert, _detour):
+        frames.set_code_exec_strategy(entry.__code__, with_callees)
