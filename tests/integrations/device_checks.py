@@ -6,8 +6,10 @@ import functools
 import gc
 import io
 import pickle
+import re
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -207,6 +209,21 @@ def test_our_operators_take_the_devices_tensors():
     infini.ops.add(x, x, x)
     infini.ops.mul(x.requires_grad_(), x).sum().backward()
     assert (x.tolist(), x.grad.tolist()) == ([2] * 3, [4] * 3)
+
+
+def test_compiling_on_the_device():
+    def function(x):
+        return infini.ops.add(F.linear(x, x), x[:, :3])
+
+    fast, x = torch.compile(function, fullgraph=True, backend="aot_eager"), torch.randn(3, 8)
+    torch.testing.assert_close(fast(x.to(DEVICE)).cpu(), x @ x.T + x[:, :3])
+
+
+def test_the_code_in_the_manual_runs():
+    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": "manual"})
 
 
 class GatedMlp(nn.Module):

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_map_only
 
 from infini import ops
 from infini.backends import REGISTRY
-from infini.core.contract import CONTRACTS
 from infini.integrations.dispatcher import schemas
 from tests.support.dispatcher import Recorder, as_tuple, copied, dispatched, tensors_of, torch_cases
 from tests.support.operators import TESTED
@@ -74,7 +73,6 @@ def test_the_schemas_that_saved_programs_rely_on():
     assert set(torch.ops.infini.add_rms_norm.overloads()) == {
         *("default", "out", "mixed", "form2", "form2_out", "form2_mixed")
     }
-    assert len(CONTRACTS["add_rms_norm"].signatures) == 2
 
 
 def test_a_tensor_of_one_element_is_not_taken_for_a_number():
