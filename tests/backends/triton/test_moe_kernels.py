@@ -11,7 +11,8 @@ from tests.backends import test_moe_layout as layout
 from tests.backends import test_quantised as quantised
 from tests.backends import test_routing as routing
 from tests.support.triton_checks import as_on_a_device, borrowing, run_borrowed
-from tests.support.triton_workers import SLOT, interpreted
+from tests.support.triton_targets import compile_call
+from tests.support.triton_workers import SLOT, compiling, interpreted
 
 
 @borrowing(
@@ -92,3 +93,10 @@ def test_a_row_outside_the_matrix_is_repacked_as_zeros():
             words, perm, *matrix.shape, 4, False, implementation_index=SLOT
         )
     np.testing.assert_array_equal(out, marlin.in_marlin_layout(matrix, 4, False))
+
+
+@compiling
+def test_the_largest_tiles_fit_the_smallest_shared_memory():
+    draw = Draw(bfloat16, "largest")
+    compile_call("cutlass_scaled_mm", quantised.scaled_arguments(draw, 512, 256, 256), "gfx942")
+    compile_call("moe_wna16_gemm", quantised.expert_arguments(draw, [64], 64, size=64), "gfx942")

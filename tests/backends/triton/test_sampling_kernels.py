@@ -11,7 +11,8 @@ from tests.backends import test_sampling as shared
 from tests.backends.test_sampling import ranked_pick, repeated, sample
 from tests.support.calls import BFLOAT16, normal
 from tests.support.triton_checks import as_on_a_device, borrowing, run_borrowed
-from tests.support.triton_workers import SLOT, interpreted
+from tests.support.triton_targets import compile_call
+from tests.support.triton_workers import SLOT, compiling, interpreted
 
 
 @pytest.mark.parametrize(
@@ -83,3 +84,10 @@ def test_random_sample_walks_the_ranking():
 @interpreted
 def test_edges(test):
     run_borrowed(test)
+
+
+@compiling
+def test_a_large_vocabulary_fits_the_smallest_shared_memory():
+    numbers = {"random_val": 0.5, "topp": 0.9, "topk": 50, "temperature": 1.0}
+    logits = np.zeros(128256, np.float32)
+    compile_call("random_sample_infinilm", {"logits": logits, **numbers}, "gfx942")
