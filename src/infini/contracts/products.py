@@ -140,6 +140,7 @@ def _gemm_cases(draw: Draw) -> Iterator[Case]:
     for label, c in (("a row", draw.normal(21)), ("a matrix", draw.normal(33, 21))):
         arguments = _gemm_arguments(draw, 33, 21, 500, trans_b=1)
         yield case(f"`b` swapped, plus {label}", **arguments, c=c, alpha=-1.5, beta=0.25)
+    yield case("`alpha` of 0", **arguments, c=c, alpha=0, beta=0.25)
 
 
 @gemm.workloads

@@ -41,6 +41,8 @@ def gemm(
         if alpha == 1:
             return a @ b
         addends, beta = [a.new_zeros(())], 0
+    if alpha == 0:  # In bfloat16 on CPU, torch would skip the work and with it `beta`.
+        a, alpha = a * 0, 1
     # Unlike a product and then a sum, this rounds once.
     count = y.shape[:-2].numel()
     a, b, c = (
