@@ -55,6 +55,12 @@ def test_mistakes_get_one_line(arguments, message, capsys):
     assert re.fullmatch(f"infini: .*{re.escape(message)}.*\n", capsys.readouterr().err)
 
 
+def test_a_deselected_operator_that_a_command_needs_gets_one_line():
+    code = "from infini.cli import main; raise SystemExit(main(['bench', '--overhead']))"
+    _, errors = run_python(code, status=1, INFINI_OPS_OPS="silu")
+    assert re.fullmatch("infini: .*it is not selected.*\n", errors)
+
+
 @pytest.fixture
 def bench(monkeypatch, capsys):
     every_workload = operators.workloads

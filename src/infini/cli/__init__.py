@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from infini import ops
 from infini.cli.options import CommandError
 from infini.core.registry import import_modules
 from infini.models.files import ModelError
@@ -36,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status = int(options.run(options))
         sys.stdout.flush()
-    except (CommandError, ModelError, ValueError, MemoryError) as error:
+    except (CommandError, ModelError, ValueError, MemoryError, AttributeError) as error:
+        if isinstance(error, AttributeError) and error.obj is not ops:
+            raise
         print(f"infini: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
