@@ -127,7 +127,7 @@ def test_tensors_on_two_devices_are_refused():
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
-        ({"epsilon": 1.0}, TypeError, "has no parameter `epsilon`; did you mean 'eps'"),
+        ({"epsilon": 1.0}, TypeError, r"no parameter `epsilon`; did you mean 'eps'\? It accepts"),
         ({"eps": "small"}, TypeError, "`eps` needs a float, got 'small'"),
         ({"input": np.ones(4)}, TypeError, "got `input` twice"),
         ({"stream": 1.5}, TypeError, "`stream` needs an int, got 1.5"),

@@ -129,7 +129,8 @@ def match(
                     mismatches.append(mismatch)
     closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
     accepted = "".join(f"\n  ({show(signature)})" for signature in signatures)
-    raise Refusal(TypeError, f"{closest}. It accepts:{accepted}")
+    stop = "" if str(closest).endswith("?") else "."
+    raise Refusal(TypeError, f"{closest}{stop} It accepts:{accepted}")
 
 
 def _match_one(
