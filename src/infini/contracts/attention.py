@@ -40,6 +40,8 @@ def scaled_dot_product_attention(
     well. A query that sees no key gets zeros.
 
     Dropout draws on torch's global generator, so only the PyTorch slots have it.
+
+    A fourth positional tensor with nothing after it is `out`, so pass a mask as `attn_mask=`.
     """
     checks.floats(query)
     checks.same_dtype(query, key, value)
