@@ -40,11 +40,23 @@ def test_an_absent_operator_says_why():
 def test_importing_and_calling_load_no_more_than_they_need():
     code = """
         import sys, numpy, infini.ops
-        print(*{"torch", "llvmlite", "rich"} & sys.modules.keys(), end="|")
+        print(*{"torch", "llvmlite", "rich", "ml_dtypes"} & sys.modules.keys(), end="|")
         infini.ops.silu(numpy.ones(3))
-        print(*{"torch", "llvmlite", "rich"} & sys.modules.keys())
+        print(*{"torch", "llvmlite", "rich", "ml_dtypes"} & sys.modules.keys())
     """
     assert run_python(code)[0] == "|llvmlite"
+
+
+def test_only_the_first_bfloat16_array_is_read_in_python():
+    code = """
+        import cProfile, numpy, infini.ops, ml_dtypes
+        x = numpy.ones(3, ml_dtypes.bfloat16)
+        infini.ops.add(x, x, x)
+        with cProfile.Profile() as profile:
+            infini.ops.add(x, x, x)
+        print(x[0], any("readers" in str(entry.code) for entry in profile.getstats()))
+    """
+    assert run_python(code)[0] == "4 False"
 
 
 def test_without_torch_only_the_native_operators_exist():

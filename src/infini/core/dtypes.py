@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 _DLPACK_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
@@ -30,6 +29,10 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        if self.name in np.sctypeDict:
+            return np.dtype(self.name)
+        import ml_dtypes  # Importing it can take most of a second.
+
         return np.dtype(getattr(ml_dtypes, self.name, None) or self.name)
 
 
