@@ -33,7 +33,6 @@ def set_hooks(
     convert: Callable[[Any], tuple[int, object]],
     describe_tensor: Callable[..., object],
     describe_number: Callable[[int, float], object],
-    numpy_bfloat16: type | None,
     on_new_thread: Callable[[], None],
     /,
 ) -> None: ...

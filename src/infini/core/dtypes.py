@@ -31,9 +31,9 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         if self.name in np.sctypeDict:
             return np.dtype(self.name)
-        import ml_dtypes  # Importing it can take most of a second.
+        import ml_dtypes  # Its import can take half a second.
 
-        return np.dtype(getattr(ml_dtypes, self.name, None) or self.name)
+        return np.dtype(getattr(ml_dtypes, self.name))
 
 
 bool_ = DType("bool", 8)

@@ -17,7 +17,6 @@ MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN = range(4)
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
 _torch_adopted = False
-_numpy_bfloat16: type | None = None
 
 
 class Unreadable(NamedTuple):
@@ -69,7 +68,7 @@ def _convert(value: Any) -> tuple[int, object]:
         return _TO_PLAIN, bool(value)
     if isinstance(value, numbers.Integral):
         return _TO_PLAIN, int(value)
-    if isinstance(value, numbers.Real) or _is_bfloat16(value):
+    if isinstance(value, (numbers.Real, getattr(sys.modules.get("ml_dtypes"), "bfloat16", ()))):
         return _TO_PLAIN, float(value)
     if isinstance(value, range):
         return _TO_PLAIN, tuple(value[: MAX_RANK + 1])
@@ -78,10 +77,6 @@ def _convert(value: Any) -> tuple[int, object]:
     if dtype := dtypes.BY_NAME.get(_dtype_name(value)):
         return _TO_OPAQUE, dtype
     return _TO_OPAQUE, Unreadable(TypeError, type(value).__name__, is_tensor=False)
-
-
-def _is_bfloat16(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("ml_dtypes"), "bfloat16", ()))
 
 
 def _dtype_name(value: object) -> str:
@@ -184,8 +179,6 @@ def _read_numpy(array: NDArray[Any]) -> _Reading:
     if not array.dtype.isnative:
         raise ValueError(f"it is byte-swapped ({array.dtype.str})")
     dtype = _dtype_code(array.dtype)
-    if dtype == dtypes.bfloat16.code and array.dtype.type is not _numpy_bfloat16:
-        _set_hooks(array.dtype.type)
     if any(step % array.itemsize for step in array.strides):
         raise ValueError(f"its strides {array.strides} are not multiples of its item size")
     strides = tuple(step // array.itemsize for step in array.strides)
@@ -291,13 +284,4 @@ def allocator(output: Tensor) -> Callable[[], object]:
     )
 
 
-def _set_hooks(bfloat16: type | None) -> None:
-    """The launcher learns NumPy's bfloat16 from the first such array, as ml_dtypes loads slowly."""
-    global _numpy_bfloat16
-    _numpy_bfloat16 = bfloat16
-    _launcher.set_hooks(
-        _convert, _describe_tensor, _describe_number, bfloat16, threads.on_new_thread
-    )
-
-
-_set_hooks(None)
+_launcher.set_hooks(_convert, _describe_tensor, _describe_number, threads.on_new_thread)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from infini.core import dtypes
@@ -60,7 +61,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self.name = f"{Path(function.__code__.co_filename).stem}.{function.__name__}"
         self._compiled: dict[object, Compiled] = {}
 
     def compiled(self, variant: Variant, target: Target) -> Compiled:

@@ -16,7 +16,7 @@ typedef struct {
   const int64_t *shape, *strides;
 } Geometry;
 
-static PyObject *convert, *describe_tensor, *describe_number, *numpy_bfloat16;
+static PyObject *convert, *describe_tensor, *describe_number;
 static PyObject *torch_tensor, *torch_parameter, *torch_is_neg, *torch_bump_versions;
 static const DLExchangeApi *torch_exchange;
 
@@ -147,14 +147,20 @@ static bool read_torch(PyObject *object, Geometry *g) {
   return t.rank == 0 || t.strides;
 }
 
+/* By name, so that ml_dtypes need not be imported. */
+static bool is_bfloat16(const PyArray_Descr *type) {
+  const char *name = type->typeobj->tp_name, *dot = strrchr(name, '.');
+  return !strcmp(dot ? dot + 1 : name, "bfloat16");
+}
+
 static bool read_numpy(PyArrayObject *array, Geometry *g, int64_t *strides) {
   PyArray_Descr *type = PyArray_DESCR(array);
   int code, rank = PyArray_NDIM(array);
-  if ((PyObject *)type->typeobj == numpy_bfloat16) code = DL_BFLOAT;
-  else if (PyTypeNum_ISFLOAT(type->type_num)) code = DL_FLOAT;
+  if (PyTypeNum_ISFLOAT(type->type_num)) code = DL_FLOAT;
   else if (PyTypeNum_ISSIGNED(type->type_num)) code = DL_INT;
   else if (PyTypeNum_ISUNSIGNED(type->type_num)) code = DL_UINT;
   else if (PyTypeNum_ISBOOL(type->type_num)) code = DL_BOOL;
+  else if (is_bfloat16(type)) code = DL_BFLOAT;
   else return false;
   int item_size = (int)PyArray_ITEMSIZE(array);
   if (!PyArray_ISNBO(type->byteorder) || item_size > 8 || rank > MAX_RANK) return false;
@@ -312,8 +318,8 @@ int call_mark_written(const Call *call, const Plan *plan) {
 }
 
 PyObject *set_hooks(PyObject *module, PyObject *arguments) {
-  if (!PyArg_ParseTuple(arguments, "OOOOO", &convert, &describe_tensor, &describe_number,
-                        &numpy_bfloat16, &on_new_thread))
+  if (!PyArg_ParseTuple(arguments, "OOOO", &convert, &describe_tensor, &describe_number,
+                        &on_new_thread))
     return NULL;
   Py_INCREF(arguments); /* The hooks live as long as the process. */
   Py_RETURN_NONE;
