@@ -17,12 +17,12 @@ def test_processes_share_entries_and_rebuild_damaged_ones(tmp_path):
     assert [finish(racer)[0] for racer in racers] == ["108.0"] * 4
     (entry,) = (tmp_path / "cache").iterdir()
     whole = entry.read_bytes()
-    assert "loaded _map_elements" in run_python(CALL, **variables)[1]
+    assert "loaded mapping._map_elements" in run_python(CALL, **variables)[1]
     for damaged in (whole[:-20], whole[:200] + bytes([whole[200] ^ 1]) + whole[201:]):
         entry.write_bytes(damaged)
         output, errors = run_python(CALL, **variables)
         assert (output, entry.read_bytes()) == ("108.0", whole)
-        assert "compiled _map_elements" in errors
+        assert "compiled mapping._map_elements" in errors
 
 
 def test_kernels_compile_in_memory_without_a_cache(tmp_path):
