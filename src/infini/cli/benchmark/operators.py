@@ -13,6 +13,7 @@ from infini.cli.benchmark import limits, timing
 from infini.cli.benchmark.timing import Call
 from infini.cli.conformance import Arguments
 from infini.cli.options import is_installed
+from infini.core.call import Call as BoundCall
 from infini.core.contract import Contract, named_parameters
 from infini.core.dtypes import DType
 from infini.core.registry import import_modules
@@ -130,7 +131,7 @@ def peers_of(
     from infini.backends.aten.formulas import FORMULAS
 
     import_modules("infini.backends.aten")
-    formula = FORMULAS[contract.name]
+    formula = FORMULAS[_with_formula(conformance.bound(contract, sets[0])).contract.name]
     names = named_parameters(formula.function) or ()
     inputs = [_formula_inputs(contract, names, arguments) for arguments in sets]
     peers = {"eager": _calls(formula.function, inputs)}
@@ -155,6 +156,13 @@ def peers_of(
     return peers
 
 
+def _with_formula(call: BoundCall) -> BoundCall:
+    """An adapter is timed beside the formula of its target."""
+    from infini.backends.aten.formulas import FORMULAS
+
+    return call if call.contract.name in FORMULAS else _with_formula(call.redirected())
+
+
 def _calls(function: Callable[..., object], inputs: list[list[Any]]) -> list[Call]:
     return [functools.partial(function, *values) for values in inputs]
 
@@ -162,7 +170,8 @@ def _calls(function: Callable[..., object], inputs: list[list[Any]]) -> list[Cal
 def _formula_inputs(contract: Contract, names: tuple[str, ...], arguments: Arguments) -> list[Any]:
     from infini.core.torch_bridge import Running
 
-    call, running = conformance.bound(contract, arguments), Running(tuple(arguments.values()))
+    call = _with_formula(conformance.bound(contract, arguments))
+    running = Running(tuple(arguments.values()))
     return [
         given if isinstance(given := arguments.get(n), list) else running.value(call.arguments[n])
         for n in names
