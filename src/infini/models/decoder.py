@@ -1,5 +1,6 @@
 """The forward pass of one sequence, over a paged KV cache."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,11 +22,15 @@ class Decoder:
         pages = -(-capacity // PAGE)
         # Each head's keys lie together in memory, and the operators see a view of that.
         shape = (len(weights.layers), 2, config.kv_heads, pages, PAGE, config.head_size)
-        self.caches = np.empty(shape, weights.dtype.numpy).transpose(0, 1, 3, 4, 2, 5)
+        memory = np.empty(shape, weights.dtype.numpy).transpose(0, 1, 3, 4, 2, 5)
+        self.caches = [(keys, values) for keys, values in memory]
         # An engine with many sequences would hand out free pages here.
         self.block_table = np.arange(pages, dtype=np.int32)[None]
-        angles = np.outer(np.arange(capacity), config.frequencies)
+        self.positions = np.arange(capacity)
+        self.slots = self.block_table[0, self.positions // PAGE] * PAGE + self.positions % PAGE
+        angles = np.outer(self.positions, config.frequencies)
         self.cos_sin = np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
+        self._activations = functools.lru_cache(1)(functools.partial(_activations, config, weights))
 
     def feed(self, tokens: Sequence[int]) -> Array:
         """Appends the tokens, and returns the logits of the next one, `[1, vocabulary]`."""
@@ -38,31 +43,25 @@ class Decoder:
 
     def _run_layers(self, tokens: Array) -> tuple[Array, Array]:
         """Returns the last layer's output, and the residual that it has yet to be added to."""
-        config, count = self.config, len(tokens)
-        heads, kv_heads, head_size = config.heads, config.kv_heads, config.head_size
-        positions = np.arange(self.length, self.length + count)
-        slots = self.block_table[0, positions // PAGE] * PAGE + positions % PAGE
-        self.length += count
-
-        def rows(width: int) -> Array:
-            return np.empty((count, width), self.weights.dtype.numpy)
-
-        qkv, attended = rows((heads + 2 * kv_heads) * head_size), rows(heads * head_size)
-        q, k, v = np.split(qkv.reshape(count, -1, head_size), [heads, heads + kv_heads], axis=1)
-        gate_up, gated = rows(2 * config.intermediate), rows(config.intermediate)
-        x = ops.cast(ops.embedding(tokens, self.weights.embedding), qkv.dtype)
-        residual = np.zeros_like(x)
+        config, head_size = self.config, self.config.head_size
+        new = slice(self.length, self.length + len(tokens))
+        positions, slots, self.length = self.positions[new], self.slots[new], new.stop
+        x, residual, qkv, q, k, v, attended, gate_up, gated = self._activations(len(tokens))
+        queries, results = q[None], attended.reshape(1, *q.shape)
+        ops.copy(ops.embedding(tokens, self.weights.embedding), False, x)
+        ops.fill(residual, 0.0, residual)
 
         layers = zip(self.weights.layers, self.caches, config.windows, strict=True)
         for layer, (k_cache, v_cache), window in layers:
             ops.fused_add_rms_norm(x, residual, layer.attention_norm, config.eps)
             ops.linear(x, *layer.qkv, qkv)
-            for vectors, weight in zip((q, k), layer.head_norms, strict=False):
-                ops.rms_norm(vectors, weight, config.eps, vectors)
+            if layer.head_norms:
+                ops.rms_norm(q, layer.head_norms[0], config.eps, q)
+                ops.rms_norm(k, layer.head_norms[1], config.eps, k)
             ops.rotary_embedding(positions, q, k, self.cos_sin, head_size, True)
             ops.reshape_and_cache_flash(k, v, slots, _NO_SCALE, _NO_SCALE, "auto", k_cache, v_cache)
             ops.flash_attn_with_kvcache(
-                q[None],
+                queries,
                 k_cache,
                 v_cache,
                 cache_seqlens=self.length,
@@ -73,7 +72,7 @@ class Decoder:
                 rotary_interleaved=False,
                 num_splits=0,
                 return_softmax_lse=False,
-                out=attended.reshape(1, *q.shape),
+                out=results,
             )
             ops.linear(attended, *layer.attention_out, x)
 
@@ -82,3 +81,23 @@ class Decoder:
             ops.silu_and_mul(gate_up, gated)
             ops.linear(gated, *layer.down, x)
         return x, residual
+
+
+def _activations(config: Config, weights: Weights, count: int) -> tuple[Array, ...]:
+    heads, kv_heads, size, inner = (
+        config.heads,
+        config.kv_heads,
+        config.head_size,
+        config.intermediate,
+    )
+    widths = (
+        config.hidden,
+        config.hidden,
+        (heads + 2 * kv_heads) * size,
+        heads * size,
+        2 * inner,
+        inner,
+    )
+    x, residual, qkv, *others = (np.empty((count, width), weights.dtype.numpy) for width in widths)
+    q, k, v = np.split(qkv.reshape(count, -1, size), [heads, heads + kv_heads], axis=1)
+    return x, residual, qkv, q, k, v, *others

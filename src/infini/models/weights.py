@@ -95,7 +95,7 @@ class _Checkpoint:
         stored = {_STORED[entry.dtype] for entry in entries}
         is_narrower = len(stored) == 1 and all(dtype.size < self.dtype.size for dtype in stored)
         dtype = stored.pop() if is_narrower and self._keep_narrower else self.dtype
-        rest = joined = np.empty((sum(rows.values()), *columns), dtype.numpy)
+        rest = joined = _aligned((sum(rows.values()), *columns), dtype)
         step = max(_PIECE_ELEMENTS // math.prod(columns), 1)
         for name, count in rows.items():
             file = self.unread.pop(name).file
@@ -106,6 +106,13 @@ class _Checkpoint:
                 ops.cast(piece, rest[: len(piece)])
                 rest = rest[len(piece) :]
         return joined
+
+
+def _aligned(shape: tuple[int, ...], dtype: DType) -> Array:
+    """On a cache line, so that no vector is read from two."""
+    size = math.prod(shape) * dtype.size
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype.numpy).reshape(shape)
 
 
 def read_weights(

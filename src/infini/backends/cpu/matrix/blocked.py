@@ -87,17 +87,23 @@ class Block:
         room = self.sizes.columns + self.sizes.tile.lanes  # A vector may be read from any column.
         self.sums = jit.scratch(tiles.sum_dtype(work), self.sizes.rows, tiles.padded(room, work))
 
-    def multiply(self, broadcast: Broadcast, packed: Packed, depth: Index, step: Index) -> None:
+    def multiply(
+        self, broadcast: Broadcast, packed: Packed | Array, depth: Index, step: Index
+    ) -> None:
+        """`packed` may be the panels of the whole depth."""
         tile, work = self.sizes.tile, self.work
         words = self.sizes.depth // tiles.per_word(work)
-        panels = jit.scratch(work, self.sizes.columns // tile.width, words, tile.width)
         room = jit.scratch(work, tile.rows, tiles.padded(words, work))
         excesses = jit.scratch(work, self.sizes.columns) if tiles.has_excess(work) else None
         vectors = jit.ceil_div(self.columns, tile.lanes)
         # A depth of 0 takes one empty step, which zeroes the sums.
         for start in jit.loop(0, jit.maximum(depth, 1), step):
             count = jit.minimum(step, depth - start)
-            packed.pack(self.columns, start, count, panels, tile)
+            if isinstance(packed, Array):
+                panels = packed.shifted(0, tiles.words(start, work))
+            else:
+                panels = jit.scratch(work, self.sizes.columns // tile.width, words, tile.width)
+                packed.pack(self.columns, start, count, panels, tile)
             if excesses:
                 for first in jit.loop(0, self.columns, tile.lanes):
                     panel = panels.at(first // tile.width).shifted(0, first % tile.width)

@@ -63,13 +63,16 @@ def _read(source: Array, span: Span, large: DType, work: DType) -> Value:
 class Plain:
     """`Rows` of an array of `[lines, depth]`."""
 
-    def __init__(self, matrix: Array, first: Value, ahead: Value, work: DType) -> None:
+    def __init__(self, matrix: Array, first: Value, ahead: Value, few: Array) -> None:
+        work, passes = few.dtype, jit.ceil_div(few.shape[0], tuning.dot_lines(jit.target()))
         self._rows = rows_from(matrix, first)
         self._upcoming = [matrix.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
         self._work, self._large = work, matrix.dtype
         self._step = step = span_lanes(jit.target(), matrix.dtype, work)
         self._whole = jit.index(matrix.shape[1] & -step)
         self._rest = matrix.shape[1] - self._whole
+        # Each pass over these rows prefetches its share of the upcoming ones, to keep memory busy.
+        self._asked, self._asking = jit.Variable(0), jit.ceil_div(step, jit.index(passes))
         # A masked load of 16-bit values is long code, so the tails are read in this one place.
         self._tail = Span(0, step // tiles.per_word(work))
         self._tails = jit.scratch(work, len(self._rows), self._tail.lanes)
@@ -93,7 +96,8 @@ class Plain:
     def _add_steps(self, sums: tiles.Accumulators, few: Array, more_rows: list[Value]) -> None:
         for start in jit.loop(0, self._whole, self._step):
             for row in self._upcoming:
-                row.prefetch(start, level=2)
+                row.prefetch(self._asked.value, level=2)
+            self._asked.value += self._asking
             span = Span(start, self._step)
             values = [_read(row, span, self._large, self._work) for row in self._rows]
             _add_step(sums, few.shifted(0, tiles.words(start, self._work)), values + more_rows)

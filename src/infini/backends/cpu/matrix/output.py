@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from infini import jit
+from infini.backends.cpu.matrix.tuning import STORE_AHEAD
 from infini.core import dtypes
 from infini.jit import Array, Index, Span, Value
 
@@ -56,6 +57,7 @@ class Output(NamedTuple):
     def store_line(self, row: Index, column: Index, count: Index, sums: Array) -> None:
         """Stores `count` sums from scratch memory, which has room for whole vectors."""
         for span in jit.spans(count, jit.lanes_of(sums.dtype)):
+            self.out.prefetch(row + STORE_AHEAD, column + span.start, level=2)
             self.store(row, span.moved(column), sums[Span(span.start, span.lanes)])
 
     def store_lanes(self, row: Index, column: Value, limit: Index, sums: Value) -> None:

@@ -4,17 +4,16 @@ import math
 from collections.abc import Callable
 
 from infini import jit
-from infini.backends.cpu import layout, mapping
-from infini.backends.cpu.matrix import blocked, dots, sweeps, tiles, tuning
+from infini.backends.cpu import layout
+from infini.backends.cpu.matrix import dots, large, sweeps, tiles, tuning
 from infini.backends.cpu.matrix.output import Output
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Value
 
 _Algorithm = Callable[[Program, Tensor, Tensor, Output, DType, float], None]
-_TURNED_LINES = 64
 
 
 def multiply(
@@ -35,12 +34,11 @@ def multiply(
     left, right, *results = _fold_batches(layout.merge_axes(tensors, len(batch)))
     output = output.with_matrices(results)
 
-    most = tuning.most_lines(program.target)
-    algorithm = _for_few_lines(left, right, most, work)
-    if algorithm is None and (algorithm := _for_few_lines(right, left, most, work)):
+    algorithm = _for_few_lines(left, right, program.target, work)
+    if algorithm is None and (algorithm := _for_few_lines(right, left, program.target, work)):
         left, right, output = right, left, output.map(lambda matrix: matrix.transpose(-1, -2))
     cost = cost_of(output.out.size * depth, right, output.out)
-    (algorithm or _plan_blocked)(program, left, right, output, work, cost)
+    (algorithm or large.plan)(program, left, right, output, work, cost)
 
 
 def cost_of(terms: int, *moved: Tensor) -> float:
@@ -65,16 +63,15 @@ def _fold_batches(tensors: list[Tensor]) -> list[Tensor]:
     return layout.merge_axes([left, right.select(right.rank - 3, 0), *results], right.rank - 3)
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.strides[-1] == 1 or tensor.shape[-1] <= 1
-
-
-def _for_few_lines(few: Tensor, large: Tensor, most: int, work: DType) -> _Algorithm | None:
-    if few.shape[-2] > most:
-        return None
-    if large.strides[-2] == 1 and large.shape[-2] > most and work is not dtypes.int32:
+def _for_few_lines(few: Tensor, many: Tensor, target: jit.Target, work: DType) -> _Algorithm | None:
+    lines, most = few.shape[-2], tuning.most_lines(target)
+    if lines <= most < many.shape[-2] and many.strides[-2] == 1 and work is not dtypes.int32:
         return _plan_sweeps
-    return _plan_dots if _is_dense(large) else None
+    return (
+        _plan_dots
+        if lines <= tuning.most_dot_lines(target, work) and large.is_dense(many)
+        else None
+    )
 
 
 def _plan_dots(
@@ -116,7 +113,7 @@ def _dots(
         def finish(line: Value, sums: Value, first: Value = first) -> None:
             output.store_lanes(line, first, right.shape[0], sums)
 
-        dots.multiply(dots.Plain(right, first, ahead, few.dtype), few, few.shape[0], finish)
+        dots.multiply(dots.Plain(right, first, ahead, few), few, few.shape[0], finish)
 
 
 def _plan_sweeps(
@@ -143,87 +140,3 @@ def _sweeps(
     output = output.of_batch(batch)
     for line in jit.loop(sums.shape[0]):
         output.store_line(line, column, columns, sums.at(line))
-
-
-def _plan_blocked(
-    program: Program, left: Tensor, right: Tensor, output: Output, work: DType, cost: float
-) -> None:
-    # The broadcast operand is read along its depth. Tokens are packed, as weights are the larger.
-    broadcast_right = _is_dense(right) or (not _is_dense(left) and right.size < left.size)
-    broadcast, packed = (right, left) if broadcast_right else (left, right)
-    if not _is_dense(broadcast):
-        broadcast = _with_dense_lines(program, broadcast)
-    *batch, rows, depth = broadcast.shape
-    batches, sizes = math.prod(batch), tuning.blocking(program.target, work)
-    cut = tuning.partition(sizes, batches, rows, packed.shape[-2], depth, program.threads)
-    program.run(
-        _blocked,
-        cut.tasks(batches),
-        *(broadcast, packed, output, cut),
-        cost=cost,
-        flush_denormals=True,
-        work=work,
-        transposed=broadcast_right,
-        in_pairs=work is tiles.PAIRS and depth % 2 == 0,
-    )
-
-
-@jit.kernel
-def _blocked(
-    task: Value,
-    broadcast: Array,
-    packed: Array,
-    output: Output,
-    cut: tuning.Partition,
-    *,
-    work: DType,
-    transposed: bool,
-    in_pairs: bool,
-) -> None:
-    batch, row, column = cut.locate(task)
-    broadcast, packed = broadcast.row(batch, 2), packed.row(batch, 2)
-    output = output.of_batch(batch)
-    rows = jit.minimum(cut.rows, broadcast.shape[0] - row)
-    columns = jit.minimum(cut.columns, packed.shape[0] - column)
-    block = blocked.Block(work, rows, columns)
-    operands = (
-        blocked.Plain(broadcast.shifted(row), in_pairs),
-        blocked.Plain(packed.shifted(column)),
-    )
-    block.multiply(*operands, broadcast.shape[1], cut.depth)
-    if transposed:
-        block.each_column(lambda line, sums: output.store_line(column + line, row, rows, sums))
-    else:
-        block.each_row(lambda line, sums: output.store_line(row + line, column, columns, sums))
-
-
-def _with_dense_lines(program: Program, tensor: Tensor) -> Tensor:
-    """A copy of each distinct matrix."""
-    *batch, lines, depth = tensor.shape
-    distinct = [size if step else 1 for size, step in zip(batch, tensor.strides, strict=False)]
-    source = tensor.view((*distinct, lines, depth), tensor.strides)
-    if source.strides[-2] != 1:
-        return mapping.staged(program, source).broadcast_to(tensor.shape)
-    lanes = program.target.lanes(dtypes.working_float(source.dtype))
-    room = (jit.ceil_div(lines, lanes) * lanes, tiles.padded(depth, source.dtype))
-    copy = program.buffer(source.dtype, (*distinct, *room))
-    bands, cost = jit.ceil_div(lines, _TURNED_LINES), source.size * 8 / BYTES_PER_NANOSECOND
-    arguments = source.transpose(-1, -2), copy, bands
-    program.run(_turn, math.prod(distinct) * bands, *arguments, cost=cost)
-    return copy.view(source.shape, copy.strides).broadcast_to(tensor.shape)
-
-
-@jit.kernel
-def _turn(task: Value, source: Array, copy: Array, bands: Value) -> None:
-    source, copy = source.row(task // bands, 2), copy.row(task // bands, 2)
-    (depth, lines), first = source.shape, task % bands * _TURNED_LINES
-    work = dtypes.working_float(source.dtype)
-    lanes, count = jit.lanes_of(work), jit.minimum(lines - first, _TURNED_LINES)
-    band = jit.scratch(work, lanes, _TURNED_LINES)
-    for start in jit.loop(0, depth, lanes):
-        for k in jit.loop(jit.minimum(lanes, depth - start)):
-            tiles.widen_line(source.at(start + k).shifted(first), band.at(k), count)
-        for line in jit.loop(0, count, lanes):
-            square = jit.transpose([band[k, Span(line, lanes)] for k in range(lanes)])
-            for number, vector in enumerate(square):
-                copy[first + line + number, Span(start, lanes)] = vector

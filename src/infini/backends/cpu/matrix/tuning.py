@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from infini import jit
-from infini.backends.cpu.matrix.tiles import Tile, per_word
+from infini.backends.cpu.matrix.tiles import PAIRS, Tile, per_word
 from infini.core.dtypes import DType
 from infini.jit import Index, Value
 
@@ -13,18 +13,22 @@ DOT_ROWS = 4
 """How many lines of the large operand `dots` reads at once."""
 SWEEP_ROWS = 4
 """How many steps of depth `sweeps` reads at once."""
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 12288
 """How far `dots` asks ahead."""
 PACK_AHEAD = 16
 """How many steps of depth ahead `blocked` asks for an operand that is stored depth first."""
 TRANSPOSE_AHEAD = 256
 """How many bytes ahead it asks along each line that it transposes."""
+STORE_AHEAD = 8
+"""How many rows ahead a result's lines are asked for."""
 DEPTH_MULTIPLE = 32
 """Steps of depth start at multiples of this: whole vectors, and whole words of 4-bit weights."""
 MOST_DIRECT_FILTERS = 8
 """With more filters in a group, a convolution repays packing its input for the tile."""
 _PACKING_LINES = 4
 """Packing a line costs about as much as multiplying it by this many."""
+_MOST_SHARED_BYTES = 32 << 20
+_PACKED_ROWS = 192
 _EXTRA_ROUNDS = 2
 _BUSY_ENOUGH = 0.95
 
@@ -32,6 +36,11 @@ _BUSY_ENOUGH = 0.95
 def most_lines(target: jit.Target) -> int:
     """With more than these few lines, the blocked algorithm is quicker."""
     return 12 if target.vector_bytes >= 64 else 6
+
+
+def most_dot_lines(target: jit.Target, work: DType) -> int:
+    """The same for `dots` alone, which has nothing to widen in pairs."""
+    return 28 if work is PAIRS else most_lines(target)
 
 
 def dot_lines(target: jit.Target) -> int:
@@ -90,14 +99,30 @@ class Partition(NamedTuple):
         return band // self.down, band % self.down * self.rows, task % self.across * self.columns
 
 
+def packs_once(sizes: Blocking, rows: int, columns: int, packed_bytes: int) -> bool:
+    """Whether all tasks share one packed copy, instead of each packing its own block."""
+    return rows > min(sizes.rows, columns) and packed_bytes <= _MOST_SHARED_BYTES
+
+
 def partition(
-    sizes: Blocking, batches: int, rows: int, columns: int, depth: int, threads: int
+    sizes: Blocking,
+    batches: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    threads: int,
+    is_packed: bool = False,
 ) -> Partition:
-    """Blocks as large as fit, cut further while sharing them out evenly could repay the packing."""
-    tile, fewest_down = sizes.tile, jit.ceil_div(rows, sizes.rows)
+    """Blocks as large as fit, cut further while sharing them out evenly could repay the packing.
+
+    If the columns are packed already, blocks are whole panels, and short so that none ends late.
+    """
+    tile = sizes.tile
+    most_rows, multiple = (_PACKED_ROWS, tile.width) if is_packed else (sizes.rows, tile.lanes)
+    fewest_down = jit.ceil_div(rows, most_rows)
     best = (math.inf, 0, 0)
     for across in itertools.count(jit.ceil_div(columns, sizes.columns)):
-        width = _even(columns, across, tile.lanes)
+        width = min(_even(columns, across, multiple), _even(columns, 1, tile.lanes))
         bands = batches * jit.ceil_div(columns, width)
         fewest_rounds = jit.ceil_div(bands * fewest_down, threads)
         for rounds in range(fewest_rounds, fewest_rounds + _EXTRA_ROUNDS + 1):
