@@ -36,7 +36,6 @@ def test_blocks_fit_the_registers_and_the_caches(work):
     for target in MACHINES:
         tile, depth, rows, columns = tuning.blocking(target, work)
         assert tile.rows * tile.vectors + tile.vectors + 1 <= target.registers
-        assert 0 < tile.rows * depth * work.size <= target.level1_bytes // 2
         assert 0 < columns * depth * work.size <= target.level2_bytes // 2
         assert depth % tuning.DEPTH_MULTIPLE == columns % tile.width == 0
         assert rows % tile.rows == rows % tile.lanes == tuning.DEPTH_MULTIPLE % tile.lanes == 0

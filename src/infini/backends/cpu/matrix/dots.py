@@ -31,15 +31,14 @@ def multiply(rows: Rows, few: Array, count: Index, finish: Callable[[Value, Valu
             finish(first + line, results[Span(line * width, width)])
 
 
-def rows_from(matrix: Array, first: Value) -> list[Array]:
+def row_at(matrix: Array, number: Value) -> Array:
     """The last row stands in for those beyond it."""
-    return [matrix.at(jit.minimum(first + n, matrix.shape[0] - 1)) for n in range(tuning.DOT_ROWS)]
+    return matrix.at(jit.minimum(number, matrix.shape[0] - 1))
 
 
-def prefetch_distance(row_bytes: int) -> int:
-    """In rows."""
-    group = tuning.DOT_ROWS
-    return group * jit.ceil_div(tuning.PREFETCH_BYTES, group * max(row_bytes, 1))
+def rows_ahead(row_bytes: int) -> int:
+    """How far to prefetch."""
+    return jit.ceil_div(tuning.PREFETCH_BYTES, max(row_bytes, 1))
 
 
 def span_lanes(target: jit.Target, large: DType, work: DType) -> int:
@@ -61,24 +60,25 @@ def _read(source: Array, span: Span, large: DType, work: DType) -> Value:
 
 
 class Plain:
-    """`Rows` of an array of `[lines, depth]`."""
+    """`Rows` of an array of `[lines, depth]`, `spacing` apart. It prefetches elements `ahead`."""
 
-    def __init__(self, matrix: Array, first: Value, ahead: Value, few: Array) -> None:
+    def __init__(
+        self, matrix: Array, first: Value, spacing: Value, ahead: Value, few: Array
+    ) -> None:
         work, passes = few.dtype, jit.ceil_div(few.shape[0], tuning.dot_lines(jit.target()))
-        self._rows = rows_from(matrix, first)
-        self._upcoming = [matrix.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
+        self._rows = [row_at(matrix, first + n * spacing) for n in range(tuning.DOT_ROWS)]
         self._work, self._large = work, matrix.dtype
         self._step = step = span_lanes(jit.target(), matrix.dtype, work)
         self._whole = jit.index(matrix.shape[1] & -step)
         self._rest = matrix.shape[1] - self._whole
         # Each pass over these rows prefetches its share of the upcoming ones, to keep memory busy.
-        self._asked, self._asking = jit.Variable(0), jit.ceil_div(step, jit.index(passes))
+        self._asked, self._asking = jit.Variable(ahead), jit.ceil_div(step, jit.index(passes))
         # A masked load of 16-bit values is long code, so the tails are read in this one place.
         self._tail = Span(0, step // tiles.per_word(work))
         self._tails = jit.scratch(work, len(self._rows), self._tail.lanes)
         with jit.when(self._rest > 0):
             for number in jit.loop(len(self._rows)):
-                row = matrix.at(jit.minimum(first + number, matrix.shape[0] - 1))
+                row = row_at(matrix, first + number * spacing)
                 tail = Span(self._whole, step, self._rest)
                 self._tails[number, self._tail] = _read(row, tail, matrix.dtype, work)
 
@@ -95,7 +95,7 @@ class Plain:
 
     def _add_steps(self, sums: tiles.Accumulators, few: Array, more_rows: list[Value]) -> None:
         for start in jit.loop(0, self._whole, self._step):
-            for row in self._upcoming:
+            for row in self._rows:
                 row.prefetch(self._asked.value, level=2)
             self._asked.value += self._asking
             span = Span(start, self._step)

@@ -34,6 +34,7 @@ def plan(
     cut = tuning.partition(sizes, batches, rows, columns, depth, program.threads, is_packed)
     if is_packed:
         packed = _packed(program, packed, work, sizes)
+        cut = cut._replace(by_columns=tuning.goes_by_columns(rows * depth * broadcast.dtype.size))
     program.run(
         _blocked,
         cut.tasks(batches),

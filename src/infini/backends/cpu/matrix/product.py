@@ -69,7 +69,7 @@ def _for_few_lines(few: Tensor, many: Tensor, target: jit.Target, work: DType) -
         return _plan_sweeps
     return (
         _plan_dots
-        if lines <= tuning.most_dot_lines(target, work) and large.is_dense(many)
+        if lines <= tuning.most_dot_lines(target, work, few.shape[-1]) and large.is_dense(many)
         else None
     )
 
@@ -84,8 +84,12 @@ def _plan_dots(
     preparing = left.size / BYTES_PER_NANOSECOND
     program.run(_prepare, batches, left, few, cost=preparing, large=right.dtype)
     tasks, share = layout.batches(jit.ceil_div(right.shape[-2], tuning.DOT_ROWS), cost / batches)
-    ahead = dots.prefetch_distance(depth * right.dtype.size)
-    arguments = (few, right, output, share, tasks, ahead)
+    ahead = dots.rows_ahead(depth * right.dtype.size) * right.strides[-2]
+    if right.strides[-2] == depth and count <= tuning.dot_lines(program.target):
+        ahead = tuning.PREFETCH_BYTES // right.dtype.size
+    room = tiles.padded(min(int(share.size), int(share.count)), work)
+    sums = program.thread_buffer(tiles.sum_dtype(work), (count, tuning.DOT_ROWS, room))
+    arguments = (few, right, output, share, tasks, ahead, sums)
     program.run(_dots, batches * tasks, *arguments, cost=cost, flush_denormals=True)
 
 
@@ -104,16 +108,27 @@ def _dots(
     groups: layout.Batches,
     tasks_per_batch: Value,
     ahead: Value,
+    sums: Array,
 ) -> None:
-    batch = task // tasks_per_batch
+    """A group has a row from each quarter of `right`. Memory is a tenth quicker in four long runs
+    than in one."""
+    batch, first = task // tasks_per_batch, task % tasks_per_batch * groups.size
     few, right, output = few.at(batch), right.row(batch, 2), output.of_batch(batch)
-    for group in groups.of(task % tasks_per_batch):
-        first = group * tuning.DOT_ROWS
+    spacing, count = jit.index(groups.count), jit.minimum(groups.size, groups.count - first)
+    for group in jit.loop(count):
 
-        def finish(line: Value, sums: Value, first: Value = first) -> None:
-            output.store_lanes(line, first, right.shape[0], sums)
+        def keep(line: Value, totals: Value, group: Value = group) -> None:
+            for row in range(tuning.DOT_ROWS):
+                sums[line, row, group] = jit.lane(totals, row)
 
-        dots.multiply(dots.Plain(right, first, ahead, few), few, few.shape[0], finish)
+        dots.multiply(
+            dots.Plain(right, first + group, spacing, ahead, few), few, few.shape[0], keep
+        )
+    for line in jit.loop(few.shape[0]):
+        for row in jit.loop(tuning.DOT_ROWS):
+            column = first + row * spacing
+            length = jit.maximum(jit.minimum(count, right.shape[0] - column), 0)
+            output.store_line(line, column, length, sums.at(line, row))
 
 
 def _plan_sweeps(

@@ -13,8 +13,8 @@ DOT_ROWS = 4
 """How many lines of the large operand `dots` reads at once."""
 SWEEP_ROWS = 4
 """How many steps of depth `sweeps` reads at once."""
-PREFETCH_BYTES = 12288
-"""How far `dots` asks ahead."""
+PREFETCH_BYTES = 3072
+"""How far `dots` asks ahead for each of them."""
 PACK_AHEAD = 16
 """How many steps of depth ahead `blocked` asks for an operand that is stored depth first."""
 TRANSPOSE_AHEAD = 256
@@ -28,7 +28,9 @@ MOST_DIRECT_FILTERS = 8
 _PACKING_LINES = 4
 """Packing a line costs about as much as multiplying it by this many."""
 _MOST_SHARED_BYTES = 32 << 20
-_PACKED_ROWS = 192
+_PACKED_ROWS = 96
+_MOST_REREAD_BYTES = 8 << 20
+_FEWEST_COLUMNS = 128
 _EXTRA_ROUNDS = 2
 _BUSY_ENOUGH = 0.95
 
@@ -38,9 +40,9 @@ def most_lines(target: jit.Target) -> int:
     return 12 if target.vector_bytes >= 64 else 6
 
 
-def most_dot_lines(target: jit.Target, work: DType) -> int:
-    """The same for `dots` alone, which has nothing to widen in pairs."""
-    return 28 if work is PAIRS else most_lines(target)
+def most_dot_lines(target: jit.Target, work: DType, depth: int) -> int:
+    """The same for `dots`. Pairs need no widening, and long lines repay adding up their lanes."""
+    return 24 if work is PAIRS and depth >= 2048 else most_lines(target)
 
 
 def dot_lines(target: jit.Target) -> int:
@@ -72,12 +74,12 @@ class Blocking(NamedTuple):
 
 
 def blocking(target: jit.Target, work: DType) -> Blocking:
-    lanes = target.lanes(work)
-    tile = Tile(8, 3, lanes) if target.registers >= 32 else Tile(6, 2, lanes)
-    depth = min(max(target.level1_bytes // 3 // (tile.rows * work.size), 64), 512) // 64 * 64
-    level2 = min(target.level2_bytes, 2 << 20)
-    panels = max(level2 * 3 // 8 // (depth * tile.width * work.size), 1)
-    return Blocking(tile, depth * per_word(work), 384, min(panels, 384 // tile.width) * tile.width)
+    """Six rows leave L1 two ways for the panel, even if their stride is a power of two."""
+    tile = Tile(6, 4 if target.registers >= 32 else 2, target.lanes(work))
+    words = min(target.level2_bytes, 2 << 20) * 3 // 8 // work.size
+    depth = min(max(words // _FEWEST_COLUMNS, 64), 768) // 64 * 64
+    columns = max(words // depth, _FEWEST_COLUMNS) // tile.width * tile.width
+    return Blocking(tile, depth * per_word(work), 384, columns)
 
 
 class Partition(NamedTuple):
@@ -89,19 +91,29 @@ class Partition(NamedTuple):
     depth: Index
     down: Index
     across: Index
+    by_columns: Index = 0
+    """Whether consecutive tasks share their columns, and not their rows."""
 
     def tasks(self, batches: int) -> int:
         return batches * int(self.down) * int(self.across)
 
     def locate(self, task: Value) -> tuple[Value, Value, Value]:
         """In a kernel, a task's batch, first row and first column."""
-        band = task // self.across
-        return band // self.down, band % self.down * self.rows, task % self.across * self.columns
+        batch, place = task // (self.down * self.across), task % (self.down * self.across)
+        by_columns = jit.index(self.by_columns) > 0
+        row = jit.select(by_columns, place % self.down, place // self.across)
+        column = jit.select(by_columns, place // self.down, place % self.across)
+        return batch, row * self.rows, column * self.columns
 
 
 def packs_once(sizes: Blocking, rows: int, columns: int, packed_bytes: int) -> bool:
     """Whether all tasks share one packed copy, instead of each packing its own block."""
     return rows > min(sizes.rows, columns) and packed_bytes <= _MOST_SHARED_BYTES
+
+
+def goes_by_columns(broadcast_bytes: int) -> int:
+    """A thread then keeps to the lines that it packed, and each reads all of the other operand."""
+    return int(broadcast_bytes <= _MOST_REREAD_BYTES)
 
 
 def partition(

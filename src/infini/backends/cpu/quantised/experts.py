@@ -103,7 +103,7 @@ def _plan_dots(
     parameters = weights.Groups.plan(program, work, groups, words)
     count = jit.ceil_div(height, tuning.DOT_ROWS)
     size = tuning.quantised_dot_groups(count, jit.ceil_div(program.threads, busy_jobs))
-    tasks, ahead = jit.ceil_div(count, size), dots.prefetch_distance(4 * words)
+    tasks, ahead = jit.ceil_div(count, size), tuning.DOT_ROWS * dots.rows_ahead(8 * words)
     program.run(
         _dots,
         call.schedule.jobs.shape[0] * tasks,

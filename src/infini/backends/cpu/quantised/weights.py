@@ -149,7 +149,7 @@ class Rows:
     ) -> None:
         """Each `shared_words` words of a chunk lie in one group."""
         self._weights, self._groups, self._shared_words = weights, groups, shared_words
-        self._rows = dots.rows_from(weights.bytes, first)
+        self._rows = [dots.row_at(weights.bytes, first + n) for n in range(tuning.DOT_ROWS)]
         self._upcoming = [weights.bytes.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
         work, (height, count) = groups.parameters.dtype, weights.scales.shape
         self._lanes = lanes = jit.lanes_of(work)
