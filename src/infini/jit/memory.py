@@ -156,6 +156,11 @@ class Array:
         hints = (("i32", "0"), ("i32", str(4 - level)), ("i32", "1"))
         current().call("void", "prefetch.p0", address, *hints)
 
+    def prefetch_span(self, span: Span) -> None:
+        """Asks L2 for the lines of a span of a dense array of one axis."""
+        for offset in range(0, span.lanes if self.is_dense else 0, CACHE_LINE // self.dtype.size):
+            self.prefetch(span.start + offset, level=2)
+
     def address(self) -> Value:
         return emit(int64, 1, f"ptrtoint ptr {self._pointer()} to i64")
 

@@ -134,6 +134,7 @@ class _Row:
     def __init__(self, common: "_Common", number: Value, summary: Array) -> None:
         input, out, self._scale, queries, self._size, self.pieces = common
         self._input, self._out, self._summary = input.row(number), out.row(number), summary
+        self._upcoming = input.row(number + 1)
         self._width = self._visible = input.shape[-1]
         self._is_causal = queries is not None
         if queries is not None:
@@ -155,6 +156,9 @@ class _Row:
         for place in jit.spans(line.count + (line.lanes - 1) & -line.lanes, line.lanes, 4):
             weights[place] = values = line.weight(weights[place], largest)
             total.add(values)
+            # Memory would idle through this loop, so it fetches what the next two will touch.
+            line.out.prefetch_span(place)
+            self._upcoming.shifted(piece * self._size).prefetch_span(place)
         return largest, total.total()
 
     def summarise(self, piece: Value, weights: Array) -> None:

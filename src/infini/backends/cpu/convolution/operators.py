@@ -3,6 +3,7 @@
 from infini.backends.cpu import layout, mapping
 from infini.backends.cpu.convolution import patches, windows
 from infini.backends.cpu.convolution.geometry import Axis, Problem
+from infini.backends.cpu.matrix import tiles
 from infini.backends.cpu.matrix.product import cost_of
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
@@ -45,6 +46,7 @@ def convolution(
     if window := windows.window_for(problem, program.target, work):
         windows.plan(program, problem, window, work, cost)
     else:
+        work = tiles.work_for(program.target, input.dtype, weight.dtype, out.dtype)
         patches.plan(program, problem, work, cost)
 
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from infini import jit
 from infini.backends.cpu import layout
 from infini.backends.cpu.convolution.geometry import Axis, Problem, unravel
-from infini.backends.cpu.matrix import blocked, tuning
+from infini.backends.cpu.matrix import blocked, tiles, tuning
 from infini.backends.cpu.matrix.output import Output
 from infini.backends.cpu.matrix.tiles import Tile
 from infini.backends.cpu.program import Program
-from infini.core.dtypes import DType, int64, uint64
+from infini.core.dtypes import DType, bfloat16, int64, uint64, working_float
 from infini.jit import Array, Index, Span, Value, formats
 
 # The rows of the tables of positions and of taps, after one coordinate for each spatial axis.
@@ -45,8 +45,9 @@ def plan(program: Program, problem: Problem, work: DType, cost: float) -> None:
     cut = tuning.partition(sizes, groups, filters, positions, depth, program.threads)
     output = problem.output(out.permute(0, 1, 2, 4, 5, 3))
     arguments = image, problem.weight, output, problem.axes, positions, cut
+    constants = {"work": work, "in_pairs": work is tiles.PAIRS and depth % 2 == 0}
     program.run(
-        _convolve, cut.tasks(groups), *arguments, cost=cost, flush_denormals=True, work=work
+        _convolve, cut.tasks(groups), *arguments, cost=cost, flush_denormals=True, **constants
     )
 
 
@@ -61,6 +62,7 @@ def _convolve(
     cut: tuning.Partition,
     *,
     work: DType,
+    in_pairs: bool,
 ) -> None:
     group, row, column = cut.locate(task)
     rows = jit.minimum(cut.rows, weight.shape[1] - row)
@@ -69,7 +71,7 @@ def _convolve(
     image = image._replace(origin=image.origin + group * image.strides[1])
     patches = _Patches(image, axes, column, columns, block.sizes)
     block.multiply(
-        blocked.Plain(weight.at(group).shifted(row)), patches, weight.shape[2], cut.depth
+        blocked.Plain(weight.at(group).shifted(row), in_pairs), patches, weight.shape[2], cut.depth
     )
     bias = output.addend and output.addend.at(group)
     for done, line, along, count in _runs(column, columns, output.out.shape[-1]):
@@ -128,6 +130,10 @@ class _Patches:
         period = jit.index(math.prod(axis.taps for axis in self._axes))
         distinct, lanes = jit.minimum(period, depth), tile.lanes
         self._list_taps(start, distinct)
+        # Neighbours in depth are different taps, so they are paired when all are there.
+        singles = None
+        if panels.dtype is tiles.PAIRS:
+            singles = jit.scratch(bfloat16, self._taps.shape[1], lanes)
         for first in jit.loop(0, count, lanes):
             panel = panels.at(first // tile.width).shifted(0, first % tile.width)
             *corner, offsets = (self._positions[n, Span(first, lanes)] for n in range(_OFFSET + 1))
@@ -140,7 +146,11 @@ class _Patches:
                         for n, axis in enumerate(self._axes)
                     ],
                 )
-                self._pack_tap(k, period, depth, offsets, is_run, inside, panel)
+                self._pack_tap(k, period, depth, offsets, is_run, inside, singles or panel)
+            if singles:
+                for k in jit.loop(0, depth, 2):
+                    words = tiles.read_across(singles, k, depth, Span(0, lanes), panel.dtype)
+                    panel[k >> 1, Span(0, lanes)] = words
 
     def _pack_tap(
         self,
@@ -153,6 +163,7 @@ class _Patches:
         panel: Array,
     ) -> None:
         memory, step, lanes = self._image.memory, self._image.strides[2], offsets.lanes
+        work = working_float(panel.dtype)
         channel, offsets = self._taps[_CHANNEL, first] * step, offsets + self._taps[_OFFSET, first]
 
         def channels() -> Iterator[tuple[Value, Array]]:
@@ -162,7 +173,7 @@ class _Patches:
                 place.value += step
 
         def put(k: Value, values: Value) -> None:
-            panel[k, Span(0, lanes)] = jit.select(inside, values.to(panel.dtype), 0.0)
+            panel[k, Span(0, lanes)] = jit.select(inside, values.to(work), 0.0)
 
         start = jit.lane(offsets, 0)
         end = start + channel + (depth - 1 - first) // period * step + lanes

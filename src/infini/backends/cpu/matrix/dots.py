@@ -1,12 +1,14 @@
 """The product of a large operand with a few lines, as dot products. Bandwidth is the limit."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from infini import jit
 from infini.backends.cpu.matrix import tiles, tuning
 from infini.core.dtypes import DType, bfloat16
 from infini.jit import Array, Index, Span, Value
+from infini.jit.memory import CACHE_LINE
 
 
 class Rows(Protocol):
@@ -69,10 +71,11 @@ class Plain:
         self._rows = [row_at(matrix, first + n * spacing) for n in range(tuning.DOT_ROWS)]
         self._work, self._large = work, matrix.dtype
         self._step = step = span_lanes(jit.target(), matrix.dtype, work)
+        self._line = max(CACHE_LINE // matrix.dtype.size, step)
         self._whole = jit.index(matrix.shape[1] & -step)
         self._rest = matrix.shape[1] - self._whole
         # Each pass over these rows prefetches its share of the upcoming ones, to keep memory busy.
-        self._asked, self._asking = jit.Variable(ahead), jit.ceil_div(step, jit.index(passes))
+        self._asked, self._asking = jit.Variable(ahead), jit.ceil_div(self._line, jit.index(passes))
         # A masked load of 16-bit values is long code, so the tails are read in this one place.
         self._tail = Span(0, step // tiles.per_word(work))
         self._tails = jit.scratch(work, len(self._rows), self._tail.lanes)
@@ -94,24 +97,36 @@ class Plain:
             self._add_steps(sums, few, [])
 
     def _add_steps(self, sums: tiles.Accumulators, few: Array, more_rows: list[Value]) -> None:
-        for start in jit.loop(0, self._whole, self._step):
+        def add(start: Value, rows: Iterable[Value]) -> None:
+            factors = [
+                few[n, self._tail.moved(tiles.words(start, self._work))] for n in range(len(sums))
+            ]
+            _add_step(sums, factors, itertools.chain(rows, more_rows))
+
+        def read(start: Value) -> Iterator[Value]:
+            return (
+                _read(row, Span(start, self._step), self._large, self._work) for row in self._rows
+            )
+
+        lines_end = self._whole & -self._line
+        for start in jit.loop(0, lines_end, self._line):
             for row in self._rows:
                 row.prefetch(self._asked.value, level=2)
             self._asked.value += self._asking
-            span = Span(start, self._step)
-            values = [_read(row, span, self._large, self._work) for row in self._rows]
-            _add_step(sums, few.shifted(0, tiles.words(start, self._work)), values + more_rows)
+            for offset in range(0, self._line, self._step):
+                add(start + offset, read(start + offset))
+        if self._line > self._step:
+            for start in jit.loop(lines_end, self._whole, self._step):
+                add(start, read(start))
         with jit.when(self._rest > 0):
-            values = [self._tails[n, self._tail] for n in range(len(self._rows))]
-            _add_step(
-                sums, few.shifted(0, tiles.words(self._whole, self._work)), values + more_rows
-            )
+            add(self._whole, (self._tails[n, self._tail] for n in range(len(self._rows))))
 
 
-def _add_step(sums: tiles.Accumulators, few: Array, values: Sequence[Value]) -> None:
-    lanes = jit.lanes_of(few.dtype)
-    for part, pieces in enumerate(zip(*[jit.split(value, lanes) for value in values], strict=True)):
-        for line, totals in enumerate(sums):
-            factor = few[line, Span(part * lanes, lanes)]
-            for total, piece in zip(totals, pieces, strict=True):
-                total.value = tiles.multiply_add(piece, factor, total.value)
+def _add_step(sums: tiles.Accumulators, factors: Sequence[Value], rows: Iterable[Value]) -> None:
+    """One row is read at a time, so that AVX2's registers suffice."""
+    lanes = jit.lanes_of(factors[0].dtype)
+    for row, values in enumerate(rows):
+        for part, piece in enumerate(jit.split(values, lanes)):
+            for totals, factor in zip(sums, factors, strict=True):
+                total = totals[row]
+                total.value = tiles.multiply_add(piece, jit.split(factor, lanes)[part], total.value)
