@@ -168,3 +168,18 @@ def test_offsets_beyond_32_bits(slot, tmp_path):
     rows[...] = np.arange(1, 4)[:, None]
     ops.mul(rows, rows, rows, implementation_index=slot)
     assert (rows == np.array([[1], [4], [9]])).all()
+
+
+@pytest.mark.parametrize("is_found", [True, False])
+def test_negation_is_seen_whether_or_not_its_flag_is_found(is_found):
+    code = f"""
+        import torch, infini
+        from infini.core import negation
+        if not {is_found}:
+            del torch._C._set_neg
+        print(bool(negation.find_flag(torch).mask), infini.ops.relu(torch.ones(2)).tolist())
+        infini.ops.relu(torch.ones(2, dtype=torch.cfloat).conj().imag)
+    """
+    output, errors = run_python(code, status=1)
+    assert output == f"{is_found} [1.0, 1.0]"
+    assert "lazily negated" in errors

@@ -42,6 +42,7 @@ def adopt_torch(
     exchange_api: object,
     is_neg: Callable[[Any], bool],
     bump_versions: Callable[[Any], None],
+    negation_flag: tuple[int, int, int],
     /,
 ) -> None: ...
 def watch_torch(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from infini.core import _launcher, dtypes, platforms, threads
+from infini.core import _launcher, dtypes, negation, platforms, threads
 from infini.core.tensor import Argument, Integer, Library, Number, Shape, Tensor, dense_strides
 
 MAX_RANK = 64
@@ -168,6 +168,7 @@ def _adopt_torch(torch: Any) -> None:
         getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
         torch.Tensor.is_neg,
         torch._C._increment_version,
+        negation.find_flag(torch),
     )
     _launcher.watch_torch(
         torch._C._len_torch_dispatch_stack, torch.is_grad_enabled, torch.autograd.forward_ad

@@ -1,12 +1,16 @@
 """What a call costs apart from its work."""
 
 import itertools
+import statistics
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from infini import ops
 from infini.cli.benchmark import timing
+from infini.core.contract import class_name
 
 _BATCH = 100
 
@@ -31,17 +35,23 @@ def measure(rounds: int) -> dict[str, float]:
 
     rivals = {"ours": [ours], "ours, NumPy": [ours_on_arrays], "torch.mul(out=)": [theirs]}
     seconds = {name: total / _BATCH for name, total in timing.race(rivals, rounds).items()}
-    return {**seconds, "ours, a new shape": _new_shape()}
+    return seconds | {f"new shape, {name}": _new_shape(name, rounds) for name in _TINY_CALLS}
 
 
-def _new_shape() -> float:
-    sizes = itertools.product(range(2, 22), repeat=2)
-    calls = [[torch.ones(size) for _ in range(3)] for size in sizes]
-    fastest = float("inf")
-    for _ in range(5):
-        ops.Mul.clear_cache()
+_TINY_CALLS: dict[str, Callable[[int, int], list[Any]]] = {
+    "mul": lambda m, n: [torch.ones(m, n) for _ in range(3)],
+    "rms_norm": lambda m, n: [torch.ones(m, n), torch.ones(n), 1e-6, torch.ones(m, n)],
+    "linear": lambda m, n: [torch.ones(m, n), torch.ones(8, n), None, torch.ones(m, 8)],
+}
+
+
+def _new_shape(name: str, rounds: int) -> float:
+    calls = [_TINY_CALLS[name](*sizes) for sizes in itertools.product(range(2, 22), repeat=2)]
+    function, samples = getattr(ops, name), []
+    for _ in range(rounds + 1):
+        getattr(ops, class_name(name)).clear_cache()
         started = time.perf_counter()
-        for a, b, c in calls:
-            ops.mul(a, b, c)
-        fastest = min(fastest, time.perf_counter() - started)
-    return fastest / len(calls)
+        for arguments in calls:
+            function(*arguments)
+        samples.append((time.perf_counter() - started) / len(calls))
+    return statistics.median(samples[1:])  # The first compiles.

@@ -19,6 +19,7 @@ typedef struct {
 static PyObject *convert, *describe_tensor, *describe_number;
 static PyObject *torch_tensor, *torch_parameter, *torch_is_neg, *torch_bump_versions;
 static const DLExchangeApi *torch_exchange;
+static struct { int pointer_offset, byte_offset, mask; } negation; /* See negation.py. */
 
 int arguments_init(void) { return _import_array(); }
 
@@ -130,12 +131,19 @@ static int push_tensor(Call *call, PyObject *object, const Geometry *g, PyObject
   return *description ? 0 : -1;
 }
 
-static bool read_torch(PyObject *object, Geometry *g) {
-  /* DLPack cannot express torch's lazy negation. This releases the GIL, so it comes first. */
-  PyObject *negated = PyObject_Vectorcall(torch_is_neg, &object, 1, NULL);
+static bool may_be_negated(PyObject *tensor) {
+  if (negation.mask) {
+    const char *impl = *(const char **)((const char *)tensor + negation.pointer_offset);
+    return !impl || impl[negation.byte_offset] & negation.mask;
+  }
+  PyObject *negated = PyObject_Vectorcall(torch_is_neg, &tensor, 1, NULL);
   Py_XDECREF(negated);
-  DLTensor t;
-  if (negated != Py_False || torch_exchange->borrow(object, &t) != 0) {
+  return negated != Py_False;
+}
+
+static bool read_torch(PyObject *object, Geometry *g) {
+  DLTensor t; /* Asking about negation may release the GIL, so it comes first. */
+  if (may_be_negated(object) || torch_exchange->borrow(object, &t) != 0) {
     PyErr_Clear();
     return false;
   }
@@ -327,8 +335,9 @@ PyObject *set_hooks(PyObject *module, PyObject *arguments) {
 
 PyObject *adopt_torch(PyObject *module, PyObject *arguments) {
   PyObject *tensor, *parameter, *capsule;
-  if (!PyArg_ParseTuple(arguments, "OOOOO", &tensor, &parameter, &capsule, &torch_is_neg,
-                        &torch_bump_versions))
+  if (!PyArg_ParseTuple(arguments, "OOOOO(iii)", &tensor, &parameter, &capsule, &torch_is_neg,
+                        &torch_bump_versions, &negation.pointer_offset, &negation.byte_offset,
+                        &negation.mask))
     return NULL;
   Py_INCREF(arguments);
   if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
