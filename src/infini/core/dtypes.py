@@ -33,7 +33,8 @@ class DType:
             return np.dtype(self.name)
         import ml_dtypes  # Its import can take half a second.
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+        return np.dtype(scalar)
 
 
 bool_ = DType("bool", 8)

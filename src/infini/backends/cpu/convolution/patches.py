@@ -133,7 +133,7 @@ class _Patches:
         # Neighbours in depth are different taps, so they are paired when all are there.
         singles = None
         if panels.dtype is tiles.PAIRS:
-            singles = jit.scratch(bfloat16, self._taps.shape[1], lanes)
+            singles = jit.scratch(bfloat16, int(self._taps.shape[1]), lanes)
         for first in jit.loop(0, count, lanes):
             panel = panels.at(first // tile.width).shifted(0, first % tile.width)
             *corner, offsets = (self._positions[n, Span(first, lanes)] for n in range(_OFFSET + 1))
