@@ -145,15 +145,27 @@ def peers_of(
         ]
         peers["float32"] = _calls(formula.function, wide)
     if compile:
-        torch.compiler.reset()
-        compiled = _calls(torch.compile(formula.function, dynamic=False), inputs)
         try:
-            compiled[0]()
-            peers["compiled"] = compiled
+            peers["compiled"] = _compiled(formula.function, inputs)
         except Exception as error:  # Most often there is no C++ compiler.
             reason = str(error).strip().partition("\n")[0]
             warnings.warn(f"torch.compile failed on {contract.name}: {reason}", stacklevel=1)
     return peers
+
+
+def _compiled(function: Callable[..., object], inputs: list[list[Any]]) -> list[Call]:
+    import torch
+    from torch._dynamo import config, utils
+
+    torch.compiler.reset()
+    graphs = utils.counters["stats"]["unique_graphs"]
+    # Dynamo is told to leave our package alone, which would make this peer eager in disguise.
+    with config.patch(dont_skip_tracing=True):
+        calls = _calls(torch.compile(function, dynamic=False), inputs)
+        calls[0]()
+    if utils.counters["stats"]["unique_graphs"] == graphs:
+        raise RuntimeError("it made no graph")
+    return calls
 
 
 def _with_formula(call: BoundCall) -> BoundCall:
