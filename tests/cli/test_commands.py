@@ -1,13 +1,16 @@
 """`infini info`, `check` and `bench`. No test here judges a speed."""
 
+import functools
 import json
 import re
 
 import pytest
+import torch
 
 from infini import ops
 from infini.cli import main
 from infini.cli.benchmark import limits, operators, timing
+from infini.core.contract import CONTRACTS
 from tests.support.models import save_model
 from tests.support.processes import WITHOUT_TORCH, run_python
 
@@ -84,7 +87,8 @@ def test_bench_counts_bytes_and_times_the_peers(bench, tmp_path):
     result = report["operators"][0]
     assert result["moved_bytes"] == 3 * 14336 * 2
     assert result["speedup"] == result["peer_seconds"]["eager"] / result["seconds"]
-    assert all(figure > 0 for figure in (*report["limits"].values(), *report["overhead"].values()))
+    groups = report["limits"].pop("dot_flops_per_second"), report["limits"], report["overhead"]
+    assert all(figure > 0 for group in groups for figure in group.values())
     assert "silu_and_mul" in chart.read_text()
 
 
@@ -126,3 +130,17 @@ def test_a_warmup_without_a_cache_fails(tmp_path):
     code = "from infini.cli import main; raise SystemExit(main(['warmup', 'relu']))"
     _, errors = run_python(code, status=1, INFINI_OPS_CACHE_DIR=tmp_path / "file")
     assert "cannot be used" in errors
+
+
+def test_the_compiled_peer_is_really_compiled(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    arguments = {"input": torch.ones(2, 8), "out": torch.ones(2, 4)}
+    peers = operators.peers_of(CONTRACTS["silu_and_mul"], [arguments], compile=True)
+    assert peers["compiled"][0]().shape == (2, 4)
+    assert len(graphs) == 1
