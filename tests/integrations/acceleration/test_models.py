@@ -132,6 +132,26 @@ def test_a_mask_that_changes_in_place_is_read_again():
             assert_same_output(stock, model, tokens(), attention_mask=mask)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda given: given["attention_mask"][..., 10:, :9].fill_(False),
+        lambda given: given["position_embeddings"][1].zero_(),
+    ],
+    ids=["mask", "sines"],
+)
+def test_a_hook_may_change_a_mask_or_angles_in_place_within_a_pass(change, mode):
+    def hook(module, arguments, keywords):
+        change(keywords)
+
+    pair = make_pair()
+    for model in pair:
+        model.model.layers[1].register_forward_pre_hook(hook, with_kwargs=True)
+    with mode():
+        assert_same_output(*pair, tokens(), attention_mask=LEFT_PADDED)
+
+
 def test_masks_and_angles_are_read_once_in_a_pass_and_not_kept(monkeypatch):
     reads = []
     for memo in (attention._band_of, blocks._table_of):

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 Derived = TypeVar("Derived")
@@ -13,26 +14,35 @@ class _Entry(NamedTuple):
     tensor: weakref.ref[Tensor]
     """Its callback removes the entry."""
     context: tuple[object, ...]
+    copies: list[tuple[int, Tensor]]
+    """Of the tensors that have no version counter, by place."""
     askers: set[int]
     value: Any
 
 
 class PerPass(Generic[Derived]):
-    """A caller may change a tensor between passes, and in inference mode no version counter tells.
-    So a value is also dropped when a layer asks a second time, or a layer of another model asks."""
+    """A hook may change a tensor within a pass: its version tells, or in inference mode a copy.
+    Between passes a caller may write past the counter, as through NumPy. So a value is also dropped
+    when a layer asks a second time, or a layer of another model asks."""
 
     def __init__(self, derive: Callable[..., Derived]) -> None:
         self._derive = derive
         self._entries: dict[int, _Entry] = {}
 
-    def __call__(self, layer: Any, tensor: Tensor, *others: Tensor) -> Derived:
-        key, entries = id(tensor), self._entries
-        version = None if tensor.is_inference() else tensor._version
+    def __call__(self, layer: Any, *tensors: Tensor) -> Derived:
+        key, entries = id(tensors[0]), self._entries
+        versions = [None if tensor.is_inference() else tensor._version for tensor in tensors]
         config = getattr(layer, "config", None)
-        context = (id(getattr(config, "viewed", config)), version, *map(id, others))
+        context = (id(getattr(config, "viewed", config)), versions, *map(id, tensors))
         entry = entries.get(key)
-        if entry is None or entry.context != context or id(layer) in entry.askers:
-            reference = weakref.ref(tensor, lambda _: entries.pop(key, None))
-            entry = entries[key] = _Entry(reference, context, set(), self._derive(tensor, *others))
+        if (
+            entry is None
+            or entry.context != context
+            or id(layer) in entry.askers
+            or (entry.copies and not all(torch.equal(tensors[i], old) for i, old in entry.copies))
+        ):
+            reference = weakref.ref(tensors[0], lambda _: entries.pop(key, None))
+            copies = [(i, tensors[i].clone()) for i, known in enumerate(versions) if known is None]
+            entry = entries[key] = _Entry(reference, context, copies, set(), self._derive(*tensors))
         entry.askers.add(id(layer))
         return entry.value  # type: ignore[no-any-return]
