@@ -47,8 +47,11 @@ def adopt_torch(
 ) -> None: ...
 def watch_torch(
     count_dispatch_modes: Callable[[], int],
+    is_jit_tracing: Callable[[], bool],
     is_grad_enabled: Callable[[], bool],
     forward_ad: object,
+    thread_has_key: int,
+    tracer_key: int,
     /,
 ) -> None: ...
 def read_capsule(

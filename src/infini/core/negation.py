@@ -2,6 +2,9 @@
 
 Asking `is_neg` of three tensors is a third of a tiny call. So the bit is located by watching it
 change, with no assumption about torch's version. If that fails, the launcher asks after all.
+
+The same test catches two marks beside it. Those tensors have no memory, yet DLPack gives a view of
+one its offset for an address.
 """
 
 import ctypes
@@ -9,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_MARKS = ("Negative", "Functionalize", "ZeroTensor")
 _IMPL_BYTES = 176  # Of a `TensorImpl`, whose size torch pins with static assertions.
 
 
@@ -17,7 +21,7 @@ class Flag(NamedTuple):
     """In a tensor's Python object, of the pointer to its `TensorImpl`."""
     byte_offset: int = 0
     mask: int = 0
-    """0 if it was not found."""
+    """Over the byte before that one, and that one. 0 if it was not found."""
 
 
 def find_flag(torch: Any) -> Flag:
@@ -39,4 +43,8 @@ def _watch(torch: Any, tensor: Any) -> Flag:
     set_bits = np.frombuffer(ctypes.string_at(tensor._cdata, _IMPL_BYTES), np.uint8) & ~before
     if len(pointers) != 1 or np.unpackbits(set_bits).sum() != 1 or not tensor.is_neg():
         return Flag()
-    return Flag(int(pointers[0]) * words.itemsize, int(set_bits.argmax()), int(set_bits.max()))
+    bits = [
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _MARKS
+    ]
+    mask = (sum(bits) * int(set_bits.max()) << 8) // bits[0] & 0xFFFF
+    return Flag(int(pointers[0]) * words.itemsize, int(set_bits.argmax()), mask)

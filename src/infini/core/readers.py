@@ -1,5 +1,6 @@
 """Reads the arguments that the launcher has no fast path for, and allocates outputs."""
 
+import ctypes
 import functools
 import numbers
 import operator
@@ -16,6 +17,7 @@ from infini.core.tensor import Argument, Integer, Library, Number, Shape, Tensor
 MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN = range(4)
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
+_KEY_TEST = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
 _torch_adopted = False
 
 
@@ -141,11 +143,13 @@ def is_stand_in(tensor: Any) -> bool:
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Fake tensors count as wrappers."""
+    """Fake, functional and zero tensors, which have no memory, count as wrappers."""
     torch = sys.modules["torch"]
     return bool(
         type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._is_functional_tensor(tensor)
+        or tensor._is_zerotensor()
     )
 
 
@@ -162,6 +166,15 @@ def _read_torch(tensor: Any) -> _Reading:
 
 def _adopt_torch(torch: Any) -> None:
     global _torch_adopted
+    # This comes first, so that if it fails no later call goes unwatched.
+    _launcher.watch_torch(
+        torch._C._len_torch_dispatch_stack,
+        torch._C._is_tracing,
+        torch.is_grad_enabled,
+        torch.autograd.forward_ad,
+        _address_of_key_test(torch),
+        int(torch._C._dispatch_key_parse("Tracer")),
+    )
     _launcher.adopt_torch(
         torch.Tensor,
         torch.nn.Parameter,
@@ -170,10 +183,16 @@ def _adopt_torch(torch: Any) -> None:
         torch._C._increment_version,
         negation.find_flag(torch),
     )
-    _launcher.watch_torch(
-        torch._C._len_torch_dispatch_stack, torch.is_grad_enabled, torch.autograd.forward_ad
-    )
     _torch_adopted = True
+
+
+def _address_of_key_test(torch: Any) -> int:
+    """Of torch's C++ test for a thread's dispatch key, or 0. It saves each call one into Python."""
+    try:
+        function = ctypes.CDLL(torch._C.__file__)[_KEY_TEST]
+    except (AttributeError, OSError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _read_numpy(array: NDArray[Any]) -> _Reading:

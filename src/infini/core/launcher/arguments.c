@@ -133,8 +133,9 @@ static int push_tensor(Call *call, PyObject *object, const Geometry *g, PyObject
 
 static bool may_be_negated(PyObject *tensor) {
   if (negation.mask) {
-    const char *impl = *(const char **)((const char *)tensor + negation.pointer_offset);
-    return !impl || impl[negation.byte_offset] & negation.mask;
+    const uint8_t *impl = *(const uint8_t **)((const char *)tensor + negation.pointer_offset);
+    return !impl ||
+           (impl[negation.byte_offset - 1] | impl[negation.byte_offset] << 8) & negation.mask;
   }
   PyObject *negated = PyObject_Vectorcall(torch_is_neg, &tensor, 1, NULL);
   Py_XDECREF(negated);

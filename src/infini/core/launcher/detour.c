@@ -1,7 +1,10 @@
 /* Finds the calls that torch has to see. They go to their operator's `detour`, not to a plan. */
 #include "launcher.h"
 
-static PyObject *count_modes, *is_grad_enabled, *forward_ad, *requires_grad, *current_level;
+static PyObject *count_modes, *is_jit_tracing, *is_grad_enabled, *forward_ad;
+static PyObject *requires_grad, *current_level;
+static bool (*thread_has_key)(uint16_t dispatch_key); /* torch's own, or NULL. */
+static uint16_t tracer_key;
 
 /* Consumes `value`. -1 is an error. */
 static int truth(PyObject *value) {
@@ -10,10 +13,18 @@ static int truth(PyObject *value) {
   return result;
 }
 
-/* Whether a tensor stands for data that is elsewhere, or a dispatch mode is watching. */
-int call_is_traced(const Call *call) {
-  if (call->has_stand_in) return 1;
-  return call->has_torch && count_modes ? truth(PyObject_CallNoArgs(count_modes)) : 0;
+/* Whether a tensor stands for data that is elsewhere, or a dispatch mode or `torch.jit.trace` is
+   watching. With no detour to take, a call fails rather than go missing from the trace. */
+int call_is_traced(const Call *call, bool may_detour) {
+  if (call->has_stand_in) return may_detour;
+  if (!call->has_torch || !count_modes) return 0;
+  int result =
+      thread_has_key ? thread_has_key(tracer_key) : truth(PyObject_CallNoArgs(is_jit_tracing));
+  if (may_detour) return result ? result : truth(PyObject_CallNoArgs(count_modes));
+  if (result > 0)
+    PyErr_SetString(PyExc_RuntimeError,
+                    "torch.jit.trace cannot record an operator's instance; call its function");
+  return result ? -1 : 0;
 }
 
 int call_needs_gradients(const Call *call) {
@@ -32,10 +43,13 @@ int call_needs_gradients(const Call *call) {
 }
 
 PyObject *watch_torch(PyObject *module, PyObject *arguments) {
+  unsigned long long address;
   if (!(requires_grad = PyUnicode_InternFromString("requires_grad")) ||
       !(current_level = PyUnicode_InternFromString("_current_level")) ||
-      !PyArg_ParseTuple(arguments, "OOO", &count_modes, &is_grad_enabled, &forward_ad))
+      !PyArg_ParseTuple(arguments, "OOOOKH", &count_modes, &is_jit_tracing, &is_grad_enabled,
+                        &forward_ad, &address, &tracer_key))
     return NULL;
+  thread_has_key = (bool (*)(uint16_t))(uintptr_t)address;
   Py_INCREF(arguments);
   Py_RETURN_NONE;
 }

@@ -73,7 +73,7 @@ PyObject *adopt_torch(PyObject *module, PyObject *arguments);
 PyObject *read_capsule(PyObject *module, PyObject *capsule);
 
 /* detour.c */
-int call_is_traced(const Call *call);
+int call_is_traced(const Call *call, bool may_detour);
 int call_needs_gradients(const Call *call);
 PyObject *watch_torch(PyObject *module, PyObject *arguments);
 

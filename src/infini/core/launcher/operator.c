@@ -128,7 +128,7 @@ static inline PyObject *run(Operator *self, PyObject *const *arguments, Py_ssize
   Call call;
   call_init(&call);
   int status = read_call(&call, arguments, count, keywords, NULL); /* 1 is for the detour. */
-  if (status == 0 && may_detour) status = call_is_traced(&call);
+  if (status == 0) status = call_is_traced(&call, may_detour);
   if (status == 0) {
     Plan *plan = find_plan(self, &call);
     if (plan || (plan = make_plan(self, &call, arguments, count, keywords))) {

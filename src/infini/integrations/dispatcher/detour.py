@@ -1,7 +1,10 @@
 """Sends a call of `infini.ops` through torch's dispatcher. The launcher decides which."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from infini.backends import REGISTRY
 from infini.core import _launcher, readers
@@ -16,12 +19,13 @@ def call(
 ) -> Any:
     contract = REGISTRY.contract(function.__name__)
     assert contract is not None
-    binding = Binding(contract, arguments, keywords)
+    with _jit_trace_paused():
+        binding = Binding(contract, arguments, keywords)
     call = binding.call
     if binding.foreign:
         tensors = [binding.tensor(tensor) for tensor in call.tensors]
         is_differentiated = call.pending and gradients.are_needed(tensors)
-        if not is_differentiated and not any(map(readers.is_stand_in, tensors)):
+        if not (is_differentiated or _is_recorded() or any(map(readers.is_stand_in, tensors))):
             return function._run_directly(*arguments, **keywords)
         for tensor in binding.foreign:
             if tensor.argument.is_written:
@@ -38,6 +42,26 @@ def call(
         return results
     wanted = [results[overload.returned.index(out.name)] for out in call.pending]
     return tuple(wanted) if len(wanted) > 1 else wanted[0]
+
+
+@contextlib.contextmanager
+def _jit_trace_paused() -> Iterator[None]:
+    """Under `torch.jit.trace`, sizes are tensors."""
+    state = torch._C._get_tracing_state()
+    if state is None:
+        yield
+        return
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def _is_recorded() -> bool:
+    """By `torch.jit.trace` or `make_fx`, which may run on real tensors."""
+    proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return torch._C._is_tracing() or proxy_mode is not None
 
 
 def overload_for(call: Call) -> Overload:
