@@ -70,7 +70,8 @@ def _convert(value: Any) -> tuple[int, object]:
         return _TO_PLAIN, bool(value)
     if isinstance(value, numbers.Integral):
         return _TO_PLAIN, int(value)
-    if isinstance(value, numbers.Real) or type(value).__name__ == "bfloat16":
+    is_bfloat16 = isinstance(value, np.generic) and value.dtype.name == "bfloat16"
+    if isinstance(value, numbers.Real) or is_bfloat16:
         return _TO_PLAIN, float(value)
     if isinstance(value, range):
         return _TO_PLAIN, tuple(value[: MAX_RANK + 1])
