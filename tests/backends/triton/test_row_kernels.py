@@ -82,6 +82,13 @@ def test_layer_norm_loses_nothing_to_a_large_mean():
 
 
 @interpreted
+def test_a_batched_gemm_with_an_alpha_of_0_still_scales_c():
+    a, b, c = (normal(2, 33, 33, dtype=dtypes.bfloat16.numpy) for _ in range(3))
+    y = ops.gemm(a, b, c, alpha=0.0, beta=0.25, implementation_index=SLOT)
+    assert_near(y, c.astype(np.float32) / 4)
+
+
+@interpreted
 def test_more_axes_than_a_kernel_has():
     x = normal(*[3] * 6)[::2, :2, ::2, :2, ::2, :2]
     assert_near(ops.mul(x, x.T, implementation_index=SLOT), x * x.T)

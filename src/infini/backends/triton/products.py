@@ -85,6 +85,8 @@ def _scaled_product(
     alpha: float,
     beta: float,
 ) -> None:
+    if alpha == 0:  # In bfloat16 on CPU, torch would skip the work and with it `beta`.
+        a, alpha = a * 0, 1
     addend, factors = y if c is None else c, {"alpha": float(alpha), "beta": float(beta)}
     if y.dim() == 2:
         torch.addmm(addend, a, b, **factors, out=y)
