@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import multiprocessing
+import operator
 import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -36,6 +37,7 @@ def _start(interprets):
     if interprets:
         _patch_language_once_a_launch()
         _skip_unused_overflow_checks()
+        _describe_each_type_once()
 
 
 def _patch_language_once_a_launch():
@@ -62,6 +64,37 @@ def _skip_unused_overflow_checks():
     from triton.runtime.interpreter import interpreter_builder as builder
 
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _describe_each_type_once():
+    """The interpreter works out the same few shapes and NumPy dtypes for every operation."""
+    from triton.language import core
+    from triton.runtime import interpreter
+
+    initialise, blocks = core.block_type.__init__, {}
+    wrap, tensors = core.tensor.__init__, {}
+    look_up, found = interpreter._get_np_dtype, {}
+
+    def initialise_block(self, element_ty, shape):
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in blocks:
+            initialise(self, element_ty, shape)
+            blocks[key] = vars(self)
+        vars(self).update(blocks[key])
+
+    def initialise_tensor(self, handle, type):
+        if type.name not in tensors:
+            wrap(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle, type=type)
+
+    def numpy_dtype(dtype):
+        if dtype.name not in found:
+            found[dtype.name] = look_up(dtype)
+        return found[dtype.name]
+
+    core.block_type.__init__, core.tensor.__init__ = initialise_block, initialise_tensor
+    interpreter._get_np_dtype = numpy_dtype
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Every kernel that the contracts' cases launch compiles for three GPUs, and fits them."""
 
+import functools
 import importlib.util
 import sys
 
@@ -24,14 +25,22 @@ OTHER_CALLS = {"copy": [{"src": np.empty((64, 128), np.float16).T, "non_blocking
 """For kernels that only other layouts than the cases' reach."""
 
 
-def heaviest_launches(name, target):
-    """For each of the operator's kernels, the launch with the most data."""
+@functools.cache
+def planned(name, platform):
+    """The launches of the operator's cases, from the least data to the most."""
     contract = CONTRACTS[name]
     tested = contract.tested_dtypes
     cases = conformance.cases(contract, dtypes.bfloat16 if dtypes.bfloat16 in tested else tested[0])
     calls = [*(case.arguments for case in cases), *OTHER_CALLS.get(name, ())]
-    found = [x for call in calls for x in launches(name, call, TARGETS[target].platform)]
-    found.sort(key=lambda launch: sum(tensor.size for tensor in launch.tensors.values()))
+    found = [launch for call in calls for launch in launches(name, call, platform)]
+    return sorted(found, key=lambda launch: sum(x.size for x in launch.tensors.values()))
+
+
+def heaviest_launches(name, target):
+    """For each of the operator's kernels, the launch with the most data. An adapter shares those
+    of the operator that it adapts to, so only a kernel that it alone reaches costs a compile."""
+    platform = TARGETS[target].platform
+    found = planned(name, platform) + planned(planner_name(name), platform)
     return list({launch.kernel: launch for launch in found}.values())
 
 
