@@ -1,5 +1,7 @@
 """The Triton attention kernels, against plain NumPy and with bad indices."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -156,15 +158,27 @@ def test_a_page_beyond_32_bit_offsets():
         assert first_channel(PAGED, {**arguments, "seq_lens": ints([16])}, SLOT).tolist() == [3]
 
 
+def compiled_decode(queries, keys):
+    draw = Draw(bfloat16, "counts")
+    q, (k, v) = draw.normal(sum(queries), 8, 128), draw.normal(2, sum(keys), 2, 128)
+    lse = {"return_attn_probs": True, "softmax_lse": draw.output(8, len(q), dtype=float32)}
+    arguments = edges.varlen(queries, keys, q=q, k=k, v=v, out=q.copy(), **lse)
+    return compile_launch(launches(VARLEN, arguments)[0], "sm_90")
+
+
 @compiling
 def test_new_token_counts_compile_nothing():
-    draw, kernels = Draw(bfloat16, "counts"), set()
-    for queries, keys in (([1], [1]), ([1] * 16, [16] * 16), ([2, 1, 1], [900, 33, 7])):
-        q, (k, v) = draw.normal(sum(queries), 8, 128), draw.normal(2, sum(keys), 2, 128)
-        lse = {"return_attn_probs": True, "softmax_lse": draw.output(8, len(q), dtype=float32)}
-        arguments = edges.varlen(queries, keys, q=q, k=k, v=v, out=q.copy(), **lse)
-        compiled = compile_launch(launches(VARLEN, arguments)[0], "sm_90")
-        kernels.add(compiled.hash)
-    assert len(kernels) == 1
-    assert "cp.async.cg" in compiled.asm["ptx"]  # Keys are fetched ahead, 128 bits at a time.
-    assert "mma.sync" in compiled.asm["ptx"]
+    counts = ([1], [1]), ([1] * 16, [16] * 16), ([2, 1, 1], [900, 33, 7])
+    kernels = [compiled_decode(*lengths) for lengths in counts]
+    assert len({kernel.hash for kernel in kernels}) == 1
+    assert "cp.async.cg" in kernels[0].asm["ptx"]  # Keys are fetched ahead, 128 bits at a time.
+    assert "mma.sync" in kernels[0].asm["ptx"]
+
+
+@compiling
+def test_scores_are_rounded_before_their_maximum_is_taken_off():
+    """An `fma` would leave a huge score's rounding error, and ptxas may fuse a plain `sub`."""
+    ptx = compiled_decode([1], [1]).asm["ptx"]
+    makers = {result: name for name, result in re.findall(r"^\s*(\w\S+)\s+(%\w+),", ptx, re.M)}
+    exponents = re.findall(r"ex2\S+\s+%\w+, (%\w+)", ptx)
+    assert {makers[exponent] for exponent in exponents} == {"sub.rn.f32"}

@@ -117,6 +117,45 @@ def test_a_failed_compile_goes_to_pytorch_with_one_warning():
 
 
 @compiling
+def test_a_failed_compile_leaves_the_kernels_other_forms_alone():
+    from infini.backends.triton import norms, program
+
+    def slot(x, weight):
+        return chosen_slot("layer_norm", input=x, weight=weight, bias=None, eps=0.1, out=x)
+
+    x, stepped = zeros(2, 64), OnDevice(np.zeros((2, 128), np.float32)[:, ::2])
+    with (
+        accelerator("nvidia"),
+        mock.patch.dict(program._FAILURES),
+        mock.patch.object(program, "_WARNED", {norms._normalise}),
+        mock.patch.object(norms._normalise, "run", side_effect=RuntimeError("odd")) as run,
+    ):
+        assert slot(stepped, zeros(64)) == 8
+        run.side_effect = None
+        assert [slot(x, zeros(64)), slot(stepped, zeros(64))] == [0, 8]
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+@compiling
+def test_a_host_tensor_is_read_during_the_call_unless_a_graph_is_to_read_it(is_capturing):
+    import torch
+
+    from infini.backends.triton import program
+
+    source, to, empty = torch.arange(3), mock.Mock(), torch.empty
+    with (
+        installed("nvidia") as plugin,
+        mock.patch.object(torch, "empty", lambda *a, pin_memory, **k: empty(*a, **k)),
+    ):
+        plugin.is_current_stream_capturing = lambda: is_capturing
+        program._upload("cuda", to, source)
+    source += 10  # Before the device gets to the copy.
+    (queued,), flags = to.copy_.call_args
+    assert queued.tolist() == ([10, 11, 12] if is_capturing else [0, 1, 2])
+    assert flags == {"non_blocking": True}
+
+
+@compiling
 def test_a_kernel_beyond_the_devices_shared_memory_declines():
     from infini.backends.triton import program
 

@@ -33,6 +33,9 @@ class Block:
         ops.rms_norm(self.x, self.weight, 1e-6, self.x, **stream)
         ops.silu_and_mul(self.x, self.out, **stream)
 
+    def change(self):
+        self.table.neg_()
+
     def check(self):
         x = self.table.cpu().double()[self.ids.cpu()]
         x = torch.nn.functional.rms_norm(x, (4096,), self.weight.cpu().double(), 1e-6)
@@ -40,10 +43,57 @@ class Block:
         torch.testing.assert_close(self.out.cpu().double(), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_calls_in_a_row(platform):
-    block = Block(platform)
+class Decode:
+    """The kernels that need scratch memory: attention over split keys, and sampling."""
+
+    def __init__(self, platform):
+        torch.manual_seed(0)
+        make = {"device": platform.device_type, "dtype": torch.float16}
+        self.q, self.k = torch.randn(2, 4, 1, 64, **make), torch.randn(2, 4, 1024, 64, **make)
+        self.v, self.out = torch.randn_like(self.k), torch.empty_like(self.q)
+        self.top_k = torch.ones(8, dtype=torch.int32, device=platform.device_type)
+        self.top_p = torch.ones(8, device=platform.device_type)
+        self.tokens = torch.empty_like(self.top_k)
+
+    def run(self):
+        ops.scaled_dot_product_attention(self.q, self.k, self.v, out=self.out)
+        filters = self.top_k, self.top_p, None, "top_k_first", True, False
+        ops.top_k_top_p_sampling_from_logits(self.out.view(8, 64), *filters, 0, 0, self.tokens)
+
+    def change(self):
+        self.v.neg_()
+
+    def check(self):
+        inputs = (x.cpu().double() for x in (self.q, self.k, self.v))
+        expected = torch.nn.functional.scaled_dot_product_attention(*inputs)
+        torch.testing.assert_close(self.out.cpu().double(), expected, rtol=1e-2, atol=1e-3)
+        assert self.tokens.tolist() == self.out.view(8, 64).cpu().argmax(1).tolist()
+
+
+@pytest.mark.parametrize("kind", [Block, Decode])
+def test_calls_in_a_row(platform, kind):
+    block = kind(platform)
     block.run()
     block.check()
+
+
+def test_huge_scores_in_whole_blocks_of_keys(platform):
+    decode = Decode(platform)
+    decode.q *= 1e4
+    decode.k *= 1e4
+    decode.run()
+    decode.check()
+
+
+def test_a_pinned_argument_may_change_once_the_call_returns(platform, module):
+    decode, slow = Decode(platform), torch.randn(4096, 4096, device=platform.device_type)
+    decode.top_k = decode.top_k.cpu().pin_memory()
+    decode.run()
+    for _ in range(20):
+        slow @ slow
+    decode.run()
+    decode.top_k.zero_()
+    decode.check()
 
 
 @pytest.mark.parametrize("is_named", [False, True])
@@ -66,15 +116,16 @@ def test_a_call_follows_slow_work_on_its_stream(platform, module, is_named):
     block.check()
 
 
-def test_calls_can_be_captured_in_a_graph(platform, module):
+@pytest.mark.parametrize("kind", [Block, Decode])
+def test_calls_can_be_captured_in_a_graph(platform, module, kind):
     """Capture also fails if a call waits for the device."""
     if platform.device_type != "cuda":
         pytest.skip("the plugins each have graphs of their own")
-    block, graph = Block(platform), module.CUDAGraph()
+    block, graph = kind(platform), module.CUDAGraph()
     block.run()
     with module.graph(graph):
         block.run()
-    block.table.neg_()
+    block.change()
     block.out.fill_(math.nan)
     graph.replay()
     block.check()

@@ -106,6 +106,20 @@ class Launch:
             elif isinstance(value, DType):
                 self._values[place] = triton_dtype(value)
 
+    def variant(self) -> tuple[object, ...]:
+        """What Triton compiles apart, but for the alignment of addresses."""
+        traits: list[object] = [self.kernel, *self.options.items()]
+        for parameter, value in zip(self.kernel.params, self.arguments.values(), strict=True):
+            if isinstance(value, Tensor):
+                traits.append(value.dtype)
+            elif parameter.is_constexpr or value is None:
+                traits.append(str(value))
+            elif isinstance(value, int) and not parameter.do_not_specialize:
+                traits.append((value == 1, value % 16 == 0))
+            else:
+                traits.append(None)
+        return tuple(traits)
+
     def compile(self) -> Any:
         """Compiles and loads the kernel on the current device, for the call being planned."""
         values = self._values.copy()

@@ -1,5 +1,6 @@
 """What a planner builds: launches that run in order on one stream, and their scratch memory."""
 
+import functools
 import struct
 import warnings
 from collections.abc import Callable
@@ -56,7 +57,15 @@ class Program:
         return [step for step in self.steps if isinstance(step, Launch)]
 
     def launch(
-        self, kernel: Any, tasks: int, /, *, warps: int = 4, stages: int = 0, **arguments: Any
+        self,
+        kernel: Any,
+        tasks: int,
+        /,
+        *,
+        warps: int = 4,
+        stages: int = 0,
+        fuses: bool = True,
+        **arguments: Any,
     ) -> None:
         """Runs `tasks` programs of a `language.kernel`, each of which asks `this_task` which it is.
 
@@ -66,13 +75,15 @@ class Program:
         - `first_task`, since a platform may need several launches for so many programs;
         - `INDEX`, the integer type in which offsets into these tensors must be computed;
         - each `<tensor>_stride<axis>`, which is `None` if the tensor is.
+
+        Unless it `fuses`, a product is rounded before it is added, as in the interpreter.
         """
         for tensor in arguments.values():
             if isinstance(tensor, Tensor):
                 self._check(tensor)
         allowed = self.limits.warps
         warps = max([count for count in allowed if count <= warps], default=allowed[0])
-        options = {"num_warps": warps, "enable_fp_fusion": True}
+        options = {"num_warps": warps, "enable_fp_fusion": fuses}
         if stages:
             options["num_stages"] = stages
         if tasks:
@@ -107,7 +118,7 @@ class Program:
         if tensor.argument.device == self._device:
             return tensor
         copy = self.buffer(tensor.dtype, tensor.shape)
-        self.through_torch(lambda to, source: to.copy_(source, non_blocking=True), copy, tensor)
+        self.through_torch(functools.partial(_upload, self._device.type), copy, tensor)
         return copy
 
     def work(self, call: Call) -> Work:
@@ -130,10 +141,17 @@ class Program:
         return Work(function=run)
 
 
+def _upload(device_type: str, to: torch.Tensor, source: torch.Tensor) -> None:
+    """Goes through pinned memory of its own. A copy from pageable memory may wait for the stream,
+    and one from the caller's pinned memory would read it after the call has returned."""
+    is_capturing = getattr(getattr(torch, device_type), "is_current_stream_capturing", None)
+    if not (is_capturing and is_capturing()):  # A graph would outlive that memory.
+        source = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
+    to.copy_(source, non_blocking=True)
+
+
 def _compile(launch: Launch, call: Call) -> None:
-    kernel = launch.kernel
-    constants = [str(launch.arguments[p.name]) for p in kernel.params if p.is_constexpr]
-    variant = (kernel, call.device, *constants, *[x.dtype for x in launch.tensors.values()])
+    kernel, variant = launch.kernel, (call.device, launch.variant())
     if variant not in _FAILURES:
         try:
             launch.compile()

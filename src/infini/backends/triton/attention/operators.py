@@ -142,6 +142,8 @@ def _attend(program: Program, problem: Attention) -> None:
         tiles * splits * kv_heads,
         warps=tile.warps,
         stages=tile.stages,
+        # Fused, the largest score less itself is its rounding error, which can overflow `exp`.
+        fuses=False,
         **_cache_arguments(problem),
         **results,
         tiles=tiles,
