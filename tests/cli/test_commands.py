@@ -137,7 +137,7 @@ def test_the_compiled_peer_is_really_compiled(monkeypatch):
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return graph
+        return graph.forward
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     arguments = {"input": torch.ones(2, 8), "out": torch.ones(2, 4)}
