@@ -4,6 +4,9 @@ PROMPT ?= Why is the sky blue?
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/core/launcher/*)
 
+# Tests start many processes, and without bytecode each would compile torch's sources anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-gpu lint format generate
 
 run: $(VENV)/.models

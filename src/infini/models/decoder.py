@@ -48,7 +48,7 @@ class Decoder:
         positions, slots, self.length = self.positions[new], self.slots[new], new.stop
         x, residual, qkv, q, k, v, attended, gate_up, gated = self._activations(len(tokens))
         queries, results = q[None], attended.reshape(1, *q.shape)
-        ops.copy(ops.embedding(tokens, self.weights.embedding), False, x)
+        ops.cast(ops.embedding(tokens, self.weights.embedding), x)
         ops.fill(residual, 0.0, residual)
 
         layers = zip(self.weights.layers, self.caches, config.windows, strict=True)

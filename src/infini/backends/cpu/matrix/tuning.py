@@ -77,7 +77,7 @@ def blocking(target: jit.Target, work: DType) -> Blocking:
     """Six rows leave L1 two ways for the panel, even if their stride is a power of two."""
     tile = Tile(6, 4 if target.registers >= 32 else 2, target.lanes(work))
     words = min(target.level2_bytes, 2 << 20) * 3 // 8 // work.size
-    depth = min(max(words // _FEWEST_COLUMNS, 64), 768) // 64 * 64
+    depth = min(max(words // _FEWEST_COLUMNS & -DEPTH_MULTIPLE, DEPTH_MULTIPLE), 768)
     columns = max(words // depth, _FEWEST_COLUMNS) // tile.width * tile.width
     return Blocking(tile, depth * per_word(work), 384, columns)
 
@@ -142,7 +142,7 @@ def partition(
             cost = (height + _PACKING_LINES) * (width + _PACKING_LINES)
             best = min(best, (rounds * cost, height, width))
         if_even = batches * rows * columns * (1 + _PACKING_LINES / width) / threads
-        if if_even >= _BUSY_ENOUGH * best[0] or width <= tile.width:
+        if if_even >= _BUSY_ENOUGH * best[0] or width <= max(multiple, tile.width // 2):
             break
     (_, height, width), depth = best, max(depth, 1)
     step = _even(depth, jit.ceil_div(depth, sizes.depth), DEPTH_MULTIPLE)
