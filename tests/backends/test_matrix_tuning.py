@@ -68,7 +68,7 @@ def test_blocks_cover_the_product_and_fit_their_scratch_memory(target):
         (1, 14336, 128),
         (1, 3420, 300),
         (1, 576, 512),
-        (1, 64, 3136),
+        (8, 64, 3136),
         (3, 512, 512),
         (32, 128, 512),
     ],
@@ -81,6 +81,27 @@ def test_blocks_keep_2_to_64_cores_busy(target, batches, rows, columns):
         costs = [height * width for height, width in itertools.product(*edges)] * batches
         assert len(costs) == cut.tasks(batches)
         assert busy_share(costs, cores) >= 0.85, (cores, cut)
+
+
+@each_target
+def test_a_product_too_small_for_the_cores_is_cut_nearly_as_well_as_it_can_be(target):
+    """Here a cut that keeps every core busy loses more by packing than it gains."""
+    sizes, rows, columns = tuning.blocking(target, float32), 64, 3136
+
+    def time(height, width, cores):
+        edges = (
+            pieces(rows, height, -(-rows // height)),
+            pieces(columns, width, -(-columns // width)),
+        )
+        costs = [(a + 4) * (b + 4) for a, b in itertools.product(*edges)]
+        return sum(costs) / busy_share(costs, cores)
+
+    heights = range(2 * sizes.tile.rows, rows + sizes.tile.rows, sizes.tile.rows)
+    widths = range(sizes.tile.width, sizes.columns + 1, sizes.tile.lanes)
+    for cores in (2, 24, 48, 64):
+        cut = tuning.partition(sizes, 1, rows, columns, 576, cores)
+        best = min(time(*block, cores) for block in itertools.product(heights, widths))
+        assert time(cut.rows, cut.columns, cores) <= 1.1 * best, (cores, cut)
 
 
 @each_target

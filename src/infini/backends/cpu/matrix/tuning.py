@@ -139,8 +139,10 @@ def partition(
         fewest_rounds = jit.ceil_div(bands * fewest_down, threads)
         for rounds in range(fewest_rounds, fewest_rounds + _EXTRA_ROUNDS + 1):
             height = _even(rows, rounds * threads // bands, tile.rows)
-            cost = (height + _PACKING_LINES) * (width + _PACKING_LINES)
-            best = min(best, (rounds * cost, height, width))
+            # A thread that has had a full block later takes the short ones.
+            heights = height + (rounds - 1) * rows / jit.ceil_div(rows, height)
+            cost = (heights + rounds * _PACKING_LINES) * (width + _PACKING_LINES)
+            best = min(best, (cost, height, width))
         if_even = batches * rows * columns * (1 + _PACKING_LINES / width) / threads
         if if_even >= _BUSY_ENOUGH * best[0] or width <= max(multiple, tile.width // 2):
             break
