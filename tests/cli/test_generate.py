@@ -159,3 +159,10 @@ def test_it_needs_no_torch(folder):
 def test_a_missing_extra_gets_the_install_command():
     code = "import sys; sys.modules['tokenizers'] = None\n" + command("generate", "Hello")
     assert 'pip install ".[models]"' in run_python(code, status=1)[1]
+
+
+def test_a_fresh_process_reads_bfloat16_weights_for_float32(tmp_path):
+    save_model(tmp_path, dtype=torch.bfloat16)
+    flags = ["generate", "hi", "--model", str(tmp_path), "--dtype", "float32", "--max-tokens", "2"]
+    _, errors = run_python(f"{WITHOUT_TORCH}from infini.cli import main; main({flags})")
+    assert "float32" in errors

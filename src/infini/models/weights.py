@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401 - safetensors asks NumPy for "bfloat16" by name.
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open

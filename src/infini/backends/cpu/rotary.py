@@ -110,13 +110,13 @@ def rotate(
     work = dtypes.working_float(moves[0][0].dtype)
     lanes = jit.lanes_of(work)
     paired = not interleaved and all_bfloat16(cos, sin, *moves[0])
-    for span in jit.spans(pairs, lanes, 2 if paired else 1, paired):
-        c, s = cos[span].to(work), sin[span].to(work)
-        s = -s if inverse else s
-        length = None if span.length is None else 2 * span.length
-        both = Span(2 * span.start, 2 * span.lanes, length, paired=True)
-        for source, out in moves:
-            for head in jit.loop(source.shape[0]):
+    for source, out in moves:
+        for head in jit.loop(source.shape[0]):
+            for span in jit.spans(pairs, lanes, 2 if paired else 1, paired):
+                c, s = cos[span].to(work), sin[span].to(work)
+                s = -s if inverse else s
+                length = None if span.length is None else 2 * span.length
+                both = Span(2 * span.start, 2 * span.lanes, length, paired=True)
                 if interleaved:
                     x, y = jit.split(source[head, both], span.lanes)
                 else:
