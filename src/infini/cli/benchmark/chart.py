@@ -16,9 +16,11 @@ def draw(results: Sequence[Result], caption: str, path: Path) -> None:
     operators = list(dict.fromkeys(result.operator for result in raced))
     figure = Figure(figsize=(8, 1.7 + 0.24 * len(operators)), layout="constrained")
     axes = figure.subplots()
-    for place, (dtype, (colour, marker)) in enumerate(_STYLES.items()):
+    others = {result.dtype: ("grey", "D") for result in raced if result.dtype not in _STYLES}
+    styles = _STYLES | others
+    for place, (dtype, (colour, marker)) in enumerate(styles.items()):
         if chosen := [result for result in raced if result.dtype == dtype]:
-            heights = [operators.index(result.operator) + (place - 1) / 5 for result in chosen]
+            heights = [operators.index(result.operator) + (place % 3 - 1) / 5 for result in chosen]
             speedups = [result.speedup or 0 for result in chosen]
             axes.plot(speedups, heights, marker, color=colour, label=dtype, ms=4, alpha=0.75)
     axes.axvline(1, color="black", linewidth=1)
@@ -30,5 +32,5 @@ def draw(results: Sequence[Result], caption: str, path: Path) -> None:
     axes.grid(alpha=0.25)
     axes.set_xlabel("speed over the fastest PyTorch peer; each dot is one shape")
     axes.set_title(caption, fontsize=9)
-    figure.legend(loc="outside lower center", ncols=len(_STYLES), frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(styles), frameon=False)
     figure.savefig(path, dpi=120)
