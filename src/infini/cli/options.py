@@ -8,6 +8,7 @@ import infini
 from infini.backends import REGISTRY
 from infini.core import platforms, threads
 from infini.core.contract import CONTRACTS, Contract
+from infini.core.dtypes import DType
 from infini.core.errors import missing_extra, suggestion
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -75,12 +76,19 @@ def find_device(text: str) -> tuple[platforms.Platform, str]:
     return platform, platform.device_type + colon + number
 
 
-def native_contracts() -> Iterator[Contract]:
-    """The operators that have our own CPU kernel selected."""
+def native_contracts(platform: platforms.Platform = platforms.CPU) -> Iterator[Contract]:
+    """The operators that have slot 0 selected on the platform."""
     for contract in CONTRACTS.values():
-        first = next(REGISTRY.implementations(contract, platforms.CPU), None)
+        first = next(REGISTRY.implementations(contract, platform), None)
         if first is not None and first.slot == 0:
             yield contract
+
+
+def dtypes_to_run(contract: Contract, asked: Sequence[DType]) -> Sequence[DType]:
+    """Those asked for that the operator takes, or else one that it does."""
+    return [dtype for dtype in asked if dtype in contract.tested_dtypes] or contract.tested_dtypes[
+        :1
+    ]
 
 
 def chosen_operators(names: Sequence[str], available: Collection[str], verb: str) -> list[str]:

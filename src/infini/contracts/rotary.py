@@ -12,6 +12,15 @@ from infini.core.samples import Case, Draw
 from infini.core.tensor import Tensor
 
 
+def rotated_channels(
+    tensor: Tensor, positions: Tensor, head_size: int, offset: int, width: int
+) -> Tensor:
+    """What `rotary_embedding` changes of a query or key, as `[*positions.shape, heads, width]`."""
+    if tensor.rank == positions.rank + 1:
+        tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
+    return tensor.narrow(-1, offset, width)
+
+
 @contract(
     "positions, query: inout, key: inout?, cos_sin_cache, head_size: int, is_neox: bool, "
     "rope_dim_offset: int = 0, inverse: bool = False",

@@ -1,5 +1,8 @@
 """Decides whether the tensors of a call share memory."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from infini.core.errors import Refusal
@@ -35,6 +38,17 @@ def judge(written: list[Tensor], tensors: list[Tensor]) -> None:
                 )
                 raise Refusal(ValueError, message)
             other.argument.overlap = max(other.argument.overlap, relation)
+
+
+def read_first(value: Any, may_be_output: bool, copied: Callable[[Tensor], Tensor]) -> Any:
+    """Replaces the inputs in `value` that an output overlaps by copies."""
+    if isinstance(value, tuple):
+        members = [read_first(member, may_be_output, copied) for member in value]
+        return tuple(members) if type(value) is tuple else type(value)(*members)
+    harmless = Overlap.IDENTICAL if may_be_output else Overlap.NONE
+    if not isinstance(value, Tensor) or value.argument.overlap <= harmless:
+        return value
+    return copied(value.unbroadcast()).broadcast_to(value.shape)
 
 
 def _byte_range(tensor: Tensor) -> tuple[int, int]:

@@ -134,6 +134,12 @@ class Tensor:
         kept = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, [0] * (len(shape) - self.rank) + kept)
 
+    def unbroadcast(self, axes: int | None = None) -> Tensor:
+        """With a size of 1 where the stride is 0, among so many leading axes or all."""
+        pairs = zip(self.shape[:axes], self.strides, strict=False)
+        sizes = [size if step else min(size, 1) for size, step in pairs]
+        return self.view((*sizes, *self.shape[len(sizes) :]), self.strides)
+
     def reach(self) -> tuple[int, int]:
         """The lowest and highest element index of a view that is not empty, from its start."""
         spans = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]

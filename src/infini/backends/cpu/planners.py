@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from infini.backends.cpu import mapping
 from infini.backends.cpu.program import Program
@@ -10,6 +10,7 @@ from infini.core import dtypes
 from infini.core.call import Call, Verifier
 from infini.core.contract import Rule, named_parameters
 from infini.core.errors import Declined
+from infini.core.overlap import read_first
 from infini.core.plan import Operands, Work
 from infini.core.tensor import Overlap, Tensor
 from infini.jit.trace import OUT_OF_BOUNDS
@@ -68,26 +69,13 @@ def _plan(
     if any(0 not in tensor.shape for tensor in call.written + call.pending):
         values = [tuple(call.rules) if name == "rules" else call.arguments[name] for name in names]
         if overlaps:
+            copied = functools.partial(mapping.staged, program)
             values = [
-                _read_first(program, value, Overlap.IDENTICAL if name in in_place else Overlap.NONE)
+                read_first(value, name in in_place, copied)
                 for name, value in zip(names, values, strict=True)
             ]
         planner(program, *values)
     return program.work(functools.partial(_explain_fault, call.verifier()))
-
-
-def _read_first(program: Program, value: Any, harmless: Overlap) -> Any:
-    """Replaces the inputs in `value` that an output overlaps by copies."""
-    if isinstance(value, tuple):
-        members = [_read_first(program, member, harmless) for member in value]
-        return tuple(members) if type(value) is tuple else type(value)(*members)
-    if not isinstance(value, Tensor) or value.argument.overlap <= harmless:
-        return value
-    distinct = [
-        size if step else min(size, 1)
-        for size, step in zip(value.shape, value.strides, strict=True)
-    ]
-    return mapping.staged(program, value.view(distinct, value.strides)).broadcast_to(value.shape)
 
 
 def _explain_fault(verify: Verifier, operands: Operands, status: int) -> None:

@@ -7,6 +7,7 @@ from infini.backends.cpu import layout
 from infini.backends.cpu.mapping import all_bfloat16, rounds_quickly
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
+from infini.contracts.rotary import rotated_channels
 from infini.core import dtypes
 from infini.core.tensor import Tensor
 from infini.jit import Array, Span, Value
@@ -24,12 +25,11 @@ def rotary_embedding(
     rope_dim_offset: int,
     inverse: bool,
 ) -> None:
-    width, tokens = cos_sin_cache.shape[1], positions.rank
-    rotated = []
-    for tensor in filter(None, (query, key)):
-        if tensor.rank == tokens + 1:
-            tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
-        rotated.append(tensor.narrow(-1, rope_dim_offset, width))
+    width = cos_sin_cache.shape[1]
+    rotated = [
+        rotated_channels(tensor, positions, head_size, rope_dim_offset, width)
+        for tensor in filter(None, (query, key))
+    ]
     cos, sin = (cos_sin_cache.narrow(1, start, width // 2) for start in (0, width // 2))
     _plan(program, positions, rotated, rotated, cos, sin, not is_neox, inverse)
 

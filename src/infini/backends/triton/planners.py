@@ -1,5 +1,6 @@
 """Registers planners, and does for all of them what comes before their kernels."""
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,8 +11,9 @@ from infini.core import dtypes
 from infini.core.call import Call
 from infini.core.contract import call_by_name, named_parameters
 from infini.core.errors import Declined
+from infini.core.overlap import read_first
 from infini.core.plan import Work
-from infini.core.tensor import Overlap, Tensor
+from infini.core.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
@@ -25,8 +27,9 @@ class Planner:
         program = Program(call)
         if any(tensor.size for tensor in call.written + call.pending):
             values = {**call.arguments, "rules": tuple(call.rules)}
+            copied = functools.partial(mapping.staged, program)
             arguments = {
-                name: _unshared(program, values[name], name in self.in_place)
+                name: read_first(values[name], name in self.in_place, copied)
                 for name in named_parameters(self.function, 1) or call.arguments
             }
             call_by_name(self.function, arguments, program)
@@ -70,19 +73,3 @@ def elementwise(operator: str) -> Callable[[Any], Any]:
         return formula
 
     return register
-
-
-def _unshared(program: Program, value: Any, may_be_output: bool) -> Any:
-    """Replaces the inputs in `value` that an output overlaps by copies."""
-    if isinstance(value, tuple):
-        members = [_unshared(program, member, may_be_output) for member in value]
-        return tuple(members) if type(value) is tuple else type(value)(*members)
-    harmless = Overlap.IDENTICAL if may_be_output else Overlap.NONE
-    if isinstance(value, Tensor) and value.argument.overlap > harmless:
-        distinct = [
-            size if step else min(size, 1)
-            for size, step in zip(value.shape, value.strides, strict=True)
-        ]
-        copy = mapping.staged(program, value.view(distinct, value.strides))
-        return copy.broadcast_to(value.shape)
-    return value

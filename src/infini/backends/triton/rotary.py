@@ -9,6 +9,7 @@ from infini.backends.triton import layout
 from infini.backends.triton.language import kernel, load, store, this_task
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program, ceil_div, power_of_two
+from infini.contracts.rotary import rotated_channels
 from infini.core.errors import Declined
 from infini.core.tensor import Tensor
 
@@ -26,13 +27,11 @@ def rotary_embedding(
     inverse: bool,
 ) -> None:
     pairs = cos_sin_cache.shape[1] // 2
-
-    def channels(tensor: Tensor) -> Tensor:
-        if tensor.rank == positions.rank + 1:
-            tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
-        return tensor.narrow(-1, rope_dim_offset, 2 * pairs)
-
-    tensors = [channels(tensor) for tensor in (query, query, key) if tensor is not None]
+    tensors = [
+        rotated_channels(tensor, positions, head_size, rope_dim_offset, 2 * pairs)
+        for tensor in (query, query, key)
+        if tensor is not None
+    ]
     cos, sin = cos_sin_cache.narrow(1, 0, pairs), cos_sin_cache.narrow(1, pairs, pairs)
     _plan(program, positions, tensors, cos, sin, not is_neox, inverse)
 

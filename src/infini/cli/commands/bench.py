@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from infini.backends import REGISTRY
 from infini.cli import options as shared
 from infini.cli.options import CommandError
 from infini.core import dtypes, platforms
@@ -149,11 +148,7 @@ def _operators(options: argparse.Namespace, platform: Platform) -> list[str]:
             raise CommandError(f"--plot needs {rule}, got {options.plot}")
     if is_skipped:
         return []
-    native = [
-        name
-        for name, contract in CONTRACTS.items()
-        if contract.make_workloads and 0 in REGISTRY.slots(contract, platform)
-    ]
+    native = [each.name for each in shared.native_contracts(platform) if each.make_workloads]
     return shared.chosen_operators(options.operators, native, "time")
 
 
@@ -172,10 +167,9 @@ def _time_operators(
         "\n" + _ROW.format("microseconds", "dtype", "ours", *_PEERS, "speed-up", "rate", "of limit")
     )
     for contract in map(CONTRACTS.__getitem__, names):
-        tested = [d for d in asked if d in contract.tested_dtypes] or contract.tested_dtypes[:1]
         chosen = [
             (workload, dtype)
-            for dtype in tested
+            for dtype in shared.dtypes_to_run(contract, asked)
             for workload in operators.workloads(contract, dtype, more_rows)
             if options.workloads.search(workload.label)
         ]

@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _run_cases(contract: Contract, floats: list[DType]) -> None:
-    for dtype in [d for d in floats if d in contract.tested_dtypes] or contract.tested_dtypes[:1]:
+    for dtype in shared.dtypes_to_run(contract, floats):
         for case in conformance.cases(contract, dtype):
             getattr(ops, contract.name)(**case.arguments)
 

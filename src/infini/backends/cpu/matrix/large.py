@@ -116,9 +116,8 @@ def _with_known_width(panels: Array) -> Array:
 
 def _with_dense_lines(program: Program, tensor: Tensor) -> Tensor:
     """A copy of each distinct matrix."""
-    *batch, lines, depth = tensor.shape
-    distinct = [size if step else 1 for size, step in zip(batch, tensor.strides, strict=False)]
-    source = tensor.view((*distinct, lines, depth), tensor.strides)
+    source = tensor.unbroadcast(tensor.rank - 2)
+    *distinct, lines, depth = source.shape
     if source.strides[-2] != 1:
         return mapping.staged(program, source).broadcast_to(tensor.shape)
     lanes = program.target.lanes(dtypes.working_float(source.dtype))
