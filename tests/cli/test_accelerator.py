@@ -3,7 +3,6 @@
 import contextlib
 import json
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ import torch
 from infini import ops
 from infini.cli import conformance, main, options
 from infini.cli.benchmark import accelerator, operators
-from infini.cli.commands import bench
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
 from scripts import gpu_report
@@ -23,7 +21,7 @@ from tests.support.triton_workers import needs_triton
 def stand_in(monkeypatch):
     row = platforms.Platform("stand-in", "cpu")
     monkeypatch.setattr(options, "find_device", lambda text: (row, "cpu"))
-    monkeypatch.setattr(bench, "REGISTRY", SimpleNamespace(slots=lambda contract, platform: [0]))
+    monkeypatch.setattr(options, "native_contracts", lambda platform: CONTRACTS.values())
     monkeypatch.setattr(accelerator, "FLUSHED_BYTES", 1 << 16)
     monkeypatch.setattr(accelerator, "MATRIX_SIZE", 32)
     for name, value in (
