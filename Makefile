@@ -7,7 +7,7 @@ BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/core/launcher/*)
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu lint format generate
+.PHONY: run test test-gpu fuzz soak lint format generate
 
 run: $(VENV)/.models
 	$(BIN)/infini generate "$(PROMPT)"
@@ -18,6 +18,12 @@ test: lint
 # With the torch and Triton that $(PYTHON) already has. It needs no network.
 test-gpu:
 	$(PYTHON) scripts/gpu_report.py $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python scripts/fuzz.py $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python scripts/soak.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
