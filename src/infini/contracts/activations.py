@@ -1,7 +1,8 @@
 """Activations, plain and gated."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from infini.contracts import checks, shapes
 from infini.core import dtypes
@@ -20,6 +21,7 @@ def relu(input: Tensor, out: Tensor) -> None:
     checks.output(out, input.shape, input.dtype)
 
 
+relu.formula(lambda torch, input: torch.relu(input) if input.is_signed() else input)
 relu.cases(shapes.unary_cases())
 relu.workloads(shapes.unary_workloads())
 alias("relu_infinilm", relu)
@@ -31,6 +33,7 @@ def sigmoid(input: Tensor, out: Tensor) -> None:
     checks.float_like(input, out)
 
 
+sigmoid.formula(lambda torch, input: torch.sigmoid(input))
 sigmoid.cases(shapes.unary_cases())
 sigmoid.workloads(shapes.unary_workloads())
 alias("sigmoid_infinilm", sigmoid, tolerance=Tolerance(1e-7, 1e-3, 1e-2))
@@ -42,6 +45,7 @@ def silu(input: Tensor, out: Tensor) -> None:
     checks.float_like(input, out)
 
 
+silu.formula(lambda torch, input: torch.nn.functional.silu(input))
 silu.cases(shapes.unary_cases())
 silu.workloads(shapes.unary_workloads())
 
@@ -54,6 +58,11 @@ def gelu(input: Tensor, approximate: str, out: Tensor) -> None:
     """
     checks.one_of("approximate", approximate, ("none", "tanh"))
     checks.float_like(input, out)
+
+
+@gelu.formula
+def _gelu(torch: Any, input: Any, approximate: str) -> Any:
+    return torch.nn.functional.gelu(input, approximate=approximate)
 
 
 def _cases_for_each(draw: Draw, *approximations: str) -> Iterator[Case]:
@@ -102,6 +111,14 @@ def _check_gated(input: Tensor, out: Tensor) -> None:
     checks.output(out, (*input.shape[:-1], input.shape[-1] // 2), input.dtype)
 
 
+def _gated(activation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def formula(torch: Any, input: Any) -> Any:
+        width = input.shape[-1] // 2
+        return activation(torch, input[..., :width]) * input[..., width:]
+
+    return formula
+
+
 _GATED_SHAPES = [(*rows, 2 * width) for *rows, width in shapes.ROWS]
 _gated_workloads = shapes.row_workloads(
     14336, lambda draw, rows, width: {"input": draw.normal(rows, 2 * width)}, *shapes.AWKWARD
@@ -120,6 +137,7 @@ def _silu_and_mul_cases(draw: Draw) -> Iterator[Case]:
     return (case(str(shape), input=draw.uniform(*shape)) for shape in _GATED_SHAPES)
 
 
+silu_and_mul.formula(_gated(lambda torch, gate: torch.nn.functional.silu(gate)))
 silu_and_mul.workloads(_gated_workloads)
 alias("silu_and_mul_infinilm", silu_and_mul, tolerance=Tolerance(1e-6, 1e-3, 1e-2))
 
@@ -130,6 +148,9 @@ def swiglu(input: Tensor, gate: Tensor, out: Tensor) -> None:
     checks.float_like(input, out)
     checks.same_dtype(input, gate)
     checks.shape(gate, input.shape, like=input)
+
+
+swiglu.formula(lambda torch, input, gate: torch.nn.functional.silu(gate) * input)
 
 
 @swiglu.cases
@@ -160,6 +181,8 @@ def _gated_gelu_cases(draw: Draw) -> Iterator[Case]:
     return (case(str(shape), input=draw.normal(*shape, scale=2)) for shape in _GATED_SHAPES)
 
 
+gelu_and_mul.formula(_gated(lambda torch, gate: _gelu(torch, gate, "none")))
+gelu_tanh_and_mul.formula(_gated(lambda torch, gate: _gelu(torch, gate, "tanh")))
 for _operator in (gelu_and_mul, gelu_tanh_and_mul):
     _operator.cases(_gated_gelu_cases)
     _operator.workloads(_gated_workloads)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -74,6 +75,7 @@ class Contract:
     target: Contract | None = None
     adapt: Callable[..., Arguments] | None = None
     """Gives the arguments with which `target` does the same as this operator."""
+    torch_formula: Callable[..., Any] | None = None
     make_cases: Callable[[Draw], Iterable[Case]] | None = None
     make_workloads: Callable[[Draw], Iterable[Workload]] | None = None
 
@@ -99,6 +101,14 @@ class Contract:
             self.target, self.adapt = target, adapt
 
         return declare
+
+    def formula(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Declares a short PyTorch formula, as `backends/aten/formulas.py` describes them.
+
+        Its first argument is the module `torch`, which a contract may not import.
+        """
+        self.torch_formula = function
+        return function
 
     def cases(self, function: Callable[[Draw], Iterable[Case]]) -> None:
         """Declares the calls that the tests and `infini check` make, for each tested dtype."""
@@ -154,8 +164,9 @@ def _cases_of(operator: Contract, draw: Draw) -> Iterable[Case]:
 
 def named_parameters(function: Callable[..., object], skip: int = 0) -> tuple[str, ...] | None:
     """The names of `function`'s parameters, or `None` if it takes all with `**`."""
-    code = function.__code__
-    return None if code.co_flags & 0x08 else code.co_varnames[skip : code.co_argcount]
+    code, first = function.__code__, skip + inspect.ismethod(function)
+    takes_all = code.co_flags & inspect.CO_VARKEYWORDS
+    return None if takes_all else code.co_varnames[first : code.co_argcount]
 
 
 def call_by_name(function: Callable[..., Any], arguments: Arguments, *leading: object) -> Any:

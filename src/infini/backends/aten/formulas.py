@@ -4,16 +4,19 @@ A formula takes the arguments that it names. It returns the new values of what i
 in the order of the parameters, or writes them itself and returns `None`. Given float64 tensors it
 is the reference for every other slot, and as it stands it is the peer in `infini bench`.
 Autograd differentiates it, so it may not overwrite a result that a derivative needs.
+
+A formula of a line or two stands in its contract, and the others in this package's modules.
 """
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from infini.core import torch_bridge
 from infini.core.call import Call
-from infini.core.contract import named_parameters
+from infini.core.contract import CONTRACTS, named_parameters
 from infini.core.plan import Work
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -44,7 +47,11 @@ class Formula(NamedTuple):
         return run
 
 
-FORMULAS: dict[str, Formula] = {}
+FORMULAS = {
+    name: Formula(MethodType(contract.torch_formula, torch), ())
+    for name, contract in CONTRACTS.items()
+    if contract.torch_formula
+}
 
 
 def formula(*other_slots: int) -> Callable[[Function], Function]:
