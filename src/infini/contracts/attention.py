@@ -10,6 +10,7 @@ from infini.contracts.attention_problem import (
 from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
 from infini.core.errors import Declined
+from infini.core.samples import varies
 from infini.core.tensor import Number, Shape, Tensor
 
 
@@ -112,3 +113,4 @@ def as_problem(
 
 scaled_dot_product_attention.cases(attention_samples.dot_product_cases)
 scaled_dot_product_attention.workloads(attention_samples.dot_product_workloads)
+varies(scaled_dot_product_attention)(attention_samples.dot_product_variation)

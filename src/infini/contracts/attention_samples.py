@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from infini.core.dtypes import DType, bool_, float32, int32, int64, uint8, uint32
-from infini.core.samples import Case, Draw, Workload, case
+from infini.core.samples import Case, Draw, Vary, Workload, case
 
 _SCORES = {"causal": True, "window_size": (-1, -1), "softcap": 0.0}
 Heads = tuple[int, int, int]
@@ -34,6 +34,37 @@ _DECODES = (
 
 def _describe(heads: Heads) -> str:
     return f"heads {heads[0]}/{heads[1]} x {heads[2]}"
+
+
+def _varied_heads(draw: Vary) -> Heads:
+    kv_heads = draw.pick(1, 1, 2, 3)
+    return kv_heads * draw.option(1, 1, 2, 3, 4, 7), kv_heads, draw.option(1, 8, 23, 46, 64, 136)
+
+
+def _varied_lengths(draw: Vary, heads: Heads) -> tuple[list[int], list[int]]:
+    """How many queries and keys each sequence has."""
+    batch = draw.pick(1, 1, 2, 3, 5)
+    pairs = [draw.sizes(2, room=2 / (batch * heads[0])) for _ in range(batch)]
+    most = 64 * draw.volume // (batch * heads[0] * heads[2]) + 2
+    return [min(n, most) for n, _ in pairs], [min(n, most) for _, n in pairs]
+
+
+def _varied_slopes(draw: Vary, *shape: int) -> Any:
+    return draw.option(None, None, draw.uniform(*shape, dtype=float32) / 4)
+
+
+def _varied_scores(draw: Vary, keys: Sequence[int], heads: Heads) -> dict[str, Any]:
+    return {
+        "causal": draw.pick(False, True),
+        "window_size": [draw.pick(-1, -1, draw.between(0, max(keys))) for _ in range(2)],
+        "softcap": draw.option(0.0, 0.0, draw.pick(0.5, 3.0, 50.0)),
+        "softmax_scale": draw.pick(None, None, 0.1, -0.1, 0.0),
+        "alibi_slopes": _varied_slopes(draw, *draw.pick((), (len(keys),)), heads[0]),
+    }
+
+
+def _varied_page(draw: Vary) -> int:
+    return draw.pick(1, 3, 16, 16, 64)
 
 
 def _prefill(make: Callable[..., dict[str, Any]], lengths: list[int], heads: Heads) -> Workload:
@@ -112,6 +143,15 @@ def varlen_cases(draw: Draw) -> Iterator[Case]:
     yield Case("paged, every option", make([50, 1, 4], [131, 77, 2], (4, 4, 46), 7, **everything))
 
 
+def varlen_variation(draw: Vary) -> Case:
+    heads = _varied_heads(draw)
+    queries, keys = _varied_lengths(draw, heads)
+    page, scores = draw.option(0, _varied_page(draw)), _varied_scores(draw, keys, heads)
+    arguments = _varlen(draw, queries, keys, heads, page, **scores)
+    arguments["v"] = draw.normal(*arguments["v"].shape[:-1], draw.option(heads[2], heads[2], 10))
+    return case("", **{**arguments, "return_attn_probs": draw.option(False, True)})
+
+
 def varlen_workloads(draw: Draw) -> Iterator[Workload]:
     for lengths, heads in (*_PREFILLS, ([77, 300, 1, 646], _LARGE)):
         yield _prefill(functools.partial(_varlen, draw), lengths, heads)
@@ -135,6 +175,13 @@ def _kvcache(
     }
 
 
+def _quarter_turns(draw: Draw, positions: int, pairs: int) -> dict[str, Any]:
+    """Tables of -1, 0 and 1 keep the rotation exact, as it is rounded to the cache's dtype."""
+    cos = draw.random.integers(-1, 2, (positions, pairs))
+    sin = (cos == 0) * draw.random.choice([-1, 1], cos.shape)
+    return {"rotary_cos": draw.array(cos), "rotary_sin": draw.array(sin)}
+
+
 def kvcache_cases(draw: Draw) -> Iterator[Case]:
     make, heads = functools.partial(_kvcache, draw), (6, 2, 64)
     yield Case("short form", dict(list(make(2, [9, 9], heads).items())[:3]))
@@ -147,13 +194,10 @@ def kvcache_cases(draw: Draw) -> Iterator[Case]:
         "no sequences", {**make(1, [5], heads, cache_seqlens=5), "q": draw.normal(0, 1, 6, 64)}
     )
     for interleaved in (False, True):
-        # Tables of -1, 0 and 1 keep the rotation exact, as it is rounded to the cache's dtype.
-        cos = draw.random.integers(-1, 2, (64, 16))
         new_tokens = {
             "k": draw.normal(2, 3, 2, 46),
             "v": draw.normal(2, 3, 2, 46),
-            "rotary_cos": draw.array(cos),
-            "rotary_sin": draw.array((cos == 0) * draw.random.choice([-1, 1], cos.shape)),
+            **_quarter_turns(draw, 64, 16),
             "rotary_interleaved": interleaved,
             "causal": interleaved,
             "cache_batch_idx": draw.array([1, 0], int32),
@@ -163,6 +207,26 @@ def kvcache_cases(draw: Draw) -> Iterator[Case]:
         }
         arguments = make(3, [14, 40], (4, 2, 46), 5 * interleaved, **new_tokens)
         yield Case(f"append, {'paged and causal' if interleaved else 'dense'}", arguments)
+
+
+def kvcache_variation(draw: Vary) -> Case:
+    heads = _varied_heads(draw)
+    (queries, *_), keys = _varied_lengths(draw, heads)
+    batch, appended = len(keys), draw.between(0, 8)
+    changes = {
+        **_varied_scores(draw, keys, heads),
+        "return_softmax_lse": draw.option(False, True),
+        "cache_batch_idx": draw.option(None, draw.distinct(batch, batch, dtype=int32)),
+    }
+    padding = draw.array([draw.between(0, length) for length in keys], int32)
+    changes |= draw.option({}, {}, {"cache_leftpad": padding}, {"cache_seqlens": keys[0]})
+    new = {name: draw.normal(batch, appended, *heads[1:]) for name in "kv"}
+    turns = _quarter_turns(draw, max(keys) + queries + 8, heads[2] // draw.option(2, 4))
+    changes |= draw.option(
+        {}, new, {**new, **turns, "rotary_interleaved": draw.option(False, True)}
+    )
+    page = draw.option(0, _varied_page(draw))
+    return Case("", _kvcache(draw, draw.pick(1, queries), keys, heads, page, **changes))
 
 
 def kvcache_workloads(draw: Draw) -> Iterator[Workload]:
@@ -192,6 +256,12 @@ def paged_cases(draw: Draw) -> Iterator[Case]:
     yield Case("no sequences", {**arguments, **{n: arguments[n][:0] for n in ("q", "seq_lens")}})
 
 
+def paged_variation(draw: Vary) -> Case:
+    heads, index = _varied_heads(draw), draw.option(int32, int64, uint32)
+    arguments = _paged(draw, _varied_lengths(draw, heads)[1], heads, _varied_page(draw), index)
+    return case("", **arguments, alibi_slopes=_varied_slopes(draw, heads[0]))
+
+
 def _paged_prefill(
     draw: Draw,
     queries: Sequence[int],
@@ -213,6 +283,14 @@ def paged_prefill_cases(draw: Draw) -> Iterator[Case]:
     yield Case("no queries", make([0], [5], (6, 2, 64)))
     slopes = draw.uniform(4, dtype=float32) / 4
     yield Case("ALiBi", {**make([20, 2], [33, 9], (4, 4, 46), 5, int64), "alibi_slopes": slopes})
+
+
+def paged_prefill_variation(draw: Vary) -> Case:
+    heads, index = _varied_heads(draw), draw.option(int32, int64, uint32)
+    arguments = _paged_prefill(
+        draw, *_varied_lengths(draw, heads), heads, _varied_page(draw), index
+    )
+    return case("", **arguments, alibi_slopes=_varied_slopes(draw, heads[0]))
 
 
 def paged_prefill_workloads(draw: Draw) -> Iterator[Workload]:
@@ -256,6 +334,21 @@ def dot_product_cases(draw: Draw) -> Iterator[Case]:
     yield case(
         "matrices", query=draw.normal(3, 64), key=draw.normal(9, 64), value=draw.normal(9, 64)
     )
+
+
+def dot_product_variation(draw: Vary) -> Case:
+    heads = _varied_heads(draw)
+    queries, keys = _varied_lengths(draw, heads)
+    arguments = _dot_product(draw, queries, keys, heads, is_causal=draw.pick(False, True))
+    batches = draw.pick(1, len(keys))
+    arguments["key"] = arguments["key"][:batches]
+    arguments["value"] = draw.normal(
+        batches, heads[1], keys[0], draw.option(heads[2], heads[2], 10)
+    )
+    shape = [draw.pick(1, size) for size in (len(keys), heads[0], queries[0])] + keys[:1]
+    shape = shape[draw.between(0, 3) :]
+    mask = draw.option(None, None, draw.normal(*shape), draw.normal(*shape, dtype=bool_))
+    return case("", **arguments, attn_mask=mask, scale=draw.pick(None, None, 0.1, -0.1, 0.0))
 
 
 def dot_product_workloads(draw: Draw) -> Iterator[Workload]:

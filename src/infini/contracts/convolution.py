@@ -8,7 +8,7 @@ from typing import Any
 from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Arguments, Contract, Tolerance, alias, contract
-from infini.core.samples import Case, Draw, Workload
+from infini.core.samples import Case, Draw, Vary, Workload, varies
 from infini.core.tensor import Shape, Tensor
 
 _TOLERANCE = Tolerance(1e-5, 1e-3, (1e-2, 1e-3))
@@ -160,6 +160,25 @@ def _cases(draw: Draw, axes: int) -> Iterator[Case]:
         yield Case(str(sizes), _arguments(draw, sizes))
 
 
+def _variation(draw: Vary, axes: int, paddings: tuple[str, ...] = ()) -> Case:
+    batch, groups = draw.pick(0, *[1, 1, 2, 3] * 8), draw.pick(1, 1, 2, 3)
+    channels, filters, *sizes = draw.sizes(2 + axes, least=1, room=2 / axes)
+    if draw.option(False, False, True):  # Depthwise.
+        groups, channels, filters = channels, 1, draw.pick(1, 1, 2)
+    padding: Any = draw.pick(*paddings, *[[draw.pick(0, 0, 1, 2, 5) for _ in sizes]] * 4)
+    dilation = [draw.pick(1, 1, 1, 2, 3) for _ in sizes]
+    stride = [1 if padding == "same" else draw.pick(1, 1, 2, 3) for _ in sizes]
+    zeros = [0] * axes if isinstance(padding, str) else padding
+    taps = [
+        draw.between(1, min((size + 2 * pad - 1) // step + 1, 9 // axes))
+        for size, pad, step in zip(sizes, zeros, dilation, strict=True)
+    ]
+    shapes = (batch, groups * channels, *sizes), (groups * filters, channels, *taps)
+    arguments = _arguments(draw, (*shapes, 1, 0, 1))
+    arguments |= draw.option({}, {"bias": None})
+    return Case("", {**arguments, "stride": stride, "padding": padding, "dilation": dilation})
+
+
 def _workloads(draw: Draw, axes: int) -> Iterator[Workload]:
     for sizes in _WORKLOADS[axes]:
         input, weight, stride, padding, _ = sizes
@@ -180,6 +199,17 @@ def _convolution_cases(draw: Draw) -> Iterator[Case]:
     for case in _padded_cases(draw):
         zeros = [0] * len(case.arguments["stride"])
         yield Case(case.label, {**case.arguments, "transposed": False, "output_padding": zeros})
+
+
+def _padded_variation(draw: Vary) -> Case:
+    return _variation(draw, draw.option(*_CASES))
+
+
+@varies(convolution)
+def _convolution_variation(draw: Vary) -> Case:
+    arguments = _padded_variation(draw).arguments
+    zeros = [0] * len(arguments["stride"])
+    return Case("", {**arguments, "transposed": False, "output_padding": zeros})
 
 
 def _as_convolution(**arguments: Any) -> Arguments:
@@ -205,15 +235,18 @@ def _declare(axes: int) -> Contract:
     declared.adapts_to(convolution)(_as_convolution)
     declared.cases(functools.partial(_cases, axes=axes))
     declared.workloads(functools.partial(_workloads, axes=axes))
+    varies(declared)(functools.partial(_variation, axes=axes, paddings=("same", "valid")))
     return declared
 
 
 conv1d, conv2d, conv3d = map(_declare, (1, 2, 3))
 
-alias(
+conv_infinilm = alias(
     "conv_infinilm",
     convolution,
     "input, weight, bias?, padding: [int], stride: [int], dilation: [int], groups: int, out",
     doc="`convolution`, with `padding` before `stride`.",
     implied={"transposed": False, "output_padding": ()},
-).cases(_padded_cases)
+)
+conv_infinilm.cases(_padded_cases)
+varies(conv_infinilm)(_padded_variation)

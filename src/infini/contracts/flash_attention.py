@@ -16,6 +16,7 @@ from infini.contracts.attention_problem import (
 )
 from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
+from infini.core.samples import varies
 from infini.core.tensor import Number, Tensor
 
 _TOLERANCE = Tolerance(1e-5, 2e-3, 2e-2)
@@ -224,3 +225,5 @@ flash_attn_varlen_func.cases(attention_samples.varlen_cases)
 flash_attn_varlen_func.workloads(attention_samples.varlen_workloads)
 flash_attn_with_kvcache.cases(attention_samples.kvcache_cases)
 flash_attn_with_kvcache.workloads(attention_samples.kvcache_workloads)
+varies(flash_attn_varlen_func)(attention_samples.varlen_variation)
+varies(flash_attn_with_kvcache)(attention_samples.kvcache_variation)

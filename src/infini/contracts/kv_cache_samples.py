@@ -8,7 +8,7 @@ import numpy as np
 
 from infini.contracts import shapes
 from infini.core import dtypes
-from infini.core.samples import Array, Case, Draw, Workload
+from infini.core.samples import Array, Case, Draw, Vary, Workload
 
 # Tokens, heads, head size, blocks, and block size.
 _SIZES = ((1, 3, 64, 2, 16), (0, 2, 8, 2, 4), (150, 8, 128, 12, 16), (9, 1, 46, 5, 3))
@@ -79,6 +79,26 @@ def split_cases(draw: Draw) -> Iterator[Case]:
         yield Case(kind, _split(draw, 27, 2, 32, 3, 16, kind=kind), exact_dtypes=True)
 
 
+def _slot_variation(make: Callable[..., dict[str, Any]], draw: Vary, size: int = 0) -> Case:
+    heads, block_size, blocks, drawn_size = draw.sizes(4, least=1, room=4 / (size or 4))
+    size = size or drawn_size
+    tokens = draw.between(0, blocks * block_size)
+    arguments = make(draw, tokens, heads, size, blocks, block_size)
+    slots = arguments["slot_mapping"][: draw.pick(tokens, tokens, draw.between(0, tokens))]
+    slots[draw.random.random(len(slots)) < draw.pick(0, 0, 0.3)] = draw.pick(-1, -7)
+    slots = draw.array(slots, draw.option(dtypes.int64, dtypes.int32))
+    return Case("", {**arguments, "slot_mapping": slots}, exact_dtypes=True)
+
+
+flash_variation = functools.partial(_slot_variation, _flash)
+head_major_variation = functools.partial(_slot_variation, _head_major)
+
+
+def split_variation(draw: Vary) -> Case:
+    make = functools.partial(_split, kind=draw.option("auto", "auto", "fp8", "fp8_e5m2"))
+    return _slot_variation(make, draw, draw.option(1, 46, 16 * draw.between(1, 9)))
+
+
 def _timed(
     draw: Draw, make: Callable[[int], dict[str, Any]], bytes_per_element: int, suffix: str = ""
 ) -> Iterator[Workload]:
@@ -122,6 +142,13 @@ def append_cases(draw: Draw) -> Iterator[Case]:
     yield Case("no sequences", _append(draw, [], 2, 1, 8, 4))
     past = draw.array([10, 0], dtypes.int32)
     yield Case("prompts", {**_append(draw, [0, 0], 2, 150, 128, 160), "past_kv_lengths": past})
+
+
+def append_variation(draw: Vary) -> Case:
+    batch, heads, capacity, size = draw.sizes(4)
+    tokens = draw.between(0, capacity)
+    past = [draw.between(0, capacity - tokens) for _ in range(batch)]
+    return Case("", _append(draw, past, heads, tokens, size, capacity))
 
 
 def append_workloads(draw: Draw) -> Iterator[Workload]:

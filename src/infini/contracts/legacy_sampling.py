@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from infini.contracts import checks
-from infini.contracts.sampling import check_logits, judge_draws, top_k_top_p_sampling_from_logits
+from infini.contracts.sampling import (
+    check_logits,
+    judge_draws,
+    top_k_top_p_sampling_from_logits,
+    varied_filters,
+)
 from infini.core import dtypes
 from infini.core.contract import Arguments, contract
-from infini.core.samples import Case, Draw, Workload
+from infini.core.samples import Case, Draw, Vary, Workload, varies
 from infini.core.tensor import Number, Tensor
 
 _REPLACEMENT = top_k_top_p_sampling_from_logits.name
@@ -56,6 +61,14 @@ def _filter_cases(draw: Draw, **others: object) -> Iterator[Case]:
         yield Case(label, arguments, judge=_judge)
 
 
+def _filter_variation(draw: Vary, **others: object) -> Case:
+    vocabulary, top_k, top_p = varied_filters(draw)
+    k, p = draw.array(top_k, dtypes.int32), draw.array(top_p, dtypes.float32)
+    filters = {"k": draw.option(None, k, k[:1]), "p": draw.option(None, p, p[:1])}
+    logits = draw.normal(len(k), vocabulary, scale=3)
+    return Case("", {"logits": logits, **filters, **others}, judge=_judge)
+
+
 @contract("logits, k?, p?, out", on_host=("k", "p"), replacement=_REPLACEMENT)
 def top_k_top_p_sampler(logits: Tensor, k: Tensor | None, p: Tensor | None, out: Tensor) -> None:
     """`top_k_top_p_sampling_from_logits` with `"top_k_first"` and a fresh seed.
@@ -67,6 +80,7 @@ def top_k_top_p_sampler(logits: Tensor, k: Tensor | None, p: Tensor | None, out:
 
 top_k_top_p_sampler.adapts_to(top_k_top_p_sampling_from_logits)(_as_sampling_from_logits)
 top_k_top_p_sampler.cases(_filter_cases)
+varies(top_k_top_p_sampler)(_filter_variation)
 
 
 @contract(
@@ -83,6 +97,7 @@ def top_k_top_p_sample_infinilm(
 
 top_k_top_p_sample_infinilm.adapts_to(top_k_top_p_sampling_from_logits)(_as_sampling_from_logits)
 top_k_top_p_sample_infinilm.cases(functools.partial(_filter_cases, seed=2**64 - 1, offset=5))
+varies(top_k_top_p_sample_infinilm)(functools.partial(_filter_variation, seed=3, offset=5))
 
 
 @contract(
@@ -135,6 +150,14 @@ def _ranked_cases(draw: Draw) -> Iterator[Case]:
         yield Case(str(numbers), _ranked_arguments(draw, *numbers))
     out = draw.output(1, dtype=dtypes.int64)
     yield Case("int64", {**_ranked_arguments(draw, 300, 0.9, 0.9, 5, 1.0), "out": out})
+
+
+@varies(random_sample_infinilm)
+def _ranked_variation(draw: Vary) -> Case:
+    (vocabulary,) = draw.sizes(1, least=1)
+    topp, topk = draw.pick(0.0, 0.3, 0.9, 1.0), draw.between(1, vocabulary + 1)
+    numbers = draw.random.random(), topp, topk, draw.pick(0.0, 0.05, 0.7, 1.0, 30.0)
+    return Case("", _ranked_arguments(draw, vocabulary, *numbers))
 
 
 @random_sample_infinilm.workloads

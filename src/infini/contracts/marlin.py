@@ -8,7 +8,7 @@ from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Rule, Tolerance, contract
 from infini.core.dtypes import DType, float16, float32, int32
-from infini.core.samples import Case, Draw, Workload
+from infini.core.samples import Case, Draw, Vary, Workload, varies
 from infini.core.tensor import Tensor
 
 BLOCK_VALUES = 1024
@@ -278,6 +278,21 @@ def _repack_cases(make: Callable[..., dict[str, Any]], draw: Draw) -> Iterator[C
     sizes = ((208, 704), (16, 64), (32, 64), (96, 192), (0, 64))
     for size, block in zip(sizes, (*_ORDERS, (4, False)), strict=True):
         yield Case(str((*size, *block)), make(draw, *size, *block))
+
+
+def _varied_layout(draw: Vary) -> tuple[int, int, int, bool]:
+    block = Block(*draw.option(*_ORDERS))
+    down, across = draw.sizes(2, room=1 / 128)
+    return down * block.rows, across * 64, *block
+
+
+@varies(gptq_marlin_repack)
+def _gptq_variation(draw: Vary) -> Case:
+    layout = _varied_layout(draw)
+    return Case("", _gptq(draw, *layout, reorder=draw.option(False, not layout[3])))
+
+
+varies(awq_marlin_repack)(lambda draw: Case("", _awq(draw, *_varied_layout(draw))))
 
 
 def _repack_workloads(make: Callable[..., dict[str, Any]], draw: Draw) -> Iterator[Workload]:

@@ -11,7 +11,7 @@ from infini.contracts import checks
 from infini.contracts.routing import INT32_MAX, MAX_EXPERTS, TIMED_TOKENS, check_count
 from infini.core import dtypes
 from infini.core.contract import Rule, Tolerance, contract
-from infini.core.samples import Array, Case, Draw, Workload, case
+from infini.core.samples import Array, Case, Draw, Vary, Workload, case, varies
 from infini.core.tensor import Tensor
 
 SCALE_BLOCK = 128
@@ -193,6 +193,29 @@ def _grouped_product_cases(draw: Draw) -> Iterator[Case]:
     dropping = {"topk_ids": _ids(draw, -1, 5, 9, 3), "num_experts": 5, "n": 96, "k": 40}
     yield case("not gated, dropped routes", **dropping, is_gated=False)
     yield case("block scales", **dropping, blockscale_offsets=draw.output(6, dtype=dtypes.int32))
+
+
+def _varied_routes(draw: Vary, low: int, excess: int) -> dict[str, Any]:
+    """With ids from `low` to `excess` beyond the experts, at times."""
+    experts = draw.sizes(2, least=1)[0]
+    bounds = draw.pick((0, experts), (low, experts + excess), (experts - 1, experts))
+    return {"topk_ids": _ids(draw, *bounds, *draw.sizes(2)), "num_experts": experts}
+
+
+@varies(moe_align_block_size)
+def _align_variation(draw: Vary) -> Case:
+    routes = _varied_routes(draw, -2, 2)
+    experts = routes["num_experts"]
+    expert_map = draw.option(None, _ids(draw, -2, experts + 2, experts))
+    return case("", **routes, expert_map=expert_map, block_size=draw.pick(1, 3, 8, 16, 64))
+
+
+@varies(get_cutlass_moe_mm_data)
+def _grouped_product_variation(draw: Vary) -> Case:
+    routes, (n, k) = _varied_routes(draw, -1, 0), draw.sizes(2)
+    offsets = draw.output(routes["num_experts"] + 1, dtype=dtypes.int32)
+    options = draw.option({}, {"blockscale_offsets": offsets})
+    return case("", **routes, n=n, k=k, is_gated=draw.option(False, True), **options)
 
 
 def _terms(draw: Draw, *shape: int) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from infini.contracts.attention_problem import (
 )
 from infini.contracts.flash_attention import flash_attn_with_kvcache
 from infini.core.contract import Arguments, Tolerance, contract
+from infini.core.samples import varies
 from infini.core.tensor import Number, Tensor
 
 
@@ -138,3 +139,5 @@ def paged_attention_prefill_infinilm(
 paged_attention_infinilm.cases(attention_samples.paged_cases)
 paged_attention_prefill_infinilm.cases(attention_samples.paged_prefill_cases)
 paged_attention_prefill_infinilm.workloads(attention_samples.paged_prefill_workloads)
+varies(paged_attention_infinilm)(attention_samples.paged_variation)
+varies(paged_attention_prefill_infinilm)(attention_samples.paged_prefill_variation)

@@ -10,7 +10,7 @@ from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Contents, Rule, Tolerance, contract
 from infini.core.dtypes import DType
-from infini.core.samples import Array, Case, Draw, Workload
+from infini.core.samples import Array, Case, Draw, Vary, Workload, varies
 from infini.core.tensor import Tensor
 
 _HALVES = (dtypes.float16, dtypes.bfloat16)
@@ -213,20 +213,21 @@ def _expert_arguments(
     group: int,
     bit: int = 4,
     is_symmetric: bool = False,
+    block_size: int = 16,
 ) -> dict[str, Any]:
     (experts, width, depth), per_byte = weights, 8 // bit
     choices = draw.random.random((tokens, experts)).argsort()[:, :top_k]
     scales = (0.5 + draw.random.random((experts, width, depth // group))) / 2**bit / depth**0.5
-    zeros = draw.normal(experts, width // per_byte, depth // group, dtype=dtypes.uint8)
+    zeros = draw.normal(experts, -(-width // per_byte), depth // group, dtype=dtypes.uint8)
     return {
         "input": draw.normal(tokens, depth, scale=3),
         "b_qweight": draw.normal(experts, width, depth // per_byte, dtype=dtypes.uint8),
         "b_scales": draw.array(scales),
         "b_qzeros": None if is_symmetric else zeros,
         "topk_weights": None if is_symmetric else draw.uniform(tokens, top_k, dtype=dtypes.float32),
-        **_routing_arguments(draw, choices, experts, 16),
+        **_routing_arguments(draw, choices, experts, block_size),
         "top_k": top_k,
-        "block_size_m": 16,
+        "block_size_m": block_size,
         "block_size_n": 128,
         "block_size_k": group,
         "bit": bit,
@@ -241,6 +242,20 @@ def _expert_cases(draw: Draw) -> Iterator[Case]:
     arguments = _expert_arguments(draw, 40, 2, (5, 40, 640), 128)
     arguments["expert_ids"][1] = -1
     yield Case("many tokens, and a block of no expert", arguments)
+
+
+@varies(moe_wna16_gemm)
+def _expert_variation(draw: Vary) -> Case:
+    bit, group = draw.option(4, 8), draw.option(8, 24, 32, 128)
+    tokens, width, groups = draw.sizes(3, room=8 / group)
+    experts, is_symmetric = draw.between(1, 4), draw.option(False, True)
+    weights, block_size = (experts, width, max(groups, 1) * group), draw.pick(1, 5, 16, 64)
+    arguments = _expert_arguments(
+        draw, tokens, draw.between(1, experts), weights, group, bit, is_symmetric, block_size
+    )
+    owners = arguments["expert_ids"]
+    owners[draw.random.random(len(owners)) < 0.1] = -1
+    return Case("", arguments)
 
 
 @moe_wna16_gemm.workloads

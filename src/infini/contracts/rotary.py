@@ -8,7 +8,7 @@ import numpy as np
 from infini.contracts import checks, shapes
 from infini.core import dtypes
 from infini.core.contract import Rule, Tolerance, contract
-from infini.core.samples import Case, Draw
+from infini.core.samples import Case, Draw, Vary, varies
 from infini.core.tensor import Tensor
 
 
@@ -93,6 +93,16 @@ def _cases(draw: Draw) -> Iterator[Case]:
     yield Case("no key, float32 table", make((5,), 3, 32, 32, key=None, cos_sin_cache=table))
 
 
+@varies(rotary_embedding)
+def _variation(draw: Vary) -> Case:
+    width, spare = draw.option(2, 6, 16, 46, 64, 72, 128), draw.pick(0, 0, 1, 24)
+    heads, *tokens = draw.sizes(draw.option(1, 2, 2, 3), room=4 / (width + spare))
+    arguments = _arguments(draw, tuple(tokens), heads, width + spare, width)
+    arguments |= {name: draw.option(False, True) for name in ("is_neox", "inverse")}
+    arguments |= draw.option({}, {"key": None}, {"key": arguments["query"]})
+    return Case("", {**arguments, "rope_dim_offset": draw.between(0, spare)})
+
+
 rotary_embedding.workloads(
     shapes.row_workloads(40 * 128, lambda draw, rows, _: _arguments(draw, (rows,), 32, 128, 128))
 )
@@ -149,6 +159,14 @@ def _legacy_cases(draw: Draw) -> Iterator[Case]:
         "cos_table": draw.uniform(64, 32, dtype=dtypes.float32),
     }
     yield Case("shared positions, float32 tables", {**make((3, 5, 2, 64)), **shared})
+
+
+@varies(rotary_embedding_infinilm)
+def _legacy_variation(draw: Vary) -> Case:
+    size = draw.option(2, 6, 16, 46, 64, 128)
+    shape = (*draw.sizes(draw.option(2, 3), room=4 / size), size)
+    arguments = _legacy_arguments(draw, shape, draw.option(False, True))
+    return Case("", arguments | draw.option({}, {"pos_ids": draw.indices(64, shape[-3])}))
 
 
 rotary_embedding_infinilm.workloads(

@@ -8,7 +8,7 @@ from typing import Any
 from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Arguments, Tolerance, contract
-from infini.core.samples import Case, Draw, Workload
+from infini.core.samples import Case, Draw, Vary, Workload, varies
 from infini.core.tensor import Number, Shape, Tensor
 
 MAX_EXPERTS = 2**20
@@ -235,6 +235,45 @@ def _grouped_cases(draw: Draw) -> Iterator[Case]:
         yield Case(str(sizes), _grouped(draw, *sizes), exact_dtypes=True)
     options = {"scoring_func": 0, "renormalize": False, "bias": draw.normal(160)}
     yield Case("plain scores", _grouped(draw, 19, 160, 8, 3, 6, **options), exact_dtypes=True)
+
+
+def _varied_choices(draw: Vary) -> tuple[int, int, int]:
+    tokens, experts = draw.sizes(2)
+    experts = max(experts, 1)
+    return tokens, experts, draw.between(1, min(experts, draw.pick(8, 70)))
+
+
+def _gating_variation(draw: Vary, bias: str, **others: object) -> Case:
+    tokens, experts, k = _varied_choices(draw)
+    options = {
+        bias: draw.option(None, _bias(draw, experts)),
+        "is_padding": draw.option(None, draw.normal(tokens, dtype=dtypes.bool_)),
+        "renormalize": draw.option(False, True),
+    }
+    return Case("", _gating(draw, tokens, experts, k, **options, **others))
+
+
+varies(topk_softmax)(functools.partial(_gating_variation, bias="bias"))
+varies(topk_sigmoid)(
+    functools.partial(_gating_variation, bias="e_score_correction_bias", routed_scaling_factor=2.5)
+)
+
+
+@varies(topksoftmax_infinilm)
+def _legacy_variation(draw: Vary) -> Case:
+    *shape, k = _varied_choices(draw)
+    return Case("", {"input": draw.normal(*shape), "topk": k, "norm": draw.option(False, True)})
+
+
+@varies(grouped_topk)
+def _grouped_variation(draw: Vary) -> Case:
+    tokens, groups, size = draw.sizes(3)
+    groups, size = max(groups, 1), max(size, 2)
+    kept = draw.between(1, min(groups, 70))
+    k = draw.between(1, min(kept * size, draw.pick(8, 70)))
+    options = {"scoring_func": draw.option(0, 1), "renormalize": draw.option(False, True)}
+    arguments = _grouped(draw, tokens, groups * size, groups, kept, k, **options)
+    return Case("", arguments, exact_dtypes=True)
 
 
 @topk_softmax.workloads

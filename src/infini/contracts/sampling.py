@@ -9,7 +9,7 @@ import numpy as np
 from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Contents, Rule, contract
-from infini.core.samples import Array, Case, Draw, Workload
+from infini.core.samples import Array, Case, Draw, Vary, Workload, varies
 from infini.core.tensor import Number, Tensor
 
 MAX_VOCABULARY = 2**24
@@ -81,9 +81,12 @@ def top_k_top_p_sampling_from_logits(
 
 def allowed_tokens(logits: Array, k: int, p: float, joint: bool = False) -> Array:
     """The ids that a draw may give, allowing for rounding in the sums."""
-    values = logits.astype(np.float64)
+    values = np.fmax(logits.astype(np.float64), -np.inf)
     ranked = np.argsort(-values, kind="stable")
+    if not np.isfinite(values.max()):
+        return ranked[:1]
     kept = ranked[:k] if k > 0 else ranked
+    kept = kept[values[kept] > -np.inf]
     if not 0 < p < 1:
         return kept
     weights = np.exp(values[ranked if joint else kept] - values.max())
@@ -127,6 +130,28 @@ def _cases(draw: Draw) -> Iterator[Case]:
     joint = _arguments(draw, 300, top_k, top_p, indices=draw.indices(21, 21), **options)
     yield Case("joint, indices", joint, judge=_judge)
     yield Case("no rows", _arguments(draw, 9, [], []), judge=_judge)
+
+
+def varied_filters(draw: Vary) -> tuple[int, list[int], list[float]]:
+    """The size of a vocabulary, and each row's `k` and `p`."""
+    rows = draw.pick(0, *[1, 1, 2, 3, 9] * 4)
+    (vocabulary,) = draw.sizes(1, least=1, room=1 / max(rows, 1))
+    top_k = [
+        draw.pick(0, draw.between(-1, 9), draw.between(1, vocabulary + 1)) for _ in range(rows)
+    ]
+    return vocabulary, top_k, [draw.pick(0, 1, 1e-9, 0.1, 0.5, 0.9, 0.999) for _ in range(rows)]
+
+
+@varies(top_k_top_p_sampling_from_logits)
+def _variation(draw: Vary) -> Case:
+    vocabulary, top_k, top_p = varied_filters(draw)
+    options = {
+        "filter_apply_order": draw.option("top_k_first", "joint"),
+        "indices": draw.option(None, draw.indices(max(len(top_k), 1), len(top_k))),
+        "seed": draw.between(0, 2**64 - 1),
+        "offset": draw.pick(None, draw.between(0, 2**64 - 1)),
+    }
+    return Case("", _arguments(draw, vocabulary, top_k, top_p, **options), judge=_judge)
 
 
 @top_k_top_p_sampling_from_logits.workloads

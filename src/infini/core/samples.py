@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from random import Random
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from infini.core import dtypes
+from infini.core.contract import Contract
 from infini.core.dtypes import DType
 
 Array = NDArray[Any]
+Choice = TypeVar("Choice")
 
 
 class Case(NamedTuple):
@@ -76,3 +80,56 @@ class Draw:
         """Filled with what no result should be, so that a missing write shows."""
         dtype = dtype or self.dtype
         return np.full(shape, np.nan if dtype.is_float else 91).astype(dtype.numpy)
+
+
+class Vary(Draw):
+    """Also draws the sizes and settings of a random call, for the property tests.
+
+    Calls of one `style` get the same answers from `option`, and so share their compiled kernels.
+    """
+
+    _UNITS = (4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)  # Of vectors, tiles and blocks.
+
+    def __init__(self, dtype: DType, style: str, seed: str, volume: int) -> None:
+        super().__init__(dtype, seed)
+        self.volume = volume
+        self._style, self._chance = Random(style), Random(seed)
+
+    def option(self, *choices: Choice) -> Choice:
+        """For what a kernel may compile in. No size may decide whether this is called."""
+        return self._style.choice(choices)
+
+    def pick(self, *choices: Choice) -> Choice:
+        return self._chance.choice(choices)
+
+    def between(self, low: int, high: int) -> int:
+        """Both ends are included, and favoured."""
+        anywhere = self._chance.randint(low, high)
+        return self.pick(low, high, anywhere, anywhere, anywhere)
+
+    def sizes(self, count: int, least: int = 0, room: float = 1) -> list[int]:
+        """Sizes whose product is about `volume * room` at most, many next to a tile's edge."""
+        shares = [self._chance.expovariate(1) for _ in range(count)]
+        total = max(self.volume * room, 2)
+        return [max(self._near(total ** (share / sum(shares))), least) for share in shares]
+
+    def _near(self, size: float) -> int:
+        kind = self._chance.random()
+        if kind < 0.06:
+            return int(kind > 0.02)
+        if kind < 0.5 or size < self._UNITS[0]:
+            return math.ceil(size)
+        unit = self.pick(*[unit for unit in self._UNITS if unit <= size][-4:])
+        return round(size / unit) * unit + self.pick(-1, 0, 0, 1)
+
+
+Variation = Callable[[Vary], Case]
+VARIATIONS: dict[str, Variation] = {}
+
+
+def varies(*operators: Contract) -> Callable[[Variation], None]:
+    """Declares how to make a random call, where sizes or contents depend on one another.
+
+    Other operators need none: the property tests give their cases new sizes.
+    """
+    return lambda variation: VARIATIONS.update({each.name: variation for each in operators})
