@@ -1,13 +1,16 @@
 import json
+import os
 import re
 import shutil
 import socket
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from infini.cli import main
+from infini.models import template as templates
 from tests.support.models import edit_json, save_model
 from tests.support.processes import WITHOUT_TORCH, run_python
 
@@ -97,6 +100,29 @@ def shard_outside(folder):
     )
 
 
+def shard_named(name):
+    return lambda folder: edit_json(folder / INDEX, weight_map={"lm_head.weight": name})
+
+
+def link_outside(folder):
+    shard = min(folder.glob("*.safetensors"))
+    shard.symlink_to(shard.rename(folder.parent / shard.name))
+
+
+def shard_twice(folder):
+    shard = min(folder.glob("*.safetensors"))
+    shutil.copy(shard, folder / "twin.safetensors")
+    edit_json(folder / INDEX, weight_map={"a": shard.name, "b": "twin.safetensors"})
+
+
+def tokenizer_without_its_unknown_token(folder):
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}
+    edit_json(folder / "tokenizer.json", model=model)
+
+
+FOR_EVER = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -117,14 +143,50 @@ def shard_outside(folder):
         (shard_outside, "needs to be a file in the model's own folder"),
         (template("{{ messages.__class__.__mro__ }}"), "the chat template failed .*unsafe"),
         (template("{{ raise_exception('no\nway') }}"), r"the chat template failed \(no way\)"),
+        (template("{{ raise_exception('\\x1b[2J') }}"), r"failed \(\?\[2J\)"),
+        (template("{% include 'config.json' %}"), "the chat template failed .*no loader"),
+        (template("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), "failed .*recursion"),
+        (template(FOR_EVER), "it ran for more than 1 s"),
+        (template("{{ 'a' * 10 ** 9 }}"), "it needs more than 512 MiB"),
+        (template("{{ 'a' * 10 ** 7 }}"), "it wrote more than 1048576 characters"),
+        (template([{"name": "tools"}, 7]), "a list with one named 'default'"),
+        (tokenizer_without_its_unknown_token, "tokenizer.json: cannot encode the prompt"),
+        (lambda folder: os.truncate(folder / "config.json", 1 << 30), "limit of 128 MiB"),
+        (shard_named("/model.safetensors"), "needs to be a file in the model's own folder"),
+        (shard_named("x" * 5000), "xxx"),
+        (link_outside, "is a link that leaves the model's folder"),
+        (shard_twice, "twin.safetensors: has .*, as model-00001"),
+        (config(tie_word_embeddings=True), "ties lm_head.weight to the embedding, but the two"),
+        (config(attention_bias=True), "calls for .*q_proj.bias, which the weights lack"),
+        (config(num_key_value_heads=4), r"k_proj.weight of shape \(48, 48\), but"),
+        (config(rope_parameters={"rope_theta": 1e-320}), "'rope_theta' needs a number from"),
         (shutil.rmtree, "is neither a folder nor a model id"),
     ],
 )
-def test_a_bad_model_gets_one_line(damage, message, generate, folder):
+def test_a_bad_model_gets_one_line(damage, message, generate, folder, monkeypatch):
+    monkeypatch.setattr(templates, "CPU_SECONDS", 1)
     damage(folder)
     output, errors = generate(status=1)
     assert not output
     assert re.fullmatch(f"infini: .*{message}.*\n", errors)
+
+
+def test_a_snapshot_in_the_cache_of_the_hub_may_link_to_its_blobs(generate, folder):
+    blobs = shutil.copytree(folder, folder.parent / "blobs")
+    (snapshot := folder.parent / "snapshots/main").mkdir(parents=True)
+    for path in blobs.iterdir():
+        (snapshot / path.name).symlink_to(f"../../blobs/{path.name}")
+    flags = ("--seed=1", "--max-tokens=9")
+    assert generate(*flags, "--model", str(snapshot)).out == generate(*flags).out
+
+
+def test_a_tied_head_may_be_stored_as_well(generate, folder):
+    weights = {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, folder / "model.safetensors")
+    untied = generate("--seed=1", "--max-tokens=9").out
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert generate("--seed=1", "--max-tokens=9").out == untied
 
 
 def test_an_empty_prompt_is_refused(generate):

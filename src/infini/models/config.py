@@ -60,7 +60,8 @@ class _Fields:
 
     def real(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        self.require(type(value) in (int, float) and 0 < value < 1e30, key, "a positive number")
+        is_valid = type(value) in (int, float) and 1e-30 <= value <= 1e30
+        self.require(is_valid, key, "a number from 1e-30 to 1e30")
         return float(value)
 
     def flag(self, key: str) -> bool:

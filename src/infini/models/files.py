@@ -1,16 +1,21 @@
 """The files of a model, from a folder or from the Hugging Face Hub. None of them is trusted."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
+MAX_TEXT_MIB = 128
+"""Several times the largest tokenizers."""
+
 
 class ModelError(Exception):
-    """A model that cannot be run. The message is one line."""
+    """A model that cannot be run. The message is one line, with no control characters."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.split()))
+        line = " ".join(message[:2000].split())
+        super().__init__("".join(c if c.isprintable() else "?" for c in line))
 
 
 class ModelFiles:
@@ -18,8 +23,8 @@ class ModelFiles:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self._folder = Path(source).expanduser()
-        self._is_local = self._folder.is_dir()
+        self._folder = Path(os.path.realpath(os.path.expanduser(source)))
+        self._is_local = bool(source) and os.path.isdir(self._folder)
         self._revision: str | None = None
         if not self._is_local and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
             raise ModelError(f"{source} is neither a folder nor a model id like 'owner/name'")
@@ -32,18 +37,32 @@ class ModelFiles:
             raise self.error(repr(name), "needs to be a file in the model's own folder")
         if not self._is_local:
             return self._download(name)
-        return self._folder / name if (self._folder / name).is_file() else None
+        if not os.path.isfile(self._folder / name):
+            return None
+        path = (self._folder / name).resolve()
+        if not any(map(path.is_relative_to, _places(self._folder))):
+            raise self.error(name, f"is a link that leaves the model's folder, for {path}")
+        return path
 
     def path(self, name: str) -> Path:
         if path := self.find(name):
             return path
         raise self.error(name, "there is no such file")
 
-    def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
-        path = self.path(name) if required else self.find(name)
+    def read_text(self, name: str) -> str:
+        path = self.path(name)
         try:
-            document = json.loads(path.read_bytes()) if path else {}
-        except (OSError, ValueError, RecursionError) as error:
+            if path.stat().st_size > MAX_TEXT_MIB << 20:
+                raise self.error(name, f"is larger than the limit of {MAX_TEXT_MIB} MiB")
+            data = path.read_bytes()
+            return data.decode(json.detect_encoding(data))
+        except (OSError, ValueError) as error:
+            raise self.error(name, f"cannot be read: {error}") from None
+
+    def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
+        try:
+            document = json.loads(self.read_text(name)) if required or self.find(name) else {}
+        except (ValueError, RecursionError) as error:
             raise self.error(name, f"cannot be read: {error}") from None
         if not isinstance(document, dict):
             raise self.error(name, "needs to hold a JSON object")
@@ -71,6 +90,13 @@ class ModelFiles:
             return None
         self._revision = Path(found).parent.name  # All files then come from one commit.
         return Path(found)
+
+
+def _places(folder: Path) -> list[Path]:
+    """Where a folder's files may lie. Those of a snapshot in the Hub's cache are links to blobs."""
+    if folder.parent.name != "snapshots":
+        return [folder]
+    return [folder, *(parent / "blobs" for parent in folder.parents[1:3])]
 
 
 def _http_status(error: BaseException | None) -> int | None:

@@ -1,13 +1,13 @@
 """Between text and tokens: the tokenizer and the chat template."""
 
-import datetime
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from infini.models import template
 from infini.models.files import ModelFiles
 
 _TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
@@ -16,57 +16,72 @@ _TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "c
 class Text:
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
-        path = files.path(_TOKENIZER)
-        try:
-            self._tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # The library raises no narrower type.
-            raise files.error(_TOKENIZER, f"cannot be read: {error}") from None
+        source = files.read_text(_TOKENIZER)
+        with self._blaming_tokenizer("cannot be read"):
+            self._tokenizer = Tokenizer.from_str(source)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
     def encode(self, prompt: str, as_chat: bool) -> list[int]:
         """A model that has no chat template gets the prompt as it is."""
         chat = self._render_chat(prompt) if as_chat else None
-        encoding = self._tokenizer.encode(chat or prompt, add_special_tokens=not chat)
-        return list(encoding.ids)
+        with self._blaming_tokenizer("cannot encode the prompt"):
+            return list(self._tokenizer.encode(chat or prompt, add_special_tokens=not chat).ids)
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """Whole characters, as the tokens that follow `prompt` complete them."""
         stream = DecodeStream(skip_special_tokens=True)
+
+        def step(token: int) -> str | None:
+            with self._blaming_tokenizer(f"cannot decode token {token}"):
+                return stream.step(self._tokenizer, token)
+
         for token in prompt[-8:]:  # Whether a token starts with a space can depend on these.
-            stream.step(self._tokenizer, token)
-        return filter(None, (stream.step(self._tokenizer, token) for token in tokens))
+            step(token)
+        return filter(None, map(step, tokens))
+
+    @contextlib.contextmanager
+    def _blaming_tokenizer(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The library's Rust panics have no narrower type.
+            raise self._files.error(_TOKENIZER, f"{problem}: {error}") from None
 
     def _render_chat(self, prompt: str) -> str | None:
         settings = self._files.read_json(_SETTINGS, required=False)
-        path = None if settings.get("chat_template") else self._files.find(_TEMPLATE)
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        name, source = _SETTINGS, settings.get("chat_template")
+        if not source and self._files.find(_TEMPLATE):
+            name, source = _TEMPLATE, self._files.read_text(_TEMPLATE)
+        if not source:
+            return None
+        variables = {
+            "messages": [{"role": "user", "content": prompt}],
+            "add_generation_prompt": True,
+            "tools": None,
+            **_special_tokens(settings),
+        }
         try:
-            source = path.read_text("utf-8-sig") if path else settings.get("chat_template")
-            if isinstance(source, list):
-                source = {entry["name"]: entry["template"] for entry in source}["default"]
-            return source and sandbox.from_string(source).render(
-                messages=[{"role": "user", "content": prompt}],
-                add_generation_prompt=True,
-                tools=None,
-                raise_exception=_raise,
-                strftime_now=lambda form: datetime.datetime.now().strftime(form),
-                **_special_tokens(settings),
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            problem = f"the chat template failed ({error}); --raw skips it"
-            raise self._files.error(_TEMPLATE if path else _SETTINGS, problem) from None
+            return template.render(_default_template(source), variables)
+        except template.TemplateError as error:
+            problem = f"the chat template failed ({str(error).strip()}); --raw skips it"
+            raise self._files.error(name, problem) from None
 
 
-def _special_tokens(settings: dict[str, Any]) -> dict[str, object]:
-    return {
-        name: value["content"] if isinstance(value, dict) else value
+def _default_template(source: object) -> str:
+    for entry in source if isinstance(source, list) else ():
+        if isinstance(entry, dict) and entry.get("name") == "default":
+            source = entry.get("template")
+    if not isinstance(source, str):
+        raise template.TemplateError("it needs to be text, or a list with one named 'default'")
+    return source
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
         for name, value in settings.items()
-        if name.endswith("_token") and value
+        if name.endswith("_token")
     }
-
-
-def _raise(message: str) -> NoReturn:
-    raise ValueError(message)
+    return {name: text for name, text in tokens.items() if isinstance(text, str)}

@@ -59,6 +59,8 @@ class _Checkpoint:
         for file in self._shards():
             with self._opened(file) as tensors:
                 for name in tensors.keys():  # noqa: SIM118 - It is no dict.
+                    if name in self.unread:
+                        raise files.error(file, f"has {name}, as {self.unread[name].file} does")
                     part = tensors.get_slice(name)
                     self.unread[name] = _Entry(file, part.get_dtype(), tuple(part.get_shape()))
         self.dtype = dtype or _STORED[self._entry(_EMBEDDING).dtype]
@@ -123,15 +125,23 @@ def read_weights(
     costs bandwidth, so one that is stored in fewer bits stays so if `keep_narrower`."""
     checkpoint = _Checkpoint(files, dtype, keep_narrower)
     embedding = checkpoint.read({_EMBEDDING: config.vocabulary}, config.hidden)
+    head = embedding
+    if not config.ties_embeddings or _HEAD in checkpoint.unread:
+        head = checkpoint.read({_HEAD: config.vocabulary}, config.hidden)
+    if config.ties_embeddings and head is not embedding:
+        if not all(map(_same_bits, head, embedding)):
+            raise files.error("config.json", f"ties {_HEAD} to the embedding, but the two differ")
+        head = embedding
     layers = [_read_layer(checkpoint, config, number) for number in range(len(config.windows))]
     norm = checkpoint.read({"model.norm.weight": config.hidden})
-    head = embedding
-    if not config.ties_embeddings:
-        head = checkpoint.read({_HEAD: config.vocabulary}, config.hidden)
     for name in checkpoint.unread:
-        if name != _HEAD and not name.endswith("rotary_emb.inv_freq"):
+        if not name.endswith("rotary_emb.inv_freq"):
             raise files.error("config.json", f"has no place for the weights' {name}")
     return Weights(checkpoint.dtype, embedding, layers, norm, head)
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    return a.tobytes() == b.tobytes()
 
 
 def _read_layer(checkpoint: _Checkpoint, config: Config, number: int) -> Layer:
