@@ -1,8 +1,11 @@
 """Operators for neural-network inference. The operators themselves are in `infini.ops`."""
 
-from typing import TYPE_CHECKING, TypeVar
+import typing as _typing
 
-if TYPE_CHECKING:
+from infini.core import errors as _errors
+from infini.core.threads import get_num_threads, set_num_threads
+
+if _typing.TYPE_CHECKING:
     import torch
 
     from infini.backends.linked.providers import Library, link
@@ -16,13 +19,12 @@ else:
         return getattr(providers, name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
 
-from infini import ops
-from infini.core.errors import missing_extra
-from infini.core.threads import get_num_threads, set_num_threads
-from infini.integrations import hooks as _hooks
+with _errors.one_line_in_the_command():  # The import checks INFINI_OPS_OPS.
+    from infini import ops
+    from infini.integrations import hooks as _hooks
 
 __all__ = [
     "Library",
@@ -37,7 +39,7 @@ __all__ = [
 
 _hooks.install()
 
-_Model = TypeVar("_Model", bound="torch.nn.Module")
+_Model = _typing.TypeVar("_Model", bound="torch.nn.Module")
 
 
 def accelerate(model: _Model) -> _Model:
@@ -49,7 +51,7 @@ def accelerate(model: _Model) -> _Model:
     try:
         from infini.integrations import acceleration
     except ImportError as error:
-        raise missing_extra("accelerate", "torch", error) from error
+        raise _errors.missing_extra("accelerate", "torch", error) from error
     acceleration.accelerate(model)
     return model
 
@@ -59,7 +61,7 @@ def restore(model: _Model) -> _Model:
     try:
         from infini.integrations import acceleration
     except ImportError as error:
-        raise missing_extra("restore", "torch", error) from error
+        raise _errors.missing_extra("restore", "torch", error) from error
     acceleration.restore(model)
     return model
 
@@ -72,5 +74,5 @@ def register_device() -> None:
     try:
         from infini.integrations import device
     except ImportError as error:
-        raise missing_extra("register_device", "torch", error) from error
+        raise _errors.missing_extra("register_device", "torch", error) from error
     device.register()

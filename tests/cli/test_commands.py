@@ -2,7 +2,11 @@
 
 import functools
 import json
+import os
 import re
+import subprocess
+import sys
+import sysconfig
 
 import pytest
 import torch
@@ -56,6 +60,28 @@ def test_check_fails_on_a_wrong_kernel(capsys, monkeypatch):
 def test_mistakes_get_one_line(arguments, message, capsys):
     assert main(arguments) == 1
     assert re.fullmatch(f"infini: .*{re.escape(message)}.*\n", capsys.readouterr().err)
+
+
+SCRIPT, MODULE = [sysconfig.get_path("scripts") + "/infini"], [sys.executable, "-m", "infini"]
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "value"),
+    [
+        (SCRIPT, "OPS", "silo"),
+        (MODULE, "OPS", "~no-such-user/ops.json"),
+        (MODULE, "TORCH_OPS", "abz"),
+        (MODULE, "THREADS", "-1"),
+        (MODULE, "DEBUG", "yes"),
+        (MODULE, "CPU", "mmx"),
+        (MODULE, "PLATFORM", "nvida"),
+    ],
+)
+def test_a_bad_variable_gets_one_line(command, name, value):
+    variables = {**os.environ, f"INFINI_OPS_{name}": value}
+    done = subprocess.run([*command, "info"], env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.fullmatch(f"infini: INFINI_OPS_{name}.*{re.escape(value)}.*\n", done.stderr)
 
 
 def test_a_deselected_operator_that_a_command_needs_gets_one_line():

@@ -5,18 +5,20 @@ import importlib.metadata
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from infini import ops
 from infini.cli.options import CommandError
+from infini.core import platforms, settings
 from infini.core.registry import import_modules
 from infini.models.files import ModelError
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="infini", description="Operators for neural-network inference."
+        prog="infini", description="Operators for neural-network inference.", allow_abbrev=False
     )
     version = importlib.metadata.version("infini-ops")
     parser.add_argument("--version", action="version", version=f"infini-ops {version}")
@@ -32,10 +34,28 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_variables() -> None:
+    """A command may read one late or never, or take the error for a kernel's."""
+    settings.threads()
+    settings.debug_level()
+    platforms.override()
+    if settings.instruction_set():
+        from infini import jit
+
+        jit.current_target()
+
+
+def _show_warning(message: Warning | str, *origin: object) -> None:
+    print(f"infini: warning: {message}", file=sys.stderr)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
-        status = int(options.run(options))
+        _check_variables()
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            status = int(options.run(options))
         sys.stdout.flush()
     except (CommandError, ModelError, ValueError, MemoryError, AttributeError) as error:
         if isinstance(error, AttributeError) and error.obj is not ops:

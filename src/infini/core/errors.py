@@ -1,6 +1,9 @@
 """How checks and back ends say no."""
 
-from collections.abc import Iterable
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 
@@ -24,6 +27,20 @@ def missing_extra(what: str, extra: str, error: ImportError) -> ImportError:
         f"{what} needs the package {error.name}: in a clone of InfiniOps, "
         f'run `pip install ".[{extra}]"`'
     )
+
+
+@contextlib.contextmanager
+def one_line_in_the_command() -> Iterator[None]:
+    """For the package's import, which precedes all of the `infini` command's own code."""
+    try:
+        yield
+    except ValueError as error:
+        program = sys.argv[0] if sys.argv else ""
+        if program == "-m":  # Python is still looking for the module to run.
+            program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+        if os.path.basename(program) == "infini":
+            sys.exit(f"infini: {error}")
+        raise
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

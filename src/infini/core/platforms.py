@@ -117,10 +117,16 @@ def find(name: str) -> Platform | None:
     return platform if name in (device_type, platform.name) else None
 
 
-def _overridden(rows: list[Platform]) -> Platform | None:
+def override() -> str:
+    """The platform that the user says torch's `cuda` device is, or nothing."""
     name = settings.cuda_platform()
     if name and name not in PLATFORMS:
         raise ValueError(f"INFINI_OPS_PLATFORM needs one of {', '.join(PLATFORMS)}, got {name!r}")
+    return name
+
+
+def _overridden(rows: list[Platform]) -> Platform | None:
+    name = override()
     return next((row for row in rows if row.name == name), None)
 
 

@@ -1,5 +1,6 @@
 """`INFINI_OPS_OPS` and `INFINI_OPS_TORCH_OPS`: which operators and slots exist in this process."""
 
+import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -21,7 +22,7 @@ class Selection:
         self._operators: dict[str, Slots] | None = None
         if operators.lower().endswith(".json"):
             self._source = f"INFINI_OPS_OPS: {operators}"
-            self._operators = self._read_file(Path(operators).expanduser())
+            self._operators = self._read_file(Path(os.path.expanduser(operators)))
         elif names := _split(operators):
             self._operators = dict.fromkeys(names)
         self._torch_operators = set(map(python_name, _split(torch_operators))) or None

@@ -24,8 +24,8 @@ def _switch(name: str) -> bool:
 
 def _whole_number(name: str) -> int:
     text = _text(name) or "0"
-    if not text.isdecimal():
-        raise ValueError(f"INFINI_OPS_{name} needs a whole number, got {text!r}")
+    if not text.isdecimal() or len(text) > 18:
+        raise ValueError(f"INFINI_OPS_{name} needs a whole number, got {text!r:.80}")
     return int(text)
 
 
