@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from infini.core import _launcher, dtypes, readers, signatures
+from infini.core import _launcher, dtypes, readers
 from infini.core.call import Call
 from infini.core.contract import Contract
 from infini.core.dispatch import Planner
@@ -30,14 +30,7 @@ def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
 def bound(contract: Contract, arguments: Arguments) -> Call:
     operands = itertools.count()
     values = [readers.describe(value, next(operands)) for value in arguments.values()]
-    match = signatures.match(
-        contract.matching_order,
-        values,
-        list(arguments),
-        contract.returns_outputs,
-        contract.keyword_only,
-    )
-    return Call(contract, match, values, len(values))
+    return Call(contract, contract.match(values, list(arguments)), values, len(values))
 
 
 def with_outputs(contract: Contract, arguments: Arguments, draw: Draw) -> Arguments:

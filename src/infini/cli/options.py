@@ -86,9 +86,8 @@ def native_contracts(platform: platforms.Platform = platforms.CPU) -> Iterator[C
 
 def dtypes_to_run(contract: Contract, asked: Sequence[DType]) -> Sequence[DType]:
     """Those asked for that the operator takes, or else one that it does."""
-    return [dtype for dtype in asked if dtype in contract.tested_dtypes] or contract.tested_dtypes[
-        :1
-    ]
+    tested = contract.tested_dtypes
+    return [dtype for dtype in asked if dtype in tested] or tested[:1]
 
 
 def chosen_operators(names: Sequence[str], available: Collection[str], verb: str) -> list[str]:

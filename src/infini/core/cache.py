@@ -17,6 +17,11 @@ _DIGEST_BYTES = 32
 _warned = False
 
 
+def key_of(*facts: object) -> str:
+    """Of everything that the code depends on. Each fact needs a `repr` that says all of it."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
 def read(key: str) -> bytes | None:
     try:
         with _opened_directory() as directory:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from infini.core import dtypes, signatures
 from infini.core.dtypes import DType
-from infini.core.signatures import KEYWORD_ONLY, Signature
+from infini.core.signatures import KEYWORD_ONLY, Match, Signature
 from infini.core.tensor import Number, Tensor
 
 if TYPE_CHECKING:
@@ -90,6 +90,12 @@ class Contract:
     @property
     def class_name(self) -> str:
         return class_name(self.name)
+
+    def match(self, values: Sequence[object], keywords: Sequence[str]) -> Match:
+        """The overload that fits. The last `len(keywords)` values are passed by name."""
+        return signatures.match(
+            self.matching_order, values, keywords, self.returns_outputs, self.keyword_only
+        )
 
     def allows_on_host(self, tensor: Tensor) -> bool:
         return tensor.name.partition("[")[0] in self.on_host

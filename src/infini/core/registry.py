@@ -4,7 +4,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 from infini.core import platforms
 from infini.core.call import Call
@@ -31,6 +31,11 @@ class Backend(Protocol):
 
     def implementations(self, contract: Contract, platform: Platform) -> Iterable[Implementation]:
         """What it has for the operator. An adapter also gets what its target has."""
+
+
+@runtime_checkable
+class Deriver(Protocol):
+    """A back end that also brings operators of its own."""
 
     def derived_names(self) -> Collection[str]:
         """The operators that it may add to the declared ones."""
@@ -63,6 +68,10 @@ class Registry:
     def _backends(self) -> list[Backend]:
         return cast(list[Backend], import_modules(self._backends_package))
 
+    @functools.cached_property
+    def _derivers(self) -> list[Deriver]:
+        return [backend for backend in self._backends if isinstance(backend, Deriver)]
+
     @functools.cache  # noqa: B019 - A registry lives as long as the process.
     def _backends_on(self, platform: Platform) -> list[Backend]:
         first = {backend: backend.first_slot(platform) for backend in self._backends}
@@ -70,14 +79,14 @@ class Registry:
 
     def known_names(self) -> set[str]:
         """Every name that can exist, whether or not it does here."""
-        return set(CONTRACTS).union(*(backend.derived_names() for backend in self._backends))
+        return set(CONTRACTS).union(*(backend.derived_names() for backend in self._derivers))
 
     def contract(self, name: str) -> Contract | None:
         """The operator's contract, selected or not."""
         if name in CONTRACTS:
             return CONTRACTS[name]
         if name not in self._derived:
-            owners = [backend for backend in self._backends if name in backend.derived_names()]
+            owners = [backend for backend in self._derivers if name in backend.derived_names()]
             if not owners:
                 return None
             self._derived[name] = owners[0].derive(name)

@@ -1,7 +1,7 @@
 """Slot 0 on CPU: kernels in the vector language, compiled on first use."""
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from infini.core.contract import Contract
 from infini.core.platforms import CPU, Platform
@@ -23,11 +23,3 @@ def implementations(contract: Contract, platform: Platform) -> Iterator[Implemen
 @functools.cache
 def _load_kernels() -> None:
     import_modules(__name__)
-
-
-def derived_names() -> Collection[str]:
-    return ()
-
-
-def derive(name: str) -> Contract | None:
-    return None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from infini import jit
 from infini.backends.cpu.program import TASK_COST
+from infini.core.axes import mergeable_runs
 from infini.core.tensor import Tensor
 
 _STREAMED_BYTES = 32 << 20
@@ -17,19 +18,7 @@ def merge_axes(tensors: Sequence[Tensor], count: int, minimum: int = 1) -> list[
 
     There are `minimum` at least, so that one token and many use the same compiled kernel.
     """
-    shape = tensors[0].shape
-    kept: list[int] = []  # The innermost axis of each merged run.
-    sizes: list[int] = []
-    for axis in range(count):
-        size = shape[axis]
-        if size == 1:
-            continue
-        if kept and all(t.strides[kept[-1]] == size * t.strides[axis] for t in tensors):
-            kept[-1] = axis
-            sizes[-1] *= size
-        else:
-            kept.append(axis)
-            sizes.append(size)
+    sizes, kept = mergeable_runs(tensors, count)
     padding = max(minimum - len(kept), 0)
     leading = (1,) * padding + tuple(sizes)
     return [

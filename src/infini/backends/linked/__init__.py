@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from infini.core.call import Call
@@ -47,11 +47,3 @@ def _plan(provider: Provider, call: Call) -> Work:
     from infini.backends.linked import calls
 
     return calls.plan(provider, call)
-
-
-def derived_names() -> Collection[str]:
-    return ()
-
-
-def derive(name: str) -> Contract | None:
-    return None

@@ -10,12 +10,13 @@ import torch
 from infini.backends.linked import resolution
 from infini.backends.linked.providers import Inactive, Provider
 from infini.core import platforms, torch_bridge
+from infini.core.axes import is_contiguous
 from infini.core.call import Call
 from infini.core.contract import named_parameters
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
 from infini.core.plan import Operands, Work
-from infini.core.tensor import Library, Number, Overlap, Tensor, dense_strides
+from infini.core.tensor import Library, Number, Overlap, Tensor
 
 Run = Callable[[Operands], None]
 
@@ -63,10 +64,7 @@ def _constant(value: Any) -> Any:
 
 def _has_layout(view: Tensor, is_strided: bool) -> bool:
     """Whether the library takes these strides."""
-    if is_strided:
-        return view.strides[-1:] in ((), (1,))
-    axes = zip(view.shape, view.strides, dense_strides(view.shape), strict=True)
-    return not view.size or all(size == 1 or step == dense for size, step, dense in axes)
+    return view.strides[-1:] in ((), (1,)) if is_strided else is_contiguous(view)
 
 
 def _run_staged(

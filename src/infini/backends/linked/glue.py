@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import re
 import sys
@@ -35,7 +34,7 @@ class Glue:
         read = [folder / header for folder in _include_folders(self._flags) for header in headers]
         read += sorted(toolchain.INCLUDE.glob("*.h"))
         # The compiler is no part of the key, so that a filled cache serves a machine without one.
-        self._key = _digest(
+        self._key = cache.key_of(
             sorted(self._sources.items()),
             self._flags,
             [path.read_bytes() for path in read if path.is_file()],
@@ -90,11 +89,7 @@ def _include_folders(flags: list[str]) -> list[Path]:
 
 
 def _name(prototype: Prototype) -> str:
-    return f"call_{_digest(prototype.source())[:12]}"
-
-
-def _digest(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return f"call_{cache.key_of(prototype.source())[:12]}"
 
 
 def _load(code: bytes) -> None:

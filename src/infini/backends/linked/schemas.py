@@ -1,7 +1,6 @@
 """Providers that are operators of torch's dispatcher."""
 
 import functools
-import hashlib
 import json
 import subprocess
 import sys
@@ -27,8 +26,7 @@ def problems(file: Path, platform: Platform, schemas: tuple[Expected, ...]) -> l
     """What is wrong with each. A child takes seconds, so a clean answer is also kept on disk."""
     status = file.stat()
     identity = (str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    facts = (identity, schemas, platform.name, torch.__version__, torch.__file__)
-    key = hashlib.sha256(repr(facts).encode()).hexdigest()
+    key = cache.key_of(identity, schemas, platform.name, torch.__version__, torch.__file__)
     if cache.read(key) is not None:
         return [None] * len(schemas)
     try:

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from infini.core import settings
 from infini.core.call import Call
@@ -42,11 +42,3 @@ def _planners() -> Mapping[str, Callable[[Call], Work]]:
 
     import_modules(__name__)
     return PLANNERS
-
-
-def derived_names() -> Collection[str]:
-    return ()
-
-
-def derive(name: str) -> Contract | None:
-    return None

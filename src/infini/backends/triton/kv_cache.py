@@ -6,10 +6,11 @@ import triton.language as tl
 from infini.backends.triton.language import divide, kernel, this_task, widen
 from infini.backends.triton.mapping import as_bits
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, ceil_div, power_of_two
+from infini.backends.triton.program import Program
 from infini.contracts.kv_cache import FLOAT8_CACHES
 from infini.core import dtypes
 from infini.core.dtypes import DType
+from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Tensor
 
 _FLOAT8_FORMATS = {dtypes.float8_e4m3fn: (3, 448.0), dtypes.float8_e5m2: (2, 57344.0)}

@@ -59,6 +59,12 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def rounded(x, dtype: tl.constexpr):
+    """A widened value as it would be after a store as `dtype` and a load."""
+    return widen(narrow(x, dtype))
+
+
+@triton.jit
 def load(pointers, mask):
     """Widened, and 0 where masked."""
     return widen(tl.load(pointers, mask, other=0.0))

@@ -8,6 +8,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from infini.core.axes import mergeable_runs
 from infini.core.errors import Declined
 from infini.core.tensor import Tensor
 
@@ -17,37 +18,25 @@ _MAX_PIECES = 64
 def pieces(tensors: Sequence[Tensor], count: int, kept: int) -> Iterator[list[Tensor]]:
     """Views that together cover the tensors, with the `count` leading axes, which the tensors
     share, replaced by 1 to `kept` axes. Nearly always one set of views is enough."""
-    axes = _merged_axes(tensors, count)
-    excess = sorted(range(len(axes) - 1), key=lambda n: axes[n][0])[: max(len(axes) - kept, 0)]
-    looped = [axes[n] for n in excess]
-    axes = [axis for n, axis in enumerate(axes) if n not in excess]
+    first = tensors[0]
+    # One token keeps its axis, and so the compiled kernel that many tokens use.
+    tokens = first.rank - 2 if math.prod(first.shape[:-1]) == 1 else None
+    runs = list(zip(*mergeable_runs(tensors, count, keep=tokens), strict=True))
+    looped = sorted(runs[:-1])[: max(len(runs) - kept, 0)]
     if math.prod([size for size, _ in looped]) > _MAX_PIECES:
         raise Declined(f"the strides leave more than {kept} axes that cannot be merged")
+    runs = [run for run in runs if run not in looped]
+    sizes = [size for size, _ in runs] or [1]
+
+    def piece(tensor: Tensor, index: tuple[int, ...]) -> Tensor:
+        strides = [tensor.strides[axis] for _, axis in runs] or [0]
+        skip = sum([i * tensor.strides[axis] for i, (_, axis) in zip(index, looped, strict=True)])
+        return tensor.view(
+            [*sizes, *tensor.shape[count:]], [*strides, *tensor.strides[count:]], skip
+        )
+
     for index in itertools.product(*[range(size) for size, _ in looped]):
-        yield [
-            tensor.view(
-                [*[size for size, _ in axes], *tensor.shape[count:]],
-                [*[steps[n] for _, steps in axes], *tensor.strides[count:]],
-                sum([i * steps[n] for i, (_, steps) in zip(index, looped, strict=True)]),
-            )
-            for n, tensor in enumerate(tensors)
-        ]
-
-
-def _merged_axes(tensors: Sequence[Tensor], count: int) -> list[tuple[int, list[int]]]:
-    """Each axis as its size and its stride in each tensor."""
-    shape = tensors[0].shape
-    # One token keeps its axis, and so the compiled kernel that many tokens use.
-    tokens = tensors[0].rank - 2 if math.prod(shape[:-1]) == 1 else None
-    axes: list[tuple[int, list[int]]] = []
-    for axis in range(count):
-        size, steps = shape[axis], [tensor.strides[axis] for tensor in tensors]
-        if size == 1 and axis != tokens:
-            continue
-        if axes and axes[-1][1] == [size * step for step in steps]:
-            size *= axes.pop()[0]
-        axes.append((size, steps))
-    return axes or [(1, [0] * len(tensors))]
+        yield [piece(tensor, index) for tensor in tensors]
 
 
 def padded(tensor: Tensor, rank: int) -> Tensor:

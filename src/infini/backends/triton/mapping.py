@@ -8,9 +8,10 @@ import triton.language as tl
 from infini.backends.triton import layout
 from infini.backends.triton.language import from_bits, kernel, narrow, this_task, widen
 from infini.backends.triton.layout import offsets
-from infini.backends.triton.program import Program, ceil_div, exactly
+from infini.backends.triton.program import Program, exactly
 from infini.core import dtypes
 from infini.core.dtypes import DType
+from infini.core.integers import ceil_div
 from infini.core.readers import Options
 from infini.core.tensor import Number, Tensor
 
@@ -25,7 +26,9 @@ def map_elements(
     `config` is as for `add`.
     """
     inputs = [x.broadcast_to(out.shape) for x in operands if isinstance(x, Tensor)]
-    extra = [out.dtype.size < 4] if "rough" in formula.arg_names else operands[len(inputs) :]
+    extra = [*operands[len(inputs) :], *[out.dtype.size < 4] * ("rough" in formula.arg_names)]
+    if len(inputs) > 2 or len(extra) > 1:
+        raise TypeError(f"{formula.__name__} needs one or two tensors and at most one operand more")
     number = extra[0] if extra and isinstance(extra[0], Number) else None
     chosen = config.items if config else {}
     tile = chosen.get("constexprs", {}).get("BLOCK_SIZE", program.limits.tile)

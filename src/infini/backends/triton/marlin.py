@@ -7,8 +7,9 @@ import triton.language as tl
 
 from infini.backends.triton.language import kernel, this_task
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, ceil_div
+from infini.backends.triton.program import Program
 from infini.contracts.marlin import AWQ_FIELDS, Block
+from infini.core.integers import ceil_div
 from infini.core.tensor import Tensor
 
 

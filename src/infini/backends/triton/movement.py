@@ -10,11 +10,12 @@ from infini.backends.triton.language import kernel, narrow, this_task, widen
 from infini.backends.triton.launch import Computed
 from infini.backends.triton.layout import offsets
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, ceil_div
+from infini.backends.triton.program import Program
 from infini.backends.triton.rows import Tile, locate_across
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
+from infini.core.integers import as_int64, ceil_div
 from infini.core.tensor import Number, Tensor, dense_strides
 
 _SQUARE = Tile(64, 64)
@@ -81,7 +82,7 @@ def cat(program: Program, tensors: tuple[Tensor, ...], dim: int, out: Tensor) ->
         copy(program, member, out.narrow(dim, end - member.shape[dim], member.shape[dim]))
 
 
-@implements("fill", in_place=["input"])
+@implements("fill")
 def fill(program: Program, value: Tensor | Number, out: Tensor) -> None:
     _require_real(out)
     if isinstance(value, Tensor):
@@ -105,7 +106,7 @@ def _bits_of(dtype: DType, value: float) -> int:
     if dtype is dtypes.bool_:
         return int(value != 0)
     if not dtype.is_float:
-        return (int(value) + 2**63) % 2**64 - 2**63
+        return as_int64(int(value))
     with np.errstate(over="ignore"):
         return int(np.array(float(value)).astype(dtype.numpy).view(f"i{dtype.size}"))
 

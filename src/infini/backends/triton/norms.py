@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from infini.backends.triton import rows
-from infini.backends.triton.language import from_bits, kernel, load, narrow, store, this_task, widen
+from infini.backends.triton.language import (
+    from_bits,
+    kernel,
+    load,
+    rounded,
+    store,
+    this_task,
+)
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program, exactly
 from infini.backends.triton.rows import locate
@@ -151,5 +158,5 @@ def _read(x, x_stride, residual, residual_stride, column, mask):
     values = load(x + column * x_stride, mask)
     if residual is not None:
         values += load(residual + column * residual_stride, mask)
-        values = widen(narrow(values, x.dtype.element_ty))
+        values = rounded(values, x.dtype.element_ty)
     return values

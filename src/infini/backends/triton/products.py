@@ -113,7 +113,7 @@ def convolution(
         if bias is None:
             movement.fill(program, constant(0), out)
         else:
-            mapping.copy(program, bias.view(out.shape[1:], _first_only(bias, out.rank - 1)), out)
+            mapping.copy(program, bias.unflatten(0, (bias.size, *[1] * (out.rank - 2))), out)
         return
     axes = zip(out.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     needed = [(n - 1) * step + (taps - 1) * gap + 1 - 2 * pad for n, taps, step, pad, gap in axes]
@@ -125,10 +125,6 @@ def convolution(
         input = extended
     geometry = [[int(size) for size in sizes] for sizes in (stride, padding, dilation)]
     _compute(program, functools.partial(_convolve, geometry, groups), out, input, weight, bias)
-
-
-def _first_only(vector: Tensor, rank: int) -> Shape:
-    return (vector.strides[0], *[0] * (rank - 1))
 
 
 def _convolve(

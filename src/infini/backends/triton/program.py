@@ -14,6 +14,9 @@ from infini.core import dtypes, torch_bridge
 from infini.core.call import Call
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
+from infini.core.integers import as_int64
+from infini.core.integers import ceil_div as ceil_div
+from infini.core.integers import power_of_two as power_of_two
 from infini.core.plan import Operands, Work
 from infini.core.tensor import Argument, Library, Number, Shape, Tensor, dense_strides
 
@@ -23,19 +26,10 @@ _FAILURES: dict[object, str] = {}
 _WARNED: set[object] = set()
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def exactly(number: Number, dtype: DType) -> Computed:
     """A number as `dtype`, widened. The parameter is a varying `tl.int64`, for `from_bits`."""
     if not dtype.is_float:
-        return Computed(number, lambda value: (int(value) + 2**63) % 2**64 - 2**63)
+        return Computed(number, lambda value: as_int64(int(value)))
     if dtype is dtypes.float64:
         return Computed(number, lambda value: struct.unpack("q", struct.pack("d", value))[0])
     # Unlike the standard format, the native one rounds an overflow to infinity.

@@ -6,10 +6,11 @@ import triton.language as tl
 
 from infini.backends.triton.language import dot, kernel, load, narrow, store, this_task
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, ceil_div, power_of_two
+from infini.backends.triton.program import Program
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
+from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Tensor
 
 _EXACT_DEPTH = 131072

@@ -8,9 +8,10 @@ import triton.language as tl
 from infini.backends.triton import layout
 from infini.backends.triton.language import kernel, load, store, this_task
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, ceil_div, power_of_two
+from infini.backends.triton.program import Program
 from infini.contracts.rotary import rotated_channels
 from infini.core.errors import Declined
+from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Tensor
 
 

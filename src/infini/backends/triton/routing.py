@@ -5,12 +5,20 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from infini.backends.triton.language import divide, kernel, load, narrow, store, this_task, widen
+from infini.backends.triton.language import (
+    divide,
+    kernel,
+    load,
+    rounded,
+    store,
+    this_task,
+)
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, ceil_div, power_of_two
+from infini.backends.triton.program import Program
 from infini.backends.triton.ranking import ABSENT, MINUS_INFINITY, key_of, value_of
 from infini.core import dtypes
 from infini.core.errors import Declined
+from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Number, Tensor
 
 _SCORES_PER_WARP = 256
@@ -185,14 +193,14 @@ def _gate_by_groups(
     x = raw
     if SIGMOID:
         tanh_of_half = 2 * _sigmoid(raw) - 1
-        x = _rounded((1 + tanh_of_half) / 2, STORED)
-    shift = _rounded(load(bias + expert * bias_stride0, is_expert), STORED)
-    keys = tl.where(is_expert, key_of(_rounded(x + shift, STORED)), ABSENT)
+        x = rounded((1 + tanh_of_half) / 2, STORED)
+    shift = rounded(load(bias + expert * bias_stride0, is_expert), STORED)
+    keys = tl.where(is_expert, key_of(rounded(x + shift, STORED)), ABSENT)
 
     best = tl.max(keys, 2)
     holder = tl.min(tl.where(keys == best[:, :, None], member, MEMBERS), 2)
     second = tl.max(tl.where(member == holder[:, :, None], ABSENT, keys), 2)
-    group_keys = key_of(_rounded(value_of(best) + value_of(second), STORED))
+    group_keys = key_of(rounded(value_of(best) + value_of(second), STORED))
     has_groups = tl.sum((group_keys > MINUS_INFINITY).to(tl.int32), 1)[:, None] >= kept_groups
     for _ in range(kept_groups):
         group_keys = tl.where(group == _first_largest(group_keys), ABSENT, group_keys)
@@ -219,11 +227,6 @@ def _gate_by_groups(
 @triton.jit
 def _sigmoid(x):
     return divide(tl.full(x.shape, 1, tl.float32), 1 + tl.exp(-x))
-
-
-@triton.jit
-def _rounded(x, dtype: tl.constexpr):
-    return widen(narrow(x, dtype))
 
 
 @triton.jit

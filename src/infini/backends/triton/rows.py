@@ -8,7 +8,8 @@ import triton.language as tl
 
 from infini.backends.triton import layout
 from infini.backends.triton.language import this_task
-from infini.backends.triton.program import Program, ceil_div, power_of_two
+from infini.backends.triton.program import Program
+from infini.core.integers import ceil_div, power_of_two
 from infini.core.platforms import KernelLimits
 from infini.core.tensor import Tensor
 

@@ -14,11 +14,12 @@ import triton.language as tl
 from infini.backends.triton.language import kernel, load, this_task
 from infini.backends.triton.launch import Computed
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, exactly, power_of_two
+from infini.backends.triton.program import Program, exactly
 from infini.backends.triton.ranking import ABSENT, INFINITY, MINUS_INFINITY, key_of, value_of
 from infini.contracts.sampling import TEMPERATURES
 from infini.core import dtypes
 from infini.core.errors import Declined
+from infini.core.integers import power_of_two
 from infini.core.tensor import Number, Tensor, constant
 
 _MOST_CANDIDATES = 1 << 24

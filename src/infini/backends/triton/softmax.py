@@ -4,11 +4,19 @@ import triton
 import triton.language as tl
 
 from infini.backends.triton import mapping, rows
-from infini.backends.triton.language import from_bits, kernel, load, narrow, store, this_task, widen
+from infini.backends.triton.language import (
+    from_bits,
+    kernel,
+    load,
+    rounded,
+    store,
+    this_task,
+)
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, exactly, power_of_two
+from infini.backends.triton.program import Program, exactly
 from infini.backends.triton.rows import Tile, locate
 from infini.core import dtypes
+from infini.core.integers import power_of_two
 from infini.core.tensor import Number, Tensor, constant
 
 _LINES_SIDE_BY_SIDE = 64
@@ -110,5 +118,5 @@ def _softmax(
 def _scores(pointers, mask, is_seen, factor, out):
     x = load(pointers, mask)
     if pointers.dtype.element_ty != out.dtype.element_ty:
-        x = widen(narrow(x, out.dtype.element_ty))
+        x = rounded(x, out.dtype.element_ty)
     return tl.where(is_seen, x * factor, float("-inf"))

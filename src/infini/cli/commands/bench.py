@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     Findings = tuple[dict[str, Any], list[Result]]
 
 Say = Callable[[str], None]
+_ROUNDS, _MODEL_ROUNDS = 9, 3
 _PEERS = ("eager", "compiled", "float32")
 _ROW = "{:<44} {:<8} {:>9} {:>9} {:>9} {:>9} {:>8} {:>13} {:>8}"
 
@@ -46,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--rounds",
         type=shared.number(int, 1, 1000),
         metavar="N",
-        help="default: 9, or 3 of a model",
+        help=f"default: {_ROUNDS}, or {_MODEL_ROUNDS} of a model",
     )
     add("--json", action="store_true", help="print JSON, and the table on standard error")
     add("--plot", type=Path, metavar="FILE", help="draw the operators' results as PNG, SVG or PDF")
@@ -100,7 +101,7 @@ def _on_cpu(names: list[str], options: argparse.Namespace, say: Say) -> Findings
     timing.keep_freed_memory()
     report: dict[str, Any] = {"machine": machine.describe()}
     say("\n".join(f"{name:<11}{value}" for name, value in report["machine"].items()))
-    measured = limits.measure(options.rounds or 9)
+    measured = limits.measure(options.rounds or _ROUNDS)
     report["limits"] = measured._asdict()
     say(f"limits     {measured}")
     for doubt in measured.doubts():
@@ -111,7 +112,7 @@ def _on_cpu(names: list[str], options: argparse.Namespace, say: Say) -> Findings
     if options.overhead:
         report["overhead"] = _time_overhead(options, say)
         report["linked"] = _time_linked(options, say)
-    measure = functools.partial(operators.measure, rounds=options.rounds or 9)
+    measure = functools.partial(operators.measure, rounds=options.rounds or _ROUNDS)
     return report, _time_operators(names, options, say, measure) if names else []
 
 
@@ -120,7 +121,7 @@ def _on_accelerator(
 ) -> Findings:
     from infini.cli.benchmark import accelerator
 
-    timed = accelerator.Accelerator(platform, device, options.rounds or 9)
+    timed = accelerator.Accelerator(platform, device, options.rounds or _ROUNDS)
     facts, rate = timed.describe(), timed.copy_bytes_per_second()
     say("\n".join(f"{name:<11}{value}" for name, value in facts.items()))
     say(f"limits     copy {rate / 1e9:.1f} GB/s")
@@ -214,7 +215,7 @@ def _time_model(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
     phases = (f"prefill {model.PREFILL_TOKENS}", "ours", f"decode {model.DECODE_TOKENS}", "ours")
     say("\n" + row.format("tokens/s", "dtype", *phases, "logit error"))
     for name in dict.fromkeys(options.dtype or ["bfloat16", "float32"]):
-        rates = model.measure(options.model, dtypes.BY_NAME[name], options.rounds or 3)
+        rates = model.measure(options.model, dtypes.BY_NAME[name], options.rounds or _MODEL_ROUNDS)
         for engine, dtype, prefill, decode, error in rates:
             cells = [f"{prefill:.1f}", f"{rates[0].prefill / prefill:.2f} x"]
             cells += [f"{decode:.1f}", f"{rates[0].decode / decode:.2f} x"]
@@ -231,7 +232,7 @@ def _time_model(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
 def _time_overhead(options: argparse.Namespace, say: Say) -> dict[str, float]:
     from infini.cli.benchmark import overhead
 
-    seconds = overhead.measure(options.rounds or 9)
+    seconds = overhead.measure(options.rounds or _ROUNDS)
     say("\nmicroseconds for a product of 8 floats")
     for name, value in seconds.items():
         say(f"  {name:<20}{value * 1e6:8.2f}")
@@ -243,7 +244,7 @@ def _time_linked(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
 
     say("\nmicroseconds for a linked call")
     report = []
-    for found in linked.measure(options.rounds or 9, say):
+    for found in linked.measure(options.rounds or _ROUNDS, say):
         own, added = 1e6 * found.library_seconds, 1e6 * (found.call_seconds - found.library_seconds)
         place = f"{found.platform} {found.operator} {found.slot}"
         say(f"  {place:<20}{added:8.2f} added to its own {own:.2f}")

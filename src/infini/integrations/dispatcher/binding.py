@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from infini.core import dtypes, platforms, readers, signatures, torch_bridge
+from infini.core import dtypes, platforms, readers, torch_bridge
 from infini.core.call import Call
 from infini.core.contract import Contract
 from infini.core.errors import Refusal
@@ -31,13 +31,7 @@ class Binding(torch_bridge.Running):
         self._whole: list[Tensor] = []
         values = [self._describe(value) for value in (*arguments, *keywords.values())]
         try:
-            match = signatures.match(
-                contract.matching_order,
-                values,
-                list(keywords),
-                contract.returns_outputs,
-                contract.keyword_only,
-            )
+            match = contract.match(values, list(keywords))
             for parameter, place in match.places:
                 if parameter.type in ("~int", "float") and place is not None:
                     values[place] = self._with_example_value(values[place])

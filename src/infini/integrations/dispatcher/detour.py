@@ -9,6 +9,7 @@ import torch
 from infini.backends import REGISTRY
 from infini.core import _launcher, readers
 from infini.core.call import Call
+from infini.core.integers import as_int64
 from infini.integrations.dispatcher import gradients, library
 from infini.integrations.dispatcher.binding import Binding
 from infini.integrations.dispatcher.schemas import Outputs, Overload
@@ -80,5 +81,5 @@ def _passed(binding: Binding, overload: Overload, name: str) -> object:
         return None
     value = binding.value(described)
     if name in overload.unsigned and type(value) is int:
-        return (value + 2**63) % 2**64 - 2**63
+        return as_int64(value)
     return value

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from infini.contracts import checks
+from infini.core.axes import is_contiguous
 from infini.core.contract import Arguments
 from infini.core.tensor import Shape, Tensor, dense_strides
 
@@ -93,9 +94,7 @@ def _mse_loss(
 
 def _set(source: Tensor, storage_offset: int, size: Shape, stride: Shape) -> Arguments:
     """ATen would let the view reach past `source`, or even grow its storage."""
-    dense = zip(source.shape, source.strides, dense_strides(source.shape), strict=True)
-    is_dense = not source.size or all(count == 1 or got == step for count, got, step in dense)
-    checks.require(is_dense, "source", "to be contiguous", f"strides {source.strides}")
+    checks.require(is_contiguous(source), "source", "to be contiguous", f"strides {source.strides}")
     checks.require(storage_offset >= 0, "storage_offset", "to be at least 0", storage_offset)
     checks.require(min(size, default=0) >= 0, "size", "ints of at least 0", size)
     stride = stride or dense_strides(size)

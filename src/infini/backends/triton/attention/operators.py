@@ -7,12 +7,13 @@ from infini.backends.triton.attention import flash, tiling
 from infini.backends.triton.attention.append import append_tokens
 from infini.backends.triton.launch import Computed
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, ceil_div, power_of_two
+from infini.backends.triton.program import Program
 from infini.contracts.attention import as_problem
 from infini.contracts.attention_problem import Attention
 from infini.contracts.flash_attention import queries_advance
 from infini.core import dtypes
 from infini.core.errors import Declined
+from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Number, Tensor
 
 _JOINED_CHANNELS = 64

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from infini.backends.triton.program import ceil_div, power_of_two
 from infini.contracts.attention_problem import Attention
 from infini.core.errors import Declined
+from infini.core.integers import ceil_div, power_of_two
 from infini.core.platforms import KernelLimits
 
 MAX_SPLITS = 64

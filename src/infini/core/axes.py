@@ -1,0 +1,35 @@
+"""What the strides of tensors allow a back end to treat as one axis."""
+
+from collections.abc import Sequence
+
+from infini.core.tensor import Tensor, dense_strides
+
+
+def mergeable_runs(
+    tensors: Sequence[Tensor], count: int, keep: int | None = None
+) -> tuple[list[int], list[int]]:
+    """Cuts the `count` leading axes, which the tensors share, into as few runs as keep their order.
+
+    Returns each run's size, and its innermost axis, whose stride steps through the whole run.
+    Axes of size 1 are left out, except for the axis `keep`.
+    """
+    shape = tensors[0].shape
+    sizes: list[int] = []
+    innermost: list[int] = []
+    for axis in range(count):
+        size = shape[axis]
+        if size == 1 and axis != keep:
+            continue
+        if innermost and all(t.strides[innermost[-1]] == size * t.strides[axis] for t in tensors):
+            sizes[-1] *= size
+            innermost[-1] = axis
+        else:
+            sizes.append(size)
+            innermost.append(axis)
+    return sizes, innermost
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    """As torch means it: strides that no element depends on do not count."""
+    axes = zip(tensor.shape, tensor.strides, dense_strides(tensor.shape), strict=True)
+    return not tensor.size or all(size == 1 or step == dense for size, step, dense in axes)

@@ -1,0 +1,15 @@
+"""Arithmetic on the sizes and words of a plan."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(size: int) -> int:
+    """The least that holds `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def as_int64(value: int) -> int:
+    """The signed number with the same low 64 bits."""
+    return (value + 2**63) % 2**64 - 2**63
