@@ -202,6 +202,19 @@ def test_max_norm_scales_the_rows_looked_up_once(order, slot):
 
 
 @each_cpu_slot
+@pytest.mark.parametrize("scale", [30, 1e-25, 1e25])
+@pytest.mark.parametrize("order", [2, 30, 500, -30, -500, 1e300])
+def test_no_power_in_a_norm_overflows_or_vanishes(order, scale, slot):
+    weight = normal(2, 37, scale=scale)
+    logarithms = order * np.log(abs(weight.astype(np.float64)))
+    norms = np.exp(np.logaddexp.reduce(logarithms, 1) / order)
+    limit = float(norms.min()) / 2
+    expected = weight * (limit / (norms + 1e-7))[:, None]
+    ops.embedding(np.arange(2), weight, None, limit, order, False, False, implementation_index=slot)
+    assert_near(weight, expected, 2e-5, 1e-44)
+
+
+@each_cpu_slot
 @pytest.mark.parametrize("bad", [-1, 9, 2**40])
 def test_an_id_outside_the_table_changes_nothing(bad, slot):
     weight, ids, out = normal(9, 37), np.array([0, 1, 2]), np.zeros((3, 37), np.float32)

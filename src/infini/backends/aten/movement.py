@@ -1,10 +1,15 @@
 """Copying, converting, filling, joining and gathering."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from infini.backends.aten.formulas import formula, widened
+
+_AS_GOOD_AS_INFINITE = 1e30
+"""For the order of a norm. float32 cannot hold one much larger."""
 
 
 @formula()
@@ -45,10 +50,22 @@ def embedding(
     scale_grad_by_freq: bool | None,
 ) -> Tensor:
     ids = input.long()
-    if max_norm is not None:
+    if max_norm is not None and weight.shape[1]:
         used = torch.unique(ids)
         rows = widened(weight.detach()[used])
-        norms = torch.linalg.vector_norm(rows, norm_type, dim=1, keepdim=True)
+        norms = _norms(rows, norm_type)
         scaled = torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
         weight.detach()[used] = scaled.to(weight.dtype)
     return F.embedding(ids, weight, padding_idx, scale_grad_by_freq=bool(scale_grad_by_freq))
+
+
+def _norms(rows: Tensor, order: float) -> Tensor:
+    """Powers are taken relative to the element with the largest one, so that none overflows."""
+    sizes = rows.abs()
+    if order == 0:
+        return (sizes != 0).sum(1, keepdim=True, dtype=rows.dtype)
+    extreme = sizes.amax(1, keepdim=True) if order > 0 else sizes.amin(1, keepdim=True)
+    if abs(order) > _AS_GOOD_AS_INFINITE:
+        return extreme
+    unit = extreme.where((extreme > 0) & (extreme < math.inf), 1)
+    return unit * (sizes / unit).pow(order).sum(1, keepdim=True).pow(1 / order)

@@ -72,17 +72,22 @@ def _norm(row: Array, order: Value, kind: float | None) -> Value:
     """`kind` is the order, where it has a formula of its own."""
     if kind in (math.inf, -math.inf):
         return _extreme_size(row, largest=kind == math.inf)
+    # Powers are taken relative to the element with the largest one, so that none overflows.
+    unit = jit.constant(1, dtypes.float64)
+    if kind not in (0, 1):
+        extreme = jit.select(order > 0, _extreme_size(row, True), _extreme_size(row, False))
+        unit = jit.select((extreme > 0) & (extreme < math.inf), extreme, unit)
     total = jit.Sum(dtypes.float64, registers=1)
     for span in jit.spans(row.shape[0], jit.lanes_of(dtypes.float64)):
-        size = abs(row[span].to(dtypes.float64))
+        size = abs(row[span].to(dtypes.float64)) / unit
         if kind is None:
             size = jit.select(span.mask(), jit.exp(order * jit.log(size)), 0)
         elif kind == 0:
             size = size.differs(0).to(dtypes.float64)
         total.add(size * size if kind == 2 else size)
     if kind is None:
-        return jit.exp(jit.log(total.total()) / order)
-    return jit.sqrt(total.total()) if kind == 2 else total.total()
+        return unit * jit.exp(jit.log(total.total()) / order)
+    return unit * jit.sqrt(total.total()) if kind == 2 else total.total()
 
 
 def _extreme_size(row: Array, largest: bool) -> Value:

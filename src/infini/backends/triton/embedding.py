@@ -74,7 +74,8 @@ def _limit_norms(
         width=width,
         max_norm=exactly(max_norm, table.dtype),
         order=exactly(constant(order), table.dtype),
-        KIND={0: "count", 1: "sum", math.inf: "largest", -math.inf: "least"}.get(order, "power"),
+        KIND={0: "count", 1: "sum", math.inf: "extreme", -math.inf: "extreme"}.get(order, "power"),
+        LARGEST=order > 0,
         COLUMNS=min(power_of_two(width), program.limits.tile),
         WORK=dtypes.working_float(table.dtype),
     )
@@ -92,14 +93,15 @@ def _claim(first_task, ids, owners, count, INDEX: tl.constexpr):
 def _scale_row(
     first_task, ids, owners, count, width, max_norm: tl.int64, order: tl.int64,
     table, table_stride0, table_stride1,
-    KIND: tl.constexpr, COLUMNS: tl.constexpr, WORK: tl.constexpr, INDEX: tl.constexpr,
+    KIND: tl.constexpr, LARGEST: tl.constexpr, COLUMNS: tl.constexpr, WORK: tl.constexpr,
+    INDEX: tl.constexpr,
 ):
     place = this_task(first_task, INDEX)
     token = tl.load(ids + place)
     if tl.load(owners + token, (token >= 0) & (token < count), other=-1) == place:
         table += token * table_stride0
         columns, limit = tl.arange(0, COLUMNS).to(INDEX), from_bits(max_norm, WORK)
-        norm = _norm(table, table_stride1, width, columns, from_bits(order, WORK), KIND)
+        norm = _norm(table, table_stride1, width, columns, from_bits(order, WORK), KIND, LARGEST)
         if norm > limit:
             factor = limit / (norm + tl.full((), 1e-7, WORK))
             for start in range(0, width, COLUMNS):
@@ -109,28 +111,37 @@ def _scale_row(
 
 
 @triton.jit
-def _norm(row, stride, width, columns, order, KIND: tl.constexpr):
-    partial = tl.full(columns.shape, float("inf") if KIND == "least" else 0, order.dtype)
+def _norm(row, stride, width, columns, order, KIND: tl.constexpr, LARGEST: tl.constexpr):
+    if KIND == "extreme":
+        norm = _extreme_size(row, stride, width, columns, order, LARGEST)
+    else:
+        if KIND == "power":  # Relative to the element with the largest, no power overflows.
+            unit = _extreme_size(row, stride, width, columns, order, LARGEST)
+            unit = tl.where((unit > 0) & (unit < float("inf")), unit, 1)
+        partial = tl.zeros(columns.shape, order.dtype)
+        for start in range(0, width, columns.shape[0]):
+            mask = start + columns < width
+            size = tl.abs(load(row + (start + columns) * stride, mask))
+            if KIND == "count":
+                size = (size != 0).to(order.dtype)
+            elif KIND == "power":
+                power = tl.where(size == unit, 1, tl.exp(order * (tl.log(size) - tl.log(unit))))
+                size = tl.where(mask, power, 0)
+            partial += size
+        norm = tl.sum(partial, 0)
+        if KIND == "power":
+            norm = unit * tl.exp(tl.log(norm) / order)
+    return norm
+
+
+@triton.jit
+def _extreme_size(row, stride, width, columns, order, LARGEST: tl.constexpr):
+    partial = tl.full(columns.shape, 0 if LARGEST else float("inf"), order.dtype)
     nans = tl.zeros(columns.shape, order.dtype)
     for start in range(0, width, columns.shape[0]):
         mask = start + columns < width
         size = tl.abs(load(row + (start + columns) * stride, mask))
-        if KIND == "count":
-            partial += (size != 0).to(order.dtype)
-        elif KIND == "sum":
-            partial += size
-        elif KIND == "power":
-            partial += tl.where(mask, tl.exp(order * tl.log(size)), 0)
-        else:
-            is_better = mask & (size < partial) if KIND == "least" else size > partial
-            partial = tl.where(is_better, size, partial)
-            nans += tl.where(size != size, size, 0)
-    if KIND == "least":
-        norm = tl.min(partial, 0) + tl.sum(nans, 0)
-    elif KIND == "largest":
-        norm = tl.max(partial, 0) + tl.sum(nans, 0)
-    elif KIND == "power":
-        norm = tl.exp(tl.log(tl.sum(partial, 0)) / order)
-    else:
-        norm = tl.sum(partial, 0)
-    return norm
+        is_better = size > partial if LARGEST else mask & (size < partial)
+        partial = tl.where(is_better, size, partial)
+        nans += tl.where(size != size, size, 0)
+    return (tl.max(partial, 0) if LARGEST else tl.min(partial, 0)) + tl.sum(nans, 0)
