@@ -134,9 +134,11 @@ def test_nan_in_a_query_gives_nan_for_that_query_alone(slot, queries, keys, is_c
     np.testing.assert_allclose(out[..., 1:, :], 1, rtol=1e-6)
 
 
+@each_cpu_slot
 @pytest.mark.parametrize("queries", [2, 40])
-def test_no_keys_give_zeros(queries):
-    check(plain(Draw(float32, NAME), (2, queries, 8), (2, 0, 8), (2, 0, 8), (2, queries, 8)))
+def test_no_keys_give_zeros(slot, queries):
+    shapes = (2, queries, 8), (2, 0, 8), (2, 0, 8), (2, queries, 8)
+    check(plain(Draw(float32, NAME), *shapes), slots=[slot])
 
 
 @each_cpu_slot

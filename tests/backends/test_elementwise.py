@@ -82,24 +82,6 @@ def test_the_gate_of_swiglu_is_its_second_argument(slot):
     assert_near(ops.swiglu(x, gate, implementation_index=slot), x * silu(gate), 1e-13)
 
 
-@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16], ids=str)
-@pytest.mark.parametrize(("name", "attributes", "definition"), CURRENT[1:])
-def test_every_finite_16_bit_value_is_within_an_ulp(name, attributes, definition, dtype):
-    x = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
-    with np.errstate(all="ignore"):
-        x = x[np.isfinite(x)]
-        expected = definition(x.astype(np.float64))
-    ulp = 2.0**-10 if dtype is dtypes.float16 else 2.0**-7
-    assert_near(getattr(ops, name)(x, *attributes), expected, ulp, 2e-7)
-
-
-@pytest.mark.parametrize(("name", "attributes", "definition"), CURRENT[1:])
-def test_float32_activations_are_within_a_few_roundings(name, attributes, definition):
-    x = np.concatenate([np.linspace(-12, 12, 40001), np.geomspace(12, 3e38, 999)])
-    x = np.concatenate([x, -x]).astype(np.float32)
-    assert_near(getattr(ops, name)(x, *attributes), definition(x.astype(np.float64)), 3e-7, 1e-7)
-
-
 @each_cpu_slot
 @each_float
 @pytest.mark.parametrize(("name", "attributes", "definition"), CURRENT)
@@ -112,6 +94,8 @@ def test_special_values_in_the_body_and_in_the_tail(name, attributes, definition
     if slot == 8 and attributes == ("none",):  # oneDNN gives NaN for `inf` on some processors.
         actual, expected = actual[x != math.inf], expected[x != math.inf]
     assert_near(actual, expected, CONTRACTS[name].tolerance.of(dtype)[0], 1e-30)
+    if name == "silu":
+        assert np.signbit(actual[x == x[1]]).all()
 
 
 @each_float

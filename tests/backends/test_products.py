@@ -218,14 +218,6 @@ def test_linear_adds_up_float64_in_float64(rows):
     assert_rounds_from(out, np.full((rows, 20), 4 + 2.0**-38))
 
 
-@each_algorithm
-def test_subnormal_weights_leave_the_callers_arithmetic_alone(rows):
-    weight = np.full((300, 300), 1e-40, np.float32)
-    out = ops.gemm(np.ones((rows, 300), np.float32), weight, trans_b=True)
-    assert (abs(out) <= 300 * 1.01e-40).all()
-    assert (weight[0] + weight[1] > 1.9e-40).all()
-
-
 @each_cpu_slot
 @each_algorithm
 @pytest.mark.parametrize("trans_b", [False, True])

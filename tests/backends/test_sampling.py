@@ -129,6 +129,12 @@ def test_ties_and_special_values(row, k, p, expected, slot):
     assert set(sample(repeated(row, 300), k, p, slot=slot).tolist()) == expected
 
 
+@each_cpu_slot
+def test_a_k_of_1_is_argmax_for_any_seed(slot):
+    for seed in (None, 0, 1, -1, 2**63 - 1):
+        assert sample(repeated([1, 5, 5, 5], 2), 1, seed=seed, slot=slot).tolist() == [1, 1]
+
+
 def test_a_long_tail_is_not_lost_beside_one_likely_token():
     # Each weight of the tail is below float32's rounding of 1, and together they are 0.5%.
     row = np.full(128256, -17, np.float32)

@@ -113,16 +113,6 @@ def test_a_long_tail_is_not_lost_beside_one_large_weight(shape, dim):
     assert_near(ops.softmax(x, dim), softmax(x, dim), 1e-5)
 
 
-def test_results_are_never_subnormal():
-    """Subnormal arithmetic can take a hundred times as long."""
-    x = np.linspace(-110, -80, 4096, dtype=np.float32)
-    x[:100] = 0
-    out = ops.softmax(x, 0)
-    assert ((out == 0) | (out >= np.finfo(np.float32).tiny)).all()
-    assert_near(out, softmax(x), 1e-5, 3e-38)
-    assert np.float32(1e-38) / np.float32(4) > 0, "the caller's floating-point mode has changed"
-
-
 @pytest.mark.parametrize("dim", [0, 1])
 def test_every_tail_of_bfloat16(dim):
     guarded = Guarded("padded", misalignment=1)

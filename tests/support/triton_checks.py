@@ -57,7 +57,7 @@ def borrowing(*tests):
     return pytest.mark.parametrize("test", tests, ids=lambda test: test.__name__[len("test_") :])
 
 
-def run_borrowed(test):
+def run_borrowed(test, setting=as_on_a_device):
     """Runs the test on the interpreter's slot, with every combination of its other parameters."""
     choices = []
     for mark in test.pytestmark:
@@ -66,6 +66,6 @@ def run_borrowed(test):
             names = [names] if isinstance(names, str) else names
             rows = [getattr(row, "values", row if len(names) > 1 else [row]) for row in rows]
             choices.append([list(zip(names, row, strict=True)) for row in rows])
-    with as_on_a_device():
+    with setting():
         for chosen in itertools.product(*choices):
             test(**dict(itertools.chain(*chosen)), slot=SLOT)

@@ -72,7 +72,8 @@ def _cast_cases(draw: Draw) -> Iterator[Case]:
     values = draw.array(draw.random.random((3, 45)) * 100)
     for dtype in dtypes.REALS:
         yield Case(f"to {dtype}", {"input": values, "out": draw.output(3, 45, dtype=dtype)}, True)
-    yield Case("by dtype", {"input": draw.normal(37, 3420), "dtype": dtypes.float64}, True)
+    for shape in shapes.ELEMENTWISE:
+        yield Case(str(shape), {"input": draw.normal(*shape), "dtype": dtypes.float64}, True)
     yield Case("reshaped", {"input": values, "out": draw.output(9, 15, dtype=dtypes.float32)}, True)
 
 

@@ -1,5 +1,6 @@
 """The Triton attention kernels, against plain NumPy and with bad indices."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -63,6 +64,9 @@ def test_packed_sequences_with_split_keys(queries):
 
 
 @borrowing(
+    edges.test_the_unwritten_part_of_a_cache_may_hold_nan,
+    edges.test_causal_queries_stand_at_the_last_keys,
+    dot_product.test_no_keys_give_zeros,
     edges.test_a_query_that_sees_no_key_gets_zeros,
     edges.test_nan_in_a_query_gives_nan_for_that_query_alone,
     edges.test_keys_before_the_window_may_hold_nan,
@@ -75,6 +79,11 @@ def test_packed_sequences_with_split_keys(queries):
 @interpreted
 def test_edges(test):
     run_borrowed(test)
+
+
+@interpreted
+def test_on_the_cpu_a_bad_index_is_still_refused():
+    run_borrowed(edges.test_a_bad_index_or_length_is_refused, contextlib.nullcontext)
 
 
 @interpreted

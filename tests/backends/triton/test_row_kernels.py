@@ -13,10 +13,12 @@ from infini import ops
 from infini.cli import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
+from tests.backends import test_products as products
 from tests.support.attention import rotate
 from tests.support.calls import assert_near, normal
 from tests.support.layouts import Guarded
 from tests.support.operators import check_on_arrays, forget_plans
+from tests.support.triton_checks import borrowing, run_borrowed
 from tests.support.triton_targets import contents_unchecked
 from tests.support.triton_workers import SLOT, interpreted
 
@@ -47,6 +49,16 @@ def test_what_holds_for_every_slot(family):
         flags = ["-q", "-p", "no:cacheprovider", "-k", f"not ({' or '.join(LEFT_OUT)})"]
         status = pytest.main([str(path), *flags], [InPlaceOfSlot8()])
     assert status == 0, output.getvalue()
+
+
+@borrowing(
+    products.test_linear_adds_up_bfloat16_in_float32,
+    products.test_gemm_lets_in_neither_the_old_y_nor_a_c_with_a_beta_of_0,
+    products.test_gemm_reads_an_operand_before_it_overwrites_it,
+)
+@interpreted
+def test_products(test):
+    run_borrowed(test)
 
 
 @contextlib.contextmanager

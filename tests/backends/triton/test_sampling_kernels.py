@@ -80,7 +80,7 @@ def test_random_sample_walks_the_ranking():
             assert out.item() == ranked_pick(logits, *numbers), numbers
 
 
-@borrowing(shared.test_random_sample_at_the_edges)
+@borrowing(shared.test_random_sample_at_the_edges, shared.test_a_k_of_1_is_argmax_for_any_seed)
 @interpreted
 def test_edges(test):
     run_borrowed(test)
