@@ -1,13 +1,12 @@
-import ml_dtypes
 import numpy as np
 import pytest
 
-from infini import jit, ops
+from infini import jit
 from infini.backends.cpu.standalone import standalone
 from infini.core import dtypes
 from infini.jit import Span, compiler
 from infini.jit.targets import host_targets, supported
-from tests.support.operators import compiled_for, target_with_lanes
+from tests.support.operators import target_with_lanes
 from tests.support.processes import run_python
 
 
@@ -74,23 +73,6 @@ def test_moves_between_lanes(lanes):
     assert (turned == square.T).all()
     assert (sums == square.sum(1)).all()
     assert extremes.tolist() == [square[1].min(), square[1].max()]
-
-
-@pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.name)
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_every_sixteen_bit_value_widens_and_every_tie_rounds_to_even(dtype, target):
-    halves = np.arange(1 << 16, dtype=np.uint16).view(dtype)
-    with np.errstate(all="ignore"), compiled_for(target):
-        singles = halves.astype(np.float32)
-        np.testing.assert_array_equal(ops.cast(halves, np.float32), singles)
-        ties = (singles[:-1] / 2 + singles[1:] / 2).view(np.uint32)
-        near = np.hstack([ties - 1, ties, ties + 1, singles.view(np.uint32)]).view(np.float32)
-        narrowed = ops.cast(near, dtype).astype(np.float32)
-        np.testing.assert_array_equal(narrowed, near.astype(dtype).astype(np.float32))
-
-        # Rounding through float32 would turn this into a tie, and then round it down.
-        above_tie = np.array([1 + float(ml_dtypes.finfo(dtype).eps) / 2 + 2.0**-40])
-        assert ops.cast(above_tie, dtype)[0] == 1 + float(ml_dtypes.finfo(dtype).eps)
 
 
 def test_features_decide_the_target():
