@@ -1,0 +1,95 @@
+"""Lists what is public, one fact a line. `--update` adds new lines to the tests' snapshot.
+
+It never drops one: to break a promise, delete its line by hand.
+"""
+
+import argparse
+import importlib.metadata
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import infini
+from infini import cli
+from infini.backends import REGISTRY
+from infini.backends.linked import providers
+from infini.core import signatures, surface
+
+ROOT = Path(__file__).parent.parent
+SNAPSHOT = ROOT / "tests/public_surface.txt"
+_NO_DEFAULTS = ("", argparse.SUPPRESS)
+
+
+def lines() -> set[str]:
+    return {*_names(), *_operators(), *_command(), *_variables(), *_packaging()}
+
+
+def recorded() -> set[str]:
+    return set(SNAPSHOT.read_text("utf-8").splitlines())
+
+
+def _parameters(function: object) -> str:
+    """Without annotations, which each Python prints in its own way."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def _names() -> Iterator[str]:
+    for name, value in inspect.getmembers(infini):
+        if not name.startswith("_"):
+            yield f"infini.{name}{_parameters(value) if callable(value) else ''}"
+    for name in vars(surface.Prepared):
+        if not name.startswith("_") or name in ("__init__", "__call__"):
+            yield f"method {name}{_parameters(getattr(surface.Prepared, name))}"
+
+
+def _operators() -> Iterator[str]:
+    for contract in filter(None, map(REGISTRY.contract, REGISTRY.known_names())):
+        keywords = ", ".join(parameter.name for parameter in contract.keyword_only)
+        keywords = "" if contract.keyword_only == signatures.KEYWORD_ONLY else f", *, {keywords}"
+        returns = ", may return its outputs" * contract.returns_outputs
+        for form in contract.signatures:
+            call = f"{contract.name}({signatures.show(form)}{keywords})"
+            yield f"ops.{call}, {contract.class_name}{returns}"
+    yield f"keywords of every operator: {signatures.show(signatures.KEYWORD_ONLY)}"
+
+
+def _command(parser: argparse.ArgumentParser | None = None) -> Iterator[str]:
+    parser = parser or cli.make_parser()
+    for action in parser._actions:
+        if isinstance(action, argparse._HelpAction):
+            continue
+        if isinstance(action, argparse._SubParsersAction):
+            for subparser in action.choices.values():
+                yield from _command(subparser)
+            continue
+        kind = type(action).__name__.strip("_").removesuffix("Action").lower()
+        details = [kind, action.nargs]
+        if type(action.default) in (int, float, str) and action.default not in _NO_DEFAULTS:
+            details.append(f"default {action.default}")
+        for name in action.option_strings or [action.metavar]:
+            yield f"command {parser.prog} {name}: {', '.join(filter(None, details))}"
+            yield from (f"command {parser.prog} {name} {choice}" for choice in action.choices or ())
+
+
+def _variables() -> Iterator[str]:
+    source = (ROOT / "src/infini/core/settings.py").read_text("utf-8")
+    return (f"variable INFINI_OPS_{name}" for name in re.findall(r'\b_\w+\("([A-Z_]+)"\)', source))
+
+
+def _packaging() -> Iterator[str]:
+    distribution = importlib.metadata.distribution("infini-ops")
+    extras = set(distribution.metadata.get_all("Provides-Extra")) - {"dev"}
+    yield from (f"extra {name}" for name in extras)
+    yield from (f"program {entry.name}" for entry in distribution.entry_points)
+    yield f"entry points {providers.ENTRY_POINTS}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--update", action="store_true")
+    if parser.parse_args().update:
+        SNAPSHOT.write_text("\n".join(sorted(lines() | recorded())) + "\n", "utf-8")
+    else:
+        print(*sorted(lines()), sep="\n")
