@@ -7,13 +7,16 @@ BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/core/launcher/*)
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu fuzz soak lint format generate
+.PHONY: run test test-install test-gpu fuzz soak lint format generate
 
 run: $(VENV)/.models
 	$(BIN)/infini generate "$(PROMPT)"
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+test-install: $(VENV)/.dev
+	$(BIN)/python scripts/check_install.py $(ARGS)
 
 # With the torch and Triton that $(PYTHON) already has. It needs no network.
 test-gpu:
@@ -37,6 +40,7 @@ format: $(VENV)/.dev
 
 generate: $(VENV)/.dev
 	$(BIN)/python scripts/generate.py
+	$(BIN)/python scripts/public_surface.py --update
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,58 @@
+"""Installs the project into empty venvs outside the checkout, and uses it there.
+
+Each venv first gets no extra, and then `models` alone. `git` installs the last commit.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCES = ("wheel", "sdist", "git")
+VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def run(*command: object, folder: Path) -> None:
+    done = subprocess.run(
+        list(map(str, command)), cwd=folder, env=VARIABLES, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{done.stdout}{done.stderr}failed: {' '.join(done.args)}")
+
+
+def address(source: str, folder: Path) -> str:
+    if source == "git":
+        return f"git+{ROOT.as_uri()}"
+    if not (folder / "dist").exists():  # This builds the sdist, and the wheel from that.
+        run(sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT, folder=folder)
+    (path,) = (folder / "dist").glob("*.whl" if source == "wheel" else "*.tar.gz")
+    return path.as_uri()
+
+
+def check(source: str, folder: Path) -> None:
+    venv.create(folder / source, symlinks=True)
+    python = folder / source / "bin/python"
+    install = (sys.executable, "-m", "pip", "--python", python, "install", "--no-compile")
+    use = (python, "-I", ROOT / "scripts/use_install.py")
+    run(*install, f"infini-ops @ {address(source, folder)}", folder=folder)
+    run(*use, folder=folder)
+    run(*install, f"infini-ops[models] @ {address(source, folder)}", folder=folder)
+    run(*use, "--models", folder=folder)
+    print(f"{source}: works with no extra, and with `models` alone")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=SOURCES)
+    only = parser.parse_args().only
+    with tempfile.TemporaryDirectory() as folder:
+        for source in [only] if only else SOURCES:
+            check(source, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
