@@ -197,6 +197,15 @@ def test_random_packed_sequences(dtype, group, sizes, options, layout):
         check(VARLEN, dtype, *random_varlen(draw, group, sizes, options), layout)
 
 
+@pytest.mark.parametrize("options", ["", "softcap alibi lse"])
+def test_the_pytorch_slot_may_take_the_queries_a_few_at_a_time(options, monkeypatch):
+    monkeypatch.setattr("infini.backends.aten.flash_attention._MOST_SCORES", 600)
+    draw = Draw(float32, options)
+    for _ in range(2 * ROUNDS):
+        sample = random_varlen(draw, 2, (5, 9), options, [30, 17, 25], [30, 50, 7])
+        check(VARLEN, float32, *sample, slots=[8])
+
+
 @pytest.mark.parametrize(
     ("dtype", "group", "sizes", "options", "layout"),
     [

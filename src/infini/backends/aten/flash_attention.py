@@ -51,18 +51,21 @@ def _attend(
     step = max(_MOST_SCORES // max(len(q) * q.shape[1] * keys, 1), 1)
     for first in range(0, queries, step):
         part = slice(first, min(first + step, queries))
-        positions = torch.arange(part.start, part.stop, device=q.device) + keys - queries
-        ahead = torch.arange(keys, device=q.device) - positions[:, None]
+        low, high = part.start + keys - queries, part.stop + keys - queries
+        near = slice(max(low - left, 0), min(max(high + right, 1), keys))
+        positions = torch.arange(low, high, device=q.device)
+        ahead = torch.arange(near.start, near.stop, device=q.device) - positions[:, None]
+        own_q, own_k, own_v = q[:, :, part], k[:, :, near], v[:, :, near]
         seen = (ahead >= -left) & (ahead <= right)
         if is_plain:
-            result = torch_attention(q[:, :, part], k, v, seen, 0.0, False, scale, is_grouped)
+            result = torch_attention(own_q, own_k, own_v, seen, 0.0, False, scale, is_grouped)
             # Not every device's kernel gives zeros for a query that sees no key.
             out[:, :, part] = result.where(seen.any(-1, keepdim=True), 0)
             continue
-        scores = _scores(q[:, :, part], k, ahead, scoring).where(seen, -math.inf)
+        scores = _scores(own_q, own_k, ahead, scoring).where(seen, -math.inf)
         totals = scores.logsumexp(-1)
         weights = scores.softmax(-1).masked_fill(totals.isneginf()[..., None], 0)
-        out[:, :, part] = _grouped_product(weights, widened(v))
+        out[:, :, part] = _grouped_product(weights, widened(own_v))
         if lse is not None:
             lse[:, :, part] = totals
 
