@@ -1,6 +1,7 @@
 """For back ends that work on torch tensors: wrapping a call's memory, and the caller's stream."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -146,9 +147,13 @@ def stream_guard(call: Call) -> Callable[[Operands], AbstractContextManager[None
     return guard
 
 
+_NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
+"""torch has an exception type for a device's memory only."""
+
+
 def work(call: Call, function: Callable[[Running], None]) -> Work:
     """Runs `function` after the checks on contents, on the caller's stream, outside autograd."""
-    verify, guard = call.verifier(), stream_guard(call)
+    name, verify, guard = call.name, call.verifier(), stream_guard(call)
 
     def run(operands: Operands) -> None:
         if verify.rules:
@@ -156,7 +161,13 @@ def work(call: Call, function: Callable[[Running], None]) -> Work:
         # `torch.inference_mode()` is this guard, at several times the cost.
         with torch._C._InferenceMode(True), torch._C._DisableAutocast():
             running = Running(operands)
-            function(running)
+            try:
+                function(running)
+            except RuntimeError as error:
+                if wanted := _NO_HOST_MEMORY.search(str(error)):
+                    message = f"{name}: cannot allocate {wanted[1]} bytes of scratch memory"
+                    raise MemoryError(message) from None
+                raise
             running.write_back()
 
     def run_on_stream(operands: Operands) -> None:

@@ -8,9 +8,10 @@ import triton.language as tl
 from infini.backends.triton import mapping, rows
 from infini.backends.triton.language import from_bits, kernel, load, store, this_task
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program, ceil_div, exactly, power_of_two
+from infini.backends.triton.program import Program, exactly
 from infini.backends.triton.rows import Tile, locate_across
 from infini.core import dtypes
+from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Number, Tensor, constant
 
 
