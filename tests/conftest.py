@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 
 from infini.core import platforms
@@ -18,6 +21,11 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # The workers fill the cores, so a spinning thread only delays the one that it waits for.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # By default, walking torch's objects takes a tenth of the time.
     _platforms(config)
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-import infini
 from infini import ops
+from tests.support.calls import on_threads
 from tests.support.layouts import Guarded
-from tests.support.operators import each_cpu_slot, forget_plans
+from tests.support.operators import each_cpu_slot
 
 
 def ints(low, limit, *shape):
@@ -97,14 +97,10 @@ def test_grouped_products(is_gated, has_scales, slot):
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_sorting_does_not_depend_on_the_thread_count(threads):
-    infini.set_num_threads(threads)
-    forget_plans()
-    try:
+    with on_threads(threads):
         for ids in (ints(-1, 37, 4001, 8), ints(-1, 37, 3, 10000)):
             check_align(ids, None, 37, 16, 0)
             check_grouped_products(ids, 37, 0)
-    finally:
-        infini.set_num_threads(None)
 
 
 @each_cpu_slot

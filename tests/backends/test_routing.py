@@ -3,20 +3,14 @@
 import math
 from math import inf, nan
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from infini import ops
 from infini.core.contract import CONTRACTS
+from tests.support.calls import BFLOAT16, normal
 from tests.support.layouts import Guarded
 from tests.support.operators import each_cpu_slot
-
-BFLOAT16 = ml_dtypes.bfloat16
-
-
-def normal(*shape, dtype=np.float32):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
 def largest(keys, count, among=None):

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-import infini
 from infini import ops
 from infini.cli import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
+from tests.support.calls import on_threads
 from tests.support.layouts import Guarded
-from tests.support.operators import forget_plans
 
 
 def attend(q, k, v, scale=None, biases=None, softcap=0.0):
@@ -85,13 +84,8 @@ def assert_refused(name, arguments, slot, kind, message):
 
 def assert_same_on_any_thread_count(name, arguments):
     results = []
-    try:
-        for count in (1, 2, 5):
-            infini.set_num_threads(count)
-            getattr(ops, CONTRACTS[name].class_name).clear_cache()
+    for count in (1, 2, 5):
+        with on_threads(count):
             results.append(tensor_bytes(run_guarded(name, arguments, 0)))
-    finally:
-        infini.set_num_threads(None)
-        forget_plans()
     assert results[0] != tensor_bytes(arguments)
     assert results[0] == results[1] == results[2]

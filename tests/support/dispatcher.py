@@ -9,6 +9,7 @@ from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Draw
 from infini.core.torch_bridge import torch_dtype
+from tests.support.operators import usual_dtype
 
 
 def tensors_of(arguments):
@@ -19,7 +20,7 @@ def tensors_of(arguments):
 def torch_cases(name, dtype=dtypes.float32, with_outputs=False):
     """Each case's arguments, the smallest that is not empty first."""
     contract = CONTRACTS[name]
-    dtype = dtype if dtype in contract.tested_dtypes else contract.tested_dtypes[0]
+    dtype = usual_dtype(name, dtype)
     made = conformance.cases(contract, dtype)
     found = []
     for case in made if with_outputs else contract.make_cases(Draw(dtype, name)):

@@ -15,6 +15,12 @@ from tests.support.layouts import Guarded
 TESTED = {name: contract for name, contract in sorted(CONTRACTS.items()) if contract.make_cases}
 
 
+def usual_dtype(name, preferred):
+    """`preferred`, unless the operator is not tested in it."""
+    tested = CONTRACTS[name].tested_dtypes
+    return preferred if preferred in tested else tested[0]
+
+
 @functools.lru_cache(maxsize=8)
 def cases_with_references(name, dtype):
     contract = CONTRACTS[name]

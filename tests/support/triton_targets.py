@@ -1,6 +1,7 @@
 """Plans calls for GPUs that are not here, and compiles their kernels with Triton's own launcher."""
 
 import contextlib
+import importlib.util
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -69,7 +70,8 @@ def planner_name(name):
 
 
 def served_operators():
-    return [name for name in TESTED if planner_name(name)]
+    has_triton = importlib.util.find_spec("triton")
+    return [name for name in TESTED if has_triton and planner_name(name)]
 
 
 def launches(name, arguments, platform="nvidia"):

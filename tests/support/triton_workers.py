@@ -6,6 +6,7 @@
 import copyreg
 import dataclasses
 import functools
+import gc
 import importlib
 import importlib.util
 import multiprocessing
@@ -32,7 +33,8 @@ def _dtype(name):
 copyreg.pickle(dtypes.DType, lambda dtype: (_dtype, (dtype.name,)))
 
 
-def _start(interprets):
+def _start(interprets, gc_threshold):
+    gc.set_threshold(*gc_threshold)
     os.environ["TRITON_INTERPRET"] = str(int(interprets))
     if interprets:
         _patch_language_once_a_launch()
@@ -99,7 +101,8 @@ def _describe_each_type_once():
 
 @functools.cache
 def _worker(interprets):
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (interprets,))
+    context = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, context, _start, (interprets, gc.get_threshold()))
 
 
 def _run(module, name, arguments):

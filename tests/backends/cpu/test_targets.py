@@ -15,7 +15,7 @@ from infini.core.errors import Declined
 from infini.jit import compiler
 from infini.jit.kernel import Compiled
 from infini.jit.targets import TARGETS, host_targets
-from tests.support.operators import TESTED, check_on_arrays, compiled_for
+from tests.support.operators import TESTED, check_on_arrays, compiled_for, usual_dtype
 
 VECTOR_INSTRUCTIONS = {
     "avx512": r"%zmm",
@@ -48,8 +48,7 @@ def all_kernels():
 def plan_every_case(dtype):
     for contract in TESTED.values():
         native = next(REGISTRY.implementations(contract, platforms.CPU))
-        tested = contract.tested_dtypes
-        for case in conformance.cases(contract, dtype if dtype in tested else tested[0]):
+        for case in conformance.cases(contract, usual_dtype(contract.name, dtype)):
             try:
                 native.plan(conformance.bound(contract, case.arguments))
             except Declined:

@@ -1,7 +1,6 @@
 """Stand-ins for vendors' packages."""
 
 import dataclasses
-import hashlib
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import torch
 
 from infini.backends.linked import providers, resolution, toolchain
 from infini.core import cache, platforms
+from tests.support import processes
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 NEUWARE = STAND_INS / "neuware"
@@ -80,7 +80,7 @@ def install_vendors(site):
     source = (STAND_INS / "vendors.cpp").read_text()
     flags = [*toolchain.compile_flags(platforms.CPU), *NEUWARE_FLAGS, "-O0", "-c"]
     headers = [path.read_text() for path in sorted(NEUWARE.rglob("*.h"))]
-    key = hashlib.sha256(repr((source, headers, flags, torch.__version__)).encode()).hexdigest()
+    key = cache.key_of(source, headers, flags, torch.__version__)
     code = site / "vendors.o"
     if cached := cache.read(key):
         code.write_bytes(cached)
@@ -116,10 +116,7 @@ def reason(operator, platform="cpu", slot=TEST_SLOT):
     return resolution.resolve(providers.PROVIDERS[operator, platform, slot]).reason
 
 
-def run_python(*arguments, paths=(), **variables):
+def run_python(code, paths=(), **variables):
+    """With the distributions that the test has installed, and those in `paths`."""
     search_path = os.pathsep.join(map(str, [*paths, *sys.path]))
-    environment = {**os.environ, "PYTHONPATH": search_path, **variables}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
+    return processes.run_python(code, PYTHONPATH=search_path, **variables)

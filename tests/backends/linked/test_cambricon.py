@@ -27,13 +27,13 @@ def test_apex_end_to_end_with_slot_8_deselected(vendors, tmp_path, monkeypatch, 
     selection = tmp_path / "ops.json"
     only_linked = {"implementations": [16]}
     selection.write_text(json.dumps({"silu_and_mul": only_linked, "rms_norm": only_linked}))
-    done = support.run_python(
-        support.STAND_INS / "cambricon_user.py",
+    output, _ = support.run_python(
+        (support.STAND_INS / "cambricon_user.py").read_text("utf-8"),
         paths=[vendors, support.STAND_INS / "plugin"],
         INFINI_OPS_OPS=str(selection),
         CXX="absent++",
     )
-    assert done.stdout == "finished\n"
+    assert output == "finished"
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def test_importing_and_declaring_load_nothing():
     )
     infini.ops.relu
     print(*sys.modules)"""
-    loaded = set(support.run_python("-c", program).stdout.split())
+    loaded = set(support.run_python(program)[0].split())
     unwanted = {"torch", "elftools", "infini.backends.linked.shipped"}
     assert not loaded & {*unwanted, "infini.backends.linked.location"}
 
@@ -142,6 +142,6 @@ def test_entry_points_add_providers_even_while_the_selection_is_checked(site, tm
     program = """if True:
     import torch, infini.ops as ops
     print(ops.Silu.active_implementation_indices("cpu"), ops.silu(torch.tensor(100.0)))"""
-    done = support.run_python("-c", program, INFINI_OPS_OPS=str(selection))
-    assert done.stdout == "[21] tensor(100.)\n"
-    assert "the providers of `broken = no_such_module` are left out" in done.stderr
+    output, errors = support.run_python(program, INFINI_OPS_OPS=str(selection))
+    assert output == "[21] tensor(100.)"
+    assert "the providers of `broken = no_such_module` are left out" in errors

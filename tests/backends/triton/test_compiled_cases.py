@@ -1,7 +1,6 @@
 """Every kernel that the contracts' cases launch compiles for three GPUs, and fits them."""
 
 import functools
-import importlib.util
 import sys
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 from infini.cli import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
+from tests.support.operators import usual_dtype
 from tests.support.triton_targets import (
     BY_THE_VENDOR,
     TARGETS,
@@ -20,7 +20,7 @@ from tests.support.triton_targets import (
 )
 from tests.support.triton_workers import compiling, needs_triton
 
-SERVED = served_operators() if importlib.util.find_spec("triton") else []
+SERVED = served_operators()
 OTHER_CALLS = {"copy": [{"src": np.empty((64, 128), np.float16).T, "non_blocking": False}]}
 """For kernels that only other layouts than the cases' reach."""
 
@@ -28,9 +28,7 @@ OTHER_CALLS = {"copy": [{"src": np.empty((64, 128), np.float16).T, "non_blocking
 @functools.cache
 def planned(name, platform):
     """The launches of the operator's cases, from the least data to the most."""
-    contract = CONTRACTS[name]
-    tested = contract.tested_dtypes
-    cases = conformance.cases(contract, dtypes.bfloat16 if dtypes.bfloat16 in tested else tested[0])
+    cases = conformance.cases(CONTRACTS[name], usual_dtype(name, dtypes.bfloat16))
     calls = [*(case.arguments for case in cases), *OTHER_CALLS.get(name, ())]
     found = [launch for call in calls for launch in launches(name, call, platform)]
     return sorted(found, key=lambda launch: sum(x.size for x in launch.tensors.values()))

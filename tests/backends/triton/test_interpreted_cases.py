@@ -1,16 +1,14 @@
 """The contracts' cases over the Triton kernels, in the interpreter."""
 
-import importlib.util
-
 import pytest
 
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from tests.support.operators import check_on_arrays
+from tests.support.operators import check_on_arrays, usual_dtype
 from tests.support.triton_targets import served_operators
 from tests.support.triton_workers import SLOT, interpreted
 
-SERVED = served_operators() if importlib.util.find_spec("triton") else []
+SERVED = served_operators()
 
 
 def runs(name):
@@ -24,5 +22,4 @@ def runs(name):
 )
 @interpreted
 def test_cases(name, layout, dtype):
-    tested = CONTRACTS[name].tested_dtypes
-    check_on_arrays(name, dtype if dtype in tested else tested[0], SLOT, layout)
+    check_on_arrays(name, usual_dtype(name, dtype), SLOT, layout)
