@@ -10,6 +10,11 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def power_of_two_within(limit: int) -> int:
+    """The greatest that is not above `limit`, or 1."""
+    return 1 << max(limit, 1).bit_length() - 1
+
+
 def as_int64(value: int) -> int:
     """The signed number with the same low 64 bits."""
     return (value + 2**63) % 2**64 - 2**63

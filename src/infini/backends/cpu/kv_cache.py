@@ -9,6 +9,7 @@ from infini.backends.cpu.movement import copy_row
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.contracts.kv_cache import FLOAT8_CACHES
+from infini.core.integers import power_of_two_within
 from infini.core.tensor import Tensor
 from infini.jit import Array, Span, Value, Variable
 
@@ -29,7 +30,7 @@ def reshape_and_cache_flash(
     moves = tuple(_whole_tokens(*pair) for pair in ((key, key_cache), (value, value_cache)))
     tokens = slot_mapping.size
     cost = 2 * tokens * (key.size + value.size) // max(key.shape[0], 1) * key.dtype.size
-    owners = 1 << (min(tokens // _SLOTS_PER_RUN, 4 * program.threads) or 1).bit_length() - 1
+    owners = power_of_two_within(min(tokens // _SLOTS_PER_RUN, 4 * program.threads))
     program.run(_scatter, owners, slot_mapping, moves, owners, cost=cost / BYTES_PER_NANOSECOND)
 
 
@@ -85,7 +86,7 @@ def reshape_and_cache(
     wanted = min(
         jit.ceil_div(4 * program.threads, heads), jit.ceil_div(tokens, value_cache.shape[3])
     )
-    owners = 1 << max(wanted, 1).bit_length() - 1
+    owners = power_of_two_within(wanted)
     program.run(
         _scatter_split,
         heads * owners if tokens else 0,
@@ -142,7 +143,7 @@ def _scatter_split(
 
 def _write_key(keys: _Move, token: Value, block: Value, place: Value, width: int) -> None:
     pieces = keys.cache.at(block, keys.head)
-    lanes = min(jit.lanes_of(keys.work), 1 << max(width, 1).bit_length() - 1)
+    lanes = min(jit.lanes_of(keys.work), power_of_two_within(width))
     for piece in jit.loop(pieces.shape[0]):
         for span in jit.spans(width, lanes):
             pieces[piece, place, span] = keys.read(token, span.moved(piece * width))

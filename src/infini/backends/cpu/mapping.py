@@ -14,10 +14,8 @@ from infini.jit import Array, Span, Value
 
 Formula = Callable[..., Value]
 _CHUNK_MULTIPLE = 256
-_TILE, _BLOCK = (
-    8,
-    64,
-)  # The sides of the squares of a transposing copy: in registers, and in a task.
+_TILE, _BLOCK = 8, 64
+"""The sides of the squares of a transposing copy: in registers, and in a task."""
 
 
 def map_elements(

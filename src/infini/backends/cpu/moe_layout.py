@@ -1,4 +1,4 @@
-"""Sorting routes by expert, and summing the experts' results for each token.
+"""Sorting routes by expert.
 
 The sort counts, in three steps. Tasks count the routes of their tokens; one task turns the counts
 into each task's first place for each expert; then tasks place their routes. It is stable, so the
@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from infini import jit
 from infini.backends.cpu import layout
-from infini.backends.cpu.mapping import all_bfloat16
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.contracts.moe_layout import MAX_SWAPPED_ROUTES, SCALE_BLOCK
@@ -21,7 +20,6 @@ from infini.jit import Array, Value, Variable
 _ROUTES_PER_TASK = 4096
 """At least. With fewer, threads would mostly write to the same cache lines."""
 _COUNTS_PER_CACHE_LINE = 16
-_SUMMED_COLUMNS = 2048
 
 
 class Sort(NamedTuple):
@@ -75,7 +73,7 @@ def _is_within(id: Value, limit: jit.Index) -> Value:
     return id.view(dtypes.uint64) < jit.index(limit).view(dtypes.uint64)
 
 
-def _expert_of(id: Value, expert_map: Array | None) -> Value:
+def expert_of(id: Value, expert_map: Array | None) -> Value:
     """-1 for an id outside the map."""
     if expert_map is None:
         return jit.index(id)
@@ -89,7 +87,7 @@ def _expert_of(id: Value, expert_map: Array | None) -> Value:
 def _count(task: Value, sort: Sort, ids: Array, expert_map: Array | None) -> None:
     _fill(sort.cursors.at(task), 0, 0)
     for route in sort.routes(task):
-        expert = _expert_of(ids[route], expert_map)
+        expert = expert_of(ids[route], expert_map)
         expert = jit.select(_is_within(expert, sort.expert_count), expert, sort.expert_count)
         sort.experts[route] = expert
         sort.advance(task, expert)
@@ -198,53 +196,3 @@ def _permute(task: Value, sort: Sort, tokens: Array, places: Array) -> None:
         places[token * sort.experts.shape[1] + choice] = sort.cursors[task, expert]
         with jit.when(expert < sort.expert_count):
             tokens[sort.advance(task, expert)] = token
-
-
-@implements("moe_sum")
-def moe_sum(
-    program: Program,
-    input: Tensor,
-    topk_ids: Tensor | None,
-    expert_map: Tensor | None,
-    output: Tensor,
-) -> None:
-    tokens, k, width = input.shape
-    chunks = jit.ceil_div(width, _SUMMED_COLUMNS)
-    cost = (input.size + output.size) * input.dtype.size / BYTES_PER_NANOSECOND
-    tasks, pieces = layout.batches(tokens * chunks, cost)
-    routes = topk_ids and (topk_ids, expert_map, program.thread_buffer(dtypes.int64, (k,)))
-    streaming = layout.should_stream(output)
-    program.run(_sum, tasks, input, routes, output, pieces, chunks, streaming, cost=cost)
-
-
-@jit.kernel
-def _sum(
-    task: Value,
-    input: Array,
-    routes: tuple[Array, Array | None, Array] | None,
-    out: Array,
-    pieces: layout.Batches,
-    chunks: Value,
-    streaming: Value,
-) -> None:
-    work = dtypes.working_float(input.dtype)
-    unroll = 4 if input.is_dense and out.is_dense else 1
-    for piece in pieces.of(task):
-        token, first = piece // chunks, piece % chunks * _SUMMED_COLUMNS
-        terms, results = input.at(token).shifted(0, first), out.at(token).shifted(first)
-        count = input.shape[1] if routes is None else _list_terms(token, *routes)
-        width = jit.minimum(out.shape[1] - first, _SUMMED_COLUMNS)
-        for span in jit.spans(width, jit.lanes_of(work), unroll, all_bfloat16(input, out)):
-            total = Variable(jit.constant(0, work, span.lanes))
-            for number in jit.loop(count):
-                total.value += terms[number if routes is None else routes[2][number], span]
-            results.store(span, total.value, streaming > 0)
-
-
-def _list_terms(token: Value, ids: Array, expert_map: Array | None, choices: Array) -> Value:
-    """Lists the token's choices that are not skipped, and returns their number."""
-    count = Variable(0)
-    for choice in jit.loop(ids.shape[1]):
-        choices[count.value] = choice
-        count.value += jit.index(_expert_of(ids[token, choice], expert_map) >= 0)
-    return count.value

@@ -14,9 +14,7 @@ from infini.core import dtypes, torch_bridge
 from infini.core.call import Call
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
-from infini.core.integers import as_int64
-from infini.core.integers import ceil_div as ceil_div
-from infini.core.integers import power_of_two as power_of_two
+from infini.core.integers import as_int64, ceil_div
 from infini.core.plan import Operands, Work
 from infini.core.tensor import Argument, Library, Number, Shape, Tensor, dense_strides
 

@@ -20,6 +20,7 @@ from infini.backends.cpu.matrix import tiles
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
+from infini.core.integers import power_of_two
 from infini.jit import Array, Index, Span, Value, Variable
 
 ROWS_PER_TASK = 16
@@ -220,9 +221,12 @@ class _Rows:
             cache.at(*[0] * (len(cache.shape) - 1)), offset=self.offsets[which, key]
         )
 
+    def _sums_per_row(self) -> int:
+        """The rows' sums share half of the registers."""
+        return min(jit.target().registers // 2 // power_of_two(self.height), 8)
+
     def score(self, first: Value, count: Value) -> None:
-        accumulators = jit.target().registers // 2
-        keys = min(accumulators // (1 << (self.height - 1).bit_length()), 8)
+        keys = self._sums_per_row()
         for start in jit.loop(0, count, keys):
             lines = [self._line(0, start + n) for n in range(keys)]
             for n in range(keys):
@@ -283,8 +287,7 @@ class _Rows:
         )
 
     def add_values(self, first: Value, count: Value) -> None:
-        accumulators = jit.target().registers // 2
-        vectors = min(accumulators // (1 << (self.height - 1).bit_length()), 8)
+        vectors = self._sums_per_row()
         for spans in _in_groups(self.value_spans, vectors * self.lanes):
             sums = [
                 [
