@@ -14,6 +14,7 @@ from tests.support.operators import (
     check_on_arrays,
     cpu_slots,
     own_slots,
+    usual_dtype,
 )
 
 SMOKE = ("silu_and_mul", "rms_norm", "linear")
@@ -27,11 +28,6 @@ EACH_DTYPE = [
     for name, contract in TESTED.items()
     for dtype in contract.tested_dtypes
 ]
-
-
-def usual_dtype(name, preferred):
-    tested = CONTRACTS[name].tested_dtypes
-    return preferred if preferred in tested else tested[0]
 
 
 @pytest.mark.parametrize(("name", "dtype"), EACH_DTYPE)

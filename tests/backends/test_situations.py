@@ -1,7 +1,5 @@
 """Every operator in every awkward situation, on CPU slot 0, slot 8 and Triton's interpreter."""
 
-import importlib.util
-
 import numpy as np
 import pytest
 import torch
@@ -15,8 +13,6 @@ from tests.support.situations import arrays_of, check_every_situation, samples_o
 from tests.support.triton_targets import served_operators
 from tests.support.triton_workers import SLOT, interpreted
 
-SERVED = served_operators() if importlib.util.find_spec("triton") else []
-
 
 @each_cpu_slot
 @pytest.mark.parametrize("name", TESTED)
@@ -24,7 +20,7 @@ def test_on_cpu(name, slot):
     check_every_situation(name, slot)
 
 
-@pytest.mark.parametrize("name", [name for name in SERVED if not TESTED[name].target])
+@pytest.mark.parametrize("name", [name for name in served_operators() if not TESTED[name].target])
 @interpreted
 def test_in_the_interpreter(name):
     check_every_situation(name, SLOT)

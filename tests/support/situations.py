@@ -16,6 +16,7 @@ from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.support.layouts import Guarded
 from tests.support.matrices import beside_protected_page
+from tests.support.operators import usual_dtype
 from tests.support.triton_workers import SLOT as INTERPRETER
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -37,8 +38,7 @@ class Samples:
     def __init__(self, name, dtype, is_slow):
         self.is_slow = is_slow
         self.contract = CONTRACTS[name]
-        tested = self.contract.tested_dtypes
-        self.dtype = dtype if dtype in tested else tested[0]
+        self.dtype = usual_dtype(name, dtype)
         self.cases = sorted(conformance.cases(self.contract, self.dtype), key=_elements)
 
     @functools.cached_property

@@ -1,8 +1,5 @@
 """Every length up to two of the widest spans, misaligned, between guard bytes, at each width."""
 
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 
@@ -11,6 +8,7 @@ from infini.cli.conformance import assert_close
 from infini.core import dtypes
 from infini.core.samples import Draw
 from tests.support.layouts import Guarded
+from tests.support.matrices import beside_protected_page
 from tests.support.operators import compiled_for, target_with_lanes
 
 TOLERANCES = {dtypes.float32: 1e-5, dtypes.bfloat16: 2e-2, dtypes.float16: 4e-3}
@@ -101,18 +99,8 @@ def test_tails_between_guard_bytes(name, dtype, lanes):
                 guarded.check()
 
 
-def before_a_protected_page(array):
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    end = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(end, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    placed = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    placed[...] = array
-    return placed
-
-
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_nothing_is_read_past_the_end(name, dtype):
     for length in (1, 7, 9, 46):
-        check(name, length, dtype, before_a_protected_page)
+        check(name, length, dtype, lambda array: beside_protected_page(array, at_end=True))
