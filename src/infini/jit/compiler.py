@@ -1,26 +1,19 @@
 """LLVM IR to machine code in this process. The one module that imports LLVM's compiler."""
 
 import functools
-import hashlib
 import itertools
-import os
 import sys
-import threading
 import time
 from typing import Any
 
 from infini.core import cache, settings
 from infini.core.settings import Debug
+from infini.jit.exclusive import exclusive
 from infini.jit.targets import Target
 from infini.jit.trace import ENTRY_POINT
 
 _PIPELINE = "O2 without loop transformations"  # Part of the cache key: change it with `_optimised`.
 
-_lock = threading.RLock()
-# A child must not inherit the lock, or LLVM's state, from the middle of a compile.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 _libraries: dict[str, Any] = {}
 _library_numbers = itertools.count()
 
@@ -60,41 +53,33 @@ def _optimised(module: str, target: Target) -> tuple[Any, Any]:
     return machine, parsed
 
 
+@exclusive
 def assembly(module: str, target: Target) -> str:
-    with _lock:
-        machine, parsed = _optimised(module, target)
-        return str(machine.emit_assembly(parsed))
+    machine, parsed = _optimised(module, target)
+    return str(machine.emit_assembly(parsed))
 
 
+@exclusive
 def object_code(module: str, target: Target) -> bytes:
-    with _lock:
-        machine, parsed = _optimised(module, target)
-        return bytes(machine.emit_object(parsed))
+    machine, parsed = _optimised(module, target)
+    return bytes(machine.emit_object(parsed))
 
 
+@exclusive
 def load(name: str, module: str, target: Target) -> int:
     """The address of the module's entry point, which stays valid as long as the process."""
-    with _lock:
-        identity = (
-            _llvm().llvm_version_info,
-            _PIPELINE,
-            target.llvm_cpu,
-            target.extensions,
-            module,
-        )
-        key = hashlib.sha256(repr(identity).encode()).hexdigest()
-        if key not in _libraries:
-            started = time.perf_counter()
-            code = cached = cache.read(key)
-            if code is None:
-                code = object_code(module, target)
-                cache.write(key, code)
-            _libraries[key] = _link(name, code)
-            verb = "loaded" if cached else "compiled"
-            _report(
-                f"{verb} {name} in {(time.perf_counter() - started) * 1e3:.0f} ms", module, target
-            )
-        return int(_libraries[key][ENTRY_POINT])
+    version = _llvm().llvm_version_info
+    key = cache.key_of(version, _PIPELINE, target.llvm_cpu, target.extensions, module)
+    if key not in _libraries:
+        started = time.perf_counter()
+        code = cached = cache.read(key)
+        if code is None:
+            code = object_code(module, target)
+            cache.write(key, code)
+        _libraries[key] = _link(name, code)
+        verb = "loaded" if cached else "compiled"
+        _report(f"{verb} {name} in {(time.perf_counter() - started) * 1e3:.0f} ms", module, target)
+    return int(_libraries[key][ENTRY_POINT])
 
 
 def _link(name: str, code: bytes) -> Any:

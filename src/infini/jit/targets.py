@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from infini.core import settings
 from infini.core.dtypes import DType
+from infini.jit.exclusive import exclusive
 
 
 class Target(NamedTuple):
@@ -78,6 +79,7 @@ def supported(architecture: str, features: Set[str]) -> list[Target]:
 
 
 @functools.cache
+@exclusive
 def host_targets() -> list[Target]:
     from llvmlite import binding
 
