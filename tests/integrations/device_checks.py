@@ -191,6 +191,25 @@ def test_copies_through_storages(duplicate):
     assert (twin.device, twin.tolist()) == (DEVICE, [0, 1, 2])
 
 
+def test_the_base_class_of_storages_makes_them_on_the_device_too():
+    base = torch._C.StorageBase
+    made = base.__new__(torch.UntypedStorage, 12, device=DEVICE)
+    assert [(s.device, s.nbytes()) for s in (made, base.new(made))] == [(DEVICE, 12), (DEVICE, 0)]
+
+
+@pytest.mark.parametrize("size", [0, 8])
+def test_a_view_of_a_shrunk_storage_is_refused_until_it_is_restored(size):
+    x = torch.ones(4, device=DEVICE)
+    view, storage = x[2:], x.untyped_storage()
+    storage.resize_(size)
+    for function in (infini.ops.relu, torch.exp):
+        with pytest.raises(ValueError, match=f"needs 16 bytes of its storage.*resized to {size}"):
+            function(view)
+    assert storage.nbytes() == size
+    x.resize_(4).fill_(3)
+    assert infini.ops.relu(view).tolist() == [3, 3]
+
+
 def test_storages_of_other_devices_are_as_before():
     storage = torch.UntypedStorage([1, 2])
     assert (storage.device.type, storage.clone().resize_(1).tolist()) == ("cpu", [1])

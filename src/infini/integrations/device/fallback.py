@@ -101,6 +101,7 @@ class _OnHost:
     def __init__(self, operator: Any) -> None:
         schema = operator._schema
         self._operator = operator
+        self._is_resize = schema.name in ("aten::resize_", "aten::resize_as_")
         self._names = [parameter.name for parameter in schema.arguments]
         self._written = [parameter.name for parameter in schema.arguments if parameter.is_write]
         self._returns_written = [result.alias_info is not None for result in schema.returns]
@@ -112,7 +113,7 @@ class _OnHost:
         ]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        values = memory.on_host(arguments)
+        values = memory.on_host(arguments, self._is_resize)
         options = {name: memory.on_host(value) for name, value in keywords.items()}
         if options.get("pin_memory"):
             options["pin_memory"] = False

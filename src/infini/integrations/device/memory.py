@@ -55,10 +55,18 @@ def point(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
     return tensor
 
 
-def to_host(tensor: Tensor) -> Tensor:
+def to_host(tensor: Tensor, may_grow: bool = False) -> Tensor:
     """A CPU tensor over the same memory."""
-    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    return _with_lazy_bits(point(alias, host_storage(tensor.untyped_storage()), tensor), tensor)
+    storage = tensor.untyped_storage()
+    host = host_storage(storage)
+    size = host.nbytes()
+    alias = point(torch.empty(0, dtype=tensor.dtype, device=CPU), host, tensor)
+    if (needed := host.nbytes()) != size and not may_grow:  # `set_` has enlarged it.
+        host.resize_(size)
+        follow_host(storage)
+        rule = f"needs {needed} bytes of its storage, which was resized to {size}"
+        raise ValueError(f"a tensor on {OWN_DEVICE} {rule}")
+    return _with_lazy_bits(alias, tensor)
 
 
 def to_device(tensor: Tensor) -> Tensor:
@@ -77,12 +85,12 @@ def _with_lazy_bits(alias: Tensor, source: Tensor) -> Tensor:
     return alias
 
 
-def on_host(value: Any) -> Any:
+def on_host(value: Any, may_grow: bool = False) -> Any:
     """The argument, or list of arguments, as a CPU kernel takes it."""
     if isinstance(value, Tensor):
-        return to_host(value) if is_ours(value.device) else value
+        return to_host(value, may_grow) if is_ours(value.device) else value
     if isinstance(value, list | tuple):
-        return [on_host(item) for item in value]
+        return [on_host(item, may_grow) for item in value]
     if isinstance(value, torch.device) and is_ours(value):
         check_index(value.index)
         return CPU
