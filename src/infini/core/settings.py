@@ -70,4 +70,8 @@ def trace_calls() -> bool:
 def cache_directory() -> Path:
     import platformdirs
 
-    return Path(os.path.expanduser(_text("CACHE_DIR") or platformdirs.user_cache_dir("infini-ops")))
+    try:
+        path = _text("CACHE_DIR") or platformdirs.user_cache_dir("infini-ops")
+    except RuntimeError:  # There is no home directory.
+        path = "~/.cache/infini-ops"
+    return Path(os.path.expanduser(path))
