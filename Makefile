@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-PROMPT ?= Why is the sky blue?
+export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/core/launcher/*)
 
@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test test-install test-gpu fuzz soak lint format generate
 
 run: $(VENV)/.models
-	$(BIN)/infini generate "$(PROMPT)"
+	$(BIN)/infini generate "$$PROMPT"
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)

@@ -26,7 +26,8 @@ def run(*command: object, folder: Path) -> None:
 
 def address(source: str, folder: Path) -> str:
     if source == "git":
-        return f"git+{ROOT.as_uri()}"
+        # An older pip refuses such a URL with no host.
+        return ROOT.as_uri().replace("file://", "git+file://localhost", 1)
     if not (folder / "dist").exists():  # This builds the sdist, and the wheel from that.
         run(sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT, folder=folder)
     (path,) = (folder / "dist").glob("*.whl" if source == "wheel" else "*.tar.gz")
