@@ -1,19 +1,62 @@
-"""The Python in the docs runs, and their links lead somewhere."""
+"""The code in the docs runs, their commands exist, and their links lead somewhere."""
 
+import doctest
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from infini.cli import make_parser
+from infini.core.selection import Selection
+from scripts import public_surface
+
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+RUN_ELSEWHERE = {"CONTRIBUTING.md", "linking.md", "pytorch.md"}
+"""Their code adds an operator, a slot or a device, so the tests of those run it."""
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/usage.md", "docs/vector-language.md"])
-def test_the_code_runs(name):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), name, "exec"), {})
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page.name not in RUN_ELSEWHERE],
+    ids=lambda page: page.name,
+)
+def test_the_code_runs(page):
+    names = {}
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), names)
+    for session in blocks(page, "pycon"):
+        test = doctest.DocTestParser().get_doctest(session, names, page.name, None, 0)
+        assert not doctest.DocTestRunner().run(test).failed
+
+
+def commands(program):
+    lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
+    found = [re.fullmatch(rf"(?:\w+=\S+ )*{program} (.*)", line) for line in lines]
+    assert any(found)
+    return [shlex.split(match[1], comments=True) for match in found if match]
+
+
+def test_the_commands_parse():
+    parser = make_parser()
+    for arguments in commands("infini"):
+        assert parser.parse_args(arguments).run
+
+
+def test_the_make_targets_exist():
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE)
+    assert {word for words in commands("make") for word in words if "=" not in word} <= set(targets)
+
+
+def test_the_selection_is_valid(tmp_path):
+    (text,) = blocks(ROOT / "docs/settings.md", "json")
+    (tmp_path / "ops.json").write_text(text)
+    selection = Selection(str(tmp_path / "ops.json"))
+    assert [slot for slot in range(32) if selection.has_slot("mul", slot)] == [0, 8]
 
 
 def anchors(page):
@@ -31,8 +74,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_variable_is_documented():
-    source = (ROOT / "src/infini/core/settings.py").read_text("utf-8")
-    names = set(re.findall(r'\b_\w+\("([A-Z_]+)"\)', source))
+    names = set(re.findall(r"INFINI_OPS_(\w+)", public_surface.SNAPSHOT.read_text("utf-8")))
     assert "THREADS" in names
     documented = re.findall(r"INFINI_OPS_([A-Z_]+)", (ROOT / "docs/settings.md").read_text("utf-8"))
     assert names == set(documented)

@@ -48,11 +48,14 @@ def spy(**others):
 
 def test_the_example_of_the_docs():
     page = (Path(__file__).parents[3] / "docs/linking.md").read_text()
-    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    example, declining = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert len([line for line in example.splitlines() if line]) <= 10
     exec(example, {"__name__": "example"})
     x = torch.linspace(-5, 5, 11)
     assert torch.equal(ops.sigmoid(x, implementation_index=16), x.sigmoid())
+    exec(declining, names := {})
+    assert names["declines"](x.double())
+    assert names["declines"](x) is None
 
 
 def test_active_providers_pass_the_cases_that_they_accept(platform):
