@@ -2,10 +2,13 @@
 
 import errno
 import os
+import re
+import textwrap
 
 import pytest
 
 from infini.core import cache
+from infini.jit.targets import host_targets
 from tests.support.processes import finish, run_python, start_python
 
 CALL = "import numpy, infini; print(infini.ops.mul(numpy.full(9, 3.0), numpy.full(9, 4.0)).sum())"
@@ -25,12 +28,50 @@ def test_processes_share_entries_and_rebuild_damaged_ones(tmp_path):
         assert "compiled mapping._map_elements" in errors
 
 
-def test_kernels_compile_in_memory_without_a_cache(tmp_path):
-    (tmp_path / "file").touch()
-    code = f"{CALL}; infini.ops.silu(numpy.ones(2))"
-    output, errors = run_python(code, "-Walways", INFINI_OPS_CACHE_DIR=tmp_path / "file" / "cache")
-    assert output == "108.0"
-    assert errors.count("UserWarning") == 1
+OBSTACLES = {
+    "File exists": "os.rmdir(folder); open(folder, 'w').close()",
+    "no home directory": """
+        for name in ("INFINI_OPS_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+            os.environ.pop(name, None)
+        pwd.getpwuid = {}.__getitem__
+    """,
+    # Permissions would not stop root.
+    "Read-only file system": """
+        def read_only(path, flags, *rest, opener=os.open, **options):
+            if flags & os.O_CREAT:
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+            return opener(path, flags, *rest, **options)
+        os.open = read_only
+    """,
+    "File too large": "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))",  # As a full disk.
+    "other users can write": "os.chmod(folder, 0o777)",
+}
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_kernels_compile_in_memory_with_one_warning(reason, tmp_path):
+    (folder := tmp_path / "cache").mkdir()
+    code = f"import errno, os, pwd, resource; folder = {str(folder)!r}; os.chdir(folder + '/..')\n"
+    code += f"{textwrap.dedent(OBSTACLES[reason])}\n{CALL}; infini.ops.silu(numpy.ones(2))"
+    output, errors = run_python(code, "-B", "-Walways", INFINI_OPS_CACHE_DIR=folder)
+    assert (output, errors.count("UserWarning")) == ("108.0", 1)
+    assert reason in errors
+    assert list(tmp_path.rglob("*")) == [folder]
+
+
+@pytest.mark.skipif(len(host_targets()) < 2, reason="this processor has one instruction set")
+def test_masked_features_decide_the_code_and_its_key(tmp_path):
+    masked = """
+        from llvmlite import binding
+        features = {**binding.get_host_cpu_features(), "f16c": False}
+        binding.get_host_cpu_features = lambda: features
+    """
+    variables = {"INFINI_OPS_CACHE_DIR": tmp_path, "INFINI_OPS_DEBUG": 3, "INFINI_OPS_CPU": ""}
+    assert re.search("%[yz]mm", run_python(CALL, **variables)[1])
+    output, errors = run_python(textwrap.dedent(masked) + CALL, **variables)
+    assert (output, len(os.listdir(tmp_path))) == ("108.0", 2)
+    assert re.search("compiled .* for x86-64", errors)
+    assert not re.search("%[yz]mm", errors)
 
 
 @pytest.fixture
@@ -62,14 +103,5 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
 
     monkeypatch.setattr(os, "replace", fail)
     with pytest.warns(UserWarning, match="No space left"):
-        cache.write("other", b"code")
-    assert os.listdir(folder) == ["key"]
-
-
-def test_no_home_directory(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    monkeypatch.setenv("INFINI_OPS_CACHE_DIR", "~/cache")
-    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
-    with pytest.warns(UserWarning, match="no home directory"):
         cache.write("other", b"code")
     assert os.listdir(folder) == ["key"]
