@@ -8,6 +8,7 @@ the default. A `~` before `int` marks a number that may change without a new pla
 """
 
 import ast
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -98,9 +99,10 @@ class Match(NamedTuple):
 
 
 class _Mismatch(Exception):
-    def __init__(self, message: str, closeness: int) -> None:
+    def __init__(self, message: str, closeness: int, hint: Callable[[], str] = str) -> None:
         super().__init__(message)
         self.closeness = closeness
+        self.hint = hint  # Slow to find, and needless if another overload fits.
 
 
 def in_matching_order(signatures: Sequence[Signature]) -> list[Signature]:
@@ -129,8 +131,7 @@ def match(
                     mismatches.append(mismatch)
     closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
     accepted = "".join(f"\n  ({show(signature)})" for signature in signatures)
-    stop = "" if str(closest).endswith("?") else "."
-    raise Refusal(TypeError, f"{closest}{stop} It accepts:{accepted}")
+    raise Refusal(TypeError, f"{closest}{closest.hint() or '.'} It accepts:{accepted}")
 
 
 def _match_one(
@@ -149,9 +150,8 @@ def _match_one(
     names = [parameter.name for parameter in parameters]
     for index, keyword in enumerate(keywords, positional):
         if keyword not in names:
-            raise _Mismatch(
-                f"has no parameter `{keyword}`{suggestion(keyword, names)}", index - 500
-            )
+            hint = functools.partial(suggestion, keyword, names)
+            raise _Mismatch(f"has no parameter `{keyword}`", index - 500, hint)
         if keyword in given:
             raise _Mismatch(f"got `{keyword}` twice", index - 500)
         given[keyword] = index
