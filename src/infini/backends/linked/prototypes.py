@@ -1,7 +1,11 @@
 """A C++ function's signature, read from its demangled symbol, and the glue source that calls it."""
 
+import itertools
 import re
 from typing import NamedTuple
+
+MAX_LENGTH = 16384
+MAX_DEPTH = 32
 
 _INTEGER = r"(?:(?:un)?signed )?(?:char|short|int|long|long long)"
 _STRING = r"std::string|std::(?:__cxx11::)?basic_string(?:_view)?<char,.*>"
@@ -40,23 +44,35 @@ class Prototype(NamedTuple):
 
 
 def parse(symbol: str, returns: str, headers: tuple[str, ...]) -> Prototype:
-    parts = re.fullmatch(r"([^()]*\w[^()]*)\(([^()]*)\)", symbol)
-    if not parts or "&&" in symbol or "..." in symbol:
+    if len(symbol) > MAX_LENGTH or max(_depths(symbol), default=0) > MAX_DEPTH:
+        rule = f"at most {MAX_LENGTH} characters, and templates at most {MAX_DEPTH} deep"
+        raise ValueError(f"link: `symbol` needs {rule}, got {symbol!r:.200}")
+    parts = re.fullmatch(r"(?=[^()]*\w)([^()]*)\(([^()]*)\)", symbol)
+    if not parts or not _is_type_list(parts[2]) or "&&" in symbol or "..." in symbol:
         rule = "a demangled function such as 'f(at::Tensor const&, long)'"
         limits = "without function pointers, rvalue references or `...`"
         raise ValueError(f"link: `symbol` needs {rule}, {limits}, got {symbol!r}")
     return Prototype(symbol, parts[1], tuple(_split(parts[2])), returns, headers)
 
 
+def _depths(text: str) -> list[int]:
+    """How many angle brackets are open after each character."""
+    return list(itertools.accumulate((letter == "<") - (letter == ">") for letter in text))
+
+
+def _is_type_list(types: str) -> bool:
+    depths = [0, *_depths(types)]
+    is_plain = re.fullmatch(r"[\w:<>,&*\[\] -]*", types)
+    return bool(is_plain) and min(depths) == depths[-1] == 0 and all(_split(types))
+
+
 def _split(types: str) -> list[str]:
     """At the commas outside angle brackets."""
-    parts: list[str] = []
-    for piece in types.split(",") if types.strip() else ():
-        if parts and parts[-1].count("<") > parts[-1].count(">"):
-            parts[-1] += f",{piece}"
-        else:
-            parts.append(piece)
-    return [part.strip() for part in parts]
+    if not types.strip():
+        return []
+    commas = [at for at, depth in enumerate(_depths(types)) if types[at] == "," and not depth]
+    pairs = itertools.pairwise([-1, *commas, len(types)])
+    return [types[start + 1 : stop].strip() for start, stop in pairs]
 
 
 def _passed_as(parameter: str) -> tuple[str, str]:
@@ -64,7 +80,7 @@ def _passed_as(parameter: str) -> tuple[str, str]:
     value = parameter.removesuffix("&").strip().removesuffix(" const")
     if re.fullmatch(_STRING, value):
         return "str", "std::string"
-    if wrapper := re.fullmatch(r"(std::optional|std::vector|c10::ArrayRef)<(.+)>", value):
+    if wrapper := re.fullmatch(r"(std::optional|std::vector|c10::ArrayRef)<( *[^ ,].*)>", value):
         item = _split(wrapper[2])[0]
         schema, held = _passed_as(item)
         if wrapper[1] != "std::optional":
