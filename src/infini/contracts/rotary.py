@@ -99,7 +99,7 @@ def _variation(draw: Vary) -> Case:
     heads, *tokens = draw.sizes(draw.option(1, 2, 2, 3), room=4 / (width + spare))
     arguments = _arguments(draw, tuple(tokens), heads, width + spare, width)
     arguments |= {name: draw.option(False, True) for name in ("is_neox", "inverse")}
-    arguments |= draw.option({}, {"key": None}, {"key": arguments["query"]})
+    arguments |= draw.option({}, {"key": None}, {"key": draw.normal(*tokens, 2, width + spare)})
     return Case("", {**arguments, "rope_dim_offset": draw.between(0, spare)})
 
 

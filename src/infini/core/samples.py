@@ -110,7 +110,7 @@ class Vary(Draw):
     def sizes(self, count: int, least: int = 0, room: float = 1) -> list[int]:
         """Sizes whose product is about `volume * room` at most, many next to a tile's edge."""
         shares = [self._chance.expovariate(1) for _ in range(count)]
-        total = max(self.volume * room, 2)
+        total = max(self.volume * room * self._chance.uniform(0.2, 1), 2)
         return [max(self._near(total ** (share / sum(shares))), least) for share in shares]
 
     def _near(self, size: float) -> int:

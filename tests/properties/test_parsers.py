@@ -1,0 +1,10 @@
+from random import Random
+
+import pytest
+
+from tests.properties.parsers import PARSERS
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_texts_are_read_back_and_damage_is_refused_or_harmless(name):
+    assert {PARSERS[name](Random(seed)) for seed in range(500)} == {False, True}
