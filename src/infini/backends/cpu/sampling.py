@@ -50,7 +50,7 @@ def _sample(
 ) -> None:
     candidates = Candidates(logits.at(row if indices is None else indices[row]), buffers)
     k = jit.index(0 if top_k is None else top_k[row])
-    p = jit.constant(1, dtypes.float64) if top_p is None else top_p[row].to(dtypes.float64)
+    p = jit.constant(1, dtypes.float64) if top_p is None else _still_positive(top_p[row])
     with jit.when(k.equals(1) | ~candidates.has_softmax):
         out[row] = candidates.first_largest()
         jit.stop()
@@ -63,6 +63,12 @@ def _sample(
         candidates.keep_largest(wanted, weighted=True)
         total.value = candidates.weigh()
     out[row] = candidates.pick(_uniform(seed, offset + row) * total.value)
+
+
+def _still_positive(p: Value) -> Value:
+    """As float64. Flushed to 0, a subnormal `p` would keep every token instead of one."""
+    bits = p.view(dtypes.SIGNED_OF_BITS[p.dtype.bits])
+    return jit.select((bits > 0) & (p < 1e-30), 1e-30, p).to(dtypes.float64)
 
 
 def _uniform(seed: Value, counter: Value) -> Value:

@@ -1,0 +1,36 @@
+"""Faults that the fuzzer has found, each in its smallest form."""
+
+import numpy as np
+import pytest
+
+from infini import ops
+from infini.backends.linked import prototypes
+from tests.support.calls import BFLOAT16
+from tests.support.operators import each_cpu_slot
+
+
+@each_cpu_slot
+@pytest.mark.parametrize(
+    "p", [np.float32(1e-40), BFLOAT16.type(1e-40), np.float64(1e-320)], ids=lambda p: p.dtype.name
+)
+def test_a_subnormal_top_p_keeps_one_token(p, slot):
+    logits = np.tile(np.float32([0, 0.1, 0]), (50, 1))
+    tokens = ops.top_k_top_p_sampler(logits, None, np.full(1, p), implementation_index=slot)
+    assert tokens.tolist() == [1] * 50
+
+
+@pytest.mark.parametrize(
+    ("symbol", "message"),
+    [
+        ("f(std::vector<long, bool)", "a demangled function"),
+        ("f(long>, bool<)", "a demangled function"),
+        ("f(long, , bool)", "a demangled function"),
+        ('f(long")', "a demangled function"),
+        (f"f({'std::optional<' * 1000}long{'>' * 1000})", "templates at most 32 deep"),
+        ("f" * 10**6, "at most 16384 characters"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_malformed_signature_is_refused_before_the_compiler_sees_it(symbol, message):
+    with pytest.raises(ValueError, match=f"link: `symbol` needs .*{message}"):
+        prototypes.parse(symbol, "void", ())
