@@ -1,24 +1,10 @@
 """Places arrays against protected pages, in random layouts, and watches every byte near them."""
 
-import ctypes
-import mmap
-
 import numpy as np
 
-from tests.support.layouts import GUARD, MARGIN
+from tests.support.layouts import GUARD, MARGIN, between_protected_pages
 
-LAYOUTS = ("dense", "rows", "columns", "stepped")
 _arenas = {}
-
-
-def between_protected_pages(size):
-    """Bytes, `size` at least. Any access just before or after them ends the process."""
-    page = mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, -(-size // page) * page + 2 * page), np.uint8)
-    for fence in (memory[:page], memory[-page:]):
-        address = ctypes.c_void_p(fence.ctypes.data)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    return memory[page:-page]
 
 
 def strides_for(array, layout, chance):

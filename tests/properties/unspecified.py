@@ -57,7 +57,17 @@ def _scores_underflow(logits):
     return ((gaps > 87) & (gaps < 105)).any()
 
 
+def _ranks_subnormals(logits, **others):
+    """They are flushed, and so tie with 0."""
+    sizes = abs(logits.astype(np.float64))
+    return logits.dtype != np.float64 and ((sizes > 0) & (sizes < 2.0**-126)).any()
+
+
 UNSPECIFIED = {
+    "random_sample_infinilm": _ranks_subnormals,
+    "top_k_top_p_sample_infinilm": _ranks_subnormals,
+    "top_k_top_p_sampler": _ranks_subnormals,
+    "top_k_top_p_sampling_from_logits": _ranks_subnormals,
     "flash_attn_varlen_func": _attends_to_infinity,
     "flash_attn_with_kvcache": _attends_to_infinity,
     "paged_attention_infinilm": _attends_to_infinity,

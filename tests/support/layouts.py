@@ -1,5 +1,8 @@
 """Ways to lay an array out in memory, each with known bytes all around its elements."""
 
+import ctypes
+import mmap
+
 import numpy as np
 
 GUARD = 0xFF  # NaN as any float, and -1 as an index.
@@ -31,6 +34,16 @@ class Guarded:
             bits[...] = np.iinfo(bits.dtype).max
             assert (memory == GUARD).all(), "a byte outside a tensor was written"
             bits[...] = kept
+
+
+def between_protected_pages(size):
+    """Bytes, `size` at least. Any access just before or after them ends the process."""
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, -(-size // page) * page + 2 * page), np.uint8)
+    for fence in (memory[:page], memory[-page:]):
+        address = ctypes.c_void_p(fence.ctypes.data)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    return memory[page:-page]
 
 
 def _padded(shape):

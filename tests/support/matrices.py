@@ -1,8 +1,5 @@
 """For testing what stands on the matrix core."""
 
-import ctypes
-import mmap
-
 import numpy as np
 
 from infini import ops
@@ -11,6 +8,7 @@ from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Draw
 from tests.support.attention import run_guarded
+from tests.support.layouts import between_protected_pages
 
 
 def whole(draw, *shape, dtype=None):
@@ -39,12 +37,8 @@ def assert_rounds_from(actual, exact, context=""):
 
 def beside_protected_page(array, at_end):
     """A copy, in the same order of axes, that touches an unreadable page at its end or start."""
-    page = mmap.PAGESIZE
-    room = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    for start in (0, page + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
-    start = page + (room - array.nbytes if at_end else 0)
+    memory = between_protected_pages(array.nbytes)
+    start = len(memory) - array.nbytes if at_end else 0
     flat = memory[start : start + array.nbytes].view(array.dtype)
     copy = flat.reshape(array.shape, order="C" if array.flags.c_contiguous else "F")
     copy[...] = array
