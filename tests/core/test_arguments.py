@@ -1,6 +1,9 @@
 """What counts as a tensor or a number, and how a bad one is refused."""
 
+import ast
+import re
 import types
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -142,6 +145,15 @@ def test_a_bad_keyword_is_named(keywords, error, message):
 def test_checks_survive_python_optimisation():
     code = "import numpy, infini; infini.ops.silu(numpy.ones(4), numpy.ones(3))"
     assert "ValueError: silu: `out` needs shape" in run_python(code, "-O", status=1)[1]
+
+
+def test_no_check_is_an_assertion():
+    """`python -O` drops those. One may only tell the type checker that a name is not `None`."""
+    for path in Path(ops.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            assert not (isinstance(node, ast.Name) and node.id == "__debug__"), path
+            if isinstance(node, ast.Assert):
+                assert re.fullmatch(r"assert \w+ is not None", ast.unparse(node)), path
 
 
 @each_cpu_slot

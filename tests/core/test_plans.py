@@ -1,8 +1,9 @@
 """A kept plan serves the calls that it was made for, and no others."""
 
 import gc
+import itertools
+import math
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -86,22 +87,19 @@ def test_two_outputs_may_not_overlap():
 
 
 def test_many_shapes_neither_compile_nor_grow(monkeypatch):
-    memory = np.ones(20_000, np.float32)
+    x, out = np.ones((2, 120_000), np.float32)
+    shapes = itertools.product(range(2, 49), repeat=3)
 
-    def run(sizes):
-        for size in sizes:
-            ops.silu(memory[:size], memory[10_000:][:size])
+    def blocks_after(count):
+        for shape in itertools.islice(shapes, count):
+            size = math.prod(shape)
+            ops.relu(x[:size].reshape(shape), out[:size].reshape(shape))
+        gc.collect()
+        return sys.getallocatedblocks()
 
-    run([2])
+    before = blocks_after(2 * 1024)  # An operator keeps 1024 plans.
     monkeypatch.delattr(compiler, "load")
-    tracemalloc.start()
-    try:
-        run(range(2, 2050))
-        before = tracemalloc.get_traced_memory()[1]
-        run(range(2050, 6146))
-        assert tracemalloc.get_traced_memory()[1] < 1.2 * before
-    finally:
-        tracemalloc.stop()
+    assert blocks_after(98 * 1024) < before + 1000
 
 
 def test_calls_keep_no_reference_to_their_arguments():

@@ -14,7 +14,8 @@ import os, numpy as np
 x = np.arange(1 << 20, dtype=np.float32).reshape(512, -1)
 def is_right():
     from infini import ops
-    return bool((ops.add(x, x, np.zeros_like(x)) or ops.add(x, x) == 2 * x).all())
+    ops.add(x, x, out := np.zeros_like(x))
+    return bool((out == 2 * x).all())
 def in_child():
     if not (child := os.fork()):
         os._exit(0 if is_right() else 1)
@@ -56,14 +57,21 @@ def test_a_child_works_after_threaded_work(before):
 
 @pytest.mark.parametrize("variable", [{"OMP_THREAD_LIMIT": 1}, {"OMP_DYNAMIC": "true"}], ids=str)
 def test_every_row_is_computed_by_a_smaller_team(variable):
-    assert run_python(PRELUDE + "print(is_right())", INFINI_OPS_THREADS=8, **variable)[0] == "True"
+    code = """
+from infini import ops
+ops.linear(np.ones((300, 200), "f"), np.ones((500, 200), "f"), None, y := np.zeros((300, 500), "f"))
+print(is_right(), (y == 200).all())
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_THREADS=8, **variable)[0] == "True True"
 
 
 def test_torch_may_be_imported_after_us_and_shares_the_pool():
     code = """
 assert is_right()
-import torch
+import infini, torch
 torch.ones(1 << 22).exp()
+torch.set_num_threads(1)
+assert is_right() and infini.get_num_threads() == torch.get_num_threads() == 1
 print(is_right(), len({line.split()[-1] for line in open('/proc/self/maps') if 'libgomp' in line}))
 """
     assert run_python(PRELUDE + code)[0] == "True 1"
@@ -79,6 +87,19 @@ print(list(ThreadPoolExecutor(4).map(lambda _: start.wait() < 4 and is_right(), 
     assert run_python(PRELUDE + code, INFINI_OPS_CACHE_DIR=tmp_path)[0] == str([True] * 4)
 
 
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+import threading, infini
+from infini.jit import compiler
+compiling, optimised = threading.Event(), compiler._optimised
+compiler._optimised = lambda *arguments: (compiling.set(), optimised(*arguments))[1]
+threading.Thread(target=infini.ops.silu, args=[x]).start()
+compiling.wait()
+print(in_child(), is_right())
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_CACHE_DIR=tmp_path)[0] == "0 True"
+
+
 def test_an_affinity_mask_limits_the_count():
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
     code += "import infini; print(infini.get_num_threads())"
@@ -89,6 +110,7 @@ def test_an_affinity_mask_limits_the_count():
     ("files", "expected"),
     [
         ({"cpu.max": "150000 100000"}, 1),
+        ({"cpu.max": "20000 100000"}, 1),
         ({"cpu.max": "max 100000"}, 64),
         ({"pod/cpu.max": "400000 100000", "pod/job/cpu.max": "max 100000"}, 4),
         ({"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, 2),
