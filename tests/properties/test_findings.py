@@ -19,6 +19,14 @@ def test_a_subnormal_top_p_keeps_one_token(p, slot):
     assert tokens.tolist() == [1] * 50
 
 
+@each_cpu_slot
+def test_with_no_keys_a_nan_query_gets_zeros(slot):
+    query, nothing = np.ones((1, 2, 3, 8), np.float32), np.ones((1, 2, 0, 8), np.float32)
+    query[0, 0, 0, 0] = np.nan
+    out = ops.scaled_dot_product_attention(query, nothing, nothing, implementation_index=slot)
+    assert np.array_equal(out, np.zeros(query.shape))
+
+
 @pytest.mark.parametrize(
     ("symbol", "message"),
     [

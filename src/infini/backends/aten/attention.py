@@ -21,10 +21,12 @@ def torch_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """torch's function, kept clear of two faults of its fused CPU kernel (seen in 2.13).
+    """torch's function, kept clear of its faults on CPU (seen in 2.13).
 
-    That gives zeros for a NaN query when the keys do not fill a vector, and NaN under a causal
-    mask when the scale is not positive. It takes four axes only, so a fifth avoids it.
+    With no keys, one NaN in any query makes every result NaN.
+
+    The fused kernel gives zeros for a NaN query when the keys do not fill a vector, and NaN under
+    a causal mask when the scale is not positive. It takes four axes only, so a fifth avoids it.
     """
     is_faulty = key.shape[-2] < _FEWEST_FUSED_KEYS or (scale is not None and scale <= 0)
     unfused = is_faulty and query.is_cpu and query.dim() == 4 >= max(key.dim(), value.dim())
@@ -33,6 +35,8 @@ def torch_attention(
         scale=scale,
         enable_gqa=enable_gqa,
     )
+    if not key.shape[-2]:
+        result = result.nan_to_num(0.0)
     return result[0] if unfused else result
 
 
