@@ -91,6 +91,7 @@ class Oracle:
         is_inexact = dtype_of(actual).is_float and any(self._tolerance(dtype_of(actual)))
         if is_inexact:
             is_wrong &= ~self._is_near(actual, expected, self._epsilon * self._largest_input())
+            is_wrong &= ~self._is_near(actual, self._reference(self._flushed())[name])
         for seed in range(_NUDGES):
             if not is_wrong.any():
                 break
@@ -104,6 +105,15 @@ class Oracle:
     def _largest_input(self):
         sizes = [abs(self._arrays[name].astype(np.float64)) for name in self._floats]
         return max(size.max(initial=0, where=np.isfinite(size)) for size in sizes)
+
+    def _flushed(self):
+        """Inexact operators may count subnormal inputs as 0."""
+        arrays = {name: self._arrays[name] for name in self._floats}
+        changes = {
+            name: np.where(abs(x.astype(np.float64)) < 2.0**-126, np.zeros_like(x), x)
+            for name, x in arrays.items()
+        }
+        return self._case._replace(arguments=replaced(self._case.arguments, changes))
 
     def _nudged(self, seed):
         """Equal values move alike, so that a tie stays one."""

@@ -75,10 +75,14 @@ UNSPECIFIED = {
     "scaled_dot_product_attention": _attends_to_infinity,
     "topk_softmax": lambda gating_output, **others: _scores_underflow(gating_output),
     "topksoftmax_infinilm": lambda input, **others: _scores_underflow(input),
+    # BLAS may scale an operand instead of the sum, and then adds infinities of both signs.
+    "gemm": lambda alpha=None, **others: abs(alpha or 0) > 1e38,
     "cast": _cast_overflows,
     "fill": _fill_overflows,
     "paged_caching_infinilm": _shares_a_slot,
-    "moe_wna16_gemm": lambda input, **others: np.isinf(input).any(),
+    "moe_wna16_gemm": lambda input, b_scales, **others: (
+        np.isinf(input).any() or np.isinf(b_scales).any()
+    ),
     "reshape_and_cache": lambda **given: _shares_a_slot(**given) or _saturates(**given),
     "reshape_and_cache_flash": _shares_a_slot,
 }
