@@ -309,17 +309,19 @@ int call_read(Call *call, PyObject *argument, PyObject **description) {
 }
 
 /* Tells autograd which torch tensors were written. */
-int call_mark_written(const Call *call, const Plan *plan) {
+int jobs_mark_written(const Job *jobs, size_t job_count) {
   Py_ssize_t count = 0;
-  for (Py_ssize_t i = 0; i < plan->written_count; i++)
-    count += call->operands[plan->written[i]].library == TORCH;
+  for (const Job *job = jobs; job < jobs + job_count; job++)
+    for (Py_ssize_t i = 0; i < job->plan->written_count; i++)
+      count += job->operands[job->plan->written[i]].library == TORCH;
   if (count == 0) return 0;
   PyObject *tensors = PyTuple_New(count);
   if (!tensors) return -1;
-  for (Py_ssize_t i = 0; i < plan->written_count; i++) {
-    const Operand *operand = &call->operands[plan->written[i]];
-    if (operand->library == TORCH) PyTuple_SET_ITEM(tensors, --count, Py_NewRef(operand->object));
-  }
+  for (const Job *job = jobs; job < jobs + job_count; job++)
+    for (Py_ssize_t i = 0; i < job->plan->written_count; i++) {
+      const Operand *operand = &job->operands[job->plan->written[i]];
+      if (operand->library == TORCH) PyTuple_SET_ITEM(tensors, --count, Py_NewRef(operand->object));
+    }
   PyObject *result = PyObject_CallOneArg(torch_bump_versions, tensors);
   Py_DECREF(tensors);
   Py_XDECREF(result);

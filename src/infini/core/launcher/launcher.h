@@ -57,8 +57,12 @@ typedef struct {
   int64_t *written; /* Operand indices. */
   size_t shared_scratch, thread_scratch;
   int release_gil;
+  bool is_threaded, needs_entropy;
   PyObject *allocators, *function, *on_fault, *trace;
 } Plan;
+
+/* One call's use of a plan. */
+typedef struct { Plan *plan; const Operand *operands; size_t operand_count; int64_t entropy; } Job;
 
 extern PyTypeObject PlanType, OperatorType;
 
@@ -67,7 +71,7 @@ int arguments_init(void);
 void call_init(Call *call);
 void call_release(Call *call);
 int call_read(Call *call, PyObject *argument, PyObject **description);
-int call_mark_written(const Call *call, const Plan *plan);
+int jobs_mark_written(const Job *jobs, size_t count);
 PyObject *set_hooks(PyObject *module, PyObject *arguments);
 PyObject *adopt_torch(PyObject *module, PyObject *arguments);
 PyObject *read_capsule(PyObject *module, PyObject *capsule);
@@ -77,16 +81,28 @@ int call_is_traced(const Call *call, bool may_detour);
 int call_needs_gradients(const Call *call);
 PyObject *watch_torch(PyObject *module, PyObject *arguments);
 
+/* operator.c */
+Plan *operator_known_plan(PyObject *operator, Call *call, PyObject *const *arguments,
+                          Py_ssize_t count);
+
 /* plan.c */
+Job job_of(Plan *plan, const Operand *operands, size_t operand_count);
+int jobs_run(const Job *jobs, size_t count);
 PyObject *plan_run(Plan *plan, Call *call);
+
+/* sequence.c */
+PyObject *run_calls(PyObject *module, PyObject *calls);
+
+/* team.c */
+int32_t team_run(const Job *jobs, size_t count, int threads, char *scratch, size_t *failed_job);
 
 /* threads.c */
 int threads_init(void);
 int threads_available(void);
 char *threads_scratch(size_t bytes);
 void threads_trim_scratch(void);
-int32_t threads_run(const Step *step, const int64_t *words, int threads, char *scratch,
-                    size_t scratch_stride);
+void threads_run(void (*work)(void *), void *data, int threads);
+int threads_own_number(void);
 PyObject *configure_threads(PyObject *module, PyObject *arguments);
 PyObject *thread_count(PyObject *module, PyObject *unused);
 extern PyObject *on_new_thread;

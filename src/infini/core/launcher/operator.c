@@ -145,6 +145,15 @@ static inline PyObject *run(Operator *self, PyObject *const *arguments, Py_ssize
   return result;
 }
 
+/* The plan that an earlier call has left for this one, if torch need not see it. Otherwise NULL,
+   with an exception only if reading the arguments raised one. */
+Plan *operator_known_plan(PyObject *operator, Call *call, PyObject *const *arguments,
+                          Py_ssize_t count) {
+  Operator *self = (Operator *)operator;
+  if (read_call(call, arguments, count, NULL, NULL) || call_is_traced(call, true)) return NULL;
+  return find_plan(self, call);
+}
+
 static PyObject *operator_call(PyObject *callable, PyObject *const *arguments, size_t flagged_count,
                                PyObject *keywords) {
   Operator *self = (Operator *)callable;
@@ -233,6 +242,7 @@ static PyMethodDef functions[] = {
     {"adopt_torch", adopt_torch, METH_VARARGS},
     {"watch_torch", watch_torch, METH_VARARGS},
     {"read_capsule", read_capsule, METH_O},
+    {"run_calls", run_calls, METH_O},
     {"clear_plans", clear_plans, METH_VARARGS},
     {"configure_threads", configure_threads, METH_VARARGS},
     {"thread_count", thread_count, METH_NOARGS},

@@ -59,8 +59,13 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *key
   plan->step_count = PyTuple_GET_SIZE(steps);
   plan->guard_count = PyTuple_GET_SIZE(guards);
   if (!(plan->written = to_words(written, &plan->written_count))) goto fail;
-  for (Py_ssize_t i = 0; i < plan->step_count; i++)
-    if (parse_step(PyTuple_GET_ITEM(steps, i), &plan->steps[i]) < 0) goto fail;
+  for (Py_ssize_t i = 0; i < plan->step_count; i++) {
+    Step *step = &plan->steps[i];
+    if (parse_step(PyTuple_GET_ITEM(steps, i), step) < 0) goto fail;
+    plan->is_threaded |= step->flags & THREADED;
+    for (Py_ssize_t j = 0; j < step->patch_count; j++)
+      plan->needs_entropy |= step->patches[j].source == ENTROPY;
+  }
   for (Py_ssize_t i = 0; i < plan->guard_count; i++) {
     Guard *guard = &plan->guards[i];
     if (!PyArg_ParseTuple(PyTuple_GET_ITEM(guards, i), "nddp", &guard->operand, &guard->low,
@@ -88,38 +93,18 @@ static void plan_dealloc(Plan *plan) {
   Py_TYPE(plan)->tp_free(plan);
 }
 
-static int64_t patch_value(const Patch *patch, const Call *call, char *shared_scratch) {
-  int64_t value = 0;
-  switch (patch->source) {
-    case TENSOR_ADDRESS: return (int64_t)call->operands[patch->operand].address;
-    case WHOLE_NUMBER: return call->operands[patch->operand].whole;
-    case SHARED_SCRATCH: return (int64_t)(uintptr_t)shared_scratch;
-    case REAL_NUMBER: memcpy(&value, &call->operands[patch->operand].real, 8); return value;
-    default: return getrandom(&value, 8, 0) == 8 ? value : (int64_t)clock();
-  }
-}
-
-/* Returns the status of the first kernel that fails, or 0. */
-static int32_t run_steps(const Plan *plan, const Call *call, int threads, char *scratch) {
-  int64_t words[MAX_STEP_WORDS];
-  for (Py_ssize_t i = 0; i < plan->step_count; i++) {
-    const Step *step = &plan->steps[i];
-    memcpy(words, step->words, step->word_count * sizeof(int64_t));
-    for (const Patch *patch = step->patches; patch < step->patches + step->patch_count; patch++)
-      words[patch->word] += patch_value(patch, call, scratch);
-    int32_t status = threads_run(step, words, step->flags & THREADED ? threads : 1,
-                                 scratch + plan->shared_scratch, plan->thread_scratch);
-    if (status) return status;
-  }
-  return 0;
+Job job_of(Plan *plan, const Operand *operands, size_t operand_count) {
+  Job job = {plan, operands, operand_count, 0};
+  if (plan->needs_entropy && getrandom(&job.entropy, 8, 0) != 8) job.entropy = (int64_t)clock();
+  return job;
 }
 
 /* Calls function(operands), or function(operands, status) for a failed kernel. */
-static int call_with_operands(PyObject *function, const Call *call, int32_t status) {
-  PyObject *operands = PyTuple_New(call->operand_count);
+static int call_with_operands(PyObject *function, const Job *job, int32_t status) {
+  PyObject *operands = PyTuple_New(job->operand_count);
   if (!operands) return -1;
-  for (size_t i = 0; i < call->operand_count; i++)
-    PyTuple_SET_ITEM(operands, i, Py_NewRef(call->operands[i].object));
+  for (size_t i = 0; i < job->operand_count; i++)
+    PyTuple_SET_ITEM(operands, i, Py_NewRef(job->operands[i].object));
   PyObject *result = status ? PyObject_CallFunction(function, "Oi", operands, (int)status)
                             : PyObject_CallOneArg(function, operands);
   Py_DECREF(operands);
@@ -127,20 +112,32 @@ static int call_with_operands(PyObject *function, const Call *call, int32_t stat
   return result ? 0 : -1;
 }
 
-static int run_kernels(const Plan *plan, const Call *call) {
-  int threads = plan->release_gil ? threads_available() : 1;
+/* Runs the kernels of each job in turn, up to the first that fails. */
+int jobs_run(const Job *jobs, size_t count) {
+  bool release_gil = false, is_threaded = false;
+  for (const Job *job = jobs; job < jobs + count; job++) {
+    release_gil |= job->plan->release_gil;
+    is_threaded |= job->plan->is_threaded;
+  }
+  int threads = is_threaded ? threads_available() : 1;
   if (threads < 0) return -1;
-  size_t bytes = plan->shared_scratch + threads * plan->thread_scratch;
+  size_t bytes = 0, failed;
+  for (const Job *job = jobs; job < jobs + count; job++) {
+    const Plan *plan = job->plan;
+    size_t needed = plan->shared_scratch + (plan->is_threaded ? threads : 1) * plan->thread_scratch;
+    if (needed > bytes) bytes = needed;
+  }
   char *scratch = threads_scratch(bytes);
   if (!scratch) {
     PyErr_Format(PyExc_MemoryError, "cannot allocate %zu bytes of scratch memory", bytes);
     return -1;
   }
-  PyThreadState *state = plan->release_gil ? PyEval_SaveThread() : NULL;
-  int32_t status = run_steps(plan, call, threads, scratch);
+  PyThreadState *state = release_gil ? PyEval_SaveThread() : NULL;
+  int32_t status = team_run(jobs, count, threads, scratch, &failed);
   threads_trim_scratch();
   if (state) PyEval_RestoreThread(state);
-  return status ? call_with_operands(plan->on_fault, call, status) : 0;
+  if (jobs_mark_written(jobs, status ? failed : count) < 0) return -1;
+  return status ? call_with_operands(jobs[failed].plan->on_fault, &jobs[failed], status) : 0;
 }
 
 /* Each allocator is (function, bytes). The new tensors become the call's last operands. */
@@ -172,9 +169,10 @@ PyObject *plan_run(Plan *plan, Call *call) {
   if (plan->trace != Py_None) fputs(PyBytes_AS_STRING(plan->trace), stderr);
   PyObject *outputs = NULL;
   if (PyTuple_GET_SIZE(plan->allocators) && !(outputs = allocate_outputs(plan, call))) return NULL;
-  int status = plan->function == Py_None ? run_kernels(plan, call)
-                                         : call_with_operands(plan->function, call, 0);
-  if (status < 0 || call_mark_written(call, plan) < 0) {
+  Job job = job_of(plan, call->operands, call->operand_count);
+  if (plan->function == Py_None
+          ? jobs_run(&job, 1) < 0
+          : call_with_operands(plan->function, &job, 0) < 0 || jobs_mark_written(&job, 1) < 0) {
     Py_XDECREF(outputs);
     return NULL;
   }
