@@ -101,12 +101,15 @@ def kinds_for(library: str, wrap: Callable[[Any], Any], watched: list[object]) -
 
 def all_kinds(watched: list[object]) -> list[Kind]:
     leaf, sparse = torch.ones(4, requires_grad=True), torch.ones(4).to_sparse()
-    watched += [leaf, sparse]
+    freed = torch.ones(8)[4:]
+    freed.untyped_storage().resize_(0)
+    watched += [leaf, sparse, freed]
     return [
         *kinds_for("NumPy", lambda array: array, watched),
         *kinds_for("torch", torch.from_numpy, watched),
         Kind("torch, for autograd", 3, lambda: ops.silu(leaf)),
         Kind("torch, failing: a sparse tensor", 10, failing(TypeError, ops.relu, sparse)),
+        Kind("torch, failing: a freed storage", 10, failing(ValueError, ops.relu, freed)),
     ]
 
 

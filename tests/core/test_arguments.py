@@ -88,6 +88,13 @@ BAD_INPUTS = {
     "negated": (lambda: torch._neg_view(torch.ones(4)), ValueError, "lazily negated"),
     "no data": (lambda: Duck(torch.ones(4), data_ptr=lambda: 0), ValueError, "it has no data"),
     "bad shape": (lambda: Duck(torch.ones(4), shape=(-4,)), ValueError, "impossible"),
+    "bad span": (lambda: Duck(torch.ones(4), stride=lambda: (2**61,)), ValueError, "impossible"),
+    "bad address": (lambda: Duck(torch.ones(4), data_ptr=lambda: -4), ValueError, "impossible"),
+    "named bfloat16": (
+        lambda: np.zeros(4, (type("bfloat16", (np.void,), {}), 2)),
+        TypeError,
+        "not",
+    ),
     "rank": (lambda: torch.ones([1] * 65), ValueError, "its rank is 65, and the limit is 64"),
     "other device": (lambda: Duck(torch.ones(4), "abacus"), ValueError, "'abacus'; accepted"),
 }
@@ -132,6 +139,7 @@ def test_tensors_on_two_devices_are_refused():
     [
         ({"epsilon": 1.0}, TypeError, r"no parameter `epsilon`; did you mean 'eps'\? It accepts"),
         ({"eps": "small"}, TypeError, "`eps` needs a float, got 'small'"),
+        ({"eps": "\ud800"}, TypeError, "`eps` needs a float"),
         ({"input": np.ones(4)}, TypeError, "got `input` twice"),
         ({"stream": 1.5}, TypeError, "`stream` needs an int, got 1.5"),
         ({"implementation_index": 5}, ValueError, r"one of \[0, 8\] for RmsNorm on cpu, got 5"),
@@ -154,6 +162,75 @@ def test_no_check_is_an_assertion():
             assert not (isinstance(node, ast.Name) and node.id == "__debug__"), path
             if isinstance(node, ast.Assert):
                 assert re.fullmatch(r"assert \w+ is not None", ast.unparse(node)), path
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("kind", ["torch", "parameter", "subclass"])
+@pytest.mark.parametrize("size", [0, 16, 47])
+def test_a_view_of_a_shrunk_storage_is_refused_until_it_is_restored(size, kind, slot):
+    whole, other = torch.ones(12), torch.zeros(4)
+    view = WRAPPERS[kind](whole[5::2])
+    for arguments in ((view, other), (other, view)):
+        ops.relu(*arguments, implementation_index=slot)
+    other.zero_()
+    whole.untyped_storage().resize_(size)
+    for name, arguments in (("input", (view, other)), ("out", (other, view))):
+        with pytest.raises(ValueError, match=f"^relu: `{name}` .*48 bytes.*resized to {size}$"):
+            ops.relu(*arguments, implementation_index=slot)
+    assert not other.any()
+    whole.untyped_storage().resize_(48)
+    whole.detach().fill_(3)
+    ops.relu(view, other, implementation_index=slot)
+    assert other.tolist() == [3] * 4
+
+
+@pytest.mark.parametrize("kind", ["torch", "subclass"])
+def test_a_storage_that_is_freed_while_a_later_argument_is_read(kind):
+    x, out = torch.ones(4), torch.zeros(4)
+
+    def address():
+        x.untyped_storage().resize_(0)
+        return out.data_ptr()
+
+    ops.relu(WRAPPERS[kind](x), Duck(out))
+    with pytest.raises(RuntimeError, match="storage was resized during the call"):
+        ops.relu(WRAPPERS[kind](x), Duck(out, data_ptr=address))
+
+
+@each_cpu_slot
+def test_a_producer_may_export_a_new_copy_each_time(slot):
+    class Copying:
+        exports = 0
+
+        def __dlpack__(self, **options):
+            self.exports += 1
+            return np.full(1 << 16, 2.0).__dlpack__(**options)
+
+    ops.relu(Copying(), implementation_index=slot)
+    producer = Copying()
+    assert (ops.relu(producer, implementation_index=slot) == 2).all()
+    assert producer.exports == 1
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        torch.ones(3),
+        2.0,
+        [torch.ones(4)],
+        read_only(np.ones(4, "f")),
+        Duck(torch.ones(4), "cuda"),
+    ],
+    ids=["short", "number", "list", "read-only", "elsewhere"],
+)
+def test_an_output_that_a_mode_replaces_is_not_written(made):
+    class Replacing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            return made if function is torch.empty else function(*arguments, **keywords or {})
+
+    x = torch.ones(4)
+    with Replacing(), pytest.raises(RuntimeError, match="not a plain tensor"):
+        ops.relu(x)
 
 
 @each_cpu_slot
@@ -183,13 +260,13 @@ def test_offsets_beyond_32_bits(slot, tmp_path):
 
 
 @pytest.mark.parametrize("is_found", [True, False])
-def test_negation_is_seen_whether_or_not_its_flag_is_found(is_found):
+def test_negation_is_seen_whether_or_not_torchs_layout_is_found(is_found):
     code = f"""
         import torch, infini
-        from infini.core import negation
+        from infini.core import torch_layout
         if not {is_found}:
             del torch._C._set_neg
-        print(bool(negation.find_flag(torch).mask), infini.ops.relu(torch.ones(2)).tolist())
+        print(bool(torch_layout.find(torch).mask), infini.ops.relu(torch.ones(2)).tolist())
         infini.ops.relu(torch.ones(2, dtype=torch.cfloat).conj().imag)
     """
     output, errors = run_python(code, status=1)

@@ -44,7 +44,7 @@ def test_keys_of_every_length_tell_their_last_character():
         lambda values, *_: plans.append(values) or _launcher.Plan((), (), (), None, *Work())
     )
     lengths = (*range(17), *range(2020, 2060), 100_000)
-    calls = [("a" * length + last,) for length in lengths for last in "ab\0é\u0101\U0001f600"]
+    calls = [("a" * length + last,) for length in lengths for last in "ab\0é\u0101\ud800\U0001f600"]
     for arguments in calls * 2:
         function(*arguments)
     assert plans == calls
@@ -74,6 +74,12 @@ def test_an_argument_may_call_the_operator_and_clear_its_plans():
 
     for _ in range(3):
         assert ops.relu(duck(x, reenter)).tolist() == [0, 0, 0, 1, 2]
+
+
+def test_an_argument_that_calls_the_operator_for_ever():
+    endless = duck(np.ones(2), lambda: ops.relu(endless))
+    with pytest.raises(RecursionError):
+        ops.relu(endless)
 
 
 def test_a_plan_may_be_dropped_while_it_runs():

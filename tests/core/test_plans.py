@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from infini import ops
+from infini.core import _launcher
 from infini.core.dispatch import Planner
+from infini.core.plan import Work
 from infini.jit import compiler
 from tests.support.operators import each_cpu_slot
 
@@ -44,6 +46,23 @@ def test_a_number_that_breaks_a_rule_is_refused_after_one_that_kept_it():
     assert ops.add(ones, ones, 2.0).tolist() == [3] * 3
     with pytest.raises(ValueError, match=r"`alpha`.*2\.5"):
         ops.add(ones, ones, 2.5)
+
+
+def test_an_int_that_rounds_to_a_limit_is_not_taken_for_it():
+    x = np.ones(1, np.int64)
+    assert [ops.fill(x, value)[0] for value in (1, 2**53, 2**53 + 1)] == [1, 2**53, 2**53 + 1]
+
+
+def test_an_int_too_large_for_a_double_keeps_its_sign():
+    def plan(values, keywords, operand_count):
+        if values[0].example < 0:
+            raise ValueError("negative")
+        return _launcher.Plan((), ((0, 0, np.inf, False),), (), None, *Work())
+
+    function = _launcher.Operator(plan)
+    function(1)
+    with pytest.raises(ValueError, match="negative"):
+        function(-(10**400))
 
 
 def test_strides_are_part_of_the_key():

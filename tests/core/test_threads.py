@@ -55,6 +55,25 @@ def test_a_child_works_after_threaded_work(before):
     assert run_python(code, INFINI_OPS_THREADS=2)[0] == "0 True"
 
 
+def test_a_child_forked_before_the_first_call_has_threads_and_can_use_torch():
+    code = """
+import infini
+def count_in_child():
+    if not (child := os.fork()):
+        os._exit(infini.get_num_threads())
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+print(count_in_child())
+import signal, torch
+torch.set_num_threads(2); torch.ones(1 << 22).exp()
+print(count_in_child(), flush=True)
+if not (child := os.fork()):
+    signal.alarm(100)
+    os._exit(int((infini.ops.add(x, x, implementation_index=8) != 2 * x).any()))
+print(os.waitpid(child, 0)[1])
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_THREADS=2)[0].split() == ["2", "2", "0"]
+
+
 @pytest.mark.parametrize("variable", [{"OMP_THREAD_LIMIT": 1}, {"OMP_DYNAMIC": "true"}], ids=str)
 def test_every_row_is_computed_by_a_smaller_team(variable):
     code = """
@@ -101,9 +120,17 @@ print(in_child(), is_right())
 
 
 def test_an_affinity_mask_limits_the_count():
-    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-    code += "import infini; print(infini.get_num_threads())"
-    assert run_python(code, OMP_NUM_THREADS=8)[0] == "1"
+    code = """
+        import os, infini
+        mask = os.sched_getaffinity(0)
+        print(infini.get_num_threads() == min(8, infini.core.threads.allowed_cpus()), flush=True)
+        if child := os.fork():
+            os.waitpid(child, 0)
+        else:
+            os.sched_setaffinity(0, [min(mask)])
+            print(infini.get_num_threads())
+    """
+    assert run_python(code, OMP_NUM_THREADS=8)[0].split() == ["True", "1"]
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,8 @@ def adopt_torch(
     tensor: type,
     parameter: type,
     exchange_api: object,
-    is_neg: Callable[[Any], bool],
     bump_versions: Callable[[Any], None],
-    negation_flag: tuple[int, int, int],
+    layout: tuple[int, int, int, int, int, int],
     /,
 ) -> None: ...
 def watch_torch(

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import numbers
 import operator
 import sys
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from infini.core import _launcher, dtypes, negation, platforms, threads
+from infini.core import _launcher, dtypes, platforms, threads, torch_layout
 from infini.core.tensor import Argument, Integer, Library, Number, Shape, Tensor, dense_strides
 
 MAX_RANK = 64
@@ -61,7 +62,7 @@ def _convert(value: Any) -> tuple[int, object]:
             return _TO_STAND_IN, Unreadable(ValueError, reason)
         try:
             return _TO_TENSOR, reader(value)
-        except MemoryError:
+        except (MemoryError, RecursionError):
             raise
         except Exception as error:
             kind = ValueError if isinstance(error, ValueError) else TypeError
@@ -123,9 +124,19 @@ def _checked_layout(shape: Any, strides: Any) -> tuple[Shape, Shape]:
     if len(shape) > MAX_RANK:
         raise ValueError(f"its rank is {len(shape)}, and the limit is {MAX_RANK}")
     fits = all(0 <= n < 2**62 for n in shape) and all(abs(n) < 2**62 for n in strides)
-    if len(shape) != len(strides) or not fits:
+    if len(shape) != len(strides) or not fits or _is_too_large(shape, strides):
         raise ValueError(f"its shape {shape} and strides {strides} are impossible")
     return shape, strides
+
+
+def _is_too_large(shape: Shape, strides: Shape) -> bool:
+    """Whether a count of its elements, or a distance in bytes, could overflow."""
+    return 0 not in shape and (math.prod(shape) >= 2**63 or _span(shape, strides) >= 2**58)
+
+
+def _span(shape: Shape, strides: Shape) -> int:
+    """The elements from the lowest to the highest of a tensor that is not empty."""
+    return 1 + sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
 
 
 def _read_duck(tensor: Any, library: Library = Library.OTHER) -> _Reading:
@@ -133,6 +144,8 @@ def _read_duck(tensor: Any, library: Library = Library.OTHER) -> _Reading:
     number = 0 if tensor.device.type == "cpu" else operator.index(tensor.device.index or 0)
     shape, strides = _checked_layout(tensor.shape, tensor.stride())
     address = operator.index(tensor.data_ptr())
+    if not (0 <= address < 2**64 and 0 <= number < 2**31):
+        raise ValueError(f"its address {address} on device number {number} is impossible")
     return _Reading(
         library, _dtype_code(tensor.dtype), device, number, address, shape, strides, True
     )
@@ -162,7 +175,14 @@ def _read_torch(tensor: Any) -> _Reading:
         raise TypeError(f"it is {'nested' if tensor.is_nested else tensor.layout}, not strided")
     if tensor.is_neg():
         raise ValueError("it is lazily negated; call resolve_neg() first")
-    return _read_duck(tensor, Library.TORCH)
+    reading = _read_duck(tensor, Library.TORCH)
+    if reading.address and 0 not in reading.shape:
+        start = tensor.storage_offset() * tensor.element_size()
+        end = start + _span(reading.shape, reading.strides) * tensor.element_size()
+        size = tensor.untyped_storage().nbytes() if reading.address != start else 0
+        if size < end:
+            raise ValueError(f"it needs {end} bytes of its storage, which was resized to {size}")
+    return reading
 
 
 def _adopt_torch(torch: Any) -> None:
@@ -180,9 +200,8 @@ def _adopt_torch(torch: Any) -> None:
         torch.Tensor,
         torch.nn.Parameter,
         getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
-        torch.Tensor.is_neg,
         torch._C._increment_version,
-        negation.find_flag(torch),
+        torch_layout.find(torch),
     )
     _torch_adopted = True
 
@@ -252,6 +271,8 @@ def _describe_number(operand: int, value: float) -> Number:
 
 
 def _read(tensor: object) -> _Reading:
+    if isinstance(tensor, _Reading):
+        return tensor
     return (_tensor_reader(tensor) or _read_duck)(tensor)
 
 

@@ -51,6 +51,15 @@ def _configure() -> None:
     _configured = True
 
 
+def _forget_configuration() -> None:
+    global _configured
+    _configured = False
+
+
+# Workers often narrow their affinity mask as they start.
+os.register_at_fork(after_in_child=_forget_configuration)
+
+
 def allowed_cpus(
     cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:

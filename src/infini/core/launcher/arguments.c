@@ -1,6 +1,5 @@
 /* Turns arguments into a plan key and operands. Whatever is unusual goes to readers.py. */
-#include "dlpack.h"
-#include "launcher.h"
+#include "torch.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
@@ -17,9 +16,6 @@ typedef struct {
 } Geometry;
 
 static PyObject *convert, *describe_tensor, *describe_number;
-static PyObject *torch_tensor, *torch_parameter, *torch_is_neg, *torch_bump_versions;
-static const DLExchangeApi *torch_exchange;
-static struct { int pointer_offset, byte_offset, mask; } negation; /* See negation.py. */
 
 int arguments_init(void) { return _import_array(); }
 
@@ -30,7 +26,7 @@ void call_init(Call *call) {
   call->key_capacity = INLINE_KEY_WORDS;
   call->operand_capacity = INLINE_OPERANDS;
   call->kept = NULL;
-  call->has_torch = call->has_stand_in = false;
+  call->has_torch = call->has_stand_in = call->ran_python = false;
 }
 
 void call_release(Call *call) {
@@ -40,6 +36,7 @@ void call_release(Call *call) {
 }
 
 static int keep(Call *call, PyObject *object) {
+  call->ran_python = true;
   if (!call->kept && !(call->kept = PyList_New(0))) return -1;
   return PyList_Append(call->kept, object);
 }
@@ -84,13 +81,14 @@ static inline Operand *push_operand(Call *call, PyObject *object, enum Library l
   Operand *operand = &call->operands[call->operand_count++];
   operand->object = object;
   operand->library = library;
+  operand->is_watched = false;
   return operand;
 }
 
-static PyObject *to_tuple(const int64_t *values, int count) {
+static PyObject *to_tuple(const int64_t *values, int count, int step) {
   PyObject *tuple = PyTuple_New(count);
   for (int i = 0; tuple && i < count; i++) {
-    PyObject *item = PyLong_FromLongLong(values[i]);
+    PyObject *item = PyLong_FromLongLong(values[i * step]);
     if (item) PyTuple_SET_ITEM(tuple, i, item);
     else Py_CLEAR(tuple);
   }
@@ -104,10 +102,14 @@ static int from_tuple(PyObject *tuple, int64_t *values) {
   return 0;
 }
 
-static int push_tensor(Call *call, PyObject *object, const Geometry *g, PyObject **description) {
-  int64_t *key = extend_key(call, 2 + 2 * (size_t)g->rank);
+static inline size_t key_words(const Geometry *g) { return 2 + 2 * (size_t)g->rank; }
+
+/* Inlined, so that the geometry stays in registers. */
+__attribute__((always_inline)) static inline Operand *push_tensor(Call *call, PyObject *object,
+                                                                  const Geometry *g) {
+  int64_t *key = extend_key(call, key_words(g));
   Operand *operand = key ? push_operand(call, object, g->library) : NULL;
-  if (!operand) return -1;
+  if (!operand) return NULL;
   key[0] = TAG_TENSOR | g->library << 8 | g->writable << 12 | (g->address == 0) << 13 |
            g->rank << 16 | (int64_t)g->dtype << 32;
   key[1] = (int64_t)((uint64_t)g->device_type << 32 | (uint32_t)g->device_index);
@@ -116,38 +118,32 @@ static int push_tensor(Call *call, PyObject *object, const Geometry *g, PyObject
   for (int axis = 0; axis < g->rank; axis++) {
     int64_t size = key[2 + 2 * axis] = g->shape[axis];
     int64_t stride = key[3 + 2 * axis] = g->strides[axis];
-    *(stride < 0 ? &low : &high) += ((uintptr_t)size - 1) * (uintptr_t)stride * item_size;
+    uintptr_t span = ((uintptr_t)size - 1) * (uintptr_t)stride * item_size;
+    if (stride < 0) low += span;
+    else high += span;
     empty |= size == 0;
   }
   call->has_torch |= g->library == TORCH;
   operand->address = g->address;
   operand->low = empty ? 0 : low;
   operand->high = empty ? 0 : high;
-  if (!description) return 0;
+  return operand;
+}
+
+/* Of the tensor just pushed. Its shape is taken from the key, which no finaliser can free. */
+static int describe(const Call *call, Geometry g, PyObject **description) {
+  const int64_t *axes = call->key + call->key_length - 2 * g.rank;
+  PyObject *shape = to_tuple(axes, g.rank, 2);
   *description = PyObject_CallFunction(
-      describe_tensor, "niiiiKNNi", (Py_ssize_t)call->operand_count - 1, (int)g->library, g->dtype,
-      g->device_type, g->device_index, (unsigned long long)g->address, to_tuple(g->shape, g->rank),
-      to_tuple(g->strides, g->rank), g->writable);
+      describe_tensor, "niiiiKNNi", (Py_ssize_t)call->operand_count - 1, (int)g.library, g.dtype,
+      g.device_type, g.device_index, (unsigned long long)g.address, shape,
+      shape ? to_tuple(axes + 1, g.rank, 2) : NULL, g.writable);
   return *description ? 0 : -1;
 }
 
-static bool may_be_negated(PyObject *tensor) {
-  if (negation.mask) {
-    const uint8_t *impl = *(const uint8_t **)((const char *)tensor + negation.pointer_offset);
-    return !impl ||
-           (impl[negation.byte_offset - 1] | impl[negation.byte_offset] << 8) & negation.mask;
-  }
-  PyObject *negated = PyObject_Vectorcall(torch_is_neg, &tensor, 1, NULL);
-  Py_XDECREF(negated);
-  return negated != Py_False;
-}
-
 static bool read_torch(PyObject *object, Geometry *g) {
-  DLTensor t; /* Asking about negation may release the GIL, so it comes first. */
-  if (may_be_negated(object) || torch_exchange->borrow(object, &t) != 0) {
-    PyErr_Clear();
-    return false;
-  }
+  DLTensor t;
+  if (!torch_borrow(object, &t)) return false;
   if (t.device_type == DL_ROCM) t.device_type = DL_CUDA;
   if (t.device_type > DL_CUDA || t.rank > MAX_RANK || t.type_lanes != 1) return false;
   *g = (Geometry){TORCH, t.type_code | t.type_bits << 8, t.device_type,
@@ -159,7 +155,7 @@ static bool read_torch(PyObject *object, Geometry *g) {
 /* By name, so that ml_dtypes need not be imported. */
 static bool is_bfloat16(const PyArray_Descr *type) {
   const char *name = type->typeobj->tp_name, *dot = strrchr(name, '.');
-  return !strcmp(dot ? dot + 1 : name, "bfloat16");
+  return PyTypeNum_ISUSERDEF(type->type_num) && !strcmp(dot ? dot + 1 : name, "bfloat16");
 }
 
 static bool read_numpy(PyArrayObject *array, Geometry *g, int64_t *strides) {
@@ -188,7 +184,9 @@ static int read_number(Call *call, PyObject *object, int depth, PyObject **descr
   double real = is_int ? PyLong_AsDouble(object) : PyFloat_AS_DOUBLE(object);
   if (real == -1.0 && PyErr_Occurred()) {
     PyErr_Clear();
-    real = INFINITY;
+    int sign;
+    PyLong_AsLongAndOverflow(object, &sign);
+    real = copysign(INFINITY, sign);
   }
   int64_t whole = is_int                ? (int64_t)PyLong_AsUnsignedLongLongMask(object)
                   : fabs(real) < 0x1p63 ? (int64_t)real
@@ -212,14 +210,17 @@ static int read_number(Call *call, PyObject *object, int depth, PyObject **descr
   return *description ? 0 : -1;
 }
 
+/* Not as UTF-8, which some strings cannot be. */
 static int read_string(Call *call, PyObject *string) {
-  Py_ssize_t size;
-  const char *text = PyUnicode_AsUTF8AndSize(string, &size);
-  if (!text || push_key(call, TAG_STR, size) < 0) return -1;
+  Py_ssize_t length = PyUnicode_GetLength(string);
+  if (length < 0) return -1;
+  int width = PyUnicode_KIND(string);
+  size_t size = (size_t)length * width;
+  if (push_key(call, TAG_STR, size << 3 | width) < 0) return -1;
   int64_t *key = extend_key(call, size / 8 + 1);
   if (!key) return -1;
   key[size / 8] = 0;
-  memcpy(key, text, size);
+  memcpy(key, PyUnicode_DATA(string), size);
   return 0;
 }
 
@@ -273,7 +274,13 @@ static int read_converted(Call *call, PyObject *object, int depth, PyObject **de
   g.address = address;
   g.rank = (int)PyTuple_GET_SIZE(shape);
   if (from_tuple(shape, sizes) < 0 || from_tuple(strides, steps) < 0) return -1;
-  return push_tensor(call, object, &g, description);
+  /* A producer may export other memory each time, so back ends get this reading, which owns it. */
+  Operand *operand = push_tensor(call, library == OTHER_LIBRARY ? payload : object, &g);
+  if (!operand) return -1;
+  operand->is_watched = library == TORCH && torch.tensor &&
+                        PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor) &&
+                        torch_storage_holds(operand);
+  return description ? describe(call, g, description) : 0;
 }
 
 static int read_any(Call *call, PyObject *object, int depth, PyObject **description) {
@@ -281,9 +288,16 @@ static int read_any(Call *call, PyObject *object, int depth, PyObject **descript
   Geometry geometry;
   int64_t strides[MAX_RANK];
   int status;
-  if (type == torch_tensor || type == torch_parameter) {
-    if (!read_torch(object, &geometry)) return read_converted(call, object, depth, description);
-    return push_tensor(call, object, &geometry, description);
+  if (type == torch.tensor || type == torch.parameter) {
+    if (read_torch(object, &geometry)) {
+      Operand *operand = push_tensor(call, object, &geometry);
+      if (!operand) return -1;
+      operand->is_watched = torch_storage_holds(operand);
+      if (operand->is_watched) return description ? describe(call, geometry, description) : 0;
+      call->operand_count--;
+      call->key_length -= key_words(&geometry);
+    }
+    return read_converted(call, object, depth, description);
   } else if (PyLong_CheckExact(object) || PyFloat_CheckExact(object)) {
     return read_number(call, object, depth, description);
   } else if (object == Py_None) {
@@ -295,7 +309,8 @@ static int read_any(Call *call, PyObject *object, int depth, PyObject **descript
   } else if ((PyTuple_Check(object) || PyList_Check(object)) && depth < MAX_NESTING) {
     return read_list(call, object, depth, description);
   } else if (PyArray_Check(object) && read_numpy((PyArrayObject *)object, &geometry, strides)) {
-    return push_tensor(call, object, &geometry, description);
+    if (!push_tensor(call, object, &geometry)) return -1;
+    return description ? describe(call, geometry, description) : 0;
   } else {
     return read_converted(call, object, depth, description);
   }
@@ -308,24 +323,10 @@ int call_read(Call *call, PyObject *argument, PyObject **description) {
   return read_any(call, argument, 0, description);
 }
 
-/* Tells autograd which torch tensors were written. */
-int jobs_mark_written(const Job *jobs, size_t job_count) {
-  Py_ssize_t count = 0;
-  for (const Job *job = jobs; job < jobs + job_count; job++)
-    for (Py_ssize_t i = 0; i < job->plan->written_count; i++)
-      count += job->operands[job->plan->written[i]].library == TORCH;
-  if (count == 0) return 0;
-  PyObject *tensors = PyTuple_New(count);
-  if (!tensors) return -1;
-  for (const Job *job = jobs; job < jobs + job_count; job++)
-    for (Py_ssize_t i = 0; i < job->plan->written_count; i++) {
-      const Operand *operand = &job->operands[job->plan->written[i]];
-      if (operand->library == TORCH) PyTuple_SET_ITEM(tensors, --count, Py_NewRef(operand->object));
-    }
-  PyObject *result = PyObject_CallOneArg(torch_bump_versions, tensors);
-  Py_DECREF(tensors);
-  Py_XDECREF(result);
-  return result ? 0 : -1;
+/* Whether what was read since the key had this length is one writable tensor. */
+bool call_ends_with_tensor(const Call *call, size_t key_start, bool on_host) {
+  const int64_t *key = call->key + key_start;
+  return (key[0] & 0xFF) == TAG_TENSOR && key[0] >> 12 & 1 && (!on_host || key[1] >> 32 == DL_CPU);
 }
 
 PyObject *set_hooks(PyObject *module, PyObject *arguments) {
@@ -333,23 +334,6 @@ PyObject *set_hooks(PyObject *module, PyObject *arguments) {
                         &on_new_thread))
     return NULL;
   Py_INCREF(arguments); /* The hooks live as long as the process. */
-  Py_RETURN_NONE;
-}
-
-PyObject *adopt_torch(PyObject *module, PyObject *arguments) {
-  PyObject *tensor, *parameter, *capsule;
-  if (!PyArg_ParseTuple(arguments, "OOOOO(iii)", &tensor, &parameter, &capsule, &torch_is_neg,
-                        &torch_bump_versions, &negation.pointer_offset, &negation.byte_offset,
-                        &negation.mask))
-    return NULL;
-  Py_INCREF(arguments);
-  if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
-    torch_exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    if (torch_exchange->major == 1 && torch_exchange->borrow) {
-      torch_tensor = tensor;
-      torch_parameter = parameter;
-    }
-  }
   Py_RETURN_NONE;
 }
 
@@ -366,9 +350,12 @@ PyObject *read_capsule(PyObject *module, PyObject *capsule) {
   } else if (!(t = PyCapsule_GetPointer(capsule, "dltensor"))) {
     return NULL;
   }
+  if (t->rank < 0 || (t->rank && !t->shape))
+    return PyErr_Format(PyExc_ValueError, "its DLPack capsule has rank %d and no shape", t->rank);
   return Py_BuildValue("iiiKNNi", t->type_lanes == 1 ? t->type_code | t->type_bits << 8 : 0,
                        t->device_type, t->device_index,
                        (unsigned long long)((uintptr_t)t->data + t->byte_offset),
-                       to_tuple(t->shape, t->rank),
-                       t->strides ? to_tuple(t->strides, t->rank) : Py_NewRef(Py_None), writable);
+                       to_tuple(t->shape, t->rank, 1),
+                       t->strides ? to_tuple(t->strides, t->rank, 1) : Py_NewRef(Py_None),
+                       writable);
 }

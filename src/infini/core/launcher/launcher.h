@@ -16,6 +16,7 @@ enum StepFlag { THREADED = 1, FLUSH_DENORMALS = 2 };
 typedef struct {
   PyObject *object;
   enum Library library;
+  bool is_watched; /* Whether it is a torch tensor that was found to lie within its storage. */
   union {
     struct { uintptr_t address, low, high; }; /* The tensor lies within [low, high). */
     struct { double real; int64_t whole; };
@@ -32,6 +33,7 @@ typedef struct {
   size_t operand_count, operand_capacity;
   PyObject *kept; /* Objects that must outlive the call, or NULL. */
   bool has_torch, has_stand_in;
+  bool ran_python; /* Since it began to read its arguments. */
   int64_t inline_key[INLINE_KEY_WORDS];
   Operand inline_operands[INLINE_OPERANDS];
 } Call;
@@ -71,9 +73,8 @@ int arguments_init(void);
 void call_init(Call *call);
 void call_release(Call *call);
 int call_read(Call *call, PyObject *argument, PyObject **description);
-int jobs_mark_written(const Job *jobs, size_t count);
+bool call_ends_with_tensor(const Call *call, size_t key_start, bool on_host);
 PyObject *set_hooks(PyObject *module, PyObject *arguments);
-PyObject *adopt_torch(PyObject *module, PyObject *arguments);
 PyObject *read_capsule(PyObject *module, PyObject *capsule);
 
 /* detour.c */
@@ -95,6 +96,11 @@ PyObject *run_calls(PyObject *module, PyObject *calls);
 
 /* team.c */
 int32_t team_run(const Job *jobs, size_t count, int threads, char *scratch, size_t *failed_job);
+
+/* torch.c */
+int jobs_check_storages(const Job *jobs, size_t count);
+int jobs_mark_written(const Job *jobs, size_t count);
+PyObject *adopt_torch(PyObject *module, PyObject *arguments);
 
 /* threads.c */
 int threads_init(void);

@@ -108,6 +108,7 @@ static Plan *make_plan(Operator *self, Call *call, PyObject *const *arguments, P
                        PyObject *keywords) {
   call_release(call);
   call_init(call);
+  call->ran_python = true;
   PyObject *descriptions = PyTuple_New(count), *plan = NULL;
   if (descriptions && read_call(call, arguments, count, keywords, descriptions) == 0)
     plan = PyObject_CallFunction(self->planner, "OOn", descriptions, keywords ? keywords : Py_None,

@@ -33,6 +33,11 @@ static int parse_step(PyObject *fields, Step *step) {
   return 0;
 }
 
+/* An int just beyond a large bound would round to it, so that double is left to the planner. */
+static double inward(double bound, double direction) {
+  return isfinite(bound) && fabs(bound) >= 0x1p53 ? nextafter(bound, direction) : bound;
+}
+
 static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
   PyObject *written, *guards, *allocators, *trace, *steps, *function, *on_fault;
   Py_ssize_t shared_scratch, thread_scratch;
@@ -71,6 +76,8 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *key
     if (!PyArg_ParseTuple(PyTuple_GET_ITEM(guards, i), "nddp", &guard->operand, &guard->low,
                           &guard->high, &guard->whole))
       goto fail;
+    guard->low = inward(guard->low, INFINITY);
+    guard->high = inward(guard->high, -INFINITY);
   }
   return (PyObject *)plan;
 fail:
@@ -147,7 +154,7 @@ static PyObject *allocate_outputs(const Plan *plan, Call *call) {
   for (Py_ssize_t i = 0; outputs && i < count; i++) {
     PyObject *allocator = PyTuple_GET_ITEM(plan->allocators, i);
     PyObject *output = PyObject_CallNoArgs(PyTuple_GET_ITEM(allocator, 0));
-    size_t index = call->operand_count;
+    size_t key_start = call->key_length;
     if (output) PyTuple_SET_ITEM(outputs, i, output);
     if (!output || call_read(call, output, NULL) < 0) {
       Py_CLEAR(outputs);
@@ -155,8 +162,8 @@ static PyObject *allocate_outputs(const Plan *plan, Call *call) {
     }
     /* A torch mode can make `torch.empty` return something else. */
     size_t bytes = PyLong_AsSize_t(PyTuple_GET_ITEM(allocator, 1));
-    const Operand *operand = &call->operands[index];
-    if (call->operand_count != index + 1 || operand->library == NUMBER ||
+    const Operand *operand = &call->operands[call->operand_count - 1];
+    if (!call_ends_with_tensor(call, key_start, plan->function == Py_None) ||
         operand->high - operand->low != bytes || (bytes && !operand->address)) {
       PyErr_SetString(PyExc_RuntimeError, "the allocated output is not a plain tensor");
       Py_CLEAR(outputs);
@@ -170,9 +177,11 @@ PyObject *plan_run(Plan *plan, Call *call) {
   PyObject *outputs = NULL;
   if (PyTuple_GET_SIZE(plan->allocators) && !(outputs = allocate_outputs(plan, call))) return NULL;
   Job job = job_of(plan, call->operands, call->operand_count);
-  if (plan->function == Py_None
-          ? jobs_run(&job, 1) < 0
-          : call_with_operands(plan->function, &job, 0) < 0 || jobs_mark_written(&job, 1) < 0) {
+  bool failed = (outputs || call->ran_python) && jobs_check_storages(&job, 1) < 0;
+  if (!failed && plan->function == Py_None) failed = jobs_run(&job, 1) < 0;
+  else if (!failed)
+    failed = call_with_operands(plan->function, &job, 0) < 0 || jobs_mark_written(&job, 1) < 0;
+  if (failed) {
     Py_XDECREF(outputs);
     return NULL;
   }

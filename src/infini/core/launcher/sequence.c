@@ -11,7 +11,8 @@ typedef struct {
 } Queue;
 
 static int flush(Queue *queue) {
-  int status = queue->job_count ? jobs_run(queue->jobs, queue->job_count) : 0;
+  int status = jobs_check_storages(queue->jobs, queue->job_count);
+  if (status == 0 && queue->job_count) status = jobs_run(queue->jobs, queue->job_count);
   for (size_t i = 0; i < queue->job_count; i++) {
     Py_DECREF(queue->jobs[i].plan);
     Py_XDECREF(queue->kept[i]);

@@ -49,9 +49,18 @@ void threads_trim_scratch(void) {
   if (this_thread.bytes > LARGEST_KEPT_SCRATCH) free_scratch(&this_thread);
 }
 
-/* A child would wait for ever on the parent's pool, so the pool is released before a fork. */
-static void before_fork(void) { pool_released = !pool_lost && omp_pause && !omp_pause(OMP_PAUSE_SOFT); }
-static void in_child(void) { pool_lost = !pool_released; }
+/* A child would wait for ever on the parent's pool, so the pool is released before a fork. torch
+   may have started it before our first call. */
+static void before_fork(void) {
+  void *library = omp_pause ? NULL : dlopen("libgomp.so.1", RTLD_NOW | RTLD_NOLOAD);
+  if (library) omp_pause = dlsym(library, "omp_pause_resource_all");
+  pool_released = !pool_lost && (omp_pause ? !omp_pause(OMP_PAUSE_SOFT) : !library);
+}
+
+static void in_child(void) {
+  pool_lost = !pool_released;
+  this_thread.greeted = false;
+}
 
 int threads_init(void) {
   if ((errno = pthread_key_create(&thread_exit, free_scratch)) ||
