@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from infini import ops
+from infini import ops, run_calls
 
 ALLOWED = {
     "resident KiB": 4096,
@@ -70,6 +70,8 @@ def kinds_for(library: str, wrap: Callable[[Any], Any], watched: list[object]) -
     producer = types.SimpleNamespace(__dlpack__=x.__dlpack__)
     watched += [ids, bad_ids, eps, many, scalar, zeros, producer]
     steps = itertools.count()
+    queued = [(ops.add, x, x, out), (ops.relu, producer, out), (ops.silu, x), (ops.relu, x, out)]
+    faulty = [queued[0], (ops.embedding, bad_ids, square, out), queued[0]]
 
     def evicting() -> None:
         rows, columns = divmod(next(steps) % 999**2, 999)
@@ -92,6 +94,8 @@ def kinds_for(library: str, wrap: Callable[[Any], Any], watched: list[object]) -
         Kind("a new instance", 3, lambda: ops.Add(x, x, out)(x, x, out)),
         Kind("after clear_cache", 5, lambda: (ops.Mul.clear_cache(), ops.mul(x, x))),
         Kind("from a new thread", 1, lambda: on_a_new_thread(lambda: ops.silu(large, large))),
+        Kind("in run_calls", 40, lambda: run_calls(queued)),
+        Kind("failing: in run_calls", 20, failing(IndexError, run_calls, faulty)),
         Kind("failing: a shape", 60, failing(ValueError, ops.add, x, x, square)),
         Kind("failing: a type", 30, failing(TypeError, ops.add, x, "text", many)),
         Kind("failing: an index", 30, failing(IndexError, ops.embedding, bad_ids, square)),

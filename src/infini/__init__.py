@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from infini.core import _launcher
 from infini.core import errors as _errors
 from infini.core.threads import get_num_threads, set_num_threads
 
@@ -34,12 +35,22 @@ __all__ = [
     "ops",
     "register_device",
     "restore",
+    "run_calls",
     "set_num_threads",
 ]
 
 _hooks.install()
 
 _Model = _typing.TypeVar("_Model", bound="torch.nn.Module")
+
+
+def run_calls(calls: list[tuple[_typing.Any, ...]]) -> None:
+    """Does what `for function, *arguments in calls: function(*arguments)` does, sooner.
+
+    CPU operators that are given their outputs then run without Python between them, on threads
+    that stay together. That pays where calls are short and many, as in decoding a token.
+    """
+    _launcher.run_calls(calls)
 
 
 def accelerate(model: _Model) -> _Model:

@@ -146,5 +146,6 @@ def test_failing_to_get_scratch_memory_writes_nothing_and_does_no_lasting_harm()
     *failures, afterwards = run_python(SHORT_OF_MEMORY)[0].splitlines()
     assert len(failures) == 2
     for failure in failures:
+        assert failure.startswith("relu: ")
         assert failure.endswith("bytes of scratch memory [-1.0, 2.0, -3.0, 4.0]")
     assert afterwards == "[-1.0, 0.0, 2.0, 0.0, 4.0]"

@@ -17,7 +17,9 @@ from infini.core.plan import Work
 
 
 def operator_running(function):
-    return _launcher.Operator(lambda *_: _launcher.Plan((), (), (), None, *Work(function=function)))
+    return _launcher.Operator(
+        lambda *_: _launcher.Plan("test", (), (), (), None, *Work(function=function))
+    )
 
 
 def duck(array, on_read):
@@ -41,7 +43,7 @@ def test_more_tensors_than_a_call_has_room_for_at_first(count, wrap):
 def test_keys_of_every_length_tell_their_last_character():
     plans = []
     function = _launcher.Operator(
-        lambda values, *_: plans.append(values) or _launcher.Plan((), (), (), None, *Work())
+        lambda values, *_: plans.append(values) or _launcher.Plan("test", (), (), (), None, *Work())
     )
     lengths = (*range(17), *range(2020, 2060), 100_000)
     calls = [("a" * length + last,) for length in lengths for last in "ab\0é\u0101\ud800\U0001f600"]
@@ -101,7 +103,7 @@ def test_a_plan_that_is_being_freed_may_call_its_operator():
 
         if values != ("again",):
             weakref.finalize(run, lambda: freed.append(function("again"))).atexit = False
-        return _launcher.Plan((), (), (), None, *Work(function=run))
+        return _launcher.Plan("test", (), (), (), None, *Work(function=run))
 
     function = _launcher.Operator(plan)
     for number in range(1500):

@@ -57,7 +57,7 @@ def test_an_int_too_large_for_a_double_keeps_its_sign():
     def plan(values, keywords, operand_count):
         if values[0].example < 0:
             raise ValueError("negative")
-        return _launcher.Plan((), ((0, 0, np.inf, False),), (), None, *Work())
+        return _launcher.Plan("test", (), ((0, 0, np.inf, False),), (), None, *Work())
 
     function = _launcher.Operator(plan)
     function(1)

@@ -11,7 +11,10 @@ from tests.support.processes import run_python
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "src/infini/core/launcher"
-TESTS = [str(HERE / f"test_{name}.py") for name in ("launcher", "arguments", "plans", "threads")]
+TESTS = [
+    str(HERE / f"test_{name}.py")
+    for name in ("launcher", "arguments", "plans", "run_calls", "threads")
+]
 
 CHILD = """
 import contextlib, importlib.util, sys, pytest

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from infini import ops
+from infini import ops, run_calls
 from infini.cli import conformance
 from tests.support.dispatcher import as_tuple, torch_cases
 from tests.support.operators import TESTED
@@ -192,3 +192,13 @@ def test_importing_infini_before_torch_and_loading_a_saved_program(tmp_path):
         torch.testing.assert_close(fast(x), torch.nn.functional.silu(x) + x)
         torch.testing.assert_close(torch.export.load({path!r}).module()(x), x.sigmoid())
     """)
+
+
+def test_run_calls_is_traced_as_its_loop():
+    def function(x):
+        doubled, out = torch.empty_like(x), torch.empty_like(x)
+        run_calls([(ops.add, x, x, doubled), (ops.relu, doubled, out)])
+        return out
+
+    x = torch.randn(3, 8)
+    assert torch.equal(compiled(function)(x), (x + x).relu())

@@ -5,6 +5,7 @@ from typing import Any, final
 class Plan:
     def __new__(
         cls,
+        name: str,
         written: tuple[int, ...],
         guards: tuple[tuple[int, float, float, bool], ...],
         allocators: tuple[tuple[Callable[[], object], int], ...],

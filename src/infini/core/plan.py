@@ -50,6 +50,7 @@ class Work(NamedTuple):
 
 def assemble(call: Call, work: Work, trace: bytes | None) -> _launcher.Plan:
     return _launcher.Plan(
+        call.name,
         tuple([tensor.argument.operand for tensor in call.written]),
         tuple(
             [

@@ -5,6 +5,7 @@ from typing import Any
 
 from infini.core import _launcher, readers, surface
 from infini.core.dispatch import Planner
+from infini.integrations import traceable
 from infini.integrations.imports import when_imported
 
 # Beneath a function that it has given up on, Dynamo would compile the planner's frames one by one.
@@ -47,6 +48,8 @@ def _introduce_to_dynamo() -> None:
     from torch._dynamo import trace_rules
 
     surface.for_each_function(torch.compiler.allow_in_graph)
+    substitute = torch.compiler.substitute_in_graph(_launcher.run_calls, skip_signature_check=True)
+    substitute(traceable.run_calls)
     for package in _NOT_FOR_DYNAMO:
         trace_rules.add(f"infini.{package}")
     frames: Any = torch._C._dynamo.eval_frame

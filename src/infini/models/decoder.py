@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from infini import ops
+from infini import ops, run_calls
 from infini.models.config import Config
 from infini.models.weights import Array, Weights
 
@@ -51,36 +52,44 @@ class Decoder:
         ops.cast(ops.embedding(tokens, self.weights.embedding), x)
         ops.fill(residual, 0.0, residual)
 
+        calls: list[tuple[Any, ...]] = []
         layers = zip(self.weights.layers, self.caches, config.windows, strict=True)
-        for layer, (k_cache, v_cache), window in layers:
-            ops.fused_add_rms_norm(x, residual, layer.attention_norm, config.eps)
-            ops.linear(x, *layer.qkv, qkv)
+        for layer, caches, window in layers:
+            calls += [
+                (ops.fused_add_rms_norm, x, residual, layer.attention_norm, config.eps),
+                (ops.linear, x, *layer.qkv, qkv),
+            ]
             if layer.head_norms:
-                ops.rms_norm(q, layer.head_norms[0], config.eps, q)
-                ops.rms_norm(k, layer.head_norms[1], config.eps, k)
-            ops.rotary_embedding(positions, q, k, self.cos_sin, head_size, True)
-            ops.reshape_and_cache_flash(k, v, slots, _NO_SCALE, _NO_SCALE, "auto", k_cache, v_cache)
-            ops.flash_attn_with_kvcache(
-                queries,
-                k_cache,
-                v_cache,
-                cache_seqlens=self.length,
-                block_table=self.block_table,
-                causal=True,
-                window_size=(window, 0),
-                softcap=0.0,
-                rotary_interleaved=False,
-                num_splits=0,
-                return_softmax_lse=False,
-                out=results,
-            )
-            ops.linear(attended, *layer.attention_out, x)
-
-            ops.fused_add_rms_norm(x, residual, layer.mlp_norm, config.eps)
-            ops.linear(x, *layer.gate_up, gate_up)
-            ops.silu_and_mul(gate_up, gated)
-            ops.linear(gated, *layer.down, x)
+                calls += [
+                    (ops.rms_norm, q, layer.head_norms[0], config.eps, q),
+                    (ops.rms_norm, k, layer.head_norms[1], config.eps, k),
+                ]
+            calls += [
+                (ops.rotary_embedding, positions, q, k, self.cos_sin, head_size, True),
+                (ops.reshape_and_cache_flash, k, v, slots, _NO_SCALE, _NO_SCALE, "auto", *caches),
+                self._attention(queries, caches, window, results),
+                (ops.linear, attended, *layer.attention_out, x),
+                (ops.fused_add_rms_norm, x, residual, layer.mlp_norm, config.eps),
+                (ops.linear, x, *layer.gate_up, gate_up),
+                (ops.silu_and_mul, gate_up, gated),
+                (ops.linear, gated, *layer.down, x),
+            ]
+        run_calls(calls)
         return x, residual
+
+    def _attention(
+        self, queries: Array, caches: tuple[Array, Array], window: int, out: Array
+    ) -> tuple[Any, ...]:
+        return (
+            ops.flash_attn_with_kvcache,
+            queries,
+            *caches,
+            *(None, None, None, None),  # No new keys or values, and no angles.
+            *(self.length, None, None, self.block_table),
+            *(None, None, True, (window, 0), 0.0),  # Causal, with the usual scale and no cap.
+            *(False, 0, False),
+            out,
+        )
 
 
 def _activations(config: Config, weights: Weights, count: int) -> tuple[Array, ...]:

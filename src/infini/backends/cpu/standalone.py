@@ -14,7 +14,7 @@ def standalone(planner: Callable[..., None]) -> _launcher.Operator:
     def plan(values: tuple[Any, ...], keywords: object, operand_count: int) -> _launcher.Plan:
         program = Program()
         planner(program, *values)
-        return _launcher.Plan((), (), (), None, *program.work(_raise))
+        return _launcher.Plan("standalone", (), (), (), None, *program.work(_raise))
 
     return _launcher.Operator(plan)
 

@@ -60,7 +60,7 @@ typedef struct {
   size_t shared_scratch, thread_scratch;
   int release_gil;
   bool is_threaded, needs_entropy;
-  PyObject *allocators, *function, *on_fault, *trace;
+  PyObject *name, *allocators, *function, *on_fault, *trace;
 } Plan;
 
 /* One call's use of a plan. */

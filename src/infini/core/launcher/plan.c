@@ -39,18 +39,20 @@ static double inward(double bound, double direction) {
 }
 
 static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-  PyObject *written, *guards, *allocators, *trace, *steps, *function, *on_fault;
+  PyObject *name, *written, *guards, *allocators, *trace, *steps, *function, *on_fault;
   Py_ssize_t shared_scratch, thread_scratch;
   int release_gil;
-  if (!PyArg_ParseTuple(arguments, "O!O!O!OO!nnpOO", &PyTuple_Type, &written, &PyTuple_Type,
-                        &guards, &PyTuple_Type, &allocators, &trace, &PyTuple_Type, &steps,
-                        &shared_scratch, &thread_scratch, &release_gil, &function, &on_fault))
+  if (!PyArg_ParseTuple(arguments, "UO!O!O!OO!nnpOO", &name, &PyTuple_Type, &written,
+                        &PyTuple_Type, &guards, &PyTuple_Type, &allocators, &trace, &PyTuple_Type,
+                        &steps, &shared_scratch, &thread_scratch, &release_gil, &function,
+                        &on_fault))
     return NULL;
   Plan *plan = (Plan *)type->tp_alloc(type, 0);
   if (!plan) return NULL;
   plan->shared_scratch = shared_scratch;
   plan->thread_scratch = thread_scratch;
   plan->release_gil = release_gil;
+  plan->name = Py_NewRef(name);
   plan->allocators = Py_NewRef(allocators);
   plan->trace = Py_NewRef(trace);
   plan->function = Py_NewRef(function);
@@ -93,6 +95,7 @@ static void plan_dealloc(Plan *plan) {
   PyMem_Free(plan->steps);
   PyMem_Free(plan->guards);
   PyMem_Free(plan->written);
+  Py_XDECREF(plan->name);
   Py_XDECREF(plan->allocators);
   Py_XDECREF(plan->trace);
   Py_XDECREF(plan->function);
@@ -129,14 +132,16 @@ int jobs_run(const Job *jobs, size_t count) {
   int threads = is_threaded ? threads_available() : 1;
   if (threads < 0) return -1;
   size_t bytes = 0, failed;
+  PyObject *neediest = jobs->plan->name;
   for (const Job *job = jobs; job < jobs + count; job++) {
     const Plan *plan = job->plan;
     size_t needed = plan->shared_scratch + (plan->is_threaded ? threads : 1) * plan->thread_scratch;
-    if (needed > bytes) bytes = needed;
+    if (needed > bytes) bytes = needed, neediest = plan->name;
   }
   char *scratch = threads_scratch(bytes);
   if (!scratch) {
-    PyErr_Format(PyExc_MemoryError, "cannot allocate %zu bytes of scratch memory", bytes);
+    PyErr_Format(PyExc_MemoryError, "%U: cannot allocate %zu bytes of scratch memory", neediest,
+                 bytes);
     return -1;
   }
   PyThreadState *state = release_gil ? PyEval_SaveThread() : NULL;
@@ -165,7 +170,8 @@ static PyObject *allocate_outputs(const Plan *plan, Call *call) {
     const Operand *operand = &call->operands[call->operand_count - 1];
     if (!call_ends_with_tensor(call, key_start, plan->function == Py_None) ||
         operand->high - operand->low != bytes || (bytes && !operand->address)) {
-      PyErr_SetString(PyExc_RuntimeError, "the allocated output is not a plain tensor");
+      PyErr_Format(PyExc_RuntimeError, "%U: the allocated output is not a plain tensor",
+                   plan->name);
       Py_CLEAR(outputs);
     }
   }

@@ -9,7 +9,8 @@ int jobs_check_storages(const Job *jobs, size_t count) {
   for (const Job *job = jobs; job < jobs + count; job++)
     for (const Operand *each = job->operands; each < job->operands + job->operand_count; each++)
       if (each->is_watched && !torch_storage_holds(each)) {
-        PyErr_SetString(PyExc_RuntimeError, "a tensor's storage was resized during the call");
+        PyErr_Format(PyExc_RuntimeError, "%U: a tensor's storage was resized during the call",
+                     job->plan->name);
         return -1;
       }
   return 0;
