@@ -154,13 +154,13 @@ def test_a_hook_may_change_a_mask_or_angles_in_place_within_a_pass(change, mode)
 
 def test_masks_and_angles_are_read_once_in_a_pass_and_not_kept(monkeypatch):
     reads = []
-    for memo in (attention._band_of, blocks._table_of):
+    for memo in (attention.band_of, blocks._table_of):
         derive = memo._derive
         monkeypatch.setattr(memo, "_derive", lambda *a, f=derive: reads.append(f) or f(*a))
         monkeypatch.setattr(memo, "_entries", {})
     make_pair(num_hidden_layers=3)[1](tokens(), attention_mask=LEFT_PADDED)
     assert len(reads) == 2
-    assert not attention._band_of._entries
+    assert not attention.band_of._entries
     assert not blocks._table_of._entries
 
 

@@ -13,7 +13,7 @@ from infini.integrations.acceleration.replacement import REFUSALS, is_plain, is_
 
 NAME = "infini"
 OPERATORS = ("scaled_dot_product_attention", "flash_attn_with_kvcache")
-_band_of = PerPass(masks.recognise)
+band_of = PerPass(masks.recognise)
 
 
 class ConfigView:
@@ -73,19 +73,23 @@ def _is_inference(*tensors: Any) -> bool:
     return not torch.is_autocast_enabled("cpu")
 
 
+def is_usual(keywords: dict[str, Any]) -> bool:
+    get = keywords.get
+    if get("dropout") or get("output_attentions"):
+        return False
+    return get("softcap") is None and get("position_bias") is None
+
+
 def like_sdpa(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: dict[str, Any]
 ) -> Tensor | None:
-    get = keywords.get
-    if get("dropout") or get("output_attentions"):
-        return None
-    if get("softcap") is not None or get("position_bias") is not None:
+    if not is_usual(keywords):
         return None
     is_causal = False
     if mask is None and query.shape[2] > 1:
-        asked = get("is_causal")
+        asked = keywords.get("is_causal")
         is_causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
-    return _attend(module, query, key, value, mask, get("scaling"), is_causal, None)
+    return _attend(module, query, key, value, mask, keywords.get("scaling"), is_causal, None)
 
 
 def like_eager(
@@ -118,43 +122,42 @@ def _attend(
         if not is_plain(mask) or mask.dtype not in (torch.bool, query.dtype):
             return None
         if mask.shape == (batch, 1, length, key.shape[2]):
-            band = _band_of(module, mask)
+            band = band_of(module, mask)
         # Whether a query whose scores all sink to the lowest float sees no key or all of them
         # is a matter of rounding.
         if band is None and mask.dtype is not torch.bool:
             return None
-    attend = ops.scaled_dot_product_attention
+    out = query.new_empty((batch, length, heads, value.shape[3]))
+    attend, *arguments = call_of(
+        query, key, value, band or mask, scale, out.transpose(1, 2), is_causal, softcap
+    )
     try:
-        if band is not None:
-            return _attend_within(band, query, key, value, scale, softcap)
-        if length == 1:
-            return attend(query, key, value, mask, 0.0, False, scale, True).transpose(1, 2)
-        out = query.new_empty((batch, length, heads, value.shape[3]))
-        attend(query, key, value, mask, 0.0, is_causal, scale, True, out.transpose(1, 2))
+        attend(*arguments)
     except REFUSALS:
         return None
     return out
 
 
-def _attend_within(
-    band: masks.Band,
-    query: Tensor,
+def call_of(
+    query: Any,
     key: Tensor,
     value: Tensor,
+    mask: masks.Band | Tensor | None,
     scale: float | None,
-    softcap: float | None,
-) -> Tensor:
-    return ops.flash_attn_with_kvcache(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        cache_seqlens=band.end,
-        cache_leftpad=band.begin,
-        softmax_scale=scale,
-        causal=band.is_causal,
-        window_size=(band.window, -1),
-        softcap=softcap or 0.0,
-        rotary_interleaved=False,
-        num_splits=0,
-        return_softmax_lse=False,
+    out: Any,
+    is_causal: bool = False,
+    softcap: float | None = None,
+) -> tuple[Any, ...]:
+    """An operator and its arguments. Heads come before tokens in all four tensors."""
+    if not isinstance(mask, masks.Band):
+        attend = ops.scaled_dot_product_attention
+        return attend, query, key, value, mask, 0.0, is_causal, scale, True, out
+    return (
+        ops.flash_attn_with_kvcache,
+        *(each.swapaxes(1, 2) for each in (query, key, value)),
+        *(None, None, None, None),  # No new keys or values, and no angles.
+        *(mask.end, None, mask.begin, None, None),
+        *(scale, mask.is_causal, (mask.window, -1), softcap or 0.0),
+        *(False, 0, False),
+        out.swapaxes(1, 2),
     )

@@ -72,6 +72,19 @@ def _rotary_table(cos: Tensor, sin: Tensor) -> tuple[NDArray[np.int64], Tensor] 
 _table_of = PerPass(_rotary_table)
 
 
+def angles_of(
+    module: Any, angles: tuple[Tensor, Tensor], x: Tensor
+) -> tuple[NDArray[np.int64], Tensor] | None:
+    """The positions and the table with which `rotary_embedding` rotates the tokens of `x`."""
+    found = _table_of(module, *angles)
+    if found is None or found[1].shape[1] != module.head_dim:
+        return None
+    (positions, table), (batch, length, _) = found, x.shape
+    if positions.shape == (1, length) and batch > 1:
+        positions = positions.repeat(batch, 0)
+    return positions, table
+
+
 class Block(Replacement):
     """For a module that takes hidden states, and the rest by keyword as its parent passes it."""
 
@@ -83,7 +96,7 @@ class Block(Replacement):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
-        if is_unobserved() and can_fuse() and _is_usual(keywords):
+        if is_unobserved() and can_fuse() and is_usual(keywords):
             rest = dict(keywords)
             given = (
                 (*arguments, rest.pop("hidden_states")) if "hidden_states" in rest else arguments
@@ -99,7 +112,7 @@ class Block(Replacement):
         raise NotImplementedError
 
 
-def _is_usual(keywords: dict[str, Any]) -> bool:
+def is_usual(keywords: dict[str, Any]) -> bool:
     return (
         "attention_mask" in keywords
         and type(keywords.get("position_embeddings")) is tuple
@@ -125,7 +138,7 @@ class Attention(Block):
         kind = config.viewed._attn_implementation
         if kind != "sdpa" and not (kind == "eager" and may_drop_weights):
             return None
-        rotated = self._rotated(module, x, *keywords["position_embeddings"])
+        rotated = self._rotated(module, x, keywords["position_embeddings"])
         if rotated is None:
             return None
 
@@ -156,25 +169,23 @@ class Attention(Block):
         return apply(children["o_proj"], out.reshape(batch, length, -1))
 
     def _rotated(
-        self, module: Any, x: Tensor, cos: Tensor, sin: Tensor
+        self, module: Any, x: Tensor, angles: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor] | None:
         """The queries and keys. They are rotated in place, so nobody else may have seen them."""
         children, size = module._modules, module.head_dim
         for name in ("q_proj", "k_proj", "q_norm", "k_norm")[: 4 if self.norms_heads else 2]:
             if not isinstance(unhooked(children[name]), Unary):
                 return None
-        found = _table_of(module, cos, sin)
+        found = angles_of(module, angles, x)
         if found is None:
             return None
         positions, table = found
         batch, length, _ = x.shape
-        if positions.shape == (1, length) and batch > 1:
-            positions = positions.repeat(batch, 0)
         q, k = apply(children["q_proj"], x), apply(children["k_proj"], x)
         if self.norms_heads:
             q = apply(children["q_norm"], q.view(batch, length, -1, size))
             k = apply(children["k_norm"], k.view(batch, length, -1, size))
-        if not (type(q) is type(k) is Tensor and q.dtype is table.dtype and table.shape[1] == size):
+        if not (type(q) is type(k) is Tensor and q.dtype is table.dtype):
             return None
         try:
             ops.rotary_embedding(positions, q, k, table, size, True)

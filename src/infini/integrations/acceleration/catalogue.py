@@ -1,6 +1,6 @@
 """Which classes are recognised. They are named, so that none has to be imported."""
 
-from infini.integrations.acceleration import blocks, layers
+from infini.integrations.acceleration import blocks, decoding, layers
 from infini.integrations.acceleration.replacement import Replacement
 
 Kind = type[Replacement]
@@ -11,10 +11,10 @@ def _model(package: str, name: str) -> str:
 
 
 _FAMILIES: dict[str, tuple[Kind, Kind, Kind]] = {
-    "Llama": (layers.RmsNorm, blocks.Attention, blocks.DecoderLayer),
-    "Mistral": (layers.RmsNorm, blocks.Attention, blocks.DecoderLayer),
-    "Qwen2": (layers.RmsNorm, blocks.Attention, blocks.DecoderLayer),
-    "Qwen3": (layers.RmsNorm, blocks.NormedAttention, blocks.DecoderLayer),
+    "Llama": (layers.RmsNorm, blocks.Attention, decoding.JoinedLayer),
+    "Mistral": (layers.RmsNorm, blocks.Attention, decoding.JoinedLayer),
+    "Qwen2": (layers.RmsNorm, blocks.Attention, decoding.JoinedLayer),
+    "Qwen3": (layers.RmsNorm, blocks.NormedAttention, decoding.JoinedLayer),
     "Gemma": (layers.GemmaRmsNorm, blocks.Attention, blocks.DecoderLayer),
     "Gemma2": (layers.GemmaRmsNorm, blocks.CappedAttention, blocks.SandwichLayer),
     "Gemma3": (layers.GemmaRmsNorm, blocks.NormedAttention, blocks.SandwichLayer),
@@ -32,6 +32,11 @@ FORWARDS: dict[str, Kind] = {
     "transformers.activations.NewGELUActivation": layers.TanhGelu,
     "transformers.activations.SiLUActivation": layers.Silu,
     **{_model(family.lower(), f"{family}MLP"): blocks.GatedMlp for family in _FAMILIES},
+    **{
+        _model(family.lower(), f"{family}Model"): decoding.Model
+        for family, kinds in _FAMILIES.items()
+        if decoding.JoinedLayer in kinds
+    },
     **{
         _model(family.lower(), family + part): kind
         for family, kinds in _FAMILIES.items()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from infini import ops
 from infini.integrations.acceleration.replacement import REFUSALS, Unary, needs_gradients
 
-_PLAIN = (nn.Parameter, Tensor)
+PLAIN = (nn.Parameter, Tensor)
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -30,7 +30,7 @@ def _bias(module: Any) -> Any:
 
 def _matches(weight: Any, x: Tensor) -> bool:
     """Our operators take mixed dtypes, where torch would promote or raise."""
-    return weight is None or (type(weight) in _PLAIN and weight.dtype is x.dtype)
+    return weight is None or (type(weight) in PLAIN and weight.dtype is x.dtype)
 
 
 class Linear(Unary):
@@ -45,7 +45,7 @@ class Linear(Unary):
         # The kernel reads the weights in their own dtype, so autocast's copy is not made.
         weight, bias = _weight(module), _bias(module)
         for each in (weight,) if bias is None else (weight, bias):
-            if type(each) not in _PLAIN or each.dtype not in _AUTOCAST:
+            if type(each) not in PLAIN or each.dtype not in _AUTOCAST:
                 return None
         x = x.to(torch.get_autocast_dtype("cpu"))
         try:
@@ -76,7 +76,7 @@ class Linear(Unary):
             weight, bias = module._parameters["weight"], module._parameters["bias"]
         except KeyError:
             weight, bias = module.weight, module.bias
-        if type(weight) not in _PLAIN or weight.dtype is not x.dtype:
+        if type(weight) not in PLAIN or weight.dtype is not x.dtype:
             return None
         if bias is not None and not _matches(bias, x):
             return None
@@ -105,7 +105,7 @@ class GemmaRmsNorm(Unary):
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
         weight = _weight(module)
-        return _rms_norm(x, weight.float() + 1, module.eps) if type(weight) in _PLAIN else None
+        return _rms_norm(x, weight.float() + 1, module.eps) if type(weight) in PLAIN else None
 
 
 class TorchRmsNorm(Unary):

@@ -1,0 +1,85 @@
+"""Joins the layers of a model that is given one token for each sequence.
+
+Reading a layer's weights empties the processor's caches, which makes the Python that follows
+several times slower. So while the model's own `forward` runs, its layers only note their arguments,
+and the last of them has them all run together.
+"""
+
+import contextlib
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infini.integrations.acceleration import blocks, queueing
+from infini.integrations.acceleration.replacement import (
+    REFUSALS,
+    Replacement,
+    can_fuse,
+    is_plain,
+    is_unobserved,
+    unhooked,
+)
+
+_Call = tuple["JoinedLayer", dict[str, Any]]
+_PASS: ContextVar[tuple[list[Any], list[_Call]]] = ContextVar("pass")
+"""The layers that the running model is going to call in turn, and its calls so far."""
+
+
+class Model(Replacement):
+    """For a model that does nothing to the hidden states between its layers."""
+
+    operators = queueing.OPERATORS
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        return blocks.Block.objection(module)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        model = self.module()
+        if not (is_unobserved() and can_fuse() and keywords.get("cache") is not None):
+            return type(model).forward(model, *arguments, **keywords)
+        layers = list(model.layers)[: model.config.num_hidden_layers]
+        outer = _PASS.set((layers if all(map(_can_wait, layers)) else [], []))
+        try:
+            return type(model).forward(model, *arguments, **keywords)
+        finally:
+            _PASS.reset(outer)
+
+
+def _can_wait(layer: Any) -> bool:
+    return type(unhooked(layer)) is JoinedLayer and not vars(layer).get("_compiled_call_impl")
+
+
+class JoinedLayer(blocks.DecoderLayer):
+    alone = blocks.DecoderLayer.__call__
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        layers, calls = ([], []) if torch.compiler.is_compiling() else _PASS.get(([], []))
+        is_next = len(calls) < len(layers) and layers[len(calls)] is self._module()
+        if not (is_next and (calls or _is_one_token(arguments))):
+            return self.alone(*arguments, **keywords)
+        calls.append((self, keywords))
+        return arguments[0] if len(calls) < len(layers) else _run_together(calls, arguments[0])
+
+
+def _is_one_token(arguments: tuple[Any, ...]) -> bool:
+    return len(arguments) == 1 and is_plain(x := arguments[0]) and x.ndim == 3 and x.shape[1] == 1
+
+
+def _run_together(calls: list[_Call], x: Tensor) -> Tensor:
+    while calls:
+        queue, count = queueing.Queue(x), 0
+        for forward, keywords in calls:
+            if not queue.add(forward.module(), keywords):
+                break
+            count += 1
+        group, calls = calls[: count or 1], calls[count or 1 :]
+        if count:
+            with contextlib.suppress(*REFUSALS):
+                x = queue.run()
+                continue
+        for forward, keywords in group:
+            x = forward.alone(x, **keywords)
+    return x

@@ -1,0 +1,192 @@
+"""Decoder layers as a list for `run_calls`, for one token of each sequence."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infini import ops, run_calls
+from infini.core import dtypes
+from infini.integrations.acceleration import attention, blocks
+from infini.integrations.acceleration.layers import PLAIN, Linear, RmsNorm, Silu
+from infini.integrations.acceleration.replacement import can_fuse, is_plain, unhooked
+
+OPERATORS = ("linear", "rms_norm", "swiglu", "add", "cat", *blocks.Attention.operators)
+_MOST_CACHE_BYTES = 16 << 20
+"""A layer's cache grows by a copy, and the old one is kept until its queue has run."""
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
+_NORMS = ("input_layernorm", "post_attention_layernorm")
+
+
+class _Unusual(Exception):
+    """The layer has to run by itself."""
+
+
+class Queue:
+    """It changes nothing that anybody else sees until all of its calls have succeeded."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x, self._dtype, self._batch = x, x.dtype, x.shape[0]
+        self._out = x.new_empty(x.shape)
+        self._calls: list[tuple[Any, ...]] = []
+        self._grown: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._room_for_caches = _MOST_CACHE_BYTES
+        self._buffers: dict[tuple[int, ...], list[NDArray[Any]]] = {}
+        self._derived: dict[tuple[int, ...], tuple[Any, ...]] = {}
+
+    def add(self, layer: Any, keywords: dict[str, Any]) -> bool:
+        """Whether the layer has joined."""
+        try:
+            if self._room_for_caches > 0:
+                self._add(layer._modules, keywords)
+                return True
+        except _Unusual:
+            pass
+        return False
+
+    def run(self) -> Tensor:
+        run_calls(self._calls)
+        for held, (keys, values) in self._grown.items():
+            held.keys, held.values = keys, values
+        return self._out
+
+    def _add(self, children: dict[str, Any], keywords: dict[str, Any]) -> None:
+        module, mlp = children["self_attn"], children["mlp"]
+        forward, size = unhooked(module), module.head_dim
+        if not isinstance(forward, blocks.Attention) or type(unhooked(mlp)) is not blocks.GatedMlp:
+            raise _Unusual
+        if "act_fn" not in mlp._modules or type(unhooked(mlp._modules["act_fn"])) is not Silu:
+            raise _Unusual
+        to_q, to_k, to_v, to_o = self._arguments(module._modules, _ATTENTION, Linear)
+        to_gate, to_up, to_down = self._arguments(mlp._modules, _MLP, Linear)
+        first_norm, second_norm = self._arguments(children, _NORMS, RmsNorm)
+        held = self._part_of_cache(module, keywords)
+        _, heads, length, _ = held.keys.shape
+        positions, table, band = self._angles_and_band(module, keywords, length + 1)
+        branch, gate, up, q, k, v, mixed, q_heads, k_heads, v_heads, mixed_heads = self._room(
+            size, to_q[0].shape[0], to_k[0].shape[0], to_gate[0].shape[0]
+        )
+        keys = self._out.new_empty((self._batch, heads, length + 1, size))
+        values = torch.empty_like(keys)
+
+        x, out, linear, rms_norm = self._x, self._out, ops.linear, ops.rms_norm
+        head_norms = []
+        if forward.norms_heads:
+            q_norm, k_norm = self._arguments(module._modules, ("q_norm", "k_norm"), RmsNorm)
+            head_norms = [
+                (rms_norm, q_heads, *q_norm, q_heads),
+                (rms_norm, k_heads, *k_norm, k_heads),
+            ]
+        self._calls += [
+            (rms_norm, x, *first_norm, branch),
+            (linear, branch, *to_q, q),
+            (linear, branch, *to_k, k),
+            (linear, branch, *to_v, v),
+            *head_norms,
+            (ops.rotary_embedding, positions, q, k, table, size, True),
+            (ops.cat, (held.keys, k_heads), 2, keys),
+            (ops.cat, (held.values, v_heads), 2, values),
+            attention.call_of(q_heads, keys, values, band, module.scaling, mixed_heads),
+            (linear, mixed, *to_o, branch),
+            (ops.add, x, branch, out),
+            (rms_norm, out, *second_norm, branch),
+            (linear, branch, *to_gate, gate),
+            (linear, branch, *to_up, up),
+            (ops.swiglu, up, gate, up),
+            (linear, up, *to_down, branch),
+            (ops.add, out, branch, out),
+        ]
+        self._x, self._grown[held] = out, (keys, values)
+        self._room_for_caches -= 2 * keys.nbytes
+
+    def _arguments(
+        self, children: dict[str, Any], names: tuple[str, ...], kind: type
+    ) -> list[tuple[Tensor, Any]]:
+        """Of each child the weight, and a norm's epsilon or else the bias."""
+        found, dtype = [], self._dtype
+        for name in names:
+            child = children[name]
+            if type(unhooked(child)) is not kind:
+                raise _Unusual
+            state = child.__dict__
+            weight = state["_parameters"].get("weight")
+            if type(weight) not in PLAIN or weight.dtype is not dtype:
+                raise _Unusual
+            if kind is RmsNorm:
+                found.append((weight, state["variance_epsilon"]))
+                continue
+            bias = state["_parameters"].get("bias", child)  # If not there, it is computed.
+            if bias is not None and (type(bias) not in PLAIN or bias.dtype is not dtype):
+                raise _Unusual
+            found.append((weight, bias))
+        return found
+
+    def _part_of_cache(self, module: Any, keywords: dict[str, Any]) -> Any:
+        """One whose `update` would only append."""
+        cache: Any = keywords.get("cache")
+        number = module.layer_idx
+        if not _is_stock(cache, "DynamicCache") or cache.offloading or number >= len(cache.layers):
+            raise _Unusual
+        held = cache.layers[number]
+        if not _is_stock(held, "DynamicLayer") or held in self._grown:
+            raise _Unusual
+        for each in (held.keys, held.values):
+            if type(each) is not Tensor or each.dtype is not self._dtype or each.ndim != 4:
+                raise _Unusual
+        return held
+
+    def _angles_and_band(
+        self, module: Any, keywords: dict[str, Any], length: int
+    ) -> tuple[Any, ...]:
+        config = module.config
+        if type(config) is not attention.ConfigView or (
+            module.training and module.attention_dropout
+        ):
+            raise _Unusual
+        key = id(config.viewed), module.head_dim, length, *map(id, keywords.values())
+        if key not in self._derived:
+            is_usual = can_fuse() and blocks.is_usual(keywords) and attention.is_usual(keywords)
+            if not is_usual or config.viewed._attn_implementation != "sdpa":
+                raise _Unusual
+            angles = blocks.angles_of(module, keywords["position_embeddings"], self._out)
+            if angles is None or angles[1].dtype is not self._dtype:
+                raise _Unusual
+            self._derived[key] = *angles, self._band(module, keywords["attention_mask"], length)
+        return self._derived[key]
+
+    def _band(self, module: Any, mask: Any, length: int) -> object:
+        if mask is None:
+            return None
+        fits = (
+            is_plain(mask)
+            and mask.dtype is torch.bool
+            and mask.shape == (self._batch, 1, 1, length)
+        )
+        if not fits:
+            raise _Unusual
+        return attention.band_of(module, mask) or mask
+
+    def _room(self, size: int, queries: int, keys: int, inner: int) -> list[NDArray[Any]]:
+        """NumPy arrays are the quickest for the launcher to read."""
+        key = size, queries, keys, inner
+        if key not in self._buffers:
+            dtype = dtypes.BY_NAME.get(str(self._dtype).removeprefix("torch."))
+            if dtype is None or queries % size or keys % size or not self._batch:
+                raise _Unusual
+            widths = self._out.shape[2], inner, inner, queries, keys, keys, queries
+            rows = [np.empty((self._batch, 1, width), dtype.numpy) for width in widths]
+            self._buffers[key] = rows + [row.reshape(self._batch, -1, 1, size) for row in rows[3:]]
+        return self._buffers[key]
+
+
+def _is_stock(value: Any, name: str) -> bool:
+    """Whether it is of this class of transformers, with the `update` that came with it."""
+    kind = type(value)
+    return (
+        kind.__name__ == name
+        and kind.__module__ == kind.update.__module__ == "transformers.cache_utils"
+        and "update" not in vars(value)
+    )
