@@ -20,12 +20,14 @@ def mergeable_runs(
         size = shape[axis]
         if size == 1 and axis != keep:
             continue
-        if innermost and all(t.strides[innermost[-1]] == size * t.strides[axis] for t in tensors):
+        for tensor in tensors:
+            if not innermost or tensor.strides[innermost[-1]] != size * tensor.strides[axis]:
+                sizes.append(size)
+                innermost.append(axis)
+                break
+        else:
             sizes[-1] *= size
             innermost[-1] = axis
-        else:
-            sizes.append(size)
-            innermost.append(axis)
     return sizes, innermost
 
 

@@ -38,13 +38,15 @@ class Call:
                 omitted.append(parameter)
             else:
                 value = parameter.default if place is None else values[place]
-                if value is not None or parameter.name not in self.arguments:
+                if value is not None:
                     self.arguments[parameter.name] = self._bind(parameter, value)
+                else:
+                    self.arguments.setdefault(parameter.name)
         self.stream: Number | None = self.arguments.pop("stream")
         self.slot: int | None = self.arguments.pop("implementation_index")
 
         self._place(match)
-        if any(not parameter.is_optional for parameter in omitted):
+        if omitted and any(not parameter.is_optional for parameter in omitted):
             self._add_pending_outputs(omitted)
         self.rules: list[Rule] = list(call_by_name(contract.check, self.arguments) or ())
         if self.pending:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -170,7 +171,7 @@ def _cases_of(operator: Contract, draw: Draw) -> Iterable[Case]:
 
 def named_parameters(function: Callable[..., object], skip: int = 0) -> tuple[str, ...] | None:
     """The names of `function`'s parameters, or `None` if it takes all with `**`."""
-    code, first = function.__code__, skip + inspect.ismethod(function)
+    code, first = function.__code__, skip + (type(function) is types.MethodType)
     takes_all = code.co_flags & inspect.CO_VARKEYWORDS
     return None if takes_all else code.co_varnames[first : code.co_argcount]
 

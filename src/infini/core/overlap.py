@@ -90,8 +90,8 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
 
 def _overlaps_itself(tensor: Tensor) -> bool:
     reach = 0
-    for step, size in sorted((abs(step), size) for step, size in _steps(tensor)):
-        if step <= reach:
+    for step, size in sorted(zip(map(abs, tensor.strides), tensor.shape)):  # noqa: B905
+        if size > 1 and step <= reach:
             return step == 0 or _two_indices_meet(tensor)
         reach += step * (size - 1)
     return False

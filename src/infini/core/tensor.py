@@ -129,7 +129,7 @@ class Tensor:
         return self.view(shape, strides)
 
     def broadcast_to(self, shape: Shape) -> Tensor:
-        if len(shape) == self.rank and shape == self.shape:  # Sizes may be torch's symbols.
+        if len(shape) == len(self.shape) and shape == self.shape:  # Sizes may be torch's symbols.
             return self
         kept = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, [0] * (len(shape) - self.rank) + kept)

@@ -20,17 +20,13 @@ def merge_axes(tensors: Sequence[Tensor], count: int, minimum: int = 1) -> list[
     """
     sizes, kept = mergeable_runs(tensors, count)
     padding = max(minimum - len(kept), 0)
-    leading = (1,) * padding + tuple(sizes)
-    return [
-        Tensor(
-            t.argument,
-            t.dtype,
-            leading + t.shape[count:],
-            (0,) * padding + tuple([t.strides[axis] for axis in kept]) + t.strides[count:],
-            t.offset,
-        )
-        for t in tensors
-    ]
+    if len(kept) == count and not padding:
+        return list(tensors)
+    leading, merged = (1,) * padding + tuple(sizes), []
+    for t in tensors:
+        strides = (0,) * padding + tuple(map(t.strides.__getitem__, kept)) + t.strides[count:]
+        merged.append(Tensor(t.argument, t.dtype, leading + t.shape[count:], strides, t.offset))
+    return merged
 
 
 def as_rows(*tensors: Tensor) -> list[Tensor]:

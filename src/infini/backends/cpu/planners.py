@@ -66,7 +66,7 @@ def _plan(
     program = Program()
     for rule in call.rules:
         check_rule(rule, program)
-    if any(0 not in tensor.shape for tensor in call.written + call.pending):
+    if [tensor for tensor in call.written + call.pending if 0 not in tensor.shape]:
         values = [tuple(call.rules) if name == "rules" else call.arguments[name] for name in names]
         if overlaps:
             copied = functools.partial(mapping.staged, program)

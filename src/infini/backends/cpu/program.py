@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from infini import jit
 from infini.core import dtypes, plan, platforms, threads
@@ -16,6 +16,8 @@ from infini.jit.kernel import GroupType, Type, Variant
 _SHARED, _PER_THREAD = -2, -3  # The operand numbers of scratch buffers.
 _PAGE = 4096
 _MAX_SCRATCH = 1 << 46
+_named = tuple.__new__
+"""Makes a named tuple in a third of the time that calling its class takes."""
 
 # A cost is an estimate of the nanoseconds that one core would take.
 BYTES_PER_NANOSECOND = 25
@@ -79,13 +81,13 @@ class Program:
             return
         words: list[int] = []
         patches: list[int] = []
-        types = tuple([_pack(argument, words, patches) for argument in arguments])
-        variant = Variant(types, tuple(constants.items()), flush_denormals)
+        types = _pack(arguments, words, patches)
+        variant = _named(Variant, (types, tuple(constants.items()), flush_denormals))
         address, scratch_bytes = kernel.compiled(variant, self.target)
         flags = plan.FLUSH_DENORMALS * flush_denormals
         if tasks > 1 and cost >= _WORTH_THREADS:
             flags |= plan.THREADED
-        self.steps.append(Step(address, tasks, flags, tuple(words), tuple(patches)))
+        self.steps.append(_named(Step, (address, tasks, flags, tuple(words), tuple(patches))))
         self.cost += cost
         self._kernel_bytes = max(self._kernel_bytes, scratch_bytes)
 
@@ -97,7 +99,9 @@ class Program:
                 MemoryError, f"cannot allocate {shared + per_thread} bytes of scratch memory"
             )
         release_gil = self.cost >= _WORTH_THREADS
-        return plan.Work(tuple(self.steps), shared, per_thread, release_gil, None, on_fault)
+        return _named(
+            plan.Work, (tuple(self.steps), shared, per_thread, release_gil, None, on_fault)
+        )
 
 
 def _carve(operand: int, used: int, dtype: DType, shape: Shape) -> tuple[Tensor, int]:
@@ -112,38 +116,43 @@ def _plain_tuple(*members: object) -> tuple[object, ...]:
     return members
 
 
-def _pack(argument: object, words: list[int], patches: list[int]) -> Type:
-    """Appends the argument's words and their patches, and returns its type."""
-    if type(argument) is Tensor:
-        return _pack_tensor(argument, words, patches)
-    if type(argument) is int:
-        words.append(argument)
-        return dtypes.int64
-    if argument is None or type(argument) is bool:
-        return argument
-    if isinstance(argument, float):
-        words.append(struct.unpack("q", struct.pack("d", argument))[0])
-        return dtypes.float64
-    if isinstance(argument, Number | Whole):
-        is_whole = isinstance(argument, Whole)
-        number = argument.number if isinstance(argument, Whole) else argument
-        if number.operand is None:
-            return _pack((int if is_whole else float)(number.read(())), words, patches)
-        patches += (
-            len(words),
-            Source.WHOLE_NUMBER if is_whole else Source.REAL_NUMBER,
-            number.operand,
-        )
-        words.append(0)
-        return dtypes.int64 if is_whole else dtypes.float64
+def _pack(arguments: tuple[Any, ...], words: list[int], patches: list[int]) -> tuple[Type, ...]:
+    """Appends the arguments' words and their patches, and returns their types."""
+    types: list[Type] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Tensor:
+            types.append(_pack_tensor(argument, words, patches))
+        elif kind is int:
+            words.append(argument)
+            types.append(dtypes.int64)
+        elif argument is None or kind is bool:
+            types.append(argument)
+        elif kind is not Whole and isinstance(argument, tuple):
+            make = _plain_tuple if kind is tuple else kind
+            types.append(_named(GroupType, (make, _pack(argument, words, patches))))
+        else:
+            types.append(_pack_number(argument, words, patches))
+    return tuple(types)
+
+
+def _pack_number(argument: object, words: list[int], patches: list[int]) -> DType:
     if isinstance(argument, Entropy):
         patches += len(words), Source.ENTROPY, 0
         words.append(0)
         return dtypes.int64
-    if isinstance(argument, tuple):
-        make = _plain_tuple if type(argument) is tuple else type(argument)
-        return GroupType(make, tuple([_pack(member, words, patches) for member in argument]))
-    raise TypeError(f"a kernel cannot take {argument!r} at run time")
+    is_whole = isinstance(argument, Whole)
+    number = argument.number if isinstance(argument, Whole) else argument
+    if isinstance(number, Number) and number.operand is not None:
+        source = Source.WHOLE_NUMBER if is_whole else Source.REAL_NUMBER
+        patches += len(words), source, number.operand
+        words.append(0)
+    elif isinstance(number, Number | float):
+        value = number.read(()) if isinstance(number, Number) else number
+        words.append(int(value) if is_whole else struct.unpack("q", struct.pack("d", value))[0])
+    else:
+        raise TypeError(f"a kernel cannot take {argument!r} at run time")
+    return dtypes.int64 if is_whole else dtypes.float64
 
 
 def _pack_tensor(tensor: Tensor, words: list[int], patches: list[int]) -> jit.ArrayType:
@@ -152,7 +161,9 @@ def _pack_tensor(tensor: Tensor, words: list[int], patches: list[int]) -> jit.Ar
         patches += len(words), Source.TENSOR_ADDRESS, operand
     elif operand == _SHARED:
         patches += len(words), Source.SHARED_SCRATCH, 0
-    words += tensor.offset, *shape, *strides
+    words.append(tensor.offset)
+    words += shape + strides
     last = 1 if shape[-1] <= 1 else strides[-1] if strides[-1] in (0, 1) else None
     is_column_major = last is None and len(shape) > 1 and strides[-2] == 1
-    return jit.ArrayType(tensor.dtype, len(shape), last, is_column_major, operand == _PER_THREAD)
+    fields = tensor.dtype, len(shape), last, is_column_major, operand == _PER_THREAD
+    return _named(jit.ArrayType, fields)
