@@ -1,6 +1,7 @@
 """Layers that are given one token run together, and give what they would have given one by one."""
 
 import concurrent.futures
+import copy
 
 import pytest
 import torch
@@ -83,6 +84,19 @@ def _swap_activation(layer):
     layer.mlp.act_fn = torch.nn.Tanh()
 
 
+class _Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **keywords):
+        return self.inner(**keywords)
+
+
+def _wrap_attention(layer):
+    layer.self_attn = _Wrapper(layer.self_attn)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -90,6 +104,7 @@ def _swap_activation(layer):
         lambda layer: layer.self_attn.register_forward_hook(lambda _, x, y: (-y[0], None)),
         lambda layer: prune.l1_unstructured(layer.mlp.down_proj, "weight", 0.5),
         _swap_activation,
+        _wrap_attention,
     ],
 )
 def test_an_unusual_layer_runs_by_itself(change, runs):
@@ -107,6 +122,36 @@ def test_a_hook_on_a_layer_sees_its_real_input_and_output(runs):
         _decode(model)
     _assert_all_close(*seen)
     assert not runs
+
+
+def test_hidden_states_that_are_first_asked_for_with_one_token():
+    """transformers then puts its hooks on the layers from within the model's `forward`."""
+    states = []
+    for model in _pair():
+        cache = transformers.DynamicCache(config=model.config)
+        model(tokens(), cache=cache)
+        states.append(model(tokens(length=1), cache=cache, output_hidden_states=True).hidden_states)
+    _assert_all_close(*states)
+
+
+def test_a_shallow_copy_of_a_layer_drops_no_other_layer():
+    stock, ours = _pair()
+    originals = [model.model.layers[1] for model in (stock, ours)]
+    stock.model.layers[1], ours.model.layers[1] = map(copy.copy, originals)
+    _assert_all_close(_decode(ours), _decode(stock))
+
+
+def test_a_forward_that_the_model_gets_later_may_work_between_the_layers(monkeypatch):
+    def forward(self, input_ids, cache, **_):
+        x = self.embed_tokens(input_ids)
+        angles = self.rotary_emb(x, torch.arange(x.shape[1])[None] + cache.get_seq_length())
+        for layer in self.layers:
+            x = layer(x, attention_mask=None, position_embeddings=angles, cache=cache) / 2
+        return transformers.modeling_outputs.BaseModelOutputWithPast(x)
+
+    stock, ours = _pair()
+    monkeypatch.setattr(transformers.LlamaModel, "forward", forward)
+    _assert_all_close(_decode(ours), _decode(stock))
 
 
 def test_a_sliding_window_keeps_its_own_cache(runs):

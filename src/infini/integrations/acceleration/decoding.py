@@ -38,18 +38,24 @@ class Model(Replacement):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         model = self.module()
-        if not (is_unobserved() and can_fuse() and keywords.get("cache") is not None):
-            return type(model).forward(model, *arguments, **keywords)
-        layers = list(model.layers)[: model.config.num_hidden_layers]
-        outer = _PASS.set((layers if all(map(_can_wait, layers)) else [], []))
+        forward = type(model).forward
+        may_join = is_unobserved() and can_fuse() and keywords.get("cache") is not None
+        if not (may_join and getattr(forward, "__module__", "").startswith("transformers.")):
+            return forward(model, *arguments, **keywords)
+        outer = _PASS.set((list(model.layers)[: model.config.num_hidden_layers], []))
         try:
-            return type(model).forward(model, *arguments, **keywords)
+            return forward(model, *arguments, **keywords)
         finally:
             _PASS.reset(outer)
 
 
 def _can_wait(layer: Any) -> bool:
-    return type(unhooked(layer)) is JoinedLayer and not vars(layer).get("_compiled_call_impl")
+    forward = unhooked(layer)
+    return (
+        type(forward) is JoinedLayer
+        and forward._module() is layer  # A shallow copy shares the `forward` of its original.
+        and not vars(layer).get("_compiled_call_impl")
+    )
 
 
 class JoinedLayer(blocks.DecoderLayer):
@@ -58,7 +64,8 @@ class JoinedLayer(blocks.DecoderLayer):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         layers, calls = ([], []) if torch.compiler.is_compiling() else _PASS.get(([], []))
         is_next = len(calls) < len(layers) and layers[len(calls)] is self._module()
-        if not (is_next and (calls or _is_one_token(arguments))):
+        # The first layer decides, as the model's `forward` may have hooked the layers just now.
+        if not (is_next and (calls or (_is_one_token(arguments) and all(map(_can_wait, layers))))):
             return self.alone(*arguments, **keywords)
         calls.append((self, keywords))
         return arguments[0] if len(calls) < len(layers) else _run_together(calls, arguments[0])

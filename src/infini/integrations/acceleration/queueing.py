@@ -55,7 +55,7 @@ class Queue:
 
     def _add(self, children: dict[str, Any], keywords: dict[str, Any]) -> None:
         module, mlp = children["self_attn"], children["mlp"]
-        forward, size = unhooked(module), module.head_dim
+        forward = unhooked(module)
         if not isinstance(forward, blocks.Attention) or type(unhooked(mlp)) is not blocks.GatedMlp:
             raise _Unusual
         if "act_fn" not in mlp._modules or type(unhooked(mlp._modules["act_fn"])) is not Silu:
@@ -64,7 +64,7 @@ class Queue:
         to_gate, to_up, to_down = self._arguments(mlp._modules, _MLP, Linear)
         first_norm, second_norm = self._arguments(children, _NORMS, RmsNorm)
         held = self._part_of_cache(module, keywords)
-        _, heads, length, _ = held.keys.shape
+        (_, heads, length, _), size = held.keys.shape, module.head_dim
         positions, table, band = self._angles_and_band(module, keywords, length + 1)
         branch, gate, up, q, k, v, mixed, q_heads, k_heads, v_heads, mixed_heads = self._room(
             size, to_q[0].shape[0], to_k[0].shape[0], to_gate[0].shape[0]
