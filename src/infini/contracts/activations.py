@@ -159,6 +159,15 @@ def _swiglu_cases(draw: Draw) -> Iterator[Case]:
         yield case(str(shape), input=draw.uniform(*shape), gate=draw.uniform(*shape))
 
 
+swiglu.workloads(
+    shapes.row_workloads(
+        14336,
+        lambda draw, *shape: {"input": draw.normal(*shape), "gate": draw.normal(*shape)},
+        *shapes.AWKWARD,
+    )
+)
+
+
 @contract("input, out", tolerance=_GELU_TOLERANCE)
 def gelu_and_mul(input: Tensor, out: Tensor) -> None:
     """`out = gelu(input[..., :d], "none") * input[..., d:]`, as in vLLM.

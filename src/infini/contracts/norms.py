@@ -116,6 +116,9 @@ def _add_rms_norm_cases(draw: Draw) -> Iterator[Case]:
         yield Case(f"eps {eps}, {dtype} weight", {**_residual_tensors(draw, 3, 150), **changes})
 
 
+add_rms_norm.workloads(shapes.row_workloads(4096, _residual_tensors, *shapes.AWKWARD))
+
+
 @contract("input, weight?, bias?, eps: float, out", tolerance=_TOLERANCE)
 def layer_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
     """`out = (input - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
