@@ -9,6 +9,7 @@ import torch
 
 from infini import ops, run_calls
 from tests.support.calls import normal, on_threads
+from tests.support.processes import run_python
 
 
 def one_by_one(calls):
@@ -79,6 +80,31 @@ def test_calls_before_an_error_run_and_those_after_it_do_not(ids, error, message
         run_calls([step, step, (ops.embedding, ids, table, out), step])
     assert (total == 3).all()
     assert not out.any()
+
+
+SHORT_OF_MEMORY = """
+    import resource, numpy as np
+    from pathlib import Path
+    from infini import ops, run_calls
+
+    total, one, memory = np.zeros(1), np.ones(1), np.zeros(1 << 25, np.float32)
+    step = (ops.add, total, one, total)
+    calls = [step, step, (ops.relu, memory[:-1], memory[1:]), step]
+    run_calls(calls)
+
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    most = resource.getrlimit(resource.RLIMIT_AS)[1]
+    resource.setrlimit(resource.RLIMIT_AS, (used + memory.nbytes // 2, most))
+    total[0] = 0
+    try:
+        run_calls(calls)
+    except MemoryError as error:
+        print(total.item(), error)
+"""
+
+
+def test_calls_before_one_that_gets_no_scratch_memory_run():
+    assert run_python(SHORT_OF_MEMORY)[0].startswith("2.0 relu: cannot allocate")
 
 
 def test_indices_are_checked_when_their_call_is_reached():

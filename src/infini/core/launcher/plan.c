@@ -132,16 +132,20 @@ int jobs_run(const Job *jobs, size_t count) {
   int threads = is_threaded ? threads_available() : 1;
   if (threads < 0) return -1;
   size_t bytes = 0, failed;
-  PyObject *neediest = jobs->plan->name;
   for (const Job *job = jobs; job < jobs + count; job++) {
     const Plan *plan = job->plan;
     size_t needed = plan->shared_scratch + (plan->is_threaded ? threads : 1) * plan->thread_scratch;
-    if (needed > bytes) bytes = needed, neediest = plan->name;
+    if (needed > bytes) bytes = needed;
   }
   char *scratch = threads_scratch(bytes);
+  if (!scratch && count > 1) { /* The jobs before the one that lacks memory still run. */
+    for (const Job *job = jobs; job < jobs + count; job++)
+      if (jobs_run(job, 1) < 0) return -1;
+    return 0;
+  }
   if (!scratch) {
-    PyErr_Format(PyExc_MemoryError, "%U: cannot allocate %zu bytes of scratch memory", neediest,
-                 bytes);
+    PyErr_Format(PyExc_MemoryError, "%U: cannot allocate %zu bytes of scratch memory",
+                 jobs->plan->name, bytes);
     return -1;
   }
   PyThreadState *state = release_gil ? PyEval_SaveThread() : NULL;
