@@ -213,6 +213,15 @@ def test_no_network_gets_one_line(tmp_path):
     assert re.fullmatch("infini: .*config.json: cannot be downloaded: .*\n", errors)
 
 
+def test_a_model_in_the_cache_of_the_hub_needs_no_network(folder, tmp_path):
+    repository, commit = tmp_path / "models--owner--name", "0" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    code = command("generate", "Hello", "--model", "owner/name", "--max-tokens=2")
+    assert "prefill: 8 tokens" in run_python(code, HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=1)[1]
+
+
 def test_it_needs_no_torch(folder):
     code = command("generate", "Hello", "--model", str(folder), "--max-tokens=3", "--threads=1")
     assert "float32, 1 thread" in run_python(WITHOUT_TORCH + code)[1]

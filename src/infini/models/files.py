@@ -32,11 +32,11 @@ class ModelFiles:
     def error(self, name: str, problem: object) -> ModelError:
         return ModelError(f"{self.source}: {name}: {problem}")
 
-    def find(self, name: str) -> Path | None:
+    def find(self, name: str, may_download: bool = True) -> Path | None:
         if Path(name).name != name or name == ".." or "\0" in name:
             raise self.error(repr(name), "needs to be a file in the model's own folder")
         if not self._is_local:
-            return self._download(name)
+            return self._from_hub(name, may_download)
         if not os.path.isfile(self._folder / name):
             return None
         path = (self._folder / name).resolve()
@@ -68,11 +68,13 @@ class ModelFiles:
             raise self.error(name, "needs to hold a JSON object")
         return document
 
-    def _download(self, name: str) -> Path | None:
+    def _from_hub(self, name: str, may_download: bool) -> Path | None:
         import huggingface_hub as hub
 
         try:
             found = hub.try_to_load_from_cache(self.source, name, revision=self._revision)
+            if not found and not may_download:
+                return None
             if not found and not self._revision:
                 # With no network this fails at once, where a download would retry for long.
                 hub.get_hf_file_metadata(hub.hf_hub_url(self.source, name))

@@ -66,7 +66,8 @@ class _Checkpoint:
         self.dtype = dtype or _STORED[self._entry(_EMBEDDING).dtype]
 
     def _shards(self) -> list[str]:
-        if self._files.find(_SINGLE) or not self._files.find(_INDEX):
+        has_index = self._files.find(_INDEX, may_download=False)  # Then no network is needed.
+        if self._files.find(_SINGLE, may_download=not has_index) or not self._files.find(_INDEX):
             return [_SINGLE]
         places = self._files.read_json(_INDEX).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
