@@ -16,7 +16,7 @@ from infini.models.decoder import CHUNK, Decoder
 from infini.models.files import ModelFiles
 from infini.models.sampling import Sampler, generate
 from infini.models.text import Text
-from tests.support.models import save_model
+from tests.support.models import edit_json, save_model
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -86,6 +86,23 @@ def test_the_rope_fields_of_transformers_4(tmp_path):
     config.update(rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
     (tmp_path / "config.json").write_bytes(json.dumps(config).encode("utf-8-sig"))
     assert_agrees(load(tmp_path, 35), model)
+
+
+def test_a_mistral_whose_layers_alternate(tmp_path):
+    kinds = ["full_attention", "sliding_attention"]
+    save_model(tmp_path, "mistral", sliding_window=7)
+    edit_json(tmp_path / "config.json", layer_types=kinds)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)
+    assert_agrees(load(tmp_path, 35), model)
+
+
+def test_a_template_file_outranks_the_template_in_the_settings(tmp_path):
+    save_model(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", bos_token="<s>")
+    (tmp_path / "chat_template.jinja").write_text("({{ messages[0].content }})")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}])["input_ids"]
+    assert Text(ModelFiles(str(tmp_path))).encode("Hi", as_chat=True) == expected
 
 
 def test_a_real_model_gives_the_tokens_of_transformers():

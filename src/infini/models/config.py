@@ -127,9 +127,7 @@ def _windows(fields: _Fields, architecture: str) -> list[int]:
     if not slides or fields.values.get("sliding_window", 4096) is None:
         return [-1] * layers
     window = fields.size("sliding_window", 4096) - 1
-    if not is_qwen:
-        return [window] * layers
-    first = fields.size("max_window_layers", 28, least=0)
+    first = fields.size("max_window_layers", 28, least=0) if is_qwen else 0
     known = ("full_attention", "sliding_attention")
     kinds = fields.get("layer_types", [known[layer >= first] for layer in range(layers)])
     is_valid = isinstance(kinds, list) and len(kinds) == layers and all(k in known for k in kinds)

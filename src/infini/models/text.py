@@ -52,7 +52,7 @@ class Text:
     def _render_chat(self, prompt: str) -> str | None:
         settings = self._files.read_json(_SETTINGS, required=False)
         name, source = _SETTINGS, settings.get("chat_template")
-        if not source and self._files.find(_TEMPLATE):
+        if self._files.find(_TEMPLATE, may_download=not source):  # It wins, as in transformers.
             name, source = _TEMPLATE, self._files.read_text(_TEMPLATE)
         if not source:
             return None
