@@ -27,6 +27,14 @@ def test_with_no_keys_a_nan_query_gets_zeros(slot):
     assert np.array_equal(out, np.zeros(query.shape))
 
 
+@each_cpu_slot
+@pytest.mark.parametrize(("dtype", "expected"), [(np.float32, -np.inf), (np.float64, -1e39)])
+def test_a_scale_is_rounded_like_the_sums(dtype, expected, slot):
+    ones, y = np.ones((2, 2), dtype), np.empty((2, 2), dtype)
+    ops.gemm(ones, ones, ones, 1.0, -1e39, 0, 0, y, implementation_index=slot)
+    assert (y == expected).all()
+
+
 @pytest.mark.parametrize(
     ("symbol", "message"),
     [

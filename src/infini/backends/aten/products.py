@@ -1,5 +1,7 @@
 """Matrix products."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -49,4 +51,10 @@ def gemm(
         matrix.expand(*y.shape[:-2], *sizes).reshape(count, *sizes)
         for matrix, sizes in ((a, a.shape[-2:]), (b, b.shape[-2:]), (addends[0], y.shape[-2:]))
     )
-    return torch.baddbmm(c, a, b, beta=float(beta), alpha=float(alpha)).view(y.shape)
+    return torch.baddbmm(c, a, b, beta=_scale(beta, a), alpha=_scale(alpha, a)).view(y.shape)
+
+
+def _scale(value: float, operand: Tensor) -> float:
+    """torch refuses a number that would round to infinity, but takes infinity."""
+    largest = torch.finfo(torch.promote_types(operand.dtype, torch.float32)).max
+    return value * math.inf if abs(value) > largest else float(value)
