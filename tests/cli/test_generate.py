@@ -3,14 +3,17 @@ import os
 import re
 import shutil
 import socket
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from infini.cli import main
 from infini.models import template as templates
+from infini.models.text import Text
 from tests.support.models import edit_json, save_model
 from tests.support.processes import WITHOUT_TORCH, run_python
 
@@ -187,6 +190,20 @@ def test_a_tied_head_may_be_stored_as_well(generate, folder):
     untied = generate("--seed=1", "--max-tokens=9").out
     edit_json(folder / "config.json", tie_word_embeddings=True)
     assert generate("--seed=1", "--max-tokens=9").out == untied
+
+
+def test_a_template_has_the_extensions_of_transformers():
+    source = "{% generation %}{{ messages | tojson(indent=1) }}{% endgeneration %}!"
+    messages = [{"role": "user", "content": "<caf\xe9>"}]
+    (expected,), _ = render_jinja_template([messages], chat_template=source)
+    assert templates.render(source, {"messages": messages}) == expected
+
+
+def test_a_model_cannot_control_the_terminal(generate, monkeypatch):
+    monkeypatch.setattr(Text, "stream", lambda _, prompt, tokens: [next(tokens) * "", "\x1b[2J\t"])
+    assert generate("--ignore-eos").out == "\x1b[2J\t\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert generate("--ignore-eos").out == "?[2J\t\n"
 
 
 def test_an_empty_prompt_is_refused(generate):

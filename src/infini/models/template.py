@@ -5,6 +5,7 @@ it runs in a child process with limits. The child is this file, which imports no
 """
 
 import datetime
+import functools
 import json
 import resource
 import signal
@@ -48,11 +49,23 @@ def _raise(message: str) -> NoReturn:
 
 def _serve(job: dict[str, Any]) -> None:
     sys.path[:] = job["path"]
+    from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+    class Generation(Extension):
+        """transformers' tag that marks an answer for training. It leaves the text as it is."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
     )
+    # As in transformers. Jinja's own filter escapes for HTML.
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     # Compiling already folds constants, so the limits come first.
     _limit(resource.RLIMIT_CPU, job["seconds"])
     _limit(resource.RLIMIT_AS, MEMORY_MIB << 20)

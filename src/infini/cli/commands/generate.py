@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,8 @@ from infini.cli.options import CommandError, number
 from infini.core import dtypes
 from infini.models.config import Config, read_config
 from infini.models.files import ModelFiles
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,9 +60,8 @@ def run(options: argparse.Namespace) -> int:
     tokens: Iterable[int] = _timed(generate(decoder, prompt, sampler), count, seconds)
     if not options.ignore_eos:
         tokens = itertools.takewhile(lambda token: token not in config.end_tokens, tokens)
-    encoding = sys.stdout.encoding
     for piece in text.stream(prompt, tokens):
-        print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        print(_printable(piece), end="", flush=True)
     print(flush=True)
 
     rates = [_rate("prefill", len(prompt), seconds[0])]
@@ -86,6 +88,12 @@ def _tokens_that_fit(config: Config, prompt: list[int], wanted: int) -> int:
             f"the tokenizer gives token {max(prompt)}, and the model has only {config.vocabulary}"
         )
     return min(wanted, config.context - len(prompt))
+
+
+def _printable(text: str) -> str:
+    if sys.stdout.isatty():
+        text = _TERMINAL_CONTROLS.sub("?", text)
+    return text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
 
 
 def _timed(tokens: Iterator[int], count: int, seconds: list[float]) -> Iterator[int]:
