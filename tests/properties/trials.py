@@ -102,12 +102,12 @@ def valid_calls_are_right(contract, case, style, chance, calls, tally):
     oracle = Oracle(contract, case)
     unusual = style.choice(((), (), [style.choice([*arrays])], [style.choice([*arrays])], arrays))
     layouts = dict.fromkeys(unusual, style.choice(("columns", "stepped")))
-    shared = style.choice(written), style.choice([x for x in arrays if x not in written])
+    shared = style.choice(written), style.choice([x for x in arrays if x not in written] or [None])
     for _ in range(calls):
         usual, memory, views = chance.choice(("dense", "rows", "rows")), Memory(chance), {}
         strides = {n: strides_for(x, layouts.get(n, usual), chance) for n, x in arrays.items()}
         output, input = shared
-        may_share = output not in updated or arrays[output].dtype == arrays[input].dtype
+        may_share = input and (output not in updated or arrays[output].dtype == arrays[input].dtype)
         if may_share and chance.random() < 0.25:
             is_alike = all(getattr(arrays[output], a) == getattr(arrays[input], a) for a in _FORM)
             if is_alike and 0 not in strides[input] and chance.random() < 0.7:
