@@ -28,7 +28,8 @@ MOST_DIRECT_FILTERS = 8
 _PACKING_LINES = 4
 """Packing a line costs about as much as multiplying it by this many."""
 _MOST_SHARED_BYTES = 32 << 20
-_PACKED_ROWS = 96
+_FEWEST_PACKED_ROWS = 96
+_PACKED_ROUNDS = 16
 _MOST_REREAD_BYTES = 8 << 20
 _FEWEST_COLUMNS = 128
 _EXTRA_ROUNDS = 2
@@ -127,10 +128,14 @@ def partition(
 ) -> Partition:
     """Blocks as large as fit, cut further while sharing them out evenly could repay the packing.
 
-    If the columns are packed already, blocks are whole panels, and short so that none ends late.
+    If the columns are packed already, blocks are whole panels, and many so that none ends late.
+    Beyond that they are tall, since each fetches its panels from L3, which on a Xeon is slow.
     """
-    tile = sizes.tile
-    most_rows, multiple = (_PACKED_ROWS, tile.width) if is_packed else (sizes.rows, tile.lanes)
+    tile, most_rows, multiple = sizes.tile, sizes.rows, sizes.tile.lanes
+    if is_packed:
+        all_rows = batches * rows * jit.ceil_div(columns, sizes.columns)
+        tall = max(all_rows // (_PACKED_ROUNDS * threads), _FEWEST_PACKED_ROWS)
+        most_rows, multiple = min(tall - tall % tile.rows, most_rows), tile.width
     fewest_down = jit.ceil_div(rows, most_rows)
     best = (math.inf, 0, 0)
     for across in itertools.count(jit.ceil_div(columns, sizes.columns)):
