@@ -49,7 +49,7 @@ def _damaged(text, noise, chance):
         start = chance.randint(0, len(text))
         stop = start + chance.choice((0, 0, 1, 1, 5, len(text)))
         piece = chance.choice(
-            (text[:0], chance.choice(noise), text[chance.randint(0, start) : stop])
+            (text[:0], chance.choice(noise), text[chance.randint(0, start) : stop][:1000])
         )
         text = text[:start] + piece * chance.choice((1,) * 30 + (2, 5000)) + text[stop:]
     return text

@@ -35,6 +35,13 @@ def test_a_scale_is_rounded_like_the_sums(dtype, expected, slot):
     assert (y == expected).all()
 
 
+@each_cpu_slot
+def test_an_empty_sum_is_scaled_too(slot):
+    a, b, y = np.ones((2, 0)), np.ones((0, 3)), np.zeros((2, 3))
+    ops.gemm(a, b, None, np.nan, 0.0, 0, 0, y, implementation_index=slot)
+    assert np.isnan(y).all()
+
+
 @pytest.mark.parametrize(
     ("symbol", "message"),
     [

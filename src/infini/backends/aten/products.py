@@ -45,6 +45,8 @@ def gemm(
         addends, beta = [a.new_zeros(())], 0
     if alpha == 0:  # In bfloat16 on CPU, torch would skip the work and with it `beta`.
         a, alpha = a * 0, 1
+    if not a.shape[-1]:  # And here `alpha`, which matters if it is not finite.
+        a, b = F.pad(a, (0, 1)), F.pad(b, (0, 0, 0, 1))
     # Unlike a product and then a sum, this rounds once.
     count = y.shape[:-2].numel()
     a, b, c = (
