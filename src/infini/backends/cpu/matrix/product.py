@@ -64,14 +64,12 @@ def _fold_batches(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _for_few_lines(few: Tensor, many: Tensor, target: jit.Target, work: DType) -> _Algorithm | None:
-    lines, most = few.shape[-2], tuning.most_lines(target)
-    if lines <= most < many.shape[-2] and many.strides[-2] == 1 and work is not dtypes.int32:
+    most = tuning.most_lines(target)
+    if few.shape[-2] > most:
+        return None
+    if many.shape[-2] > most and many.strides[-2] == 1 and work is not dtypes.int32:
         return _plan_sweeps
-    return (
-        _plan_dots
-        if lines <= tuning.most_dot_lines(target, work, few.shape[-1]) and large.is_dense(many)
-        else None
-    )
+    return _plan_dots if large.is_dense(many) else None
 
 
 def _plan_dots(

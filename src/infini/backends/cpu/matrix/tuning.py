@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from infini import jit
-from infini.backends.cpu.matrix.tiles import PAIRS, Tile, per_word
+from infini.backends.cpu.matrix.tiles import Tile, per_word
 from infini.core.dtypes import DType
 from infini.jit import Index, Value
 
@@ -39,11 +39,6 @@ _BUSY_ENOUGH = 0.95
 def most_lines(target: jit.Target) -> int:
     """With more than these few lines, the blocked algorithm is quicker."""
     return 12 if target.vector_bytes >= 64 else 6
-
-
-def most_dot_lines(target: jit.Target, work: DType, depth: int) -> int:
-    """The same for `dots`. Pairs need no widening, and long lines repay adding up their lanes."""
-    return 24 if work is PAIRS and depth >= 2048 else most_lines(target)
 
 
 def dot_lines(target: jit.Target) -> int:
