@@ -259,11 +259,12 @@ def measure(job: Job, size: int, seconds: float) -> Cost:
     def cost() -> Cost:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = resident_bytes("VmRSS")
-        times = [timed()]
-        extra = max(resident_bytes("VmHWM") - before, 0)
+        times: list[float] = []
         end = time.monotonic() + seconds
         while time.monotonic() < end or len(times) < 3:
             times.append(timed())
+        # A short call may end before a new thread has touched its scratch memory, so all count.
+        extra = max(resident_bytes("VmHWM") - before, 0)
         return Cost(min(times), min(first_call(), first_call()), extra)
 
     in_a_new_thread(timed)  # Compiles.
