@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infini import ops, run_calls
-from infini.core import dtypes
+from infini import ops
+from infini.core import _launcher, dtypes
 from infini.integrations.acceleration import attention, blocks
 from infini.integrations.acceleration.layers import PLAIN, Linear, RmsNorm, Silu
 from infini.integrations.acceleration.replacement import can_fuse, is_plain, unhooked
@@ -48,7 +48,7 @@ class Queue:
         return False
 
     def run(self) -> Tensor:
-        run_calls(self._calls)
+        _launcher.run_calls(self._calls)
         for held, (keys, values) in self._grown.items():
             held.keys, held.values = keys, values
         return self._out
