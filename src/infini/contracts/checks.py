@@ -1,6 +1,7 @@
 """The checks that contracts are made of. Each names the argument, the rule and the value."""
 
 import math
+import sys
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -29,6 +30,11 @@ def within(number: Number, low: float, high: float = math.inf) -> None:
     if not number.is_within(low, high):
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         refuse(number.name, f"to be {bounds}", number)
+
+
+def finite(number: Number) -> None:
+    is_finite = number.is_within(-sys.float_info.max, sys.float_info.max)
+    require(is_finite, number.name, "to be finite", number)
 
 
 def dtype_in(tensor: Tensor, allowed: Sequence[DType]) -> None:

@@ -21,7 +21,6 @@ _ORDERS = {
     (4, True): (0, 4, 1, 5, 2, 6, 3, 7),
     (8, True): (0, 1, 2, 3, 4, 5, 6, 7),
 }
-_HALVES = (float16, dtypes.bfloat16)
 
 
 class Block(NamedTuple):
@@ -162,7 +161,7 @@ def _check_row_order(g_idx: Tensor | None, perm: Tensor | None, size_k: int) -> 
     "is_full_k: bool, use_atomic_add: bool, use_fp32_reduce: bool, is_zp_float: bool, "
     "thread_k: int, thread_n: int, blocks_per_sm: int, out",
     tolerance=Tolerance(float16=2e-2, bfloat16=5e-2),
-    tested_dtypes=_HALVES,
+    tested_dtypes=dtypes.HALVES,
     has_strict_instances=True,
 )
 def moe_wna16_marlin_gemm(
@@ -217,14 +216,14 @@ def moe_wna16_marlin_gemm(
     """
     checks.one_of("b_type_id", b_type_id, _WEIGHT_TYPES)
     bits, has_zero_points = _WEIGHT_TYPES[b_type_id]
-    checks.dtype_in(a, (*_HALVES, dtypes.int8))
+    checks.dtype_in(a, (*dtypes.HALVES, dtypes.int8))
     checks.shape(a, (size_m, size_k))
     _check_presence("a_scales", a_scales, not a.dtype.is_float, f"when `a` is {a.dtype}")
     _check_tensor(a_scales, float32, size_m, 1)
     _check_tensor(b_q_weight, int32, None, *_check_layout(size_k, size_n, Block(bits, False)))
 
     experts, dtype = b_q_weight.shape[0], b_scales.dtype
-    checks.dtype_in(b_scales, (a.dtype,) if a.dtype.is_float else _HALVES)
+    checks.dtype_in(b_scales, (a.dtype,) if a.dtype.is_float else dtypes.HALVES)
     checks.shape(b_scales, (experts, None, size_n))
     _check_tensor(b_bias_or_none, dtype, experts, size_n)
     checks.floats(global_scale)
@@ -245,7 +244,7 @@ def moe_wna16_marlin_gemm(
         _check_tensor(vector, int32, None)
     checks.require(workspace.size, "workspace", "at least one element", "none")
     checks.dtype_in(num_tokens_past_padded, (int32,))
-    checks.dtype_in(topk_weights, (float32,) if mul_topk_weights else (float32, *_HALVES))
+    checks.dtype_in(topk_weights, (float32,) if mul_topk_weights else (float32, *dtypes.HALVES))
     checks.one_of("moe_block_size", moe_block_size, (8, 16, 32, 48, 64))
     checks.require(top_k >= 1, "top_k", "to be at least 1", top_k)
     for tensor, size in ((num_tokens_past_padded, 1), (topk_weights, size_m * top_k)):

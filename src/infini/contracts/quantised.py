@@ -13,13 +13,11 @@ from infini.core.dtypes import DType
 from infini.core.samples import Array, Case, Draw, Vary, Workload, varies
 from infini.core.tensor import Tensor
 
-_HALVES = (dtypes.float16, dtypes.bfloat16)
-
 
 @contract(
     "a, b, scale_a, scale_b, bias?, out_dtype: dtype, out",
     tolerance=Tolerance(1e-5, 1e-2, 1e-2),
-    tested_dtypes=_HALVES,
+    tested_dtypes=dtypes.HALVES,
 )
 def cutlass_scaled_mm(
     a: Tensor,
@@ -123,7 +121,7 @@ class Routing(NamedTuple):
     "num_tokens_post_pad, top_k: int, block_size_m: int, block_size_n: int, block_size_k: int, "
     "bit: int, output: out",
     tolerance=Tolerance(1e-4, 2e-2, 5e-2),
-    tested_dtypes=_HALVES,
+    tested_dtypes=dtypes.HALVES,
     has_strict_instances=True,
 )
 def moe_wna16_gemm(

@@ -1,7 +1,6 @@
 """Choosing experts for tokens. There are `T` tokens, `E` experts and `k` choices per token."""
 
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -105,8 +104,7 @@ def topk_sigmoid(
     """
     outputs = (topk_weights, topk_ids, token_expert_indices)
     _check_gating(gating_output, e_score_correction_bias, is_padding, *outputs)
-    is_finite = routed_scaling_factor.is_within(-sys.float_info.max, sys.float_info.max)
-    checks.require(is_finite, "routed_scaling_factor", "to be finite", routed_scaling_factor)
+    checks.finite(routed_scaling_factor)
 
 
 @contract(

@@ -1,7 +1,6 @@
 """Softmax: plain, scaled and causal."""
 
 import math
-import sys
 from collections.abc import Iterator
 
 from infini.contracts import checks, shapes
@@ -63,8 +62,7 @@ def scaled_softmax(input: Tensor, scale: Number, out: Tensor) -> None:
     """`out = softmax(scale * input)` along the last axis, for a finite `scale`."""
     checks.float_like(input, out)
     checks.rank(input, 1, math.inf)
-    is_finite = scale.is_within(-sys.float_info.max, sys.float_info.max)
-    checks.require(is_finite, "scale", "to be finite", scale)
+    checks.finite(scale)
 
 
 @scaled_softmax.cases
