@@ -8,11 +8,11 @@ from torch.nn import functional
 from infini import ops
 from infini.core.dtypes import bfloat16, bool_, float16, float32, float64, uint8
 from infini.core.samples import Draw
-from tests.support.attention import (
+from tests.support.attention import attend
+from tests.support.by_name import (
     assert_refused,
     assert_same_on_any_thread_count,
     assert_within_tolerance,
-    attend,
     run_guarded,
 )
 from tests.support.operators import each_cpu_slot

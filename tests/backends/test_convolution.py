@@ -8,7 +8,7 @@ from infini.backends.cpu.matrix import tuning
 from infini.backends.cpu.program import Program
 from infini.core.dtypes import bfloat16, float32
 from infini.core.samples import Draw
-from tests.support.attention import assert_refused, assert_same_on_any_thread_count
+from tests.support.by_name import assert_refused, assert_same_on_any_thread_count
 from tests.support.matrices import (
     assert_rounds_from,
     assert_stays_between_protected_pages,

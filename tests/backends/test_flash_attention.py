@@ -9,12 +9,10 @@ import pytest
 
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint32
 from infini.core.samples import Draw
-from tests.support.attention import (
+from tests.support.attention import attend, flash_biases, rotate
+from tests.support.by_name import (
     assert_same_on_any_thread_count,
     assert_within_tolerance,
-    attend,
-    flash_biases,
-    rotate,
     run_guarded,
 )
 from tests.support.operators import compiled_for, target_with_lanes

@@ -6,7 +6,8 @@ import pytest
 from infini import ops
 from infini.core.dtypes import float32
 from infini.core.samples import Draw
-from tests.support.attention import assert_refused, assert_within_tolerance, attend
+from tests.support.attention import attend
+from tests.support.by_name import assert_refused, assert_within_tolerance
 from tests.support.operators import each_cpu_slot
 
 VARLEN, KVCACHE = "flash_attn_varlen_func", "flash_attn_with_kvcache"

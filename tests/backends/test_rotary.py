@@ -8,11 +8,11 @@ import pytest
 from infini import ops
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64
 from infini.core.samples import Draw
-from tests.support.attention import (
+from tests.support.attention import rotate
+from tests.support.by_name import (
     assert_refused,
     assert_same_on_any_thread_count,
     assert_within_tolerance,
-    rotate,
     run_guarded,
 )
 from tests.support.operators import each_cpu_slot

@@ -7,7 +7,7 @@ import torch
 from infini.cli.conformance import map_tensors, to_torch
 from infini.core import dtypes
 from tests.support.accelerators import OnDevice
-from tests.support.attention import assert_refused
+from tests.support.by_name import assert_refused
 from tests.support.operators import TESTED, each_cpu_slot
 from tests.support.situations import arrays_of, check_every_situation, samples_of
 from tests.support.triton_targets import served_operators

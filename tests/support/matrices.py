@@ -7,7 +7,7 @@ from infini.cli import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Draw
-from tests.support.attention import run_guarded
+from tests.support.by_name import run_guarded
 from tests.support.layouts import between_protected_pages
 
 
