@@ -9,6 +9,7 @@ LAYERS = [
     "__main__",
     "cli",
     "models",
+    "loaders",
     "__init__",
     "integrations",
     "ops",

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from infini.cli import main
-from infini.models import template as templates
-from infini.models.text import Text
+from infini.loaders import template as templates
+from infini.loaders.text import Text
 from tests.support.models import edit_json, save_model
 from tests.support.processes import WITHOUT_TORCH, run_python
 

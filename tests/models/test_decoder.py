@@ -10,12 +10,12 @@ import transformers
 
 from infini.cli.options import DEFAULT_MODEL
 from infini.core import dtypes
+from infini.loaders.files import ModelFiles
+from infini.loaders.text import Text
 from infini.models import weights
 from infini.models.config import read_config
 from infini.models.decoder import CHUNK, Decoder
-from infini.models.files import ModelFiles
 from infini.models.sampling import Sampler, generate
-from infini.models.text import Text
 from tests.support.models import edit_json, save_model
 
 LLAMA3 = {

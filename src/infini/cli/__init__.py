@@ -13,7 +13,7 @@ from infini import ops
 from infini.cli.options import CommandError
 from infini.core import platforms, settings
 from infini.core.registry import import_modules
-from infini.models.files import ModelError
+from infini.loaders.files import ModelError
 
 
 def make_parser() -> argparse.ArgumentParser:

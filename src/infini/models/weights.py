@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from infini import ops
 from infini.core import dtypes
 from infini.core.dtypes import DType
+from infini.loaders.files import ModelFiles
 from infini.models.config import Config
-from infini.models.files import ModelFiles
 
 Array = NDArray[Any]
 Projection = tuple[Array, Array | None]

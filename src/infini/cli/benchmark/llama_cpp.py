@@ -12,8 +12,8 @@ import numpy as np
 
 import infini
 from infini.core import dtypes
+from infini.loaders.files import ModelError
 from infini.models.config import Config
-from infini.models.files import ModelError
 from infini.models.weights import Array, Projection, Weights
 
 

@@ -13,9 +13,9 @@ import infini
 from infini.cli.benchmark import limits, timing
 from infini.cli.options import is_installed
 from infini.core.dtypes import DType, float32
+from infini.loaders.files import ModelError, ModelFiles
 from infini.models.config import Config, read_config
 from infini.models.decoder import Decoder
-from infini.models.files import ModelError, ModelFiles
 from infini.models.weights import Array, Weights, read_weights
 
 PREFILL_TOKENS, DECODE_TOKENS = 512, 128

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from infini.cli import options as shared
 from infini.cli.options import CommandError, number
 from infini.core import dtypes
+from infini.loaders.files import ModelFiles
 from infini.models.config import Config, read_config
-from infini.models.files import ModelFiles
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -42,9 +42,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     shared.require_extra("infini generate", "models")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    from infini.loaders.text import Text
     from infini.models.decoder import Decoder
     from infini.models.sampling import Sampler, generate
-    from infini.models.text import Text
     from infini.models.weights import read_weights
 
     threads = shared.use_threads(options)

@@ -56,9 +56,9 @@ def _run_cases(contract: Contract, floats: list[DType]) -> None:
 
 
 def _run_model(source: str, dtype: DType | None) -> None:
+    from infini.loaders.files import ModelFiles
     from infini.models.config import read_config
     from infini.models.decoder import CHUNK, Decoder
-    from infini.models.files import ModelFiles
     from infini.models.sampling import Sampler
     from infini.models.weights import read_weights
 

@@ -7,8 +7,8 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from infini.models import template
-from infini.models.files import ModelFiles
+from infini.loaders import template
+from infini.loaders.files import ModelFiles
 
 _TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 

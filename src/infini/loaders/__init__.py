@@ -1,0 +1,1 @@
+"""Reads models from files: the Hub, configurations, weights and tokenizers. None is trusted."""
