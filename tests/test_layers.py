@@ -15,6 +15,7 @@ LAYERS = [
     "ops",
     "backends",
     "contracts",
+    "formats",
     "jit",
     "core",
 ]

@@ -1,0 +1,1 @@
+"""Weight formats: how files store them, and how they lie in memory once packed."""

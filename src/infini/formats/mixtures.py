@@ -1,0 +1,22 @@
+"""Which format each tensor of a model gets. The choices are llama-quantize's."""
+
+from infini.formats.table import FORMATS
+
+MIXTURES = ("q8_0", "q4_0", "q4_k")
+"""`q4_k` is llama-quantize's Q4_K_M."""
+_WITH_SMALLER_BLOCKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
+
+
+def format_for(mixture: str, role: str, columns: int, layer: int = 0, layers: int = 1) -> str:
+    """The role "head" includes a tied embedding, and "v" and "down" are those projections. All
+    other roles are alike. Where no block fits the columns, the format is "f16"."""
+    is_sensitive = role == "head" or (
+        mixture == "q4_k" and role in ("v", "down") and _gets_more_bits(layer, layers)
+    )
+    name = "q6_k" if is_sensitive and mixture != "q8_0" else mixture
+    choices = name, _WITH_SMALLER_BLOCKS.get(name, name), "f16"
+    return next(choice for choice in choices if FORMATS[choice].layout.fits(columns))
+
+
+def _gets_more_bits(layer: int, layers: int) -> bool:
+    return layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2

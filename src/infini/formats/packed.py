@@ -1,0 +1,42 @@
+"""The packed weight."""
+
+from typing import Any, NamedTuple
+
+from infini.formats.layout import PANEL as PANEL
+
+
+class PackedWeight(NamedTuple):
+    """A weight of `[rows, columns]` for `quantized_linear`, as `infini.quantize` returns it.
+
+    It owns its memory, and its bytes are the same on every processor.
+    """
+
+    data: Any
+    """A uint8 tensor, with a row for each panel of 16 rows of the weight."""
+    order: Any
+    """`None`, or an int32 tensor that gives the weight's column for each of the packed ones."""
+    format: str
+    rows: int
+    columns: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
+    def nbytes(self) -> int:
+        return sum(int(tensor.nbytes) for tensor in (self.data, self.order) if tensor is not None)
+
+    def narrow(self, start: int, count: int) -> "PackedWeight":
+        """A view of `count` rows. `start` is a multiple of 16."""
+        if start % PANEL or not 0 <= start <= start + count <= self.rows:
+            rule = f"a multiple of {PANEL} and a count within the {self.rows} rows"
+            raise ValueError(f"narrow: `start` and `count` need {rule}, got {start} and {count}")
+        panels = slice(start // PANEL, -(-(start + count) // PANEL))
+        return self._replace(data=self.data[panels], rows=count)
+
+    def __repr__(self) -> str:
+        return f"<packed weight, {self.format} [{self.rows}, {self.columns}]>"
+
+
+PackedWeight.__module__ = "infini"  # Pickles name it so, wherever this file moves.
