@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from infini import jit, ops
-from infini.backends.cpu.matrix import tuning
+from infini.backends.cpu.gemm import tuning
 from infini.backends.cpu.program import Program
 from infini.core.dtypes import bfloat16, float32
 from infini.core.samples import Draw

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from infini.backends.cpu.matrix import tuning
+from infini.backends.cpu.gemm import tuning
 from infini.core.dtypes import float32, float64, int32
 from infini.jit.targets import TARGETS
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from infini import jit, ops
-from infini.backends.cpu.matrix import tuning
+from infini.backends.cpu.gemm import tuning
 from infini.core.dtypes import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 from infini.core.samples import Draw
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count

@@ -1,8 +1,8 @@
 """Matrix products, on the matrix core."""
 
 from infini.backends.cpu import layout, mapping
-from infini.backends.cpu.matrix.output import Output
-from infini.backends.cpu.matrix.product import multiply
+from infini.backends.cpu.gemm.epilogue import Epilogue
+from infini.backends.cpu.gemm.product import multiply
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
 from infini.core.errors import Declined
@@ -19,10 +19,10 @@ def linear(
     if tokens.rank > 2:
         (tokens,) = layout.as_rows(mapping.staged(program, input))
     if results.rank == 2:
-        multiply(program, tokens, weight, Output(results, bias))
+        multiply(program, tokens, weight, Epilogue(results, bias))
         return
     dense = program.buffer(out.dtype, out.shape)
-    multiply(program, tokens, weight, Output(layout.as_rows(dense)[0], bias))
+    multiply(program, tokens, weight, Epilogue(layout.as_rows(dense)[0], bias))
     mapping.copy(program, dense, out)
 
 
@@ -39,7 +39,7 @@ def gemm(
     y: Tensor,
 ) -> None:
     left, right = a.transpose(-1, -2) if trans_a else a, b if trans_b else b.transpose(-1, -2)
-    multiply(program, left, right, Output(y, c, alpha, c and beta))
+    multiply(program, left, right, Epilogue(y, c, alpha, c and beta))
 
 
 @implements("matmul")
@@ -52,7 +52,7 @@ def matmul(program: Program, input: Tensor, other: Tensor, out: Tensor) -> None:
     if other.rank == 2:
         linear(program, input, other.transpose(0, 1), None, out)
     else:
-        multiply(program, input, other.transpose(-1, -2), Output(out))
+        multiply(program, input, other.transpose(-1, -2), Epilogue(out))
 
 
 def _needs_floats(input: Tensor) -> None:

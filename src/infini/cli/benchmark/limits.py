@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import infini
 from infini import jit, ops
 from infini.backends.cpu import layout
-from infini.backends.cpu.matrix import tiles
+from infini.backends.cpu.gemm import tiles
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.standalone import standalone
 from infini.cli.benchmark import timing

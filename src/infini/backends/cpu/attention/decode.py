@@ -16,7 +16,7 @@ from infini.backends.cpu.attention.sequence import (
     packed_for_kernel,
     reference_point,
 )
-from infini.backends.cpu.matrix import tiles
+from infini.backends.cpu.gemm import tiles
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes

@@ -14,8 +14,8 @@ from infini.backends.cpu.attention.sequence import (
     packed_for_kernel,
     reference_point,
 )
-from infini.backends.cpu.matrix import tiles
-from infini.backends.cpu.matrix.tiles import Tile
+from infini.backends.cpu.gemm import tiles
+from infini.backends.cpu.gemm.tiles import Tile
 from infini.backends.cpu.program import FLOPS_PER_NANOSECOND, Program
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes

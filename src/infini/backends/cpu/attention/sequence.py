@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from infini import jit
-from infini.backends.cpu.matrix import tiles
+from infini.backends.cpu.gemm import tiles
 from infini.backends.cpu.program import Whole
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes

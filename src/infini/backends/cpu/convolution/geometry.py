@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from infini.backends.cpu.matrix.output import Output
+from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.core.tensor import Tensor
 from infini.jit import Index, Value
 
@@ -33,11 +33,11 @@ class Problem(NamedTuple):
     """`[N, groups, filters, D, H, W]`."""
     axes: tuple[Axis, ...]
 
-    def output(self, out: Tensor) -> Output:
+    def output(self, out: Tensor) -> Epilogue:
         """For a view of `out`. The bias gets a last axis long enough for its stride of 0 to be
         compiled in."""
         bias = self.bias and self.bias.broadcast_to((*self.bias.shape[:2], 2))
-        return Output(out, bias)
+        return Epilogue(out, bias)
 
 
 def unravel(number: Value, inner_sizes: Sequence[Index]) -> list[Value]:

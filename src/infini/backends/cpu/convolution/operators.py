@@ -3,8 +3,8 @@
 from infini.backends.cpu import layout, mapping
 from infini.backends.cpu.convolution import patches, windows
 from infini.backends.cpu.convolution.geometry import Axis, Problem
-from infini.backends.cpu.matrix import tiles
-from infini.backends.cpu.matrix.product import cost_of
+from infini.backends.cpu.gemm import tiles
+from infini.backends.cpu.gemm.product import cost_of
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
 from infini.core import dtypes

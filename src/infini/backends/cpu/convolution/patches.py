@@ -13,9 +13,9 @@ from typing import NamedTuple
 from infini import jit
 from infini.backends.cpu import layout
 from infini.backends.cpu.convolution.geometry import Axis, Problem, unravel
-from infini.backends.cpu.matrix import blocked, tiles, tuning
-from infini.backends.cpu.matrix.output import Output
-from infini.backends.cpu.matrix.tiles import Tile
+from infini.backends.cpu.gemm import blocked, tiles, tuning
+from infini.backends.cpu.gemm.epilogue import Epilogue
+from infini.backends.cpu.gemm.tiles import Tile
 from infini.backends.cpu.program import Program
 from infini.core.dtypes import DType, bfloat16, int64, uint64, working_float
 from infini.jit import Array, Index, Span, Value, formats
@@ -56,7 +56,7 @@ def _convolve(
     task: Value,
     image: _Image,
     weight: Array,
-    output: Output,
+    output: Epilogue,
     axes: Sequence[Axis],
     positions: Value,
     cut: tuning.Partition,
@@ -75,7 +75,7 @@ def _convolve(
     )
     bias = output.addend and output.addend.at(group)
     for done, line, along, count in _runs(column, columns, output.out.shape[-1]):
-        run = Output(output.out.row(line, 3).at(group), bias)
+        run = Epilogue(output.out.row(line, 3).at(group), bias)
         for number in jit.loop(rows):
             run.store_line(row + number, along, count, block.sums.at(number).shifted(done))
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from infini import jit
 from infini.backends.cpu import layout
 from infini.backends.cpu.convolution.geometry import Axis, Problem, unravel
-from infini.backends.cpu.matrix import tiles, tuning
-from infini.backends.cpu.matrix.output import Output
+from infini.backends.cpu.gemm import tiles, tuning
+from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.program import Program
 from infini.core.dtypes import DType, int64
 from infini.jit import Array, Index, Span, Value
@@ -99,7 +99,7 @@ def _convolve(
     task: Value,
     input: Array,
     weight: Array,
-    output: Output,
+    output: Epilogue,
     axes: Sequence[Axis],
     window: Window,
     blocks: Sequence[Value],
@@ -123,7 +123,7 @@ def _convolve(
                 weight.at(group, number), distances, staged, (rows - 1) * pitch + columns, sums
             )
             bias = output.addend and output.addend.at(group, number).restrided((1, 1), (0, 0))
-            plane = Output(output.out.at(batch, group, number, z), bias)
+            plane = Epilogue(output.out.at(batch, group, number, z), bias)
             for row in jit.loop(rows):
                 plane.store_line(y + row, x, columns, sums.shifted(row * pitch))
 

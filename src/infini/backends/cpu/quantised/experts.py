@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from infini import jit
 from infini.backends.cpu import layout, mapping
-from infini.backends.cpu.matrix import blocked, dots, tiles, tuning
-from infini.backends.cpu.matrix.output import Output
-from infini.backends.cpu.matrix.product import cost_of
-from infini.backends.cpu.matrix.tiles import Tile
+from infini.backends.cpu.gemm import blocked, gemv_dot, tiles, tuning
+from infini.backends.cpu.gemm.epilogue import Epilogue
+from infini.backends.cpu.gemm.product import cost_of
+from infini.backends.cpu.gemm.tiles import Tile
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
 from infini.backends.cpu.quantised import routing, weights
@@ -42,11 +42,11 @@ class _Call(NamedTuple):
         token: Array = self.input.at(route // self.out.shape[1])
         return token
 
-    def output_of(self, route: Value) -> tuple[Output, Value]:
+    def output_of(self, route: Value) -> tuple[Epilogue, Value]:
         """With the route's row in it."""
         token, choice = route // self.out.shape[1], route % self.out.shape[1]
         factor = self.route_weights and self.route_weights[token, choice]
-        return Output(self.out.at(token), alpha=factor), choice
+        return Epilogue(self.out.at(token), alpha=factor), choice
 
 
 @implements("moe_wna16_gemm")
@@ -103,7 +103,7 @@ def _plan_dots(
     parameters = weights.Groups.plan(program, work, groups, words)
     count = jit.ceil_div(height, tuning.DOT_ROWS)
     size = tuning.quantised_dot_groups(count, jit.ceil_div(program.threads, busy_jobs))
-    tasks, ahead = jit.ceil_div(count, size), tuning.DOT_ROWS * dots.rows_ahead(8 * words)
+    tasks, ahead = jit.ceil_div(count, size), tuning.DOT_ROWS * gemv_dot.rows_ahead(8 * words)
     program.run(
         _dots,
         call.schedule.jobs.shape[0] * tasks,
@@ -143,7 +143,7 @@ def _dots(
             output.store_lanes(row, first, call.out.shape[2], sums)
 
         rows = weights.Rows(matrix, first, ahead, parameters, shared_words)
-        dots.multiply(rows, tokens, count, finish)
+        gemv_dot.multiply(rows, tokens, count, finish)
 
 
 class _Tokens(NamedTuple):

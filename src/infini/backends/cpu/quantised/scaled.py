@@ -1,8 +1,8 @@
 """The product of two int8 matrices."""
 
 from infini.backends.cpu import mapping
-from infini.backends.cpu.matrix.output import Output
-from infini.backends.cpu.matrix.product import multiply
+from infini.backends.cpu.gemm.epilogue import Epilogue
+from infini.backends.cpu.gemm.product import multiply
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
 from infini.core import dtypes
@@ -23,7 +23,7 @@ def cutlass_scaled_mm(
     out: Tensor,
 ) -> None:
     scales = [scale.view((), ()) if scale.size == 1 else scale for scale in (scale_a, scale_b)]
-    output, depth = Output(out, bias, factors=tuple(scales)), a.shape[1]
+    output, depth = Epilogue(out, bias, factors=tuple(scales)), a.shape[1]
     left, right = a, b.transpose(0, 1)
     word = dtypes.int32 if program.target.has_byte_dots else dtypes.int16
     if depth % word.size or depth >= _OVERFLOWING_DEPTH:

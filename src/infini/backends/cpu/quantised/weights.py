@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from infini import jit
-from infini.backends.cpu.matrix import blocked, dots, tiles, tuning
+from infini.backends.cpu.gemm import blocked, gemv_dot, tiles, tuning
 from infini.backends.cpu.program import Program
 from infini.core.dtypes import DType, int32, int64, uint32
 from infini.jit import Array, Index, Span, Value
@@ -142,14 +142,14 @@ class Groups(NamedTuple):
 
 
 class Rows:
-    """`dots.Rows`, for tokens that `prepare_token` has made."""
+    """`gemv_dot.Rows`, for tokens that `prepare_token` has made."""
 
     def __init__(
         self, weights: Weights, first: Value, ahead: Value, groups: Groups, shared_words: int
     ) -> None:
         """Each `shared_words` words of a chunk lie in one group."""
         self._weights, self._groups, self._shared_words = weights, groups, shared_words
-        self._rows = [dots.row_at(weights.bytes, first + n) for n in range(tuning.DOT_ROWS)]
+        self._rows = [gemv_dot.row_at(weights.bytes, first + n) for n in range(tuning.DOT_ROWS)]
         self._upcoming = [weights.bytes.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
         work, (height, count) = groups.parameters.dtype, weights.scales.shape
         self._lanes = lanes = jit.lanes_of(work)

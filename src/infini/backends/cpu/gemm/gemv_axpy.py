@@ -5,7 +5,7 @@ is read once and in order. Bandwidth is the limit.
 """
 
 from infini import jit
-from infini.backends.cpu.matrix import tiles, tuning
+from infini.backends.cpu.gemm import tiles, tuning
 from infini.jit import Array, Span, Value
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from infini import jit
-from infini.backends.cpu.matrix import tiles, tuning
-from infini.backends.cpu.matrix.tiles import Tile
+from infini.backends.cpu.gemm import tiles, tuning
+from infini.backends.cpu.gemm.tiles import Tile
 from infini.core.dtypes import DType
 from infini.jit import Array, Index, Span, Value
 

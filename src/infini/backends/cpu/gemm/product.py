@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 from infini import jit
 from infini.backends.cpu import layout
-from infini.backends.cpu.matrix import dots, large, sweeps, tiles, tuning
-from infini.backends.cpu.matrix.output import Output
+from infini.backends.cpu.gemm import gemv_axpy, gemv_dot, large, tiles, tuning
+from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 from infini.jit import Array, Value
 
-_Algorithm = Callable[[Program, Tensor, Tensor, Output, DType, float], None]
+_Algorithm = Callable[[Program, Tensor, Tensor, Epilogue, DType, float], None]
 
 
 def multiply(
-    program: Program, left: Tensor, right: Tensor, output: Output, work: DType | None = None
+    program: Program, left: Tensor, right: Tensor, output: Epilogue, work: DType | None = None
 ) -> None:
     """Gives `output` the sums `left[..., i, :] . right[..., j, :]`. All but its `out` broadcast.
 
@@ -73,16 +73,16 @@ def _for_few_lines(few: Tensor, many: Tensor, target: jit.Target, work: DType) -
 
 
 def _plan_dots(
-    program: Program, left: Tensor, right: Tensor, output: Output, work: DType, cost: float
+    program: Program, left: Tensor, right: Tensor, output: Epilogue, work: DType, cost: float
 ) -> None:
     *batch, count, depth = left.shape
-    batches, step = math.prod(batch), dots.span_lanes(program.target, right.dtype, work)
+    batches, step = math.prod(batch), gemv_dot.span_lanes(program.target, right.dtype, work)
     room = jit.ceil_div(depth, step) * step // tiles.per_word(work)
     few = program.buffer(work, (batches, count, room))
     preparing = left.size / BYTES_PER_NANOSECOND
     program.run(_prepare, batches, left, few, cost=preparing, large=right.dtype)
     tasks, share = layout.batches(jit.ceil_div(right.shape[-2], tuning.DOT_ROWS), cost / batches)
-    ahead = dots.rows_ahead(depth * right.dtype.size) * right.strides[-2]
+    ahead = gemv_dot.rows_ahead(depth * right.dtype.size) * right.strides[-2]
     if right.strides[-2] == depth and count <= tuning.dot_lines(program.target):
         ahead = tuning.PREFETCH_BYTES // right.dtype.size
     room = tiles.padded(min(int(share.size), int(share.count)), work)
@@ -94,7 +94,9 @@ def _plan_dots(
 @jit.kernel
 def _prepare(batch: Value, left: Array, few: Array, *, large: DType) -> None:
     for line in jit.loop(few.shape[1]):
-        dots.prepare_line(left.row(batch, 2).at(line), few.at(batch, line), left.shape[-1], large)
+        gemv_dot.prepare_line(
+            left.row(batch, 2).at(line), few.at(batch, line), left.shape[-1], large
+        )
 
 
 @jit.kernel
@@ -102,7 +104,7 @@ def _dots(
     task: Value,
     few: Array,
     right: Array,
-    output: Output,
+    output: Epilogue,
     groups: layout.Batches,
     tasks_per_batch: Value,
     ahead: Value,
@@ -119,8 +121,8 @@ def _dots(
             for row in range(tuning.DOT_ROWS):
                 sums[line, row, group] = jit.lane(totals, row)
 
-        dots.multiply(
-            dots.Plain(right, first + group, spacing, ahead, few), few, few.shape[0], keep
+        gemv_dot.multiply(
+            gemv_dot.Plain(right, first + group, spacing, ahead, few), few, few.shape[0], keep
         )
     for line in jit.loop(few.shape[0]):
         for row in jit.loop(tuning.DOT_ROWS):
@@ -130,7 +132,7 @@ def _dots(
 
 
 def _plan_sweeps(
-    program: Program, left: Tensor, right: Tensor, output: Output, work: DType, cost: float
+    program: Program, left: Tensor, right: Tensor, output: Epilogue, work: DType, cost: float
 ) -> None:
     *batch, lines, width = output.out.shape
     batches, work = math.prod(batch), tiles.sum_dtype(work)
@@ -145,11 +147,11 @@ def _plan_sweeps(
 
 @jit.kernel
 def _sweeps(
-    task: Value, few: Array, large: Array, output: Output, sums: Array, across: Value
+    task: Value, few: Array, large: Array, output: Epilogue, sums: Array, across: Value
 ) -> None:
     batch, column = task // across, task % across * sums.shape[1]
     columns = jit.minimum(sums.shape[1], large.shape[-1] - column)
-    sweeps.multiply(few.row(batch, 2), large.row(batch, 2).shifted(0, column), columns, sums)
+    gemv_axpy.multiply(few.row(batch, 2), large.row(batch, 2).shifted(0, column), columns, sums)
     output = output.of_batch(batch)
     for line in jit.loop(sums.shape[0]):
         output.store_line(line, column, columns, sums.at(line))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from infini import jit
-from infini.backends.cpu.matrix import tiles, tuning
+from infini.backends.cpu.gemm import tiles, tuning
 from infini.core.dtypes import DType, bfloat16
 from infini.jit import Array, Index, Span, Value
 from infini.jit.memory import CACHE_LINE

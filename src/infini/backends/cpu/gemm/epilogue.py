@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from infini import jit
-from infini.backends.cpu.matrix.tuning import STORE_AHEAD
+from infini.backends.cpu.gemm.tuning import STORE_AHEAD
 from infini.core import dtypes
 from infini.jit import Array, Index, Span, Value
 
 
-class Output(NamedTuple):
+class Epilogue(NamedTuple):
     """`out = alpha * sums * factors + beta * addend`, of which all but `out` may be absent.
 
     It holds tensors when planned, and arrays when traced. With a `beta` of 0, a NaN in `addend`
@@ -26,15 +26,15 @@ class Output(NamedTuple):
     def matrices(self) -> list[Any]:
         return [self.out, *self.factors, *([] if self.addend is None else [self.addend])]
 
-    def with_matrices(self, matrices: list[Any]) -> "Output":
+    def with_matrices(self, matrices: list[Any]) -> "Epilogue":
         addend = None if self.addend is None else matrices[-1]
         factors = tuple(matrices[1 : 1 + len(self.factors)])
-        return Output(matrices[0], addend, self.alpha, self.beta, factors)
+        return Epilogue(matrices[0], addend, self.alpha, self.beta, factors)
 
-    def map(self, view: Callable[[Any], Any]) -> "Output":
+    def map(self, view: Callable[[Any], Any]) -> "Epilogue":
         return self.with_matrices([view(matrix) for matrix in self.matrices])
 
-    def of_batch(self, batch: Value) -> "Output":
+    def of_batch(self, batch: Value) -> "Epilogue":
         return self.map(lambda matrix: matrix.row(batch, 2))
 
     def store(self, row: Index, span: Span, sums: Value) -> None:

@@ -5,16 +5,16 @@ import math
 from typing import NamedTuple
 
 from infini import jit
-from infini.backends.cpu.matrix.tiles import Tile, per_word
+from infini.backends.cpu.gemm.tiles import Tile, per_word
 from infini.core.dtypes import DType
 from infini.jit import Index, Value
 
 DOT_ROWS = 4
-"""How many lines of the large operand `dots` reads at once."""
+"""How many lines of the large operand `gemv_dot` reads at once."""
 SWEEP_ROWS = 4
-"""How many steps of depth `sweeps` reads at once."""
+"""How many steps of depth `gemv_axpy` reads at once."""
 PREFETCH_BYTES = 3072
-"""How far `dots` asks ahead for each of them."""
+"""How far `gemv_dot` asks ahead for each of them."""
 PACK_AHEAD = 16
 """How many steps of depth ahead `blocked` asks for an operand that is stored depth first."""
 TRANSPOSE_AHEAD = 256
@@ -42,7 +42,7 @@ def most_lines(target: jit.Target) -> int:
 
 
 def dot_lines(target: jit.Target) -> int:
-    """How many of the few lines `dots` holds sums for at once."""
+    """How many of the few lines `gemv_dot` holds sums for at once."""
     return 4 if target.registers >= 32 else 2
 
 

@@ -4,8 +4,8 @@ import math
 
 from infini import jit
 from infini.backends.cpu import mapping
-from infini.backends.cpu.matrix import blocked, tiles, tuning
-from infini.backends.cpu.matrix.output import Output
+from infini.backends.cpu.gemm import blocked, tiles, tuning
+from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.core import dtypes
 from infini.core.dtypes import DType
@@ -20,7 +20,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def plan(
-    program: Program, left: Tensor, right: Tensor, output: Output, work: DType, cost: float
+    program: Program, left: Tensor, right: Tensor, output: Epilogue, work: DType, cost: float
 ) -> None:
     # The broadcast operand is read along its depth. Tokens are packed, as weights are the larger.
     broadcast_right = is_dense(right) or (not is_dense(left) and right.size < left.size)
@@ -52,7 +52,7 @@ def _blocked(
     task: Value,
     broadcast: Array,
     packed: Array,
-    output: Output,
+    output: Epilogue,
     cut: tuning.Partition,
     all_columns: Value,
     is_packed: bool,
