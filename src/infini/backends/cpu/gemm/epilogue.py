@@ -1,4 +1,4 @@
-"""What happens to a sum on its way to memory."""
+"""The epilogue: what happens to a sum on its way to memory."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,19 +38,19 @@ class Epilogue(NamedTuple):
         return self.map(lambda matrix: matrix.row(batch, 2))
 
     def store(self, row: Index, span: Span, sums: Value) -> None:
-        work = dtypes.working_float(sums.dtype, self.out.dtype)
-        sums = sums.to(work)
+        compute_dtype = dtypes.working_float(sums.dtype, self.out.dtype)
+        sums = sums.to(compute_dtype)
         if self.alpha is not None:
-            sums *= self.alpha.to(work)
+            sums *= self.alpha.to(compute_dtype)
         for factor in self.factors:
-            sums *= factor[row, span].to(work)
+            sums *= factor[row, span].to(compute_dtype)
         if self.addend is not None:
-            addend = self.addend[row, span].to(work)
+            addend = self.addend[row, span].to(compute_dtype)
             if self.beta is None:
                 sums += addend
             else:
                 sums = jit.select(
-                    self.beta.equals(0), sums, jit.fma(addend, self.beta.to(work), sums)
+                    self.beta.equals(0), sums, jit.fma(addend, self.beta.to(compute_dtype), sums)
                 )
         self.out[row, span] = sums
 
