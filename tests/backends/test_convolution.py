@@ -226,7 +226,7 @@ def test_scratch_memory_does_not_grow_with_the_image(filters, monkeypatch):
     arguments["input"] = np.zeros((1, 4, 5000, 5000), np.float32)  # Its pages are never touched.
     ops.Conv2d(*arguments.values(), np.zeros((1, filters, 4998, 4998), np.float32))
     (work,) = works
-    assert work.shared_scratch + work.thread_scratch < 2 * jit.current_target().level2_bytes
+    assert work.shared_scratch + work.thread_scratch < 2 * jit.current_target().tuning.level2_bytes
 
 
 def ones(*shape, dtype=np.float32):

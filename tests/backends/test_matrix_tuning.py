@@ -7,11 +7,11 @@ import pytest
 
 from infini.backends.cpu.gemm import tuning
 from infini.core.dtypes import float32, float64, int32
-from infini.jit.targets import TARGETS
+from infini.jit.targets import TARGETS, Tuning
 
 CACHES = [(8 << 10, 64 << 10), (32 << 10, 512 << 10), (48 << 10, 2 << 20), (128 << 10, 16 << 20)]
 MACHINES = [
-    target._replace(level1_bytes=level1, level2_bytes=level2)
+    target._replace(tuning=Tuning(level1, level2))
     for target in TARGETS.values()
     for level1, level2 in CACHES
 ]
@@ -36,7 +36,7 @@ def test_blocks_fit_the_registers_and_the_caches(work):
     for target in MACHINES:
         tile, depth, rows, columns = tuning.blocking(target, work)
         assert tile.rows * tile.vectors + tile.vectors + 1 <= target.registers
-        assert 0 < columns * depth * work.size <= target.level2_bytes // 2
+        assert 0 < columns * depth * work.size <= target.tuning.level2_bytes // 2
         assert depth % tuning.DEPTH_MULTIPLE == columns % tile.width == 0
         assert rows % tile.rows == rows % tile.lanes == tuning.DEPTH_MULTIPLE % tile.lanes == 0
 
@@ -108,7 +108,7 @@ def test_a_product_too_small_for_the_cores_is_cut_nearly_as_well_as_evenly_possi
 def test_few_lines_keep_2_to_64_cores_busy(target):
     for cores, width in itertools.product(CORES, (8192, 14336)):
         size = tuning.sweep_columns(target, float32, 4, width, cores)
-        assert 4 * size * float32.size <= target.level1_bytes
+        assert 4 * size * float32.size <= target.tuning.level1_bytes
         assert busy_share(pieces(width, size, -(-width // size)), cores) >= 0.8, cores
         groups = width // tuning.DOT_ROWS
         size = tuning.quantised_dot_groups(groups, cores)

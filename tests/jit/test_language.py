@@ -5,7 +5,7 @@ from infini import jit
 from infini.backends.cpu.standalone import standalone
 from infini.core import dtypes
 from infini.jit import Span, compiler
-from infini.jit.targets import host_targets, supported
+from infini.jit.targets import TARGETS, host_targets, supported
 from tests.support.operators import target_with_lanes
 from tests.support.processes import run_python
 
@@ -80,6 +80,12 @@ def test_features_decide_the_target():
     features = {*avx2.split(), "avx512f"}
     assert [target.name for target in supported("x86_64", features)] == ["avx2", "x86-64"]
     assert [target.name for target in supported("x86_64", features - {"f16c"})] == ["x86-64"]
+
+
+def test_only_amd_takes_the_bfloat16_dot():
+    intel = TARGETS["avx512-bf16"].features
+    assert supported("x86_64", intel)[0].name == "avx512-vnni"
+    assert supported("x86_64", intel | {"sse4a"})[0].name == "avx512-bf16"
 
 
 def test_an_unresolved_symbol_is_an_error():

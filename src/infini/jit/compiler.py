@@ -40,7 +40,7 @@ def _linker() -> Any:
 
 
 def _optimised(module: str, target: Target) -> tuple[Any, Any]:
-    llvm, machine = _llvm(), _machine(target.triple, target.llvm_cpu, target.extensions)
+    llvm, machine = _llvm(), _machine(target.triple, target.llvm_cpu, target.llvm_features)
     parsed = llvm.parse_assembly(module, llvm.create_context())
     parsed.data_layout = str(machine.target_data)
     parsed.verify()
@@ -69,7 +69,7 @@ def object_code(module: str, target: Target) -> bytes:
 def load(name: str, module: str, target: Target) -> int:
     """The address of the module's entry point, which stays valid as long as the process."""
     version = _llvm().llvm_version_info
-    key = cache.key_of(version, _PIPELINE, target.llvm_cpu, target.extensions, module)
+    key = cache.key_of(version, _PIPELINE, target.llvm_cpu, target.llvm_features, module)
     if key not in _libraries:
         started = time.perf_counter()
         code = cached = cache.read(key)

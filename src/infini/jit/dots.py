@@ -7,7 +7,7 @@ from infini.jit.values import Value
 def dot_pairs(left: Value, right: Value, total: Value) -> Value:
     """Two bfloat16 products to a float32. They are exact, and subnormals count as zero.
 
-    The target needs `has_bfloat16`.
+    The target needs `avx512bf16`.
     """
     kind = f"<{2 * total.lanes} x bfloat>"
     pairs = [(kind, current().assign(f"bitcast {x.type} {x.ref} to {kind}")) for x in (left, right)]
@@ -15,7 +15,7 @@ def dot_pairs(left: Value, right: Value, total: Value) -> Value:
 
 
 def dot_bytes(unsigned: Value, signed: Value, total: Value) -> Value:
-    """Four products of bytes to an int32, which wraps. The target needs `has_byte_dots`."""
+    """Four products of bytes to an int32, which wraps. The target needs `avx512vnni`."""
     return _add_to(total, "avx512.vpdpbusd", unsigned.typed, signed.typed)
 
 

@@ -84,7 +84,9 @@ def interleaved(vector: Value) -> Value:
 
 def _rounds_natively(value: Value) -> bool:
     """The instruction turns subnormals into zero, whatever the mode."""
-    return target().has_bfloat16 and current().flushes_denormals and value.lanes >= _NATIVE_LANES
+    return (
+        target().has("avx512bf16") and current().flushes_denormals and value.lanes >= _NATIVE_LANES
+    )
 
 
 def _native_bfloat16(value: Value) -> Value:

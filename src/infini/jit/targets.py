@@ -12,6 +12,15 @@ from infini.core.dtypes import DType
 from infini.jit.exclusive import exclusive
 
 
+class Tuning(NamedTuple):
+    """What makes code quick on a processor, as opposed to what it can run."""
+
+    level1_bytes: int = 32 << 10
+    level2_bytes: int = 512 << 10
+    prefers_bfloat16_dot: bool = True
+    """Whether the bfloat16 dot instruction, if there is one, beats the FMAs that it replaces."""
+
+
 class Target(NamedTuple):
     name: str
     architecture: str
@@ -19,62 +28,61 @@ class Target(NamedTuple):
     """A feature level, never a model: a virtual machine may mask what its model's name promises."""
     vector_bytes: int
     registers: int
-    converts_float16: bool = True
-    extensions: str = ""
-    """LLVM's features beyond the level."""
-    level1_bytes: int = 32 << 10
-    level2_bytes: int = 512 << 10
+    features: frozenset[str] = frozenset()
+    """What code may use beyond the architecture's baseline, in LLVM's names."""
+    tuning: Tuning = Tuning()
     checked: bool = False
     """Whether every access is checked against its array's bounds."""
+
+    def has(self, *features: str) -> bool:
+        return self.features.issuperset(features)
 
     @property
     def triple(self) -> str:
         return f"{self.architecture}-unknown-linux-gnu"
 
     @property
-    def has_bfloat16(self) -> bool:
-        """Whether it rounds to bfloat16, and multiplies pairs of them, in one instruction."""
-        return "+avx512bf16" in self.extensions
+    def llvm_features(self) -> str:
+        return ",".join(f"+{feature}" for feature in sorted(self.features))
 
     @property
-    def has_byte_dots(self) -> bool:
-        return "+avx512vnni" in self.extensions
+    def converts_float16(self) -> bool:
+        return self.architecture == "aarch64" or self.has("f16c")
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.size
 
 
-_AVX2 = "sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
-_AVX512 = f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
-_VNNI = "+avx512vnni"
+_SSE4 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf"})
+_AVX2 = _SSE4 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_VNNI = _AVX512 | {"avx512vnni"}
 
-# Each target with the features that it needs, the best first.
-_LEVELS = (
-    # Only AMD has SSE4a. Intel's bfloat16 dot does no more than the FMAs that it replaces.
-    (
-        Target("avx512-bf16", "x86_64", "x86-64-v4", 64, 32, extensions=f"{_VNNI},+avx512bf16"),
-        f"{_AVX512} avx512vnni avx512bf16 sse4a",
-    ),
-    (
-        Target("avx512-vnni", "x86_64", "x86-64-v4", 64, 32, extensions=_VNNI),
-        f"{_AVX512} avx512vnni",
-    ),
-    (Target("avx512", "x86_64", "x86-64-v4", 64, 32), _AVX512),
-    (Target("avx2", "x86_64", "x86-64-v3", 32, 16), _AVX2),
-    (Target("x86-64", "x86_64", "x86-64", 16, 16, converts_float16=False), ""),
-    (Target("neon", "aarch64", "generic", 16, 32), ""),
-)
-TARGETS = {target.name: target for target, _ in _LEVELS}
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512-bf16", "x86_64", "x86-64-v4", 64, 32, _VNNI | {"avx512bf16"}),
+        Target("avx512-vnni", "x86_64", "x86-64-v4", 64, 32, _VNNI),
+        Target("avx512", "x86_64", "x86-64-v4", 64, 32, _AVX512),
+        Target("avx2", "x86_64", "x86-64-v3", 32, 16, _AVX2),
+        Target("x86-64", "x86_64", "x86-64", 16, 16),
+        Target("neon", "aarch64", "generic", 16, 32),
+    )
+}
+"""The best comes first."""
 
 _override: Target | None = None
 
 
 def supported(architecture: str, features: Set[str]) -> list[Target]:
-    """The targets that a processor can run, the best first."""
+    """Returns the targets that suit a processor with this machine's caches, the best first."""
+    tuning = _tuning(features)
+    if not tuning.prefers_bfloat16_dot:
+        features = features - {"avx512bf16"}
     return [
-        target
-        for target, needs in _LEVELS
-        if target.architecture == architecture and features >= set(needs.split())
+        target._replace(tuning=tuning)
+        for target in TARGETS.values()
+        if target.architecture == architecture and target.features <= features
     ]
 
 
@@ -85,13 +93,17 @@ def host_targets() -> list[Target]:
 
     architecture = platform.machine()
     features = binding.get_host_cpu_features() if architecture == "x86_64" else {}
-    level1, level2 = _cache_bytes(1), _cache_bytes(2)
-    return [
-        target._replace(
-            level1_bytes=level1 or target.level1_bytes, level2_bytes=level2 or target.level2_bytes
-        )
-        for target in supported(architecture, {name for name in features if features[name]})
-    ]
+    return supported(architecture, {name for name in features if features[name]})
+
+
+def _tuning(features: Set[str]) -> Tuning:
+    usual = Tuning()
+    return Tuning(
+        _cache_bytes(1) or usual.level1_bytes,
+        _cache_bytes(2) or usual.level2_bytes,
+        # Only AMD has SSE4a. Intel's bfloat16 dot does no more than the FMAs that it replaces.
+        prefers_bfloat16_dot="sse4a" in features,
+    )
 
 
 def _cache_bytes(level: int) -> int | None:

@@ -100,9 +100,9 @@ def copies(size: int, rotation: int = 1) -> list[Call]:
 def _arithmetic(operand: DType) -> tuple[DType, int]:
     """The registers of the quickest instruction for such operands, and its products for a lane."""
     target = jit.current_target()
-    if operand is dtypes.bfloat16 and target.has_bfloat16:
+    if operand is dtypes.bfloat16 and target.has("avx512bf16"):
         return tiles.PAIRS, 2
-    if operand is dtypes.int8 and target.has_byte_dots:
+    if operand is dtypes.int8 and target.has("avx512vnni"):
         return dtypes.int32, 4
     return dtypes.float32, 1
 

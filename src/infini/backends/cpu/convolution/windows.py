@@ -45,14 +45,16 @@ def window_for(problem: Problem, target: jit.Target, work: DType) -> Window | No
     phases = [min(axis.stride, reach + 1) for axis, reach in zip(axes, reaches, strict=True)]
     margins = [reach // axis.stride for axis, reach in zip(axes, reaches, strict=True)]
     planes = channels * math.prod(phases) * (1 + margins[0])
-    area = target.level1_bytes // 2 // (work.size * planes)
+    area = target.tuning.level1_bytes // 2 // (work.size * planes)
     least_rows = min(axes[1].outputs, max(4, 2 * margins[1]))
     columns = max(area // (least_rows + margins[1]) - margins[2], 64, 2 * margins[2])
     columns = _even_share(axes[2].outputs, columns)
     rows = max(area // (columns + margins[2]) - margins[1], least_rows)
     sizes = 1, _even_share(axes[1].outputs, rows), columns
     window = tuple(Side(n, p, n + m) for n, p, m in zip(sizes, phases, margins, strict=True))
-    return window if channels * _size(window) * work.size <= target.level2_bytes // 2 else None
+    return (
+        window if channels * _size(window) * work.size <= target.tuning.level2_bytes // 2 else None
+    )
 
 
 def _size(window: Window) -> Any:

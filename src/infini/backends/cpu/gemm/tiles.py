@@ -43,7 +43,7 @@ class Tile(NamedTuple):
 
 def work_for(target: jit.Target, left: DType, right: DType, out: DType) -> DType:
     work = dtypes.working_float(left, right, out)
-    is_paired = target.has_bfloat16 and left is right is bfloat16 and work is float32
+    is_paired = target.has("avx512bf16") and left is right is bfloat16 and work is float32
     return PAIRS if is_paired else work
 
 
@@ -114,7 +114,7 @@ def multiply_add(left: Value, right: Value, total: Value) -> Value:
         return jit.dot_pairs(left, right, total)
     if total.dtype.is_float:
         return jit.fma(left, right, total)
-    if jit.target().has_byte_dots:
+    if jit.target().has("avx512vnni"):
         return jit.dot_bytes(left ^ _FOUR_SIGNS, right, total)
     products = left.view(int16).to(int32) * right.view(int16).to(int32)
     even, odd = (shuffle(products, products, range(n, products.lanes, 2)) for n in (0, 1))
@@ -122,7 +122,7 @@ def multiply_add(left: Value, right: Value, total: Value) -> Value:
 
 
 def has_excess(work: DType) -> bool:
-    return work is int32 and jit.target().has_byte_dots
+    return work is int32 and jit.target().has("avx512vnni")
 
 
 def excess(rights: Array, count: Index) -> Value:

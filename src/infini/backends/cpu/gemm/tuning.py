@@ -55,7 +55,7 @@ def quantised_dot_groups(groups: int, threads: int) -> int:
 
 def sweep_columns(target: jit.Target, work: DType, lines: int, columns: int, threads: int) -> int:
     """The columns of one task: as many as keep their sums in L1 and leave no thread idle."""
-    fitting = max(target.level1_bytes // 2 // (lines * work.size), 128)
+    fitting = max(target.tuning.level1_bytes // 2 // (lines * work.size), 128)
     tasks = jit.ceil_div(jit.ceil_div(columns, fitting), threads) * threads
     return max(_even(columns, tasks, 32), 128)
 
@@ -72,7 +72,7 @@ class Blocking(NamedTuple):
 def blocking(target: jit.Target, work: DType) -> Blocking:
     """Six rows leave L1 two ways for the panel, even if their stride is a power of two."""
     tile = Tile(6, 4 if target.registers >= 32 else 2, target.lanes(work))
-    words = min(target.level2_bytes, 2 << 20) * 3 // 8 // work.size
+    words = min(target.tuning.level2_bytes, 2 << 20) * 3 // 8 // work.size
     depth = min(max(words // _FEWEST_COLUMNS & -DEPTH_MULTIPLE, DEPTH_MULTIPLE), 768)
     columns = max(words // depth, _FEWEST_COLUMNS) // tile.width * tile.width
     return Blocking(tile, depth * per_word(work), 384, columns)

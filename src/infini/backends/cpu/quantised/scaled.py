@@ -25,7 +25,7 @@ def cutlass_scaled_mm(
     scales = [scale.view((), ()) if scale.size == 1 else scale for scale in (scale_a, scale_b)]
     output, depth = Epilogue(out, bias, factors=tuple(scales)), a.shape[1]
     left, right = a, b.transpose(0, 1)
-    word = dtypes.int32 if program.target.has_byte_dots else dtypes.int16
+    word = dtypes.int32 if program.target.has("avx512vnni") else dtypes.int16
     if depth % word.size or depth >= _OVERFLOWING_DEPTH:
         multiply(program, left, right, output)
     else:
