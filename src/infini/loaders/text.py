@@ -7,16 +7,21 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from infini.loaders import template
+from infini.loaders import gguf_bpe, gguf_tokenizer, template
 from infini.loaders.files import ModelFiles
+from infini.loaders.gguf import GgufFile
 
 _TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_GGUF_TOKENIZER, _GGUF_TEMPLATE = "tokenizer.ggml", "tokenizer.chat_template"
 
 
 class Text:
-    def __init__(self, files: ModelFiles) -> None:
-        self._files = files
-        source = files.read_text(_TOKENIZER)
+    def __init__(self, model: ModelFiles | GgufFile) -> None:
+        self._model = model
+        if isinstance(model, GgufFile):
+            self._tokenizer = gguf_bpe.read_tokenizer(model)
+            return
+        source = model.read_text(_TOKENIZER)
         with self._blaming_tokenizer("cannot be read"):
             self._tokenizer = Tokenizer.from_str(source)
         self._tokenizer.no_truncation()
@@ -47,26 +52,38 @@ class Text:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # The library's Rust panics have no narrower type.
-            raise self._files.error(_TOKENIZER, f"{problem}: {error}") from None
+            name = _GGUF_TOKENIZER if isinstance(self._model, GgufFile) else _TOKENIZER
+            raise self._model.error(name, f"{problem}: {error}") from None
 
     def _render_chat(self, prompt: str) -> str | None:
-        settings = self._files.read_json(_SETTINGS, required=False)
-        name, source = _SETTINGS, settings.get("chat_template")
-        if self._files.find(_TEMPLATE, may_download=not source):  # It wins, as in transformers.
-            name, source = _TEMPLATE, self._files.read_text(_TEMPLATE)
+        name, source, special_tokens = _chat_template(self._model)
         if not source:
             return None
         variables = {
             "messages": [{"role": "user", "content": prompt}],
             "add_generation_prompt": True,
             "tools": None,
-            **_special_tokens(settings),
+            **special_tokens,
         }
         try:
             return template.render(_default_template(source), variables)
         except template.TemplateError as error:
             problem = f"the chat template failed ({str(error).strip()}); --raw skips it"
-            raise self._files.error(name, problem) from None
+            raise self._model.error(name, problem) from None
+
+
+def _chat_template(model: ModelFiles | GgufFile) -> tuple[str, object, dict[str, str]]:
+    """Where the template is, its source, and the special tokens that it may name."""
+    if isinstance(model, GgufFile):
+        source = model.metadata.get(_GGUF_TEMPLATE, "")
+        if not isinstance(source, str):
+            raise model.error(_GGUF_TEMPLATE, "needs text; --raw skips it")
+        return _GGUF_TEMPLATE, source, gguf_tokenizer.special_tokens(model)
+    settings = model.read_json(_SETTINGS, required=False)
+    name, source = _SETTINGS, settings.get("chat_template")
+    if model.find(_TEMPLATE, may_download=not source):  # It wins, as in transformers.
+        name, source = _TEMPLATE, model.read_text(_TEMPLATE)
+    return name, source, _special_tokens(settings)
 
 
 def _default_template(source: object) -> str:
