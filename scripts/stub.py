@@ -16,6 +16,8 @@ _HEADER = """\
 import collections.abc as _abc
 import typing as _t
 
+from infini.formats.packed import PackedWeight as _PackedWeight
+
 class _Shaped(_t.Protocol):
     @property
     def shape(self) -> _t.Any: ...
@@ -39,6 +41,7 @@ _ANNOTATIONS = {
     **dict.fromkeys(TENSOR_TYPES, "_Tensor"),
     "~int": "int",
     "dtype": "object",
+    "packed": "_PackedWeight",
     "dict": "dict[str, _t.Any]",
     "T": "_Tensor",
     "T?": "_Tensor | None",

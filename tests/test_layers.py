@@ -12,6 +12,7 @@ LAYERS = [
     "loaders",
     "__init__",
     "integrations",
+    "quantization",
     "ops",
     "backends",
     "contracts",

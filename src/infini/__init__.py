@@ -5,19 +5,23 @@ import typing as _typing
 from infini.core import _launcher
 from infini.core import errors as _errors
 from infini.core.threads import get_num_threads, set_num_threads
+from infini.formats.packed import PackedWeight
 
 if _typing.TYPE_CHECKING:
     import torch
 
     from infini.backends.linked.providers import Library, link
+    from infini.quantization import dequantize, quantize
 else:
     # This precedes the import of `ops`, whose check of the selected slots can load providers.
     def __getattr__(name: str) -> object:
-        if name not in ("Library", "link"):
+        if name in ("Library", "link"):
+            from infini.backends.linked import providers as home
+        elif name in ("quantize", "dequantize"):
+            from infini import quantization as home
+        else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from infini.backends.linked import providers
-
-        return getattr(providers, name)
+        return getattr(home, name)
 
     def __dir__() -> list[str]:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]
@@ -29,10 +33,13 @@ with _errors.one_line_in_the_command():  # The import checks INFINI_OPS_OPS.
 
 __all__ = [
     "Library",
+    "PackedWeight",
     "accelerate",
+    "dequantize",
     "get_num_threads",
     "link",
     "ops",
+    "quantize",
     "register_device",
     "restore",
     "run_calls",

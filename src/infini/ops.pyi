@@ -5,6 +5,8 @@
 import collections.abc as _abc
 import typing as _t
 
+from infini.formats.packed import PackedWeight as _PackedWeight
+
 class _Shaped(_t.Protocol):
     @property
     def shape(self) -> _t.Any: ...
@@ -2382,6 +2384,28 @@ def quantile(input: _Tensor, q: float, dim: int | None, keepdim: bool, interpola
 @_t.overload
 def quantile(input: _Tensor, q: float, *, dim: int | None = None, keepdim: bool, interpolation: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 class Quantile(_Prepared): ...
+
+@_t.overload
+def quantized_embedding(input: _Tensor, weight: _PackedWeight, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """`out = weight[input]`, for int32 or int64 `input` of any shape and a weight of `[V, D]` from `infini.quantize`."""
+@_t.overload
+def quantized_embedding(input: _Tensor, weight: _PackedWeight, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class QuantizedEmbedding(_Prepared): ...
+
+@_t.overload
+def quantized_linear(input: _Tensor, weight: _PackedWeight, bias: _Tensor | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """`out = activation(input @ weight.T + bias) * gate + residual`, for `input` of `[..., K]` and a weight of `[N, K]` from `infini.quantize`."""
+@_t.overload
+def quantized_linear(input: _Tensor, weight: _PackedWeight, *, bias: _Tensor | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def quantized_linear(input: _Tensor, weight: _PackedWeight, bias: _Tensor | None, activation: str | None, gate: _Tensor | None, residual: _Tensor | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def quantized_linear(input: _Tensor, weight: _PackedWeight, *, bias: _Tensor | None = None, activation: str | None = None, gate: _Tensor | None = None, residual: _Tensor | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def quantized_linear(input: _Tensor, weight: _PackedWeight, bias: _Tensor | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def quantized_linear(input: _Tensor, weight: _PackedWeight, bias: _Tensor | None = None, activation: str | None = None, gate: _Tensor | None = None, residual: _Tensor | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class QuantizedLinear(_Prepared): ...
 
 def rad2deg(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """PyTorch's `torch.ops.aten.rad2deg`. Every output must be passed, with the shape and dtype of its result."""

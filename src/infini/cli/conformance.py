@@ -8,12 +8,13 @@ import numpy as np
 
 from infini.core import _launcher, dtypes, readers
 from infini.core.call import Call
-from infini.core.contract import Contract
+from infini.core.contract import Contract, call_by_name
 from infini.core.dispatch import Planner
 from infini.core.dtypes import DType
 from infini.core.registry import Registry
 from infini.core.samples import Array, Case, Draw
 from infini.core.selection import ATEN_SLOT, Selection
+from infini.formats.packed import PackedWeight
 
 Arguments = dict[str, Any]
 _EVERYTHING = Registry("infini.backends", Selection())
@@ -42,6 +43,8 @@ def map_tensors(function: Callable[[Any], Any], arguments: Arguments) -> Argumen
     def apply(value: Any) -> Any:
         if isinstance(value, list):
             return [apply(item) for item in value]
+        if isinstance(value, PackedWeight):
+            return PackedWeight(*map(apply, value))
         return function(value) if hasattr(value, "shape") else value
 
     return {name: apply(value) for name, value in arguments.items()}
@@ -73,6 +76,8 @@ def reference(contract: Contract, case: Case) -> Arguments:
         return array.copy() if keep else array.astype(np.float64)
 
     arguments = map_tensors(widen, case.arguments)
+    if contract.round_inputs:
+        arguments |= call_by_name(contract.round_inputs, arguments)
     for name, value in case.arguments.items():
         if isinstance(value, DType) and value.is_float and not case.exact_dtypes:
             arguments[name] = dtypes.float64

@@ -72,6 +72,9 @@ class Call:
         elif kind in ("[T]", "[T?]"):
             for index, item in enumerate(value):
                 self._bind(Parameter(f"{name}[{index}]", "tensor"), item)
+        elif kind == "packed":
+            for part, item in zip(("data", "order"), value, strict=False):
+                self._bind(Parameter(f"{name}.{part}", "tensor"), item)
         elif kind in ("int", "~int", "float", "bool"):
             return self._bind_number(name, kind, value)
         elif kind == "[int]" and any(abs(item) >= 2**63 for item in value):

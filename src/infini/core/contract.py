@@ -77,6 +77,7 @@ class Contract:
     adapt: Callable[..., Arguments] | None = None
     """Gives the arguments with which `target` does the same as this operator."""
     torch_formula: Callable[..., Any] | None = None
+    round_inputs: Callable[..., Arguments] | None = None
     make_cases: Callable[[Draw], Iterable[Case]] | None = None
     make_workloads: Callable[[Draw], Iterable[Workload]] | None = None
 
@@ -116,6 +117,14 @@ class Contract:
         """
         self.torch_formula = function
         return function
+
+    def rounds(self, function: Callable[..., Arguments]) -> None:
+        """Declares how slot 0 on CPU rounds its inputs, for the tests' reference.
+
+        The function takes the arrays that it names, and returns the arguments that change. The
+        operator's cases have to be ones that it leaves as they are, since all slots run them.
+        """
+        self.round_inputs = function
 
     def cases(self, function: Callable[[Draw], Iterable[Case]]) -> None:
         """Declares the calls that the tests and `infini check` make, for each tested dtype."""

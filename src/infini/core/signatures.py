@@ -4,7 +4,7 @@ A parameter is `name`, `name: type` or `name: type = default`. Without a type it
 The tensor types `out` (written; the default for a parameter of that name) and `inout` (read and
 written) say what an operator changes. A `?` after the name or type admits `None` and makes it
 the default. A `~` before `int` marks a number that may change without a new plan, as every
-`float` may.
+`float` may. The type `packed` is a `PackedWeight`, which the launcher reads as any other tuple.
 """
 
 import ast
@@ -69,6 +69,12 @@ def _list_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: type(value) is tuple and all(map(accepts, value))
 
 
+def _is_packed(value: Any) -> bool:
+    if type(value) is not tuple or tuple(map(type, value[2:])) != (str, int, int):
+        return False
+    return _is_tensor(value[0]) and (value[1] is None or _is_tensor(value[1]))
+
+
 class _Type(NamedTuple):
     description: str
     accepts: Callable[[Any], bool]
@@ -83,6 +89,7 @@ _TYPES = {
     "bool": _Type("a bool", lambda value: type(value) is bool, (Integer,)),
     "str": _Type("a str", lambda value: isinstance(value, str)),
     "dtype": _Type("a dtype", lambda value: type(value) is DType),
+    "packed": _Type("a packed weight, from `infini.quantize`", _is_packed),
     "dict": _Type("a dict", lambda value: type(value) is Options),
     "[int]": _Type("a list of ints", _INTS),
     "[[int]]": _Type("a list of lists of ints", _list_of(_INTS)),

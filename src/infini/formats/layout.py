@@ -32,9 +32,9 @@ WORD_BYTES = 4 * PANEL
 class Minimum(Enum):
     NONE = 0
     BLOCK = 1
-    """A float16 in the header."""
+    """The negative of a float16 in the header."""
     GROUP = 2
-    """That, times a byte for each group."""
+    """A float16 in the header, times a byte for each group."""
     ZERO_POINT = 3
     """A byte in the header."""
 

@@ -4,7 +4,14 @@ It knows no operator. docs/vector-language.md is the guide.
 """
 
 from infini.jit.control import Sum, Variable, fail, loop, loop_while, otherwise, spans, stop, when
-from infini.jit.dots import dot_bytes, dot_pairs
+from infini.jit.dots import (
+    dot_bytes,
+    dot_pairs,
+    look_up,
+    multiply_byte_pairs,
+    multiply_pairs,
+    pinned,
+)
 from infini.jit.formats import rounded
 from infini.jit.kernel import ArrayType, Kernel, kernel
 from infini.jit.lanes import (
@@ -32,6 +39,7 @@ from infini.jit.values import (
     index,
     maximum,
     minimum,
+    round_to_even,
     select,
     sqrt,
     trailing_zeros,
@@ -66,14 +74,19 @@ __all__ = [
     "lane",
     "lanes_of",
     "log",
+    "look_up",
     "loop",
     "loop_while",
     "maximum",
     "minimum",
+    "multiply_byte_pairs",
+    "multiply_pairs",
     "otherwise",
+    "pinned",
     "reduce_max",
     "reduce_min",
     "reduce_sum",
+    "round_to_even",
     "rounded",
     "scratch",
     "select",

@@ -36,8 +36,8 @@ class GroupType(NamedTuple):
     members: tuple[Type, ...]
 
 
-Type = ArrayType | GroupType | DType | bool | None
-"""A `DType` is that of a scalar, int64 or float64, in one word. The last two take no word."""
+Type = ArrayType | GroupType | DType | bool | Callable[..., object] | None
+"""A `DType` is that of a scalar, int64 or float64, in one word. The last three take no word."""
 
 Constants = tuple[tuple[str, Hashable], ...]
 

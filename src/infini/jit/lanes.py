@@ -51,24 +51,25 @@ def concatenate(vectors: Sequence[Value]) -> Value:
     return shuffle(first, second, range(2 * first.lanes))
 
 
-def _fold(vector: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+def fold(vector: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    """Combines the halves of the vector until `lanes` are left."""
     while vector.lanes > lanes:
         vector = combine(*split(vector, vector.lanes // 2))
     return vector
 
 
 def reduce_sum(vector: Value) -> Value:
-    return _fold(vector, operator.add)
+    return fold(vector, operator.add)
 
 
 def reduce_max(vector: Value) -> Value:
     """Unspecified if a lane is NaN."""
-    return _fold(vector, maximum)
+    return fold(vector, maximum)
 
 
 def reduce_min(vector: Value) -> Value:
     """Unspecified if a lane is NaN."""
-    return _fold(vector, minimum)
+    return fold(vector, minimum)
 
 
 def bits_of(mask: Value) -> Value:
@@ -128,4 +129,4 @@ def sum_each(vectors: Sequence[Value]) -> Value:
             operator.add(*(_exchange(a, b, block) if block > 1 else _zip(a, b))) for a, b in pairs
         ]
         block *= 2
-    return _fold(concatenate(sums), operator.add, count)
+    return fold(concatenate(sums), operator.add, count)

@@ -245,6 +245,11 @@ def sqrt(x: Value) -> Value:
     return intrinsic("sqrt", x)
 
 
+def round_to_even(x: Value) -> Value:
+    """For a float32 of a magnitude below 2^22. SSE2 has no instruction for it."""
+    return x + 1.5 * 2**23 - 1.5 * 2**23
+
+
 def trailing_zeros(x: Value) -> Value:
     return intrinsic("cttz", x, flags=(("i1", "false"),))
 

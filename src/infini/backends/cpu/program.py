@@ -72,7 +72,7 @@ class Program:
         **constants: Hashable,
     ) -> None:
         """Adds a step. Tensors become arrays, ints int64, floats and `Number`s float64, and tuples
-        stay tuples. `None`, bools and `constants` are compiled in.
+        stay tuples. `None`, bools, functions and `constants` are compiled in.
 
         Subnormal operands can make arithmetic a hundred times slower, so kernels whose results
         are sums ask to `flush_denormals` to zero. That also allows x86's bfloat16 instructions.
@@ -126,7 +126,7 @@ def _pack(arguments: tuple[Any, ...], words: list[int], patches: list[int]) -> t
         elif kind is int:
             words.append(argument)
             types.append(dtypes.int64)
-        elif argument is None or kind is bool:
+        elif argument is None or kind is bool or callable(argument):
             types.append(argument)
         elif kind is not Whole and isinstance(argument, tuple):
             make = _plain_tuple if kind is tuple else kind

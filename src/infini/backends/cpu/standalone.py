@@ -8,6 +8,10 @@ from infini.core import _launcher
 from infini.core.plan import Operands
 
 
+class KernelFailed(RuntimeError):
+    """A kernel has called `jit.fail`."""
+
+
 def standalone(planner: Callable[..., None]) -> _launcher.Operator:
     """A function that passes its arguments, unchecked, to `planner(program, ...)`."""
 
@@ -20,4 +24,4 @@ def standalone(planner: Callable[..., None]) -> _launcher.Operator:
 
 
 def _raise(operands: Operands, status: int) -> None:
-    raise RuntimeError(f"a kernel ended with status {status}")
+    raise KernelFailed(f"a kernel ended with status {status}")

@@ -228,7 +228,7 @@ static int read_any(Call *call, PyObject *object, int depth, PyObject **descript
 
 static int read_list(Call *call, PyObject *list, int depth, PyObject **description) {
   /* A snapshot, since another thread may change a list while the GIL is released. */
-  PyObject *items = PySequence_Tuple(list), *described = NULL;
+  PyObject *items = PyTuple_Check(list) ? Py_NewRef(list) : PySequence_Tuple(list), *described = NULL;
   if (!items) return -1;
   Py_ssize_t count = PyTuple_GET_SIZE(items);
   int status = items == list ? 0 : keep(call, items);

@@ -10,10 +10,10 @@ from infini.jit import Array, Index, Span, Value
 
 
 class Epilogue(NamedTuple):
-    """`out = alpha * sums * factors + beta * addend`, of which all but `out` may be absent.
+    """`out = activation(alpha * sums * factors + beta * addend) * gate + residual`.
 
-    It holds tensors when planned, and arrays when traced. With a `beta` of 0, a NaN in `addend`
-    does not show.
+    All but `out` may be absent. It holds tensors when planned, and arrays when traced. With a
+    `beta` of 0, a NaN in `addend` does not show.
     """
 
     out: Any
@@ -21,15 +21,21 @@ class Epilogue(NamedTuple):
     alpha: Any = None
     beta: Any = None
     factors: tuple[Any, ...] = ()
+    activation: Callable[[Value], Value] | None = None
+    gate: Any = None
+    residual: Any = None
 
     @property
     def matrices(self) -> list[Any]:
-        return [self.out, *self.factors, *([] if self.addend is None else [self.addend])]
+        return [self.out, *self.factors, *filter(None, (self.addend, self.gate, self.residual))]
 
     def with_matrices(self, matrices: list[Any]) -> "Epilogue":
-        addend = None if self.addend is None else matrices[-1]
-        factors = tuple(matrices[1 : 1 + len(self.factors)])
-        return Epilogue(matrices[0], addend, self.alpha, self.beta, factors)
+        count = 1 + len(self.factors)
+        factors, rest = tuple(matrices[1:count]), iter(matrices[count:])
+        addend, gate, residual = [x and next(rest) for x in (self.addend, self.gate, self.residual)]
+        return Epilogue(
+            matrices[0], addend, self.alpha, self.beta, factors, self.activation, gate, residual
+        )
 
     def map(self, view: Callable[[Any], Any]) -> "Epilogue":
         return self.with_matrices([view(matrix) for matrix in self.matrices])
@@ -52,6 +58,12 @@ class Epilogue(NamedTuple):
                 sums = jit.select(
                     self.beta.equals(0), sums, jit.fma(addend, self.beta.to(compute_dtype), sums)
                 )
+        if self.activation is not None:
+            sums = self.activation(sums)
+        if self.gate is not None:
+            sums *= self.gate[row, span].to(compute_dtype)
+        if self.residual is not None:
+            sums += self.residual[row, span].to(compute_dtype)
         self.out[row, span] = sums
 
     def store_line(self, row: Index, column: Index, count: Index, sums: Array) -> None:

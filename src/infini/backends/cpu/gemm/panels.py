@@ -1,0 +1,184 @@
+"""Plans the product of tokens and a packed weight."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from infini import jit
+from infini.backends.cpu import layout as tasks
+from infini.backends.cpu.gemm import packed, tiles
+from infini.backends.cpu.gemm import packed_tuning as tuning
+from infini.backends.cpu.gemm.epilogue import Epilogue
+from infini.backends.cpu.gemm.records import Header, PackedRecord
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record, for_packed
+from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
+from infini.core.dtypes import float32
+from infini.core.tensor import Tensor
+from infini.formats.layout import PANEL, Layout
+from infini.formats.packed import PackedWeight
+from infini.formats.table import FORMATS
+from infini.jit import Array, Index, Value
+from infini.jit.memory import CACHE_LINE
+
+
+class Panels(NamedTuple):
+    """The data of a packed weight, as a `packed.Weight`."""
+
+    data: Array
+    layout: Layout
+
+    def records(
+        self, firsts: Sequence[Value], vectors: int, start: Index, stop: Index, streams: bool
+    ) -> Iterator[tuple[Value, list[Record]]]:
+        layout, lanes = self.layout, jit.lanes_of(float32)
+        width, last = vectors * lanes, self.data.shape[0] - 1
+        places = [
+            (
+                self.data.at(jit.minimum(first // PANEL + distance // PANEL, last)),
+                distance % PANEL if width >= PANEL else (first & PANEL - 1) + distance,
+            )
+            for first in firsts
+            for distance in range(0, width, lanes)
+        ]
+        for block in jit.loop(start // layout.records, stop // layout.records):
+            headers = [
+                Header(layout, panel.shifted(block * layout.block_bytes), channel, lanes)
+                for panel, channel in places
+            ]
+            factors = [header.factors() for header in headers]
+            for within in jit.loop(layout.records):
+                for header in headers[:: PANEL // lanes] if streams else ():
+                    ahead = within * layout.record_bytes + tuning.PREFETCH_BYTES
+                    for offset in range(0, layout.block_bytes // layout.records, CACHE_LINE):
+                        header.block.prefetch(ahead + offset, level=tuning.PREFETCH_LEVEL)
+                pairs = zip(headers, factors, strict=True)
+                found: list[Record] = [PackedRecord(each, within, known) for each, known in pairs]
+                yield block * layout.records + within, found
+
+    def prefetcher(
+        self, first: Value, channels: int, start: Value, count: Value, calls: Value
+    ) -> Callable[[], None]:
+        layout = self.layout
+        begin, size = (number // layout.records * layout.block_bytes for number in (start, count))
+        share = jit.ceil_div(size, calls * CACHE_LINE) * CACHE_LINE
+        done, panels = jit.Variable(begin), self.data.shifted(first // PANEL)
+
+        def prefetch() -> None:
+            for offset in jit.loop(done.value, done.value + share, CACHE_LINE):
+                for panel in range(jit.ceil_div(channels, PANEL)):
+                    panels.prefetch(panel, offset, level=2)
+            done.value += share
+
+        return prefetch
+
+
+def multiply(program: Program, input: Tensor, weight: PackedWeight, epilogue: Epilogue) -> None:
+    """Gives the epilogue the sums `input[i, :] . weight[j, :]`. Its tensors are matrices."""
+    count, layout = epilogue.out.shape[0], FORMATS[weight.format].layout
+    microkernel = for_packed(program.target, layout, input.dtype)
+    records = jit.ceil_div(weight.columns, layout.block) * layout.records
+    tokens = packed_tokens(program, microkernel, input, records, weight.order)
+    cost = count * weight.rows * (weight.columns / FLOPS_PER_NANOSECOND + 1)
+    cost += weight.data.size / BYTES_PER_NANOSECOND
+    run = functools.partial(program.run, cost=cost, flush_denormals=True, microkernel=microkernel)
+    operands = tokens, weight.data, epilogue, records
+    if count <= tuning.MOST_GEMV_TOKENS:
+        panels = weight.data.shape[0]
+        heights, streams = tuning.gemv_shape(program.target, count, panels, program.threads)
+        task_count, share = tasks.batches(jit.ceil_div(panels, streams), cost)
+        run(_gemv, task_count, *operands, share, heights=heights, streams=streams)
+    else:
+        blocks = tuning.blocking(program.target, microkernel)
+        mc, nc = tuning.task_size(blocks, count, weight.rows, program.threads)
+        across = jit.ceil_div(weight.rows, nc)
+        run(_gemm, jit.ceil_div(count, mc) * across, *operands, mc, nc, across)
+
+
+def packed_tokens(
+    program: Program,
+    microkernel: PackedMicrokernel,
+    input: Tensor,
+    records: int,
+    order: Tensor | None = None,
+) -> Tensor:
+    """Adds a step that writes so many records for each row of `input`, and returns them."""
+    count = math.prod(input.shape[:-1])
+    width = tiles.padded(records * microkernel.token_record_words, microkernel.word)
+    tokens = program.buffer(microkernel.word, (count, width))
+    gathered = order and program.thread_buffer(microkernel.word, order.shape)
+    cost = count * records * tuning.PREPARING_NANOSECONDS
+    task_count, rows = tasks.batches(count, cost)
+    arguments = input, order, gathered, tokens, records, rows
+    program.run(_prepare, task_count, *arguments, cost=cost, microkernel=microkernel)
+    return tokens
+
+
+@jit.kernel
+def _prepare(
+    task: Value,
+    input: Array,
+    order: Array | None,
+    gathered: Array | None,
+    tokens: Array,
+    records: Value,
+    rows: tasks.Batches,
+    *,
+    microkernel: PackedMicrokernel,
+) -> None:
+    for row in rows.of(task):
+        token = input.row(row)
+        if order and gathered:
+            for k in jit.loop(order.shape[0]):
+                gathered[k] = token[jit.index(order[k])]
+        packed.prepare_token(microkernel, gathered or token, records, tokens.at(row))
+
+
+@jit.kernel
+def _gemv(
+    task: Value,
+    tokens: Array,
+    data: Array,
+    epilogue: Epilogue,
+    records: Value,
+    panels: tasks.Batches,
+    *,
+    microkernel: PackedMicrokernel,
+    heights: range,
+    streams: int,
+) -> None:
+    """The panels of a pass come from different parts of the weight, because several sequential
+    streams measured more bandwidth than one."""
+    (count, channels), weight = epilogue.out.shape, Panels(data, microkernel.layout)
+    sums = jit.scratch(microkernel.word, max(heights), streams, PANEL)
+    for panel in panels.of(task):
+        firsts = [(panel + n * panels.count) * PANEL for n in range(streams)]
+        for height in tiles.each_case(count, heights):
+            packed.gemv(microkernel, weight, firsts, tiles.lines_of(tokens, height), records, sums)
+        for stream in jit.loop(streams):
+            first = (panel + stream * panels.count) * PANEL
+            length = jit.maximum(jit.minimum(channels - first, PANEL), 0)
+            for row in jit.loop(count):
+                epilogue.store_line(row, first, length, sums.at(row, stream))
+
+
+@jit.kernel
+def _gemm(
+    task: Value,
+    tokens: Array,
+    data: Array,
+    epilogue: Epilogue,
+    records: Value,
+    mc: Value,
+    nc: Value,
+    across: Value,
+    *,
+    microkernel: PackedMicrokernel,
+) -> None:
+    row, first = task // across * mc, task % across * nc
+    count = jit.minimum(mc, epilogue.out.shape[0] - row)
+    channels = jit.minimum(nc, epilogue.out.shape[1] - first)
+    weight = Panels(data, microkernel.layout)
+    sums = packed.gemm(microkernel, weight, first, channels, tokens.shifted(row).at, count, records)
+    for line in jit.loop(count):
+        epilogue.store_line(row + line, first, channels, sums.at(line))

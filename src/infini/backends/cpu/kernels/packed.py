@@ -1,0 +1,119 @@
+"""The operators on packed weights."""
+
+import functools
+from typing import Any
+
+from infini import jit
+from infini.backends.cpu import elementwise, layout, mapping
+from infini.backends.cpu.gemm import panels
+from infini.backends.cpu.gemm.epilogue import Epilogue
+from infini.backends.cpu.gemm.records import Header, PackedRecord
+from infini.backends.cpu.planners import implements
+from infini.backends.cpu.program import Program
+from infini.core.dtypes import float32
+from infini.core.tensor import Tensor
+from infini.formats.layout import PANEL, RECORD, Layout
+from infini.formats.packed import PackedWeight
+from infini.formats.table import FORMATS
+from infini.jit import Array, Span, Value
+
+_ACTIVATIONS = {
+    None: None,
+    "silu": functools.partial(elementwise.silu, rough=False),
+    "gelu": functools.partial(elementwise.gelu, approximate="none", rough=False),
+    "gelu_tanh": functools.partial(elementwise.gelu, approximate="tanh", rough=False),
+    "relu": functools.partial(jit.maximum, second=0),
+}
+
+
+def _with_dense_data(program: Program, weight: tuple[Any, ...]) -> PackedWeight:
+    packed = PackedWeight(*weight)
+    if packed.data.strides[1] == 1 or not packed.data.size:
+        return packed
+    return packed._replace(data=mapping.staged(program, packed.data))
+
+
+@implements("quantized_linear", in_place=("input", "gate", "residual"))
+def quantized_linear(
+    program: Program,
+    input: Tensor,
+    weight: tuple[Any, ...],
+    bias: Tensor | None,
+    activation: str | None,
+    gate: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+) -> None:
+    def as_matrix(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        (rows,) = layout.as_rows(tensor)
+        return rows if rows.rank == 2 else layout.as_rows(mapping.staged(program, tensor))[0]
+
+    (results,) = layout.as_rows(out)
+    dense = None if results.rank == 2 else program.buffer(out.dtype, out.shape)
+    results = layout.as_rows(dense or out)[0]
+    epilogue = Epilogue(
+        results,
+        bias and bias.broadcast_to(results.shape),
+        activation=_ACTIVATIONS[activation],
+        gate=as_matrix(gate),
+        residual=as_matrix(residual),
+    )
+    panels.multiply(program, layout.as_rows(input)[0], _with_dense_data(program, weight), epilogue)
+    if dense:
+        mapping.copy(program, dense, out)
+
+
+@implements("quantized_embedding")
+def quantized_embedding(
+    program: Program, input: Tensor, weight: tuple[Any, ...], out: Tensor
+) -> None:
+    data, order, format, _, columns = _with_dense_data(program, weight)
+    ids, out = layout.as_rows(input.unsqueeze(-1), out)
+    lines = program.thread_buffer(float32, (2, columns + FORMATS[format].layout.block))
+    tasks, rows = layout.batches(ids.size, out.size)
+    arguments = ids, data, order, lines, out, rows
+    program.run(_look_up, tasks, *arguments, cost=out.size, form=FORMATS[format].layout)
+
+
+@jit.kernel
+def _look_up(
+    task: Value,
+    ids: Array,
+    data: Array,
+    order: Array | None,
+    lines: Array,
+    out: Array,
+    rows: layout.Batches,
+    *,
+    form: Layout,
+) -> None:
+    columns, lanes = out.shape[-1], jit.lanes_of(float32)
+    for row in rows.of(task):
+        id, line = jit.index(ids.row(row)[0]), lines.at(0)
+        _unpack_row(form, data.at(id // PANEL), id % PANEL, line)
+        if order:
+            unordered, line = line, lines.at(1)
+            for k in jit.loop(columns):
+                line[k] = 0.0
+            for k in jit.loop(columns):
+                line[jit.index(order[k])] += unordered[k]
+        for span in jit.spans(columns, lanes):
+            out.row(row)[span] = line[Span(span.start, lanes)]
+
+
+def _unpack_row(form: Layout, panel: Array, channel: Value, out: Array) -> None:
+    for block in jit.loop(panel.shape[0] // form.block_bytes):
+        header = Header(form, panel.shifted(block * form.block_bytes), channel, 1)
+        factors = header.factors()
+        for number in jit.loop(form.records):
+            record = PackedRecord(header, number, factors)
+            for group in range(form.groups):
+                values = record.codes(group) - form.offset
+                if (scale := record.scale(group)) is not None:
+                    values *= scale
+                if (minimum := record.minimum(group)) is not None:
+                    values -= minimum
+                start = (block * form.records + number) * RECORD + group * form.group
+                out[Span(start, form.group)] = values

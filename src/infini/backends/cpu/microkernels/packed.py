@@ -1,0 +1,278 @@
+"""What a microkernel for packed weights does, whatever its instruction set.
+
+Both operands are cut into records of `RECORD` depths. A token's record is scratch memory: a word
+for each step, the words that its sums start from, the negated sum of each group, and its scale.
+
+The float steps are fixed, which gives a row the same bits in any tile. For each group in rising
+order, and with one accumulator for each output:
+
+    total = fma(sum of code * activation, weight scale * token scale, total)
+    total = fma(weight minimum, -(token scale * sum of activations), total)
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar, Protocol
+
+from infini import jit
+from infini.contracts.packed import LARGEST_ACTIVATION_CODE, SMALLEST_ROUNDED
+from infini.core.dtypes import DType, float32, int8, int16, int32, uint16
+from infini.formats.layout import QUAD, RECORD, Layout, Minimum
+from infini.jit import Array, Span, Value
+from infini.jit.lanes import fold, shuffle
+
+
+class Record(Protocol):
+    """`RECORD` depths of a weight, with a channel in each lane."""
+
+    def quad(self, number: int) -> Value:
+        """Returns the unsigned codes of four depths, in the bytes of a uint32."""
+
+    def code(self, k: int) -> Value:
+        """Returns the code of one depth, as a float."""
+
+    def pair(self, number: int) -> Value:
+        """Returns the codes of two depths, as bfloat16 in the halves of a uint32."""
+
+    def scale(self, group: int) -> Value | None: ...
+    def minimum(self, group: int) -> Value | None: ...
+
+
+class Operands(Protocol):
+    """A `Record` in the form that a microkernel multiplies."""
+
+    def step(self, number: int) -> Value: ...
+    def scale(self, group: int) -> Value | None: ...
+    def minimum(self, group: int) -> Value | None: ...
+
+
+class Total(Protocol):
+    """An accumulator, in a register or in memory."""
+
+    @property
+    def value(self) -> Value: ...
+    @value.setter
+    def value(self, new: Value) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedMicrokernel:
+    layout: Layout
+    compute_dtype: DType = float32
+
+    name: ClassVar[str]
+    features: ClassVar[tuple[str, ...]] = ()
+    kr: ClassVar[int]
+    """The depths of a step."""
+    rounds_tokens: ClassVar[bool] = False
+
+    def suits(self, tokens: DType) -> bool:
+        """Whether it can multiply its layout by tokens of this dtype."""
+        return True
+
+    def tile(self, target: jit.Target) -> tuple[int, int]:
+        """Returns the tokens and the vectors of channels whose sums fill the registers."""
+        return (6, 2) if target.registers >= 32 else (4, 2)
+
+    def unpack(self, record: Record, step: int) -> Value:
+        """Returns the weight's operand for a step."""
+        raise NotImplementedError
+
+    def token_words(self, values: Value) -> Value:
+        """Returns a word for each step, given a record's activations or their int32 codes."""
+        raise NotImplementedError
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        raise NotImplementedError
+
+    @property
+    def run(self) -> int:
+        """How many depths are summed before `widened` is applied."""
+        return self.layout.group
+
+    def start(self, codes: Value) -> Value:
+        """Returns the word that takes the layout's offset off the sums of a run."""
+        return jit.reduce_sum(codes) * -self.layout.offset
+
+    def widened(self, total: Value) -> Value:
+        return total
+
+    @property
+    def word(self) -> DType:
+        """The dtype of scratch memory. A word may hold the bits of narrower values."""
+        return self.compute_dtype
+
+    @property
+    def steps(self) -> int:
+        return RECORD // self.kr
+
+    @property
+    def unpacked_vectors(self) -> int:
+        """The vectors of a record's `Operands`: its steps, scales and minimums."""
+        kinds = (self.layout.scale is not None) + (self.layout.minimum is not Minimum.NONE)
+        return self.steps + kinds * self.layout.groups
+
+    @property
+    def _sums_at(self) -> int:
+        return self.steps + (RECORD // self.run if self.layout.offset else 0)
+
+    @property
+    def _scale_at(self) -> int:
+        return self._sums_at + self.layout.groups * (self.layout.minimum is not Minimum.NONE)
+
+    @property
+    def token_record_words(self) -> int:
+        return self._scale_at + self.rounds_tokens
+
+    def prepare(self, values: Value, out: Array) -> None:
+        """Writes a token's record, given its `RECORD` activations."""
+        values, scale = values.to(self.compute_dtype), None
+        if self.rounds_tokens:
+            values, scale = _rounded(values)
+            out[self._scale_at] = scale
+        out[Span(0, self.steps)] = self.token_words(values).view(self.word)
+        if self.layout.offset:
+            for number, codes in enumerate(jit.split(values, self.run)):
+                out[self.steps + number] = self.start(codes).view(self.word)
+        if self.layout.minimum is not Minimum.NONE:
+            for number, group in enumerate(jit.split(values, self.layout.group)):
+                total = -jit.reduce_sum(group).to(self.compute_dtype)
+                out[self._sums_at + number] = total if scale is None else total * scale
+
+    def accumulate(
+        self,
+        weights: Sequence[Operands],
+        tokens: Sequence[Array],
+        totals: Sequence[Sequence[Total]],
+    ) -> None:
+        """Adds one record's products to `totals[token][vector]`."""
+        layout = self.layout
+        for group in range(layout.groups):
+            runs = range(group * layout.group // self.run, (group + 1) * layout.group // self.run)
+            parts = [self._sum_run(weights, tokens, run) for run in runs]
+            scales = [each.scale(group) for each in weights]
+            minimums = [each.minimum(group) for each in weights]
+            for row, token in enumerate(tokens):
+                for vector, total in enumerate(totals[row]):
+                    first, *others = (self.widened(part[row][vector]) for part in parts)
+                    sums, scale = sum(others, first).to(self.compute_dtype), scales[vector]
+                    if scale is None:
+                        total.value = total.value + sums
+                        continue
+                    scale = scale * token[self._scale_at] if self.rounds_tokens else scale
+                    value = jit.fma(sums, scale, total.value)
+                    if (minimum := minimums[vector]) is not None:
+                        value = jit.fma(minimum, token[self._sums_at + group], value)
+                    total.value = value
+
+    def _sum_run(
+        self, weights: Sequence[Operands], tokens: Sequence[Array], run: int
+    ) -> list[list[Value]]:
+        lanes, dtype = jit.lanes_of(self.word), int32 if self.rounds_tokens else self.word
+        zero = jit.constant(0, dtype, lanes)
+        starts = [
+            token[self.steps + run].view(dtype).spread(lanes) if self.layout.offset else zero
+            for token in tokens
+        ]
+        sums = [[start] * len(weights) for start in starts]
+        for step in range(run * self.run // self.kr, (run + 1) * self.run // self.kr):
+            operands = [each.step(step) for each in weights]
+            for token, row in zip(tokens, sums, strict=True):
+                word = token[step].spread(lanes)
+                for vector, operand in enumerate(operands):
+                    row[vector] = self.multiply_add(operand, word, row[vector])
+        return sums
+
+
+def _rounded(values: Value) -> tuple[Value, Value]:
+    """Returns int32 codes and their scale, which is NaN if a value is not finite."""
+    # As integers, NaN's bits exceed infinity's, so this maximum cannot drop a NaN.
+    largest = jit.reduce_max(values.view(int32) & 0x7FFFFFFF).view(float32)
+    is_usual = (largest >= SMALLEST_ROUNDED) & (largest < float("inf"))
+    scaled = jit.select(is_usual, values * (LARGEST_ACTIVATION_CODE / largest), 0)
+    scale = largest / LARGEST_ACTIVATION_CODE + largest * 0.0
+    return jit.round_to_even(scaled).to(int32), scale
+
+
+class Bytes(PackedMicrokernel):
+    """Multiplies unsigned codes by int8 activations, four depths to a lane."""
+
+    kr = QUAD
+    rounds_tokens = True
+
+    def unpack(self, record: Record, step: int) -> Value:
+        return record.quad(step)
+
+    def token_words(self, values: Value) -> Value:
+        return values.to(int8)
+
+
+class PackedVnni(Bytes):
+    name = "vnni"
+    features = ("avx512vnni",)
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        return jit.dot_bytes(weights.view(int32), token.view(int32), total)
+
+
+class PackedAvx2(Bytes):
+    name = "maddubs"
+    features = ("avx2",)
+
+    def suits(self, tokens: DType) -> bool:
+        return 2 * self.layout.largest_code * LARGEST_ACTIVATION_CODE < 2**15
+
+    @property
+    def run(self) -> int:
+        layout = self.layout
+        largest = max(layout.offset, layout.largest_code - layout.offset)
+        fitting = 2 * ((2**15 - 1) // (largest * LARGEST_ACTIVATION_CODE))
+        return min(1 << fitting.bit_length() - 1, layout.group)
+
+    def start(self, codes: Value) -> Value:
+        places = fold(codes, lambda a, b: a + b, QUAD)
+        pairs = shuffle(places, places, (0, 2)) + shuffle(places, places, (1, 3))
+        return (pairs * -self.layout.offset).to(int16)
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        return jit.pinned(jit.multiply_byte_pairs(weights, token) + total.view(int16)).view(int32)
+
+    def widened(self, total: Value) -> Value:
+        return jit.multiply_pairs(total, jit.constant(1, int16, 2 * total.lanes))
+
+
+class PackedInt16(PackedMicrokernel):
+    name = "int16"
+    kr = 2
+    rounds_tokens = True
+
+    def unpack(self, record: Record, step: int) -> Value:
+        halves = record.quad(step // 2).view(uint16)
+        return halves >> 8 if step % 2 else halves & 255
+
+    def token_words(self, values: Value) -> Value:
+        order = [first + k for first in range(0, RECORD, QUAD) for k in (0, 2, 1, 3)]
+        return shuffle(values, values, order).to(int16)
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        return jit.pinned(jit.multiply_pairs(weights, token) + total)
+
+
+class PackedFma(PackedMicrokernel):
+    name = "fma"
+    kr = 1
+
+    def unpack(self, record: Record, step: int) -> Value:
+        return record.code(step).to(self.compute_dtype)
+
+    def token_words(self, values: Value) -> Value:
+        return values
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        return jit.fma(weights, token, total)
+
+
+def for_packed(target: jit.Target, layout: Layout, tokens: DType) -> PackedMicrokernel:
+    kinds = (PackedFma,) if layout.floats else (PackedVnni, PackedAvx2, PackedInt16)
+    made = (kind(layout) for kind in kinds if target.has(*kind.features))
+    return next(each for each in made if each.suits(tokens))

@@ -1,0 +1,130 @@
+"""Makes packed weights: by quantising floats, or from the codes and scales of a file."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infini import ops
+from infini.backends.cpu.kernels import packing, quantizers
+from infini.backends.cpu.standalone import KernelFailed
+from infini.contracts import checks
+from infini.core import platforms, readers
+from infini.core.errors import Refusal
+from infini.core.tensor import Library, Tensor
+from infini.formats.packed import PackedWeight
+from infini.formats.table import FORMATS
+
+Array = NDArray[Any]
+_TARGETS = [name for name, row in FORMATS.items() if row.quantizer]
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def quantize(weight: Any, format: str) -> PackedWeight:
+    """Rounds a float weight of `[N, K]` to `format`, and packs it for `ops.quantized_linear`.
+
+    The formats are llama.cpp's "q8_0", "q5_0" and "q4_0", for which K is a multiple of 32, and
+    "q6_k" and "q4_k", for which it is one of 256. "f32", "f16" and "bf16" pack floats. The result
+    holds a torch tensor if `weight` is one, and otherwise a NumPy array.
+    """
+    try:
+        described = _checked(weight, format)
+    except Refusal as refusal:
+        raise refusal.for_operator("quantize") from None
+    packed = empty(format, *described.shape)
+    quantize_into(weight, packed)
+    if described.argument.library == Library.TORCH:
+        return packed._replace(data=sys.modules["torch"].from_numpy(packed.data))
+    return packed
+
+
+def _checked(weight: object, format: object) -> Tensor:
+    described = readers.describe(weight, 0)
+    if isinstance(described, readers.Unreadable) and described.is_tensor:
+        raise Refusal(described.kind, f"`weight` cannot be used: {described.reason}")
+    if not isinstance(described, Tensor):
+        checks.refuse("weight", "a tensor", f"an object of type {type(weight).__name__}", TypeError)
+    if not isinstance(format, str):
+        checks.refuse("format", "a str", f"an object of type {type(format).__name__}", TypeError)
+    described.argument.name, device = "weight", described.argument.device
+    checks.one_of("format", format[:80], _TARGETS)
+    checks.floats(described)
+    checks.rank(described, 2)
+    checks.require(device == platforms.HOST, "weight", "to be on cpu", device)
+    layout = FORMATS[format].layout
+    rule = f"a last axis that is a multiple of {layout.block} for {format}"
+    checks.require(layout.fits(described.shape[1]), "weight", rule, f"shape {described.shape}")
+    return described
+
+
+def dequantize(weight: PackedWeight) -> Any:
+    """Returns the values of a packed weight, as a float32 tensor of `[N, K]`."""
+    if not isinstance(weight, PackedWeight):
+        got = f"an object of type {type(weight).__name__}"
+        raise TypeError(f"dequantize: `weight` needs a packed weight, got {got}")
+    if isinstance(weight.data, np.ndarray):
+        return ops.quantized_embedding(np.arange(weight.rows), weight)
+    rows = sys.modules["torch"].arange(weight.rows, device=weight.data.device)
+    return ops.quantized_embedding(rows, weight)
+
+
+def empty(format: str, rows: int, columns: int, order: Array | None = None) -> PackedWeight:
+    shape = FORMATS[format].layout.data_shape(rows, columns)
+    try:
+        data = _allocate(math.prod(shape)).reshape(shape)
+    except (MemoryError, ValueError):
+        raise MemoryError(f"cannot allocate {math.prod(shape)} bytes for a packed weight") from None
+    return PackedWeight(data, order, format, rows, columns)
+
+
+def _allocate(size: int) -> Array:
+    """Returns bytes that start on a cache line, so that no vector is read from two. NumPy asks for
+    huge pages, but only for those that its array covers whole."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
+    memory = np.empty(size + alignment, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:size]
+
+
+def quantize_into(weight: Any, out: PackedWeight) -> None:
+    _require(tuple(weight.shape) == out.shape, out)
+    try:
+        quantizers.quantize(weight, out.format, out.data)
+    except KernelFailed:
+        rule = f"finite values that the float16 scales of {out.format} can reach"
+        raise ValueError(f"quantize: `weight` needs {rule}, got others") from None
+
+
+def pack_blocks(blocks: Array, out: PackedWeight, rows: Array | None = None) -> None:
+    """Fills `out` from the bytes of a file. Its row i is `blocks[rows[i]]`."""
+    format = FORMATS[out.format]
+    rows = np.arange(out.rows) if rows is None else np.asarray(rows, np.int64)
+    width = -(-out.columns // format.block) * format.block_bytes
+    _require(blocks.dtype == np.uint8 and blocks.shape[1:] == (width,), out)
+    _require(rows.shape == (out.rows,) and ((rows >= 0) & (rows < len(blocks))).all(), out)
+    packing.pack(np.ascontiguousarray(blocks), rows, out.format, out.data)
+
+
+def pack_codes(codes: Array, scales: Array, zeros: Array | None, out: PackedWeight) -> None:
+    """Fills `out` from a byte for each weight, and a scale and a zero point for each block."""
+    format = FORMATS[out.format]
+    assert format.layout.scale
+    block, count = format.block, -(-out.columns // format.block)
+    blocks = np.zeros((out.rows, count, format.block_bytes), np.uint8)
+    if padding := count * block - out.columns:
+        codes = np.pad(codes, ((0, 0), (0, padding)))
+    blocks[..., :block] = codes = codes.reshape(out.rows, count, block)
+    if format.layout.floats:  # The kernels know no NaN code, so the block's scale carries it.
+        scales = np.where((codes & 0x7F).max(-1) == 0x7F, np.nan, scales)
+    scales = np.ascontiguousarray(scales, format.layout.scale.numpy)
+    blocks[..., block:-1] = scales[..., None].view(np.uint8)
+    blocks[..., -1] = 0 if zeros is None else zeros
+    pack_blocks(blocks.reshape(out.rows, count * format.block_bytes), out)
+
+
+def _require(fits: object, out: PackedWeight) -> None:
+    """The kernels check nothing."""
+    if not fits or out.data.shape != FORMATS[out.format].layout.data_shape(*out.shape):
+        raise ValueError(f"the source does not fit {out}")
