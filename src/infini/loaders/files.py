@@ -2,9 +2,10 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
+
+from infini.loaders import hub
 
 MAX_TEXT_MIB = 128
 """Several times the largest tokenizers."""
@@ -25,8 +26,8 @@ class ModelFiles:
         self.source = source
         self._folder = Path(os.path.realpath(os.path.expanduser(source)))
         self._is_local = bool(source) and os.path.isdir(self._folder)
-        self._revision: str | None = None
-        if not self._is_local and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
+        self._repository = hub.Repository(source)
+        if not self._is_local and not hub.ID.fullmatch(source):
             raise ModelError(f"{source} is neither a folder nor a model id like 'owner/name'")
 
     def error(self, name: str, problem: object) -> ModelError:
@@ -36,7 +37,10 @@ class ModelFiles:
         if Path(name).name != name or name == ".." or "\0" in name:
             raise self.error(repr(name), "needs to be a file in the model's own folder")
         if not self._is_local:
-            return self._from_hub(name, may_download)
+            try:
+                return self._repository.find(name, may_download)
+            except hub.HubError as error:
+                raise ModelError(str(error)) from None
         if not os.path.isfile(self._folder / name):
             return None
         path = (self._folder / name).resolve()
@@ -68,40 +72,9 @@ class ModelFiles:
             raise self.error(name, "needs to hold a JSON object")
         return document
 
-    def _from_hub(self, name: str, may_download: bool) -> Path | None:
-        import huggingface_hub as hub
-
-        try:
-            found = hub.try_to_load_from_cache(self.source, name, revision=self._revision)
-            if not found and not may_download:
-                return None
-            if not found and not self._revision:
-                # With no network this fails at once, where a download would retry for long.
-                hub.get_hf_file_metadata(hub.hf_hub_url(self.source, name))
-            found = found or hub.hf_hub_download(self.source, name, revision=self._revision)
-        except Exception as error:  # Each HTTP library that the Hub's client may use has its own.
-            status = _http_status(error)
-            if status == 404 and self._revision:
-                return None
-            if status in (401, 403, 404):
-                problem = "is neither a folder nor an open model on the Hub"
-                hint = "a gated or private one needs `hf auth login`"
-                raise ModelError(f"{self.source} {problem} (status {status}); {hint}") from None
-            raise self.error(name, f"cannot be downloaded: {error.__cause__ or error}") from None
-        if not isinstance(found, str):  # The cache remembers that the model has no such file.
-            return None
-        self._revision = Path(found).parent.name  # All files then come from one commit.
-        return Path(found)
-
 
 def _places(folder: Path) -> list[Path]:
     """Where a folder's files may lie. Those of a snapshot in the Hub's cache are links to blobs."""
     if folder.parent.name != "snapshots":
         return [folder]
     return [folder, *(parent / "blobs" for parent in folder.parents[1:3])]
-
-
-def _http_status(error: BaseException | None) -> int | None:
-    while error is not None and getattr(error, "response", None) is None:
-        error = error.__cause__
-    return getattr(getattr(error, "response", None), "status_code", None)

@@ -105,13 +105,13 @@ class GgufFile:
             pages.madvise(mmap.MADV_DONTNEED)
 
 
-def shard_names(name: str) -> list[str]:
+def shard_names(name: str) -> Iterator[str]:
     """The names of all the files that belong with this one, itself included, in order."""
     match = _SHARD.fullmatch(name)
     if not match or not 1 <= int(match[2]) <= int(match[3]):
-        return [name]
+        return iter([name])
     stem, _, count, suffix = match.groups()
-    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+    return (f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1))
 
 
 def _shards(named: "_Shard") -> Iterator["_Shard"]:
@@ -119,7 +119,7 @@ def _shards(named: "_Shard") -> Iterator["_Shard"]:
     if count in (0, 1):  # A file that was merged again has 0.
         yield named
         return
-    paths = shard_names(named.path)
+    paths = list(shard_names(named.path))
     if len(paths) != count:
         problem = f"is {count}, so the file needs a name like NAME-00001-of-{count:05}.gguf"
         raise _error(named.path, "split.count", problem)

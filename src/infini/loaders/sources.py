@@ -1,13 +1,126 @@
-"""Finds the model that a user names."""
+"""Finds the model that a user names: a folder, a GGUF file, or either on the Hub.
 
+A folder or a repository with safetensors is run from those, unless a tag asks for a GGUF file.
+"""
+
+import glob
 import os
+import re
+from pathlib import Path
 
-from infini.loaders.files import ModelFiles
-from infini.loaders.gguf import GgufFile
+from infini.loaders import hub
+from infini.loaders.files import ModelError, ModelFiles
+from infini.loaders.gguf import GgufFile, shard_names
+
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+_COMPANIONS = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
+"""GGUF files that come with a model, and are none themselves."""
+_TYPE = re.compile(r"[IT]?Q\d\w*|B?F16|FP?(16|32)|MXFP4\w*", re.IGNORECASE)
 
 
 def open_model(source: str) -> ModelFiles | GgufFile:
     path = os.path.expanduser(source)
-    if os.path.exists(path) and not os.path.isdir(path):
+    if os.path.isdir(path):
+        return _from_folder(source, None)
+    if os.path.exists(path) or path.lower().endswith(".gguf"):
         return GgufFile(path)
-    return ModelFiles(source)
+    place, _, tag = source.rpartition(":")
+    if os.path.isdir(os.path.expanduser(place)):
+        return _from_folder(place, tag)
+    try:
+        if hub.ID.fullmatch(place):
+            repository = hub.Repository(place)
+            return _cached(repository, tag) or _download(repository, repository.names(), tag)
+        return _from_hub(source) if hub.ID.fullmatch(source) else ModelFiles(source)
+    except hub.HubError as error:
+        raise ModelError(str(error)) from None
+
+
+def _from_folder(source: str, tag: str | None) -> ModelFiles | GgufFile:
+    folder = Path(os.path.expanduser(source))
+    names = _names_in(folder)
+    if tag is None and not _has_only_gguf(names):
+        return ModelFiles(source)
+    return GgufFile(folder / _require(source, names, tag))
+
+
+def _from_hub(id: str) -> ModelFiles | GgufFile:
+    """The cache cannot say which file is the default, so for GGUF it serves only with no Hub."""
+    repository = hub.Repository(id)
+    if any(_has_safetensors(_names_in(snapshot)) for snapshot in repository.snapshots()):
+        return ModelFiles(id)
+    try:
+        names = repository.names()
+    except hub.HubError:
+        return _cached(repository, None) or ModelFiles(id)
+    return _download(repository, names, None) if _has_only_gguf(names) else ModelFiles(id)
+
+
+def _cached(repository: hub.Repository, tag: str | None) -> GgufFile | None:
+    paths = {
+        name: snapshot / name
+        for snapshot in reversed(repository.snapshots())
+        for name in _models(_names_in(snapshot))
+        if all((snapshot / shard).exists() for shard in shard_names(name))
+    }
+    name = _choose(sorted(paths), tag)
+    return GgufFile(paths[name]) if name else None
+
+
+def _download(repository: hub.Repository, names: list[str], tag: str | None) -> GgufFile:
+    paths = []
+    for name in shard_names(_require(repository.id, names, tag)):
+        if not (path := repository.find(name)):
+            raise ModelError(f"{repository.id}: {name}: there is no such file")
+        paths.append(path)
+    return GgufFile(paths[0])
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Publishers give the shards of each type a folder, so this looks one level down."""
+    return glob.glob("*", root_dir=folder) + glob.glob("*/*.gguf", root_dir=folder)
+
+
+def _has_safetensors(names: list[str]) -> bool:
+    return any(name.endswith(".safetensors") and "/" not in name for name in names)
+
+
+def _has_only_gguf(names: list[str]) -> bool:
+    """Many GGUF repositories have a config.json too, so that decides nothing."""
+    return not _has_safetensors(names) and bool(_models(names))
+
+
+def _models(names: list[str]) -> list[str]:
+    """The GGUF files that hold a model, with a split one under the name of its first shard."""
+    return sorted(
+        {
+            next(shard_names(name))
+            for name in names
+            if name.endswith(".gguf") and not _COMPANIONS.search(os.path.basename(name))
+        }
+    )
+
+
+def _choose(models: list[str], tag: str | None) -> str | None:
+    """As llama.cpp does. A tag is a whole part of the path, so F16 does not match BF16."""
+    for each in [tag] if tag else _DEFAULT_TAGS:
+        pattern = re.compile(f"(^|[-./]){re.escape(each)}[-.]", re.IGNORECASE)
+        if name := next(filter(pattern.search, models), None):
+            return name
+    return models[0] if models and not tag else None
+
+
+def _require(source: str, names: list[str], tag: str | None) -> str:
+    models = _models(names)
+    if name := _choose(models, tag):
+        return name
+    if not models:
+        raise ModelError(f"{source} has no GGUF model")
+    tags = ", ".join(sorted(set(map(_tag, models))))
+    raise ModelError(f"{source} has no GGUF file with the tag {tag}; it has {tags}")
+
+
+def _tag(name: str) -> str:
+    stem = re.sub(r"(-00001-of-\d{5})?\.gguf\Z", "", name)
+    types = filter(_TYPE.fullmatch, reversed(re.split("[-./]", stem)))
+    return next(types, os.path.basename(stem))
