@@ -1,5 +1,6 @@
 """Builds a GGUF file's tokenizer, so that it gives the ids of the model's tokenizer.json."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -13,7 +14,9 @@ MAX_CHARACTERS = 1 << 22
 """Of all tokens together. Gemma's have 1.5 million."""
 MAX_TOKEN_CHARACTERS = 1024
 MAX_ADDED_CHARACTERS = 1 << 18
-"""Of all added tokens together. Gemma 3's have 76,000."""
+"""Of all added tokens together. Gemma's have about 75,000."""
+MAX_PIECE_CHARACTERS, MAX_MERGES = 128, 1 << 20
+"""For SentencePiece, whose merges are derived. Gemma has 31, and half a million."""
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -76,10 +79,10 @@ def _limit(keys: TokenizerKeys, subject: str, count: int, most: int) -> None:
 
 def _byte_level(keys: TokenizerKeys, types: list[int]) -> Tokenizer:
     splitting = keys.choice("pre", _SPLITTINGS)
-    if splitting == _SPLITTINGS["refact"] and keys.architecture.startswith("granite"):
+    if keys.get("pre", str) == "refact" and keys.architecture.startswith("granite"):
         splitting = _Splitting()  # The converter's test text does not tell the two apart.
     vocabulary = _vocabulary(keys.tokens, types)
-    merges = []
+    merges = []  # A bad one would make the library panic, which writes to standard error.
     for merge in keys.get("merges", list, []):
         left, _, right = merge.partition(" ")
         if not (left + right in vocabulary and left in vocabulary and right in vocabulary):
@@ -101,7 +104,6 @@ def _byte_level(keys: TokenizerKeys, types: list[int]) -> Tokenizer:
 
 def _sentencepiece(keys: TokenizerKeys, types: list[int]) -> Tokenizer:
     tokens, scores = list(keys.tokens), keys.for_each_token("scores")
-    normal = (id for id, kind in enumerate(types) if kind == _NORMAL)
     # The converter turns Gemma's runs of space marks into spaces. They merge before all else.
     runs = [
         id for id, kind in enumerate(types) if kind == _USER_DEFINED and not tokens[id].strip(" ")
@@ -109,15 +111,10 @@ def _sentencepiece(keys: TokenizerKeys, types: list[int]) -> Tokenizer:
     for id in runs:
         tokens[id] = tokens[id].replace(" ", _SPACE)
     runs.sort(key=lambda id: -len(tokens[id]))
+    normal = [id for id, kind in enumerate(types) if kind == _NORMAL]
+    normal.sort(key=lambda id: -scores[id])
     vocabulary = _vocabulary(tokens, types)
-    merges = [
-        (left, right)
-        for token in dict.fromkeys(
-            tokens[id] for id in runs + sorted(normal, key=lambda id: -scores[id])
-        )
-        for cut in range(len(token) - 1, 0, -1)
-        if (left := token[:cut]) in vocabulary and (right := token[cut:]) in vocabulary
-    ]
+    merges = _merges(keys, [tokens[id] for id in runs + normal], vocabulary)
     unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
@@ -132,6 +129,23 @@ def _sentencepiece(keys: TokenizerKeys, types: list[int]) -> Tokenizer:
     _add_tokens(tokenizer, keys, tokens, types, keys.architecture == "phi3")
     _add_ends(tokenizer, keys, add_bos=True)
     return tokenizer
+
+
+def _merges(
+    keys: TokenizerKeys, ranked: list[str], vocabulary: dict[str, int]
+) -> list[tuple[str, str]]:
+    """SentencePiece lists none: any two tokens merge if they make a third."""
+    _limit(keys, "a token has", max(map(len, ranked), default=0), MAX_PIECE_CHARACTERS)
+    pairs = (
+        (left, right)
+        for token in ranked
+        for cut in range(len(token) - 1, 0, -1)
+        if (left := token[:cut]) in vocabulary and (right := token[cut:]) in vocabulary
+    )
+    merges = list(itertools.islice(pairs, MAX_MERGES + 1))
+    if len(merges) > MAX_MERGES:
+        raise keys.error("tokens", f"they make more than the limit of {MAX_MERGES:,} merges")
+    return merges
 
 
 def _vocabulary(tokens: list[str], types: list[int]) -> dict[str, int]:
