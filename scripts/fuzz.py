@@ -189,7 +189,7 @@ def report(tallies):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"operators, or {' or '.join(PARSERS)}; default: all"
+        "names", nargs="*", help=f"operators, or parsers ({', '.join(PARSERS)}); default: all"
     )
     parser.add_argument(
         "--calls",

@@ -1,16 +1,26 @@
-"""Properties of the parsers that we wrote: C++ signatures, and `ops.json`.
+"""Properties of the parsers that we wrote: C++ signatures, `ops.json` and GGUF.
 
-Each reads back what was written from a known structure, and meets damaged text with a `ValueError`
+Each reads back what was written from a known structure, and meets damaged text with an error
 that says where it came from, or with a result that is well formed.
 """
 
 import json
+import math
 import re
+import struct
 import tempfile
 from pathlib import Path
 
+import gguf
+import numpy as np
+
 from infini.backends.linked import prototypes
 from infini.core.selection import Selection
+from infini.formats.table import BY_GGUF_TYPE
+from infini.loaders import gguf_bpe, gguf_tokenizer
+from infini.loaders.files import ModelError
+from infini.loaders.gguf import GgufFile
+from tests.support.gguf_files import write_gguf
 
 _LEAVES = {
     "at::Tensor": "Tensor",
@@ -41,6 +51,11 @@ _SYMBOL_NOISE = [
 _JSON_NOISE = [
     *(bytes([byte]) for byte in b'{}[]",:\\-.e 019\0\xff'),
     *(b"true", b"null", b"NaN", b"1e999", b'"all"', b"\\ud800", b"\xef\xbb\xbf", b"32"),
+]
+_GGUF_NOISE = [
+    *(bytes([byte]) for byte in (*range(14), 32, 39, 128, 255)),
+    *(struct.pack("<I", number) for number in (0, 2**16, 2**31, 2**32 - 1)),
+    *(struct.pack("<Q", number) for number in (0, 1, 2**21, 2**32, 2**61, 2**63, 2**64 - 32)),
 ]
 
 
@@ -149,4 +164,87 @@ def _slots(selection, name):
     return {slot for slot in range(32) if selection.has_slot(name, slot)}
 
 
-PARSERS = {"signatures": check_signatures, "ops.json": check_selections}
+def _gguf_keys(chance):
+    keys = {
+        "model": chance.choice(("gpt2", "llama")),
+        "pre": chance.choice(("smollm", "qwen2", "tekken")),
+        "tokens": ["<unk>", "<s>", "<|end|>", "  ", "a", "b", "ab", "abb", "\u2581", "<0x0A>"],
+        "token_type": np.array([2, 3, 3, 4, 1, 1, 1, 1, 1, 6], np.int32),
+        "scores": -np.arange(10, dtype=np.float32),
+        "merges": ["a b", "ab b"],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "add_eos_token": chance.random() < 0.5,
+        "add_space_prefix": chance.random() < 0.5,
+    }
+    if chance.random() < 0.2:
+        keys[chance.choice([*keys])] = chance.choice([*keys.values(), -2, 10, math.nan])
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def _gguf_tensor(chance):
+    kind = gguf.GGMLQuantizationType(chance.choice([*BY_GGUF_TYPE]))
+    shape = [chance.randint(1, 2) for _ in range(chance.randint(1, 4))]
+    shape[-1] *= gguf.GGML_QUANT_SIZES[kind][1]
+    data = np.frombuffer(chance.randbytes(math.prod(shape)), np.uint8)
+    return kind.name.lower(), data.reshape(shape)
+
+
+def _overwritten(data, header_size, chance):
+    """Keeps the length, so that the damage is met by more than the first check."""
+    data = bytearray(data)
+    for _ in range(chance.randint(1, 2)):
+        start, noise = chance.randrange(header_size), chance.choice(_GGUF_NOISE)
+        data[start : start + len(noise)] = noise
+    return data
+
+
+def check_gguf(chance):
+    """Returns whether the damaged file was refused."""
+    keys = _gguf_keys(chance)
+    tensors = {f"t{index}": _gguf_tensor(chance) for index in range(chance.randint(1, 4))}
+    shard_tensors = chance.choice((0, 2)) if len(tensors) > 2 else 0
+    if not shard_tensors:  # The writer would pad every shard, but say so only in the first.
+        keys["general.alignment"] = chance.choice((1, 8, 32, 64))
+    with tempfile.TemporaryDirectory() as folder:
+        paths = write_gguf(Path(folder, "m.gguf"), keys, tensors, shard_tensors=shard_tensors)
+        file = GgufFile(chance.choice(paths))
+        np.testing.assert_equal({key: file.metadata[key] for key in keys}, keys)
+        for name, (format, data) in tensors.items():
+            assert (file.tensors[name].format, file.tensors[name].shape[:-1]) == (
+                format,
+                data.shape[:-1],
+            )
+            with file.mapped(name) as rows:
+                assert rows.tobytes() == data.tobytes()
+
+        data = (path := chance.choice(paths)).read_bytes()
+        header_size = min(info.offset for info in file.tensors.values() if info.path == str(path))
+        if chance.random() < 0.7:
+            path.write_bytes(_overwritten(data, header_size, chance))
+        else:
+            path.write_bytes(_damaged(data, _GGUF_NOISE, chance))
+        try:
+            _use_gguf(GgufFile(chance.choice(paths)), sum(p.stat().st_size for p in paths))
+        except ModelError as error:
+            assert re.match(rf"{folder}/m\S*\.gguf: ", str(error)), error  # noqa: PT017
+            return True
+    return False
+
+
+def _use_gguf(file, size):
+    for name, info in file.tensors.items():
+        block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[info.format.upper()]]
+        with file.mapped(name) as rows:
+            assert rows.shape == (math.prod(info.shape[:-1]), info.shape[-1] / block * block_bytes)
+            size -= len(rows.tobytes())
+    assert size > 0
+    tokenizer = gguf_bpe.read_tokenizer(file)
+    ids = tokenizer.encode("<s>abb  a\n\xe9<|end|>").ids
+    count = len(file.metadata["tokenizer.ggml.tokens"])
+    assert all(0 <= id < count for id in (*ids, *gguf_tokenizer.end_tokens(file)))
+    gguf_tokenizer.special_tokens(file)
+    tokenizer.decode(list(range(count)))
+
+
+PARSERS = {"signatures": check_signatures, "ops.json": check_selections, "gguf": check_gguf}
