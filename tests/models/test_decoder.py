@@ -3,29 +3,18 @@
 import itertools
 import json
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
 from infini.cli.options import DEFAULT_MODEL
-from infini.core import dtypes
+from infini.loaders import checkpoint
 from infini.loaders.files import ModelFiles
 from infini.loaders.text import Text
-from infini.models import weights
-from infini.models.config import read_config
-from infini.models.decoder import CHUNK, Decoder
+from infini.models.decoder import CHUNK
 from infini.models.sampling import Sampler, generate
-from tests.support.models import edit_json, save_model
+from tests.support.models import LLAMA3, assert_agrees, edit_json, load, save_model
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 MODELS = {
     "llama": {},
@@ -42,24 +31,9 @@ MODELS = {
 }
 
 
-def load(source, capacity, dtype=dtypes.float32):
-    files = ModelFiles(str(source))
-    config = read_config(files)
-    return Decoder(config, weights.read_weights(files, config, dtype), capacity)
-
-
-def assert_agrees(decoder, model, prompt_length=21, steps=14, tolerance=1e-4):
-    tokens = np.random.default_rng(0).integers(260, size=prompt_length + steps).tolist()
-    with torch.no_grad():
-        expected = model(torch.tensor([tokens])).logits[0, prompt_length - 1 :].numpy()
-    pieces = [tokens[:prompt_length], *([token] for token in tokens[prompt_length:])]
-    actual = np.vstack([decoder.feed(piece) for piece in pieces])
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * abs(expected).max())
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_those_of_transformers(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(checkpoint, "_PIECE_ELEMENTS", 1000)
     model = save_model(tmp_path, name.partition("-")[0], **MODELS[name])
     is_sharded = (tmp_path / "model.safetensors.index.json").exists()
     assert is_sharded == ("shard_size" in MODELS[name])

@@ -1,14 +1,15 @@
 """The forward pass of one sequence, over a paged KV cache."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from infini import ops, run_calls
+from infini.formats.packed import PackedWeight
 from infini.models.config import Config
-from infini.models.weights import Array, Weights
+from infini.models.weights import Array, Matrix, Projection, Weights
 
 PAGE = 16
 CHUNK = 512
@@ -23,7 +24,7 @@ class Decoder:
         pages = -(-capacity // PAGE)
         # Each head's keys lie together in memory, and the operators see a view of that.
         shape = (len(weights.layers), 2, config.kv_heads, pages, PAGE, config.head_size)
-        memory = np.empty(shape, weights.dtype.numpy).transpose(0, 1, 3, 4, 2, 5)
+        memory = np.empty(shape, weights.cache_dtype.numpy).transpose(0, 1, 3, 4, 2, 5)
         self.caches = [(keys, values) for keys, values in memory]
         # An engine with many sequences would hand out free pages here.
         self.block_table = np.arange(pages, dtype=np.int32)[None]
@@ -39,7 +40,7 @@ class Decoder:
             x, residual = self._run_layers(np.array(tokens[start : start + CHUNK]))
         ops.fused_add_rms_norm(x[-1:], residual[-1:], self.weights.norm, self.config.eps)
         logits = np.empty((1, self.config.vocabulary), np.float32)
-        ops.linear(x[-1:], self.weights.head, None, logits)
+        _linear_for(self.weights.head)(x[-1:], self.weights.head, None, logits)
         return logits
 
     def _run_layers(self, tokens: Array) -> tuple[Array, Array]:
@@ -49,7 +50,10 @@ class Decoder:
         positions, slots, self.length = self.positions[new], self.slots[new], new.stop
         x, residual, qkv, q, k, v, attended, gate_up, gated = self._activations(len(tokens))
         queries, results = q[None], attended.reshape(1, *q.shape)
-        ops.cast(ops.embedding(tokens, self.weights.embedding), x)
+        if isinstance(self.weights.embedding, PackedWeight):
+            ops.quantized_embedding(tokens, self.weights.embedding, x)
+        else:
+            ops.cast(ops.embedding(tokens, self.weights.embedding), x)
         ops.fill(residual, 0.0, residual)
 
         calls: list[tuple[Any, ...]] = []
@@ -57,7 +61,7 @@ class Decoder:
         for layer, caches, window in layers:
             calls += [
                 (ops.fused_add_rms_norm, x, residual, layer.attention_norm, config.eps),
-                (ops.linear, x, *layer.qkv, qkv),
+                *_project(x, layer.qkv, qkv),
             ]
             if layer.head_norms:
                 calls += [
@@ -68,11 +72,11 @@ class Decoder:
                 (ops.rotary_embedding, positions, q, k, self.cos_sin, head_size, True),
                 (ops.reshape_and_cache_flash, k, v, slots, _NO_SCALE, _NO_SCALE, "auto", *caches),
                 self._attention(queries, caches, window, results),
-                (ops.linear, attended, *layer.attention_out, x),
+                *_project(attended, layer.attention_out, x),
                 (ops.fused_add_rms_norm, x, residual, layer.mlp_norm, config.eps),
-                (ops.linear, x, *layer.gate_up, gate_up),
+                *_project(x, layer.gate_up, gate_up),
                 (ops.silu_and_mul, gate_up, gated),
-                (ops.linear, gated, *layer.down, x),
+                *_project(gated, layer.down, x),
             ]
         run_calls(calls)
         return x, residual
@@ -92,21 +96,27 @@ class Decoder:
         )
 
 
+def _linear_for(weight: Matrix) -> Any:
+    return ops.quantized_linear if isinstance(weight, PackedWeight) else ops.linear
+
+
+def _project(input: Array, projection: Projection, out: Array) -> Iterator[tuple[Any, ...]]:
+    start = 0
+    for weight, bias in projection:
+        stop = start + weight.shape[0]
+        yield _linear_for(weight), input, weight, bias, out[:, start:stop]
+        start = stop
+
+
 def _activations(config: Config, weights: Weights, count: int) -> tuple[Array, ...]:
-    heads, kv_heads, size, inner = (
-        config.heads,
-        config.kv_heads,
-        config.head_size,
-        config.intermediate,
+    heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
+    x, residual, gate_up, gated = (
+        np.empty((count, width), weights.dtype.numpy)
+        for width in (config.hidden, config.hidden, 2 * config.intermediate, config.intermediate)
     )
-    widths = (
-        config.hidden,
-        config.hidden,
-        (heads + 2 * kv_heads) * size,
-        heads * size,
-        2 * inner,
-        inner,
+    qkv, attended = (
+        np.empty((count, width * size), weights.cache_dtype.numpy)
+        for width in (heads + 2 * kv_heads, heads)
     )
-    x, residual, qkv, *others = (np.empty((count, width), weights.dtype.numpy) for width in widths)
     q, k, v = np.split(qkv.reshape(count, -1, size), [heads, heads + kv_heads], axis=1)
-    return x, residual, qkv, q, k, v, *others
+    return x, residual, qkv, q, k, v, attended, gate_up, gated

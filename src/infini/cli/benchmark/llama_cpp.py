@@ -84,7 +84,8 @@ def _write(path: Path, config: Config, weights: Weights) -> None:
 
 def _tensors(config: Config, weights: Weights, adjacent_pairs: bool) -> Iterator[tuple[str, Array]]:
     def parts(projection: Projection, **rows: int) -> Iterator[tuple[str, Array]]:
-        for suffix, joined in zip(("weight", "bias"), projection, strict=True):
+        ((weight, bias),) = projection  # Float weights are always fused.
+        for suffix, joined in (("weight", np.asarray(weight)), ("bias", bias)):
             pieces = [] if joined is None else np.split(joined, np.cumsum([*rows.values()])[:-1])
             for name, piece in zip(rows, pieces, strict=False):
                 if adjacent_pairs and name in ("attn_q", "attn_k"):
@@ -92,10 +93,10 @@ def _tensors(config: Config, weights: Weights, adjacent_pairs: bool) -> Iterator
                     piece = halves.swapaxes(1, 2).reshape(piece.shape)
                 yield f"{name}.{suffix}", piece
 
-    yield "token_embd.weight", weights.embedding
+    yield "token_embd.weight", np.asarray(weights.embedding)
     yield "output_norm.weight", weights.norm
     if not config.ties_embeddings:
-        yield "output.weight", weights.head
+        yield "output.weight", np.asarray(weights.head)
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     for number, layer in enumerate(weights.layers):
         for name, tensor in (

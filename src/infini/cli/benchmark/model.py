@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import time
 import warnings
 from collections.abc import Sequence
@@ -13,10 +14,12 @@ import infini
 from infini.cli.benchmark import limits, timing
 from infini.cli.options import is_installed
 from infini.core.dtypes import DType, float32
+from infini.loaders.config import read_config
 from infini.loaders.files import ModelError, ModelFiles
-from infini.models.config import Config, read_config
+from infini.loaders.weights import read_weights
+from infini.models.config import Config
 from infini.models.decoder import Decoder
-from infini.models.weights import Array, Weights, read_weights
+from infini.models.weights import Array, Weights
 
 PREFILL_TOKENS, DECODE_TOKENS = 512, 128
 STOCK, ACCELERATED = "transformers", "accelerated"
@@ -137,13 +140,9 @@ def _check_agreement(logits: dict[str, Array]) -> None:
 
 def _work(config: Config, weights: Weights) -> tuple[int, int]:
     """The FLOPs of the prefill, and the mean bytes that a step of the decode reads."""
-    matrices = [
-        weight
-        for layer in weights.layers
-        for weight, _ in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
-    ]
+    matrices = list(weights.layer_matrices())
     channels = len(weights.layers) * config.head_size
-    flops = 2 * PREFILL_TOKENS * sum(matrix.size for matrix in matrices) + 2 * weights.head.size
-    flops += 2 * PREFILL_TOKENS**2 * config.heads * channels
-    cache_bytes = DECODE_TOKENS * config.kv_heads * channels * weights.dtype.size
+    flops = 2 * PREFILL_TOKENS * sum(math.prod(matrix.shape) for matrix in matrices)
+    flops += 2 * math.prod(weights.head.shape) + 2 * PREFILL_TOKENS**2 * config.heads * channels
+    cache_bytes = DECODE_TOKENS * config.kv_heads * channels * weights.cache_dtype.size
     return flops, sum(matrix.nbytes for matrix in (*matrices, weights.head)) + cache_bytes

@@ -1,6 +1,7 @@
 """Generate text with a Llama, Mistral, Qwen2 or Qwen3 model, on our CPU kernels."""
 
 import argparse
+import collections
 import itertools
 import os
 import re
@@ -11,8 +12,10 @@ from collections.abc import Iterable, Iterator
 from infini.cli import options as shared
 from infini.cli.options import CommandError, number
 from infini.core import dtypes
-from infini.loaders.files import ModelFiles
-from infini.models.config import Config, read_config
+from infini.formats.mixtures import MIXTURES
+from infini.formats.packed import PackedWeight
+from infini.models.config import Config
+from infini.models.weights import Weights
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -23,10 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, help=help, **details)  # type: ignore[arg-type]
 
     add("prompt", "what to ask, or with --raw the text to continue", metavar="PROMPT")
-    add("--model", "a Hub id or a folder", default=shared.DEFAULT_MODEL, metavar="ID_OR_FOLDER")
-    add(
-        "--dtype", "auto is the checkpoint's", choices=("auto", *shared.FLOAT_NAMES), default="auto"
-    )
+    sources = "a folder, a GGUF file, a Hub id, or ID:TYPE for a GGUF file on the Hub"
+    add("--model", sources, default=shared.DEFAULT_MODEL, metavar="MODEL")
+    add("--quantize", "quantise float weights while loading them", choices=MIXTURES)
+    auto = "auto is the checkpoint's, or float32 with a float16 KV cache for quantised weights"
+    add("--dtype", auto, choices=("auto", *shared.FLOAT_NAMES), default="auto")
     add(
         "--max-tokens", "the most to generate", type=number(int, 1, 2**30), default=256, metavar="N"
     )
@@ -42,17 +46,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     shared.require_extra("infini generate", "models")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    from infini.loaders.config import read_config
+    from infini.loaders.sources import open_model
     from infini.loaders.text import Text
+    from infini.loaders.weights import read_weights
     from infini.models.decoder import Decoder
     from infini.models.sampling import Sampler, generate
-    from infini.models.weights import read_weights
 
     threads = shared.use_threads(options)
-    files = ModelFiles(options.model)
-    config, text = read_config(files), Text(files)
+    model = open_model(options.model)
+    config, text = read_config(model), Text(model)
     prompt = text.encode(os.fsencode(options.prompt).decode(errors="replace"), not options.raw)
     count = _tokens_that_fit(config, prompt, options.max_tokens)
-    weights = read_weights(files, config, dtypes.BY_NAME.get(options.dtype))
+    weights = read_weights(model, config, dtypes.BY_NAME.get(options.dtype), options.quantize)
     decoder = Decoder(config, weights, len(prompt) + count)
     sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
 
@@ -68,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
     if seconds[1:]:
         rates.append(_rate("decode", len(seconds[1:]), sum(seconds[1:])))
     print(
-        f"{'; '.join(rates)}; {weights.dtype}, {threads} thread{'s' * (threads > 1)}",
+        f"{'; '.join(rates)}; {_types(weights)}, {threads} thread{'s' * (threads > 1)}",
         file=sys.stderr,
     )
     if len(seconds) == count < options.max_tokens:
@@ -88,6 +94,16 @@ def _tokens_that_fit(config: Config, prompt: list[int], wanted: int) -> int:
             f"the tokenizer gives token {max(prompt)}, and the model has only {config.vocabulary}"
         )
     return min(wanted, config.context - len(prompt))
+
+
+def _types(weights: Weights) -> str:
+    """The formats of packed weights, the one with most bytes first, and the activations' dtype."""
+    sizes = collections.Counter[str]()
+    for matrix in (*weights.layer_matrices(), weights.head):
+        if isinstance(matrix, PackedWeight):
+            sizes[matrix.format] += matrix.nbytes
+    formats = " + ".join(format for format, _ in sizes.most_common())
+    return f"{formats} weights, {weights.dtype}" if formats else weights.dtype.name
 
 
 def _printable(text: str) -> str:

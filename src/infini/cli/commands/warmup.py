@@ -11,12 +11,14 @@ from infini.cli.options import CommandError
 from infini.core import dtypes, settings
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.dtypes import DType
+from infini.formats.mixtures import MIXTURES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("operators", nargs="*", metavar="OPERATOR", help="default: all, or none with --model")
-    add("--model", metavar="ID_OR_FOLDER", help="compile what `infini generate` needs for it")
+    add("--model", metavar="MODEL", help="compile what `infini generate` needs for it")
+    add("--quantize", choices=MIXTURES, help="with --model, as for `infini generate`")
     add(
         "--dtype",
         action="append",
@@ -28,6 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from rich.progress import track
 
+    if options.quantize and not options.model:
+        raise CommandError("--quantize needs --model")
     chosen = [dtypes.BY_NAME[name] for name in options.dtype or ()]
     native = [contract.name for contract in shared.native_contracts() if contract.make_cases]
     names = shared.chosen_operators(options.operators, native, "compile")
@@ -37,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
             if options.model:
                 shared.require_extra("--model", "models")
                 for dtype in [*chosen] if chosen else [None]:
-                    _run_model(options.model, dtype)
+                    _run_model(options.model, dtype, options.quantize)
             if options.operators or not options.model:
                 floats = chosen or [dtypes.BY_NAME[name] for name in shared.FLOAT_NAMES]
                 for name in track(names, "Compiling", transient=True):
@@ -55,17 +59,17 @@ def _run_cases(contract: Contract, floats: list[DType]) -> None:
             getattr(ops, contract.name)(**case.arguments)
 
 
-def _run_model(source: str, dtype: DType | None) -> None:
-    from infini.loaders.files import ModelFiles
-    from infini.models.config import read_config
+def _run_model(source: str, dtype: DType | None, quantize: str | None) -> None:
+    from infini.loaders.config import read_config
+    from infini.loaders.sources import open_model
+    from infini.loaders.weights import read_weights
     from infini.models.decoder import CHUNK, Decoder
     from infini.models.sampling import Sampler
-    from infini.models.weights import read_weights
 
-    files = ModelFiles(source)
-    config = read_config(files)
+    model = open_model(source)
+    config = read_config(model)
     # Short and long pieces take different kernels, and so do short and long contexts.
     lengths = [1, 2, 3, 5, 8, 16, 64, CHUNK, 1, 2]
-    decoder = Decoder(config, read_weights(files, config, dtype), sum(lengths))
+    decoder = Decoder(config, read_weights(model, config, dtype, quantize), sum(lengths))
     for length in lengths:
         Sampler(temperature=1).choose(decoder.feed([0] * length), step=0)

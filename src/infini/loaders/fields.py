@@ -1,0 +1,66 @@
+"""Reads the values of a JSON object or of a GGUF file's metadata, with checks."""
+
+import json
+from typing import Any
+
+from infini.loaders.files import ModelFiles
+from infini.loaders.gguf import GgufFile
+
+MAX_LAYERS = 1 << 12
+MAX_HEAD_SIZE = 1 << 10
+
+
+class Fields:
+    """`null` counts as absent."""
+
+    def __init__(self, model: ModelFiles | GgufFile, name: str, values: dict[str, Any]) -> None:
+        self._model, self._name, self.values = model, name, values
+
+    def require(self, holds: bool, key: str, rule: str) -> None:
+        if not holds:
+            got = repr(self.values[key])[:80] if key in self.values else "nothing"
+            raise self._model.error(self._name, f"{key!r} needs {rule}, got {got}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def size(
+        self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 30
+    ) -> int:
+        value = self.get(key, default)
+        rule = f"a whole number from {least} to {most}"
+        self.require(type(value) in (int, float) and least <= value <= most, key, rule)
+        self.require(value % 1 == 0, key, rule)
+        return int(value)
+
+    def real(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        is_valid = type(value) in (int, float) and 1e-30 <= value <= 1e30
+        self.require(is_valid, key, "a number from 1e-30 to 1e30")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        self.require(type(self.get(key, False)) is bool, key, "true or false")
+        return bool(self.get(key))
+
+    def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
+        self.require(self.get(key, default) in choices, key, f"one of {', '.join(choices)}")
+        return str(self.get(key, default))
+
+    def fixed(self, key: str, value: object) -> None:
+        """For a setting of which we run only one value."""
+        self.require(self.get(key, value) == value, key, json.dumps(value))
+
+    def unset(self, *keys: str) -> None:
+        for key in keys:
+            self.require(not self.get(key), key, "to be absent")
+
+    def tokens(self, key: str) -> frozenset[int]:
+        ids = self.get(key, [])
+        ids = ids if isinstance(ids, list) else [ids]
+        self.require(all(type(id) is int for id in ids), key, "a token id or a list of them")
+        return frozenset(ids)
+
+    def nested(self, key: str) -> "Fields":
+        self.require(isinstance(self.get(key, {}), dict), key, "an object")
+        return Fields(self._model, f"{self._name}: {key!r}", self.get(key, {}))

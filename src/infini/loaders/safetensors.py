@@ -1,0 +1,104 @@
+"""The tensors in a folder's safetensors files."""
+
+import json
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from infini.core import dtypes
+from infini.core.dtypes import DType
+from infini.loaders.files import ModelError, ModelFiles
+from infini.models.weights import Array
+
+FLOATS = ("F16", "BF16", "F32", "F64")
+_DTYPES = {
+    **dict(zip(FLOATS, dtypes.FLOATS, strict=True)),
+    "F8_E4M3": dtypes.float8_e4m3fn,
+    "I8": dtypes.int8,
+    "I32": dtypes.int32,
+    "I64": dtypes.int64,
+}
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Tensor(NamedTuple):
+    files: ModelFiles
+    file: str
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def dtype(self) -> DType:
+        return _DTYPES[self.type]
+
+    def map(self) -> Array:
+        """Mapped pages count as the process's memory until the array and its views are gone."""
+        try:
+            path = self.files.path(self.file)
+            values = np.memmap(path, self.dtype.numpy, "r", self.offset, self.shape or (1,))
+        except (OSError, ValueError) as error:
+            raise self.error(f"is damaged or unreadable: {error}") from None
+        return np.asarray(values)
+
+    def error(self, problem: str) -> ModelError:
+        return self.files.error(self.file, f"{self.name} {problem}")
+
+
+class Safetensors:
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+        self.unread: dict[str, Tensor] = {}
+        for file in self._shards():
+            for tensor in self._list(file):
+                if twin := self.unread.get(tensor.name):
+                    raise files.error(file, f"has {tensor.name}, as {twin.file} does")
+                self.unread[tensor.name] = tensor
+
+    def take(
+        self, name: str, types: Collection[str], shape: tuple[int, ...] | None = None
+    ) -> Tensor:
+        if name not in self.unread:
+            raise self.files.error("config.json", f"calls for {name}, which the weights lack")
+        tensor = self.unread.pop(name)
+        if tensor.type not in types:
+            raise tensor.error(f"needs the dtype {' or '.join(types)}, got {tensor.type}")
+        if shape not in (None, tensor.shape):
+            problem = f"calls for {name} of shape {shape}, but the weights have {tensor.shape}"
+            raise self.files.error("config.json", problem)
+        return tensor
+
+    def _shards(self) -> list[str]:
+        has_index = self.files.find(_INDEX, may_download=False)  # Then no network is needed.
+        if self.files.find(_SINGLE, may_download=not has_index) or not self.files.find(_INDEX):
+            return [_SINGLE]
+        places = self.files.read_json(_INDEX).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
+            raise self.files.error(_INDEX, "'weight_map' needs to map tensors to file names")
+        return sorted(set(places.values()))
+
+    def _list(self, file: str) -> list[Tensor]:
+        """The library checks the header against the file. It gives NumPy no float8 and copies
+        whatever it reads, so we take the offsets from the header and map the data ourselves."""
+        path = self.files.path(file)
+        try:
+            with safe_open(path, "numpy") as checked, path.open("rb") as stream:
+                length = int.from_bytes(stream.read(8), "little")
+                header = json.loads(stream.read(length))
+                entries = {name: header[name] for name in checked.keys()}  # noqa: SIM118
+            return [
+                Tensor(
+                    self.files,
+                    file,
+                    name,
+                    entry["dtype"],
+                    tuple(entry["shape"]),
+                    8 + length + entry["data_offsets"][0],
+                )
+                for name, entry in entries.items()
+            ]
+        except (SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
+            raise self.files.error(file, f"is damaged or unreadable: {error}") from None
