@@ -20,7 +20,7 @@ from tests.support.matrices import (
 from tests.support.operators import compiled_for, each_cpu_slot, target_with_lanes
 
 DIRECT = tuning.MOST_DIRECT_FILTERS
-each_kernel = pytest.mark.parametrize("filters", [2, DIRECT + 5], ids=["windows", "patches"])
+each_kernel = pytest.mark.parametrize("filters", [2, DIRECT + 5], ids=["direct", "im2col"])
 
 
 def convolve(input, weight, bias, stride, padding, dilation, groups):
@@ -100,7 +100,7 @@ def test_other_vector_widths_with_every_access_checked(lanes, filters):
     ("input", "weight", "options"),
     [
         pytest.param((1, 3, 40), (DIRECT, 3, 3), {}, id="the most filters for a window"),
-        pytest.param((1, 3, 40), (DIRECT + 1, 3, 3), {}, id="the fewest filters for patches"),
+        pytest.param((1, 3, 40), (DIRECT + 1, 3, 3), {}, id="the fewest filters for im2col"),
         pytest.param((1, 2, 30), (390, 2, 3), {}, id="more filters than a block"),
         pytest.param((1, 131, 6, 7), (13, 131, 3, 3), {"padding": 1}, id="steps within a channel"),
         pytest.param((1, 2, 1300), (13, 2, 1201), {}, id="more taps than a step"),

@@ -32,7 +32,7 @@ SCALAR_KERNELS = {
     "moe_layout._permute",
     "operators._tables_are_valid",
     "routing._schedule",
-    "windows._list_distances",
+    "direct._list_distances",
 }
 # These move squares of a fixed size, which need not fill the widest register.
 NARROW_KERNELS = {"kv_cache._scatter_split", "mapping._transpose", "marlin._repack"}

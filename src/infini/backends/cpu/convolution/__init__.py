@@ -1,6 +1,6 @@
 """Convolutions, all treated as having three spatial axes.
 
-`patches` feeds the matrix core, and `windows` serves groups with too few filters to fill its tile,
+`im2col` feeds the matrix core, and `direct` serves groups with too few filters to fill its tile,
 depthwise ones above all. Neither holds more of the input than one task needs.
 """
 

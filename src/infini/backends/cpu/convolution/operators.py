@@ -1,7 +1,7 @@
 """Brings a convolution into one form, and chooses its kernel."""
 
 from infini.backends.cpu import layout, mapping
-from infini.backends.cpu.convolution import patches, windows
+from infini.backends.cpu.convolution import direct, im2col
 from infini.backends.cpu.convolution.geometry import Axis, Problem
 from infini.backends.cpu.gemm import tiles
 from infini.backends.cpu.gemm.product import cost_of
@@ -43,11 +43,11 @@ def convolution(
     )
     work = dtypes.working_float(input.dtype, weight.dtype, out.dtype)
     cost = cost_of(out.size * problem.weight.shape[-1], input, weight, out)
-    if window := windows.window_for(problem, program.target, work):
-        windows.plan(program, problem, window, work, cost)
+    if window := direct.window_for(problem, program.target, work):
+        direct.plan(program, problem, window, work, cost)
     else:
         work = tiles.work_for(program.target, input.dtype, weight.dtype, out.dtype)
-        patches.plan(program, problem, work, cost)
+        im2col.plan(program, problem, work, cost)
 
 
 def _as_lines(program: Program, weight: Tensor) -> Tensor:

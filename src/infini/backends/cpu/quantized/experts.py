@@ -16,7 +16,7 @@ from infini.backends.cpu.gemm.product import cost_of
 from infini.backends.cpu.gemm.tiles import Tile
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
-from infini.backends.cpu.quantised import routing, weights
+from infini.backends.cpu.quantized import routing, weights
 from infini.contracts.quantised import Routing
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor

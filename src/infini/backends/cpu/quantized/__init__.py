@@ -4,5 +4,5 @@
 expert by the 4-bit or 8-bit weights that `weights` reads.
 """
 
-from infini.backends.cpu.quantised import experts as experts
-from infini.backends.cpu.quantised import scaled as scaled
+from infini.backends.cpu.quantized import experts as experts
+from infini.backends.cpu.quantized import scaled as scaled
