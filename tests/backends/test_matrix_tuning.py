@@ -5,8 +5,9 @@ import itertools
 
 import pytest
 
+from infini.backends.cpu import microkernels
 from infini.backends.cpu.gemm import tuning
-from infini.core.dtypes import float32, float64, int32
+from infini.core.dtypes import float32
 from infini.jit.targets import TARGETS, Tuning
 
 CACHES = [(8 << 10, 64 << 10), (32 << 10, 512 << 10), (48 << 10, 2 << 20), (128 << 10, 16 << 20)]
@@ -31,31 +32,36 @@ def busy_share(costs, cores):
     return sum(costs) / (cores * max(ends))
 
 
-@pytest.mark.parametrize("work", [float32, float64, int32], ids=str)
-def test_blocks_fit_the_registers_and_the_caches(work):
+def float32_blocking(target):
+    return tuning.blocking(target, microkernels.widening(target, float32))
+
+
+def test_blocks_fit_the_registers_and_the_caches():
     for target in MACHINES:
-        tile, depth, rows, columns = tuning.blocking(target, work)
-        assert tile.rows * tile.vectors + tile.vectors + 1 <= target.registers
-        assert 0 < columns * depth * work.size <= target.tuning.level2_bytes // 2
-        assert depth % tuning.DEPTH_MULTIPLE == columns % tile.width == 0
-        assert rows % tile.rows == rows % tile.lanes == tuning.DEPTH_MULTIPLE % tile.lanes == 0
+        for microkernel in microkernels.available(target):
+            tile, mc, nc, kc = tuning.blocking(target, microkernel)
+            panel_bytes = nc * microkernel.words(kc) * microkernel.word_dtype.size
+            assert tile.mr * tile.vectors + tile.vectors + 1 <= target.registers
+            assert 0 < panel_bytes <= target.tuning.level2_bytes // 2
+            assert kc % tuning.DEPTH_MULTIPLE == nc % tile.nr == 0
+            assert mc % tile.mr == mc % tile.lanes == tuning.DEPTH_MULTIPLE % tile.lanes == 0
 
 
 @each_target
 def test_blocks_cover_the_product_and_fit_their_scratch_memory(target):
-    sizes = tuning.blocking(target, float32)
+    sizes = float32_blocking(target)
     for rows, columns, depth in itertools.product(
-        (1, 13, sizes.rows + 1, 3420), (1, 77, sizes.columns + 1), (0, sizes.depth + 1, 14336)
+        (1, 13, sizes.mc + 1, 3420), (1, 77, sizes.nc + 1), (0, sizes.kc + 1, 14336)
     ):
         cuts = [tuning.partition(sizes, 1, rows, columns, depth, cores) for cores in (1, *CORES)]
-        assert len({cut.depth for cut in cuts}) == 1, "the order of a sum depends on the cores"
+        assert len({cut.kc for cut in cuts}) == 1, "the order of a sum depends on the cores"
         for cut in cuts:
-            assert 0 < cut.depth <= sizes.depth
-            assert cut.depth % tuning.DEPTH_MULTIPLE == 0
-            assert cut.rows <= sizes.rows
-            assert cut.columns <= sizes.columns
-            assert (cut.down - 1) * cut.rows < rows <= cut.down * cut.rows
-            assert (cut.across - 1) * cut.columns < columns <= cut.across * cut.columns
+            assert 0 < cut.kc <= sizes.kc
+            assert cut.kc % tuning.DEPTH_MULTIPLE == 0
+            assert cut.mc <= sizes.mc
+            assert cut.nc <= sizes.nc
+            assert (cut.down - 1) * cut.mc < rows <= cut.down * cut.mc
+            assert (cut.across - 1) * cut.nc < columns <= cut.across * cut.nc
 
 
 @each_target
@@ -74,10 +80,10 @@ def test_blocks_cover_the_product_and_fit_their_scratch_memory(target):
     ],
 )
 def test_blocks_keep_2_to_64_cores_busy(target, batches, rows, columns):
-    sizes = tuning.blocking(target, float32)
+    sizes = float32_blocking(target)
     for cores in CORES:
         cut = tuning.partition(sizes, batches, rows, columns, 4096, cores)
-        edges = pieces(rows, cut.rows, cut.down), pieces(columns, cut.columns, cut.across)
+        edges = pieces(rows, cut.mc, cut.down), pieces(columns, cut.nc, cut.across)
         costs = [height * width for height, width in itertools.product(*edges)] * batches
         assert len(costs) == cut.tasks(batches)
         assert busy_share(costs, cores) >= 0.85, (cores, cut)
@@ -86,7 +92,7 @@ def test_blocks_keep_2_to_64_cores_busy(target, batches, rows, columns):
 @each_target
 def test_a_product_too_small_for_the_cores_is_cut_nearly_as_well_as_evenly_possible(target):
     """Here a cut that keeps every core busy loses more by packing than it gains."""
-    sizes, rows, columns = tuning.blocking(target, float32), 64, 3136
+    sizes, rows, columns = float32_blocking(target), 64, 3136
 
     def time(height, width, cores):
         edges = (
@@ -96,20 +102,20 @@ def test_a_product_too_small_for_the_cores_is_cut_nearly_as_well_as_evenly_possi
         costs = [(a + 4) * (b + 4) for a, b in itertools.product(*edges)]
         return sum(costs) / busy_share(costs, cores)
 
-    heights = [-(-rows // (parts * sizes.tile.rows)) * sizes.tile.rows for parts in range(1, 7)]
-    widths = range(sizes.tile.width, sizes.columns + 1, sizes.tile.lanes)
+    heights = [-(-rows // (parts * sizes.tile.mr)) * sizes.tile.mr for parts in range(1, 7)]
+    widths = range(sizes.tile.nr, sizes.nc + 1, sizes.tile.lanes)
     for cores in (2, 24, 48, 64):
         cut = tuning.partition(sizes, 1, rows, columns, 576, cores)
         best = min(time(*block, cores) for block in itertools.product(heights, widths))
-        assert time(cut.rows, cut.columns, cores) <= 1.1 * best, (cores, cut)
+        assert time(cut.mc, cut.nc, cores) <= 1.1 * best, (cores, cut)
 
 
 @each_target
 def test_few_lines_keep_2_to_64_cores_busy(target):
     for cores, width in itertools.product(CORES, (8192, 14336)):
-        size = tuning.sweep_columns(target, float32, 4, width, cores)
+        size = tuning.axpy_columns(target, float32, 4, width, cores)
         assert 4 * size * float32.size <= target.tuning.level1_bytes
         assert busy_share(pieces(width, size, -(-width // size)), cores) >= 0.8, cores
         groups = width // tuning.DOT_ROWS
-        size = tuning.quantised_dot_groups(groups, cores)
+        size = tuning.quantized_dot_groups(groups, cores)
         assert busy_share(pieces(groups, size, -(-groups // size)), cores) >= 0.8, cores

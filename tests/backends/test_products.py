@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from infini import jit, ops
+from infini.backends.cpu import microkernels
 from infini.backends.cpu.gemm import tuning
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32
 from infini.core.samples import Draw
@@ -32,11 +33,13 @@ def around(*sizes):
     return sorted({size + offset for size in sizes for offset in (-1, 0, 1)})
 
 
-def edge_sizes(target, work=float32):
+def edge_sizes(target, compute_dtype=float32):
     """Each of the height, the width and the depth across its edges, with the others awkward."""
-    tile, depth, rows, columns = tuning.blocking(target, work)
+    tile, rows, columns, depth = tuning.blocking(
+        target, microkernels.widening(target, compute_dtype)
+    )
     few, lanes = tuning.most_lines(target), tile.lanes
-    lines = [*range(1, few + 2), *around(lanes, tile.width, 2 * tile.rows, columns, rows, 128)]
+    lines = [*range(1, few + 2), *around(lanes, tile.nr, 2 * tile.mr, columns, rows, 128)]
     depths = [*range(2 * lanes + 2), *around(4 * lanes, 64, depth, 2 * depth)]
     for other in (3, few + 13):
         yield from ((size, other, 37) for size in lines)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from infini import jit, ops
+from infini.backends.cpu import microkernels
 from infini.backends.cpu.gemm import tuning
 from infini.core.dtypes import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 from infini.core.samples import Draw
@@ -18,8 +19,9 @@ from tests.support.matrices import (
 )
 from tests.support.operators import compiled_for, each_cpu_slot, target_with_lanes
 
-FEW = tuning.most_lines(jit.current_target())
-BLOCK = tuning.blocking(jit.current_target(), float32)
+TARGET = jit.current_target()
+FEW = tuning.most_lines(TARGET)
+BLOCK = tuning.blocking(TARGET, microkernels.widening(TARGET, float32))
 each_algorithm = pytest.mark.parametrize("rows", [2, 40], ids=["few rows", "many rows"])
 
 
@@ -48,8 +50,8 @@ def check_scaled(arguments, slot=0):
 
 @each_cpu_slot
 def test_scaled_mm_around_every_edge(slot):
-    draw, step = Draw(float32, "edges"), 2 * BLOCK.depth
-    for height in (1, 3, FEW, FEW + 1, BLOCK.columns + 1):
+    draw, step = Draw(float32, "edges"), 2 * BLOCK.kc
+    for height in (1, 3, FEW, FEW + 1, BLOCK.nc + 1):
         for depth in (0, 2, 4, 7, 14, 16, 18, 34, 68, step - 2, step + 2, 2 * step, 2 * step + 4):
             check_scaled(scaled_arguments(draw, height, 23, depth), slot)
 
@@ -174,8 +176,8 @@ def check_experts(arguments, slot=0, layout="dense"):
 )
 def test_experts_with_any_group_size_and_number_of_routes(slot, bit, group, has_zeros):
     draw = Draw(bfloat16, "groups")
-    counts = [1, 0, 2, FEW, FEW + 1, BLOCK.columns, BLOCK.columns + 2]
-    for groups, width in ((1, 8), (3, 13), (BLOCK.depth // group + 9, 18)):
+    counts = [1, 0, 2, FEW, FEW + 1, BLOCK.nc, BLOCK.nc + 2]
+    for groups, width in ((1, 8), (3, 13), (BLOCK.kc // group + 9, 18)):
         arguments = expert_arguments(draw, counts, width, groups * group, group, bit)
         check_experts({**arguments, **({} if has_zeros else {"b_qzeros": None})}, slot)
 
@@ -186,7 +188,7 @@ def test_experts_with_any_block_size_and_many_choices(slot, size):
     draw = Draw(bfloat16, "blocks")
     # Two tokens can give one expert more routes than the path for few tokens takes at once.
     for counts, top_k in (([2 * FEW + 1, 3], FEW + 2), ([30, 5, 0, 25], 3)):
-        check_experts(expert_arguments(draw, counts, BLOCK.rows + 6, top_k=top_k, size=size), slot)
+        check_experts(expert_arguments(draw, counts, BLOCK.mc + 6, top_k=top_k, size=size), slot)
 
 
 @each_cpu_slot

@@ -1,5 +1,6 @@
 """Every kernel compiles for every instruction set, and runs on each that this processor has."""
 
+import collections
 import re
 import sys
 
@@ -18,10 +19,21 @@ from infini.jit.targets import TARGETS, host_targets
 from tests.support.operators import TESTED, check_on_arrays, compiled_for, usual_dtype
 
 VECTOR_INSTRUCTIONS = {
+    "avx512-bf16": r"%zmm",
+    "avx512-vnni": r"%zmm",
     "avx512": r"%zmm",
     "avx2": r"%ymm",
     "x86-64": r"\t(p\w+|\w+p[sd]|movdq[ua])\t.*%xmm",
     "neon": r"\bv\d+\.\d+[bhsd]\b|\bq\d+\b",
+}
+# A feature's dot instruction, and the kernels that need to have it in a loop.
+PRODUCTS = {"large._blocked", "product._gemv_dot"}
+DOT_INSTRUCTIONS = {
+    "avx512vnni": ("vpdpbusd", PRODUCTS),
+    "avx512bf16": (
+        "vdpbf16ps",
+        PRODUCTS | {"decode._decode", "experts._blocked", "im2col._convolve", "prefill._prefill"},
+    ),
 }
 # These walk small tables of indices, one at a time.
 SCALAR_KERNELS = {
@@ -67,12 +79,15 @@ def loops_of(assembly):
     return [assembly[labels[jump[1]] : jump.end()] for jump in jumps]
 
 
-@pytest.mark.parametrize("name", VECTOR_INSTRUCTIONS)
+@pytest.mark.parametrize("name", TARGETS)
 def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypatch):
     variants = {}
 
     def note(kernel, variant, target):
-        variants.setdefault((kernel, dict(variant.constants).get("formula")), variant)
+        constants = dict(variant.constants)
+        variants.setdefault(
+            (kernel, constants.get("formula") or constants.get("microkernel")), variant
+        )
         return Compiled(0, 0)
 
     monkeypatch.setattr(jit.Kernel, "compiled", note)
@@ -81,7 +96,7 @@ def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypat
         plan_every_case(DTYPES.get(name, dtypes.bfloat16))
     assert {k.name for k in all_kernels() - {kernel for kernel, _ in variants}} == set()
 
-    scalar = set()
+    scalar, loops = set(), collections.defaultdict(str)
     for (kernel, _), variant in variants.items():
         assembly = compiler.assembly(kernel.trace(variant, target)[0], target)
         assert not re.findall(r"^\t(?:callq?|bl|blr)\t.*", assembly, re.M), kernel.name
@@ -89,7 +104,11 @@ def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypat
         wanted = r"%[xyz]mm" if is_narrow else VECTOR_INSTRUCTIONS[name]
         if not any(re.search(wanted, loop) for loop in loops_of(assembly)):
             scalar.add(kernel.name)
+        loops[kernel.name] += "".join(loops_of(assembly))
     assert scalar - SCALAR_KERNELS == set()
+    for feature, (instruction, kernels) in DOT_INSTRUCTIONS.items():
+        users = {kernel for kernel, code in loops.items() if instruction in code}
+        assert users >= kernels if target.has(feature) else not users, instruction
 
 
 CORES = ["linear", "moe_wna16_gemm", "scaled_dot_product_attention"]

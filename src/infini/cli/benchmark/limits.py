@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 
 import infini
 from infini import jit, ops
-from infini.backends.cpu import layout
-from infini.backends.cpu.gemm import tiles
+from infini.backends.cpu import layout, microkernels
+from infini.backends.cpu.microkernels import Microkernel
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.standalone import standalone
 from infini.cli.benchmark import timing
@@ -69,7 +70,7 @@ def measure(rounds: int) -> Limits:
     size = 2 * beyond_cache_bytes()
     operands = [
         dtypes.float32,
-        *(d for d in (dtypes.bfloat16, dtypes.int8) if _arithmetic(d)[1] > 1),
+        *(d for d in (dtypes.bfloat16, dtypes.int8) if _microkernel(d).kr > 1),
     ]
     rivals = {
         "read": reads(size),
@@ -97,24 +98,22 @@ def copies(size: int, rotation: int = 1) -> list[Call]:
     return [functools.partial(ops.copy, source, False, out) for source, out in pairs]
 
 
-def _arithmetic(operand: DType) -> tuple[DType, int]:
-    """The registers of the quickest instruction for such operands, and its products for a lane."""
+def _microkernel(operand: DType) -> Microkernel:
+    """Returns the processor's dot instruction for such operands, or else the float32 FMA."""
     target = jit.current_target()
-    if operand is dtypes.bfloat16 and target.has("avx512bf16"):
-        return tiles.PAIRS, 2
-    if operand is dtypes.int8 and target.has("avx512vnni"):
-        return dtypes.int32, 4
-    return dtypes.float32, 1
+    quickest = microkernels.select(target, operand, operand, operand)
+    return quickest if quickest.features else microkernels.widening(target, dtypes.float32)
 
 
 def multiplies(operand: DType) -> list[Call]:
-    values = np.zeros((_fma_tasks(), 1024), _arithmetic(operand)[0].numpy)
-    return [functools.partial(_multiply, values)]
+    microkernel = _microkernel(operand)
+    values = np.zeros((_fma_tasks(), 1024), microkernel.word_dtype.numpy)
+    return [functools.partial(_multiplier(microkernel), values)]
 
 
 def flops_of_multiplies(operand: DType) -> int:
-    target, (work, terms) = jit.current_target(), _arithmetic(operand)
-    return 2 * terms * target.lanes(work) * _chains(target) * _FMA_STEPS * _fma_tasks()
+    microkernel, chains = _microkernel(operand), _chains(jit.current_target())
+    return 2 * microkernel.kr * microkernel.lanes * chains * _FMA_STEPS * _fma_tasks()
 
 
 def _fma_tasks() -> int:
@@ -149,22 +148,25 @@ def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches)
         sink[Span(0, lanes)] = 0
 
 
-@standalone
-def _multiply(program: Program, values: Tensor) -> None:
-    cost = flops_of_multiplies(dtypes.float32) / FLOPS_PER_NANOSECOND
-    program.run(_fma_kernel, values.shape[0], values, cost=cost)
+@functools.cache
+def _multiplier(microkernel: Microkernel) -> Callable[..., object]:
+    def plan(program: Program, values: Tensor) -> None:
+        cost = flops_of_multiplies(dtypes.float32) / FLOPS_PER_NANOSECOND
+        program.run(_fma_kernel, values.shape[0], values, cost=cost, microkernel=microkernel)
+
+    return standalone(plan)
 
 
 @jit.kernel
-def _fma_kernel(task: Value, values: Array) -> None:
+def _fma_kernel(task: Value, values: Array, *, microkernel: Microkernel) -> None:
     lanes = jit.lanes_of(values.dtype)
     *spans, last = (Span(number * lanes, lanes) for number in range(_chains(jit.target()) + 1))
-    sums, factor = values.view(tiles.sum_dtype(values.dtype)), values[task, last]
+    sums, factor = values.view(microkernel.accumulator_dtype), values[task, last]
     totals = [jit.Variable(sums[task, span]) for span in spans]
     for _ in jit.loop(_FMA_STEPS):
         for total in totals:
             # A product of two constants would be hoisted where it is not fused with the sum.
             left = total.value if values.dtype.is_float else factor
-            total.value = tiles.multiply_add(left, factor, total.value)
+            total.value = microkernel.multiply_add(left, factor, total.value)
     for span, total in zip(spans, totals, strict=True):
         sums[task, span] = total.value

@@ -16,7 +16,7 @@ from infini.backends.cpu.attention.sequence import (
     packed_for_kernel,
     reference_point,
 )
-from infini.backends.cpu.gemm import tiles
+from infini.backends.cpu.microkernels import tiles
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
@@ -40,10 +40,12 @@ def plan(program: Program, problem: Attention, most_rows: int) -> None:
         min(problem.key_capacity // _KEYS, _FEWEST_TASKS // units),
         1,
     )
-    work = dtypes.working_float(problem.q.dtype)
+    compute_dtype = dtypes.working_float(problem.q.dtype)
     # Each row of a part: its weighted values, then its largest score and its total weight.
     partial = (
-        program.buffer(work, (units, parts, ROWS_PER_TASK, value_size + 2)) if parts > 1 else None
+        program.buffer(compute_dtype, (units, parts, ROWS_PER_TASK, value_size + 2))
+        if parts > 1
+        else None
     )
     group, moved = heads // kv_heads, units * problem.key_capacity * (size + value_size)
     arguments = (packed_for_kernel(problem), partial, most_rows)
@@ -174,32 +176,44 @@ class _Rows:
         self.unit, self.height = unit, height
         sequence = self.sequence = unit.sequence
         problem = self.problem = sequence.problem
-        work = self.work = sequence.work
-        self.lanes, self.key_size, self.value_size = jit.lanes_of(work), key_size, value_size
+        compute_dtype = self.compute_dtype = sequence.compute_dtype
+        self.lanes, self.key_size, self.value_size = (
+            jit.lanes_of(compute_dtype),
+            key_size,
+            value_size,
+        )
         self.key_spans, self.value_spans = (
             _head_spans(key_size, problem.k),
             _head_spans(value_size, problem.v),
         )
-        room = ROWS_PER_TASK + height
-        if sequence.operand_dtype is tiles.PAIRS:
-            self.key_spans = _covering(0, key_size, 2 * self.lanes)
-        self.queries = jit.scratch(sequence.operand_dtype, room, tiles.padded(key_size, work))
-        self.results = jit.scratch(work, room, tiles.padded(value_size, work))
+        padded_rows = ROWS_PER_TASK + height
+        microkernel = self.microkernel = sequence.microkernel
+        if microkernel.per_word > 1:
+            self.key_spans = _covering(0, key_size, microkernel.per_word * self.lanes)
+        self.queries = jit.scratch(
+            microkernel.word_dtype, padded_rows, tiles.padded(key_size, compute_dtype)
+        )
+        self.results = jit.scratch(
+            compute_dtype, padded_rows, tiles.padded(value_size, compute_dtype)
+        )
         # Hiding scores in place would become a masked store, as in `prefill`.
-        self.products, self.scores = (jit.scratch(work, room, _KEYS) for _ in range(2))
-        self.largest, self.total, self.decays = (jit.scratch(work, room) for _ in range(3))
+        self.products, self.scores = (
+            jit.scratch(compute_dtype, padded_rows, _KEYS) for _ in range(2)
+        )
+        self.largest, self.total, self.decays = (
+            jit.scratch(compute_dtype, padded_rows) for _ in range(3)
+        )
         self.offsets = jit.scratch(dtypes.int64, 2, 2 * _KEYS)
         for row in jit.loop(jit.ceil_div(unit.count, height) * height):
             query = sequence.line(problem.q, unit.kv_head, unit.row(row))
             for span in self.key_spans:
-                words = tiles.read_words(query, span, self.queries.dtype)
+                words = microkernel.read_words(query, span)
                 self.queries[row, self._place(span)] = words
             tiles.clear_line(self.results.at(row), value_size)
             self.largest[row], self.total[row] = -math.inf, 0.0
 
     def _place(self, span: Span) -> Span:
-        held = self.queries.dtype
-        return Span(tiles.words(span.start, held), span.lanes // tiles.per_word(held))
+        return Span(self.microkernel.words(span.start), span.lanes // self.microkernel.per_word)
 
     def locate_keys(self, block: Value, high: Value) -> None:
         """Notes where this block's keys and values are, and the next block's for prefetching."""
@@ -226,23 +240,23 @@ class _Rows:
         return min(jit.target().registers // 2 // power_of_two(self.height), 8)
 
     def score(self, first: Value, count: Value) -> None:
-        keys = self._sums_per_row()
+        microkernel, keys = self.microkernel, self._sums_per_row()
         for start in jit.loop(0, count, keys):
             lines = [self._line(0, start + n) for n in range(keys)]
             for n in range(keys):
                 upcoming = self._line(1, start + n)
                 for channel in range(0, min(self.value_size, 256), 64 // upcoming.dtype.size):
                     upcoming.prefetch(channel, level=2)
-            sums = tiles.zeros(self.work, self.height, keys)
+            sums = microkernel.zeros(self.height, keys)
             for (span,) in _in_groups(self.key_spans, 1):
-                words = [tiles.read_words(line, span, self.queries.dtype) for line in lines]
+                words = [microkernel.read_words(line, span) for line in lines]
                 pieces = [jit.split(vector, self.lanes) for vector in words]
                 for row, totals in enumerate(sums):
                     for part, query in enumerate(
                         jit.split(self.queries[first + row, self._place(span)], self.lanes)
                     ):
                         for total, piece in zip(totals, pieces, strict=True):
-                            total.value = tiles.multiply_add(query, piece[part], total.value)
+                            total.value = microkernel.multiply_add(query, piece[part], total.value)
             scores = jit.split(
                 jit.sum_each([total.value for totals in sums for total in totals]), keys
             )
@@ -254,16 +268,20 @@ class _Rows:
         sequence, kv_head, row = self.sequence, self.unit.kv_head, self.unit.row(number)
         low, high = sequence.visible(row)
         low, high = low.to(dtypes.int32), jit.minimum(high, block + count).to(dtypes.int32)
-        biases = None if self.problem.mask is None else jit.scratch(self.work, _KEYS)
+        biases = None if self.problem.mask is None else jit.scratch(self.compute_dtype, _KEYS)
         if biases is not None:
             sequence.load_biases(kv_head, row, block, count, biases)
         running = Variable(self.largest[number].spread(self.lanes))
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
             keys = span.moved(block).positions()
-            scores = sequence.capped(self.products[number, span] * self.problem.scale.to(self.work))
+            scores = sequence.capped(
+                self.products[number, span] * self.problem.scale.to(self.compute_dtype)
+            )
             if self.problem.alibi_slopes is not None:
-                distance = abs(keys - sequence.position(row).to(dtypes.int32)).to(self.work)
+                distance = abs(keys - sequence.position(row).to(dtypes.int32)).to(
+                    self.compute_dtype
+                )
                 scores = scores - sequence.slope(kv_head, row) * distance
             if biases is not None:
                 scores += biases[span]
@@ -272,7 +290,7 @@ class _Rows:
             )
             running.value = jit.maximum(running.value, scores)
         largest = jit.reduce_max(running.value)
-        point, total = reference_point(largest), jit.Sum(self.work, 1)
+        point, total = reference_point(largest), jit.Sum(self.compute_dtype, 1)
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
             weights = jit.exp(
@@ -317,10 +335,13 @@ def _merge(number: Value, problem: Traced, partial: Array, most_rows: Value) -> 
     unit = _Unit(problem, number, partial, most_rows)
     with jit.when(unit.parts.equals(1)):
         jit.stop()
-    work, size, parts = partial.dtype, problem.v.shape[-1], partial.at(number)
-    lanes = jit.lanes_of(work)
+    compute_dtype, size, parts = partial.dtype, problem.v.shape[-1], partial.at(number)
+    lanes = jit.lanes_of(compute_dtype)
     for row in jit.loop(unit.count):
-        largest, total = Variable(jit.constant(-math.inf, work)), Variable(jit.constant(0, work))
+        largest, total = (
+            Variable(jit.constant(-math.inf, compute_dtype)),
+            Variable(jit.constant(0, compute_dtype)),
+        )
         for part in jit.loop(unit.parts):
             largest.value = jit.maximum(largest.value, parts[part, row, size])
         for part in jit.loop(unit.parts):
@@ -330,7 +351,7 @@ def _merge(number: Value, problem: Traced, partial: Array, most_rows: Value) -> 
             total.value = jit.fma(factor, parts[part, row, size + 1], total.value)
         out, scale = unit.out(row), normaliser(total.value)
         for span in jit.spans(size, lanes):
-            result = Variable(jit.constant(0, work, lanes))
+            result = Variable(jit.constant(0, compute_dtype, lanes))
             for part in jit.loop(unit.parts):
                 result.value = jit.fma(parts[part, row, size], parts[part, row, span], result.value)
             out[span] = result.value * scale

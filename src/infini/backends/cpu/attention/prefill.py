@@ -1,4 +1,4 @@
-"""Attention for many rows, on the matrix core's register tile.
+"""Attention for many rows, on the matrix core's microkernels, with a tile of its own.
 
 Lanes run across rows. So the softmax needs no reduction across lanes, and keys and values are
 broadcast from their own layout. Only queries and results are transposed, once each.
@@ -14,28 +14,29 @@ from infini.backends.cpu.attention.sequence import (
     packed_for_kernel,
     reference_point,
 )
-from infini.backends.cpu.gemm import tiles
-from infini.backends.cpu.gemm.tiles import Tile
+from infini.backends.cpu.microkernels import tiles
+from infini.backends.cpu.microkernels.tiles import Tile
 from infini.backends.cpu.program import FLOPS_PER_NANOSECOND, Program
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.dtypes import DType
-from infini.jit import Array, Span, Value, Variable
+from infini.jit import Span, Value, Variable
 
 _KEYS = 96
 """Keys in a block. Blocks start at multiples of it, so no result depends on how rows are cut."""
 _MOST_ROWS = 288
 
 
-def _tile(target: jit.Target, work: DType) -> Tile:
-    return Tile(8 if target.registers >= 32 else 4, 3, target.lanes(work))
+def _tile(target: jit.Target, compute_dtype: DType) -> Tile:
+    lanes = target.lanes(compute_dtype)
+    return Tile(8 if target.registers >= 32 else 4, 3 * lanes, lanes)
 
 
 def plan(program: Program, problem: Attention, more_rows_than: int) -> None:
     batch, (length, heads, size) = problem.batch, problem.q.shape[-3:]
     kv_heads, is_packed = problem.k.shape[-2], problem.query_begin is not None
     rows = length * heads // kv_heads
-    width = _tile(program.target, dtypes.working_float(problem.q.dtype)).width
+    width = _tile(program.target, dtypes.working_float(problem.q.dtype)).nr
     all_rows = rows * kv_heads * (1 if is_packed else batch)
     height = min(max(all_rows // (4 * program.threads * width), 1), _MOST_ROWS // width) * width
     # A packed sequence has the tasks from `first row // height + its number` on.
@@ -91,7 +92,7 @@ def _prefill(
     low, high = sequence.visible(first)[0], sequence.visible(first + count - 1)[1]
     for block in jit.loop(low - low % _KEYS, high, _KEYS):
         rows.load_block(block, jit.maximum(block, low), jit.minimum(block + _KEYS, high))
-        for panel in jit.loop(jit.ceil_div(count, rows.tile.width)):
+        for panel in jit.loop(jit.ceil_div(count, rows.tile.nr)):
             rows.attend(panel, block)
     rows.store_results()
 
@@ -110,47 +111,51 @@ class _Rows:
     ) -> None:
         self.sequence, self.problem, self.kv_head = sequence, sequence.problem, kv_head
         self.first, self.count, self.key_size, self.value_size = first, count, key_size, value_size
-        work = self.work = sequence.work
-        self.tile = _tile(jit.target(), work)
+        compute_dtype = self.compute_dtype = sequence.compute_dtype
+        self.tile = _tile(jit.target(), compute_dtype)
         self.spans = self.tile.spans(self.tile.vectors)
-        width = self.tile.width
-        panels, value_room = _MOST_ROWS // width, tiles.padded(value_size, work)
-        held = self.held = sequence.operand_dtype
-        self.step = tiles.per_word(held)
-        key_room = tiles.padded(jit.ceil_div(key_size, self.step), held)
-        self.queries = jit.scratch(held, panels, key_room, width)
-        self.results = jit.scratch(work, panels, value_room, width)
-        self.largest, self.total, self.slopes = (jit.scratch(work, panels, width) for _ in range(3))
+        width = self.tile.nr
+        panels, padded_value_size = _MOST_ROWS // width, tiles.padded(value_size, compute_dtype)
+        self.microkernel = sequence.microkernel
+        word_dtype, self.step = self.microkernel.word_dtype, self.microkernel.per_word
+        padded_key_size = tiles.padded(jit.ceil_div(key_size, self.step), word_dtype)
+        self.queries = jit.scratch(word_dtype, panels, padded_key_size, width)
+        self.results = jit.scratch(compute_dtype, panels, padded_value_size, width)
+        self.largest, self.total, self.slopes = (
+            jit.scratch(compute_dtype, panels, width) for _ in range(3)
+        )
         self.low, self.seen, self.positions = (
             jit.scratch(dtypes.int32, panels, width) for _ in range(3)
         )
-        self.keys = jit.scratch(held, _KEYS, key_room)
-        self.values = jit.scratch(held, _KEYS // self.step, value_room)
-        self.scores = jit.scratch(work, _KEYS, width)
-        self.weights = self.scores.view(held)
-        self.lines = jit.scratch(work, self.tile.lanes, max(key_room, value_room, _KEYS))
+        self.keys = jit.scratch(word_dtype, _KEYS, padded_key_size)
+        self.values = jit.scratch(word_dtype, _KEYS // self.step, padded_value_size)
+        self.scores = jit.scratch(compute_dtype, _KEYS, width)
+        self.weights = self.scores.view(word_dtype)
+        self.lines = jit.scratch(
+            compute_dtype, self.tile.lanes, max(padded_key_size, padded_value_size, _KEYS)
+        )
 
     def _row(self, number: Value) -> Value:
         """The last panel is filled up with copies of the last row."""
         return self.first + jit.minimum(number, self.count - 1)
 
     def load_queries(self) -> None:
-        sequence, (_, _, lanes), width = self.sequence, self.tile, self.tile.width
-        lines = self.lines.view(self.held)
+        sequence, (_, _, lanes), width = self.sequence, self.tile, self.tile.nr
+        lines = self.lines.view(self.microkernel.word_dtype)
         for start in jit.loop(0, jit.ceil_div(self.count, width) * width, lanes):
             panel, column = start // width, start % width
             for line in jit.loop(lanes):
                 row, place = self._row(start + line), (panel, column + line)
                 query = sequence.line(self.problem.q, self.kv_head, row)
-                tiles.widen_line(query, lines.at(line), self.key_size)
+                self.microkernel.widen_line(query, lines.at(line), self.key_size)
                 low, high = sequence.visible(row)
                 self.low[place], self.seen[place] = low, high - low
                 if self.problem.alibi_slopes is not None:
                     self.positions[place] = sequence.position(row)
                     self.slopes[place] = sequence.slope(self.kv_head, row)
-            for word in jit.loop(0, tiles.words(self.key_size, self.held), lanes):
-                turned = self.queries.at(panel).shifted(word, column)
-                tiles.transpose_square(lines.shifted(0, word), turned)
+            for word in jit.loop(0, self.microkernel.words(self.key_size), lanes):
+                transposed = self.queries.at(panel).shifted(word, column)
+                tiles.transpose_square(lines.shifted(0, word), transposed)
             span = Span(column, lanes)
             self.largest[panel, span], self.total[panel, span] = -math.inf, 0.0
             for channel in jit.loop(self.results.shape[1]):
@@ -159,30 +164,16 @@ class _Rows:
     def load_block(self, block: Value, low: Value, high: Value) -> None:
         def widen(key: Value, page: Value, slot: Value) -> None:
             k, v = (x.row(page, 3).at(slot, self.kv_head) for x in (self.problem.k, self.problem.v))
-            tiles.widen_line(k, self.keys.at(key - block), self.key_size)
-            if self.held is tiles.PAIRS:
-                self._pair_up(v, key - block, key > low)
-            else:
-                tiles.widen_line(v, self.values.at(key - block), self.value_size)
+            self.microkernel.widen_line(k, self.keys.at(key - block), self.key_size)
+            self.microkernel.pack_row(v, self.value_size, self.values, key, block, low)
 
         self.sequence.each_key(low, high, widen)
 
-    def _pair_up(self, value: Array, key: Value, follows: Value) -> None:
-        """The values of an even key and the next share their words. An absent one is 0."""
-        is_odd, line = (key & 1).equals(1), self.values.at(key >> 1)
-        for span in jit.spans(self.value_size, self.tile.lanes):
-            place, bits = (
-                Span(span.start, span.lanes),
-                value.view(dtypes.uint16)[span].to(self.held),
-            )
-            even = jit.select(is_odd & follows, line[place], 0)
-            line[place] = even | bits << (key & 1).to(self.held) * 16
-
     def attend(self, panel: Value, block: Value) -> None:
-        first = panel * self.tile.width
+        first = panel * self.tile.nr
         low = jit.maximum(self.sequence.visible(self._row(first))[0] - block, 0)
         high = jit.minimum(
-            self.sequence.visible(self._row(first + self.tile.width - 1))[1] - block, _KEYS
+            self.sequence.visible(self._row(first + self.tile.nr - 1))[1] - block, _KEYS
         )
         with jit.when(low < high):
             if self.problem.mask is not None:
@@ -195,7 +186,7 @@ class _Rows:
     def _load_mask(self, first: Value, block: Value, high: Value) -> None:
         """Leaves the mask's biases in `scores`."""
         lanes = self.tile.lanes
-        for column in jit.loop(0, self.tile.width, lanes):
+        for column in jit.loop(0, self.tile.nr, lanes):
             for line in jit.loop(lanes):
                 row = self._row(first + column + line)
                 self.sequence.load_biases(self.kv_head, row, block, high, self.lines.at(line))
@@ -206,12 +197,12 @@ class _Rows:
         """Fills `scores`, and returns each row's largest so far."""
         tile, problem = self.tile, self.problem
         # Hiding scores in place would become a masked store, which AMD's AVX2 does in microcode.
-        products = jit.scratch(self.work, _KEYS, tile.width)
-        for key in jit.loop(low & -tile.rows, high, tile.rows):
-            sums = tiles.zeros(self.work, tile.rows, tile.vectors)
-            depth = tiles.words(self.key_size, self.held)
-            keys = tiles.lines_of(self.keys.shifted(key), tile.rows)
-            tiles.accumulate(sums, keys, self.queries.at(panel), depth)
+        products = jit.scratch(self.compute_dtype, _KEYS, tile.nr)
+        for key in jit.loop(low & -tile.mr, high, tile.mr):
+            sums = self.microkernel.zeros(tile.mr, tile.vectors)
+            steps = self.microkernel.words(self.key_size)
+            keys = tiles.lines_of(self.keys.shifted(key), tile.mr)
+            self.microkernel.accumulate(sums, keys, self.queries.at(panel), steps)
             for offset, totals in enumerate(sums):
                 for span, total in zip(self.spans, totals, strict=True):
                     products[key + offset, span] = total.value
@@ -224,9 +215,11 @@ class _Rows:
         for key in jit.loop(low, high):
             position = (block + key).to(dtypes.int32)
             for span, (first, seen), running in zip(self.spans, windows, largest, strict=True):
-                scores = self.sequence.capped(products[key, span] * problem.scale.to(self.work))
+                scores = self.sequence.capped(
+                    products[key, span] * problem.scale.to(self.compute_dtype)
+                )
                 if problem.alibi_slopes is not None:
-                    distance = abs(self.positions[panel, span] - position).to(self.work)
+                    distance = abs(self.positions[panel, span] - position).to(self.compute_dtype)
                     scores = scores - self.slopes[panel, span] * distance
                 if problem.mask is not None:
                     scores = scores + self.scores[key, span]
@@ -243,13 +236,13 @@ class _Rows:
         """Turns `scores` into `weights`, and returns the factors by which earlier sums shrink."""
         rough = self.problem.out.dtype.size < 4
         points = [reference_point(value) for value in largest]
-        (totals,) = tiles.zeros(self.work, 1, self.tile.vectors)
+        (totals,) = self.microkernel.zeros(1, self.tile.vectors)
         for key in jit.loop(low, high, self.step):
             for span, point, total in zip(self.spans, points, totals, strict=True):
                 scores = [self.scores[key + n, span] for n in range(self.step)]
-                word = tiles.as_word([jit.exp(x - point, rough, True) for x in scores], self.held)
-                self.weights[tiles.words(key, self.held), span] = word
-                total.value = tiles.add_word(word, total.value)
+                word = self.microkernel.as_word([jit.exp(x - point, rough, True) for x in scores])
+                self.weights[self.microkernel.words(key), span] = word
+                total.value = self.microkernel.add_word(word, total.value)
         decays = []
         for span, new, point, total in zip(self.spans, largest, points, totals, strict=True):
             decays.append(jit.exp(self.largest[panel, span] - point, never_positive=True))
@@ -258,24 +251,24 @@ class _Rows:
         return decays
 
     def _add_values(self, panel: Value, decays: list[Value], low: Value, high: Value) -> None:
-        first, count = tiles.words(low, self.held), tiles.words(high - low, self.held)
-        for channel in jit.loop(0, self.value_size, self.tile.rows):
+        first, count = self.microkernel.words(low), self.microkernel.words(high - low)
+        for channel in jit.loop(0, self.value_size, self.tile.mr):
             results = self.results.at(panel).shifted(channel)
             sums = [
                 [
                     Variable(results[offset, span] * decay)
                     for span, decay in zip(self.spans, decays, strict=True)
                 ]
-                for offset in range(self.tile.rows)
+                for offset in range(self.tile.mr)
             ]
             values = tiles.lines_of(self.values.shifted(first, channel).transposed, len(sums))
-            tiles.accumulate(sums, values, self.weights.shifted(first), count)
+            self.microkernel.accumulate(sums, values, self.weights.shifted(first), count)
             for offset, totals in enumerate(sums):
                 for span, total in zip(self.spans, totals, strict=True):
                     results[offset, span] = total.value
 
     def store_results(self) -> None:
-        lanes, width = self.tile.lanes, self.tile.width
+        lanes, width = self.tile.lanes, self.tile.nr
         for start in jit.loop(0, self.count, lanes):
             panel, column = start // width, start % width
             for channel in jit.loop(0, self.value_size, lanes):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from infini import jit
-from infini.backends.cpu.gemm import tiles
+from infini.backends.cpu import microkernels
 from infini.backends.cpu.program import Whole
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
@@ -28,8 +28,8 @@ class Sequence:
             return jit.index(default if value is None else value)
 
         self.problem, self.number = problem, number
-        self.work = dtypes.working_float(problem.q.dtype)
-        self.operand_dtype = tiles.work_for(
+        self.compute_dtype = dtypes.working_float(problem.q.dtype)
+        self.microkernel = microkernels.select(
             jit.target(), *(x.dtype for x in (problem.q, problem.k, problem.out))
         )
         self.group: Value = problem.q.shape[-2] // problem.k.shape[-2]
@@ -71,7 +71,7 @@ class Sequence:
 
     def slope(self, kv_head: Value, row: Index) -> Value:
         slopes: Array = self.problem.alibi_slopes
-        return slopes[self.number, self.locate_row(kv_head, row)[1]].to(self.work)
+        return slopes[self.number, self.locate_row(kv_head, row)[1]].to(self.compute_dtype)
 
     def each_key(
         self, low: Index, high: Index, visit: Callable[[Value, Value, Value], None]
@@ -94,7 +94,7 @@ class Sequence:
     def capped(self, scores: Value) -> Value:
         if self.problem.softcap is None:
             return scores
-        cap: Value = self.problem.softcap.to(self.work)
+        cap: Value = self.problem.softcap.to(self.compute_dtype)
         return cap * jit.tanh(scores * (1 / cap))
 
     def load_biases(
@@ -102,10 +102,10 @@ class Sequence:
     ) -> None:
         """Fills a line of scratch memory with what `mask` adds to the scores of `count` keys."""
         mask = self.line(self.problem.mask, kv_head, row).shifted(first)
-        for span in jit.spans(count, jit.lanes_of(self.work)):
+        for span in jit.spans(count, jit.lanes_of(self.compute_dtype)):
             bias = mask[span]
             if not mask.dtype.is_float:
-                bias = jit.select(bias.differs(0), jit.constant(0, self.work), -math.inf)
+                bias = jit.select(bias.differs(0), jit.constant(0, self.compute_dtype), -math.inf)
             biases[jit.Span(span.start, span.lanes)] = bias
 
     def store_lse(self, kv_head: Value, row: Index, largest: Value, total: Value) -> None:
@@ -115,7 +115,8 @@ class Sequence:
 
 
 def reference_point(largest: Value) -> Value:
-    """What scores are lowered by before `exp`. A row with no key so far must not give NaN."""
+    """Returns the row maximum for softmax to subtract, or 0 if all keys are masked, since
+    `-inf - -inf` is NaN."""
     return jit.select(largest.equals(-math.inf), 0, largest)
 
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from infini import jit
 from infini.backends.cpu import layout
 from infini.backends.cpu.convolution.geometry import Axis, Problem, unravel
-from infini.backends.cpu.gemm import tiles, tuning
+from infini.backends.cpu.gemm import tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
+from infini.backends.cpu.microkernels import tiles
 from infini.backends.cpu.program import Program
 from infini.core.dtypes import DType, int64
 from infini.jit import Array, Index, Span, Value
@@ -36,7 +37,7 @@ class Side(NamedTuple):
 Window = tuple[Side, ...]
 
 
-def window_for(problem: Problem, target: jit.Target, work: DType) -> Window | None:
+def window_for(problem: Problem, target: jit.Target, compute_dtype: DType) -> Window | None:
     """A window that about fills L1, or `None` if the matrix core serves the problem better."""
     channels, axes = problem.input.shape[2], problem.axes
     if problem.weight.shape[1] > tuning.MOST_DIRECT_FILTERS:
@@ -45,16 +46,15 @@ def window_for(problem: Problem, target: jit.Target, work: DType) -> Window | No
     phases = [min(axis.stride, reach + 1) for axis, reach in zip(axes, reaches, strict=True)]
     margins = [reach // axis.stride for axis, reach in zip(axes, reaches, strict=True)]
     planes = channels * math.prod(phases) * (1 + margins[0])
-    area = target.tuning.level1_bytes // 2 // (work.size * planes)
+    area = target.tuning.level1_bytes // 2 // (compute_dtype.size * planes)
     least_rows = min(axes[1].outputs, max(4, 2 * margins[1]))
     columns = max(area // (least_rows + margins[1]) - margins[2], 64, 2 * margins[2])
     columns = _even_share(axes[2].outputs, columns)
     rows = max(area // (columns + margins[2]) - margins[1], least_rows)
     sizes = 1, _even_share(axes[1].outputs, rows), columns
     window = tuple(Side(n, p, n + m) for n, p, m in zip(sizes, phases, margins, strict=True))
-    return (
-        window if channels * _size(window) * work.size <= target.tuning.level2_bytes // 2 else None
-    )
+    staged_bytes = channels * _size(window) * compute_dtype.size
+    return window if staged_bytes <= target.tuning.level2_bytes // 2 else None
 
 
 def _size(window: Window) -> Any:
@@ -62,20 +62,22 @@ def _size(window: Window) -> Any:
     return math.prod(side.phases * side.extent for side in window)
 
 
-def plan(program: Program, problem: Problem, window: Window, work: DType, cost: float) -> None:
-    input, axes, depth = problem.input, problem.axes, problem.weight.shape[2]
-    distances = program.buffer(int64, (depth,))
-    program.run(_list_distances, 1, distances, axes, window, cost=depth)
-    slack = _VECTORS * program.target.lanes(work) + window[2].extent
-    staged = program.thread_buffer(work, (input.shape[2] * _size(window) + slack,))
-    sums = program.thread_buffer(work, (window[1].outputs * window[2].extent + slack,))
+def plan(
+    program: Program, problem: Problem, window: Window, compute_dtype: DType, cost: float
+) -> None:
+    input, axes, k = problem.input, problem.axes, problem.weight.shape[2]
+    distances = program.buffer(int64, (k,))
+    program.run(_list_distances, 1, distances, axes, window, cost=k)
+    slack = _VECTORS * program.target.lanes(compute_dtype) + window[2].extent
+    staged = program.thread_buffer(compute_dtype, (input.shape[2] * _size(window) + slack,))
+    sums = program.thread_buffer(compute_dtype, (window[1].outputs * window[2].extent + slack,))
     blocks = [jit.ceil_div(a.outputs, s.outputs) for a, s in zip(axes, window, strict=True)]
     cost += (input.size + problem.out.size) / 4
     tasks, items = layout.batches(math.prod((*input.shape[:2], *blocks)), cost)
     program.run(
         _convolve,
         tasks,
-        *(input, problem.weight, problem.output(problem.out), axes, window, tuple(blocks)),
+        *(input, problem.weight, problem.epilogue(problem.out), axes, window, tuple(blocks)),
         *(items, distances, staged, sums),
         cost=cost,
         flush_denormals=True,
@@ -101,7 +103,7 @@ def _convolve(
     task: Value,
     input: Array,
     weight: Array,
-    output: Epilogue,
+    epilogue: Epilogue,
     axes: Sequence[Axis],
     window: Window,
     blocks: Sequence[Value],
@@ -124,8 +126,8 @@ def _convolve(
             _correlate(
                 weight.at(group, number), distances, staged, (rows - 1) * pitch + columns, sums
             )
-            bias = output.addend and output.addend.at(group, number).restrided((1, 1), (0, 0))
-            plane = Epilogue(output.out.at(batch, group, number, z), bias)
+            bias = epilogue.addend and epilogue.addend.at(group, number).restrided((1, 1), (0, 0))
+            plane = Epilogue(epilogue.out.at(batch, group, number, z), bias)
             for row in jit.loop(rows):
                 plane.store_line(y + row, x, columns, sums.shifted(row * pitch))
 

@@ -33,7 +33,7 @@ class Problem(NamedTuple):
     """`[N, groups, filters, D, H, W]`."""
     axes: tuple[Axis, ...]
 
-    def output(self, out: Tensor) -> Epilogue:
+    def epilogue(self, out: Tensor) -> Epilogue:
         """For a view of `out`. The bias gets a last axis long enough for its stride of 0 to be
         compiled in."""
         bias = self.bias and self.bias.broadcast_to((*self.bias.shape[:2], 2))

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from infini import jit
 from infini.backends.cpu import layout
 from infini.backends.cpu.convolution.geometry import Axis, Problem, unravel
-from infini.backends.cpu.gemm import blocked, tiles, tuning
+from infini.backends.cpu.gemm import blocked, tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
-from infini.backends.cpu.gemm.tiles import Tile
+from infini.backends.cpu.microkernels import Microkernel
 from infini.backends.cpu.program import Program
-from infini.core.dtypes import DType, bfloat16, int64, uint64, working_float
+from infini.core.dtypes import int64, uint64, working_float
 from infini.jit import Array, Index, Span, Value, formats
 
 # The rows of the tables of positions and of taps, after one coordinate for each spatial axis.
@@ -34,20 +34,24 @@ class _Image(NamedTuple):
     """The size of `memory` if it has no gaps, else 0: where a vector may be read blindly."""
 
 
-def plan(program: Program, problem: Problem, work: DType, cost: float) -> None:
-    input, (groups, filters, depth) = problem.input, problem.weight.shape
+def plan(program: Program, problem: Problem, microkernel: Microkernel, cost: float) -> None:
+    input, (groups, filters, k) = problem.input, problem.weight.shape
     low, high = input.reach()
     memory = input.view((high - low + 1,), (1,), low)
     is_solid = memory.size == input.size and min(input.strides) >= 0
     image = _Image(memory, -low, input.strides, memory.size if is_solid else 0)  # type: ignore[arg-type]
     (out,) = layout.merge_axes([problem.out.permute(0, 3, 4, 5, 1, 2)], 4, minimum=4)
-    positions, sizes = math.prod(out.shape[:4]), tuning.blocking(program.target, work)
-    cut = tuning.partition(sizes, groups, filters, positions, depth, program.threads)
-    output = problem.output(out.permute(0, 1, 2, 4, 5, 3))
-    arguments = image, problem.weight, output, problem.axes, positions, cut
-    constants = {"work": work, "in_pairs": work is tiles.PAIRS and depth % 2 == 0}
+    positions, sizes = math.prod(out.shape[:4]), tuning.blocking(program.target, microkernel)
+    cut = tuning.partition(sizes, groups, filters, positions, k, program.threads)
+    epilogue = problem.epilogue(out.permute(0, 1, 2, 4, 5, 3))
     program.run(
-        _convolve, cut.tasks(groups), *arguments, cost=cost, flush_denormals=True, **constants
+        _convolve,
+        cut.tasks(groups),
+        *(image, problem.weight, epilogue, problem.axes, positions, cut),
+        cost=cost,
+        flush_denormals=True,
+        microkernel=microkernel,
+        has_whole_words=k % microkernel.per_word == 0,
     )
 
 
@@ -56,26 +60,25 @@ def _convolve(
     task: Value,
     image: _Image,
     weight: Array,
-    output: Epilogue,
+    epilogue: Epilogue,
     axes: Sequence[Axis],
     positions: Value,
     cut: tuning.Partition,
     *,
-    work: DType,
-    in_pairs: bool,
+    microkernel: Microkernel,
+    has_whole_words: bool,
 ) -> None:
     group, row, column = cut.locate(task)
-    rows = jit.minimum(cut.rows, weight.shape[1] - row)
-    columns = jit.minimum(cut.columns, positions - column)
-    block = blocked.Block(work, rows, columns)
+    rows = jit.minimum(cut.mc, weight.shape[1] - row)
+    columns = jit.minimum(cut.nc, positions - column)
+    block = blocked.Block(microkernel, rows, columns)
     image = image._replace(origin=image.origin + group * image.strides[1])
     patches = _Patches(image, axes, column, columns, block.sizes)
-    block.multiply(
-        blocked.Plain(weight.at(group).shifted(row), in_pairs), patches, weight.shape[2], cut.depth
-    )
-    bias = output.addend and output.addend.at(group)
-    for done, line, along, count in _runs(column, columns, output.out.shape[-1]):
-        run = Epilogue(output.out.row(line, 3).at(group), bias)
+    filters = blocked.Plain(weight.at(group).shifted(row), has_whole_words)
+    block.multiply(filters, patches, weight.shape[2], cut.kc)
+    bias = epilogue.addend and epilogue.addend.at(group)
+    for done, line, along, count in _runs(column, columns, epilogue.out.shape[-1]):
+        run = Epilogue(epilogue.out.row(line, 3).at(group), bias)
         for number in jit.loop(rows):
             run.store_line(row + number, along, count, block.sums.at(number).shifted(done))
 
@@ -101,8 +104,8 @@ class _Patches:
         sizes: tuning.Blocking,
     ) -> None:
         self._image, self._axes, lanes = image, axes, sizes.tile.lanes
-        self._taps = jit.scratch(int64, _CHANNEL + 1, sizes.depth)
-        self._positions = jit.scratch(int64, _OFFSET + 1, sizes.columns + 2 * lanes)
+        self._taps = jit.scratch(int64, _CHANNEL + 1, sizes.kc)
+        self._positions = jit.scratch(int64, _OFFSET + 1, sizes.nc + 2 * lanes)
         for done, line, along, length in _runs(first, count, axes[2].outputs):
             batch, z, y = unravel(line, [axis.outputs for axis in axes[:2]])
             # One vector more than the run, so that every lane of the last vector is defined.
@@ -125,69 +128,71 @@ class _Patches:
             for row, value in enumerate((*shifts, self._offset(shifts), channel)):
                 self._taps[row, k] = value
 
-    def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
+    def pack(
+        self, n: Value, start: Value, k: Value, panels: Array, microkernel: Microkernel
+    ) -> None:
         # Which lanes meet padding depends on the tap alone, so channels are the inner loop.
         period = jit.index(math.prod(axis.taps for axis in self._axes))
-        distinct, lanes = jit.minimum(period, depth), tile.lanes
+        distinct, lanes, nr = jit.minimum(period, k), microkernel.lanes, microkernel.nr
         self._list_taps(start, distinct)
-        # Neighbours in depth are different taps, so they are paired when all are there.
+        # Neighbours in depth are different taps, so they join into words when all are there.
         singles = None
-        if panels.dtype is tiles.PAIRS:
-            singles = jit.scratch(bfloat16, int(self._taps.shape[1]), lanes)
-        for first in jit.loop(0, count, lanes):
-            panel = panels.at(first // tile.width).shifted(0, first % tile.width)
-            *corner, offsets = (self._positions[n, Span(first, lanes)] for n in range(_OFFSET + 1))
+        if microkernel.per_word > 1:
+            singles = jit.scratch(microkernel.element_dtype, int(self._taps.shape[1]), lanes)
+        for first in jit.loop(0, n, lanes):
+            panel = panels.at(first // nr).shifted(0, first % nr)
+            *corner, offsets = (self._positions[i, Span(first, lanes)] for i in range(_OFFSET + 1))
             is_run = _all(offsets.equals(jit.iota(lanes, int64) + jit.lane(offsets, 0)))
-            for k in jit.loop(distinct):
+            for tap in jit.loop(distinct):
                 inside = functools.reduce(
                     operator.and_,
                     [
-                        (corner[n] + self._taps[n, k]).view(uint64) < axis.inputs.view(uint64)
-                        for n, axis in enumerate(self._axes)
+                        (corner[i] + self._taps[i, tap]).view(uint64) < axis.inputs.view(uint64)
+                        for i, axis in enumerate(self._axes)
                     ],
                 )
-                self._pack_tap(k, period, depth, offsets, is_run, inside, singles or panel)
+                self._pack_tap(tap, period, k, offsets, is_run, inside, singles or panel)
             if singles:
-                for k in jit.loop(0, depth, 2):
-                    words = tiles.read_across(singles, k, depth, Span(0, lanes), panel.dtype)
-                    panel[k >> 1, Span(0, lanes)] = words
+                for row in jit.loop(0, k, microkernel.per_word):
+                    words = microkernel.read_across(singles, row, k, Span(0, lanes))
+                    panel[microkernel.word_of(row), Span(0, lanes)] = words
 
     def _pack_tap(
         self,
         first: Value,
         period: Value,
-        depth: Value,
+        k: Value,
         offsets: Value,
         is_run: Value,
         inside: Value,
         panel: Array,
     ) -> None:
         memory, step, lanes = self._image.memory, self._image.strides[2], offsets.lanes
-        work = working_float(panel.dtype)
+        compute_dtype = working_float(panel.dtype)
         channel, offsets = self._taps[_CHANNEL, first] * step, offsets + self._taps[_OFFSET, first]
 
         def channels() -> Iterator[tuple[Value, Array]]:
             place = jit.Variable(channel)
-            for k in jit.loop(first, depth, period):
-                yield k, memory.shifted(place.value)
+            for row in jit.loop(first, k, period):
+                yield row, memory.shifted(place.value)
                 place.value += step
 
-        def put(k: Value, values: Value) -> None:
-            panel[k, Span(0, lanes)] = jit.select(inside, values.to(work), 0.0)
+        def put(row: Value, values: Value) -> None:
+            panel[row, Span(0, lanes)] = jit.select(inside, values.to(compute_dtype), 0.0)
 
         start = jit.lane(offsets, 0)
-        end = start + channel + (depth - 1 - first) // period * step + lanes
+        end = start + channel + (k - 1 - first) // period * step + lanes
         is_in_memory = (start + channel >= 0) & (end <= self._image.solid) & (self._image.solid > 0)
         with jit.when(is_run & (_all(inside) | is_in_memory)):
-            for k, plane in channels():
-                put(k, plane[Span(start, lanes)])
+            for row, plane in channels():
+                put(row, plane[Span(start, lanes)])
         with jit.otherwise():
             # A lane in the padding reads the channel's first element instead.
             places = jit.split(jit.select(inside, offsets, self._image.origin), 1)
-            for k, plane in channels():
+            for row, plane in channels():
                 bits = plane.view(formats.stored_as(plane.dtype))
                 gathered = jit.concatenate([bits[place] for place in places])
-                put(k, formats.widen(gathered, plane.dtype))
+                put(row, formats.widen(gathered, plane.dtype))
 
 
 def _all(mask: Value) -> Value:

@@ -1,9 +1,8 @@
 """Brings a convolution into one form, and chooses its kernel."""
 
-from infini.backends.cpu import layout, mapping
+from infini.backends.cpu import layout, mapping, microkernels
 from infini.backends.cpu.convolution import direct, im2col
 from infini.backends.cpu.convolution.geometry import Axis, Problem
-from infini.backends.cpu.gemm import tiles
 from infini.backends.cpu.gemm.product import cost_of
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
@@ -41,13 +40,13 @@ def convolution(
         grouped(out, 1),
         tuple(axes),
     )
-    work = dtypes.working_float(input.dtype, weight.dtype, out.dtype)
+    compute_dtype = dtypes.working_float(input.dtype, weight.dtype, out.dtype)
     cost = cost_of(out.size * problem.weight.shape[-1], input, weight, out)
-    if window := direct.window_for(problem, program.target, work):
-        direct.plan(program, problem, window, work, cost)
+    if window := direct.window_for(problem, program.target, compute_dtype):
+        direct.plan(program, problem, window, compute_dtype, cost)
     else:
-        work = tiles.work_for(program.target, input.dtype, weight.dtype, out.dtype)
-        im2col.plan(program, problem, work, cost)
+        microkernel = microkernels.select(program.target, input.dtype, weight.dtype, out.dtype)
+        im2col.plan(program, problem, microkernel, cost)
 
 
 def _as_lines(program: Program, weight: Tensor) -> Tensor:

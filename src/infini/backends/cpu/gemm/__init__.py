@@ -1,9 +1,9 @@
-"""The matrix core: `out[i, j] = sum over k of left[i, k] * right[j, k]`.
+"""The matrix core: `out[i, j] = lhs[i, :] . rhs[j, :]`, for operands of `[m, k]` and `[n, k]`.
 
-`tiles` has the register tile that attention shares. `blocked` multiplies two large operands, and
-`gemv_dot` and `gemv_axpy` a large one, row-major or column-major, by a few lines. `product` and
+A "line" is one such run along the depth `k`. `blocked` multiplies two large operands, and
+`gemv_dot` and `gemv_axpy` a few lines by a large `rhs`, row-major or column-major. `product` and
 `large` plan them for plain tensors; convolutions and quantised weights bring operands of their own.
-Every size and threshold is in `tuning`.
+A microkernel does the arithmetic and owns the register tile. Other sizes are in `tuning`.
 
 A sum is added up in an order that depends on the shapes and the target, never on the tasks.
 """

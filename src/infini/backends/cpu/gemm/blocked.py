@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from infini import jit
-from infini.backends.cpu.gemm import tiles, tuning
-from infini.backends.cpu.gemm.tiles import Tile
-from infini.core.dtypes import DType
+from infini.backends.cpu.gemm import tuning
+from infini.backends.cpu.microkernels import Microkernel, tiles
+from infini.backends.cpu.microkernels.base import UNROLL
 from infini.jit import Array, Index, Span, Value
 
 Prefetch = Callable[[Value], None]
@@ -20,55 +20,62 @@ class Broadcast(Protocol):
     """The operand whose lines are the rows of a block, numbered from the block's start."""
 
     def lines(
-        self, first: Value, limit: Value, start: Value, count: Value, room: Array
+        self,
+        first: Value,
+        limit: Value,
+        start: Value,
+        k: Value,
+        scratch: Array,
+        microkernel: Microkernel,
     ) -> list[Array]:
-        """A tile's lines for `tiles.accumulate`, with `count` elements from `start`, in `room` if
-        need be. What stands for the lines from `limit` on does not matter."""
+        """Returns `mr` lines for `microkernel.accumulate`, with `k` elements from `start`, in
+        `scratch` if need be. What stands for the lines from `limit` on does not matter."""
 
-    def prefetcher(self, line: Value, start: Value, lines: int, work: DType) -> Prefetch | None:
-        """What prefetches these lines from `start` on, if called every `tiles.UNROLL` steps."""
+    def prefetcher(self, line: Value, start: Value, microkernel: Microkernel) -> Prefetch | None:
+        """Returns what prefetches `mr` lines from `start` on, if called every `UNROLL` steps."""
 
 
 class Packed(Protocol):
     """The operand whose lines are the columns of a block."""
 
-    def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
-        """Writes `panels[line // width, word, line % width]` for `count` lines and `depth` elements
-        from `start`. What else lands in whole vectors of `panels` does not matter."""
+    def pack(
+        self, n: Value, start: Value, k: Value, panels: Array, microkernel: Microkernel
+    ) -> None:
+        """Writes `panels[line // nr, word, line % nr]` for `n` lines and `k` elements from
+        `start`. What else lands in whole vectors of `panels` does not matter."""
 
 
 def pack_by_transposing(
-    line_at: Callable[[Value], Array], count: Value, depth: Value, panels: Array, tile: Tile
+    line_at: Callable[[Value], Array], n: Value, k: Value, panels: Array, microkernel: Microkernel
 ) -> None:
     """`Packed.pack` for lines that are read along their depth."""
-    work, lanes = panels.dtype, tile.lanes
-    step, tails = lanes * tiles.per_word(work), jit.scratch(work, lanes, lanes)
-    whole = depth & -step
-    for first in jit.loop(0, count, lanes):
-        panel = panels.at(first // tile.width).shifted(0, first % tile.width)
-        lines = [line_at(jit.minimum(first + n, count - 1)) for n in range(lanes)]
-        for k in jit.loop(0, whole, step):
+    lanes, nr = microkernel.lanes, microkernel.nr
+    step, tails = lanes * microkernel.per_word, jit.scratch(panels.dtype, lanes, lanes)
+    whole = k & -step
+    for first in jit.loop(0, n, lanes):
+        panel = panels.at(first // nr).shifted(0, first % nr)
+        lines = [line_at(jit.minimum(first + lane, n - 1)) for lane in range(lanes)]
+        for start in jit.loop(0, whole, step):
             for line in lines:
-                line.prefetch(k + tuning.TRANSPOSE_AHEAD // line.dtype.size, level=2)
-            square = [tiles.read_words(line, Span(k, step), work) for line in lines]
+                line.prefetch(start + tuning.TRANSPOSE_AHEAD // line.dtype.size, level=2)
+            square = [microkernel.read_words(line, Span(start, step)) for line in lines]
             for number, vector in enumerate(jit.transpose(square)):
-                panel[tiles.words(k, work) + number, Span(0, lanes)] = vector
-        with jit.when(whole < depth):
-            for n in jit.loop(lanes):
-                line = line_at(jit.minimum(first + n, count - 1))
-                tails[n, Span(0, lanes)] = tiles.read_words(
-                    line, Span(whole, step, depth - whole), work
-                )
-            tiles.transpose_square(tails, panel.shifted(tiles.words(whole, work)))
+                panel[microkernel.words(start) + number, Span(0, lanes)] = vector
+        with jit.when(whole < k):
+            for lane in jit.loop(lanes):
+                line = line_at(jit.minimum(first + lane, n - 1))
+                tail = Span(whole, step, k - whole)
+                tails[lane, Span(0, lanes)] = microkernel.read_words(line, tail)
+            tiles.transpose_square(tails, panel.shifted(microkernel.words(whole)))
 
 
 def widened_lines(
-    widen: Callable[[Value, Array], None], first: Value, limit: Value, room: Array
+    widen: Callable[[Value, Array], None], first: Value, limit: Value, scratch: Array
 ) -> list[Array]:
     """`Broadcast.lines` in terms of `widen(line, out)`."""
-    for line in jit.loop(room.shape[0]):
-        widen(jit.minimum(first + line, limit - 1), room.at(line))
-    return tiles.lines_of(room, int(room.shape[0]))
+    for line in jit.loop(scratch.shape[0]):
+        widen(jit.minimum(first + line, limit - 1), scratch.at(line))
+    return tiles.lines_of(scratch, int(scratch.shape[0]))
 
 
 def _subtract(totals: tiles.Accumulators, amounts: Array) -> None:
@@ -81,50 +88,51 @@ def _subtract(totals: tiles.Accumulators, amounts: Array) -> None:
 class Block:
     """The sums of one task: `rows` broadcast lines by `columns` packed ones."""
 
-    def __init__(self, work: DType, rows: Value, columns: Value) -> None:
-        self.work, self.rows, self.columns = work, rows, columns
-        self.sizes = tuning.blocking(jit.target(), work)
-        room = self.sizes.columns + self.sizes.tile.lanes  # A vector may be read from any column.
-        self.sums = jit.scratch(tiles.sum_dtype(work), self.sizes.rows, tiles.padded(room, work))
+    def __init__(self, microkernel: Microkernel, rows: Value, columns: Value) -> None:
+        self.microkernel, self.rows, self.columns = microkernel, rows, columns
+        self.sizes, dtype = (
+            tuning.blocking(jit.target(), microkernel),
+            microkernel.accumulator_dtype,
+        )
+        width = self.sizes.nc + microkernel.lanes  # A vector may be read from any column.
+        self.sums = jit.scratch(dtype, self.sizes.mc, tiles.padded(width, dtype))
 
-    def multiply(
-        self, broadcast: Broadcast, packed: Packed | Array, depth: Index, step: Index
-    ) -> None:
+    def multiply(self, broadcast: Broadcast, packed: Packed | Array, k: Index, kc: Index) -> None:
         """`packed` may be the panels of the whole depth."""
-        tile, work = self.sizes.tile, self.work
-        words = self.sizes.depth // tiles.per_word(work)
-        room = jit.scratch(work, tile.rows, tiles.padded(words, work))
-        excesses = jit.scratch(work, self.sizes.columns) if tiles.has_excess(work) else None
+        microkernel, sizes, tile = self.microkernel, self.sizes, self.sizes.tile
+        word_dtype, words = microkernel.word_dtype, sizes.kc // microkernel.per_word
+        scratch = jit.scratch(word_dtype, tile.mr, tiles.padded(words, word_dtype))
+        compensation = None
+        if microkernel.needs_compensation:
+            compensation = jit.scratch(microkernel.accumulator_dtype, sizes.nc)
         vectors = jit.ceil_div(self.columns, tile.lanes)
         # A depth of 0 takes one empty step, which zeroes the sums.
-        for start in jit.loop(0, jit.maximum(depth, 1), step):
-            count = jit.minimum(step, depth - start)
+        for start in jit.loop(0, jit.maximum(k, 1), kc):
+            count = jit.minimum(kc, k - start)
             if isinstance(packed, Array):
-                panels = packed.shifted(0, tiles.words(start, work))
+                panels = packed.shifted(0, microkernel.words(start))
             else:
-                panels = jit.scratch(work, self.sizes.columns // tile.width, words, tile.width)
-                packed.pack(self.columns, start, count, panels, tile)
-            if excesses:
+                panels = jit.scratch(word_dtype, sizes.nc // tile.nr, words, tile.nr)
+                packed.pack(self.columns, start, count, panels, microkernel)
+            if compensation:
                 for first in jit.loop(0, self.columns, tile.lanes):
-                    panel = panels.at(first // tile.width).shifted(0, first % tile.width)
-                    excesses[Span(first, tile.lanes)] = tiles.excess(panel, count)
-            for row in jit.loop(0, self.rows, tile.rows):
-                lines = broadcast.lines(row, self.rows, start, count, room)
-                wraps = row + tile.rows >= self.rows
-                upcoming = (
-                    jit.select(wraps, 0, row + tile.rows),
-                    jit.select(wraps, start + step, start),
-                )
-                prefetch = broadcast.prefetcher(*upcoming, tile.rows, work)
+                    panel = panels.at(first // tile.nr).shifted(0, first % tile.nr)
+                    amounts = microkernel.compensation(panel, microkernel.words(count))
+                    compensation[Span(first, tile.lanes)] = amounts
+            for row in jit.loop(0, self.rows, tile.mr):
+                lines = broadcast.lines(row, self.rows, start, count, scratch, microkernel)
+                wraps = row + tile.mr >= self.rows
+                upcoming = jit.select(wraps, 0, row + tile.mr), jit.select(wraps, start + kc, start)
+                prefetch = broadcast.prefetcher(*upcoming, microkernel)
                 for first in jit.loop(0, vectors, tile.vectors):
                     sums = self.sums.shifted(row, first * tile.lanes)
                     used = jit.minimum(vectors - first, tile.vectors)
                     for width in tiles.each_case(used, range(1, tile.vectors + 1)):
-                        totals = tiles.zeros(work, tile.rows, width)
-                        if excesses:
-                            _subtract(totals, excesses.shifted(first * tile.lanes))
-                        panel = panels.at(first // tile.vectors)
-                        tiles.accumulate(totals, lines, panel, tiles.words(count, work), prefetch)
+                        totals = microkernel.zeros(tile.mr, width)
+                        if compensation:
+                            _subtract(totals, compensation.shifted(first * tile.lanes))
+                        panel, steps = panels.at(first // tile.vectors), microkernel.words(count)
+                        microkernel.accumulate(totals, lines, panel, steps, prefetch)
                         self._save(totals, sums, start > 0)
 
     def _save(self, totals: tiles.Accumulators, sums: Array, add: Value) -> None:
@@ -143,24 +151,24 @@ class Block:
 
     def each_column(self, finish: Callable[[Value, Array], None]) -> None:
         """Calls `finish(column, sums)`, with the sums along the rows."""
-        lanes = self.sizes.tile.lanes
-        turned = jit.scratch(self.sums.dtype, lanes, tiles.padded(self.sizes.rows, self.work))
+        lanes, dtype = self.microkernel.lanes, self.sums.dtype
+        transposed = jit.scratch(dtype, lanes, tiles.padded(self.sizes.mc, dtype))
         for first in jit.loop(0, self.columns, lanes):
             for row in jit.loop(0, self.rows, lanes):
-                tiles.transpose_square(self.sums.shifted(row, first), turned.shifted(0, row))
+                tiles.transpose_square(self.sums.shifted(row, first), transposed.shifted(0, row))
             for line in jit.loop(jit.minimum(lanes, self.columns - first)):
-                finish(first + line, turned.at(line))
+                finish(first + line, transposed.at(line))
 
 
-def prefetcher_of(upcoming: Array, lines: int, bits: int) -> Prefetch:
-    """`Broadcast.prefetcher` for dense lines that store `bits` for each step of depth."""
-    cycle = 1 << (lines - 1).bit_length()
+def prefetcher_of(upcoming: Array, bits: int, microkernel: Microkernel) -> Prefetch:
+    """`Broadcast.prefetcher` for dense lines that store `bits` for each element."""
+    cycle, step_bits = 1 << (microkernel.mr - 1).bit_length(), bits * microkernel.per_word
     per_line = 64 // upcoming.dtype.size
-    per_round = jit.ceil_div(cycle * tiles.UNROLL * bits, 512)
+    per_round = jit.ceil_div(cycle * UNROLL * step_bits, 512)
 
-    def prefetch(k: Value) -> None:
-        turn = k >> tiles.UNROLL.bit_length() - 1
-        column = (k & -cycle * tiles.UNROLL) * bits >> upcoming.dtype.bits.bit_length() - 1
+    def prefetch(step: Value) -> None:
+        turn = step >> UNROLL.bit_length() - 1
+        column = (step & -cycle * UNROLL) * step_bits >> upcoming.dtype.bits.bit_length() - 1
         for extra in range(per_round):
             upcoming.prefetch(turn & cycle - 1, column + extra * per_line, level=2)
 
@@ -168,37 +176,45 @@ def prefetcher_of(upcoming: Array, lines: int, bits: int) -> Prefetch:
 
 
 class Plain(NamedTuple):
-    """Either operand, as an array of `[lines, depth]`."""
+    """Either operand, as an array of `[m, k]` or `[n, k]`."""
 
     array: Array
-    has_even_depth: bool = False
+    has_whole_words: bool = False
+    """Whether `k` is a multiple of `per_word`, so that reading in place stays within a line."""
 
     def lines(
-        self, first: Value, limit: Value, start: Value, count: Value, room: Array
+        self,
+        first: Value,
+        limit: Value,
+        start: Value,
+        k: Value,
+        scratch: Array,
+        microkernel: Microkernel,
     ) -> list[Array]:
-        array, work = self.array.shifted(0, start), room.dtype
-        if array.is_dense and (self.has_even_depth if work is tiles.PAIRS else array.dtype is work):
-            return [array.at(jit.minimum(first + n, limit - 1)) for n in range(room.shape[0])]
+        array = self.array.shifted(0, start)
+        if array.is_dense and self.has_whole_words and array.dtype is microkernel.element_dtype:
+            return [array.at(jit.minimum(first + row, limit - 1)) for row in range(microkernel.mr)]
         return widened_lines(
-            lambda line, out: tiles.widen_line(array.at(line), out, count), first, limit, room
+            lambda line, out: microkernel.widen_line(array.at(line), out, k), first, limit, scratch
         )
 
-    def prefetcher(self, line: Value, start: Value, lines: int, work: DType) -> Prefetch | None:
+    def prefetcher(self, line: Value, start: Value, microkernel: Microkernel) -> Prefetch | None:
         if not self.array.is_dense:
             return None
-        bits = self.array.dtype.bits * tiles.per_word(work)
-        return prefetcher_of(self.array.shifted(line, start), lines, bits)
+        return prefetcher_of(self.array.shifted(line, start), self.array.dtype.bits, microkernel)
 
-    def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
+    def pack(
+        self, n: Value, start: Value, k: Value, panels: Array, microkernel: Microkernel
+    ) -> None:
         across = self.array.transposed
         if self.array.is_dense or not across.is_dense:
-            pack_by_transposing(self.array.shifted(0, start).at, count, depth, panels, tile)
+            pack_by_transposing(self.array.shifted(0, start).at, n, k, panels, microkernel)
             return
-        across, work, step = across.shifted(start), panels.dtype, tiles.per_word(panels.dtype)
-        for k in jit.loop(tiles.words(depth, work)):
-            for span in jit.spans(count, tile.lanes):
-                for row in range(step):
-                    across.prefetch(k * step + row + tuning.PACK_AHEAD, span.start, level=2)
-                place = Span(span.start % tile.width, tile.lanes)
-                values = tiles.read_across(across, k * step, depth, span, work)
-                panels[span.start // tile.width, k, place] = values
+        across, per_word, nr = across.shifted(start), microkernel.per_word, microkernel.nr
+        for word in jit.loop(microkernel.words(k)):
+            for span in jit.spans(n, microkernel.lanes):
+                for row in range(per_word):
+                    across.prefetch(word * per_word + row + tuning.PACK_AHEAD, span.start, level=2)
+                place = Span(span.start % nr, span.lanes)
+                values = microkernel.read_across(across, word * per_word, k, span)
+                panels[span.start // nr, word, place] = values

@@ -1,34 +1,35 @@
-"""The product of a few lines with a large operand that is stored depth first.
+"""The product of a few lines with a large `rhs` that is stored as `[k, n]`.
 
-Each step of depth adds a multiple of one stored row to sums that stay in L1, so the large operand
-is read once and in order. Bandwidth is the limit.
+Each step of depth adds a multiple of one stored row to sums that stay in L1, so `rhs` is read once
+and in order. Bandwidth is the limit.
 """
 
 from infini import jit
-from infini.backends.cpu.gemm import tiles, tuning
+from infini.backends.cpu.gemm import tuning
+from infini.backends.cpu.microkernels import tiles
 from infini.jit import Array, Span, Value
 
 
-def multiply(few: Array, large: Array, columns: Value, sums: Array) -> None:
-    """`sums[line, j] = few[line, :] . large[:, j]`, for `j` below `columns`."""
-    (lines, depth), work, step = few.shape, sums.dtype, tuning.SWEEP_ROWS
-    lanes = jit.lanes_of(work)
+def multiply(lhs: Array, rhs: Array, n: Value, sums: Array) -> None:
+    """`sums[i, j] = lhs[i, :] . rhs[:, j]`, for `j` below `n`."""
+    (m, k), compute_dtype, step = lhs.shape, sums.dtype, tuning.AXPY_ROWS
+    lanes = jit.lanes_of(compute_dtype)
 
-    def sweep(first: Value, count: int) -> None:
-        for line in jit.loop(lines):
-            factors = [tiles.widened(few[line, first + n], work) for n in range(count)]
-            for span in jit.spans(columns, lanes):
+    def add_rows(first: Value, count: int) -> None:
+        for line in jit.loop(m):
+            factors = [lhs[line, first + row].to(compute_dtype) for row in range(count)]
+            for span in jit.spans(n, lanes):
                 place = line, Span(span.start, lanes)
                 total = sums[place]
-                for n, factor in enumerate(factors):
-                    large.prefetch(first + 2 * step + n, span.start, level=2)
-                    values = tiles.widened(large[first + n, span], work)
-                    total = tiles.multiply_add(values, factor.spread(lanes), total)
+                for row, factor in enumerate(factors):
+                    rhs.prefetch(first + 2 * step + row, span.start, level=2)
+                    values = rhs[first + row, span].to(compute_dtype)
+                    total = jit.fma(values, factor.spread(lanes), total)
                 sums[place] = total
 
-    for line in jit.loop(lines):
-        tiles.clear_line(sums.at(line), columns)
-    for first in jit.loop(0, depth & -step, step):
-        sweep(first, step)
-    for first in jit.loop(depth & -step, depth):
-        sweep(first, 1)
+    for line in jit.loop(m):
+        tiles.clear_line(sums.at(line), n)
+    for first in jit.loop(0, k & -step, step):
+        add_rows(first, step)
+    for first in jit.loop(k & -step, k):
+        add_rows(first, 1)

@@ -1,32 +1,39 @@
-"""The product of a large operand with a few lines, as dot products. Bandwidth is the limit."""
+"""The product of a few lines with a large `rhs`, as dot products. Bandwidth is the limit."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from infini import jit
-from infini.backends.cpu.gemm import tiles, tuning
+from infini.backends.cpu.gemm import tuning
+from infini.backends.cpu.microkernels import Microkernel, tiles
 from infini.core.dtypes import DType, bfloat16
 from infini.jit import Array, Index, Span, Value
 from infini.jit.memory import CACHE_LINE
 
 
 class Rows(Protocol):
-    """`tuning.DOT_ROWS` lines of the large operand."""
+    """`tuning.DOT_ROWS` lines of `rhs`."""
 
-    def add_products(self, sums: tiles.Accumulators, few: Array) -> None:
+    def add_products(self, sums: tiles.Accumulators, lhs: Array) -> None:
         """Adds to the lanes of `sums[line][row]` all terms of that line's product with that row."""
 
 
-def multiply(rows: Rows, few: Array, count: Index, finish: Callable[[Value, Value], None]) -> None:
-    """Calls `finish(line, sums)` for `count` prepared lines, with a lane for each of `rows`."""
+def multiply(
+    rows: Rows,
+    lhs: Array,
+    m: Index,
+    microkernel: Microkernel,
+    finish: Callable[[Value, Value], None],
+) -> None:
+    """Calls `finish(line, sums)` for `m` prepared lines, with a lane for each of `rows`."""
     most, width = tuning.dot_lines(jit.target()), tuning.DOT_ROWS
-    results = jit.scratch(tiles.sum_dtype(few.dtype), most * width)
-    for first in jit.loop(0, count, most):
-        used = jit.minimum(count - first, most)
+    results = jit.scratch(microkernel.accumulator_dtype, most * width)
+    for first in jit.loop(0, m, most):
+        used = jit.minimum(m - first, most)
         for height in tiles.each_case(used, range(1, most + 1)):
-            sums = tiles.zeros(few.dtype, height, width)
-            rows.add_products(sums, few.shifted(first))
+            sums = microkernel.zeros(height, width)
+            rows.add_products(sums, lhs.shifted(first))
             totals = jit.sum_each([total.value for line in sums for total in line])
             results[Span(0, totals.lanes)] = totals
         for line in jit.loop(used):
@@ -39,74 +46,86 @@ def row_at(matrix: Array, number: Value) -> Array:
 
 
 def rows_ahead(row_bytes: int) -> int:
-    """How far to prefetch."""
+    """Returns how many weight rows ahead to prefetch, to stay `PREFETCH_BYTES` ahead of the
+    loads."""
     return jit.ceil_div(tuning.PREFETCH_BYTES, max(row_bytes, 1))
 
 
-def span_lanes(target: jit.Target, large: DType, work: DType) -> int:
-    """bfloat16 is read in pairs, which stay so or widen by a shift and a mask."""
-    return target.lanes(work) * (2 if large is bfloat16 else 1)
+def span_lanes(rhs_dtype: DType, microkernel: Microkernel) -> int:
+    """Returns how many elements one load reads."""
+    return microkernel.lanes * (2 if _is_split(rhs_dtype, microkernel) else microkernel.per_word)
 
 
-def prepare_line(source: Array, line: Array, depth: Index, large: DType) -> None:
-    """Widens one of the few lines into the order in which `Plain` reads, padded with zeros."""
-    work = line.dtype
-    for span in jit.spans(depth, span_lanes(jit.target(), large, work)):
-        values = _read(source, span, large, work)
-        line[Span(tiles.words(span.start, work), values.lanes)] = values
+def _is_split(rhs_dtype: DType, microkernel: Microkernel) -> bool:
+    """Whether to load paired spans, which widen bfloat16 by a shift and a mask."""
+    return rhs_dtype is bfloat16 and microkernel.per_word == 1
 
 
-def _read(source: Array, span: Span, large: DType, work: DType) -> Value:
-    is_split = large is bfloat16 and work is not tiles.PAIRS
-    return tiles.read_words(source, span._replace(paired=is_split), work)
+def prepare_line(
+    source: Array, line: Array, k: Index, rhs_dtype: DType, microkernel: Microkernel
+) -> None:
+    """Packs a line of `lhs` in the order in which `Plain` reads `rhs`, padded with zeros."""
+    for span in jit.spans(k, span_lanes(rhs_dtype, microkernel)):
+        values = _read(source, span, rhs_dtype, microkernel)
+        line[Span(microkernel.words(span.start), values.lanes)] = values
+
+
+def _read(source: Array, span: Span, rhs_dtype: DType, microkernel: Microkernel) -> Value:
+    return microkernel.read_words(source, span._replace(paired=_is_split(rhs_dtype, microkernel)))
 
 
 class Plain:
-    """`Rows` of an array of `[lines, depth]`, `spacing` apart. It prefetches elements `ahead`."""
+    """`Rows` of an array of `[n, k]`, `spacing` apart. It prefetches elements `ahead`."""
 
     def __init__(
-        self, matrix: Array, first: Value, spacing: Value, ahead: Value, few: Array
+        self,
+        rhs: Array,
+        first: Value,
+        spacing: Value,
+        ahead: Value,
+        m: Index,
+        microkernel: Microkernel,
     ) -> None:
-        work, passes = few.dtype, jit.ceil_div(few.shape[0], tuning.dot_lines(jit.target()))
-        self._rows = [row_at(matrix, first + n * spacing) for n in range(tuning.DOT_ROWS)]
-        self._work, self._large = work, matrix.dtype
-        self._step = step = span_lanes(jit.target(), matrix.dtype, work)
-        self._line = max(CACHE_LINE // matrix.dtype.size, step)
-        self._whole = jit.index(matrix.shape[1] & -step)
-        self._rest = matrix.shape[1] - self._whole
+        passes = jit.ceil_div(m, tuning.dot_lines(jit.target()))
+        self._rows = [row_at(rhs, first + n * spacing) for n in range(tuning.DOT_ROWS)]
+        self._microkernel = microkernel
+        self._step = step = span_lanes(rhs.dtype, microkernel)
+        self._line = max(CACHE_LINE // rhs.dtype.size, step)
+        self._whole = jit.index(rhs.shape[1] & -step)
+        self._rest = rhs.shape[1] - self._whole
         # Each pass over these rows prefetches its share of the upcoming ones, to keep memory busy.
         self._asked, self._asking = jit.Variable(ahead), jit.ceil_div(self._line, jit.index(passes))
         # A masked load of 16-bit values is long code, so the tails are read in this one place.
-        self._tail = Span(0, step // tiles.per_word(work))
-        self._tails = jit.scratch(work, len(self._rows), self._tail.lanes)
+        self._tail = Span(0, step // microkernel.per_word)
+        self._tails = jit.scratch(microkernel.word_dtype, len(self._rows), self._tail.lanes)
         with jit.when(self._rest > 0):
             for number in jit.loop(len(self._rows)):
-                row = row_at(matrix, first + number * spacing)
+                row = row_at(rhs, first + number * spacing)
                 tail = Span(self._whole, step, self._rest)
-                self._tails[number, self._tail] = _read(row, tail, matrix.dtype, work)
+                self._tails[number, self._tail] = _read(row, tail, rhs.dtype, microkernel)
 
-    def add_products(self, sums: tiles.Accumulators, few: Array) -> None:
-        if tiles.has_excess(self._work):  # It is summed like one more row, of zeros.
-            (excesses,) = tiles.zeros(self._work, 1, len(sums))
-            wider = [[*totals, excess] for totals, excess in zip(sums, excesses, strict=True)]
-            self._add_steps(wider, few, [jit.constant(0, self._work, self._step)])
-            for totals, excess in zip(sums, excesses, strict=True):
-                for total in totals:
-                    total.value -= excess.value
-        else:
-            self._add_steps(sums, few, [])
+    def add_products(self, sums: tiles.Accumulators, lhs: Array) -> None:
+        if not self._microkernel.needs_compensation:
+            self._add_steps(sums, lhs, [])
+            return
+        # The compensation is summed like one more row, of zeros.
+        (compensations,) = self._microkernel.zeros(1, len(sums))
+        wider = [[*totals, extra] for totals, extra in zip(sums, compensations, strict=True)]
+        self._add_steps(wider, lhs, [jit.constant(0, lhs.dtype, self._tail.lanes)])
+        for totals, compensation in zip(sums, compensations, strict=True):
+            for total in totals:
+                total.value -= compensation.value
 
-    def _add_steps(self, sums: tiles.Accumulators, few: Array, more_rows: list[Value]) -> None:
+    def _add_steps(self, sums: tiles.Accumulators, lhs: Array, more_rows: list[Value]) -> None:
+        microkernel = self._microkernel
+
         def add(start: Value, rows: Iterable[Value]) -> None:
-            factors = [
-                few[n, self._tail.moved(tiles.words(start, self._work))] for n in range(len(sums))
-            ]
-            _add_step(sums, factors, itertools.chain(rows, more_rows))
+            factors = [lhs[n, self._tail.moved(microkernel.words(start))] for n in range(len(sums))]
+            _add_step(sums, factors, itertools.chain(rows, more_rows), microkernel)
 
         def read(start: Value) -> Iterator[Value]:
-            return (
-                _read(row, Span(start, self._step), self._large, self._work) for row in self._rows
-            )
+            span = Span(start, self._step)
+            return (_read(row, span, row.dtype, microkernel) for row in self._rows)
 
         lines_end = self._whole & -self._line
         for start in jit.loop(0, lines_end, self._line):
@@ -122,11 +141,16 @@ class Plain:
             add(self._whole, (self._tails[n, self._tail] for n in range(len(self._rows))))
 
 
-def _add_step(sums: tiles.Accumulators, factors: Sequence[Value], rows: Iterable[Value]) -> None:
+def _add_step(
+    sums: tiles.Accumulators,
+    factors: Sequence[Value],
+    rows: Iterable[Value],
+    microkernel: Microkernel,
+) -> None:
     """One row is read at a time, so that AVX2's registers suffice."""
-    lanes = jit.lanes_of(factors[0].dtype)
+    lanes = microkernel.lanes
     for row, values in enumerate(rows):
         for part, piece in enumerate(jit.split(values, lanes)):
             for totals, factor in zip(sums, factors, strict=True):
-                total = totals[row]
-                total.value = tiles.multiply_add(piece, jit.split(factor, lanes)[part], total.value)
+                total, words = totals[row], jit.split(factor, lanes)[part]
+                total.value = microkernel.multiply_add(piece, words, total.value)

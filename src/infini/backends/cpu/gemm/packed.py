@@ -9,7 +9,7 @@ from typing import Protocol
 
 from infini import jit
 from infini.backends.cpu.gemm import packed_tuning as tuning
-from infini.backends.cpu.gemm import tiles
+from infini.backends.cpu.microkernels import tiles
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record, Total
 from infini.formats.layout import RECORD, Minimum
 from infini.jit import Array, Index, Span, Value, Variable

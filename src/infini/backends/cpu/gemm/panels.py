@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from infini import jit
 from infini.backends.cpu import layout as tasks
-from infini.backends.cpu.gemm import packed, tiles
+from infini.backends.cpu.gemm import packed
 from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
+from infini.backends.cpu.microkernels import tiles
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record, for_packed
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.core.dtypes import float32

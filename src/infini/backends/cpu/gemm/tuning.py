@@ -1,17 +1,19 @@
 """The sizes and thresholds of the matrix core, and how a product is cut into tasks."""
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
 
 from infini import jit
-from infini.backends.cpu.gemm.tiles import Tile, per_word
+from infini.backends.cpu.microkernels import Microkernel
+from infini.backends.cpu.microkernels.tiles import Tile
 from infini.core.dtypes import DType
 from infini.jit import Index, Value
 
 DOT_ROWS = 4
-"""How many lines of the large operand `gemv_dot` reads at once."""
-SWEEP_ROWS = 4
+"""How many rows `gemv_dot` reads from `rhs` at once."""
+AXPY_ROWS = 4
 """How many steps of depth `gemv_axpy` reads at once."""
 PREFETCH_BYTES = 3072
 """How far `gemv_dot` asks ahead for each of them."""
@@ -37,54 +39,53 @@ _BUSY_ENOUGH = 0.95
 
 
 def most_lines(target: jit.Target) -> int:
-    """With more than these few lines, the blocked algorithm is quicker."""
+    """Returns the largest `m` for a GEMV. Beyond it the blocked algorithm is quicker."""
     return 12 if target.vector_bytes >= 64 else 6
 
 
 def dot_lines(target: jit.Target) -> int:
-    """How many of the few lines `gemv_dot` holds sums for at once."""
+    """Returns how many lines of `lhs` have their sums in registers at once in `gemv_dot`."""
     return 4 if target.registers >= 32 else 2
 
 
-def quantised_dot_groups(groups: int, threads: int) -> int:
+def quantized_dot_groups(groups: int, threads: int) -> int:
     """How many of one job's groups of `DOT_ROWS` rows a task takes. Each task prepares the tokens
     anew, which costs about as much as one group."""
     tasks = max(jit.ceil_div(groups, 64 * threads), 2) * threads
     return max(jit.ceil_div(groups, tasks), 8)
 
 
-def sweep_columns(target: jit.Target, work: DType, lines: int, columns: int, threads: int) -> int:
+def axpy_columns(target: jit.Target, compute_dtype: DType, m: int, n: int, threads: int) -> int:
     """The columns of one task: as many as keep their sums in L1 and leave no thread idle."""
-    fitting = max(target.tuning.level1_bytes // 2 // (lines * work.size), 128)
-    tasks = jit.ceil_div(jit.ceil_div(columns, fitting), threads) * threads
-    return max(_even(columns, tasks, 32), 128)
+    fitting = max(target.tuning.level1_bytes // 2 // (m * compute_dtype.size), 128)
+    tasks = jit.ceil_div(jit.ceil_div(n, fitting), threads) * threads
+    return max(_even(n, tasks, 32), 128)
 
 
 class Blocking(NamedTuple):
-    """The register tile, and the most that one task holds in scratch memory."""
+    """The register tile, and the most rows, columns and depth that a task holds in scratch."""
 
     tile: Tile
-    depth: int
-    rows: int
-    columns: int
+    mc: int
+    nc: int
+    kc: int
 
 
-def blocking(target: jit.Target, work: DType) -> Blocking:
-    """Six rows leave L1 two ways for the panel, even if their stride is a power of two."""
-    tile = Tile(6, 4 if target.registers >= 32 else 2, target.lanes(work))
-    words = min(target.tuning.level2_bytes, 2 << 20) * 3 // 8 // work.size
-    depth = min(max(words // _FEWEST_COLUMNS & -DEPTH_MULTIPLE, DEPTH_MULTIPLE), 768)
-    columns = max(words // depth, _FEWEST_COLUMNS) // tile.width * tile.width
-    return Blocking(tile, depth * per_word(work), 384, columns)
+@functools.cache
+def blocking(target: jit.Target, microkernel: Microkernel) -> Blocking:
+    """Chooses the cache blocks, so that the packed panels stay in L2."""
+    words = min(target.tuning.level2_bytes, 2 << 20) * 3 // 8 // microkernel.word_dtype.size
+    steps = min(max(words // _FEWEST_COLUMNS & -DEPTH_MULTIPLE, DEPTH_MULTIPLE), 768)
+    nc = max(words // steps, _FEWEST_COLUMNS) // microkernel.nr * microkernel.nr
+    return Blocking(microkernel.tile, 384, nc, steps * microkernel.per_word)
 
 
 class Partition(NamedTuple):
-    """Blocks of `rows` by `columns`, of which a matrix has `down` by `across`, in steps of
-    `depth`."""
+    """Blocks of `mc` by `nc`, of which a matrix has `down` by `across`, in steps of `kc`."""
 
-    rows: Index
-    columns: Index
-    depth: Index
+    mc: Index
+    nc: Index
+    kc: Index
     down: Index
     across: Index
     by_columns: Index = 0
@@ -99,56 +100,51 @@ class Partition(NamedTuple):
         by_columns = jit.index(self.by_columns) > 0
         row = jit.select(by_columns, place % self.down, place // self.across)
         column = jit.select(by_columns, place // self.down, place % self.across)
-        return batch, row * self.rows, column * self.columns
+        return batch, row * self.mc, column * self.nc
 
 
-def packs_once(sizes: Blocking, rows: int, columns: int, packed_bytes: int) -> bool:
+def packs_once(sizes: Blocking, m: int, n: int, packed_bytes: int) -> bool:
     """Whether all tasks share one packed copy, instead of each packing its own block."""
-    return rows > min(sizes.rows, columns) and packed_bytes <= _MOST_SHARED_BYTES
+    return m > min(sizes.mc, n) and packed_bytes <= _MOST_SHARED_BYTES
 
 
 def goes_by_columns(broadcast_bytes: int) -> int:
-    """A thread then keeps to the lines that it packed, and each reads all of the other operand."""
+    """Whether to order tasks by column block. A thread then reuses its own panels but reads all of
+    the other operand, so that operand must be small."""
     return int(broadcast_bytes <= _MOST_REREAD_BYTES)
 
 
 def partition(
-    sizes: Blocking,
-    batches: int,
-    rows: int,
-    columns: int,
-    depth: int,
-    threads: int,
-    is_packed: bool = False,
+    sizes: Blocking, batches: int, m: int, n: int, k: int, threads: int, is_packed: bool = False
 ) -> Partition:
     """Blocks as large as fit, cut further while sharing them out evenly could repay the packing.
 
     If the columns are packed already, blocks are whole panels, and many so that none ends late.
     Beyond that they are tall, since each fetches its panels from L3, which on a Xeon is slow.
     """
-    tile, most_rows, multiple = sizes.tile, sizes.rows, sizes.tile.lanes
+    tile, most_rows, multiple = sizes.tile, sizes.mc, sizes.tile.lanes
     if is_packed:
-        all_rows = batches * rows * jit.ceil_div(columns, sizes.columns)
+        all_rows = batches * m * jit.ceil_div(n, sizes.nc)
         tall = max(all_rows // (_PACKED_ROUNDS * threads), _FEWEST_PACKED_ROWS)
-        most_rows, multiple = min(tall - tall % tile.rows, most_rows), tile.width
-    fewest_down = jit.ceil_div(rows, most_rows)
+        most_rows, multiple = min(tall - tall % tile.mr, most_rows), tile.nr
+    fewest_down = jit.ceil_div(m, most_rows)
     best = (math.inf, 0, 0)
-    for across in itertools.count(jit.ceil_div(columns, sizes.columns)):
-        width = min(_even(columns, across, multiple), _even(columns, 1, tile.lanes))
-        bands = batches * jit.ceil_div(columns, width)
+    for across in itertools.count(jit.ceil_div(n, sizes.nc)):
+        width = min(_even(n, across, multiple), _even(n, 1, tile.lanes))
+        bands = batches * jit.ceil_div(n, width)
         fewest_rounds = jit.ceil_div(bands * fewest_down, threads)
         for rounds in range(fewest_rounds, fewest_rounds + _EXTRA_ROUNDS + 1):
-            height = _even(rows, rounds * threads // bands, tile.rows)
+            height = _even(m, rounds * threads // bands, tile.mr)
             # A thread that has had a full block later takes the short ones.
-            heights = height + (rounds - 1) * rows / jit.ceil_div(rows, height)
+            heights = height + (rounds - 1) * m / jit.ceil_div(m, height)
             cost = (heights + rounds * _PACKING_LINES) * (width + _PACKING_LINES)
             best = min(best, (cost, height, width))
-        if_even = batches * rows * columns * (1 + _PACKING_LINES / width) / threads
-        if if_even >= _BUSY_ENOUGH * best[0] or width <= max(multiple, tile.width // 2):
+        if_even = batches * m * n * (1 + _PACKING_LINES / width) / threads
+        if if_even >= _BUSY_ENOUGH * best[0] or width <= max(multiple, tile.nr // 2):
             break
-    (_, height, width), depth = best, max(depth, 1)
-    step = _even(depth, jit.ceil_div(depth, sizes.depth), DEPTH_MULTIPLE)
-    return Partition(height, width, step, jit.ceil_div(rows, height), jit.ceil_div(columns, width))
+    (_, height, width), k = best, max(k, 1)
+    kc = _even(k, jit.ceil_div(k, sizes.kc), DEPTH_MULTIPLE)
+    return Partition(height, width, kc, jit.ceil_div(m, height), jit.ceil_div(n, width))
 
 
 def _even(total: int, parts: int, multiple: int) -> int:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from infini import jit
-from infini.backends.cpu import layout, mapping
-from infini.backends.cpu.gemm import blocked, gemv_dot, tiles, tuning
+from infini.backends.cpu import layout, mapping, microkernels
+from infini.backends.cpu.gemm import blocked, gemv_dot, tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.product import cost_of
-from infini.backends.cpu.gemm.tiles import Tile
+from infini.backends.cpu.microkernels import Microkernel
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
 from infini.backends.cpu.quantized import routing, weights
@@ -42,8 +42,8 @@ class _Call(NamedTuple):
         token: Array = self.input.at(route // self.out.shape[1])
         return token
 
-    def output_of(self, route: Value) -> tuple[Epilogue, Value]:
-        """With the route's row in it."""
+    def epilogue_of(self, route: Value) -> tuple[Epilogue, Value]:
+        """Returns the epilogue of the route's token, and the route's row in it."""
         token, choice = route // self.out.shape[1], route % self.out.shape[1]
         factor = self.route_weights and self.route_weights[token, choice]
         return Epilogue(self.out.at(token), alpha=factor), choice
@@ -61,10 +61,10 @@ def moe_wna16_gemm(
     output: Tensor,
     rules: Sequence[Routing],
 ) -> None:
-    (tokens, depth), few = input.shape, tuning.most_lines(program.target)
-    work = tiles.work_for(program.target, input.dtype, input.dtype, output.dtype)
-    sizes = tuning.blocking(program.target, work)
-    schedule = routing.schedule(program, rules[0], sizes.columns if tokens > few else few)
+    (tokens, k), few = input.shape, tuning.most_lines(program.target)
+    microkernel = microkernels.select(program.target, input.dtype, input.dtype, output.dtype)
+    sizes = tuning.blocking(program.target, microkernel)
+    schedule = routing.schedule(program, rules[0], sizes.nc if tokens > few else few)
     if b_qweight.strides[-1] != 1:
         b_qweight = mapping.staged(program, b_qweight)
     call = _Call(input, b_qweight, b_scales, b_qzeros, topk_weights, output, schedule)
@@ -73,15 +73,21 @@ def moe_wna16_gemm(
     tasks, share = layout.batches(routes, clearing)
     program.run(_clear_unreached, tasks, output, schedule.is_reached, share, cost=clearing)
     # Only an estimate, as the routing is not known yet.
-    busy_jobs = max(min(routes, b_qweight.shape[0]), jit.ceil_div(routes, sizes.columns))
-    cost = cost_of(output.size * depth, output) + busy_jobs * cost_of(0, b_qweight.select(0, 0))
-    _plan_dots(program, call, tiles.sum_dtype(work), bit, busy_jobs, cost)
+    busy_jobs = max(min(routes, b_qweight.shape[0]), jit.ceil_div(routes, sizes.nc))
+    cost = cost_of(output.size * k, output) + busy_jobs * cost_of(0, b_qweight.select(0, 0))
+    _plan_gemv_dot(program, call, microkernel.accumulator_dtype, bit, busy_jobs, cost)
     if tokens > few:
-        cut = tuning.partition(sizes, busy_jobs, output.shape[2], 1, depth, program.threads)
-        unit = math.gcd(depth // b_scales.shape[2], tuning.DEPTH_MULTIPLE)
-        tasks, constants = cut.tasks(schedule.jobs.shape[0]), {"bits": bit, "unit": unit}
+        cut = tuning.partition(sizes, busy_jobs, output.shape[2], 1, k, program.threads)
+        unit = math.gcd(k // b_scales.shape[2], tuning.DEPTH_MULTIPLE)
         program.run(
-            _blocked, tasks, call, cut, cost=cost, flush_denormals=True, work=work, **constants
+            _blocked,
+            cut.tasks(schedule.jobs.shape[0]),
+            *(call, cut),
+            cost=cost,
+            flush_denormals=True,
+            microkernel=microkernel,
+            bits=bit,
+            unit=unit,
         )
 
 
@@ -93,19 +99,19 @@ def _clear_unreached(task: Value, out: Array, is_reached: Array, routes: layout.
                 out.row(route)[span] = 0.0
 
 
-def _plan_dots(
-    program: Program, call: _Call, work: DType, bits: int, busy_jobs: int, cost: float
+def _plan_gemv_dot(
+    program: Program, call: _Call, compute_dtype: DType, bits: int, busy_jobs: int, cost: float
 ) -> None:
-    (_, height, groups), words = call.scales.shape, call.bytes.shape[2] // 4
-    lanes, few = program.target.lanes(work), tuning.most_lines(program.target)
-    room = jit.ceil_div(words, lanes) * weights.chunk_room(lanes, bits)
-    tokens = program.thread_buffer(work, (few, room))
-    parameters = weights.Groups.plan(program, work, groups, words)
-    count = jit.ceil_div(height, tuning.DOT_ROWS)
-    size = tuning.quantised_dot_groups(count, jit.ceil_div(program.threads, busy_jobs))
+    (_, n, groups), words = call.scales.shape, call.bytes.shape[2] // 4
+    lanes, few = program.target.lanes(compute_dtype), tuning.most_lines(program.target)
+    padded_k = jit.ceil_div(words, lanes) * weights.chunk_size(lanes, bits)
+    tokens = program.thread_buffer(compute_dtype, (few, padded_k))
+    parameters = weights.Groups.plan(program, compute_dtype, groups, words)
+    count = jit.ceil_div(n, tuning.DOT_ROWS)
+    size = tuning.quantized_dot_groups(count, jit.ceil_div(program.threads, busy_jobs))
     tasks, ahead = jit.ceil_div(count, size), tuning.DOT_ROWS * gemv_dot.rows_ahead(8 * words)
     program.run(
-        _dots,
+        _gemv_dot,
         call.schedule.jobs.shape[0] * tasks,
         *(call, tokens, parameters, layout.Batches(count, size), tasks, ahead),
         cost=cost,
@@ -116,7 +122,7 @@ def _plan_dots(
 
 
 @jit.kernel
-def _dots(
+def _gemv_dot(
     task: Value,
     call: _Call,
     tokens: Array,
@@ -131,19 +137,20 @@ def _dots(
     expert, routes, count = call.schedule.job(task // tasks_per_job)
     with jit.when(count.equals(0) | (count > tuning.most_lines(jit.target()))):
         jit.stop()
+    microkernel = microkernels.widening(jit.target(), tokens.dtype)
     for line in jit.loop(count):
-        weights.prepare_token(call.token_of(routes[line]), tokens.at(line), bits)
+        weights.prepare_token(call.token_of(routes[line]), tokens.at(line), bits, microkernel)
     matrix = call.weights_of(expert, bits)
     parameters.locate_words(matrix, shared_words)
     for group in groups.of(task % tasks_per_job):
         first = group * tuning.DOT_ROWS
 
         def finish(line: Value, sums: Value, first: Value = first) -> None:
-            output, row = call.output_of(routes[line])
-            output.store_lanes(row, first, call.out.shape[2], sums)
+            epilogue, row = call.epilogue_of(routes[line])
+            epilogue.store_lanes(row, first, call.out.shape[2], sums)
 
         rows = weights.Rows(matrix, first, ahead, parameters, shared_words)
-        gemv_dot.multiply(rows, tokens, count, finish)
+        gemv_dot.multiply(rows, tokens, count, microkernel, finish)
 
 
 class _Tokens(NamedTuple):
@@ -152,28 +159,36 @@ class _Tokens(NamedTuple):
     call: _Call
     routes: Array
 
-    def pack(self, count: Value, start: Value, depth: Value, panels: Array, tile: Tile) -> None:
+    def pack(
+        self, n: Value, start: Value, k: Value, panels: Array, microkernel: Microkernel
+    ) -> None:
         def line_at(line: Value) -> Array:
             return self.call.token_of(self.routes[line]).shifted(start)
 
-        blocked.pack_by_transposing(line_at, count, depth, panels, tile)
+        blocked.pack_by_transposing(line_at, n, k, panels, microkernel)
 
 
 @jit.kernel
 def _blocked(
-    task: Value, call: _Call, cut: tuning.Partition, *, work: DType, bits: int, unit: int
+    task: Value,
+    call: _Call,
+    cut: tuning.Partition,
+    *,
+    microkernel: Microkernel,
+    bits: int,
+    unit: int,
 ) -> None:
     job, first, _ = cut.locate(task)
     expert, routes, count = call.schedule.job(job)
     with jit.when(count <= tuning.most_lines(jit.target())):
         jit.stop()
-    rows = jit.minimum(cut.rows, call.out.shape[2] - first)
-    block = blocked.Block(work, rows, count)
+    rows = jit.minimum(cut.mc, call.out.shape[2] - first)
+    block = blocked.Block(microkernel, rows, count)
     lines = weights.Lines(call.weights_of(expert, bits), first, unit)
-    block.multiply(lines, _Tokens(call, routes), call.input.shape[1], cut.depth)
+    block.multiply(lines, _Tokens(call, routes), call.input.shape[1], cut.kc)
 
     def finish(line: Value, sums: Array) -> None:
-        output, row = call.output_of(routes[line])
-        output.store_line(row, first, rows, sums)
+        epilogue, row = call.epilogue_of(routes[line])
+        epilogue.store_line(row, first, rows, sums)
 
     block.each_column(finish)

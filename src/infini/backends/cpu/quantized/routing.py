@@ -48,8 +48,8 @@ def _check_routing(rule: Routing, program: Program) -> None:
 def _schedule(task: Value, routing: Any, made: Schedule, job_size: Value) -> None:
     entries, block_experts, lengths, size, routes, experts = routing
     length = jit.index(lengths[0])
-    room = jit.minimum(entries.shape[0], block_experts.shape[0] * size)
-    _require((length >= 0) & (length <= room))
+    capacity = jit.minimum(entries.shape[0], block_experts.shape[0] * size)
+    _require((length >= 0) & (length <= capacity))
     for route in jit.loop(routes):
         made.is_reached[route] = 0
     for job in jit.loop(made.jobs.shape[0]):

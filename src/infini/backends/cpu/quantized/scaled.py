@@ -1,12 +1,11 @@
 """The product of two int8 matrices."""
 
-from infini.backends.cpu import mapping
+from infini.backends.cpu import mapping, microkernels
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.product import multiply
 from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
-from infini.core import dtypes
-from infini.core.dtypes import DType
+from infini.core.dtypes import DType, working_float
 from infini.core.tensor import Tensor
 
 _OVERFLOWING_DEPTH = 2**31 // 128**2
@@ -23,19 +22,19 @@ def cutlass_scaled_mm(
     out: Tensor,
 ) -> None:
     scales = [scale.view((), ()) if scale.size == 1 else scale for scale in (scale_a, scale_b)]
-    output, depth = Epilogue(out, bias, factors=tuple(scales)), a.shape[1]
-    left, right = a, b.transpose(0, 1)
-    word = dtypes.int32 if program.target.has("avx512vnni") else dtypes.int16
-    if depth % word.size or depth >= _OVERFLOWING_DEPTH:
-        multiply(program, left, right, output)
-    else:
-        left, right = (_as_words(program, lines, word) for lines in (left, right))
-        multiply(program, left, right, output, dtypes.int32)
+    epilogue, k = Epilogue(out, bias, factors=tuple(scales)), a.shape[1]
+    lhs, rhs = a, b.transpose(0, 1)
+    microkernel = microkernels.select(program.target, a.dtype, b.dtype, out.dtype)
+    if k % microkernel.kr or k >= _OVERFLOWING_DEPTH:
+        microkernel = microkernels.widening(program.target, working_float(out.dtype))
+    if microkernel.group_dtype:
+        lhs, rhs = (_in_groups(program, each, microkernel.group_dtype) for each in (lhs, rhs))
+    multiply(program, lhs, rhs, epilogue, microkernel)
 
 
-def _as_words(program: Program, lines: Tensor, word: DType) -> Tensor:
-    """Neighbours as one integer, through a copy if need be."""
-    if lines.strides[1] != 1 or lines.strides[0] % word.size:
-        lines = mapping.staged(program, lines)
-    shape = lines.shape[0], lines.shape[1] // word.size
-    return lines.reinterpret(word).view(shape, (lines.strides[0] // word.size, 1))
+def _in_groups(program: Program, operand: Tensor, group: DType) -> Tensor:
+    """Views neighbours in depth as one integer, through a copy if need be."""
+    if operand.strides[1] != 1 or operand.strides[0] % group.size:
+        operand = mapping.staged(program, operand)
+    shape = operand.shape[0], operand.shape[1] // group.size
+    return operand.reinterpret(group).view(shape, (operand.strides[0] // group.size, 1))

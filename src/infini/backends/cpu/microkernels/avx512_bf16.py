@@ -1,0 +1,45 @@
+"""`vdpbf16ps`: two products of bfloat16 neighbours, added to a float32."""
+
+from infini import jit
+from infini.backends.cpu.microkernels.base import Microkernel
+from infini.core.dtypes import DType, bfloat16, float32, float64, uint16, uint32
+from infini.jit import Array, Index, Span, Value
+from infini.jit.formats import narrow_pairs
+
+_TWO_ONES = 0x3F803F80
+
+
+class Bfloat16Dot(Microkernel):
+    name = "bf16_avx512"
+    features = ("avx512bf16",)
+    kr = 2
+    word_dtype, accumulator_dtype, element_dtype = uint32, float32, bfloat16
+
+    def accepts(self, lhs: DType, rhs: DType, out: DType) -> bool:
+        return lhs is rhs is bfloat16 and out is not float64
+
+    def multiply_add(self, lhs: Value, rhs: Value, total: Value) -> Value:
+        return jit.dot_pairs(lhs, rhs, total)
+
+    def add_word(self, word: Value, total: Value) -> Value:
+        return jit.dot_pairs(word, jit.constant(_TWO_ONES, uint32, word.lanes), total)
+
+    def read_words(self, source: Array, span: Span) -> Value:
+        return source.view(uint16)[span].view(uint32)
+
+    def read_across(self, rows: Array, first: Value, k: Value, span: Span) -> Value:
+        low, high = (rows.view(uint16)[row, span] for row in (first, jit.minimum(first + 1, k - 1)))
+        return low.to(uint32) | jit.select(first + 1 < k, high.to(uint32) << 16, 0)
+
+    def as_word(self, values: list[Value]) -> Value:
+        return narrow_pairs(jit.concatenate(values))
+
+    def pack_row(
+        self, row: Array, n: Index, panel: Array, depth: Value, origin: Value, first: Value
+    ) -> None:
+        k, follows = depth - origin, depth > first
+        is_odd, line = (k & 1).equals(1), panel.at(k >> 1)
+        for span in jit.spans(n, self.lanes):
+            place, bits = Span(span.start, span.lanes), row.view(uint16)[span].to(uint32)
+            even = jit.select(is_odd & follows, line[place], 0)
+            line[place] = even | bits << (k & 1).to(uint32) * 16

@@ -1,0 +1,23 @@
+"""`vpdpbusd`: four products of int8 neighbours, added to an int32."""
+
+from infini import jit
+from infini.backends.cpu.microkernels.base import Microkernel
+from infini.core.dtypes import DType, int8, int32
+from infini.jit import Value
+
+_FOUR_SIGNS = 0x80808080
+
+
+class ByteDot(Microkernel):
+    name = "i8_avx512_vnni"
+    features = ("avx512vnni",)
+    kr = 4
+    word_dtype = accumulator_dtype = element_dtype = group_dtype = int32
+    needs_compensation = True
+
+    def accepts(self, lhs: DType, rhs: DType, out: DType) -> bool:
+        return lhs is rhs is int8
+
+    def multiply_add(self, lhs: Value, rhs: Value, total: Value) -> Value:
+        """One operand has to be unsigned, so 128 is added to each byte of `lhs`."""
+        return jit.dot_bytes(lhs ^ _FOUR_SIGNS, rhs, total)

@@ -1,0 +1,24 @@
+"""One product of widened operands in a step, on any processor."""
+
+from infini import jit
+from infini.backends.cpu.microkernels.base import Microkernel
+from infini.core.dtypes import DType, float32, float64, working_float
+from infini.jit import Value
+
+
+class _Fma(Microkernel):
+    def accepts(self, lhs: DType, rhs: DType, out: DType) -> bool:
+        return working_float(lhs, rhs, out) is self.accumulator_dtype
+
+    def multiply_add(self, lhs: Value, rhs: Value, total: Value) -> Value:
+        return jit.fma(lhs, rhs, total)
+
+
+class Float32(_Fma):
+    name = "f32_fma"
+    word_dtype = accumulator_dtype = element_dtype = float32
+
+
+class Float64(_Fma):
+    name = "f64_fma"
+    word_dtype = accumulator_dtype = element_dtype = float64
