@@ -1,7 +1,7 @@
 """Attention for a few rows, where reading the cache is the limit.
 
 Lanes run along a head's channels, straight from the cache. Long ones are split by keys, so that
-every thread has work, and a second step merges the parts. The split depends on sizes alone.
+every thread has work, and a second step merges the splits. Their number depends on sizes alone.
 """
 
 import dataclasses
@@ -25,33 +25,33 @@ from infini.jit import Array, Index, Span, Value, Variable
 
 ROWS_PER_TASK = 16
 _KEYS = 64
-_KEYS_IN_A_PART = 256
+_KEYS_IN_A_SPLIT = 256
 _TASKS_WANTED = 256
 _FEWEST_TASKS = 4
-"""To have this many, parts may be as short as one block of keys."""
+"""To have this many, splits may be as short as one block of keys."""
 
 
 def plan(program: Program, problem: Attention, most_rows: int) -> None:
     """Serves the sequences with at most `most_rows` rows for each KV head."""
     (heads, size), (kv_heads, value_size) = problem.q.shape[-2:], problem.v.shape[-2:]
     units = problem.batch * kv_heads * jit.ceil_div(most_rows, ROWS_PER_TASK)
-    parts = max(
-        min(problem.key_capacity // _KEYS_IN_A_PART, _TASKS_WANTED // units),
+    num_splits = max(
+        min(problem.key_capacity // _KEYS_IN_A_SPLIT, _TASKS_WANTED // units),
         min(problem.key_capacity // _KEYS, _FEWEST_TASKS // units),
         1,
     )
     compute_dtype = dtypes.working_float(problem.q.dtype)
-    # Each row of a part: its weighted values, then its largest score and its total weight.
+    # Each row of a split: its weighted values, then its largest score and its total weight.
     partial = (
-        program.buffer(compute_dtype, (units, parts, ROWS_PER_TASK, value_size + 2))
-        if parts > 1
+        program.buffer(compute_dtype, (units, num_splits, ROWS_PER_TASK, value_size + 2))
+        if num_splits > 1
         else None
     )
     group, moved = heads // kv_heads, units * problem.key_capacity * (size + value_size)
     arguments = (packed_for_kernel(problem), partial, most_rows)
     program.run(
         _decode,
-        units * parts,
+        units * num_splits,
         *arguments,
         cost=units * 300 + moved * max(problem.k.dtype.size, group) / BYTES_PER_NANOSECOND,
         flush_denormals=True,
@@ -85,9 +85,9 @@ class _Unit:
         wanted = jit.index(1)
         if partial is not None:
             fewest = jit.maximum(_FEWEST_TASKS // jit.index(partial.shape[0]), 1)
-            wanted = jit.minimum(jit.maximum(keys // _KEYS_IN_A_PART, fewest), partial.shape[1])
-        self.part_keys = jit.ceil_div(keys, wanted * _KEYS) * _KEYS
-        self.parts = jit.ceil_div(keys, self.part_keys)
+            wanted = jit.minimum(jit.maximum(keys // _KEYS_IN_A_SPLIT, fewest), partial.shape[1])
+        self.split_keys = jit.ceil_div(keys, wanted * _KEYS) * _KEYS
+        self.num_splits = jit.ceil_div(keys, self.split_keys)
 
     def row(self, number: Index) -> Value:
         """The last group is filled up with copies of the last row."""
@@ -137,16 +137,16 @@ def _decode(
     value_size: int,
     height: int,
 ) -> None:
-    # Parts come outermost, so that neighbouring tasks read the other heads of the same tokens.
-    number, part = (
+    # Splits come outermost, so that neighbouring tasks read the other heads of the same tokens.
+    number, split = (
         (task % partial.shape[0], task // partial.shape[0]) if partial else (task, jit.index(0))
     )
     unit = _Unit(problem, number, partial, most_rows)
-    with jit.when(part >= unit.parts):
+    with jit.when(split >= unit.num_splits):
         jit.stop()
     rows = _Rows(unit, key_size, value_size, height)
-    low = unit.low + part * unit.part_keys
-    high = jit.minimum(low + unit.part_keys, unit.high)
+    low = unit.low + split * unit.split_keys
+    high = jit.minimum(low + unit.split_keys, unit.high)
     for block in jit.loop(low, high, _KEYS):
         count = jit.minimum(_KEYS, high - block)
         rows.locate_keys(block, high)
@@ -157,18 +157,18 @@ def _decode(
             rows.add_values(first, count)
 
     for row in jit.loop(unit.count):
-        largest, total = rows.largest[row], rows.total[row]
-        with jit.when(unit.parts.equals(1)):
-            out, factor = unit.out(row), normaliser(total)
+        row_max, row_sum = rows.row_max[row], rows.row_sum[row]
+        with jit.when(unit.num_splits.equals(1)):
+            out, factor = unit.out(row), normaliser(row_sum)
             for span in rows.value_spans:
                 out[span] = rows.results[row, _plain(span)] * factor
-            unit.sequence.store_lse(unit.kv_head, unit.row(row), largest, total)
+            unit.sequence.store_lse(unit.kv_head, unit.row(row), row_max, row_sum)
         if partial is not None:
             with jit.otherwise():
-                saved = partial.at(number, part, row)
+                saved = partial.at(number, split, row)
                 for span in rows.value_spans:
                     saved[span] = rows.results[row, _plain(span)]
-                saved[value_size], saved[value_size + 1] = largest, total
+                saved[value_size], saved[value_size + 1] = row_max, row_sum
 
 
 class _Rows:
@@ -200,7 +200,7 @@ class _Rows:
         self.products, self.scores = (
             jit.scratch(compute_dtype, padded_rows, _KEYS) for _ in range(2)
         )
-        self.largest, self.total, self.decays = (
+        self.row_max, self.row_sum, self.rescales = (
             jit.scratch(compute_dtype, padded_rows) for _ in range(3)
         )
         self.offsets = jit.scratch(dtypes.int64, 2, 2 * _KEYS)
@@ -210,7 +210,7 @@ class _Rows:
                 words = microkernel.read_words(query, span)
                 self.queries[row, self._place(span)] = words
             tiles.clear_line(self.results.at(row), value_size)
-            self.largest[row], self.total[row] = -math.inf, 0.0
+            self.row_max[row], self.row_sum[row] = -math.inf, 0.0
 
     def _place(self, span: Span) -> Span:
         return Span(self.microkernel.words(span.start), span.lanes // self.microkernel.per_word)
@@ -271,7 +271,7 @@ class _Rows:
         biases = None if self.problem.mask is None else jit.scratch(self.compute_dtype, _KEYS)
         if biases is not None:
             sequence.load_biases(kv_head, row, block, count, biases)
-        running = Variable(self.largest[number].spread(self.lanes))
+        running = Variable(self.row_max[number].spread(self.lanes))
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
             keys = span.moved(block).positions()
@@ -289,8 +289,8 @@ class _Rows:
                 (keys >= low) & (keys < high), scores, -math.inf
             )
             running.value = jit.maximum(running.value, scores)
-        largest = jit.reduce_max(running.value)
-        point, total = reference_point(largest), jit.Sum(self.compute_dtype, 1)
+        row_max = jit.reduce_max(running.value)
+        point, total = reference_point(row_max), jit.Sum(self.compute_dtype, 1)
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
             weights = jit.exp(
@@ -298,10 +298,10 @@ class _Rows:
             )
             self.scores[number, span] = weights
             total.add(weights)
-        self.decays[number] = decay = jit.exp(self.largest[number] - point, never_positive=True)
-        self.largest[number], self.total[number] = (
-            largest,
-            jit.fma(self.total[number], decay, total.total()),
+        self.rescales[number] = rescale = jit.exp(self.row_max[number] - point, never_positive=True)
+        self.row_max[number], self.row_sum[number] = (
+            row_max,
+            jit.fma(self.row_sum[number], rescale, total.total()),
         )
 
     def add_values(self, first: Value, count: Value) -> None:
@@ -309,7 +309,7 @@ class _Rows:
         for spans in _in_groups(self.value_spans, vectors * self.lanes):
             sums = [
                 [
-                    Variable(self.results[first + row, _plain(span)] * self.decays[first + row])
+                    Variable(self.results[first + row, _plain(span)] * self.rescales[first + row])
                     for span in spans
                 ]
                 for row in range(self.height)
@@ -333,26 +333,28 @@ class _Rows:
 @jit.kernel
 def _merge(number: Value, problem: Traced, partial: Array, most_rows: Value) -> None:
     unit = _Unit(problem, number, partial, most_rows)
-    with jit.when(unit.parts.equals(1)):
+    with jit.when(unit.num_splits.equals(1)):
         jit.stop()
-    compute_dtype, size, parts = partial.dtype, problem.v.shape[-1], partial.at(number)
+    compute_dtype, size, splits = partial.dtype, problem.v.shape[-1], partial.at(number)
     lanes = jit.lanes_of(compute_dtype)
     for row in jit.loop(unit.count):
-        largest, total = (
+        row_max, row_sum = (
             Variable(jit.constant(-math.inf, compute_dtype)),
             Variable(jit.constant(0, compute_dtype)),
         )
-        for part in jit.loop(unit.parts):
-            largest.value = jit.maximum(largest.value, parts[part, row, size])
-        for part in jit.loop(unit.parts):
-            # The part's largest score gives way to the factor that its sums need.
-            factor = jit.exp(parts[part, row, size] - reference_point(largest.value))
-            parts[part, row, size] = factor
-            total.value = jit.fma(factor, parts[part, row, size + 1], total.value)
-        out, scale = unit.out(row), normaliser(total.value)
+        for split in jit.loop(unit.num_splits):
+            row_max.value = jit.maximum(row_max.value, splits[split, row, size])
+        for split in jit.loop(unit.num_splits):
+            # The split's largest score gives way to the factor that its sums need.
+            factor = jit.exp(splits[split, row, size] - reference_point(row_max.value))
+            splits[split, row, size] = factor
+            row_sum.value = jit.fma(factor, splits[split, row, size + 1], row_sum.value)
+        out, scale = unit.out(row), normaliser(row_sum.value)
         for span in jit.spans(size, lanes):
             result = Variable(jit.constant(0, compute_dtype, lanes))
-            for part in jit.loop(unit.parts):
-                result.value = jit.fma(parts[part, row, size], parts[part, row, span], result.value)
+            for split in jit.loop(unit.num_splits):
+                result.value = jit.fma(
+                    splits[split, row, size], splits[split, row, span], result.value
+                )
             out[span] = result.value * scale
-        unit.sequence.store_lse(unit.kv_head, unit.row(row), largest.value, total.value)
+        unit.sequence.store_lse(unit.kv_head, unit.row(row), row_max.value, row_sum.value)

@@ -121,7 +121,7 @@ class _Rows:
         padded_key_size = tiles.padded(jit.ceil_div(key_size, self.step), word_dtype)
         self.queries = jit.scratch(word_dtype, panels, padded_key_size, width)
         self.results = jit.scratch(compute_dtype, panels, padded_value_size, width)
-        self.largest, self.total, self.slopes = (
+        self.row_max, self.row_sum, self.slopes = (
             jit.scratch(compute_dtype, panels, width) for _ in range(3)
         )
         self.low, self.seen, self.positions = (
@@ -157,7 +157,7 @@ class _Rows:
                 transposed = self.queries.at(panel).shifted(word, column)
                 tiles.transpose_square(lines.shifted(0, word), transposed)
             span = Span(column, lanes)
-            self.largest[panel, span], self.total[panel, span] = -math.inf, 0.0
+            self.row_max[panel, span], self.row_sum[panel, span] = -math.inf, 0.0
             for channel in jit.loop(self.results.shape[1]):
                 self.results[panel, channel, span] = 0.0
 
@@ -179,9 +179,9 @@ class _Rows:
             if self.problem.mask is not None:
                 self._load_mask(first, block, high)
             low, high = low & -self.step, high + (self.step - 1) & -self.step
-            largest = self._score(panel, block, low, high)
-            decays = self._exponentiate(panel, largest, low, high)
-            self._add_values(panel, decays, low, high)
+            row_max = self._score(panel, block, low, high)
+            rescales = self._exponentiate(panel, row_max, low, high)
+            self._add_values(panel, rescales, low, high)
 
     def _load_mask(self, first: Value, block: Value, high: Value) -> None:
         """Leaves the mask's biases in `scores`."""
@@ -207,14 +207,14 @@ class _Rows:
                 for span, total in zip(self.spans, totals, strict=True):
                     products[key + offset, span] = total.value
 
-        largest = [Variable(self.largest[panel, span]) for span in self.spans]
+        row_max = [Variable(self.row_max[panel, span]) for span in self.spans]
         windows = [
             (self.low[panel, span], self.seen[panel, span].view(dtypes.uint32))
             for span in self.spans
         ]
         for key in jit.loop(low, high):
             position = (block + key).to(dtypes.int32)
-            for span, (first, seen), running in zip(self.spans, windows, largest, strict=True):
+            for span, (first, seen), running in zip(self.spans, windows, row_max, strict=True):
                 scores = self.sequence.capped(
                     products[key, span] * problem.scale.to(self.compute_dtype)
                 )
@@ -228,14 +228,14 @@ class _Rows:
                 )
                 self.scores[key, span] = scores
                 running.value = jit.maximum(running.value, scores)
-        return [running.value for running in largest]
+        return [running.value for running in row_max]
 
     def _exponentiate(
-        self, panel: Value, largest: list[Value], low: Value, high: Value
+        self, panel: Value, row_max: list[Value], low: Value, high: Value
     ) -> list[Value]:
         """Turns `scores` into `weights`, and returns the factors by which earlier sums shrink."""
         rough = self.problem.out.dtype.size < 4
-        points = [reference_point(value) for value in largest]
+        points = [reference_point(value) for value in row_max]
         (totals,) = self.microkernel.zeros(1, self.tile.vectors)
         for key in jit.loop(low, high, self.step):
             for span, point, total in zip(self.spans, points, totals, strict=True):
@@ -243,21 +243,23 @@ class _Rows:
                 word = self.microkernel.as_word([jit.exp(x - point, rough, True) for x in scores])
                 self.weights[self.microkernel.words(key), span] = word
                 total.value = self.microkernel.add_word(word, total.value)
-        decays = []
-        for span, new, point, total in zip(self.spans, largest, points, totals, strict=True):
-            decays.append(jit.exp(self.largest[panel, span] - point, never_positive=True))
-            self.largest[panel, span] = new
-            self.total[panel, span] = jit.fma(self.total[panel, span], decays[-1], total.value)
-        return decays
+        rescales = []
+        for span, new, point, total in zip(self.spans, row_max, points, totals, strict=True):
+            rescales.append(jit.exp(self.row_max[panel, span] - point, never_positive=True))
+            self.row_max[panel, span] = new
+            self.row_sum[panel, span] = jit.fma(
+                self.row_sum[panel, span], rescales[-1], total.value
+            )
+        return rescales
 
-    def _add_values(self, panel: Value, decays: list[Value], low: Value, high: Value) -> None:
+    def _add_values(self, panel: Value, rescales: list[Value], low: Value, high: Value) -> None:
         first, count = self.microkernel.words(low), self.microkernel.words(high - low)
         for channel in jit.loop(0, self.value_size, self.tile.mr):
             results = self.results.at(panel).shifted(channel)
             sums = [
                 [
-                    Variable(results[offset, span] * decay)
-                    for span, decay in zip(self.spans, decays, strict=True)
+                    Variable(results[offset, span] * rescale)
+                    for span, rescale in zip(self.spans, rescales, strict=True)
                 ]
                 for offset in range(self.tile.mr)
             ]
@@ -276,11 +278,11 @@ class _Rows:
                     self.results.at(panel).shifted(channel, column), self.lines.shifted(0, channel)
                 )
             for line in jit.loop(jit.minimum(lanes, self.count - start)):
-                row, total = self.first + start + line, self.total[panel, column + line]
+                row, row_sum = self.first + start + line, self.row_sum[panel, column + line]
                 out = self.sequence.line(self.problem.out, self.kv_head, row)
-                factor = normaliser(total)
+                factor = normaliser(row_sum)
                 for span in jit.spans(self.value_size, lanes):
                     out[span] = self.lines[line, Span(span.start, lanes)] * factor
                 self.sequence.store_lse(
-                    self.kv_head, row, self.largest[panel, column + line], total
+                    self.kv_head, row, self.row_max[panel, column + line], row_sum
                 )

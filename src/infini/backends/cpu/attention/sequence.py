@@ -108,18 +108,18 @@ class Sequence:
                 bias = jit.select(bias.differs(0), jit.constant(0, self.compute_dtype), -math.inf)
             biases[jit.Span(span.start, span.lanes)] = bias
 
-    def store_lse(self, kv_head: Value, row: Index, largest: Value, total: Value) -> None:
+    def store_lse(self, kv_head: Value, row: Index, row_max: Value, row_sum: Value) -> None:
         if self.problem.lse is not None:
             lse = self.problem.lse.row(self.number, 2)
-            lse[self.locate_row(kv_head, row)] = reference_point(largest) + jit.log(total)
+            lse[self.locate_row(kv_head, row)] = reference_point(row_max) + jit.log(row_sum)
 
 
-def reference_point(largest: Value) -> Value:
+def reference_point(row_max: Value) -> Value:
     """Returns the row maximum for softmax to subtract, or 0 if all keys are masked, since
     `-inf - -inf` is NaN."""
-    return jit.select(largest.equals(-math.inf), 0, largest)
+    return jit.select(row_max.equals(-math.inf), 0, row_max)
 
 
-def normaliser(total: Value) -> Value:
+def normaliser(row_sum: Value) -> Value:
     """A row that saw no key becomes zeros."""
-    return jit.select(total.equals(0), 0, 1 / total)
+    return jit.select(row_sum.equals(0), 0, 1 / row_sum)
