@@ -14,7 +14,7 @@ from infini.contracts import checks
 from infini.core import platforms, readers
 from infini.core.errors import Refusal
 from infini.core.tensor import Library, Tensor
-from infini.formats.packed import PackedWeight
+from infini.formats.packed import MOST_ROWS, PackedWeight
 from infini.formats.table import FORMATS
 
 Array = NDArray[Any]
@@ -32,9 +32,11 @@ def quantize(weight: Any, format: str) -> PackedWeight:
     """
     try:
         described = _checked(weight, format)
+        packed = empty(format, described.shape[0], described.shape[1])
     except Refusal as refusal:
         raise refusal.for_operator("quantize") from None
-    packed = empty(format, *described.shape)
+    except MemoryError as error:
+        raise MemoryError(f"quantize: {error}") from None
     quantize_into(weight, packed)
     if described.argument.library == Library.TORCH:
         return packed._replace(data=sys.modules["torch"].from_numpy(packed.data))
@@ -54,6 +56,8 @@ def _checked(weight: object, format: object) -> Tensor:
     checks.floats(described)
     checks.rank(described, 2)
     checks.require(device == platforms.HOST, "weight", "to be on cpu", device)
+    rule = f"fewer than {MOST_ROWS} rows and columns"
+    checks.require(max(described.shape) < MOST_ROWS, "weight", rule, f"shape {described.shape}")
     layout = FORMATS[format].layout
     rule = f"a last axis that is a multiple of {layout.block} for {format}"
     checks.require(layout.fits(described.shape[1]), "weight", rule, f"shape {described.shape}")
@@ -94,7 +98,19 @@ def quantize_into(weight: Any, out: PackedWeight) -> None:
         quantizers.quantize(weight, out.format, out.data)
     except KernelFailed:
         rule = f"finite values that the float16 scales of {out.format} can reach"
-        raise ValueError(f"quantize: `weight` needs {rule}, got others") from None
+        raise ValueError(f"quantize: `weight` needs {rule}, got {_worst(weight)}") from None
+
+
+def _worst(weight: Any) -> str:
+    """Returns the first NaN or else the value of the largest magnitude, with its place."""
+    described: Any = readers.describe(weight, 0)
+    rows, found = readers.numpy_view(described, described.argument.address), (0.0, 0, 0)
+    for number, row in enumerate(rows):
+        values = row.astype(np.float64)
+        column = int(abs(values).argmax())
+        if not (abs(values[column]) <= abs(found[0]) or math.isnan(found[0])):
+            found = values[column], number, column
+    return f"{found[0]:.3g} at {found[1:]}"
 
 
 def pack_blocks(blocks: Array, out: PackedWeight, rows: Array | None = None) -> None:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from infini import PackedWeight
 from infini.core import dtypes
 from tests.properties.drawing import arrays_in, dtype_of, replaced
 from tests.properties.memory import strides_for
@@ -58,14 +59,24 @@ def break_one(arguments, memory, chance):
         if value.size and dtype_of(value) in dtypes.INDICES:
             for way in ("a wild index", "a wrong index", "an odd index"):
                 ways[way] = lambda: placed(_other_index(value, arrays, chance))
+    elif isinstance(value, PackedWeight):
+        for way in ("another field", "a new field", "an odd field"):
+            ways[way] = lambda: _other_field(value, chance)
     elif type(value) in (int, float, bool, list, tuple):
         for way in ("another value", "a new value", "an odd value", "a wild value"):
             ways[way] = lambda: _other_value(value, chance)
     way = chance.choice([*ways, "left out"])
     if way == "left out":
-        name = name.partition("[")[0]
+        name = name.partition("[")[0].partition(".")[0]
         return {key: kept for key, kept in arguments.items() if key != name}, f"`{name}` left out"
     return replaced(arguments, {name: ways[way]()}), f"`{name}`: {way}"
+
+
+def _other_field(weight, chance):
+    field = chance.choice(("format", "rows", "columns"))
+    if field == "format":
+        return weight._replace(format=chance.choice(("", "Q4_0", "q4_0" * 99, None, 4)))
+    return weight._replace(**{field: _other_value(getattr(weight, field), chance)})
 
 
 def _converted(array, chance):

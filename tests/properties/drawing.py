@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from infini import PackedWeight
 from infini.cli import conformance
 from infini.contracts.checks import IndicesWithin
 from infini.core import dtypes
@@ -19,13 +20,15 @@ def dtype_of(array):
 
 
 def arrays_in(arguments):
-    """By the names that errors use, such as `input` and `tensors[1]`."""
+    """By the names that errors use, such as `input`, `tensors[1]` and `weight.data`."""
     found = {}
     for name, value in arguments.items():
         if isinstance(value, np.ndarray):
             found[name] = value
         elif isinstance(value, list):
             found |= arrays_in({f"{name}[{index}]": item for index, item in enumerate(value)})
+        elif isinstance(value, PackedWeight):
+            found |= arrays_in({f"{name}.{key}": item for key, item in value._asdict().items()})
     return found
 
 
@@ -36,6 +39,9 @@ def replaced(arguments, changes):
         name, _, index = key.rstrip("]").partition("[")
         if index:
             value = [value if n == int(index) else old for n, old in enumerate(arguments[name])]
+        elif "." in key:
+            name, _, field = key.partition(".")
+            value = arguments[name]._replace(**{field: value})
         arguments[name] = value
     return arguments
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from infini import jit, ops
+from infini import PackedWeight, jit, ops
 from infini.cli import conformance
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Vary
@@ -202,6 +202,8 @@ def _explained(arguments, remark):
 
 
 def _shown(value):
+    if isinstance(value, PackedWeight):
+        return f"{value} of {_shown(value.data)}, in the order {_shown(value.order)}"
     if isinstance(value, list):
         return f"[{', '.join(map(_shown, value))}]"
     if not isinstance(value, np.ndarray):

@@ -12,14 +12,13 @@ from infini.core.contract import Arguments, Rule, Tolerance, contract
 from infini.core.errors import suggestion
 from infini.core.tensor import Tensor
 from infini.formats.layout import RECORD
-from infini.formats.packed import PackedWeight
+from infini.formats.packed import MOST_ROWS, PackedWeight
 from infini.formats.table import FORMATS
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 LARGEST_ACTIVATION_CODE = 127
 SMALLEST_ROUNDED = 2.0**-119
 """A block of smaller activations becomes zeros, as its scale would be subnormal."""
-_MOST = 2**31
 
 
 def _check_weight(weight: PackedWeight) -> list[Rule]:
@@ -28,7 +27,7 @@ def _check_weight(weight: PackedWeight) -> list[Rule]:
         got = f"{format[:80]!r}{suggestion(format[:80], FORMATS)}"
         checks.refuse("weight.format", "the name of a weight format", got)
     layout = FORMATS[format].layout
-    is_possible = 0 <= rows < _MOST and 0 <= columns < _MOST and layout.fits(columns)
+    is_possible = 0 <= rows < MOST_ROWS and 0 <= columns < MOST_ROWS and layout.fits(columns)
     checks.require(is_possible, "weight", f"a shape that {format} can hold", (rows, columns))
     checks.dtype_in(data, (dtypes.uint8,))
     checks.shape(data, layout.data_shape(rows, columns))

@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 from infini.formats.layout import PANEL as PANEL
 
+MOST_ROWS = 2**31
+"""A weight has fewer rows than this, and fewer columns."""
+
 
 class PackedWeight(NamedTuple):
     """A weight of `[rows, columns]` for `quantized_linear`, as `infini.quantize` returns it.

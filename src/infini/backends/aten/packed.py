@@ -103,7 +103,9 @@ def _factors(blocks: Tensor, records: Tensor, layout: Layout) -> tuple[Tensor, T
     assert layout.scale
     scale = _field(blocks, 0, 1, layout.scale).float()
     if layout.scale is dtypes.uint8:
-        scale = torch.ldexp(torch.full_like(scale, 0.25), scale - 126)
+        scale = torch.where(
+            scale < 2, 2.0**-128 * (scale + 1), (scale.int() - 1 << 23).view(scale.dtype)
+        )
     minimum = None
     if layout.minimum is Minimum.ZERO_POINT:
         minimum = scale * _field(blocks, layout.minimum_at, 1, dtypes.uint8)

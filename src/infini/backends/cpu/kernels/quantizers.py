@@ -14,6 +14,8 @@ from infini.formats.table import FORMATS, Quantizer
 from infini.jit import Array, Index, Span, Value, Variable, formats
 
 _NANOSECONDS_FOR_A_WEIGHT = 0.5
+_IMMODERATE = 2.0**28
+"""No format reaches this, and the sums of a search would overflow soon after it."""
 _NEGLIGIBLE = 1e-15
 """A group whose values are all smaller becomes zeros."""
 
@@ -55,11 +57,11 @@ class _Block:
     def zero(self) -> Value:
         return jit.constant(0, float32, self.span.lanes)
 
-    def require_finite(self) -> None:
-        total = Variable(self.zero())
+    def require_moderate(self) -> None:
+        largest = Variable(self.zero().view(int32))
         for k in jit.loop(self.layout.block):
-            total.value += self[k] * 0.0
-        _fail_where(total.value.is_nan())
+            largest.value = jit.maximum(largest.value, abs(self[k]).view(int32))
+        _fail_where(~(largest.value.view(float32) < _IMMODERATE))
 
     def store_factor(self, start: int, factor: Value) -> Value:
         """Puts a float16 into the header, and returns it as it is stored."""
@@ -278,5 +280,5 @@ def _quantize(
                 block = _Block(Header(layout, place, channel, lanes))
                 block.load(weight, panel * PANEL + channel, number * layout.block)
                 if not layout.floats:
-                    block.require_finite()
+                    block.require_moderate()
                 _QUANTIZERS[quantizer](block)

@@ -1,0 +1,59 @@
+"""Runs the kernels of any x86 target on this processor, with stand-ins for its dot instructions.
+
+Tiles, layouts and the order of sums are the target's own. Only the instructions differ.
+"""
+
+import contextlib
+from unittest import mock
+
+from infini import jit
+from infini.core.dtypes import float32, int16, int32, uint16
+from infini.jit import compiler, dots, formats
+from infini.jit.targets import TARGETS, host_targets
+from infini.jit.values import intrinsic
+from tests.support.operators import compiled_for
+
+
+def _halves(words, dtype):
+    """The even bytes and the odd ones, each in 16 bits."""
+    return words.view(dtype) << 8 >> 8, words.view(dtype) >> 8
+
+
+def _dot_bytes(unsigned, signed, total):
+    even, odd = map(jit.multiply_pairs, _halves(unsigned, uint16), _halves(signed, int16))
+    return jit.pinned(total + even + odd)
+
+
+def _multiply_byte_pairs(unsigned, signed):
+    pairs = zip(_halves(unsigned, uint16), _halves(signed, int16), strict=True)
+    return intrinsic("sadd.sat", *(left.view(int16) * right for left, right in pairs))
+
+
+def _dot_pairs(left, right, total):
+    lefts, rights = (
+        jit.split(formats.widen_pairs(x.view(int32)), total.lanes) for x in (left, right)
+    )
+    return jit.fma(lefts[0], rights[0], jit.fma(lefts[1], rights[1], total.view(float32)))
+
+
+@contextlib.contextmanager
+def running_as(name):
+    """Natively if this processor has the target."""
+    hosts, wanted = host_targets(), TARGETS[name]
+    if native := [host for host in hosts if host.name == name]:
+        with compiled_for(native[0]):
+            yield
+        return
+    host, load = hosts[0], compiler.load
+    stand_ins = {"dot_bytes": _dot_bytes, "dot_pairs": _dot_pairs}
+    if host.architecture != "x86_64":
+        stand_ins["multiply_byte_pairs"] = _multiply_byte_pairs
+    target = wanted._replace(name=f"{name} on {host.name}", architecture=host.architecture)
+    with (
+        mock.patch.multiple(jit, **stand_ins),
+        mock.patch.object(dots, "_register_bytes", lambda: host.vector_bytes),
+        mock.patch.object(formats, "_rounds_natively", lambda value: False),
+        mock.patch.object(compiler, "load", lambda name, module, _: load(name, module, host)),
+        compiled_for(target),
+    ):
+        yield
