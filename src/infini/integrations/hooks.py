@@ -24,6 +24,7 @@ def install() -> None:
     surface.for_each_function(_give_detour)
     when_imported("torch", _add_namespace)
     when_imported("torch._dynamo", _introduce_to_dynamo)
+    when_imported("torch._inductor.fx_passes.post_grad", _mend_inductor)
 
 
 def _give_detour(function: _launcher.Operator) -> None:
@@ -40,6 +41,12 @@ def _add_namespace() -> None:
     from infini.integrations.dispatcher import namespace
 
     namespace.install()
+
+
+def _mend_inductor() -> None:
+    from infini.integrations.dispatcher import inductor
+
+    inductor.install()
 
 
 def _introduce_to_dynamo() -> None:

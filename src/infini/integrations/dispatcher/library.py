@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops import effects
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from infini import ops
 from infini.backends import REGISTRY
 from infini.core import platforms
-from infini.integrations.dispatcher import gradients, namespace, schemas
+from infini.integrations.dispatcher import functionalization, gradients, namespace, schemas
 from infini.integrations.dispatcher.binding import Binding
 from infini.integrations.dispatcher.schemas import Overload
+from infini.integrations.dispatcher.views import Geometry
 
 _FORWARD = torch.library.Library(namespace.NAME, "FRAGMENT")  # type: ignore[no-untyped-call]
 _BACKWARD = torch.library.Library(f"{namespace.NAME}_backward", "FRAGMENT")  # type: ignore[no-untyped-call]
+_TWINS = torch.library.Library(namespace.TWINS, "FRAGMENT")  # type: ignore[no-untyped-call]
 _LOCK = threading.RLock()
 _registered: set[str] = set()
 
@@ -60,6 +63,20 @@ class _Kernels:
         if self._returned:
             schema = overload.backward_schema()
             self._define(_BACKWARD, schema, tags[:1], self._backward, self._fake_backward)
+        if self._written:
+            self._register_twin(tags)
+
+    def _register_twin(self, tags: list[torch.Tag]) -> None:
+        """Its kernel calls the overload itself, which sees to devices and gradients."""
+        library: Any = _TWINS
+        name = self._overload.full_name
+        library.define(self._overload.twin_schema(), tags=[*tags, torch.Tag.needs_exact_strides])
+        library.impl(name, self._run_twin, "CompositeExplicitAutograd")
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"{library.ns}::{name}", self._fake_twin, lib=library)
+        torch.library.register_torch_dispatch(
+            self._operator, FunctionalTensorMode, self._functionalize, lib=_FORWARD
+        )
 
     def _define(
         self,
@@ -79,10 +96,13 @@ class _Kernels:
     def _operator(self) -> Any:
         return operator_of(self._overload)
 
-    def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    def _with_defaults(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         """The dispatcher drops trailing arguments that equal their defaults."""
         values = (*arguments, *self._defaults[len(arguments) :])
-        named = dict(zip(self._names, values, strict=True))
+        return dict(zip(self._names, values, strict=True))
+
+    def _named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        named = self._with_defaults(arguments)
         for name in self._unsigned:
             if type(named[name]) is int:
                 named[name] %= 2**64
@@ -133,6 +153,37 @@ class _Kernels:
         if gradients.need_formula(named):
             return _packed(gradients.run_formula(self._overload, named))
         return gradients.record(run, operator_of(self._overload, _BACKWARD), self._overload, named)
+
+    def _functionalize(
+        self, mode: Any, operator: Any, types: object, arguments: Any, keywords: Any
+    ) -> Any:
+        twin, named = operator_of(self._overload, _TWINS), self._with_defaults(arguments)
+        return functionalization.call(mode, self._overload, operator, twin, named, keywords)
+
+    def _with_views(
+        self, arguments: tuple[Any, ...], make: Callable[[Geometry, torch.dtype], torch.Tensor]
+    ) -> tuple[Any, ...]:
+        """The overload's arguments, from those that follow the bases in a call of its twin."""
+        named = self._with_defaults(arguments[len(self._written) :])
+        for name, dtype in zip(self._written, arguments, strict=False):
+            if named[name] is not None:
+                try:
+                    named[name] = make(Geometry.from_list(named[name]), dtype)
+                except ValueError as error:
+                    raise ValueError(f"{self._overload.contract.name}: `{name}` {error}") from None
+        return tuple(named.values())
+
+    def _run_twin(self, bases: list[torch.Tensor], *arguments: Any, **keywords: Any) -> Any:
+        values = self._with_views(arguments, lambda view, dtype: view.view(bases, dtype))
+        results = self._operator(*values, **keywords)
+        torch.autograd.graph.increment_version(bases)
+        return results
+
+    def _fake_twin(self, bases: list[torch.Tensor], *arguments: Any, **keywords: Any) -> Any:
+        def make(view: Geometry, dtype: torch.dtype) -> torch.Tensor:
+            return bases[view.base].new_empty_strided(view.shape, view.strides, dtype=dtype)
+
+        return self._fake(*self._with_views(arguments, make))
 
     def _backward(self, incoming: list[torch.Tensor], wanted: list[bool], *arguments: Any) -> Any:
         return gradients.compute_in_kernel(self._overload, self._named(arguments), incoming, wanted)

@@ -7,13 +7,16 @@ import torch
 from infini.backends import REGISTRY
 
 NAME = "infini"
+TWINS = "infini_views"
 
 
 class _Namespace(torch._ops._OpNamespace):
     __module__ = torch._ops.__name__  # torch names each operator's module after this.
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and REGISTRY.find(name):
+        if name == "byte_offset":
+            import infini.integrations.dispatcher.views  # noqa: F401
+        elif not name.startswith("_") and REGISTRY.find(name):
             from infini.integrations.dispatcher import library
 
             library.register(name)
@@ -24,4 +27,5 @@ class _Namespace(torch._ops._OpNamespace):
 
 
 def install() -> None:
-    getattr(torch.ops, NAME).__class__ = _Namespace
+    for name in (NAME, TWINS):
+        getattr(torch.ops, name).__class__ = _Namespace

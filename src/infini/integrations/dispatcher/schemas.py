@@ -4,7 +4,7 @@ A torch schema fixes what is returned and what is written, where a signature lea
 call. So each signature has an overload for each way to call it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from keyword import iskeyword
 from typing import NamedTuple
@@ -83,27 +83,38 @@ class Overload(NamedTuple):
         return [p.name for p in self.signature if p.type == "~int" and p.name in ("seed", "offset")]
 
     def schema(self) -> str:
-        returns = ", ".join("Tensor" for _ in self.returned)
-        return f"{self.full_name}({self._declared(self.written)}, {_KEYWORDS}) -> ({returns})"
+        declared = self._declared(self.written)
+        return f"{self.full_name}({declared}, {_KEYWORDS}) -> ({self._returns})"
 
     def backward_schema(self) -> str:
         """It gives the gradients of the `wanted` among all the tensors in the parameters."""
         leading = "Tensor[] gradients, bool[] wanted"
         return f"{self.full_name}({leading}, {self._declared([])}) -> Tensor[]"
 
-    def _declared(self, written: list[str]) -> str:
+    def twin_schema(self) -> str:
+        """Each written tensor is a dtype, and a `views.Geometry` in one of the `bases`."""
+        leading = ["Tensor(a!)[] bases", *(f"ScalarType? dtype_of_{n}" for n in self.written)]
+        declared = ", ".join([*leading, self._declared([], placed=self.written)])
+        return f"{self.full_name}({declared}, {_KEYWORDS}) -> ({self._returns})"
+
+    @property
+    def _returns(self) -> str:
+        return ", ".join("Tensor" for _ in self.returned)
+
+    def _declared(self, written: list[str], placed: Sequence[str] = ()) -> str:
         """torch allows defaults only after the last required parameter."""
         required = [i for i, p in enumerate(self.parameters) if p.default is signatures.REQUIRED]
         parts = []
         for index, (name, kind, is_optional, default) in enumerate(self.parameters):
             mark = f"(a{index}!)" if name in written else ""
+            declared = "SymInt[]" if name in placed else _TYPES[kind]
             if iskeyword(name):  # A traced graph is Python source.
                 name += "_"
             elif kind == "inout" and self.is_read_only:
                 # torch aborts at exit if two overloads differ only in their marks.
                 name = f"readonly_{name}"
             suffix = f"={default!r}" if index > max(required, default=-1) else ""
-            parts.append(f"{_TYPES[kind]}{mark}{'?' * is_optional} {name}{suffix}")
+            parts.append(f"{declared}{mark}{'?' * is_optional} {name}{suffix}")
         return ", ".join(parts)
 
 
