@@ -157,7 +157,8 @@ def test_writes_among_the_kernels_that_inductor_generates():
         ops.add(layers[1], x, layers[1])
         change = ops.add(before, layers[:2])
 
-        clone = layers[2].clone()
+        source = ops.silu(layers)
+        clone = source[2].clone()
         ops.add(clone[1:], x[1:], clone[1:])
 
         part = x * 2
@@ -167,7 +168,7 @@ def test_writes_among_the_kernels_that_inductor_generates():
         ops.fused_add_rms_norm(layers.detach()[3], layers.detach()[4], x[0], 1e-6)
         layers.mul_(2)
         ops.relu(x, layers[5])
-        return change, clone + 1, joined, part + 1
+        return change, source, clone + 1, joined, part + 1
 
     assert_like_eager(torch.compile(function, fullgraph=True), function, [(3, 2), (3, 3)], gap=2)
 
@@ -231,23 +232,15 @@ def test_a_decomposed_program_runs_compiles_and_loads_in_another_process(tmp_pat
     """)
 
 
-def test_a_program_that_holds_a_storage_offset_compiles():
-    """Earlier releases saved decomposed programs of this form."""
+@torch.library.custom_op("infini_tests::copy", mutates_args=["out"])
+def plain_copy(x: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(x)
+
+
+def test_a_symbolic_offset_reaches_an_operator_that_has_no_twin():
+    """The decomposed programs that earlier releases saved have such offsets."""
 
     def function(x, layers):
-        view = layers[1]
-        return torch.ops.higher_order.auto_functionalized_v2(
-            torch.ops.infini.relu.out,
-            input=x,
-            _out_base_index=0,
-            _out_size=tuple(view.shape),
-            _out_stride=view.stride(),
-            _out_storage_offset=torch.ops.aten.sym_storage_offset.default(view),
-            _all_bases=[layers],
-        )[1]
+        plain_copy(x, layers[1])
 
-    def with_intermediate(x, layers):
-        return function(x, ops.silu(layers))
-
-    fast = torch.compile(with_intermediate, fullgraph=True, dynamic=True)
-    assert_like_eager(fast, with_intermediate)
+    assert_like_eager(torch.compile(function, fullgraph=True, dynamic=True), function, [(5, 0)])
