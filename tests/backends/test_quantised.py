@@ -5,9 +5,10 @@ import pytest
 
 from infini import jit, ops
 from infini.backends.cpu import microkernels
-from infini.backends.cpu.gemm import tuning
+from infini.backends.cpu.gemm import packed_tuning, tuning
 from infini.core.dtypes import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 from infini.core.samples import Draw
+from infini.formats.layout import Layout
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count
 from tests.support.matrices import (
     assert_rounds_from,
@@ -22,6 +23,10 @@ from tests.support.operators import compiled_for, each_cpu_slot, target_with_lan
 TARGET = jit.current_target()
 FEW = tuning.most_lines(TARGET)
 BLOCK = tuning.blocking(TARGET, microkernels.widening(TARGET, float32))
+PACKED = packed_tuning.blocking(
+    TARGET, microkernels.select_packed(TARGET, Layout(4), float32, False)
+)
+MOST_GEMV_TOKENS = packed_tuning.MOST_GEMV_TOKENS
 each_algorithm = pytest.mark.parametrize("rows", [2, 40], ids=["few rows", "many rows"])
 
 
@@ -176,8 +181,8 @@ def check_experts(arguments, slot=0, layout="dense"):
 )
 def test_experts_with_any_group_size_and_number_of_routes(slot, bit, group, has_zeros):
     draw = Draw(bfloat16, "groups")
-    counts = [1, 0, 2, FEW, FEW + 1, BLOCK.nc, BLOCK.nc + 2]
-    for groups, width in ((1, 8), (3, 13), (BLOCK.kc // group + 9, 18)):
+    counts = [1, 0, 2, 3, MOST_GEMV_TOKENS, MOST_GEMV_TOKENS + 1, PACKED.mc, PACKED.mc + 2]
+    for groups, width in ((1, 8), (3, 13), (PACKED.records * 32 // group + 9, 18)):
         arguments = expert_arguments(draw, counts, width, groups * group, group, bit)
         check_experts({**arguments, **({} if has_zeros else {"b_qzeros": None})}, slot)
 
@@ -188,7 +193,7 @@ def test_experts_with_any_block_size_and_many_choices(slot, size):
     draw = Draw(bfloat16, "blocks")
     # Two tokens can give one expert more routes than the path for few tokens takes at once.
     for counts, top_k in (([2 * FEW + 1, 3], FEW + 2), ([30, 5, 0, 25], 3)):
-        check_experts(expert_arguments(draw, counts, BLOCK.mc + 6, top_k=top_k, size=size), slot)
+        check_experts(expert_arguments(draw, counts, PACKED.nc + 6, top_k=top_k, size=size), slot)
 
 
 @each_cpu_slot

@@ -51,8 +51,8 @@ def running_as(name):
     target = wanted._replace(name=f"{name} on {host.name}", architecture=host.architecture)
     with (
         mock.patch.multiple(jit, **stand_ins),
-        mock.patch.object(dots, "_register_bytes", lambda: host.vector_bytes),
-        mock.patch.object(formats, "_rounds_natively", lambda value: False),
+        mock.patch.object(dots, "_register_bytes", return_value=host.vector_bytes),
+        mock.patch.object(formats, "_rounds_natively", return_value=False),
         mock.patch.object(compiler, "load", lambda name, module, _: load(name, module, host)),
         compiled_for(target),
     ):

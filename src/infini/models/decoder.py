@@ -14,7 +14,8 @@ from infini.models.weights import Array, Matrix, Projection, Weights
 PAGE = 16
 CHUNK = 512
 """A long prompt is fed in pieces of this many tokens, which bounds the activations' memory."""
-_NO_SCALE = np.ones(1, np.float32)
+_UNSCALED = np.ones(1, np.float32), np.ones(1, np.float32), "auto"
+_Call = tuple[Any, ...]
 
 
 class Decoder:
@@ -32,36 +33,44 @@ class Decoder:
         self.slots = self.block_table[0, self.positions // PAGE] * PAGE + self.positions % PAGE
         angles = np.outer(self.positions, config.frequencies)
         self.cos_sin = np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
-        self._activations = functools.lru_cache(1)(functools.partial(_activations, config, weights))
+        self._step = functools.lru_cache(1)(self._plan_step)
 
-    def feed(self, tokens: Sequence[int]) -> Array:
-        """Appends the tokens, and returns the logits of the next one, `[1, vocabulary]`."""
+    def feed(self, tokens: Sequence[int], kept: int = 1) -> Array:
+        """Appends the tokens, and returns the logits that follow the last `kept` of them, as
+        `[kept, vocabulary]`. Those lie within one chunk."""
         for start in range(0, len(tokens), CHUNK):
-            x, residual = self._run_layers(np.array(tokens[start : start + CHUNK]))
-        ops.fused_add_rms_norm(x[-1:], residual[-1:], self.weights.norm, self.config.eps)
-        logits = np.empty((1, self.config.vocabulary), np.float32)
-        _linear_for(self.weights.head)(x[-1:], self.weights.head, None, logits)
+            piece = tokens[start : start + CHUNK]
+            step, new = self._step(len(piece)), slice(self.length, self.length + len(piece))
+            step.tokens[:], step.positions[:] = piece, self.positions[new]
+            step.slots[:], step.lengths[0] = self.slots[new], new.stop
+            self.length = new.stop
+            run_calls(step.calls)
+        x, residual = step.x[-kept:], step.residual[-kept:]
+        ops.fused_add_rms_norm(x, residual, self.weights.norm, self.config.eps)
+        logits = np.empty((kept, self.config.vocabulary), np.float32)
+        self.linear_for(self.weights.head)(x, self.weights.head, None, logits)
         return logits
 
-    def _run_layers(self, tokens: Array) -> tuple[Array, Array]:
-        """Returns the last layer's output, and the residual that it has yet to be added to."""
-        config, head_size = self.config, self.config.head_size
-        new = slice(self.length, self.length + len(tokens))
-        positions, slots, self.length = self.positions[new], self.slots[new], new.stop
-        x, residual, qkv, q, k, v, attended, gate_up, gated = self._activations(len(tokens))
-        queries, results = q[None], attended.reshape(1, *q.shape)
-        if isinstance(self.weights.embedding, PackedWeight):
-            ops.quantized_embedding(tokens, self.weights.embedding, x)
-        else:
-            ops.cast(ops.embedding(tokens, self.weights.embedding), x)
-        ops.fill(residual, 0.0, residual)
+    def linear_for(self, weight: Matrix) -> Any:
+        return ops.quantized_linear if isinstance(weight, PackedWeight) else ops.linear
 
-        calls: list[tuple[Any, ...]] = []
+    def _plan_step(self, count: int) -> "_Step":
+        """The calls serve every step of `count` tokens, as all that changes lies in tensors."""
+        config, step = self.config, _Step(self.config, self.weights, count)
+        x, residual, q, k, v, calls = step.x, step.residual, step.q, step.k, step.v, step.calls
+        table = self.weights.embedding
+        if isinstance(table, PackedWeight):
+            calls += [(ops.quantized_embedding, step.tokens, table, x)]
+        else:
+            rows = np.empty(x.shape, table.dtype)
+            calls += [(ops.embedding, step.tokens, table, rows), (ops.cast, rows, x)]
+        calls += [(ops.fill, residual, 0.0, residual)]
+
         layers = zip(self.weights.layers, self.caches, config.windows, strict=True)
         for layer, caches, window in layers:
             calls += [
                 (ops.fused_add_rms_norm, x, residual, layer.attention_norm, config.eps),
-                *_project(x, layer.qkv, qkv),
+                *self._project(x, layer.qkv, step.qkv),
             ]
             if layer.head_norms:
                 calls += [
@@ -69,54 +78,58 @@ class Decoder:
                     (ops.rms_norm, k, layer.head_norms[1], config.eps, k),
                 ]
             calls += [
-                (ops.rotary_embedding, positions, q, k, self.cos_sin, head_size, True),
-                (ops.reshape_and_cache_flash, k, v, slots, _NO_SCALE, _NO_SCALE, "auto", *caches),
-                self._attention(queries, caches, window, results),
-                *_project(attended, layer.attention_out, x),
+                (ops.rotary_embedding, step.positions, q, k, self.cos_sin, config.head_size, True),
+                (ops.reshape_and_cache_flash, k, v, step.slots, *_UNSCALED, *caches),
+                self._attention(step, caches, window),
+                *self._project(step.attended, layer.attention_out, x),
                 (ops.fused_add_rms_norm, x, residual, layer.mlp_norm, config.eps),
-                *_project(x, layer.gate_up, gate_up),
-                (ops.silu_and_mul, gate_up, gated),
-                *_project(gated, layer.down, x),
+                *self._project(x, layer.gate_up, step.gate_up),
+                (ops.silu_and_mul, step.gate_up, step.gated),
+                *self._project(step.gated, layer.down, x),
             ]
-        run_calls(calls)
-        return x, residual
+        return step
 
-    def _attention(
-        self, queries: Array, caches: tuple[Array, Array], window: int, out: Array
-    ) -> tuple[Any, ...]:
+    def _project(self, input: Array, projection: Projection, out: Array) -> Iterator[_Call]:
+        start = 0
+        for weight, bias in projection:
+            stop = start + weight.shape[0]
+            yield self.linear_for(weight), input, weight, bias, out[:, start:stop]
+            start = stop
+
+    def _attention(self, step: "_Step", caches: tuple[Array, Array], window: int) -> _Call:
         return (
             ops.flash_attn_with_kvcache,
-            queries,
+            step.q[None],
             *caches,
             *(None, None, None, None),  # No new keys or values, and no angles.
-            *(self.length, None, None, self.block_table),
+            *(step.lengths, None, None, self.block_table),
             *(None, None, True, (window, 0), 0.0),  # Causal, with the usual scale and no cap.
             *(False, 0, False),
-            out,
+            step.attended.reshape(1, *step.q.shape),
         )
 
 
-def _linear_for(weight: Matrix) -> Any:
-    return ops.quantized_linear if isinstance(weight, PackedWeight) else ops.linear
+class _Step:
+    """The inputs, activations and calls for `count` tokens. The calls leave the last layer's output
+    in `x`, and in `residual` what it has yet to be added to."""
 
-
-def _project(input: Array, projection: Projection, out: Array) -> Iterator[tuple[Any, ...]]:
-    start = 0
-    for weight, bias in projection:
-        stop = start + weight.shape[0]
-        yield _linear_for(weight), input, weight, bias, out[:, start:stop]
-        start = stop
-
-
-def _activations(config: Config, weights: Weights, count: int) -> tuple[Array, ...]:
-    heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
-    x, residual, gate_up, gated = (
-        np.empty((count, width), weights.dtype.numpy)
-        for width in (config.hidden, config.hidden, 2 * config.intermediate, config.intermediate)
-    )
-    qkv, attended = (
-        np.empty((count, width * size), weights.cache_dtype.numpy)
-        for width in (heads + 2 * kv_heads, heads)
-    )
-    q, k, v = np.split(qkv.reshape(count, -1, size), [heads, heads + kv_heads], axis=1)
-    return x, residual, qkv, q, k, v, attended, gate_up, gated
+    def __init__(self, config: Config, weights: Weights, count: int) -> None:
+        heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
+        self.tokens, self.positions, self.slots = np.empty((3, count), np.int64)
+        self.lengths = np.empty(1, np.int32)
+        self.x, self.residual, self.gate_up, self.gated = (
+            np.empty((count, width), weights.dtype.numpy)
+            for width in (
+                config.hidden,
+                config.hidden,
+                2 * config.intermediate,
+                config.intermediate,
+            )
+        )
+        self.qkv, self.attended = (
+            np.empty((count, width * size), weights.cache_dtype.numpy)
+            for width in (heads + 2 * kv_heads, heads)
+        )
+        by_head = self.qkv.reshape(count, -1, size)
+        self.q, self.k, self.v = np.split(by_head, [heads, heads + kv_heads], axis=1)
+        self.calls: list[_Call] = []

@@ -1,5 +1,6 @@
 """Operators on packed weights, which are unpacked anew in each call."""
 
+# mypy: disable-error-code="no-untyped-call,no-any-return"
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -95,7 +96,7 @@ def _codes(records: Tensor, layout: Layout) -> Tensor:
             codes = codes | (word >> shift & (1 << plane.width) - 1) << plane.position
         quads.append(codes.transpose(-1, -2))
     codes = torch.cat(quads, -2)
-    return records.new_tensor(layout.table)[codes.long()] if layout.table else codes  # type: ignore[no-any-return]
+    return records.new_tensor(layout.table)[codes.long()] if layout.table else codes
 
 
 def _factors(blocks: Tensor, records: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:

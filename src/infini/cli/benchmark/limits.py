@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 import infini
 from infini import jit, ops
 from infini.backends.cpu import layout, microkernels
-from infini.backends.cpu.microkernels import Microkernel
+from infini.backends.cpu.microkernels import Microkernel, PackedMicrokernel
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.standalone import standalone
 from infini.cli.benchmark import timing
@@ -20,7 +20,11 @@ from infini.cli.benchmark.timing import Call
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
+from infini.formats.layout import Layout
 from infini.jit import Array, Span, Value
+
+Operand = DType | Layout
+"""What is multiplied: plain tensors of a dtype, or a packed weight."""
 
 _STREAMS, _STREAM_WORDS = 4, 4096
 """A task reads this many runs of memory side by side, which keeps more lines in flight."""
@@ -98,22 +102,26 @@ def copies(size: int, rotation: int = 1) -> list[Call]:
     return [functools.partial(ops.copy, source, False, out) for source, out in pairs]
 
 
-def _microkernel(operand: DType) -> Microkernel:
+def _microkernel(operand: Operand) -> Microkernel | PackedMicrokernel:
     """Returns the processor's dot instruction for such operands, or else the float32 FMA."""
     target = jit.current_target()
+    if isinstance(operand, Layout):
+        tokens = operand.floats if operand.floats is dtypes.bfloat16 else dtypes.float32
+        return microkernels.select_packed(target, operand, tokens, not operand.floats)
     quickest = microkernels.select(target, operand, operand, operand)
     return quickest if quickest.features else microkernels.widening(target, dtypes.float32)
 
 
-def multiplies(operand: DType) -> list[Call]:
+def multiplies(operand: Operand) -> list[Call]:
     microkernel = _microkernel(operand)
-    values = np.zeros((_fma_tasks(), 1024), microkernel.word_dtype.numpy)
+    values = np.zeros((_fma_tasks(), 1024), np.float32)
     return [functools.partial(_multiplier(microkernel), values)]
 
 
-def flops_of_multiplies(operand: DType) -> int:
-    microkernel, chains = _microkernel(operand), _chains(jit.current_target())
-    return 2 * microkernel.kr * microkernel.lanes * chains * _FMA_STEPS * _fma_tasks()
+def flops_of_multiplies(operand: Operand) -> int:
+    target = jit.current_target()
+    products = _microkernel(operand).kr * target.lanes(dtypes.float32) * _chains(target)
+    return 2 * products * _FMA_STEPS * _fma_tasks()
 
 
 def _fma_tasks() -> int:
@@ -149,7 +157,7 @@ def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches)
 
 
 @functools.cache
-def _multiplier(microkernel: Microkernel) -> Callable[..., object]:
+def _multiplier(microkernel: Microkernel | PackedMicrokernel) -> Callable[..., object]:
     def plan(program: Program, values: Tensor) -> None:
         cost = flops_of_multiplies(dtypes.float32) / FLOPS_PER_NANOSECOND
         program.run(_fma_kernel, values.shape[0], values, cost=cost, microkernel=microkernel)
@@ -158,10 +166,19 @@ def _multiplier(microkernel: Microkernel) -> Callable[..., object]:
 
 
 @jit.kernel
-def _fma_kernel(task: Value, values: Array, *, microkernel: Microkernel) -> None:
+def _fma_kernel(
+    task: Value, values: Array, *, microkernel: Microkernel | PackedMicrokernel
+) -> None:
+    if isinstance(microkernel, Microkernel):
+        sums, values = (
+            values.view(microkernel.accumulator_dtype),
+            values.view(microkernel.word_dtype),
+        )
+    else:
+        sums = values.view(dtypes.int32) if microkernel.rounds_tokens else values
     lanes = jit.lanes_of(values.dtype)
     *spans, last = (Span(number * lanes, lanes) for number in range(_chains(jit.target()) + 1))
-    sums, factor = values.view(microkernel.accumulator_dtype), values[task, last]
+    factor = values[task, last]
     totals = [jit.Variable(sums[task, span]) for span in spans]
     for _ in jit.loop(_FMA_STEPS):
         for total in totals:

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, on a GGUF file written from the very weights that we run."""
+"""llama.cpp as a peer, on the same GGUF file, or on one written from the weights that we run."""
 
 import ctypes
 import math
@@ -23,13 +23,14 @@ def _ignore_log(level: int, text: bytes, data: object) -> None:
 
 
 class LlamaCpp:
-    def __init__(self, config: Config, weights: Weights, capacity: int) -> None:
+    def __init__(self, config: Config, source: Weights | Path, capacity: int) -> None:
         llama_cpp.llama_log_set(_ignore_log, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
         loading = llama_cpp.llama_model_default_params()
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.gguf")
-            _write(path, config, weights)
+            path = source if isinstance(source, Path) else Path(folder, "model.gguf")
+            if isinstance(source, Weights):
+                _write(path, config, source)
             model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = settings.n_batch = settings.n_ubatch = capacity

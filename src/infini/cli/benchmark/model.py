@@ -5,17 +5,24 @@ import inspect
 import math
 import time
 import warnings
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import infini
-from infini.cli.benchmark import limits, timing
+from infini.cli.benchmark import divergence, limits, timing
+from infini.cli.benchmark.divergence import Engine
 from infini.cli.options import is_installed
-from infini.core.dtypes import DType, float32
+from infini.core.dtypes import DType, bfloat16, float32
+from infini.formats.packed import PackedWeight
+from infini.formats.table import FORMATS
 from infini.loaders.config import read_config
 from infini.loaders.files import ModelError, ModelFiles
+from infini.loaders.gguf import GgufFile
+from infini.loaders.sources import open_model
 from infini.loaders.weights import read_weights
 from infini.models.config import Config
 from infini.models.decoder import Decoder
@@ -27,21 +34,18 @@ _LIMIT = "hardware limit"
 _COMPARED_PROMPT, _COMPARED_STEPS = 32, 32
 
 
-class Engine(Protocol):
-    def restart(self) -> None: ...
-    def feed(self, tokens: Sequence[int]) -> Array:
-        """The logits of the next token."""
-
-
 class Rates(NamedTuple):
     """In tokens per second. Decode starts from an empty context, as in `llama-bench`."""
 
     engine: str
     dtype: str
+    """Or the main format of quantised weights."""
     prefill: float
     decode: float
     logit_error: float | None
     """The root mean square of the difference from the logits of transformers in float32."""
+    kl_divergence: float | None
+    """What the kernels add to a quantised model. See `divergence`."""
 
 
 class _Ours(Decoder):
@@ -74,42 +78,65 @@ class _Transformers:
         return np.asarray(output.logits[0].float())
 
 
+def usual_dtypes(source: str) -> list[DType | None]:
+    """A GGUF file or a quantised model runs as it does in `infini generate`."""
+    model = open_model(source)
+    is_plain = isinstance(model, ModelFiles) and not model.read_json("config.json").get(
+        "quantization_config"
+    )
+    return [bfloat16, float32] if is_plain else [None]
+
+
 def measure(source: str, dtype: DType | None, rounds: int) -> list[Rates]:
-    files = ModelFiles(source)
-    config = read_config(files)
+    model = open_model(source)
+    config = read_config(model)
     if config.context < PREFILL_TOKENS:
         raise ModelError(f"{source}: the benchmark needs a context of {PREFILL_TOKENS} tokens")
-    weights = read_weights(files, config, dtype, keep_narrower=False)
+    path = Path(model.source) if isinstance(model, GgufFile) else None
+    weights = read_weights(model, config, dtype, keep_narrower=path is not None)
+    format = _main_format(weights)
     engines: dict[str, Engine] = {"infini": _Ours(config, weights, PREFILL_TOKENS)}
-    if is_installed("llama_cpp") and is_installed("gguf"):
+    if is_installed("llama_cpp") and is_installed("gguf") and (path or not format):
         from infini.cli.benchmark.llama_cpp import LlamaCpp
 
-        engines["llama.cpp"] = LlamaCpp(config, weights, PREFILL_TOKENS)
+        engines["llama.cpp"] = LlamaCpp(config, path or weights, PREFILL_TOKENS)
     tokens = np.random.default_rng(0).integers(config.vocabulary, size=PREFILL_TOKENS).tolist()
     exact = None
-    if is_installed("transformers") and is_installed("torch"):
+    if is_installed("transformers") and is_installed("torch") and not (path or format):
         exact = _logits(_Transformers(source, float32), tokens)
         engines[ACCELERATED] = _Transformers(source, weights.dtype, is_accelerated=True)
         engines[STOCK] = _Transformers(source, weights.dtype)
     logits = {name: _logits(engine, tokens) for name, engine in engines.items()}
     _check_agreement(logits)
     errors = {} if exact is None else {n: _distance(each, exact) for n, each in logits.items()}
+    divergences = divergence.measure(config, weights, engines) if format else {}
 
     flops, read_bytes = _work(config, weights)
-    probes = {"fma": limits.multiplies(weights.dtype), "read": limits.reads(read_bytes)}
+    operand = FORMATS[format].layout if format else weights.dtype
+    probes = {"fma": limits.multiplies(operand), "read": limits.reads(read_bytes)}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in (*engines, _LIMIT)}
     steps = [[token] for token in tokens[:DECODE_TOKENS]]
     for _ in range(rounds):
         for name, engine in engines.items():
             samples[name].append((_rate(engine, [tokens]), _rate(engine, steps)))
         seconds = timing.race(probes, 9)
-        peak = limits.flops_of_multiplies(weights.dtype) / seconds["fma"]
+        peak = limits.flops_of_multiplies(operand) / seconds["fma"]
         samples[_LIMIT].append((PREFILL_TOKENS * peak / flops, 1 / seconds["read"]))
     medians = {name: np.median(pairs, axis=0).tolist() for name, pairs in samples.items()}
+    kind = format or weights.dtype.name
     return [
-        Rates(name, weights.dtype.name, prefill, decode, errors.get(name))
+        Rates(name, kind, prefill, decode, errors.get(name), divergences.get(name))
         for name, (prefill, decode) in medians.items()
     ]
+
+
+def _main_format(weights: Weights) -> str | None:
+    """Returns the format that most of the layers' packed weights have, if there are any."""
+    counts: Counter[str] = Counter()
+    for matrix in weights.layer_matrices():
+        if isinstance(matrix, PackedWeight):
+            counts[matrix.format] += matrix.rows * matrix.columns
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 def _rate(engine: Engine, pieces: list[list[int]]) -> float:

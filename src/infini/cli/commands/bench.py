@@ -36,11 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         action="append",
         choices=shared.FLOAT_NAMES,
-        help="repeatable (default: bfloat16, and of a model also float32)",
+        help="repeatable (default: bfloat16, and of a float model also float32)",
     )
     add("--device", default="cpu", help="such as nvidia, mlu or cuda:1 (default: cpu)")
     add("--workloads", type=_pattern, default="", metavar="REGEX", help="only those of such labels")
-    add("--model", metavar="ID_OR_FOLDER", help="time a language model instead of operators")
+    add("--model", metavar="MODEL", help="time a language model instead of operators")
     add("--overhead", action="store_true", help="time a tiny call instead of operators")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     add(
@@ -211,15 +211,17 @@ def _row(result: Result) -> str:
 def _time_model(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
     from infini.cli.benchmark import model
 
-    row, report = "{:<16} {:<9} {:>12} {:>8} {:>12} {:>8} {:>12}", []
+    row, report = "{:<16} {:<9} {:>12} {:>8} {:>12} {:>8} {:>12} {:>9}", []
     phases = (f"prefill {model.PREFILL_TOKENS}", "ours", f"decode {model.DECODE_TOKENS}", "ours")
-    say("\n" + row.format("tokens/s", "dtype", *phases, "logit error"))
-    for name in dict.fromkeys(options.dtype or ["bfloat16", "float32"]):
-        rates = model.measure(options.model, dtypes.BY_NAME[name], options.rounds or _MODEL_ROUNDS)
-        for engine, dtype, prefill, decode, error in rates:
+    say("\n" + row.format("tokens/s", "dtype", *phases, "logit error", "added KL"))
+    asked = [dtypes.BY_NAME[name] for name in dict.fromkeys(options.dtype or ())]
+    for chosen in asked or model.usual_dtypes(options.model):
+        rates = model.measure(options.model, chosen, options.rounds or _MODEL_ROUNDS)
+        for engine, dtype, prefill, decode, *errors in rates:
             cells = [f"{prefill:.1f}", f"{rates[0].prefill / prefill:.2f} x"]
             cells += [f"{decode:.1f}", f"{rates[0].decode / decode:.2f} x"]
-            say(row.format(engine, dtype, *cells, "" if error is None else f"{error:.3g}"))
+            cells += ["" if error is None else f"{error:.3g}" for error in errors]
+            say(row.format(engine, dtype, *cells).rstrip())
         by_engine = {each.engine: each for each in rates}
         if stock := by_engine.get(model.STOCK):
             ours = by_engine[model.ACCELERATED]

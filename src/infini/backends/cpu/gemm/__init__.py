@@ -2,8 +2,14 @@
 
 A "line" is one such run along the depth `k`. `blocked` multiplies two large operands, and
 `gemv_dot` and `gemv_axpy` a few lines by a large `rhs`, row-major or column-major. `product` and
-`large` plan them for plain tensors; convolutions and quantised weights bring operands of their own.
-A microkernel does the arithmetic and owns the register tile. Other sizes are in `tuning`.
+`large` plan them for plain tensors; convolutions bring operands of their own.
+
+`packed` multiplies by a weight that has a channel in each lane, and `panels` plans it for a
+`PackedWeight`, whose `records` it reads. Experts bring a weight of their own.
+
+A microkernel does the arithmetic and owns the register tile. Other sizes are in `tuning` and
+`packed_tuning`.
 
 A sum is added up in an order that depends on the shapes and the target, never on the tasks.
+In `packed` it does not depend on the number of tokens either.
 """

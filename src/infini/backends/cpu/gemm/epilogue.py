@@ -71,11 +71,3 @@ class Epilogue(NamedTuple):
         for span in jit.spans(count, jit.lanes_of(sums.dtype)):
             self.out.prefetch(row + STORE_AHEAD, column + span.start, level=2)
             self.store(row, span.moved(column), sums[Span(span.start, span.lanes)])
-
-    def store_lanes(self, row: Index, column: Value, limit: Index, sums: Value) -> None:
-        """Stores the lanes of `sums` that fall before the column `limit`."""
-        with jit.when(column + sums.lanes <= limit):
-            self.store(row, Span(column, sums.lanes), sums)
-        with jit.otherwise():
-            for place in jit.loop(column, limit):
-                self.store(row, Span(place, 1), jit.lane(sums, place - column))

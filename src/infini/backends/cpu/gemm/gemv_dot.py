@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol
 
 from infini import jit
 from infini.backends.cpu.gemm import tuning
@@ -12,15 +11,8 @@ from infini.jit import Array, Index, Span, Value
 from infini.jit.memory import CACHE_LINE
 
 
-class Rows(Protocol):
-    """`tuning.DOT_ROWS` lines of `rhs`."""
-
-    def add_products(self, sums: tiles.Accumulators, lhs: Array) -> None:
-        """Adds to the lanes of `sums[line][row]` all terms of that line's product with that row."""
-
-
 def multiply(
-    rows: Rows,
+    rows: "Rows",
     lhs: Array,
     m: Index,
     microkernel: Microkernel,
@@ -64,7 +56,7 @@ def _is_split(rhs_dtype: DType, microkernel: Microkernel) -> bool:
 def prepare_line(
     source: Array, line: Array, k: Index, rhs_dtype: DType, microkernel: Microkernel
 ) -> None:
-    """Packs a line of `lhs` in the order in which `Plain` reads `rhs`, padded with zeros."""
+    """Packs a line of `lhs` in the order in which `Rows` reads `rhs`, padded with zeros."""
     for span in jit.spans(k, span_lanes(rhs_dtype, microkernel)):
         values = _read(source, span, rhs_dtype, microkernel)
         line[Span(microkernel.words(span.start), values.lanes)] = values
@@ -74,8 +66,8 @@ def _read(source: Array, span: Span, rhs_dtype: DType, microkernel: Microkernel)
     return microkernel.read_words(source, span._replace(paired=_is_split(rhs_dtype, microkernel)))
 
 
-class Plain:
-    """`Rows` of an array of `[n, k]`, `spacing` apart. It prefetches elements `ahead`."""
+class Rows:
+    """`tuning.DOT_ROWS` lines of `rhs`, `spacing` apart. It prefetches elements `ahead`."""
 
     def __init__(
         self,
@@ -105,6 +97,7 @@ class Plain:
                 self._tails[number, self._tail] = _read(row, tail, rhs.dtype, microkernel)
 
     def add_products(self, sums: tiles.Accumulators, lhs: Array) -> None:
+        """Adds to the lanes of `sums[line][row]` all terms of that line's product with that row."""
         if not self._microkernel.needs_compensation:
             self._add_steps(sums, lhs, [])
             return

@@ -5,6 +5,7 @@ each cache block once, into L1. Both add the same terms in the same order.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Protocol
 
 from infini import jit
@@ -13,6 +14,9 @@ from infini.backends.cpu.microkernels import tiles
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record, Total
 from infini.formats.layout import RECORD, Minimum
 from infini.jit import Array, Index, Span, Value, Variable
+
+_LAST_TOKENS = 2
+"""The height of the tile for the tokens that fill no whole one. It divides every `mr`."""
 
 
 class Weight(Protocol):
@@ -68,21 +72,19 @@ class _Unpacked:
         self._span = Span(0, jit.lanes_of(vectors.dtype))
 
     def fill(self, source: _Unpacking) -> None:
+        for number in range(self._microkernel.steps):
+            self._vectors[number, self._span] = source.step(number).view(self._vectors.dtype)
         groups = range(self._layout.groups)
-        makers = [
-            (source.step, range(self._microkernel.steps)),
-            (source.scale, groups),
-            (source.minimum, groups),
-        ]
-        values = (make(number) for make, numbers in makers for number in numbers)
-        for place, value in enumerate(value for value in values if value is not None):
-            self._vectors[place, self._span] = value.view(self._vectors.dtype)
+        factors = [*map(source.scale, groups), *map(source.minimum, groups)]
+        for number, factor in enumerate(factors, self._microkernel.steps):
+            if factor is not None:
+                self._vectors[number, self._span] = factor
 
     def step(self, number: int) -> Value:
         return self._vectors[number, self._span]
 
     def scale(self, group: int) -> Value | None:
-        return self._layout.scale and self.step(self._microkernel.steps + group)
+        return self.step(self._microkernel.steps + group) if self._layout.scale else None
 
     def minimum(self, group: int) -> Value | None:
         if self._layout.minimum is Minimum.NONE:
@@ -110,19 +112,31 @@ def gemv(
     weight: Weight,
     firsts: Sequence[Value],
     tokens: Sequence[Array],
+    count: Value,
     records: Value,
     sums: Array,
 ) -> None:
-    """Sets `sums[token, n]` to the sums of as many channels as it holds, from `firsts[n]` on."""
-    lanes, size = jit.lanes_of(microkernel.word), microkernel.token_record_words
+    """Sets `sums[token, n]` to the sums of as many channels as it holds, from `firsts[n]` on, for
+    the first `count` tokens."""
+    lanes, size = jit.lanes_of(sums.dtype), microkernel.token_record_words
     vectors, zero = int(sums.shape[2]) // lanes, jit.constant(0, sums.dtype, lanes)
-    totals = [[Variable(zero) for _ in range(len(firsts) * vectors)] for _ in tokens]
+    heights, spans = range(1, len(tokens) + 1), [Span(n * lanes, lanes) for n in range(vectors)]
+    cells = [
+        [_Cell(sums.at(row, n), span) for n in range(len(firsts)) for span in spans]
+        for row in range(len(tokens))
+    ]
+    totals = [[Variable(zero) for _ in row] for row in cells]
     for number, found in weight.records(firsts, vectors, 0, records, streams=True):
-        operands = [_Unpacking(microkernel, record) for record in found]
-        microkernel.accumulate(operands, [line.shifted(number * size) for line in tokens], totals)
-    for row, line in enumerate(totals):
-        for place, total in enumerate(line):
-            sums[row, place // vectors, Span(place % vectors * lanes, lanes)] = total.value
+        lines = [line.shifted(number * size) for line in tokens]
+        for height in tiles.each_case(count, heights) if len(tokens) > 1 else heights:
+            operands = [_Unpacking(microkernel, record) for record in found]
+            microkernel.accumulate(operands, lines[:height], totals)
+    _copy(totals, cells)
+
+
+def _copy(sources: Sequence[Sequence[Total]], targets: Sequence[Sequence[Total]]) -> None:
+    for source, target in zip(chain(*sources), chain(*targets), strict=True):
+        target.value = source.value
 
 
 def gemm(
@@ -135,11 +149,11 @@ def gemm(
     records: Value,
 ) -> Array:
     """Returns the sums of `count` tokens, by `channels` channels from `first` on."""
-    dtype, size = microkernel.word, microkernel.token_record_words
+    dtype, size = microkernel.compute_dtype, microkernel.token_record_words
     lanes, (mr, nr, step, mc, nc) = jit.lanes_of(dtype), tuning.blocking(jit.target(), microkernel)
     sums = jit.scratch(dtype, mc, tiles.padded(nc, dtype))
     unpacked = jit.scratch(dtype, step, nr // lanes, microkernel.unpacked_vectors, lanes)
-    for row in jit.loop(count):
+    for row in jit.loop(count + count % _LAST_TOKENS):
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
     for start in jit.loop(0, records, step):
@@ -155,16 +169,16 @@ def gemm(
             begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start)
             depths = jit.minimum(step, records - begin)
             prefetch = weight.prefetcher(upcoming, nr, begin, depths, jit.ceil_div(count, mr))
-            for row in jit.loop(0, count, mr):
-                prefetch()
-                for height in tiles.each_case(jit.minimum(count - row, mr), range(1, mr + 1)):
-                    rows = [row + n for n in range(height)]
-                    later = [jit.minimum(n + mr, count - 1) for n in rows if height == mr]
-                    lines, ahead = (
-                        [token(n).shifted(start * size) for n in each] for each in (rows, later)
-                    )
+            whole = count - count % mr
+            for height, low, high in ((mr, jit.index(0), whole), (_LAST_TOKENS, whole, count)):
+                for row in jit.loop(low, high, height):
+                    prefetch()
+                    numbers = [jit.minimum(row + n, count - 1) for n in range(2 * height)]
+                    lines = [token(number).shifted(start * size) for number in numbers]
                     cells = sums.shifted(row, column)
-                    _tile(microkernel, unpacked, stop - start, lines, ahead, cells)
+                    _tile(
+                        microkernel, unpacked, stop - start, lines[:height], lines[height:], cells
+                    )
     return sums
 
 
@@ -193,6 +207,4 @@ def _tile(
         operands = [_Unpacked(microkernel, unpacked.at(number, n)) for n in range(vectors)]
         microkernel.accumulate(operands, [line.shifted(offset) for line in lines], totals)
     if in_registers:
-        for row, kept in zip(cells, totals, strict=True):
-            for cell, total in zip(row, kept, strict=True):
-                cell.value = total.value
+        _copy(totals, cells)

@@ -16,12 +16,11 @@ L1, MC, NC, MR, STREAMS, AHEAD = 20000, 128, 64, 0, 2, 1
 _TASKS_FOR_A_THREAD = 8
 
 
-def gemv_shape(target: jit.Target, tokens: int, panels: int, threads: int) -> tuple[range, int]:
-    """Returns the numbers of tokens that a kernel serves, and how many panels it reads at once."""
-    heights = range(1, 2) if tokens == 1 else range(2, MOST_GEMV_TOKENS + 1)
+def gemv_shape(target: jit.Target, tokens: int, panels: int, threads: int) -> tuple[int, int]:
+    """Returns the most tokens that a kernel serves, and how many panels it reads at once."""
     is_wide = target.vector_bytes >= 64
     streams = (4 if is_wide else STREAMS) if tokens == 1 else 2 if is_wide else 1
-    return heights, streams if panels >= streams * threads else 1
+    return 1 if tokens == 1 else MOST_GEMV_TOKENS, streams if panels >= streams * threads else 1
 
 
 class Blocking(NamedTuple):
@@ -40,7 +39,9 @@ def blocking(target: jit.Target, microkernel: PackedMicrokernel) -> Blocking:
     mr = MR or mr
     record_bytes = vectors * microkernel.unpacked_vectors * target.vector_bytes
     records = max(L1 // record_bytes & -8, 8)
-    return Blocking(mr, vectors * target.lanes(microkernel.word), records, MC // mr * mr, NC)
+    return Blocking(
+        mr, vectors * target.lanes(microkernel.compute_dtype), records, MC // mr * mr, NC
+    )
 
 
 def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tuple[int, int]:

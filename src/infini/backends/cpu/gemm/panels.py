@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from infini import jit
 from infini.backends.cpu import layout as tasks
+from infini.backends.cpu import microkernels
 from infini.backends.cpu.gemm import packed
 from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
 from infini.backends.cpu.microkernels import tiles
-from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record, for_packed
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.core.dtypes import float32
 from infini.core.tensor import Tensor
@@ -77,7 +78,7 @@ class Panels(NamedTuple):
 def multiply(program: Program, input: Tensor, weight: PackedWeight, epilogue: Epilogue) -> None:
     """Gives the epilogue the sums `input[i, :] . weight[j, :]`. Its tensors are matrices."""
     count, layout = epilogue.out.shape[0], FORMATS[weight.format].layout
-    microkernel = for_packed(program.target, layout, input.dtype)
+    microkernel = microkernels.select_packed(program.target, layout, input.dtype, not layout.floats)
     records = jit.ceil_div(weight.columns, layout.block) * layout.records
     tokens = packed_tokens(program, microkernel, input, records, weight.order)
     cost = count * weight.rows * (weight.columns / FLOPS_PER_NANOSECOND + 1)
@@ -86,9 +87,9 @@ def multiply(program: Program, input: Tensor, weight: PackedWeight, epilogue: Ep
     operands = tokens, weight.data, epilogue, records
     if count <= tuning.MOST_GEMV_TOKENS:
         panels = weight.data.shape[0]
-        heights, streams = tuning.gemv_shape(program.target, count, panels, program.threads)
+        height, streams = tuning.gemv_shape(program.target, count, panels, program.threads)
         task_count, share = tasks.batches(jit.ceil_div(panels, streams), cost)
-        run(_gemv, task_count, *operands, share, heights=heights, streams=streams)
+        run(_gemv, task_count, *operands, share, height=height, streams=streams)
     else:
         blocks = tuning.blocking(program.target, microkernel)
         mc, nc = tuning.task_size(blocks, count, weight.rows, program.threads)
@@ -105,9 +106,9 @@ def packed_tokens(
 ) -> Tensor:
     """Adds a step that writes so many records for each row of `input`, and returns them."""
     count = math.prod(input.shape[:-1])
-    width = tiles.padded(records * microkernel.token_record_words, microkernel.word)
-    tokens = program.buffer(microkernel.word, (count, width))
-    gathered = order and program.thread_buffer(microkernel.word, order.shape)
+    width = tiles.padded(records * microkernel.token_record_words, microkernel.compute_dtype)
+    tokens = program.buffer(microkernel.compute_dtype, (count, width))
+    gathered = order and program.thread_buffer(microkernel.compute_dtype, order.shape)
     cost = count * records * tuning.PREPARING_NANOSECONDS
     task_count, rows = tasks.batches(count, cost)
     arguments = input, order, gathered, tokens, records, rows
@@ -145,17 +146,17 @@ def _gemv(
     panels: tasks.Batches,
     *,
     microkernel: PackedMicrokernel,
-    heights: range,
+    height: int,
     streams: int,
 ) -> None:
     """The panels of a pass come from different parts of the weight, because several sequential
     streams measured more bandwidth than one."""
     (count, channels), weight = epilogue.out.shape, Panels(data, microkernel.layout)
-    sums = jit.scratch(microkernel.word, max(heights), streams, PANEL)
+    sums = jit.scratch(microkernel.compute_dtype, height, streams, PANEL)
     for panel in panels.of(task):
         firsts = [(panel + n * panels.count) * PANEL for n in range(streams)]
-        for height in tiles.each_case(count, heights):
-            packed.gemv(microkernel, weight, firsts, tiles.lines_of(tokens, height), records, sums)
+        lines = [tokens.at(row) for row in range(height)]
+        packed.gemv(microkernel, weight, firsts, lines, jit.index(count), records, sums)
         for stream in jit.loop(streams):
             first = (panel + stream * panels.count) * PANEL
             length = jit.maximum(jit.minimum(channels - first, PANEL), 0)

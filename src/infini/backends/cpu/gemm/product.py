@@ -151,7 +151,7 @@ def _gemv_dot(
             for row in range(tuning.DOT_ROWS):
                 sums[line, row, group] = jit.lane(totals, row)
 
-        rows = gemv_dot.Plain(rhs, first + group, spacing, ahead, m, microkernel)
+        rows = gemv_dot.Rows(rhs, first + group, spacing, ahead, m, microkernel)
         gemv_dot.multiply(rows, lhs, m, microkernel, keep)
     for line in jit.loop(m):
         for row in jit.loop(tuning.DOT_ROWS):

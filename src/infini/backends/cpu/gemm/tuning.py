@@ -24,7 +24,7 @@ TRANSPOSE_AHEAD = 256
 STORE_AHEAD = 8
 """How many rows ahead a result's lines are asked for."""
 DEPTH_MULTIPLE = 32
-"""Steps of depth start at multiples of this: whole vectors, and whole words of 4-bit weights."""
+"""Steps of depth start at multiples of this: whole vectors."""
 MOST_DIRECT_FILTERS = 8
 """With more filters in a group, a convolution repays packing its input for the tile."""
 _PACKING_LINES = 4
@@ -46,13 +46,6 @@ def most_lines(target: jit.Target) -> int:
 def dot_lines(target: jit.Target) -> int:
     """Returns how many lines of `lhs` have their sums in registers at once in `gemv_dot`."""
     return 4 if target.registers >= 32 else 2
-
-
-def quantized_dot_groups(groups: int, threads: int) -> int:
-    """How many of one job's groups of `DOT_ROWS` rows a task takes. Each task prepares the tokens
-    anew, which costs about as much as one group."""
-    tasks = max(jit.ceil_div(groups, 64 * threads), 2) * threads
-    return max(jit.ceil_div(groups, tasks), 8)
 
 
 def axpy_columns(target: jit.Target, compute_dtype: DType, m: int, n: int, threads: int) -> int:

@@ -48,8 +48,8 @@ class _Block:
                 lines[number, Span(span.start, lanes)] = line[span].to(float32)
         for k in jit.loop(0, self.layout.block, lanes):
             square = jit.transpose([lines[n, Span(k, lanes)] for n in range(lanes)])
-            for number, vector in enumerate(square):
-                self._values[k + number, self.span] = vector
+            for n, vector in enumerate(square):
+                self._values[k + n, self.span] = vector
 
     def __getitem__(self, k: Index) -> Value:
         return self._values[k, self.span]
@@ -165,8 +165,8 @@ def _by_search(block: _Block) -> None:
     layout, span = block.layout, block.span
     scales = jit.scratch(float32, layout.block // layout.group, span.lanes)
     extreme = Variable(block.zero())
-    for group in jit.loop(scales.shape[0]):
-        scales[group, span] = scale = _search_scale(block, group * layout.group)
+    for number in jit.loop(scales.shape[0]):
+        scales[number, span] = scale = _search_scale(block, number * layout.group)
         extreme.value = jit.select(abs(scale) > abs(extreme.value), scale, extreme.value)
     to_byte = _inverse(extreme.value, -128.0)
     unit = block.store_factor(0, _inverse(to_byte))

@@ -1,14 +1,17 @@
 """The innermost loops of matrix products, one file for each instruction set.
 
-To add one, subclass `Microkernel` and put the class in `_BEST_FIRST`.
+A `Microkernel` multiplies plain tensors, and a `PackedMicrokernel` a packed weight. To add one,
+write a subclass and put it in its list here.
 """
 
 import functools
 
 from infini import jit
-from infini.backends.cpu.microkernels import avx512_bf16, avx512_vnni, fma, int16
+from infini.backends.cpu.microkernels import avx2, avx512_bf16, avx512_vnni, fma, int16
 from infini.backends.cpu.microkernels.base import Microkernel as Microkernel
-from infini.core.dtypes import DType
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel as PackedMicrokernel
+from infini.core.dtypes import DType, float32
+from infini.formats.layout import Layout
 
 _BEST_FIRST: tuple[type[Microkernel], ...] = (
     avx512_bf16.Bfloat16Dot,
@@ -16,6 +19,13 @@ _BEST_FIRST: tuple[type[Microkernel], ...] = (
     int16.WideningDot,
     fma.Float32,
     fma.Float64,
+)
+_PACKED_BEST_FIRST: tuple[type[PackedMicrokernel], ...] = (
+    avx512_vnni.PackedByteDot,
+    avx2.PackedBytePairs,
+    int16.PackedWideningDot,
+    avx512_bf16.PackedBfloat16Dot,
+    fma.PackedFma,
 )
 
 
@@ -34,3 +44,17 @@ def select(target: jit.Target, lhs: DType, rhs: DType, out: DType) -> Microkerne
 def widening(target: jit.Target, compute_dtype: DType) -> Microkernel:
     """Returns the microkernel that converts any operand to float32 or float64, for FMAs."""
     return select(target, compute_dtype, compute_dtype, compute_dtype)
+
+
+@functools.cache
+def select_packed(
+    target: jit.Target,
+    layout: Layout,
+    tokens: DType,
+    rounds_tokens: bool,
+    compute_dtype: DType = float32,
+) -> PackedMicrokernel:
+    """Returns the quickest microkernel for this layout. Integer codes may have either kind."""
+    kinds = [kind for kind in _PACKED_BEST_FIRST if kind.rounds_tokens == rounds_tokens]
+    usable = [kind(layout, compute_dtype) for kind in kinds if target.has(*kind.features)]
+    return next(each for each in usable if each.suits(tokens))

@@ -2,6 +2,7 @@
 
 from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record
 from infini.core.dtypes import DType, bfloat16, float32, float64, uint16, uint32
 from infini.jit import Array, Index, Span, Value
 from infini.jit.formats import narrow_pairs
@@ -43,3 +44,20 @@ class Bfloat16Dot(Microkernel):
             place, bits = Span(span.start, span.lanes), row.view(uint16)[span].to(uint32)
             even = jit.select(is_odd & follows, line[place], 0)
             line[place] = even | bits << (k & 1).to(uint32) * 16
+
+
+class PackedBfloat16Dot(PackedMicrokernel):
+    name, features, kr = Bfloat16Dot.name, Bfloat16Dot.features, Bfloat16Dot.kr
+
+    def suits(self, tokens: DType) -> bool:
+        """bfloat16 holds every code of eight bits."""
+        return tokens is bfloat16 and (self.layout.bits <= 8 or self.layout.floats is bfloat16)
+
+    def unpack(self, record: Record, step: int) -> Value:
+        return record.pair(step)
+
+    def token_words(self, values: Value) -> Value:
+        return (values.view(uint32) >> 16).to(uint16)
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        return jit.pinned(jit.dot_pairs(weights, token, total))

@@ -2,6 +2,7 @@
 
 from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
+from infini.backends.cpu.microkernels.packed import ByteMicrokernel
 from infini.core.dtypes import DType, int8, int32
 from infini.jit import Value
 
@@ -21,3 +22,10 @@ class ByteDot(Microkernel):
     def multiply_add(self, lhs: Value, rhs: Value, total: Value) -> Value:
         """One operand has to be unsigned, so 128 is added to each byte of `lhs`."""
         return jit.dot_bytes(lhs ^ _FOUR_SIGNS, rhs, total)
+
+
+class PackedByteDot(ByteMicrokernel):
+    name, features = ByteDot.name, ByteDot.features
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        return jit.pinned(jit.dot_bytes(weights.view(int32), token.view(int32), total))

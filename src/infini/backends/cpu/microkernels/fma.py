@@ -2,6 +2,7 @@
 
 from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record
 from infini.core.dtypes import DType, float32, float64, working_float
 from infini.jit import Value
 
@@ -22,3 +23,16 @@ class Float32(_Fma):
 class Float64(_Fma):
     name = "f64_fma"
     word_dtype = accumulator_dtype = element_dtype = float64
+
+
+class PackedFma(PackedMicrokernel):
+    name, kr = "fma", 1
+
+    def unpack(self, record: Record, step: int) -> Value:
+        return record.code(step).to(self.compute_dtype)
+
+    def token_words(self, values: Value) -> Value:
+        return values
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        return jit.pinned(jit.fma(weights, token, total))

@@ -3,8 +3,11 @@
 x86 does a step's products and their sum with one `pmaddwd`.
 """
 
+from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
-from infini.core.dtypes import DType, int8, int16, int32
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record
+from infini.core.dtypes import DType, int8, int16, int32, uint16
+from infini.formats.layout import QUAD, RECORD
 from infini.jit import Value
 from infini.jit.lanes import shuffle
 
@@ -19,9 +22,27 @@ class WideningDot(Microkernel):
         return lhs is rhs is int8
 
     def multiply_add(self, lhs: Value, rhs: Value, total: Value) -> Value:
-        products = lhs.view(int16).to(int32) * rhs.view(int16).to(int32)
-        even, odd = (shuffle(products, products, range(n, products.lanes, 2)) for n in (0, 1))
-        return total + (even + odd)
+        return total + jit.multiply_pairs(lhs, rhs)
 
     def widened(self, elements: Value) -> Value:
         return elements.view(int8).to(int16).view(int32)
+
+
+class PackedWideningDot(PackedMicrokernel):
+    """A mask and a shift widen a word's even and odd codes, so tokens come in that order."""
+
+    name, kr, rounds_tokens = WideningDot.name, WideningDot.kr, True
+
+    def tile(self, target: jit.Target) -> tuple[int, int]:
+        return 6 if target.registers >= 32 else 4, 2
+
+    def unpack(self, record: Record, step: int) -> Value:
+        halves = record.quad(step // 2).view(uint16)
+        return halves >> 8 if step % 2 else halves & 255
+
+    def token_words(self, values: Value) -> Value:
+        order = [first + k for first in range(0, RECORD, QUAD) for k in (0, 2, 1, 3)]
+        return shuffle(values, values, order).to(int16)
+
+    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
+        return jit.pinned(total + jit.multiply_pairs(weights, token))

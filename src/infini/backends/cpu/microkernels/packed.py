@@ -16,10 +16,9 @@ from typing import ClassVar, Protocol
 
 from infini import jit
 from infini.contracts.packed import LARGEST_ACTIVATION_CODE, SMALLEST_ROUNDED
-from infini.core.dtypes import DType, float32, int8, int16, int32, uint16
+from infini.core.dtypes import DType, float32, int8, int32
 from infini.formats.layout import QUAD, RECORD, Layout, Minimum
 from infini.jit import Array, Span, Value
-from infini.jit.lanes import fold, shuffle
 
 
 class Record(Protocol):
@@ -59,6 +58,7 @@ class Total(Protocol):
 class PackedMicrokernel:
     layout: Layout
     compute_dtype: DType = float32
+    """That of the totals and of scratch memory, whose words may hold narrower values' bits."""
 
     name: ClassVar[str]
     features: ClassVar[tuple[str, ...]] = ()
@@ -72,7 +72,7 @@ class PackedMicrokernel:
 
     def tile(self, target: jit.Target) -> tuple[int, int]:
         """Returns the tokens and the vectors of channels whose sums fill the registers."""
-        return (6, 2) if target.registers >= 32 else (4, 2)
+        return 6, 2
 
     def unpack(self, record: Record, step: int) -> Value:
         """Returns the weight's operand for a step."""
@@ -96,11 +96,6 @@ class PackedMicrokernel:
 
     def widened(self, total: Value) -> Value:
         return total
-
-    @property
-    def word(self) -> DType:
-        """The dtype of scratch memory. A word may hold the bits of narrower values."""
-        return self.compute_dtype
 
     @property
     def steps(self) -> int:
@@ -130,10 +125,10 @@ class PackedMicrokernel:
         if self.rounds_tokens:
             values, scale = _rounded(values)
             out[self._scale_at] = scale
-        out[Span(0, self.steps)] = self.token_words(values).view(self.word)
+        out[Span(0, self.steps)] = self.token_words(values).view(self.compute_dtype)
         if self.layout.offset:
             for number, codes in enumerate(jit.split(values, self.run)):
-                out[self.steps + number] = self.start(codes).view(self.word)
+                out[self.steps + number] = self.start(codes).view(self.compute_dtype)
         if self.layout.minimum is not Minimum.NONE:
             for number, group in enumerate(jit.split(values, self.layout.group)):
                 total = -jit.reduce_sum(group).to(self.compute_dtype)
@@ -168,7 +163,10 @@ class PackedMicrokernel:
     def _sum_run(
         self, weights: Sequence[Operands], tokens: Sequence[Array], run: int
     ) -> list[list[Value]]:
-        lanes, dtype = jit.lanes_of(self.word), int32 if self.rounds_tokens else self.word
+        lanes, dtype = (
+            jit.lanes_of(self.compute_dtype),
+            int32 if self.rounds_tokens else self.compute_dtype,
+        )
         zero = jit.constant(0, dtype, lanes)
         starts = [
             token[self.steps + run].view(dtype).spread(lanes) if self.layout.offset else zero
@@ -194,7 +192,7 @@ def _rounded(values: Value) -> tuple[Value, Value]:
     return jit.round_to_even(scaled).to(int32), scale
 
 
-class Bytes(PackedMicrokernel):
+class ByteMicrokernel(PackedMicrokernel):
     """Multiplies unsigned codes by int8 activations, four depths to a lane."""
 
     kr = QUAD
@@ -205,74 +203,3 @@ class Bytes(PackedMicrokernel):
 
     def token_words(self, values: Value) -> Value:
         return values.to(int8)
-
-
-class PackedVnni(Bytes):
-    name = "vnni"
-    features = ("avx512vnni",)
-
-    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
-        return jit.dot_bytes(weights.view(int32), token.view(int32), total)
-
-
-class PackedAvx2(Bytes):
-    name = "maddubs"
-    features = ("avx2",)
-
-    def suits(self, tokens: DType) -> bool:
-        return 2 * self.layout.largest_code * LARGEST_ACTIVATION_CODE < 2**15
-
-    @property
-    def run(self) -> int:
-        layout = self.layout
-        largest = max(layout.offset, layout.largest_code - layout.offset)
-        fitting = 2 * ((2**15 - 1) // (largest * LARGEST_ACTIVATION_CODE))
-        return min(1 << fitting.bit_length() - 1, layout.group)
-
-    def start(self, codes: Value) -> Value:
-        places = fold(codes, lambda a, b: a + b, QUAD)
-        pairs = shuffle(places, places, (0, 2)) + shuffle(places, places, (1, 3))
-        return (pairs * -self.layout.offset).to(int16)
-
-    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
-        return jit.pinned(jit.multiply_byte_pairs(weights, token) + total.view(int16)).view(int32)
-
-    def widened(self, total: Value) -> Value:
-        return jit.multiply_pairs(total, jit.constant(1, int16, 2 * total.lanes))
-
-
-class PackedInt16(PackedMicrokernel):
-    name = "int16"
-    kr = 2
-    rounds_tokens = True
-
-    def unpack(self, record: Record, step: int) -> Value:
-        halves = record.quad(step // 2).view(uint16)
-        return halves >> 8 if step % 2 else halves & 255
-
-    def token_words(self, values: Value) -> Value:
-        order = [first + k for first in range(0, RECORD, QUAD) for k in (0, 2, 1, 3)]
-        return shuffle(values, values, order).to(int16)
-
-    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
-        return jit.pinned(jit.multiply_pairs(weights, token) + total)
-
-
-class PackedFma(PackedMicrokernel):
-    name = "fma"
-    kr = 1
-
-    def unpack(self, record: Record, step: int) -> Value:
-        return record.code(step).to(self.compute_dtype)
-
-    def token_words(self, values: Value) -> Value:
-        return values
-
-    def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
-        return jit.fma(weights, token, total)
-
-
-def for_packed(target: jit.Target, layout: Layout, tokens: DType) -> PackedMicrokernel:
-    kinds = (PackedFma,) if layout.floats else (PackedVnni, PackedAvx2, PackedInt16)
-    made = (kind(layout) for kind in kinds if target.has(*kind.features))
-    return next(each for each in made if each.suits(tokens))

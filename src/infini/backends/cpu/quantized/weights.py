@@ -1,217 +1,143 @@
-"""4-bit and 8-bit weights as operands of the matrix core: `(q - zero) * scale`, by groups."""
+"""An expert's 4-bit or 8-bit weights, read in their own row-major layout as a `packed.Weight`.
 
-from typing import Any, NamedTuple
+A cache line of each row is transposed at a time, which puts a channel in each lane.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from infini import jit
-from infini.backends.cpu.gemm import blocked, gemv_dot, tuning
-from infini.backends.cpu.microkernels import Microkernel, tiles
-from infini.backends.cpu.program import Program
-from infini.core.dtypes import DType, int32, int64, uint32
-from infini.jit import Array, Index, Span, Value
+from infini.backends.cpu.gemm.records import as_pair
+from infini.backends.cpu.microkernels.packed import Record
+from infini.core.dtypes import float32, int32, uint8, uint32
+from infini.formats.layout import RECORD, Layout
+from infini.jit import Array, Index, Span, Value, Variable
 from infini.jit.lanes import shuffle
+from infini.jit.memory import CACHE_LINE
+
+_LINE_WORDS = CACHE_LINE // 4
 
 
-class Weights(NamedTuple):
-    """One expert's tensors."""
+class _Record(NamedTuple):
+    bits: int
+    words: Array
+    """`[word, channel]`."""
+    factors: list[Array]
+    """For each group, its scales and its minimums as `[2, channel]`."""
+    span: Span
 
+    def quad(self, number: int) -> Value:
+        raise NotImplementedError("these weights meet unrounded tokens only")
+
+    def code(self, k: int) -> Value:
+        """One byte shuffle does what a shift and a mask would."""
+        word, field = divmod(k, 32 // self.bits)
+        codes, byte = self.words[word, self.span], field * self.bits // 8
+        if self.bits == 4:
+            codes = codes >> field % 2 * 4 & 0x0F0F0F0F
+        source = codes.view(uint8)
+        places = [n + byte if n % 4 == 0 else source.lanes for n in range(source.lanes)]
+        return shuffle(source, jit.constant(0, uint8, source.lanes), places).view(int32).to(float32)
+
+    def pair(self, number: int) -> Value:
+        return as_pair(self.code(2 * number), self.code(2 * number + 1))
+
+    def scale(self, group: int) -> Value:
+        return self.factors[group][0, self.span]
+
+    def minimum(self, group: int) -> Value:
+        return self.factors[group][1, self.span]
+
+
+class Expert(NamedTuple):
     bytes: Array
     scales: Array
     zeros: Array | None
-    bits: int
+    layout: Layout
+    factors: Array
+    """Scratch memory of `[group, 2, channel]`, with a vector's worth of groups to spare."""
 
-    @property
-    def per_word(self) -> int:
-        return 32 // self.bits
+    def records(
+        self, firsts: Sequence[Value], vectors: int, start: Index, stop: Index, streams: bool
+    ) -> Iterator[tuple[Value, list[Record]]]:
+        (first,), layout, lanes = firsts, self.layout, jit.lanes_of(self.factors.dtype)
+        width, bits, groups = vectors * lanes, layout.bits, self.scales.shape[1]
+        size = jit.index(self.bytes.shape[1] * (8 // bits) // groups)
+        origin = jit.index(start * RECORD)
+        group, done = Variable(origin // size), Variable(origin % size)
+        end = jit.minimum(jit.ceil_div(jit.index(stop * RECORD), size), groups)
+        self._transpose_factors(first, width, group.value, end)
+        words, per_line = jit.scratch(uint32, _LINE_WORDS, width), _LINE_WORDS // bits
+        for line in jit.loop(start, stop, per_line):
+            self._transpose_codes(first, line * (4 * bits), words, streams)
+            for number in jit.loop(line, jit.minimum(line + per_line, stop)):
+                factors = []
+                for _ in range(layout.groups):
+                    factors.append(self.factors.at(jit.minimum(group.value, groups - 1)))
+                    has_ended = (done.value + layout.group).equals(size)
+                    done.value = jit.select(has_ended, 0, done.value + layout.group)
+                    group.value += jit.index(has_ended)
+                here, spans = words.shifted((number - line) * bits), range(0, width, lanes)
+                yield number, [_Record(bits, here, factors, Span(n, lanes)) for n in spans]
 
-    @property
-    def k(self) -> Index:
-        return self.bytes.shape[1] * (8 // self.bits)
+    def _row(self, number: Value) -> Value:
+        """The last row stands in for those beyond it."""
+        return jit.minimum(number, self.bytes.shape[0] - 1)
 
-    def group_parameters(
-        self, row: Value, groups: Span, compute_dtype: DType
-    ) -> tuple[Value, Value]:
-        """The scales and the zeros."""
-        scales = self.scales[row, groups].to(compute_dtype)
-        if self.zeros is None:
-            return scales, jit.constant(1 << self.bits - 1, compute_dtype, groups.lanes)
-        per_byte = 8 // self.bits
-        packed = self.zeros[row >> per_byte - 1, groups].to(int32)
-        shift = ((row & per_byte - 1) * self.bits).to(int32)
-        return scales, (packed >> shift & (1 << self.bits) - 1).to(compute_dtype)
+    def _transpose_codes(self, first: Value, offset: Value, words: Array, streams: bool) -> None:
+        width, lanes = int(words.shape[1]), jit.lanes_of(self.factors.dtype)
+        rest, ends = self.bytes.shape[1] - offset, jit.scratch(uint8, lanes, CACHE_LINE)
 
+        def transpose(rows: list[Array], channel: Value) -> None:
+            for word in range(0, _LINE_WORDS, lanes):
+                square = [row[Span(4 * word, 4 * lanes)].view(uint32) for row in rows]
+                for number, vector in enumerate(jit.transpose(square)):
+                    words[word + number, Span(channel, lanes)] = vector
 
-class Lines(NamedTuple):
-    """A `blocked.Broadcast`, from the row `first` on."""
+        for channel in jit.loop(0, width, lanes):
+            row = first + channel
+            for number in range(lanes) if streams else ():
+                self.bytes.prefetch(row + width + number, offset, level=2)
+            with jit.when((rest >= CACHE_LINE) & (row + lanes <= self.bytes.shape[0])):
+                transpose([self.bytes.at(row + n).shifted(offset) for n in range(lanes)], channel)
+            with jit.otherwise():  # Beyond the end the tokens are 0, so any code will do there.
+                for n in jit.loop(lanes):
+                    source = self.bytes.at(self._row(row + n)).shifted(offset)
+                    for byte in jit.loop(0, jit.minimum(rest, CACHE_LINE), 4):
+                        ends[n, Span(byte, 4)] = source[Span(byte, 4)]
+                transpose([ends.at(n) for n in range(lanes)], channel)
 
-    weights: Weights
-    first: Value
-    unit: int
-    """How many weights are widened at once. It divides a group and every step of depth."""
+    def _transpose_factors(self, first: Value, width: int, begin: Value, end: Value) -> None:
+        dtype, bits = self.factors.dtype, self.layout.bits
+        lanes, per_byte = jit.lanes_of(dtype), 8 // bits
+        lines = jit.scratch(dtype, 2, lanes, lanes)
+        for channel in jit.loop(0, width, lanes):
+            for start in jit.loop(begin, end, lanes):
+                for number in jit.loop(lanes):
+                    row = self._row(first + channel + number)
+                    for span in jit.spans(jit.minimum(self.scales.shape[1] - start, lanes), lanes):
+                        scales = self.scales[row, span.moved(start)].to(dtype)
+                        zeros = jit.constant(1 << bits - 1, int32, lanes)
+                        if self.zeros is not None:
+                            zeros = self.zeros[row >> per_byte - 1, span.moved(start)].to(int32)
+                            zeros = zeros >> ((row & per_byte - 1) * bits).to(int32) & 2**bits - 1
+                        lines[0, number, Span(0, lanes)] = scales
+                        lines[1, number, Span(0, lanes)] = scales * zeros.to(dtype)
+                for kind in jit.loop(2):
+                    square = jit.transpose([lines[kind, n, Span(0, lanes)] for n in range(lanes)])
+                    for n, vector in enumerate(square):
+                        self.factors[start + n, kind, Span(channel, lanes)] = vector
 
-    def lines(
-        self,
-        first: Value,
-        limit: Value,
-        start: Value,
-        k: Value,
-        scratch: Array,
-        microkernel: Microkernel,
-    ) -> list[Array]:
-        def widen(line: Value, out: Array) -> None:
-            self._widen(line, start, k, out, microkernel)
+    def prefetcher(
+        self, first: Value, channels: int, start: Value, count: Value, calls: Value
+    ) -> Callable[[], None]:
+        size, done = 4 * self.layout.bits, Variable(first)
+        share = jit.ceil_div(jit.index(channels), calls)
 
-        return blocked.widened_lines(widen, first, limit, scratch)
+        def prefetch() -> None:
+            for row in jit.loop(done.value, jit.minimum(done.value + share, first + channels)):
+                for offset in jit.loop(start * size, (start + count) * size, CACHE_LINE):
+                    self.bytes.prefetch(row, offset, level=2)
+            done.value += share
 
-    def _widen(
-        self, line: Value, start: Value, count: Value, out: Array, microkernel: Microkernel
-    ) -> None:
-        weights, row, compute_dtype = self.weights, self.first + line, microkernel.accumulator_dtype
-        out = out.view(microkernel.element_dtype)
-        size, end = weights.k // weights.scales.shape[1], start + count
-        lanes = min(max(jit.lanes_of(compute_dtype), weights.per_word), self.unit)
-        for group in jit.loop(start // size, jit.ceil_div(end, size)):
-            scale, zero = weights.group_parameters(row, Span(group, 1), compute_dtype)
-            low, high = jit.maximum(group * size, start), jit.minimum((group + 1) * size, end)
-            for k in jit.loop(low, high, self.unit):
-                source = weights.bytes.at(row).shifted(k >> 8 // weights.bits - 1)
-                for part in range(0, self.unit, lanes):
-                    values = _unpacked(source, part, lanes, weights.bits).to(compute_dtype)
-                    out[Span(k - start + part, lanes)] = jit.fma(values, scale, -zero * scale)
-
-    def prefetcher(self, line: Value, start: Value, microkernel: Microkernel) -> blocked.Prefetch:
-        bits = self.weights.bits
-        upcoming = self.weights.bytes.shifted(self.first + line, start * bits >> 3)
-        return blocked.prefetcher_of(upcoming, bits, microkernel)
-
-
-def _unpacked(source: Array, start: int, count: int, bits: int) -> Value:
-    if bits == 8:
-        return source[Span(start, count)].to(int32)
-    places = range(start // 2, (start + count) // 2, 4)
-    words = jit.concatenate([source[Span(n, 4)].view(uint32).spread(8) for n in places])
-    return (words >> (jit.iota(count, uint32) & 7) * 4 & 15).view(int32)
-
-
-# For a few tokens, a chunk is one vector of words. Its weights are never shifted into place: each
-# field is masked where it lies, and the tokens are scaled down to match. The zero and the scale are
-# applied once per word. That leaves three instructions for a vector of weights.
-
-
-def chunk_size(lanes: int, bits: int) -> int:
-    """The elements of a prepared token for one chunk: a vector for each field, and their sum."""
-    return lanes * (32 // bits + 1)
-
-
-def prepare_token(token: Array, line: Array, bits: int, microkernel: Microkernel) -> None:
-    compute_dtype, fields, k = line.dtype, 32 // bits, token.shape[0]
-    lanes = jit.lanes_of(compute_dtype)
-    chunk, size = jit.scratch(compute_dtype, fields * lanes), fields * lanes
-    for number in jit.loop(jit.ceil_div(k, size)):
-        count = jit.minimum(k - number * size, size)
-        with jit.when(count < size):
-            tiles.clear_line(chunk, size)
-        microkernel.widen_line(token.shifted(number * size), chunk, count)
-        values, out = chunk[Span(0, size)], line.shifted(number * chunk_size(lanes, bits))
-        total = jit.constant(0, compute_dtype, lanes)
-        for field in range(fields):
-            factors = shuffle(values, values, range(field, size, fields))
-            total -= factors
-            out[Span(field * lanes, lanes)] = factors * 0.5 ** (field % (fields - 1) * bits)
-        out[Span(size, lanes)] = total
-
-
-class Groups(NamedTuple):
-    """Scratch memory for the scales and zeros of `DOT_ROWS` rows: tensors when planned, and arrays
-    when traced."""
-
-    parameters: Any
-    """Blocks of `[2, DOT_ROWS, lanes]`, so that those of one group are fixed distances apart."""
-    places: Any
-    """For each word of a row, where its group is in `parameters`."""
-
-    @staticmethod
-    def plan(program: Program, compute_dtype: DType, groups: int, words: int) -> "Groups":
-        lanes = program.target.lanes(compute_dtype)
-        return Groups(
-            program.thread_buffer(compute_dtype, (2 * tuning.DOT_ROWS * (groups + lanes),)),
-            program.thread_buffer(int64, (words + lanes,)),
-        )
-
-    def place(self, group: Index) -> Index:
-        within = group & jit.lanes_of(self.parameters.dtype) - 1
-        return (group - within) * (2 * tuning.DOT_ROWS) + within
-
-    def span(self, place: Index, kind: int, row: Index, lanes: int) -> Span:
-        distance = (kind * tuning.DOT_ROWS + row) * jit.lanes_of(self.parameters.dtype)
-        return Span(place + distance, lanes)
-
-    def locate_words(self, weights: Weights, step: int) -> None:
-        """Fills `places` for every `step`th word. Those beyond the end get the last group."""
-        count = weights.scales.shape[1]
-        per_group = (weights.bytes.shape[1] >> 2) // count
-        for word in jit.loop(0, self.places.shape[0], step):
-            self.places[word] = self.place(jit.minimum(word // per_group, count - 1))
-
-
-class Rows:
-    """`gemv_dot.Rows`, for tokens that `prepare_token` has made."""
-
-    def __init__(
-        self, weights: Weights, first: Value, ahead: Value, groups: Groups, shared_words: int
-    ) -> None:
-        """Each `shared_words` words of a chunk lie in one group."""
-        self._weights, self._groups, self._shared_words = weights, groups, shared_words
-        self._rows = [gemv_dot.row_at(weights.bytes, first + n) for n in range(tuning.DOT_ROWS)]
-        self._upcoming = [weights.bytes.at(first + ahead + n) for n in range(tuning.DOT_ROWS)]
-        compute_dtype, (height, count) = groups.parameters.dtype, weights.scales.shape
-        self._lanes = lanes = jit.lanes_of(compute_dtype)
-        self._words = jit.index(weights.bytes.shape[1] >> 2)
-        self._whole = self._words & -lanes
-        self._tails = jit.scratch(uint32, tuning.DOT_ROWS, lanes)
-        for number in jit.loop(tuning.DOT_ROWS):
-            row = jit.minimum(first + number, height - 1)
-            for span in jit.spans(count, lanes):
-                for kind, values in enumerate(weights.group_parameters(row, span, compute_dtype)):
-                    place = groups.span(groups.place(span.start), kind, number, lanes)
-                    groups.parameters[place] = values
-            for word in jit.loop(self._whole, self._words):
-                tail = weights.bytes[row, Span(4 * word, 4)].view(uint32)
-                self._tails[number, word - self._whole] = tail
-
-    def add_products(self, sums: tiles.Accumulators, lhs: Array) -> None:
-        lanes = self._lanes
-        for word in jit.loop(0, self._whole, lanes):
-            for row in self._upcoming:
-                row.prefetch(4 * word, level=2)
-            words = [row[Span(4 * word, 4 * lanes)].view(uint32) for row in self._rows]
-            self._add_chunk(sums, lhs, word, words)
-        with jit.when(self._whole < self._words):
-            # Beyond the end the tokens are 0, so what the words hold there does not matter.
-            words = [self._tails[number, Span(0, lanes)] for number in range(len(self._rows))]
-            self._add_chunk(sums, lhs, self._whole, words)
-
-    def _add_chunk(
-        self, sums: tiles.Accumulators, lhs: Array, word: Value, words: list[Value]
-    ) -> None:
-        bits, fields, lanes = self._weights.bits, self._weights.per_word, self._lanes
-        lhs, groups, shared = lhs.shifted(0, word * (fields + 1)), self._groups, self._shared_words
-        places = [groups.places[word + n] for n in range(0, lanes, shared)]
-
-        def parameter(kind: int, row: int) -> Value:
-            pieces = [groups.parameters[groups.span(place, kind, row, 1)] for place in places]
-            return jit.concatenate([piece.spread(shared) for piece in pieces])
-
-        def factors(field: int) -> list[Value]:
-            return [lhs[line, Span(field * lanes, lanes)] for line in range(len(sums))]
-
-        parts = [[parameter(1, row) * f for f in factors(fields)] for row in range(len(words))]
-        for field in range(fields):
-            for row, packed in enumerate(words):
-                # The last field would reach the sign, so that one is shifted.
-                is_last, mask = field == fields - 1, (1 << bits) - 1 << field * bits
-                values = (packed >> field * bits if is_last else packed & mask).view(int32)
-                for line, factor in enumerate(factors(field)):
-                    parts[row][line] = jit.fma(values.to(lhs.dtype), factor, parts[row][line])
-        for line, totals in enumerate(sums):
-            for row, total in enumerate(totals):
-                total.value = jit.fma(parts[row][line], parameter(0, row), total.value)
+        return prefetch
