@@ -60,22 +60,28 @@ def run_calls(calls: list[tuple[_typing.Any, ...]]) -> None:
     _launcher.run_calls(calls)
 
 
-def accelerate(model: _Model) -> _Model:
+def accelerate(model: _Model, *, quantize: str | None = None) -> _Model:
     """Makes the recognised layers of a torch model use our CPU kernels. Returns the same model.
 
     No weight is copied. A call that needs gradients, or that the kernels cannot express, runs the
     original code. The logger `infini` says, at level INFO, what was replaced and what was left.
+
+    With `quantize`, one of "q8_0", "q4_0" and "q4_k", the weights of linear layers and of the token
+    embedding are rounded as llama-quantize rounds them, and the model lets go of their floats.
     """
     try:
         from infini.integrations import acceleration
     except ImportError as error:
         raise _errors.missing_extra("accelerate", "torch", error) from error
-    acceleration.accelerate(model)
+    acceleration.accelerate(model, quantize)
     return model
 
 
 def restore(model: _Model) -> _Model:
-    """Undoes `accelerate`. Returns the same model."""
+    """Undoes `accelerate`. Returns the same model.
+
+    A quantised weight becomes a float one again, which keeps its rounded values.
+    """
     try:
         from infini.integrations import acceleration
     except ImportError as error:

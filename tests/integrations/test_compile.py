@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from infini import ops, run_calls
+from infini import dequantize, ops, quantize, run_calls
 from infini.cli import conformance
 from tests.support.dispatcher import as_tuple, torch_cases
 from tests.support.operators import TESTED
@@ -202,3 +202,18 @@ def test_run_calls_is_traced_as_its_loop():
 
     x = torch.randn(3, 8)
     assert torch.equal(compiled(function)(x), (x + x).relu())
+
+
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False})
+def test_a_packed_weight_passes_as_an_argument_or_a_constant():
+    first, second = (quantize(torch.randn(rows, 64), "q4_0") for rows in (64, 20))
+
+    def function(x, weight):
+        return ops.quantized_linear(ops.quantized_linear(x, first), weight, activation="relu")
+
+    fast = compiled(function, "inductor", dynamic=True)
+    for x in (torch.randn(3, 64), torch.randn(9, 64)):
+        assert torch.equal(fast(x, second), function(x, second))
+    x.requires_grad_()
+    (gradient,) = torch.autograd.grad(compiled(ops.quantized_linear)(x, second).sum(), x)
+    torch.testing.assert_close(gradient, dequantize(second).sum(0).expand(9, 64))

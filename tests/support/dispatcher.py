@@ -13,7 +13,7 @@ from tests.support.operators import usual_dtype
 
 
 def tensors_of(arguments):
-    values = [item for v in arguments.values() for item in (v if type(v) is list else [v])]
+    values = [x for v in arguments.values() for x in (v if isinstance(v, list | tuple) else [v])]
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 

@@ -1,5 +1,6 @@
 """`infini.accelerate` and `infini.restore`."""
 
+import contextlib
 import logging
 from collections import Counter
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 from torch import nn
 
 from infini import ops
-from infini.integrations.acceleration import attention
+from infini.integrations.acceleration import attention, quantizing
 from infini.integrations.acceleration.catalogue import ATTENTIONS, FORWARDS
+from infini.integrations.acceleration.layers import Linear
+from infini.integrations.acceleration.quantized import QuantizedWeight
 from infini.integrations.acceleration.replacement import Replacement
 
 _LOG = logging.getLogger("infini")
@@ -20,8 +23,10 @@ class _Left(Exception):
     """The message says why a module stays as it is."""
 
 
-def accelerate(model: nn.Module) -> None:
+def accelerate(model: nn.Module, quantize: str | None) -> None:
     _require_module("accelerate", model)
+    if quantize is not None:
+        _quantize(model, quantize)
     replaced: Counter[tuple[str, str]] = Counter()
     left: Counter[tuple[str, str]] = Counter()
     for module in model.modules():
@@ -41,8 +46,25 @@ def accelerate(model: nn.Module) -> None:
         _LOG.warning("accelerate: layers on %s run as before until they are on cpu", where)
 
 
+def _quantize(model: nn.Module, mixture: str) -> None:
+    quantizing.check(mixture)
+    linears = {}
+    for module in model.modules():
+        with contextlib.suppress(_Left):
+            kind = FORWARDS.get(_recognised(type(module)) or "")
+            if kind and issubclass(kind, Linear) and not _has_other_forward(module):
+                linears[module] = kind
+    made = quantizing.quantized_weights(model, linears, mixture)
+    quantizing.install(model, made)
+    for format, count in Counter(weight.form[0] for weight in made.values()).items():
+        _LOG.info("accelerate: quantised %d weights to %s", count, format)
+    if not any(isinstance(each, QuantizedWeight) for each in model.parameters()):
+        _LOG.warning("accelerate: no weight of this %s was quantised", type(model).__name__)
+
+
 def restore(model: nn.Module) -> None:
     _require_module("restore", model)
+    quantizing.restore(model)
     for module in model.modules():
         state = vars(module)
         if (forward := state.pop(_INSTALLED, None)) is not None:
@@ -67,8 +89,7 @@ def _replace(module: Any) -> str | None:
         if "attention" in type(module).__name__.lower() and not _holds_attention(module):
             raise _Left("its attention is not recognised")
         return None
-    forward = state.get("forward")
-    if forward is not None and type(forward) is not Replacement and _INSTALLED not in state:
+    if _has_other_forward(module):
         raise _Left("other code has replaced its forward")
 
     kind = FORWARDS.get(name)
@@ -84,6 +105,11 @@ def _replace(module: Any) -> str | None:
     if name in ATTENTIONS:
         _choose_attention(module, ("sdpa", "eager") if kind else ("sdpa",))
     return ", ".join(operators)
+
+
+def _has_other_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return not (forward is None or type(forward) is Replacement or _INSTALLED in vars(module))
 
 
 def _choose_attention(module: Any, served: tuple[str, ...]) -> None:

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from infini import ops
+from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
 from infini.integrations.acceleration.replacement import REFUSALS, Unary, needs_gradients
 
 PLAIN = (nn.Parameter, Tensor)
+WEIGHTS = (*PLAIN, QuantizedWeight)
+"""The types of a linear layer's weight."""
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -45,11 +48,11 @@ class Linear(Unary):
         # The kernel reads the weights in their own dtype, so autocast's copy is not made.
         weight, bias = _weight(module), _bias(module)
         for each in (weight,) if bias is None else (weight, bias):
-            if type(each) not in PLAIN or each.dtype not in _AUTOCAST:
+            if type(each) not in WEIGHTS or each.dtype not in _AUTOCAST:
                 return None
         x = x.to(torch.get_autocast_dtype("cpu"))
         try:
-            return ops.linear(x, weight.t() if self.is_transposed else weight, bias)
+            return self._multiply(x, weight, bias)
         except REFUSALS:
             return None
 
@@ -60,15 +63,20 @@ class Linear(Unary):
             return None
         for each in (x, weight) if bias is None else (x, weight, bias):
             is_dense = each.is_cpu and each.layout == torch.strided and not each.is_nested
-            if not (is_dense and _matches(each, x)):
+            if not (is_dense and type(each) in WEIGHTS and each.dtype is x.dtype):
                 return None
             if each.requires_grad and torch.is_grad_enabled():
                 return None
-        weight = weight.t() if self.is_transposed else weight
-        if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        shape = weight.shape[::-1] if self.is_transposed else weight.shape
+        if weight.ndim != 2 or x.shape[-1:] != shape[1:]:
             return None
-        fits = bias is None or bias.shape == weight.shape[:1]
-        return ops.linear(x, weight, bias) if fits else None
+        return self._multiply(x, weight, bias) if bias is None or bias.shape == shape[:1] else None
+
+    def _multiply(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
+        if type(weight) is not QuantizedWeight:
+            return ops.linear(x, weight.t() if self.is_transposed else weight, bias)
+        is_its_own = weight.form[3] == self.is_transposed
+        return ops.quantized_linear(x, packed_form(weight), bias) if is_its_own else None
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
         # This runs seven times in a layer, so it makes no Python call in the usual case.
@@ -76,11 +84,13 @@ class Linear(Unary):
             weight, bias = module._parameters["weight"], module._parameters["bias"]
         except KeyError:
             weight, bias = module.weight, module.bias
-        if type(weight) not in PLAIN or weight.dtype is not x.dtype:
+        if type(weight) not in WEIGHTS or weight.dtype is not x.dtype:
             return None
         if bias is not None and not _matches(bias, x):
             return None
         try:
+            if type(weight) is QuantizedWeight:
+                return self._multiply(x, weight, bias)
             return ops.linear(x, weight.t() if self.is_transposed else weight, bias)
         except REFUSALS:
             return None

@@ -1,6 +1,6 @@
 """Decoder layers as a list for `run_calls`, for one token of each sequence."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from infini import ops
 from infini.core import _launcher, dtypes
 from infini.integrations.acceleration import attention, blocks
-from infini.integrations.acceleration.layers import PLAIN, Linear, RmsNorm, Silu
+from infini.integrations.acceleration.layers import PLAIN, WEIGHTS, Linear, RmsNorm, Silu
+from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
 from infini.integrations.acceleration.replacement import can_fuse, is_plain, unhooked
 
 OPERATORS = ("linear", "rms_norm", "swiglu", "add", "cat", *blocks.Attention.operators)
@@ -23,6 +24,16 @@ _NORMS = ("input_layernorm", "post_attention_layernorm")
 
 class _Unusual(Exception):
     """The layer has to run by itself."""
+
+
+class _Projection(NamedTuple):
+    linear: Any
+    weight: Any
+    bias: Tensor | None
+
+
+_named = tuple.__new__
+"""Makes a named tuple in a third of the time that calling its class takes."""
 
 
 class Queue:
@@ -67,12 +78,12 @@ class Queue:
         (_, heads, length, _), size = held.keys.shape, module.head_dim
         positions, table, band = self._angles_and_band(module, keywords, length + 1)
         branch, gate, up, q, k, v, mixed, q_heads, k_heads, v_heads, mixed_heads = self._room(
-            size, to_q[0].shape[0], to_k[0].shape[0], to_gate[0].shape[0]
+            size, to_q.weight.shape[0], to_k.weight.shape[0], to_gate.weight.shape[0]
         )
         keys = self._out.new_empty((self._batch, heads, length + 1, size))
         values = torch.empty_like(keys)
 
-        x, out, linear, rms_norm = self._x, self._out, ops.linear, ops.rms_norm
+        x, out, rms_norm = self._x, self._out, ops.rms_norm
         head_norms = []
         if forward.norms_heads:
             q_norm, k_norm = self._arguments(module._modules, ("q_norm", "k_norm"), RmsNorm)
@@ -82,38 +93,40 @@ class Queue:
             ]
         self._calls += [
             (rms_norm, x, *first_norm, branch),
-            (linear, branch, *to_q, q),
-            (linear, branch, *to_k, k),
-            (linear, branch, *to_v, v),
+            (to_q.linear, branch, to_q.weight, to_q.bias, q),
+            (to_k.linear, branch, to_k.weight, to_k.bias, k),
+            (to_v.linear, branch, to_v.weight, to_v.bias, v),
             *head_norms,
             (ops.rotary_embedding, positions, q, k, table, size, True),
             (ops.cat, (held.keys, k_heads), 2, keys),
             (ops.cat, (held.values, v_heads), 2, values),
             attention.call_of(q_heads, keys, values, band, module.scaling, mixed_heads),
-            (linear, mixed, *to_o, branch),
+            (to_o.linear, mixed, to_o.weight, to_o.bias, branch),
             (ops.add, x, branch, out),
             (rms_norm, out, *second_norm, branch),
-            (linear, branch, *to_gate, gate),
-            (linear, branch, *to_up, up),
+            (to_gate.linear, branch, to_gate.weight, to_gate.bias, gate),
+            (to_up.linear, branch, to_up.weight, to_up.bias, up),
             (ops.swiglu, up, gate, up),
-            (linear, up, *to_down, branch),
+            (to_down.linear, up, to_down.weight, to_down.bias, branch),
             (ops.add, out, branch, out),
         ]
         self._x, self._grown[held] = out, (keys, values)
         self._room_for_caches -= 2 * keys.nbytes
 
-    def _arguments(
-        self, children: dict[str, Any], names: tuple[str, ...], kind: type
-    ) -> list[tuple[Tensor, Any]]:
-        """Of each child the weight, and a norm's epsilon or else the bias."""
-        found, dtype = [], self._dtype
+    def _arguments(self, children: dict[str, Any], names: tuple[str, ...], kind: type) -> list[Any]:
+        """Of each child a `_Projection`, or a norm's weight and epsilon."""
+        found: list[Any] = []
+        dtype = self._dtype
         for name in names:
             child = children[name]
             if type(unhooked(child)) is not kind:
                 raise _Unusual
             state = child.__dict__
             weight = state["_parameters"].get("weight")
-            if type(weight) not in PLAIN or weight.dtype is not dtype:
+            if (
+                type(weight) not in (WEIGHTS if kind is Linear else PLAIN)
+                or weight.dtype is not dtype
+            ):
                 raise _Unusual
             if kind is RmsNorm:
                 found.append((weight, state["variance_epsilon"]))
@@ -121,7 +134,12 @@ class Queue:
             bias = state["_parameters"].get("bias", child)  # If not there, it is computed.
             if bias is not None and (type(bias) not in PLAIN or bias.dtype is not dtype):
                 raise _Unusual
-            found.append((weight, bias))
+            if type(weight) is not QuantizedWeight:
+                found.append(_named(_Projection, (ops.linear, weight, bias)))
+            elif weight.form[3]:
+                raise _Unusual
+            else:
+                found.append(_named(_Projection, (ops.quantized_linear, packed_form(weight), bias)))
         return found
 
     def _part_of_cache(self, module: Any, keywords: dict[str, Any]) -> Any:

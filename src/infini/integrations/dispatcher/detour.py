@@ -34,8 +34,9 @@ def call(
                 raise TypeError(f"{contract.name}: `{tensor.name}` {rule}, got another {tensor}")
 
     overload = overload_for(call)
+    described = overload.flattened(call.arguments)
     results = library.operator_of(overload)(
-        *[_passed(binding, overload, parameter.name) for parameter in overload.parameters],
+        *[_passed(binding, overload, p.name, described[p.name]) for p in overload.parameters],
         stream=binding.value(call.stream),
         implementation_index=call.slot,
     )
@@ -75,8 +76,7 @@ def overload_for(call: Call) -> Overload:
     return Overload(call.contract, call.signature, outputs, is_read_only)
 
 
-def _passed(binding: Binding, overload: Overload, name: str) -> object:
-    described = binding.call.arguments[name]
+def _passed(binding: Binding, overload: Overload, name: str, described: object) -> object:
     if any(described is output for output in binding.call.pending):
         return None
     value = binding.value(described)

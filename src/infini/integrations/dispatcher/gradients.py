@@ -71,7 +71,7 @@ def run_formula(overload: Overload, named: Arguments) -> list[Tensor]:
         name: value if name in written else tree_map_only(Tensor, Tensor.contiguous, value)
         for name, value in named.items()
     }
-    binding = Binding(overload.contract, (), dense)
+    binding = Binding(overload.contract, (), overload.folded(dense))
     outputs = binding.allocate(overload.returned)
     call = binding.call
     aten.load_formulas()

@@ -109,7 +109,7 @@ class _Kernels:
         return named
 
     def _bind(self, named: dict[str, Any]) -> Binding:
-        binding = Binding(self._overload.contract, (), named)
+        binding = Binding(self._overload.contract, (), self._overload.folded(named))
         for tensor in binding.call.written:
             if tensor.name not in self._written:
                 rule = (
@@ -126,7 +126,7 @@ class _Kernels:
             if pattern not in self._read_only_patterns:
                 self._bind(named)
                 self._read_only_patterns.add(pattern)
-        results = self._function(**named, **keywords)
+        results = self._function(**self._overload.folded(named), **keywords)
         if len(self._returned) < 2:
             return results
         made = iter(results if isinstance(results, tuple) else [results])

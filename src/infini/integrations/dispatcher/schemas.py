@@ -10,8 +10,8 @@ from keyword import iskeyword
 from typing import NamedTuple
 
 from infini.core import signatures
-from infini.core.contract import Contract
-from infini.core.signatures import Signature
+from infini.core.contract import Arguments, Contract
+from infini.core.signatures import Parameter, Signature
 
 _TYPES = {
     **dict.fromkeys(signatures.TENSOR_TYPES, "Tensor"),
@@ -27,6 +27,7 @@ _TYPES = {
     "[T]": "Tensor[]",
     "[T?]": "Tensor?[]",
 }
+_PACKED = signatures.parse("data, order?, format: str, rows: int, columns: int")
 _KEYWORDS = "*, SymInt? stream=None, int? implementation_index=None"
 
 
@@ -57,14 +58,32 @@ class Overload(NamedTuple):
 
     @property
     def parameters(self) -> Signature:
+        """torch has no type for a packed weight, so each of its fields is a parameter."""
+        flat = tuple(field for parameter in self.signature for field in _fields(parameter))
         if self.outputs is Outputs.GIVEN:
-            return self.signature
+            return flat
         if self.outputs is Outputs.RETURNED:
-            return tuple(p for p in self.signature if p.type != "out")
+            return tuple(p for p in flat if p.type != "out")
         return tuple(
-            p._replace(is_optional=True, default=None) if p.type == "out" else p
-            for p in self.signature
+            p._replace(is_optional=True, default=None) if p.type == "out" else p for p in flat
         )
+
+    def flattened(self, arguments: Arguments) -> Arguments:
+        """Returns the contract's arguments under the names of `parameters`."""
+        flat = dict(arguments)
+        for parameter in self.signature:
+            if parameter.type == "packed":
+                names = (field.name for field in _fields(parameter))
+                flat.update(zip(names, flat.pop(parameter.name), strict=True))
+        return flat
+
+    def folded(self, flat: Arguments) -> Arguments:
+        """Undoes `flattened`."""
+        for parameter in self.signature:
+            if parameter.type == "packed":
+                flat = dict(flat)
+                flat[parameter.name] = tuple([flat.pop(each.name) for each in _fields(parameter)])
+        return flat
 
     @property
     def returned(self) -> list[str]:
@@ -116,6 +135,12 @@ class Overload(NamedTuple):
             suffix = f"={default!r}" if index > max(required, default=-1) else ""
             parts.append(f"{declared}{mark}{'?' * is_optional} {name}{suffix}")
         return ", ".join(parts)
+
+
+def _fields(parameter: Parameter) -> Signature:
+    if parameter.type != "packed":
+        return (parameter,)
+    return tuple(field._replace(name=f"{parameter.name}_{field.name}") for field in _PACKED)
 
 
 def overloads(contract: Contract) -> list[Overload]:
