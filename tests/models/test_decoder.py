@@ -94,3 +94,12 @@ def test_a_real_model_gives_the_tokens_of_transformers():
     tokens = list(itertools.islice(generate(load(DEFAULT_MODEL, 64), prompt, Sampler()), 40))
     assert prompt + tokens == expected
     assert "".join(text.stream(prompt, tokens)) == tokenizer.decode(tokens)
+
+
+def test_tensors_at_odd_offsets_as_old_writers_left_them(tmp_path):
+    model = save_model(tmp_path)
+    data = (path := tmp_path / "model.safetensors").read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    header = (length + 1).to_bytes(8, "little") + data[8 : 8 + length] + b" "
+    path.write_bytes(header + data[8 + length :])
+    assert_agrees(load(tmp_path, 35), model)

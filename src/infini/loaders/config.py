@@ -23,7 +23,6 @@ def _read_json_config(files: ModelFiles) -> Config:
     fields = Fields(files, "config.json", files.read_json("config.json"))
     architecture = fields.choice("model_type", ARCHITECTURES)
     fields.choice("hidden_act", ("silu", "swish"), "silu")
-    fields.require(not fields.get("quantization_config"), "quantization_config", "to be absent")
     hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     kv_heads = fields.size("num_key_value_heads", heads)
     fields.require(heads % kv_heads == 0, "num_key_value_heads", f"to divide the {heads} heads")

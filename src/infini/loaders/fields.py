@@ -39,13 +39,24 @@ class Fields:
         self.require(is_valid, key, "a number from 1e-30 to 1e30")
         return float(value)
 
-    def flag(self, key: str) -> bool:
-        self.require(type(self.get(key, False)) is bool, key, "true or false")
-        return bool(self.get(key))
+    def pair(self, key: str, default: list[int] | None = None) -> tuple[int, int]:
+        value = self.get(key, default)
+        is_pair = isinstance(value, list) and len(value) == 2
+        is_valid = is_pair and all(type(size) is int and size > 0 for size in value)
+        self.require(is_valid, key, "two positive whole numbers")
+        return value[0], value[1]
 
-    def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
-        self.require(self.get(key, default) in choices, key, f"one of {', '.join(choices)}")
-        return str(self.get(key, default))
+    def flag(self, key: str, default: bool = False) -> bool:
+        self.require(type(self.get(key, default)) is bool, key, "true or false")
+        return bool(self.get(key, default))
+
+    def choice(
+        self, key: str, choices: tuple[str, ...], default: str | None = None, any_case: bool = False
+    ) -> str:
+        value = self.get(key, default)
+        value = value.lower() if any_case and isinstance(value, str) else value
+        self.require(value in choices, key, f"one of {', '.join(choices)}")
+        return str(value)
 
     def fixed(self, key: str, value: object) -> None:
         """For a setting of which we run only one value."""

@@ -71,6 +71,12 @@ class Safetensors:
             raise self.files.error("config.json", problem)
         return tensor
 
+    def drop_zeros(self, name: str) -> None:
+        """Takes a tensor that is to be added, if it is there and would add nothing."""
+        tensor = self.unread.get(name)
+        if tensor and tensor.type in _DTYPES and not tensor.map().any():
+            del self.unread[name]
+
     def _shards(self) -> list[str]:
         has_index = self.files.find(_INDEX, may_download=False)  # Then no network is needed.
         if self.files.find(_SINGLE, may_download=not has_index) or not self.files.find(_INDEX):

@@ -6,6 +6,8 @@ import numpy as np
 
 from infini.loaders.checkpoint import Floats, Name, Quantized, row_pieces
 from infini.loaders.files import ModelFiles
+from infini.loaders.quantization_config import read_gptq_file, read_scheme
+from infini.loaders.quantized_layers import QuantizedLayer
 from infini.loaders.safetensors import FLOATS, Safetensors, Tensor
 from infini.models.config import Config
 from infini.models.weights import Array
@@ -26,10 +28,20 @@ _HEAD = "lm_head.weight"
 class SafetensorsCheckpoint:
     def __init__(self, files: ModelFiles, config: Config) -> None:
         self._files, self._config = files, config
+        self._scheme = read_scheme(
+            files
+        )  # It may refuse the model before any weight is downloaded.
         self._tensors = Safetensors(files)
+        if not self._scheme and any(name.endswith(".qweight") for name in self._tensors.unread):
+            self._scheme = read_gptq_file(files)
 
     def take(self, name: Name, shape: tuple[int, ...]) -> Floats | Quantized:
         module = ("" if name.layer is None else f"model.layers.{name.layer}.") + _MODULES[name.role]
+        if self._scheme and len(shape) == 2:
+            if name.role not in self._config.biased:  # AutoGPTQ gave every layer a bias.
+                self._tensors.drop_zeros(f"{module}.bias")
+            if quantized := QuantizedLayer(self._tensors, self._scheme, module, shape).take():
+                return quantized
         tensor = self._tensors.take(f"{module}.{name.kind}", FLOATS, shape)
         if name.role == "embedding" and self._config.ties_embeddings:
             self._drop_tied_head(tensor)
