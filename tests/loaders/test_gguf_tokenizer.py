@@ -17,7 +17,7 @@ from tests.support.processes import run_python
 
 PIECES = [
     *" \n\t\r\0/.,-'0179aAbZ\xe9\xa0\xb2\u0301\u01c5\u0663\u2581\u4e2d\U0001f999",
-    *("  ", "    ", "\r\n", "'s", "'LL", "the", "The", "HTTP", "e\u0301", "12345"),
+    *("  ", "    ", "\r\n", ".\n/", "'s", "'LL", "the", "The", "HTTP", "e\u0301", "12345"),
     *("<s>", "</s>", "<s", "<tool>", "<|im_start|>", "<|im_end|>", "[PAD999]"),
 ]
 CHANCE = Random(0)

@@ -19,6 +19,9 @@ from infini.core.dtypes import DType
 from infini.core.registry import import_modules
 from infini.core.samples import Draw, Workload
 from infini.core.signatures import Signature
+from infini.formats.packed import PackedWeight
+from infini.formats.table import FORMATS
+from infini.quantization import dequantize
 
 _MOST_COPIES = 1024
 
@@ -58,7 +61,9 @@ def measure(
 
     function = getattr(ops, contract.name)
     call = conformance.bound(contract, arguments)
-    signature, operand = call.signature, call.tensors[0].dtype
+    signature, weight = call.signature, arguments.get("weight")
+    is_packed = isinstance(weight, PackedWeight)
+    operand = FORMATS[weight.format].layout if is_packed else call.tensors[0].dtype
     rivals = {"ours": [_by_position(function, signature, each) for each in sets]}
     narrow = dtype if workload.flops and dtype.size < 4 else None
     peers = peers_of(contract, sets, compile, narrow) if is_installed("torch") else {}
@@ -111,6 +116,8 @@ def _as_torch(array: Any) -> Any:
 
 def _rotation(arguments: Arguments, cold: tuple[str, ...], copies: int) -> list[Arguments]:
     def copied(tensor: Any) -> Any:
+        if isinstance(tensor, PackedWeight):
+            return tensor._replace(data=copied(tensor.data))
         return tensor.copy("K") if isinstance(tensor, np.ndarray) else tensor.clone()
 
     others = [{name: copied(arguments[name]) for name in cold} for _ in range(copies - 1)]
@@ -134,6 +141,8 @@ def peers_of(
     formula = FORMULAS[_with_formula(conformance.bound(contract, sets[0])).contract.name]
     names = named_parameters(formula.function) or ()
     inputs = [_formula_inputs(contract, names, arguments) for arguments in sets]
+    if isinstance(sets[0].get("weight"), PackedWeight):
+        inputs = _dequantized(inputs, sets, names.index("weight"))
     peers = {"eager": _calls(formula.function, inputs)}
     if widened:
         # Without 16-bit arithmetic in hardware, torch is often quicker on float32 copies.
@@ -151,6 +160,16 @@ def peers_of(
             reason = str(error).strip().partition("\n")[0]
             warnings.warn(f"torch.compile failed on {contract.name}: {reason}", stacklevel=1)
     return peers
+
+
+def _dequantized(inputs: list[list[Any]], sets: list[Arguments], place: int) -> list[list[Any]]:
+    """Gives the peers float weights, so that they do not pay for unpacking. Fewer of those fill the
+    caches."""
+    weight, dtype = sets[0]["weight"], sets[0]["input"].dtype
+    count = -(-limits.beyond_cache_bytes() // (weight.rows * weight.columns * dtype.itemsize))
+    for values, arguments in zip(inputs[:count], sets, strict=False):
+        values[place] = dequantize(arguments["weight"]).to(dtype)
+    return inputs[:count]
 
 
 def _compiled(function: Callable[..., object], inputs: list[list[Any]]) -> list[Call]:
