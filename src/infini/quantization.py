@@ -12,6 +12,7 @@ from infini.backends.cpu.kernels import packing, quantizers
 from infini.backends.cpu.standalone import KernelFailed
 from infini.contracts import checks
 from infini.core import platforms, readers
+from infini.core.allocation import aligned_empty
 from infini.core.errors import Refusal
 from infini.core.tensor import Library, Tensor
 from infini.formats.packed import MOST_ROWS, PackedWeight
@@ -19,8 +20,6 @@ from infini.formats.table import FORMATS
 
 Array = NDArray[Any]
 _TARGETS = [name for name, row in FORMATS.items() if row.quantizer]
-_HUGE_PAGE = 2 << 20
-_CACHE_LINE = 64
 
 
 def quantize(weight: Any, format: str) -> PackedWeight:
@@ -78,18 +77,10 @@ def dequantize(weight: PackedWeight) -> Any:
 def empty(format: str, rows: int, columns: int, order: Array | None = None) -> PackedWeight:
     shape = FORMATS[format].layout.data_shape(rows, columns)
     try:
-        data = _allocate(math.prod(shape)).reshape(shape)
+        data = aligned_empty(shape, np.uint8)
     except (MemoryError, ValueError):
         raise MemoryError(f"cannot allocate {math.prod(shape)} bytes for a packed weight") from None
     return PackedWeight(data, order, format, rows, columns)
-
-
-def _allocate(size: int) -> Array:
-    """Returns bytes that start on a cache line, so that no vector is read from two. NumPy asks for
-    huge pages, but only for those that its array covers whole."""
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
-    memory = np.empty(size + alignment, np.uint8)
-    return memory[-memory.ctypes.data % alignment :][:size]
 
 
 def quantize_into(weight: Any, out: PackedWeight) -> None:

@@ -67,7 +67,7 @@ def extreme_blocks(name):
 def test_each_microkernel_is_exact_and_gives_a_row_the_same_bits_in_any_batch(target, name):
     with running_as(target):
         # The sizes pass one task's tokens and channels, and one cache block's depths.
-        blocks, x = random_blocks(name, 139, 2304), normal(141, 2304)
+        blocks, x = random_blocks(name, 139, 2304), normal(269, 2304)
         x[:, ::97] *= 30
         whole = assert_rows_are_alike(x, packed_from(name, blocks))
         assert_product(whole, rounded(x), values_of(name, blocks))
@@ -102,6 +102,16 @@ def test_floats_and_the_formats_of_checkpoints(target, name):
             assert_product(out, x[:count] if floats else rounded(x[:count]), values)
             first = out[0] if count == 1 else first  # noqa: F821
             assert_near(out[0], first)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k"])
+def test_products_of_integers_have_the_same_bits_with_every_fused_multiply_add(name):
+    packed, x, results = weight(name), normal(21, 512), []
+    for target in ("avx512-amx", "avx512-vnni", "avx2"):
+        with running_as(target):
+            results.append(ops.quantized_linear(x, packed))
+    assert_near(results[1], results[0])
+    assert_near(results[2], results[0])
 
 
 @functools.cache

@@ -196,6 +196,17 @@ def test_experts_with_any_block_size_and_many_choices(slot, size):
         check_experts(expert_arguments(draw, counts, PACKED.nc + 6, top_k=top_k, size=size), slot)
 
 
+@pytest.mark.parametrize("dtype", [bfloat16, float32])
+def test_a_route_has_the_same_bits_however_many_share_its_expert(dtype):
+    draw, results = Draw(dtype, "alike"), []
+    arguments = expert_arguments(draw, [21], 40, 1024)
+    arguments["input"] = x = draw.normal(21, 1024)
+    for count in (1, 3, 5, 21):
+        fewer = {"input": x[:count], "topk_weights": None} | routed([(0, range(count))], count, 32)
+        results.append(result("moe_wna16_gemm", arguments | fewer)[0].tobytes())
+    assert len(set(results)) == 1
+
+
 @each_cpu_slot
 def test_experts_in_float64_without_route_weights(slot):
     arguments = expert_arguments(Draw(float64, "wide"), [3, 20])

@@ -8,15 +8,20 @@ import subprocess
 import sys
 import sysconfig
 
+import numpy as np
 import pytest
 import torch
 
 from infini import ops
 from infini.cli import main
-from infini.cli.benchmark import limits, operators, timing
+from infini.cli.benchmark import divergence, limits, operators, timing
 from infini.core.contract import CONTRACTS
+from tests.support.gguf_files import write_gguf
+from tests.support.gguf_models import convert
 from tests.support.models import save_model
 from tests.support.processes import WITHOUT_TORCH, run_python
+
+WIDTHS = {"hidden_size": 128, "intermediate_size": 96}
 
 
 def test_info_shows_the_machine_and_the_slots(capsys):
@@ -129,6 +134,27 @@ def test_bench_times_a_model_beside_transformers(bench, tmp_path):
         assert 0 < errors[engine, "float32"] < 1e-3 < errors[engine, "bfloat16"]
 
 
+def test_bench_times_a_gguf_file_and_gives_the_divergence(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(divergence, "TOKENS", 16)
+    _, metadata, tensors = convert(tmp_path, format_of=lambda name: "q4_0", **WIDTHS)
+    (path,) = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    ours, *_, limit = bench("--model", str(path))["model"]
+    assert (ours["engine"], ours["dtype"], limit["kl_divergence"]) == ("infini", "q4_0", None)
+    assert 1e-8 < ours["kl_divergence"] < 0.003
+
+
+def test_the_divergence_is_from_the_exact_distribution():
+    exact, other = np.log([0.5, 0.5]), np.log([0.25, 0.75]) + 7
+    assert divergence.kl_divergence(exact, other) == pytest.approx(np.log(4 / 3) / 2)
+
+
+def test_bench_times_a_packed_weight(bench):
+    (result,) = bench("quantized_linear", "--no-compile")["operators"]
+    assert result["flops"] == 2 * 8192 * 2048
+    assert 0 < result["moved_bytes"] - 8192 * 2048 * 18 // 32 <= 2 * (8192 + 2048)
+    assert result["speedup"] > 0 < result["share_of_limit"]
+
+
 def test_rivals_take_turns(monkeypatch):
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
     order = []
@@ -140,12 +166,15 @@ def test_impossible_limits_are_doubted():
     assert len(limits.Limits(1e15, 1e9, 1e18, {}).doubts()) == 3
 
 
-def test_generate_compiles_nothing_after_a_warmup(tmp_path):
-    save_model(tmp_path)
+@pytest.mark.parametrize("flags", [[], ["--quantize=q4_0"]], ids=str)
+def test_generate_compiles_nothing_after_a_warmup(tmp_path, flags):
+    save_model(tmp_path, **WIDTHS)
     variables = {"INFINI_OPS_CACHE_DIR": tmp_path / "cache", "INFINI_OPS_DEBUG": 1}
-    start = WITHOUT_TORCH + f"from infini.cli import main; model = '--model={tmp_path}'\n"
-    assert "entries" in run_python(start + "main(['warmup', 'relu', model])", **variables)[0]
-    code = "for n in (1, 4, 40, 600): main(['generate', 'a' * n, model, '--raw', '--seed=1'])"
+    start = (
+        WITHOUT_TORCH + f"from infini.cli import main; model = {[f'--model={tmp_path}', *flags]}\n"
+    )
+    assert "entries" in run_python(start + "main(['warmup', 'relu', *model])", **variables)[0]
+    code = "for n in (1, 4, 40, 600): main(['generate', 'a' * n, *model, '--raw', '--seed=1'])"
     _, errors = run_python(start + code, **variables)
     assert "loaded" in errors
     assert "compiled" not in errors

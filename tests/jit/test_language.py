@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -86,6 +88,19 @@ def test_only_amd_takes_the_bfloat16_dot():
     intel = TARGETS["avx512-bf16"].features
     assert supported("x86_64", intel)[0].name == "avx512-vnni"
     assert supported("x86_64", intel | {"sse4a"})[0].name == "avx512-bf16"
+
+
+def test_amx_is_left_out_if_linux_refuses_it(monkeypatch):
+    features = dict.fromkeys(TARGETS["avx512-amx"].features, True)
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: features)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    for cap, status, best in (("", 0, "amx"), ("", -1, "vnni"), ("avx2", 0, "vnni")):
+        library = SimpleNamespace(syscall=lambda *request, status=status: status)
+        monkeypatch.setattr(
+            "infini.jit.targets.ctypes", SimpleNamespace(CDLL=lambda _, it=library: it, c_long=int)
+        )
+        monkeypatch.setenv("INFINI_OPS_CPU", cap)
+        assert host_targets.__wrapped__()[0].name == f"avx512-{best}"
 
 
 def test_an_unresolved_symbol_is_an_error():

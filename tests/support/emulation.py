@@ -8,7 +8,7 @@ from unittest import mock
 
 from infini import jit
 from infini.core.dtypes import float32, int16, int32, uint16
-from infini.jit import compiler, dots, formats
+from infini.jit import Span, amx, compiler, dots, formats
 from infini.jit.targets import TARGETS, host_targets
 from infini.jit.values import intrinsic
 from tests.support.operators import compiled_for
@@ -36,6 +36,36 @@ def _dot_pairs(left, right, total):
     return jit.fma(lefts[0], rights[0], jit.fma(lefts[1], rights[1], total.view(float32)))
 
 
+class _Amx:
+    """Each register is 16 rows of 16 words in scratch memory."""
+
+    @contextlib.contextmanager
+    def configured(self, shapes):
+        self.shapes, self.registers = shapes, jit.scratch(int32, len(shapes), 16, 16)
+        yield
+
+    def _copy(self, register, source, out):
+        rows, row_bytes = self.shapes[register]
+        for row in jit.loop(rows):
+            out[row, Span(0, row_bytes // 4)] = source[row, Span(0, row_bytes // 4)]
+
+    def load(self, register, matrix):
+        self._copy(register, matrix.view(int32), self.registers.at(register))
+
+    def store(self, register, matrix):
+        self._copy(register, self.registers.at(register), matrix)
+
+    def multiply_bytes(self, out, left, right, is_right_signed):
+        for row in jit.loop(self.shapes[out][0]):
+            total = jit.Variable(jit.constant(0, int32, 16))
+            for k in jit.loop(self.shapes[right][0]):
+                lefts = _halves(self.registers[left, row, k].spread(16), int16)
+                words = self.registers[right, k, Span(0, 16)]
+                rights = _halves(words, int16 if is_right_signed else uint16)
+                total.value = sum(map(jit.multiply_pairs, lefts, rights), total.value)
+            self.registers[out, row, Span(0, 16)] = total.value
+
+
 @contextlib.contextmanager
 def running_as(name):
     """Natively if this processor has the target."""
@@ -49,7 +79,9 @@ def running_as(name):
     if host.architecture != "x86_64":
         stand_ins["multiply_byte_pairs"] = _multiply_byte_pairs
     target = wanted._replace(name=f"{name} on {host.name}", architecture=host.architecture)
+    tiles, names = _Amx(), ("configured", "load", "store", "multiply_bytes")
     with (
+        mock.patch.multiple(amx, **{name: getattr(tiles, name) for name in names}),
         mock.patch.multiple(jit, **stand_ins),
         mock.patch.object(dots, "_register_bytes", return_value=host.vector_bytes),
         mock.patch.object(formats, "_rounds_natively", return_value=False),

@@ -105,6 +105,13 @@ class Array:
             offset = _plus(offset, _times(distance, stride))
         return Array(self.base, self.dtype, self.shape, self.strides, self.bounds, offset)
 
+    def pinned(self) -> Array:
+        """The same array, with its origin in a register of its own. LLVM would otherwise use a
+        base and an index, with which Intel's processors split a load from its arithmetic."""
+        base = current().assign(f'call ptr asm "", "=r,0"(ptr {self.pointer()}) memory(none)')
+        bounds = self.bounds and (self.bounds[0] - self.offset, self.bounds[1] - self.offset)
+        return Array(base, self.dtype, self.shape, self.strides, bounds)
+
     def row(self, number: Index, kept_axes: int = 1) -> Array:
         """Indexes all leading axes away with one row-major number."""
         indices = []
@@ -152,7 +159,7 @@ class Array:
 
     def prefetch(self, *indices: Index, level: int = 1) -> None:
         """Asks for a cache line. The address need not be valid."""
-        address = ("ptr", self.shifted(*indices)._pointer())
+        address = ("ptr", self.shifted(*indices).pointer())
         hints = (("i32", "0"), ("i32", str(4 - level)), ("i32", "1"))
         current().call("void", "prefetch.p0", address, *hints)
 
@@ -162,7 +169,7 @@ class Array:
             self.prefetch(span.start + offset, level=2)
 
     def address(self) -> Value:
-        return emit(int64, 1, f"ptrtoint ptr {self._pointer()} to i64")
+        return emit(int64, 1, f"ptrtoint ptr {self.pointer()} to i64")
 
     def _holds_pairs(self, span: Span) -> bool:
         return span.paired and span.length is None and self.dtype is bfloat16 and self.is_dense
@@ -175,19 +182,19 @@ class Array:
             )
         span = last if isinstance(last, Span) else Span(last, 1)
         line = self.shifted(*leading, span.start)  # type: ignore[arg-type]
-        line._check(span)
+        line.check(span)
         return line, span
 
-    def _pointer(self) -> str:
+    def pointer(self) -> str:
         offset = index(self.offset).ref
         return current().assign(f"getelementptr i{self.dtype.bits}, ptr {self.base}, i64 {offset}")
 
     def _read(self, dtype: DType, lanes: int) -> Value:
-        return emit(dtype, lanes, f"load {ir_type(dtype, lanes)}, ptr {self._pointer()}, align 1")
+        return emit(dtype, lanes, f"load {ir_type(dtype, lanes)}, ptr {self.pointer()}, align 1")
 
     def _write(self, bits: Value, streaming: Value | None) -> None:
         trace = current()
-        store = f"store {bits.type} {bits.ref}, ptr {self._pointer()}"
+        store = f"store {bits.type} {bits.ref}, ptr {self.pointer()}"
         size = min(bits.lanes * bits.dtype.size, trace.target.vector_bytes)
         if streaming is None or size < 16 or trace.target.architecture != "x86_64":
             return trace.emit(f"{store}, align 1")
@@ -205,7 +212,7 @@ class Array:
     def _masked(self, dense: str, strided: str, span: Span, data: Value) -> Value:
         """Loads over `data`, or stores it."""
         trace, lanes = current(), span.lanes
-        name, place = f"{dense}.{type_suffix(data.dtype, lanes)}.p0", ("ptr", self._pointer())
+        name, place = f"{dense}.{type_suffix(data.dtype, lanes)}.p0", ("ptr", self.pointer())
         if not self.is_dense:
             steps = iota(lanes, int64) * self.strides[-1]
             pointers = f"getelementptr i{self.dtype.bits}, ptr {place[1]}, {steps.type} {steps.ref}"
@@ -218,7 +225,7 @@ class Array:
         ref = trace.call(data.type, f"masked.{name}", place, alignment, mask, data.typed)
         return Value(data.dtype, lanes, ref, trace.scopes[-1])
 
-    def _check(self, span: Span) -> None:
+    def check(self, span: Span) -> None:
         if self.bounds is None:
             return
         count = index(span.lanes) if span.length is None else minimum(span.length, span.lanes)

@@ -1,6 +1,7 @@
 """The processors that kernels are compiled for."""
 
 import contextlib
+import ctypes
 import functools
 import platform
 from collections.abc import Iterator, Set
@@ -61,6 +62,7 @@ _VNNI = _AVX512 | {"avx512vnni"}
 TARGETS = {
     target.name: target
     for target in (
+        Target("avx512-amx", "x86_64", "x86-64-v4", 64, 32, _VNNI | {"amx-tile", "amx-int8"}),
         Target("avx512-bf16", "x86_64", "x86-64-v4", 64, 32, _VNNI | {"avx512bf16"}),
         Target("avx512-vnni", "x86_64", "x86-64-v4", 64, 32, _VNNI),
         Target("avx512", "x86_64", "x86-64-v4", 64, 32, _AVX512),
@@ -71,6 +73,7 @@ TARGETS = {
 }
 """The best comes first."""
 
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _override: Target | None = None
 
 
@@ -93,7 +96,19 @@ def host_targets() -> list[Target]:
 
     architecture = platform.machine()
     features = binding.get_host_cpu_features() if architecture == "x86_64" else {}
-    return supported(architecture, {name for name in features if features[name]})
+    present = {name for name in features if features[name]}
+    if "amx-tile" in present and not _may_use_amx():
+        present.remove("amx-tile")
+    return supported(architecture, present)
+
+
+def _may_use_amx() -> bool:
+    """Asks Linux, for the whole process. That raises the least size of a signal stack, so it
+    refuses if a thread has a smaller one, and we do not ask under a cap."""
+    if settings.instruction_set() not in ("", "avx512-amx"):
+        return False
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return not ctypes.CDLL(None).syscall(*request)
 
 
 def _tuning(features: Set[str]) -> Tuning:

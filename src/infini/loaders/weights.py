@@ -4,13 +4,13 @@ Every tensor is checked before the first is read. Each is then written straight 
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from infini import ops, quantization
 from infini.core import dtypes
+from infini.core.allocation import aligned_empty
 from infini.core.dtypes import DType
 from infini.formats.mixtures import format_for
 from infini.formats.packed import PANEL, PackedWeight
@@ -178,7 +178,7 @@ class _Reader:
         if others or dtype.size >= self._dtype.size or not self._keep_narrower:
             dtype = self._dtype
         rows = sum(tensor.shape[0] for tensor in tensors)
-        rest = joined = _aligned((rows, *tensors[0].shape[1:]), dtype)
+        rest = joined = aligned_empty((rows, *tensors[0].shape[1:]), dtype.numpy)
         for tensor in tensors:
             for place, piece in tensor.pieces():
                 ops.cast(piece, rest[place])
@@ -188,10 +188,3 @@ class _Reader:
 
 def _bias_of(name: Name) -> Name:
     return name._replace(kind="bias")
-
-
-def _aligned(shape: tuple[int, ...], dtype: DType) -> Array:
-    """On a cache line, so that no vector is read from two."""
-    size = math.prod(shape) * dtype.size
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype.numpy).reshape(shape)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from infini import ops, run_calls
+from infini.core.allocation import aligned_empty
 from infini.formats.packed import PackedWeight
 from infini.models.config import Config
 from infini.models.weights import Array, Matrix, Projection, Weights
@@ -25,7 +26,7 @@ class Decoder:
         pages = -(-capacity // PAGE)
         # Each head's keys lie together in memory, and the operators see a view of that.
         shape = (len(weights.layers), 2, config.kv_heads, pages, PAGE, config.head_size)
-        memory = np.empty(shape, weights.cache_dtype.numpy).transpose(0, 1, 3, 4, 2, 5)
+        memory = aligned_empty(shape, weights.cache_dtype.numpy).transpose(0, 1, 3, 4, 2, 5)
         self.caches = [(keys, values) for keys, values in memory]
         # An engine with many sequences would hand out free pages here.
         self.block_table = np.arange(pages, dtype=np.int32)[None]
@@ -118,7 +119,7 @@ class _Step:
         self.tokens, self.positions, self.slots = np.empty((3, count), np.int64)
         self.lengths = np.empty(1, np.int32)
         self.x, self.residual, self.gate_up, self.gated = (
-            np.empty((count, width), weights.dtype.numpy)
+            aligned_empty((count, width), weights.dtype.numpy)
             for width in (
                 config.hidden,
                 config.hidden,
@@ -127,7 +128,7 @@ class _Step:
             )
         )
         self.qkv, self.attended = (
-            np.empty((count, width * size), weights.cache_dtype.numpy)
+            aligned_empty((count, width * size), weights.cache_dtype.numpy)
             for width in (heads + 2 * kv_heads, heads)
         )
         by_head = self.qkv.reshape(count, -1, size)

@@ -19,6 +19,7 @@ from infini.jit.targets import TARGETS, host_targets
 from tests.support.operators import TESTED, check_on_arrays, compiled_for, usual_dtype
 
 VECTOR_INSTRUCTIONS = {
+    "avx512-amx": r"%zmm",
     "avx512-bf16": r"%zmm",
     "avx512-vnni": r"%zmm",
     "avx512": r"%zmm",
@@ -29,10 +30,11 @@ VECTOR_INSTRUCTIONS = {
 # A feature's dot instruction, and the kernels that need to have it in a loop.
 PRODUCTS = {"large._blocked", "product._gemv_dot"}
 DOT_INSTRUCTIONS = {
-    "avx512vnni": ("vpdpbusd", PRODUCTS),
+    "amx-int8": ("tdpbs", {"panels._gemm"}),
+    "avx512vnni": ("vpdpbusd", PRODUCTS | {"panels._gemv"}),
     "avx512bf16": (
         "vdpbf16ps",
-        PRODUCTS | {"decode._decode", "experts._blocked", "im2col._convolve", "prefill._prefill"},
+        PRODUCTS | {"decode._decode", "experts._gemm", "im2col._convolve", "prefill._prefill"},
     ),
 }
 # These walk small tables of indices, one at a time.
@@ -111,6 +113,7 @@ def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypat
         assert users >= kernels if target.has(feature) else not users, instruction
 
 
+DOTS = ["cutlass_scaled_mm", "quantized_linear"]
 CORES = ["linear", "moe_wna16_gemm", "scaled_dot_product_attention"]
 
 
@@ -119,7 +122,7 @@ CORES = ["linear", "moe_wna16_gemm", "scaled_dot_product_attention"]
     [
         pytest.param(name, target, id=f"{name}-{target.name}")
         for target in host_targets()
-        for name in ["cutlass_scaled_mm", *CORES * (target.name in ("avx512-bf16", "avx2", "neon"))]
+        for name in DOTS + CORES * (target.name in ("avx512-bf16", "avx2", "neon"))
     ],
 )
 def test_the_cores_stay_in_bounds_with_each_set_of_dot_instructions(name, target):

@@ -17,7 +17,8 @@ from infini.models.sampling import Sampler
 from infini.models.weights import Array, Matrix, Weights
 from infini.quantization import dequantize
 
-TOKENS = 512
+TEXTS, TOKENS = 4, 128
+"""The tokens of one text are much alike, so several short ones give a steadier mean."""
 
 
 class Engine(Protocol):
@@ -36,8 +37,15 @@ class _Dequantized(Decoder):
 
 
 def measure(config: Config, weights: Weights, engines: Mapping[str, Engine]) -> dict[str, float]:
-    """Returns each engine's mean KL divergence, in nats for a token. The first draws the text."""
-    tokens, sampler = [min(config.end_tokens, default=0) % config.vocabulary], Sampler(1, seed=0)
+    """Returns each engine's mean KL divergence, in nats for a token. The first draws the texts."""
+    found = [_of_one_text(config, weights, engines, seed) for seed in range(TEXTS)]
+    return {name: float(np.mean([each[name] for each in found])) for name in engines}
+
+
+def _of_one_text(
+    config: Config, weights: Weights, engines: Mapping[str, Engine], seed: int
+) -> dict[str, list[float]]:
+    tokens, sampler = [min(config.end_tokens, default=0) % config.vocabulary], Sampler(1, seed=seed)
     logits: dict[str, list[Array]] = {name: [] for name in engines}
     for name, engine in engines.items():
         engine.restart()
@@ -47,7 +55,7 @@ def measure(config: Config, weights: Weights, engines: Mapping[str, Engine]) -> 
                 tokens.append(sampler.choose(logits[name][-1][None].copy(), place))
     in_float32 = weights._replace(dtype=float32, cache_dtype=float32)
     exact = _Dequantized(config, in_float32, TOKENS).feed(tokens[:TOKENS], kept=TOKENS)
-    return {name: float(np.mean([*map(kl_divergence, exact, logits[name])])) for name in engines}
+    return {name: [*map(kl_divergence, exact, logits[name])] for name in engines}
 
 
 def kl_divergence(exact: Array, logits: Array) -> float:

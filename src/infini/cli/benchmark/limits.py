@@ -13,15 +13,17 @@ import infini
 from infini import jit, ops
 from infini.backends.cpu import layout, microkernels
 from infini.backends.cpu.microkernels import Microkernel, PackedMicrokernel
+from infini.backends.cpu.microkernels.amx import PackedTiles
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.standalone import standalone
 from infini.cli.benchmark import timing
 from infini.cli.benchmark.timing import Call
 from infini.core import dtypes
+from infini.core.allocation import aligned_empty
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 from infini.formats.layout import Layout
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Span, Value, amx
 
 Operand = DType | Layout
 """What is multiplied: plain tensors of a dtype, or a packed weight."""
@@ -29,6 +31,7 @@ Operand = DType | Layout
 _STREAMS, _STREAM_WORDS = 4, 4096
 """A task reads this many runs of memory side by side, which keeps more lines in flight."""
 _FMA_STEPS, _FMA_TASKS_PER_THREAD = 50_000, 16
+_TILE_CHAINS = 4
 
 
 class Limits(NamedTuple):
@@ -88,8 +91,9 @@ def measure(rounds: int) -> Limits:
 
 def _filled(size: int) -> NDArray[Any]:
     """Aligned to a cache line, as torch's tensors are."""
-    memory = np.ones(size // 4 + 16, np.uint32)
-    return memory[-memory.ctypes.data % 64 // 4 :][: size // 4]
+    words = aligned_empty((size // 4,), np.uint32)
+    words.fill(1)
+    return words
 
 
 def reads(size: int, rotation: int = 1) -> list[Call]:
@@ -107,7 +111,8 @@ def _microkernel(operand: Operand) -> Microkernel | PackedMicrokernel:
     target = jit.current_target()
     if isinstance(operand, Layout):
         tokens = operand.floats if operand.floats is dtypes.bfloat16 else dtypes.float32
-        return microkernels.select_packed(target, operand, tokens, not operand.floats)
+        rounds = not operand.floats
+        return microkernels.select_packed(target, operand, tokens, rounds, in_tiles=True)
     quickest = microkernels.select(target, operand, operand, operand)
     return quickest if quickest.features else microkernels.widening(target, dtypes.float32)
 
@@ -119,8 +124,10 @@ def multiplies(operand: Operand) -> list[Call]:
 
 
 def flops_of_multiplies(operand: Operand) -> int:
-    target = jit.current_target()
-    products = _microkernel(operand).kr * target.lanes(dtypes.float32) * _chains(target)
+    target, microkernel = jit.current_target(), _microkernel(operand)
+    products = microkernel.kr * target.lanes(dtypes.float32) * _chains(target)
+    if isinstance(microkernel, PackedTiles):
+        products = microkernel.layout.group * amx.ROWS**2 * _TILE_CHAINS
     return 2 * products * _FMA_STEPS * _fma_tasks()
 
 
@@ -160,7 +167,8 @@ def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches)
 def _multiplier(microkernel: Microkernel | PackedMicrokernel) -> Callable[..., object]:
     def plan(program: Program, values: Tensor) -> None:
         cost = flops_of_multiplies(dtypes.float32) / FLOPS_PER_NANOSECOND
-        program.run(_fma_kernel, values.shape[0], values, cost=cost, microkernel=microkernel)
+        kernel = _tile_kernel if isinstance(microkernel, PackedTiles) else _fma_kernel
+        program.run(kernel, values.shape[0], values, cost=cost, microkernel=microkernel)
 
     return standalone(plan)
 
@@ -187,3 +195,13 @@ def _fma_kernel(
             total.value = microkernel.multiply_add(left, factor, total.value)
     for span, total in zip(spans, totals, strict=True):
         sums[task, span] = total.value
+
+
+@jit.kernel
+def _tile_kernel(task: Value, values: Array, *, microkernel: PackedTiles) -> None:
+    """Each product is as deep as a group, since no kernel can sum across two."""
+    sums, *factors = microkernel.shapes
+    with amx.configured([*[sums] * _TILE_CHAINS, *factors]):
+        for _ in jit.loop(_FMA_STEPS):
+            for out in range(_TILE_CHAINS):
+                amx.multiply_bytes(out, _TILE_CHAINS, _TILE_CHAINS + 1, is_right_signed=True)

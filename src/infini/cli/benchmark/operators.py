@@ -62,8 +62,8 @@ def measure(
     function = getattr(ops, contract.name)
     call = conformance.bound(contract, arguments)
     signature, weight = call.signature, arguments.get("weight")
-    is_packed = isinstance(weight, PackedWeight)
-    operand = FORMATS[weight.format].layout if is_packed else call.tensors[0].dtype
+    layout = FORMATS[weight.format].layout if isinstance(weight, PackedWeight) else None
+    operand = layout or call.tensors[0].dtype
     rivals = {"ours": [_by_position(function, signature, each) for each in sets]}
     narrow = dtype if workload.flops and dtype.size < 4 else None
     peers = peers_of(contract, sets, compile, narrow) if is_installed("torch") else {}
@@ -204,6 +204,8 @@ def _formula_inputs(contract: Contract, names: tuple[str, ...], arguments: Argum
     call = _with_formula(conformance.bound(contract, arguments))
     running = Running(tuple(arguments.values()))
     return [
-        given if isinstance(given := arguments.get(n), list) else running.value(call.arguments[n])
+        given
+        if isinstance(given := arguments.get(n), list | PackedWeight)
+        else running.value(call.arguments[n])
         for n in names
     ]

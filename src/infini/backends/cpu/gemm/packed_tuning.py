@@ -4,22 +4,27 @@ from typing import NamedTuple
 
 from infini import jit
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
-from infini.formats.layout import PANEL
+from infini.formats.layout import PANEL, Layout
 
 MOST_GEMV_TOKENS = 4
-PREFETCH_BYTES = 2048
-"""How far `gemv` asks ahead in each panel."""
-PREFETCH_LEVEL = 2
 PREPARING_NANOSECONDS = 8
 """The cost of one record of a token."""
-L1, MC, NC, MR, STREAMS, AHEAD = 20000, 128, 64, 0, 2, 1
+PREPARED_RECORDS = 64
+"""The most that a task prepares for a token, so that threads share a long one."""
+_MOST_TOKENS, _MOST_CHANNELS = 256, 128
+"""Of a task. It unpacks the weight once for all its tokens."""
 _TASKS_FOR_A_THREAD = 8
+
+
+def prefetch_bytes(layout: Layout) -> int:
+    """How far `gemv` asks ahead in each panel."""
+    return min(8 * layout.record_bytes, 4096)
 
 
 def gemv_shape(target: jit.Target, tokens: int, panels: int, threads: int) -> tuple[int, int]:
     """Returns the most tokens that a kernel serves, and how many panels it reads at once."""
     is_wide = target.vector_bytes >= 64
-    streams = (4 if is_wide else STREAMS) if tokens == 1 else 2 if is_wide else 1
+    streams = (4 if is_wide else 3) if tokens == 1 else 2 if is_wide else 1
     return 1 if tokens == 1 else MOST_GEMV_TOKENS, streams if panels >= streams * threads else 1
 
 
@@ -34,14 +39,12 @@ class Blocking(NamedTuple):
 
 
 def blocking(target: jit.Target, microkernel: PackedMicrokernel) -> Blocking:
-    """The unpacked records take most of L1. They are whole blocks of every layout."""
+    """The unpacked records take most of L1. They are whole blocks of the layout."""
     mr, vectors = microkernel.tile(target)
-    mr = MR or mr
-    record_bytes = vectors * microkernel.unpacked_vectors * target.vector_bytes
-    records = max(L1 // record_bytes & -8, 8)
-    return Blocking(
-        mr, vectors * target.lanes(microkernel.compute_dtype), records, MC // mr * mr, NC
-    )
+    unit, lanes = microkernel.layout.records, target.lanes(microkernel.compute_dtype)
+    block_bytes = unit * vectors * microkernel.unpacked_vectors * target.vector_bytes
+    records = max(target.tuning.level1_bytes * 5 // 8 // block_bytes, 1) * unit
+    return Blocking(mr, vectors * lanes, records, _MOST_TOKENS // mr * mr, _MOST_CHANNELS)
 
 
 def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tuple[int, int]:

@@ -12,8 +12,8 @@ from infini.backends.cpu.gemm import packed
 from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
-from infini.backends.cpu.microkernels import tiles
-from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record
+from infini.backends.cpu.microkernels.operands import Record
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.core.dtypes import float32
 from infini.core.tensor import Tensor
@@ -51,9 +51,9 @@ class Panels(NamedTuple):
             factors = [header.factors() for header in headers]
             for within in jit.loop(layout.records):
                 for header in headers[:: PANEL // lanes] if streams else ():
-                    ahead = within * layout.record_bytes + tuning.PREFETCH_BYTES
+                    ahead = within * layout.record_bytes + tuning.prefetch_bytes(layout)
                     for offset in range(0, layout.block_bytes // layout.records, CACHE_LINE):
-                        header.block.prefetch(ahead + offset, level=tuning.PREFETCH_LEVEL)
+                        header.block.prefetch(ahead + offset)
                 pairs = zip(headers, factors, strict=True)
                 found: list[Record] = [PackedRecord(each, within, known) for each, known in pairs]
                 yield block * layout.records + within, found
@@ -78,20 +78,24 @@ class Panels(NamedTuple):
 def multiply(program: Program, input: Tensor, weight: PackedWeight, epilogue: Epilogue) -> None:
     """Gives the epilogue the sums `input[i, :] . weight[j, :]`. Its tensors are matrices."""
     count, layout = epilogue.out.shape[0], FORMATS[weight.format].layout
-    microkernel = microkernels.select_packed(program.target, layout, input.dtype, not layout.floats)
+    in_tiles = count > tuning.MOST_GEMV_TOKENS
+    microkernel = microkernels.select_packed(
+        program.target, layout, input.dtype, not layout.floats, in_tiles=in_tiles
+    )
     records = jit.ceil_div(weight.columns, layout.block) * layout.records
-    tokens = packed_tokens(program, microkernel, input, records, weight.order)
+    blocks = tuning.blocking(program.target, microkernel)
+    height = blocks.mr if in_tiles else 1
+    tokens = packed_tokens(program, microkernel, input, records, height, weight.order)
     cost = count * weight.rows * (weight.columns / FLOPS_PER_NANOSECOND + 1)
     cost += weight.data.size / BYTES_PER_NANOSECOND
     run = functools.partial(program.run, cost=cost, flush_denormals=True, microkernel=microkernel)
     operands = tokens, weight.data, epilogue, records
-    if count <= tuning.MOST_GEMV_TOKENS:
+    if not in_tiles:
         panels = weight.data.shape[0]
         height, streams = tuning.gemv_shape(program.target, count, panels, program.threads)
         task_count, share = tasks.batches(jit.ceil_div(panels, streams), cost)
         run(_gemv, task_count, *operands, share, height=height, streams=streams)
     else:
-        blocks = tuning.blocking(program.target, microkernel)
         mc, nc = tuning.task_size(blocks, count, weight.rows, program.threads)
         across = jit.ceil_div(weight.rows, nc)
         run(_gemm, jit.ceil_div(count, mc) * across, *operands, mc, nc, across)
@@ -102,18 +106,30 @@ def packed_tokens(
     microkernel: PackedMicrokernel,
     input: Tensor,
     records: int,
+    height: int = 1,
     order: Tensor | None = None,
 ) -> Tensor:
-    """Adds a step that writes so many records for each row of `input`, and returns them."""
+    """Adds a step that writes so many records for each row of `input`, and returns them as
+    `[tile, record, token, word]`. A tile has `height` tokens, and the last may be partly unset."""
     count = math.prod(input.shape[:-1])
-    width = tiles.padded(records * microkernel.token_record_words, microkernel.compute_dtype)
-    tokens = program.buffer(microkernel.compute_dtype, (count, width))
-    gathered = order and program.thread_buffer(microkernel.compute_dtype, order.shape)
+    shape = jit.ceil_div(count, height), records, height, microkernel.token_record_words
+    tokens = program.buffer(microkernel.compute_dtype, shape)
     cost = count * records * tuning.PREPARING_NANOSECONDS
-    task_count, rows = tasks.batches(count, cost)
-    arguments = input, order, gathered, tokens, records, rows
+    across = jit.ceil_div(records, tuning.PREPARED_RECORDS)
+    task_count, pieces = tasks.batches(shape[0] * across, cost)
+    arguments = input, order, tokens, count, across, pieces
     program.run(_prepare, task_count, *arguments, cost=cost, microkernel=microkernel)
     return tokens
+
+
+def tile_of(tokens: Array, microkernel: PackedMicrokernel, height: int, row: Index) -> list[Array]:
+    """Returns `[record, word]` for each token of the tile from `row` on, given `packed_tokens`.
+
+    The distances within a tile are compiled in, so that its tokens share an address register.
+    """
+    words = microkernel.token_record_words
+    first = tokens.at(row // height).restrided((tokens.shape[1], words), (height * words, 1))
+    return [first.shifted(0, (row % height + n) * words) for n in range(height)]
 
 
 @jit.kernel
@@ -121,19 +137,21 @@ def _prepare(
     task: Value,
     input: Array,
     order: Array | None,
-    gathered: Array | None,
     tokens: Array,
-    records: Value,
-    rows: tasks.Batches,
+    count: Value,
+    across: Value,
+    pieces: tasks.Batches,
     *,
     microkernel: PackedMicrokernel,
 ) -> None:
-    for row in rows.of(task):
-        token = input.row(row)
-        if order and gathered:
-            for k in jit.loop(order.shape[0]):
-                gathered[k] = token[jit.index(order[k])]
-        packed.prepare_token(microkernel, gathered or token, records, tokens.at(row))
+    _, records, height, _ = tokens.shape
+    for piece in pieces.of(task):
+        tile, start = piece // across, piece % across * tuning.PREPARED_RECORDS
+        for line in jit.loop(jit.minimum(height, count - tile * height)):
+            token = input.row(tile * height + line)
+            for number in jit.loop(start, jit.minimum(start + tuning.PREPARED_RECORDS, records)):
+                out = tokens.at(tile, number, line)
+                packed.prepare_record(microkernel, token, order, number, out)
 
 
 @jit.kernel
@@ -155,7 +173,7 @@ def _gemv(
     sums = jit.scratch(microkernel.compute_dtype, height, streams, PANEL)
     for panel in panels.of(task):
         firsts = [(panel + n * panels.count) * PANEL for n in range(streams)]
-        lines = [tokens.at(row) for row in range(height)]
+        lines = [tile_of(tokens, microkernel, 1, row)[0] for row in range(height)]
         packed.gemv(microkernel, weight, firsts, lines, jit.index(count), records, sums)
         for stream in jit.loop(streams):
             first = (panel + stream * panels.count) * PANEL
@@ -181,6 +199,13 @@ def _gemm(
     count = jit.minimum(mc, epilogue.out.shape[0] - row)
     channels = jit.minimum(nc, epilogue.out.shape[1] - first)
     weight = Panels(data, microkernel.layout)
-    sums = packed.gemm(microkernel, weight, first, channels, tokens.shifted(row).at, count, records)
+    mr = tuning.blocking(jit.target(), microkernel).mr
+    block = tokens.shifted(row // mr)
+
+    def tokens_of(line: Value, height: int) -> list[Array]:
+        return tile_of(block, microkernel, mr, line)[:height]
+
+    with microkernel.configured():
+        sums = packed.gemm(microkernel, weight, first, channels, tokens_of, count, records)
     for line in jit.loop(count):
         epilogue.store_line(row + line, first, channels, sums.at(line))

@@ -7,7 +7,7 @@ write a subclass and put it in its list here.
 import functools
 
 from infini import jit
-from infini.backends.cpu.microkernels import avx2, avx512_bf16, avx512_vnni, fma, int16
+from infini.backends.cpu.microkernels import amx, avx2, avx512_bf16, avx512_vnni, fma, int16
 from infini.backends.cpu.microkernels.base import Microkernel as Microkernel
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel as PackedMicrokernel
 from infini.core.dtypes import DType, float32
@@ -21,6 +21,7 @@ _BEST_FIRST: tuple[type[Microkernel], ...] = (
     fma.Float64,
 )
 _PACKED_BEST_FIRST: tuple[type[PackedMicrokernel], ...] = (
+    amx.PackedTiles,
     avx512_vnni.PackedByteDot,
     avx2.PackedBytePairs,
     int16.PackedWideningDot,
@@ -53,8 +54,10 @@ def select_packed(
     tokens: DType,
     rounds_tokens: bool,
     compute_dtype: DType = float32,
+    in_tiles: bool = False,
 ) -> PackedMicrokernel:
     """Returns the quickest microkernel for this layout. Integer codes may have either kind."""
     kinds = [kind for kind in _PACKED_BEST_FIRST if kind.rounds_tokens == rounds_tokens]
+    kinds = [kind for kind in kinds if in_tiles or not kind.needs_tiles]
     usable = [kind(layout, compute_dtype) for kind in kinds if target.has(*kind.features)]
     return next(each for each in usable if each.suits(tokens))

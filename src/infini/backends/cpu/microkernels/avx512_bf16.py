@@ -2,7 +2,8 @@
 
 from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
-from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record
+from infini.backends.cpu.microkernels.operands import Record
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.core.dtypes import DType, bfloat16, float32, float64, uint16, uint32
 from infini.jit import Array, Index, Span, Value
 from infini.jit.formats import narrow_pairs

@@ -27,5 +27,8 @@ class ByteDot(Microkernel):
 class PackedByteDot(ByteMicrokernel):
     name, features = ByteDot.name, ByteDot.features
 
+    def tile(self, target: jit.Target) -> tuple[int, int]:
+        return 8, 2
+
     def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
         return jit.pinned(jit.dot_bytes(weights.view(int32), token.view(int32), total))

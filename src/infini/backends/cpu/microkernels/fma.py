@@ -2,7 +2,8 @@
 
 from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
-from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record
+from infini.backends.cpu.microkernels.operands import Record
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.core.dtypes import DType, float32, float64, working_float
 from infini.jit import Value
 

@@ -5,7 +5,8 @@ x86 does a step's products and their sum with one `pmaddwd`.
 
 from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
-from infini.backends.cpu.microkernels.packed import PackedMicrokernel, Record
+from infini.backends.cpu.microkernels.operands import Record
+from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.core.dtypes import DType, int8, int16, int32, uint16
 from infini.formats.layout import QUAD, RECORD
 from infini.jit import Value

@@ -10,48 +10,19 @@ order, and with one accumulator for each output:
     total = fma(weight minimum, -(token scale * sum of activations), total)
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import ClassVar, Protocol
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from infini import jit
+from infini.backends.cpu.microkernels import operands
+from infini.backends.cpu.microkernels.operands import Operands, Record, Totals, Unpacked
 from infini.contracts.packed import LARGEST_ACTIVATION_CODE, SMALLEST_ROUNDED
 from infini.core.dtypes import DType, float32, int8, int32
 from infini.formats.layout import QUAD, RECORD, Layout, Minimum
 from infini.jit import Array, Span, Value
-
-
-class Record(Protocol):
-    """`RECORD` depths of a weight, with a channel in each lane."""
-
-    def quad(self, number: int) -> Value:
-        """Returns the unsigned codes of four depths, in the bytes of a uint32."""
-
-    def code(self, k: int) -> Value:
-        """Returns the code of one depth, as a float."""
-
-    def pair(self, number: int) -> Value:
-        """Returns the codes of two depths, as bfloat16 in the halves of a uint32."""
-
-    def scale(self, group: int) -> Value | None: ...
-    def minimum(self, group: int) -> Value | None: ...
-
-
-class Operands(Protocol):
-    """A `Record` in the form that a microkernel multiplies."""
-
-    def step(self, number: int) -> Value: ...
-    def scale(self, group: int) -> Value | None: ...
-    def minimum(self, group: int) -> Value | None: ...
-
-
-class Total(Protocol):
-    """An accumulator, in a register or in memory."""
-
-    @property
-    def value(self) -> Value: ...
-    @value.setter
-    def value(self, new: Value) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +36,10 @@ class PackedMicrokernel:
     kr: ClassVar[int]
     """The depths of a step."""
     rounds_tokens: ClassVar[bool] = False
+    needs_tiles: ClassVar[bool] = False
+    """Whether it has only `multiply_tile`, and so is no use for a few tokens."""
+    last_tokens: ClassVar[int] = 2
+    """The height of the tile for the tokens that fill no whole one. It divides that of a tile."""
 
     def suits(self, tokens: DType) -> bool:
         """Whether it can multiply its layout by tokens of this dtype."""
@@ -84,6 +59,14 @@ class PackedMicrokernel:
 
     def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
         raise NotImplementedError
+
+    def configured(self) -> contextlib.AbstractContextManager[None]:
+        """Stands around the calls of `multiply_tile`."""
+        return contextlib.nullcontext()
+
+    @property
+    def starts_from_offset(self) -> bool:
+        return bool(self.layout.offset)
 
     @property
     def run(self) -> int:
@@ -109,7 +92,7 @@ class PackedMicrokernel:
 
     @property
     def _sums_at(self) -> int:
-        return self.steps + (RECORD // self.run if self.layout.offset else 0)
+        return self.steps + (RECORD // self.run if self.starts_from_offset else 0)
 
     @property
     def _scale_at(self) -> int:
@@ -126,7 +109,7 @@ class PackedMicrokernel:
             values, scale = _rounded(values)
             out[self._scale_at] = scale
         out[Span(0, self.steps)] = self.token_words(values).view(self.compute_dtype)
-        if self.layout.offset:
+        if self.starts_from_offset:
             for number, codes in enumerate(jit.split(values, self.run)):
                 out[self.steps + number] = self.start(codes).view(self.compute_dtype)
         if self.layout.minimum is not Minimum.NONE:
@@ -134,31 +117,59 @@ class PackedMicrokernel:
                 total = -jit.reduce_sum(group).to(self.compute_dtype)
                 out[self._sums_at + number] = total if scale is None else total * scale
 
+    def unpacked(self, vectors: Array) -> Unpacked:
+        return Unpacked(self.layout, self.steps, vectors)
+
+    def multiply_tile(
+        self, unpacked: Array, records: Value, tokens: Sequence[Array], sums: Array
+    ) -> None:
+        """Adds to `sums` the products of `unpacked[record, vector]` and each token's records."""
+        vectors = int(unpacked.shape[1])
+        cells = operands.cells_of(sums, len(tokens), vectors)
+        # The sums of a run take a register each, and the totals get one only if enough are left.
+        fits = 2 * len(tokens) * vectors + vectors + 2 <= jit.target().registers
+        totals = operands.in_registers(cells) if fits else cells
+        for number in jit.loop(records):
+            weights = [self.unpacked(unpacked.at(number, n)) for n in range(vectors)]
+            self.accumulate(weights, [token.at(number) for token in tokens], totals)
+        if fits:
+            operands.copy(totals, cells)
+
     def accumulate(
+        self, weights: Sequence[Operands], tokens: Sequence[Array], totals: Totals
+    ) -> None:
+        """Adds one record's products to the totals."""
+        runs = self.layout.group // self.run
+        for group in range(self.layout.groups):
+            parts = [self._sum_run(weights, tokens, group * runs + run) for run in range(runs)]
+            self.add_group(weights, group, tokens, functools.partial(self._joined, parts), totals)
+
+    def _joined(self, runs: list[list[list[Value]]], row: int, vector: int) -> Value:
+        first, *others = (self.widened(run[row][vector]) for run in runs)
+        return sum(others, first)
+
+    def add_group(
         self,
         weights: Sequence[Operands],
+        group: int,
         tokens: Sequence[Array],
-        totals: Sequence[Sequence[Total]],
+        sums_of: Callable[[int, int], Value],
+        totals: Totals,
     ) -> None:
-        """Adds one record's products to `totals[token][vector]`."""
-        layout = self.layout
-        for group in range(layout.groups):
-            runs = range(group * layout.group // self.run, (group + 1) * layout.group // self.run)
-            parts = [self._sum_run(weights, tokens, run) for run in runs]
-            scales = [each.scale(group) for each in weights]
-            minimums = [each.minimum(group) for each in weights]
-            for row, token in enumerate(tokens):
-                for vector, total in enumerate(totals[row]):
-                    first, *others = (self.widened(part[row][vector]) for part in parts)
-                    sums, scale = sum(others, first).to(self.compute_dtype), scales[vector]
-                    if scale is None:
-                        total.value = total.value + sums
-                        continue
-                    scale = scale * token[self._scale_at] if self.rounds_tokens else scale
-                    value = jit.fma(sums, scale, total.value)
-                    if (minimum := minimums[vector]) is not None:
-                        value = jit.fma(minimum, token[self._sums_at + group], value)
-                    total.value = value
+        """Takes the float steps, given the group's sums for a token and a vector of channels."""
+        scales = [each.scale(group) for each in weights]
+        minimums = [each.minimum(group) for each in weights]
+        for row, token in enumerate(tokens):
+            for vector, total in enumerate(totals[row]):
+                sums, scale = sums_of(row, vector).to(self.compute_dtype), scales[vector]
+                if scale is None:
+                    total.value = total.value + sums
+                    continue
+                scale = scale * token[self._scale_at] if self.rounds_tokens else scale
+                value = jit.fma(sums, scale, total.value)
+                if (minimum := minimums[vector]) is not None:
+                    value = jit.fma(minimum, token[self._sums_at + group], value)
+                total.value = jit.pinned(value)
 
     def _sum_run(
         self, weights: Sequence[Operands], tokens: Sequence[Array], run: int
@@ -169,15 +180,15 @@ class PackedMicrokernel:
         )
         zero = jit.constant(0, dtype, lanes)
         starts = [
-            token[self.steps + run].view(dtype).spread(lanes) if self.layout.offset else zero
+            token[self.steps + run].view(dtype).spread(lanes) if self.starts_from_offset else zero
             for token in tokens
         ]
         sums = [[start] * len(weights) for start in starts]
         for step in range(run * self.run // self.kr, (run + 1) * self.run // self.kr):
-            operands = [each.step(step) for each in weights]
+            vectors = [each.step(step) for each in weights]
             for token, row in zip(tokens, sums, strict=True):
                 word = token[step].spread(lanes)
-                for vector, operand in enumerate(operands):
+                for vector, operand in enumerate(vectors):
                     row[vector] = self.multiply_add(operand, word, row[vector])
         return sums
 

@@ -13,7 +13,7 @@ from infini import jit
 from infini.backends.cpu import layout, mapping, microkernels
 from infini.backends.cpu.gemm import packed, packed_tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
-from infini.backends.cpu.gemm.panels import packed_tokens
+from infini.backends.cpu.gemm.panels import packed_tokens, tile_of
 from infini.backends.cpu.gemm.product import cost_of
 from infini.backends.cpu.microkernels import PackedMicrokernel
 from infini.backends.cpu.planners import implements
@@ -117,7 +117,7 @@ def _gemv(
     nr, start = packed_tuning.blocking(jit.target(), microkernel).nr, task % across * nc
     weight, sums = call.expert(expert, microkernel), jit.scratch(call.tokens.dtype, height, 1, nr)
     rows = [routes[jit.minimum(n, count - 1)] // call.out.shape[1] for n in range(height)]
-    lines = [call.tokens.at(row) for row in rows]
+    lines = [tile_of(call.tokens, microkernel, 1, row)[0] for row in rows]
     for first in jit.loop(start, jit.minimum(start + nc, call.out.shape[2]), nr):
         packed.gemv(microkernel, weight, [first], lines, count, call.records, sums)
         for line in jit.loop(count):  # With one token, all of a job's routes have the same sums.
@@ -136,8 +136,11 @@ def _gemm(
     rows = jit.scratch(int64, packed_tuning.blocking(jit.target(), microkernel).mc)
     for line in jit.loop(count):
         rows[line] = routes[line] // call.out.shape[1]
-    sums = packed.gemm(
-        microkernel, weight, first, channels, lambda n: call.tokens.at(rows[n]), count, call.records
-    )
+
+    def tokens_of(line: Value, height: int) -> list[Array]:
+        chosen = [rows[jit.minimum(line + n, count - 1)] for n in range(height)]
+        return [tile_of(call.tokens, microkernel, 1, row)[0] for row in chosen]
+
+    sums = packed.gemm(microkernel, weight, first, channels, tokens_of, count, call.records)
     for line in jit.loop(count):
         call.store(routes[line], first, channels, sums.at(line))

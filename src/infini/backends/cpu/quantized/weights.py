@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from infini import jit
 from infini.backends.cpu.gemm.records import as_pair
-from infini.backends.cpu.microkernels.packed import Record
+from infini.backends.cpu.microkernels.operands import Record
 from infini.core.dtypes import float32, int32, uint8, uint32
 from infini.formats.layout import RECORD, Layout
 from infini.jit import Array, Index, Span, Value, Variable

@@ -1,0 +1,104 @@
+"""The forms in which a packed microkernel meets a weight and its accumulators."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Protocol
+
+from infini import jit
+from infini.formats.layout import Layout, Minimum
+from infini.jit import Array, Span, Value
+
+
+class Record(Protocol):
+    """`RECORD` depths of a weight, with a channel in each lane."""
+
+    def quad(self, number: int) -> Value:
+        """Returns the unsigned codes of four depths, in the bytes of a uint32."""
+
+    def code(self, k: int) -> Value:
+        """Returns the code of one depth, as a float."""
+
+    def pair(self, number: int) -> Value:
+        """Returns the codes of two depths, as bfloat16 in the halves of a uint32."""
+
+    def scale(self, group: int) -> Value | None: ...
+    def minimum(self, group: int) -> Value | None: ...
+
+
+class Operands(Protocol):
+    """A `Record` in the form that a microkernel multiplies."""
+
+    def step(self, number: int) -> Value: ...
+    def scale(self, group: int) -> Value | None: ...
+    def minimum(self, group: int) -> Value | None: ...
+
+
+class Unpacked:
+    """`Operands` in scratch memory: a vector for each step, scale and minimum."""
+
+    def __init__(self, layout: Layout, steps: int, vectors: Array) -> None:
+        self._layout, self._steps, self._vectors = layout, steps, vectors
+        self._span = Span(0, jit.lanes_of(vectors.dtype))
+
+    def fill(self, source: Operands) -> None:
+        for number in range(self._steps):
+            self._vectors[number, self._span] = source.step(number).view(self._vectors.dtype)
+        groups = range(self._layout.groups)
+        factors = [*map(source.scale, groups), *map(source.minimum, groups)]
+        for number, factor in enumerate(factors, self._steps):
+            if factor is not None:
+                self._vectors[number, self._span] = factor
+
+    def step(self, number: int) -> Value:
+        return self._vectors[number, self._span]
+
+    def scale(self, group: int) -> Value | None:
+        return self.step(self._steps + group) if self._layout.scale else None
+
+    def minimum(self, group: int) -> Value | None:
+        if self._layout.minimum is Minimum.NONE:
+            return None
+        return self.step(self._steps + self._layout.groups + group)
+
+
+class Total(Protocol):
+    """An accumulator, in a register or in memory."""
+
+    @property
+    def value(self) -> Value: ...
+    @value.setter
+    def value(self, new: Value) -> None: ...
+
+
+Totals = Sequence[Sequence[Total]]
+"""For each token, and each vector of channels."""
+
+
+class Cell:
+    """A `Total` in memory."""
+
+    def __init__(self, line: Array, span: Span) -> None:
+        self._line, self._span = line, span
+
+    @property
+    def value(self) -> Value:
+        return self._line[self._span]
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._line[self._span] = new
+
+
+def cells_of(sums: Array, rows: int, vectors: int) -> Totals:
+    lanes = jit.lanes_of(sums.dtype)
+    spans = [Span(vector * lanes, lanes) for vector in range(vectors)]
+    return [[Cell(sums.at(row), span) for span in spans] for row in range(rows)]
+
+
+def in_registers(cells: Totals) -> Totals:
+    return [[jit.Variable(cell.value) for cell in row] for row in cells]
+
+
+def copy(sources: Totals, targets: Totals) -> None:
+    for source, target in zip(chain(*sources), chain(*targets), strict=True):
+        target.value = source.value

@@ -1,0 +1,59 @@
+"""Intel's AMX: eight registers that each hold a matrix of up to 16 rows of 64 bytes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from infini.core.dtypes import uint8
+from infini.jit.memory import Array, Span, scratch
+from infini.jit.trace import current
+from infini.jit.values import Value, constant, index
+
+ROWS, ROW_BYTES = 16, 64
+_CONFIGURATION_BYTES, _WIDTHS_AT, _HEIGHTS_AT = 64, 16, 48
+
+
+@contextlib.contextmanager
+def configured(shapes: Sequence[tuple[int, int]]) -> Iterator[None]:
+    """Gives the first registers these rows and bytes in a row.
+
+    The old shapes come back afterwards, as other libraries set theirs once for each thread.
+    """
+    fields = [1, *[0] * (_CONFIGURATION_BYTES - 1)]
+    for number, (rows, row_bytes) in enumerate(shapes):
+        fields[_HEIGHTS_AT + number], fields[_WIDTHS_AT + 2 * number] = rows, row_bytes
+    old, new = (scratch(uint8, _CONFIGURATION_BYTES) for _ in range(2))
+    entries = ", ".join(f"i8 {constant(field, uint8).ref}" for field in fields)
+    new[Span(0, len(fields))] = Value(uint8, len(fields), f"<{entries}>")
+    _call("sttilecfg", ("ptr", old.pointer()))
+    _call("ldtilecfg", ("ptr", new.pointer()))
+    yield
+    _call("ldtilecfg", ("ptr", old.pointer()))
+
+
+def load(register: int, matrix: Array) -> None:
+    """The matrix is dense, and has the register's shape."""
+    _call("tileloadd64", _register(register), *_rows(matrix))
+
+
+def store(register: int, matrix: Array) -> None:
+    _call("tilestored64", _register(register), *_rows(matrix))
+
+
+def multiply_bytes(out: int, left: int, right: int, is_right_signed: bool) -> None:
+    """Sets `out` to int32 sums. `left` has int8, and a row of `right` four depths in each word."""
+    _call("tilezero", _register(out))
+    _call("tdpbssd" if is_right_signed else "tdpbsud", *map(_register, (out, left, right)))
+
+
+def _register(number: int) -> tuple[str, str]:
+    return "i8", str(number)
+
+
+def _rows(matrix: Array) -> list[tuple[str, str]]:
+    for row in (0, matrix.shape[0] - 1):
+        matrix.at(row).check(Span(0, int(matrix.shape[1])))
+    return [("ptr", matrix.pointer()), index(matrix.strides[0] * matrix.dtype.size).typed]
+
+
+def _call(instruction: str, *operands: tuple[str, str]) -> None:
+    current().call("void", f"x86.{instruction}", *operands)
