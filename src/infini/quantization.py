@@ -117,7 +117,8 @@ def pack_blocks(blocks: Array, out: PackedWeight, rows: Array | None = None) -> 
 def pack_codes(codes: Array, scales: Array, zeros: Array | None, out: PackedWeight) -> None:
     """Fills `out` from a byte for each weight, and a scale and a zero point for each block."""
     format = FORMATS[out.format]
-    assert format.layout.scale
+    scale_dtype = format.layout.scale
+    assert scale_dtype is not None
     block, count = format.block, -(-out.columns // format.block)
     blocks = np.zeros((out.rows, count, format.block_bytes), np.uint8)
     if padding := count * block - out.columns:
@@ -125,7 +126,7 @@ def pack_codes(codes: Array, scales: Array, zeros: Array | None, out: PackedWeig
     blocks[..., :block] = codes = codes.reshape(out.rows, count, block)
     if format.layout.floats:  # The kernels know no NaN code, so the block's scale carries it.
         scales = np.where((codes & 0x7F).max(-1) == 0x7F, np.nan, scales)
-    scales = np.ascontiguousarray(scales, format.layout.scale.numpy)
+    scales = np.ascontiguousarray(scales, scale_dtype.numpy)
     blocks[..., block:-1] = scales[..., None].view(np.uint8)
     blocks[..., -1] = 0 if zeros is None else zeros
     pack_blocks(blocks.reshape(out.rows, count * format.block_bytes), out)

@@ -6,8 +6,9 @@ import itertools
 import pytest
 
 from infini.backends.cpu import microkernels
-from infini.backends.cpu.gemm import tuning
+from infini.backends.cpu.gemm import packed_tuning, tuning
 from infini.core.dtypes import float32
+from infini.formats.table import FORMATS
 from infini.jit.targets import TARGETS, Tuning
 
 CACHES = [(8 << 10, 64 << 10), (32 << 10, 512 << 10), (48 << 10, 2 << 20), (128 << 10, 16 << 20)]
@@ -116,6 +117,8 @@ def test_few_lines_keep_2_to_64_cores_busy(target):
         size = tuning.axpy_columns(target, float32, 4, width, cores)
         assert 4 * size * float32.size <= target.tuning.level1_bytes
         assert busy_share(pieces(width, size, -(-width // size)), cores) >= 0.8, cores
-        groups = width // tuning.DOT_ROWS
-        size = tuning.quantized_dot_groups(groups, cores)
-        assert busy_share(pieces(groups, size, -(-groups // size)), cores) >= 0.8, cores
+        microkernel = microkernels.select_packed(target, FORMATS["q4_0"].layout, float32, True)
+        _, size = packed_tuning.task_size(
+            packed_tuning.blocking(target, microkernel), 1, width, cores
+        )
+        assert busy_share(pieces(width, size, -(-width // size)), cores) >= 0.8, cores

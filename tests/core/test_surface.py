@@ -16,7 +16,13 @@ from infini.core.samples import Draw
 from tests.support.operators import TESTED
 from tests.support.processes import WITHOUT_TORCH, run_python
 
-OUR_ADDITIONS = {"gelu_and_mul", "gelu_tanh_and_mul", "layer_norm"}
+OUR_ADDITIONS = {
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "layer_norm",
+    "quantized_embedding",
+    "quantized_linear",
+}
 
 
 def test_the_operators_of_the_cpp_library_are_all_there():

@@ -141,8 +141,9 @@ _GGUF = (
 def _loose(name: str, layout: Layout) -> Format:
     """For checkpoints that keep codes and scales in separate tensors. The loader makes blocks of a
     byte for each code, then the scale, then a byte for the zero point."""
-    assert layout.scale
-    end = layout.block + layout.scale.size
+    scale = layout.scale
+    assert scale is not None
+    end = layout.block + scale.size
     return Format(name, None, layout, end + 1, lambda b, k: b.word(k), layout.block, end)
 
 

@@ -7,11 +7,16 @@ import sys
 import numpy as np
 import pytest
 
+import infini
 from infini import jit
 from infini.backends import REGISTRY
+from infini.backends.cpu.gemm import panels
+from infini.backends.cpu.kernels import packing, quantizers
+from infini.backends.cpu.layout import Batches
 from infini.backends.cpu.planners import PLANNERS
+from infini.backends.cpu.program import Program
 from infini.cli import conformance
-from infini.core import dtypes, platforms
+from infini.core import dtypes, platforms, readers
 from infini.core.errors import Declined
 from infini.jit import compiler
 from infini.jit.kernel import Compiled
@@ -67,6 +72,11 @@ def plan_every_case(dtype):
                 native.plan(conformance.bound(contract, case.arguments))
             except Declined:
                 continue
+    floats, data = (readers.describe(np.empty((16, 256), d), 0) for d in (dtype.numpy, "u1"))
+    program, rows = Program(), readers.describe(np.arange(16), 0)
+    for format in ("q4_0", "q4_k"):
+        program.run(quantizers._quantize, 1, floats, data, Batches(1, 1), cost=1, format=format)
+        program.run(packing._pack, 1, data, rows, data, Batches(1, 1), cost=1, format=format)
     square = np.empty((64, 64), dtype.numpy)
     PLANNERS["copy"](
         conformance.bound(
@@ -88,7 +98,7 @@ def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypat
     def note(kernel, variant, target):
         constants = dict(variant.constants)
         variants.setdefault(
-            (kernel, constants.get("formula") or constants.get("microkernel")), variant
+            (kernel, *map(constants.get, ("formula", "microkernel", "format"))), variant
         )
         return Compiled(0, 0)
 
@@ -96,10 +106,10 @@ def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypat
     target = TARGETS[name]
     with jit.using_target(target):
         plan_every_case(DTYPES.get(name, dtypes.bfloat16))
-    assert {k.name for k in all_kernels() - {kernel for kernel, _ in variants}} == set()
+    assert {k.name for k in all_kernels() - {kernel for kernel, *_ in variants}} == set()
 
     scalar, loops = set(), collections.defaultdict(str)
-    for (kernel, _), variant in variants.items():
+    for (kernel, *_), variant in variants.items():
         assembly = compiler.assembly(kernel.trace(variant, target)[0], target)
         assert not re.findall(r"^\t(?:callq?|bl|blr)\t.*", assembly, re.M), kernel.name
         is_narrow = kernel.name in NARROW_KERNELS and name.startswith("avx")
@@ -111,6 +121,30 @@ def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypat
     for feature, (instruction, kernels) in DOT_INSTRUCTIONS.items():
         users = {kernel for kernel, code in loops.items() if instruction in code}
         assert users >= kernels if target.has(feature) else not users, instruction
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("avx512-amx", "tdpbs"), ("avx512-vnni", "vpdpbusd"), ("avx2", "vpmaddubsw")],
+)
+@pytest.mark.parametrize("format", ["q4_0", "q4_k"])
+def test_the_tile_of_a_packed_product_spills_no_vector(name, instruction, format, monkeypatch):
+    variants = {}
+
+    def note(kernel, variant, target):
+        variants[kernel] = variant
+        return Compiled(0, 0)
+
+    x = np.ones((32, 256), np.float32)
+    arguments = {"input": x, "weight": infini.quantize(x, format)}
+    monkeypatch.setattr(jit.Kernel, "compiled", note)
+    with jit.using_target(target := TARGETS[name]):
+        PLANNERS["quantized_linear"](conformance.bound(TESTED["quantized_linear"], arguments))
+    assembly = compiler.assembly(panels._gemm.trace(variants[panels._gemm], target)[0], target)
+    blocks = re.split(r"^\.LBB\w+:", assembly, flags=re.M)
+    tile = max(blocks, key=lambda block: (instruction in block, block.count("vfmadd")))
+    assert instruction in tile
+    assert not re.findall(r"%[yz]mm\d+, -?\d*\(%rsp\)", tile)
 
 
 DOTS = ["cutlass_scaled_mm", "quantized_linear"]

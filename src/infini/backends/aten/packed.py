@@ -101,9 +101,10 @@ def _codes(records: Tensor, layout: Layout) -> Tensor:
 
 def _factors(blocks: Tensor, records: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
     """Returns each group's scale and minimum, which float32 holds exactly."""
-    assert layout.scale
-    scale = _field(blocks, 0, 1, layout.scale).float()
-    if layout.scale is dtypes.uint8:
+    stored = layout.scale
+    assert stored is not None
+    scale = _field(blocks, 0, 1, stored).float()
+    if stored is dtypes.uint8:
         scale = torch.where(
             scale < 2, 2.0**-128 * (scale + 1), (scale.int() - 1 << 23).view(scale.dtype)
         )

@@ -17,14 +17,26 @@ def in_one_dtype(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
     return present if len(kinds) == 1 else [tensor.to(work) for tensor in present]
 
 
+def _operands(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
+    return [_without_gaps(tensor) for tensor in in_one_dtype(out, *tensors)]
+
+
+def _without_gaps(tensor: Tensor) -> Tensor:
+    """With AMX, torch multiplies what follows a row of bfloat16 by 0, which spreads a NaN there."""
+    is_exposed = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.bfloat16
+    if not is_exposed or tensor.ndim < 2 or tensor.mT.is_contiguous():
+        return tensor
+    return tensor.contiguous()
+
+
 @formula()
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    return F.linear(*in_one_dtype(out, input, weight, bias))
+    return F.linear(*_operands(out, input, weight, bias))
 
 
 @formula()
 def matmul(input: Tensor, other: Tensor, out: Tensor) -> Tensor:
-    return torch.matmul(*in_one_dtype(out, input, other))
+    return torch.matmul(*_operands(out, input, other))
 
 
 @formula(2)
@@ -38,7 +50,7 @@ def gemm(
     trans_b: int,
     y: Tensor,
 ) -> Tensor:
-    a, b, *addends = in_one_dtype(y, a.mT if trans_a else a, b.mT if trans_b else b, c)
+    a, b, *addends = _operands(y, a.mT if trans_a else a, b.mT if trans_b else b, c)
     if c is None or beta == 0:
         if alpha == 1:
             return a @ b

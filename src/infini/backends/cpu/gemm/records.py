@@ -142,7 +142,7 @@ class RecordWriter:
     def store_floats(self, pair: Index, low: Value, high: Value) -> None:
         """Rounds two depths to the layout's floats."""
         dtype = self._layout.floats
-        assert dtype
+        assert dtype is not None
         start = self._start + pair * (2 * PANEL * dtype.size)
         if dtype is bfloat16:
             self._header.store(start, formats.narrow_pairs(jit.concatenate([low, high])))

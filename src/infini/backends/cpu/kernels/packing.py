@@ -57,8 +57,9 @@ def _pack(
 ) -> None:
     row = FORMATS[format]
     layout, size, last = row.layout, row.block_bytes, rows.shape[0] - 1
-    assert row.codes
-    assert layout.scale
+    codes_of, scale_dtype = row.codes, layout.scale
+    assert codes_of is not None
+    assert scale_dtype is not None
     for panel in panels.of(task):
         lines = [source.at(rows[jit.minimum(panel * PANEL + n, last)]) for n in range(PANEL)]
         for number in jit.loop(source.shape[1] // size):
@@ -68,14 +69,14 @@ def _pack(
                     start.prefetch(offset + _PREFETCH_BYTES, level=2)
             blocks = _Blocks(starts, size)
             header = Header(layout, out.at(panel).shifted(number * layout.block_bytes), 0, PANEL)
-            header.store(0, blocks.read(row.scale_at, layout.scale))
+            header.store(0, blocks.read(row.scale_at, scale_dtype))
             if layout.minimum is not Minimum.NONE:
                 dtype = dtypes.uint8 if layout.minimum is Minimum.ZERO_POINT else dtypes.float16
                 header.store(layout.minimum_at, blocks.read(row.minimum_at, dtype))
             for record in range(layout.records):
                 writer = RecordWriter(header, record)
                 depths = range(record * RECORD, (record + 1) * RECORD, QUAD)
-                writer.store_quads([row.codes(blocks, k) for k in depths])
+                writer.store_quads([codes_of(blocks, k) for k in depths])
                 for group in range(layout.groups):
                     if row.groups:
                         writer.store_group(

@@ -271,7 +271,7 @@ def _quantize(
     task: Value, weight: Array, out: Array, panels: tasks.Batches, *, format: str
 ) -> None:
     layout, quantizer = FORMATS[format].layout, FORMATS[format].quantizer
-    assert quantizer
+    assert quantizer is not None
     lanes = jit.lanes_of(float32)
     for panel in panels.of(task):
         for number in jit.loop(out.shape[1] // layout.block_bytes):
