@@ -13,7 +13,6 @@ import infini
 from infini import jit, ops
 from infini.backends.cpu import layout, microkernels
 from infini.backends.cpu.microkernels import Microkernel, PackedMicrokernel
-from infini.backends.cpu.microkernels.amx import PackedTiles
 from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.standalone import standalone
 from infini.cli.benchmark import timing
@@ -23,7 +22,7 @@ from infini.core.allocation import aligned_empty
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 from infini.formats.layout import Layout
-from infini.jit import Array, Span, Value, amx
+from infini.jit import Array, Span, Value
 
 Operand = DType | Layout
 """What is multiplied: plain tensors of a dtype, or a packed weight."""
@@ -31,7 +30,6 @@ Operand = DType | Layout
 _STREAMS, _STREAM_WORDS = 4, 4096
 """A task reads this many runs of memory side by side, which keeps more lines in flight."""
 _FMA_STEPS, _FMA_TASKS_PER_THREAD = 50_000, 16
-_TILE_CHAINS = 4
 
 
 class Limits(NamedTuple):
@@ -107,12 +105,11 @@ def copies(size: int, rotation: int = 1) -> list[Call]:
 
 
 def _microkernel(operand: Operand) -> Microkernel | PackedMicrokernel:
-    """Returns the processor's dot instruction for such operands, or else the float32 FMA."""
+    """Returns the processor's vector dot instruction for such operands, or else the float32 FMA."""
     target = jit.current_target()
     if isinstance(operand, Layout):
         tokens = operand.floats if operand.floats is dtypes.bfloat16 else dtypes.float32
-        rounds = not operand.floats
-        return microkernels.select_packed(target, operand, tokens, rounds, in_tiles=True)
+        return microkernels.select_packed(target, operand, tokens, not operand.floats)
     quickest = microkernels.select(target, operand, operand, operand)
     return quickest if quickest.features else microkernels.widening(target, dtypes.float32)
 
@@ -124,10 +121,8 @@ def multiplies(operand: Operand) -> list[Call]:
 
 
 def flops_of_multiplies(operand: Operand) -> int:
-    target, microkernel = jit.current_target(), _microkernel(operand)
-    products = microkernel.kr * target.lanes(dtypes.float32) * _chains(target)
-    if isinstance(microkernel, PackedTiles):
-        products = microkernel.layout.group * amx.ROWS**2 * _TILE_CHAINS
+    target = jit.current_target()
+    products = _microkernel(operand).kr * target.lanes(dtypes.float32) * _chains(target)
     return 2 * products * _FMA_STEPS * _fma_tasks()
 
 
@@ -167,8 +162,7 @@ def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches)
 def _multiplier(microkernel: Microkernel | PackedMicrokernel) -> Callable[..., object]:
     def plan(program: Program, values: Tensor) -> None:
         cost = flops_of_multiplies(dtypes.float32) / FLOPS_PER_NANOSECOND
-        kernel = _tile_kernel if isinstance(microkernel, PackedTiles) else _fma_kernel
-        program.run(kernel, values.shape[0], values, cost=cost, microkernel=microkernel)
+        program.run(_fma_kernel, values.shape[0], values, cost=cost, microkernel=microkernel)
 
     return standalone(plan)
 
@@ -195,13 +189,3 @@ def _fma_kernel(
             total.value = microkernel.multiply_add(left, factor, total.value)
     for span, total in zip(spans, totals, strict=True):
         sums[task, span] = total.value
-
-
-@jit.kernel
-def _tile_kernel(task: Value, values: Array, *, microkernel: PackedTiles) -> None:
-    """Each product is as deep as a group, since no kernel can sum across two."""
-    sums, *factors = microkernel.shapes
-    with amx.configured([*[sums] * _TILE_CHAINS, *factors]):
-        for _ in jit.loop(_FMA_STEPS):
-            for out in range(_TILE_CHAINS):
-                amx.multiply_bytes(out, _TILE_CHAINS, _TILE_CHAINS + 1, is_right_signed=True)

@@ -1,7 +1,7 @@
 """`tdpbssd`: the int32 sums of a whole group, for 16 tokens by 16 channels.
 
 Scales change with each group, so every product goes through memory to the vector units. Their three
-instructions for each token set the pace, and not the matrix unit.
+instructions for each token set the pace, as only one of them starts in a cycle while AMX is in use.
 """
 
 import contextlib
@@ -36,14 +36,11 @@ class PackedTiles(ByteMicrokernel):
     def unpack(self, record: Record, step: int) -> Value:
         return record.quad(step).view(uint8) - self.layout.offset
 
-    @property
-    def shapes(self) -> list[tuple[int, int]]:
-        """The rows, and the bytes of a row, of the sums, the tokens and the weights."""
-        group = self.layout.group
-        return [(amx.ROWS, amx.ROW_BYTES), (amx.ROWS, group), (group // self.kr, amx.ROW_BYTES)]
-
     def configured(self) -> contextlib.AbstractContextManager[None]:
-        return amx.configured(self.shapes)
+        group = self.layout.group
+        return amx.configured(
+            [(amx.ROWS, amx.ROW_BYTES), (amx.ROWS, group), (group // self.kr, amx.ROW_BYTES)]
+        )
 
     def multiply_tile(
         self, unpacked: Array, records: Value, tokens: Sequence[Array], sums: Array

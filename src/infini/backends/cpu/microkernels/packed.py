@@ -6,8 +6,8 @@ for each step, the words that its sums start from, the negated sum of each group
 The float steps are fixed, which gives a row the same bits in any tile. For each group in rising
 order, and with one accumulator for each output:
 
-    total = fma(sum of code * activation, weight scale * token scale, total)
     total = fma(weight minimum, -(token scale * sum of activations), total)
+    total = fma(sum of code * activation, weight scale * token scale, total)
 """
 
 import contextlib
@@ -166,10 +166,10 @@ class PackedMicrokernel:
                     total.value = total.value + sums
                     continue
                 scale = scale * token[self._scale_at] if self.rounds_tokens else scale
-                value = jit.fma(sums, scale, total.value)
+                value = total.value
                 if (minimum := minimums[vector]) is not None:
                     value = jit.fma(minimum, token[self._sums_at + group], value)
-                total.value = jit.pinned(value)
+                total.value = jit.pinned(jit.fma(sums, scale, value))
 
     def _sum_run(
         self, weights: Sequence[Operands], tokens: Sequence[Array], run: int
