@@ -2,12 +2,13 @@
 
 import functools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import infini
-from infini import ops
+from infini import jit, ops
 from infini.backends.cpu.planners import PLANNERS
 from infini.cli import conformance
 from infini.contracts.packed_samples import KINDS, random_weight
@@ -132,15 +133,21 @@ def test_no_bit_depends_on_the_number_of_threads(tokens):
 @pytest.mark.parametrize("tokens", [1, 4, 16, 512])
 @pytest.mark.parametrize(("rows", "columns"), [(1024, 4096), (4096, 14336), (28672, 4096)])
 def test_a_product_of_a_7b_model_has_a_task_for_each_of_64_threads(tokens, rows, columns):
+    for target in TARGETS.values():
+        assert tasks_of(target, tokens, rows, columns) >= 64, target.name
+
+
+def tasks_of(target, tokens, rows, columns):
     data = np.empty(FORMATS["q4_k"].layout.data_shape(rows, columns), np.uint8)
     packed = infini.PackedWeight(data, None, "q4_k", rows, columns)
     arguments = {"input": np.empty((tokens, columns), np.float32), "weight": packed}
     ops.quantized_linear(normal(1, 512), weight())  # This loads the planners.
-    with on_threads(64):
+    uncompiled = mock.patch.object(jit.Kernel, "compiled", return_value=(0, 0))
+    with on_threads(64), jit.using_target(target), uncompiled:
         work = PLANNERS["quantized_linear"](
             conformance.bound(CONTRACTS["quantized_linear"], arguments)
         )
-    assert work.steps[-1].tasks >= 64
+    return work.steps[-1].tasks
 
 
 @pytest.mark.parametrize("tokens", [3, 9])

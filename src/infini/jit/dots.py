@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from infini.core.dtypes import DType, int16, int32, uint8
-from infini.jit.lanes import concatenate, shuffle, split
+from infini.core.dtypes import DType, float32, int16, int32, uint8
+from infini.jit.lanes import concatenate, iota, shuffle, split
 from infini.jit.trace import current
 from infini.jit.values import Value, constant, emit, ir_type, select
 
@@ -63,6 +63,19 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
         pieces = split(padded, _TABLE_BYTES)
         found = concatenate([_call("aarch64.neon.tbl1.v16i8", uint8, row, x) for x in pieces])
     return split(found, indices.lanes)[0]
+
+
+def field_as_float(words: Value, bits: int, number: int) -> Value:
+    """Returns that field of 4 or 8 bits of each uint32, counting from the lowest, as float32."""
+    if bits == 4 and words.lanes == 16 and _register_bytes() == 64:  # It reads only four bits.
+        table = iota(16).to(float32)
+        return _call("x86.avx512.permvar.sf.512", float32, table, words >> 4 * number)
+    if bits == 4:
+        words = words >> number % 2 * 4 & 0x0F0F0F0F
+    # One byte shuffle does what a shift and a mask would.
+    source, byte = words.view(uint8), number * bits // 8
+    places = [n + byte if n % 4 == 0 else source.lanes for n in range(source.lanes)]
+    return shuffle(source, constant(0, uint8, source.lanes), places).view(int32).to(float32)
 
 
 def pinned(vector: Value) -> Value:

@@ -4,6 +4,7 @@
 each cache block once, into L1. Both add the same terms in the same order.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -109,7 +110,7 @@ def gemm(
     for row in jit.loop(jit.ceil_div(count, last) * last):
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
-    unit, passes = microkernel.layout.records, jit.maximum(jit.ceil_div(records, most), 1)
+    unit, passes = math.gcd(most, 8), jit.maximum(jit.ceil_div(records, most), 1)
     step = jit.ceil_div(records, passes * unit) * unit
     # The tokens that are left over get a whole tile if lower ones would come to as much.
     whole = (count + last - 1) // mr * mr

@@ -13,6 +13,7 @@ PREPARED_RECORDS = 64
 """The most that a task prepares for a token, so that threads share a long one."""
 _MOST_TOKENS, _MOST_CHANNELS = 256, 128
 """Of a task. It unpacks the weight once for all its tokens."""
+_FEWEST_FLOAT_RECORDS = 16
 _TASKS_FOR_A_THREAD = 8
 
 
@@ -44,12 +45,15 @@ def blocking(target: jit.Target, microkernel: PackedMicrokernel) -> Blocking:
     unit, lanes = microkernel.layout.records, target.lanes(microkernel.compute_dtype)
     block_bytes = unit * vectors * microkernel.unpacked_vectors * target.vector_bytes
     records = max(target.tuning.level1_bytes * 5 // 8 // block_bytes, 1) * unit
+    if not microkernel.rounds_tokens:  # L1 holds few floats, and their FMAs leave time to use L2.
+        records = max(records, _FEWEST_FLOAT_RECORDS)
     return Blocking(mr, vectors * lanes, records, _MOST_TOKENS // mr * mr, _MOST_CHANNELS)
 
 
 def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tuple[int, int]:
     """Returns even blocks of tokens, and as many channels as leave each thread several tasks."""
-    down = jit.ceil_div(tokens, blocks.mc)
-    mc, unit = jit.ceil_div(tokens, down * blocks.mr) * blocks.mr, max(blocks.nr, PANEL)
+    unit = max(blocks.nr, PANEL)
+    down = max(jit.ceil_div(tokens, blocks.mc), jit.ceil_div(threads * unit, max(channels, 1)))
+    mc = jit.ceil_div(tokens, down * blocks.mr) * blocks.mr
     units = channels * down // (_TASKS_FOR_A_THREAD * threads * unit)
     return mc, min(max(units, 1) * unit, blocks.nc)

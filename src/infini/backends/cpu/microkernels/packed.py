@@ -47,7 +47,7 @@ class PackedMicrokernel:
 
     def tile(self, target: jit.Target) -> tuple[int, int]:
         """Returns the tokens and the vectors of channels whose sums fill the registers."""
-        return 6, 2
+        return 6, 4 if target.registers >= 32 else 2
 
     def unpack(self, record: Record, step: int) -> Value:
         """Returns the weight's operand for a step."""

@@ -74,7 +74,7 @@ def moe_wna16_gemm(
         b_qweight = mapping.staged(program, b_qweight)
     records = jit.ceil_div(k, RECORD)
     tokens = packed_tokens(program, microkernel, input, records)
-    factors = program.thread_buffer(dtype, (groups + program.target.lanes(dtype), 2, blocks.nr))
+    factors = program.thread_buffer(dtype, (groups + program.target.lanes(dtype), 2, blocks.nc))
     tensors = b_qweight, b_scales, b_qzeros, factors, topk_weights, output
     call = _Call(tokens, records, *tensors, schedule)
 
@@ -85,10 +85,12 @@ def moe_wna16_gemm(
     busy_jobs = max(min(routes, experts), jit.ceil_div(routes, blocks.mc))
     cost = cost_of(output.size * k, output) + busy_jobs * cost_of(0, b_qweight.select(0, 0))
     run = functools.partial(program.run, cost=cost, flush_denormals=True, microkernel=microkernel)
+    if count == 1:  # Each vector is one chain of FMAs, and four hide their latency.
+        blocks = blocks._replace(nr=4 * program.target.lanes(dtype))
     _, nc = packed_tuning.task_size(blocks, 1, n, jit.ceil_div(program.threads, busy_jobs))
     across = jit.ceil_div(n, nc)
     tasks = schedule.jobs.shape[0] * across
-    run(_gemv, tasks, call, nc, across, height=1 if count == 1 else few)
+    run(_gemv, tasks, call, nc, across, height=1 if count == 1 else few, nr=blocks.nr)
     if count > few:
         run(_gemm, tasks, call, nc, across)
 
@@ -110,11 +112,12 @@ def _gemv(
     *,
     microkernel: PackedMicrokernel,
     height: int,
+    nr: int,
 ) -> None:
     expert, routes, count = call.schedule.job(task // across)
     with jit.when(count.equals(0) | (count > packed_tuning.MOST_GEMV_TOKENS)):
         jit.stop()
-    nr, start = packed_tuning.blocking(jit.target(), microkernel).nr, task % across * nc
+    start = task % across * nc
     weight, sums = call.expert(expert, microkernel), jit.scratch(call.tokens.dtype, height, 1, nr)
     rows = [routes[jit.minimum(n, count - 1)] // call.out.shape[1] for n in range(height)]
     lines = [tile_of(call.tokens, microkernel, 1, row)[0] for row in rows]

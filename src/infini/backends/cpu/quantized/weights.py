@@ -9,10 +9,9 @@ from typing import NamedTuple
 from infini import jit
 from infini.backends.cpu.gemm.records import as_pair
 from infini.backends.cpu.microkernels.operands import Record
-from infini.core.dtypes import float32, int32, uint8, uint32
+from infini.core.dtypes import int32, uint8, uint32
 from infini.formats.layout import RECORD, Layout
 from infini.jit import Array, Index, Span, Value, Variable
-from infini.jit.lanes import shuffle
 from infini.jit.memory import CACHE_LINE
 
 _LINE_WORDS = CACHE_LINE // 4
@@ -25,19 +24,17 @@ class _Record(NamedTuple):
     factors: list[Array]
     """For each group, its scales and its minimums as `[2, channel]`."""
     span: Span
+    ahead: Array | None
+    """As many bytes of the rows that follow. Asking for all at once would stall the arithmetic."""
 
     def quad(self, number: int) -> Value:
         raise NotImplementedError("these weights meet unrounded tokens only")
 
     def code(self, k: int) -> Value:
-        """One byte shuffle does what a shift and a mask would."""
         word, field = divmod(k, 32 // self.bits)
-        codes, byte = self.words[word, self.span], field * self.bits // 8
-        if self.bits == 4:
-            codes = codes >> field % 2 * 4 & 0x0F0F0F0F
-        source = codes.view(uint8)
-        places = [n + byte if n % 4 == 0 else source.lanes for n in range(source.lanes)]
-        return shuffle(source, jit.constant(0, uint8, source.lanes), places).view(int32).to(float32)
+        if self.ahead and not field:
+            self.ahead.prefetch(4 * self.span.lanes * word, level=2)
+        return jit.field_as_float(self.words[word, self.span], self.bits, field)
 
     def pair(self, number: int) -> Value:
         return as_pair(self.code(2 * number), self.code(2 * number + 1))
@@ -55,7 +52,8 @@ class Expert(NamedTuple):
     zeros: Array | None
     layout: Layout
     factors: Array
-    """Scratch memory of `[group, 2, channel]`, with a vector's worth of groups to spare."""
+    """Scratch memory of `[group, 2, channel]`, with a vector's worth of groups to spare. It has as
+    many channels as a task may, and is filled when their first record is read."""
 
     def records(
         self, firsts: Sequence[Value], vectors: int, start: Index, stop: Index, streams: bool
@@ -65,26 +63,31 @@ class Expert(NamedTuple):
         size = jit.index(self.bytes.shape[1] * (8 // bits) // groups)
         origin = jit.index(start * RECORD)
         group, done = Variable(origin // size), Variable(origin % size)
-        end = jit.minimum(jit.ceil_div(jit.index(stop * RECORD), size), groups)
-        self._transpose_factors(first, width, group.value, end)
+        own = self.factors.shifted(0, 0, first % self.factors.shape[2])
+        with jit.when(origin.equals(0)):
+            self._transpose_factors(first, width, own)
         words, per_line = jit.scratch(uint32, _LINE_WORDS, width), _LINE_WORDS // bits
         for line in jit.loop(start, stop, per_line):
-            self._transpose_codes(first, line * (4 * bits), words, streams)
+            self._transpose_codes(first, line * (4 * bits), words)
             for number in jit.loop(line, jit.minimum(line + per_line, stop)):
                 factors = []
                 for _ in range(layout.groups):
-                    factors.append(self.factors.at(jit.minimum(group.value, groups - 1)))
+                    factors.append(own.at(jit.minimum(group.value, groups - 1)))
                     has_ended = (done.value + layout.group).equals(size)
                     done.value = jit.select(has_ended, 0, done.value + layout.group)
                     group.value += jit.index(has_ended)
-                here, spans = words.shifted((number - line) * bits), range(0, width, lanes)
-                yield number, [_Record(bits, here, factors, Span(n, lanes)) for n in spans]
+                here, found = words.shifted((number - line) * bits), list[Record]()
+                for n in range(0, width, lanes):
+                    ahead = self.bytes.at(first + width).shifted((number * width + n) * 4 * bits)
+                    span = Span(n, lanes)
+                    found.append(_Record(bits, here, factors, span, ahead if streams else None))
+                yield number, found
 
     def _row(self, number: Value) -> Value:
         """The last row stands in for those beyond it."""
         return jit.minimum(number, self.bytes.shape[0] - 1)
 
-    def _transpose_codes(self, first: Value, offset: Value, words: Array, streams: bool) -> None:
+    def _transpose_codes(self, first: Value, offset: Value, words: Array) -> None:
         width, lanes = int(words.shape[1]), jit.lanes_of(self.factors.dtype)
         rest, ends = self.bytes.shape[1] - offset, jit.scratch(uint8, lanes, CACHE_LINE)
 
@@ -96,10 +99,9 @@ class Expert(NamedTuple):
 
         for channel in jit.loop(0, width, lanes):
             row = first + channel
-            for number in range(lanes) if streams else ():
-                self.bytes.prefetch(row + width + number, offset, level=2)
             with jit.when((rest >= CACHE_LINE) & (row + lanes <= self.bytes.shape[0])):
-                transpose([self.bytes.at(row + n).shifted(offset) for n in range(lanes)], channel)
+                corner = self.bytes.shifted(row, offset).pinned()
+                transpose([corner.at(n) for n in range(lanes)], channel)
             with jit.otherwise():  # Beyond the end the tokens are 0, so any code will do there.
                 for n in jit.loop(lanes):
                     source = self.bytes.at(self._row(row + n)).shifted(offset)
@@ -107,12 +109,12 @@ class Expert(NamedTuple):
                         ends[n, Span(byte, 4)] = source[Span(byte, 4)]
                 transpose([ends.at(n) for n in range(lanes)], channel)
 
-    def _transpose_factors(self, first: Value, width: int, begin: Value, end: Value) -> None:
+    def _transpose_factors(self, first: Value, width: int, out: Array) -> None:
         dtype, bits = self.factors.dtype, self.layout.bits
         lanes, per_byte = jit.lanes_of(dtype), 8 // bits
         lines = jit.scratch(dtype, 2, lanes, lanes)
         for channel in jit.loop(0, width, lanes):
-            for start in jit.loop(begin, end, lanes):
+            for start in jit.loop(0, self.scales.shape[1], lanes):
                 for number in jit.loop(lanes):
                     row = self._row(first + channel + number)
                     for span in jit.spans(jit.minimum(self.scales.shape[1] - start, lanes), lanes):
@@ -126,7 +128,7 @@ class Expert(NamedTuple):
                 for kind in jit.loop(2):
                     square = jit.transpose([lines[kind, n, Span(0, lanes)] for n in range(lanes)])
                     for n, vector in enumerate(square):
-                        self.factors[start + n, kind, Span(channel, lanes)] = vector
+                        out[start + n, kind, Span(channel, lanes)] = vector
 
     def prefetcher(
         self, first: Value, channels: int, start: Value, count: Value, calls: Value
