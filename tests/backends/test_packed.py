@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import infini
-from infini import jit, ops
+from infini import jit, ops, quantization
 from infini.backends.cpu.planners import PLANNERS
 from infini.cli import conformance
 from infini.contracts.packed_samples import KINDS, random_weight
@@ -162,6 +162,14 @@ def test_large_tiny_and_non_finite_activations_keep_to_their_rows(name, tokens):
             spoiled, expected = x.copy(), clean.copy()
             spoiled[1, place], expected[1] = value, np.nan
             assert_near(ops.quantized_linear(spoiled, packed), expected)
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_codes_at_their_zero_point_give_exactly_0(tokens, slot):
+    packed, zeros = quantization.empty("uint8_g64_float32", 16, 128), np.full((16, 2), 201, "u1")
+    quantization.pack_codes(zeros.repeat(64, 1), normal(16, 2) * 1e6, zeros, packed)
+    assert not ops.quantized_linear(normal(tokens, 128), packed, implementation_index=slot).any()
 
 
 def test_an_outlier_coarsens_only_its_own_block():

@@ -11,7 +11,7 @@ MOST_ROWS = 2**31
 class PackedWeight(NamedTuple):
     """A weight of `[rows, columns]` for `quantized_linear`, as `infini.quantize` returns it.
 
-    It owns its memory, and its bytes are the same on every processor.
+    It owns its memory, and its layout is the same on every processor.
     """
 
     data: Any

@@ -195,3 +195,13 @@ def test_a_refusal_leaves_the_model_as_it_was():
     infini.accelerate(infini.accelerate(model[0], quantize="q4_0"), quantize="q4_0")
     with pytest.raises(ValueError, match=r"needs float weights, got <q4_0 weight"):
         infini.accelerate(model[0], quantize="q8_0")
+
+
+def test_code_that_wants_a_weights_memory_gets_its_values_or_an_error():
+    layer = infini.accelerate(torch.nn.Linear(64, 48), quantize="q8_0")
+    values = layer.state_dict()["weight"]
+    assert layer.share_memory().weight.is_shared()
+    for weight in (layer.weight, layer.weight[:], copy.deepcopy(layer).weight):
+        assert torch.equal(torch.from_dlpack(weight), values)
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.to_dlpack(weight)

@@ -59,6 +59,8 @@ def _unpacked(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     records = blocks[:, :, 0, layout.header_bytes :].unflatten(-1, (layout.records, -1))
     # The axes are panel, block, record, group, depth and channel.
     values = _codes(records, layout).to(dtype).unflatten(-2, (layout.groups, -1)) - layout.offset
+    if layout.minimum is Minimum.ZERO_POINT:
+        values = values - _field(blocks, layout.minimum_at, 1, dtypes.uint8).unsqueeze(-2)
     if layout.scale:
         scale, minimum = _factors(blocks, records, layout)
         values = values * scale.unsqueeze(-2).to(dtype)
@@ -109,9 +111,7 @@ def _factors(blocks: Tensor, records: Tensor, layout: Layout) -> tuple[Tensor, T
             scale < 2, 2.0**-128 * (scale + 1), (scale.int() - 1 << 23).view(scale.dtype)
         )
     minimum = None
-    if layout.minimum is Minimum.ZERO_POINT:
-        minimum = scale * _field(blocks, layout.minimum_at, 1, dtypes.uint8)
-    elif layout.minimum is Minimum.BLOCK:
+    if layout.minimum is Minimum.BLOCK:
         minimum = -_field(blocks, layout.minimum_at, 1, dtypes.float16).float()
     elif layout.minimum is Minimum.GROUP:
         bytes_ = _field(records, layout.group_minimums_at, layout.groups, dtypes.uint8)

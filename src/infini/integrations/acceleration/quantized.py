@@ -33,6 +33,8 @@ class _ReadOnly(Tensor):
 
     def __init__(self, *arguments: object) -> None:
         super().__init__()
+        # The storage has a size and no memory, so code that skips dispatch would read address 0.
+        torch._C._set_throw_on_mutable_data_ptr(self)
 
     def _arguments(self) -> tuple[Any, ...]:
         """Those of `__new__`, after `held`."""
@@ -64,6 +66,17 @@ class _ReadOnly(Tensor):
 
     def dequantize(self) -> Tensor:
         return self.held
+
+    def share_memory_(self) -> Any:
+        self.held.share_memory_()  # type: ignore[no-untyped-call]
+        return self
+
+    def is_shared(self) -> Any:
+        return self.held.is_shared()  # type: ignore[no-untyped-call]
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """It exports a copy."""
+        return self.dequantize().clone().__dlpack__(**options)
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()

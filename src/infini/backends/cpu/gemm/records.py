@@ -32,7 +32,7 @@ class Header:
         self.block[self.span(start, bits.dtype)] = bits.view(uint8)
 
     def factors(self) -> tuple[Value | None, Value | None]:
-        """Returns the block's scale and minimum."""
+        """Returns the block's scale, and its minimum or zero point."""
         layout = self.layout
         if layout.scale is None:
             return None, None
@@ -46,7 +46,7 @@ class Header:
         if layout.minimum is Minimum.NONE:
             return scale, None
         if layout.minimum is Minimum.ZERO_POINT:
-            return scale, scale * _as_float(self.load(layout.minimum_at, uint8))
+            return scale, _as_float(self.load(layout.minimum_at, uint8))
         minimum = self.load(layout.minimum_at, float16)
         return scale, -minimum if layout.minimum is Minimum.BLOCK else minimum
 

@@ -12,7 +12,7 @@ from infini.backends.cpu.planners import implements
 from infini.backends.cpu.program import Program
 from infini.core.dtypes import float32
 from infini.core.tensor import Tensor
-from infini.formats.layout import PANEL, RECORD, Layout
+from infini.formats.layout import PANEL, RECORD, Layout, Minimum
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
 from infini.jit import Array, Span, Value
@@ -111,9 +111,12 @@ def _unpack_row(form: Layout, panel: Array, channel: Value, out: Array) -> None:
             record = PackedRecord(header, number, factors)
             for group in range(form.groups):
                 values = record.codes(group) - form.offset
+                minimum = record.minimum(group)
+                if minimum is not None and form.minimum is Minimum.ZERO_POINT:
+                    values, minimum = values - minimum, None
                 if (scale := record.scale(group)) is not None:
                     values *= scale
-                if (minimum := record.minimum(group)) is not None:
+                if minimum is not None:
                     values -= minimum
                 start = (block * form.records + number) * RECORD + group * form.group
                 out[Span(start, form.group)] = values

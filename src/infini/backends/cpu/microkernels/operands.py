@@ -22,7 +22,8 @@ class Record(Protocol):
         """Returns the codes of two depths, as bfloat16 in the halves of a uint32."""
 
     def scale(self, group: int) -> Value | None: ...
-    def minimum(self, group: int) -> Value | None: ...
+    def minimum(self, group: int) -> Value | None:
+        """Or the zero point, in a layout that has those."""
 
 
 class Operands(Protocol):

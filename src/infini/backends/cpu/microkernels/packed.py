@@ -8,6 +8,9 @@ order, and with one accumulator for each output:
 
     total = fma(weight minimum, -(token scale * sum of activations), total)
     total = fma(sum of code * activation, weight scale * token scale, total)
+
+A zero point is instead taken off the sum, as `fma(zero point, -(sum of activations), sum)`. For
+rounded activations that is exact, so a weight of 0 adds nothing.
 """
 
 import contextlib
@@ -91,6 +94,10 @@ class PackedMicrokernel:
         return self.steps + kinds * self.layout.groups
 
     @property
+    def _has_zeros(self) -> bool:
+        return self.layout.minimum is Minimum.ZERO_POINT
+
+    @property
     def _sums_at(self) -> int:
         return self.steps + (RECORD // self.run if self.starts_from_offset else 0)
 
@@ -115,7 +122,8 @@ class PackedMicrokernel:
         if self.layout.minimum is not Minimum.NONE:
             for number, group in enumerate(jit.split(values, self.layout.group)):
                 total = -jit.reduce_sum(group).to(self.compute_dtype)
-                out[self._sums_at + number] = total if scale is None else total * scale
+                scaled = total if scale is None or self._has_zeros else total * scale
+                out[self._sums_at + number] = scaled
 
     def unpacked(self, vectors: Array) -> Unpacked:
         return Unpacked(self.layout, self.steps, vectors)
@@ -168,7 +176,11 @@ class PackedMicrokernel:
                 scale = scale * token[self._scale_at] if self.rounds_tokens else scale
                 value = total.value
                 if (minimum := minimums[vector]) is not None:
-                    value = jit.fma(minimum, token[self._sums_at + group], value)
+                    negated_sum = token[self._sums_at + group]
+                    if self._has_zeros:
+                        sums = jit.fma(minimum, negated_sum, sums)
+                    else:
+                        value = jit.fma(minimum, negated_sum, value)
                 total.value = jit.pinned(jit.fma(sums, scale, value))
 
     def _sum_run(

@@ -22,7 +22,7 @@ class _Record(NamedTuple):
     words: Array
     """`[word, channel]`."""
     factors: list[Array]
-    """For each group, its scales and its minimums as `[2, channel]`."""
+    """For each group, its scales and its zero points as `[2, channel]`."""
     span: Span
     ahead: Array | None
     """As many bytes of the rows that follow. Asking for all at once would stall the arithmetic."""
@@ -124,7 +124,7 @@ class Expert(NamedTuple):
                             zeros = self.zeros[row >> per_byte - 1, span.moved(start)].to(int32)
                             zeros = zeros >> ((row & per_byte - 1) * bits).to(int32) & 2**bits - 1
                         lines[0, number, Span(0, lanes)] = scales
-                        lines[1, number, Span(0, lanes)] = scales * zeros.to(dtype)
+                        lines[1, number, Span(0, lanes)] = zeros.to(dtype)
                 for kind in jit.loop(2):
                     square = jit.transpose([lines[kind, n, Span(0, lanes)] for n in range(lanes)])
                     for n, vector in enumerate(square):
