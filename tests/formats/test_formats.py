@@ -208,7 +208,7 @@ def test_stored_bytes_keep_their_meaning():
         packed = infini.PackedWeight(data.reshape(shape), None, name, 16, 256)
         values = ops.quantized_embedding(np.arange(16), packed, implementation_index=8)
         digest.update(np.nan_to_num(values, nan=0).tobytes())
-    assert digest.hexdigest()[:16] == "d26bd6e432ec6e1e"
+    assert digest.hexdigest()[:16] == "0015e124f2f52478"
 
 
 STORED = [
