@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from infini.core.dtypes import uint8
+from infini.jit.lanes import constants
 from infini.jit.memory import Array, Span, scratch
 from infini.jit.trace import current
-from infini.jit.values import Value, constant, index
+from infini.jit.values import index
 
 ROWS, ROW_BYTES = 16, 64
 _CONFIGURATION_BYTES, _WIDTHS_AT, _HEIGHTS_AT = 64, 16, 48
@@ -22,8 +23,7 @@ def configured(shapes: Sequence[tuple[int, int]]) -> Iterator[None]:
     for number, (rows, row_bytes) in enumerate(shapes):
         fields[_HEIGHTS_AT + number], fields[_WIDTHS_AT + 2 * number] = rows, row_bytes
     old, new = (scratch(uint8, _CONFIGURATION_BYTES) for _ in range(2))
-    entries = ", ".join(f"i8 {constant(field, uint8).ref}" for field in fields)
-    new[Span(0, len(fields))] = Value(uint8, len(fields), f"<{entries}>")
+    new[Span(0, len(fields))] = constants(fields, uint8)
     _call("sttilecfg", ("ptr", old.pointer()))
     _call("ldtilecfg", ("ptr", new.pointer()))
     yield

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from infini.core.dtypes import DType, float32, int16, int32, uint8
-from infini.jit.lanes import concatenate, iota, shuffle, split
+from infini.jit.lanes import concatenate, constants, iota, shuffle, split
 from infini.jit.trace import current
 from infini.jit.values import Value, constant, emit, ir_type, select
 
@@ -54,8 +54,7 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
         for number, entry in enumerate(table):
             found = select(indices.equals(number), entry, found)
         return found
-    entries = ", ".join(f"i8 {constant(entry, uint8).ref}" for entry in table)
-    row = Value(uint8, _TABLE_BYTES, f"<{entries}>")
+    row = constants(table, uint8)
     padded = concatenate([indices] * (lanes // indices.lanes))
     if target.architecture == "x86_64":
         found = _on_x86("pshufb", uint8, concatenate([row] * (lanes // _TABLE_BYTES)), padded)

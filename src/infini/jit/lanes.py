@@ -11,10 +11,17 @@ from infini.jit.values import Index, Value, constant, emit, index, ir_type, maxi
 _CHEAP_SHUFFLE_BYTES = 16  # x86 shuffles are cheapest within each 16 bytes of a register.
 
 
+def constants(numbers: Sequence[int], dtype: DType) -> Value:
+    """A vector with one of the numbers in each lane."""
+    if len(numbers) == 1:
+        return constant(numbers[0], dtype)
+    items = [f"{ir_type(dtype, 1)} {constant(number, dtype).ref}" for number in numbers]
+    return Value(dtype, len(items), f"<{', '.join(items)}>")
+
+
 def iota(lanes: int, dtype: DType = dtypes.int32) -> Value:
     """0, 1, 2, ..."""
-    items = [f"{ir_type(dtype, 1)} {constant(i, dtype).ref}" for i in range(lanes)]
-    return Value(dtype, lanes, f"<{', '.join(items)}>") if lanes > 1 else constant(0, dtype)
+    return constants(range(lanes), dtype)
 
 
 def lane(vector: Value, position: Index) -> Value:

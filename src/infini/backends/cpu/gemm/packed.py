@@ -110,6 +110,7 @@ def gemm(
     for row in jit.loop(jit.ceil_div(count, last) * last):
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
+    # Even passes over the depth. No block has more than 8 records, so each starts on a block.
     unit, passes = math.gcd(most, 8), jit.maximum(jit.ceil_div(records, most), 1)
     step = jit.ceil_div(records, passes * unit) * unit
     # The tokens that are left over get a whole tile if lower ones would come to as much.
