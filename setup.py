@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy
 from setuptools import Extension, setup
 
-LAUNCHER = Path("src/infini/core/launcher")
+LAUNCHER = Path("src/infini/runtime/extension")
 
 setup(
     ext_modules=[
         Extension(
-            "infini.core._launcher",
+            "infini.runtime._launcher",
             sources=sorted(map(str, LAUNCHER.glob("*.c"))),
             depends=sorted(map(str, LAUNCHER.glob("*.h"))),
             include_dirs=[numpy.get_include()],

@@ -14,7 +14,8 @@ import infini
 from infini import cli
 from infini.backends import REGISTRY
 from infini.backends.linked import providers
-from infini.core import signatures, surface
+from infini.core import signatures
+from infini.dispatch import surface
 
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = ROOT / "tests/public_surface.txt"

@@ -22,9 +22,8 @@ import ml_dtypes
 import numpy as np
 
 import infini
-from infini import ops
-from infini.cli import conformance
-from infini.cli.benchmark.limits import beyond_cache_bytes
+from infini import conformance, ops
+from infini.bench.limits import beyond_cache_bytes
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Array, Draw

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from infini.cli import make_parser
-from infini.core.selection import Selection
+from infini.dispatch.selection import Selection
 from scripts import public_surface
 
 ROOT = Path(__file__).parent.parent

@@ -8,16 +8,21 @@ import infini
 LAYERS = [
     "__main__",
     "cli",
+    "bench",
+    "engine",
     "loaders",
     "models",
     "__init__",
     "integrations",
+    "conformance",
     "quantization",
     "ops",
     "backends",
+    "dispatch",
     "contracts",
     "formats",
     "jit",
+    "runtime",
     "core",
 ]
 ROOT = Path(infini.__file__).parent

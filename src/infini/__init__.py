@@ -2,10 +2,10 @@
 
 import typing as _typing
 
-from infini.core import _launcher
 from infini.core import errors as _errors
-from infini.core.threads import get_num_threads, set_num_threads
 from infini.formats.packed import PackedWeight
+from infini.runtime import _launcher
+from infini.runtime.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
     import torch

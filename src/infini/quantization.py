@@ -8,15 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infini import ops
+from infini.backends.cpu.drivers.standalone import KernelFailed
 from infini.backends.cpu.kernels import packing, quantizers
-from infini.backends.cpu.standalone import KernelFailed
 from infini.contracts import checks
-from infini.core import platforms, readers
+from infini.core import platforms
 from infini.core.allocation import aligned_empty
 from infini.core.errors import Refusal
-from infini.core.tensor import Library, Tensor
+from infini.core.tensor import Library, Tensor, Unreadable
 from infini.formats.packed import MOST_ROWS, PackedWeight
 from infini.formats.table import FORMATS
+from infini.runtime import readers
 
 Array = NDArray[Any]
 _TARGETS = [name for name, row in FORMATS.items() if row.quantizer]
@@ -44,7 +45,7 @@ def quantize(weight: Any, format: str) -> PackedWeight:
 
 def _checked(weight: object, format: object) -> Tensor:
     described = readers.describe(weight, 0)
-    if isinstance(described, readers.Unreadable) and described.is_tensor:
+    if isinstance(described, Unreadable) and described.is_tensor:
         raise Refusal(described.kind, f"`weight` cannot be used: {described.reason}")
     if not isinstance(described, Tensor):
         checks.refuse("weight", "a tensor", f"an object of type {type(weight).__name__}", TypeError)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from infini import jit, ops
+from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import tuning
-from infini.backends.cpu.program import Program
 from infini.core.dtypes import bfloat16, float32
 from infini.core.samples import Draw
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from infini import ops
-from infini.cli.conformance import to_numpy, to_torch
+from infini.conformance import to_numpy, to_torch
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.support.calls import BFLOAT16, assert_near, assert_refused, each_float, normal

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from infini import ops
-from infini.cli.conformance import to_torch
+from infini.conformance import to_torch
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from infini.core.samples import Draw
 from tests.support.by_name import (

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from infini import ops
-from infini.backends.cpu.program import Program
+from infini.backends.cpu.drivers.program import Program
 from infini.jit import Kernel
 from tests.backends.test_flash_attention_edges import ints, kvcache
 from tests.backends.test_routing import gate

@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from infini import ops
-from infini.cli import conformance
+from infini import conformance, ops
 from infini.core.contract import CONTRACTS
 from infini.core.errors import Refusal
 from tests.support.operators import cpu_slots, each_cpu_slot

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from infini import ops
-from infini.cli import conformance
+from infini import conformance, ops
 from infini.core.contract import CONTRACTS
 from tests.support.layouts import Guarded
 from tests.support.operators import cases_with_references

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from infini import ops
-from infini.cli.conformance import to_numpy
+from infini.conformance import to_numpy
 from infini.core import dtypes
 from tests.support.calls import BFLOAT16, assert_near, assert_refused, each_float, normal
 from tests.support.layouts import Guarded

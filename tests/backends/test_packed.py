@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import infini
-from infini import jit, ops, quantization
-from infini.backends.cpu.planners import PLANNERS
-from infini.cli import conformance
+from infini import conformance, jit, ops, quantization
+from infini.backends.cpu.drivers.planners import PLANNERS
 from infini.contracts.packed_samples import KINDS, random_weight
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS

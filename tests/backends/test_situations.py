@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from infini.cli.conformance import map_tensors, to_torch
+from infini.conformance import map_tensors, to_torch
 from infini.core import dtypes
 from tests.support.accelerators import OnDevice
 from tests.support.by_name import assert_refused

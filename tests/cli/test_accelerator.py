@@ -7,9 +7,9 @@ import time
 import pytest
 import torch
 
-from infini import ops
-from infini.cli import conformance, main, options
-from infini.cli.benchmark import accelerator, operators
+from infini import conformance, ops
+from infini.bench import accelerator, operators
+from infini.cli import main, options
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
 from scripts import gpu_report

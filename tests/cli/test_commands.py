@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from infini import ops
+from infini.bench import divergence, limits, operators, timing
 from infini.cli import main
-from infini.cli.benchmark import divergence, limits, operators, timing
 from infini.core.contract import CONTRACTS
 from tests.support.gguf_files import write_gguf
 from tests.support.gguf_models import convert

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from infini.cli import conformance
-from infini.core import platforms, torch_bridge
+from infini import conformance
+from infini.core import platforms
 from infini.core.contract import CONTRACTS
+from infini.dispatch import torch_bridge
 from tests.support.accelerators import OnDevice, installed
 
 ACCELERATORS = [name for name in platforms.PLATFORMS if name != "cpu"]

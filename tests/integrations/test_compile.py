@@ -7,8 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from infini import dequantize, ops, quantize, run_calls
-from infini.cli import conformance
+from infini import conformance, dequantize, ops, quantize, run_calls
 from tests.support.dispatcher import as_tuple, torch_cases
 from tests.support.operators import TESTED
 from tests.support.processes import run_python

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from infini import ops
-from infini.core import readers
+from infini.runtime import readers
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from infini import jit, ops
-from infini.backends.cpu.elementwise import EXP_EFFORT
-from infini.backends.cpu.mapping import map_elements
-from infini.backends.cpu.standalone import standalone
+from infini.backends.cpu.drivers.mapping import map_elements
+from infini.backends.cpu.drivers.standalone import standalone
+from infini.backends.cpu.kernels.elementwise import EXP_EFFORT
 from infini.core.contract import CONTRACTS
 from infini.core.dtypes import bfloat16, float16, float32
 from infini.jit.targets import host_targets

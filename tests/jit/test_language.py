@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from infini import jit
-from infini.backends.cpu.standalone import standalone
+from infini.backends.cpu.drivers.standalone import standalone
 from infini.core import dtypes
 from infini.jit import Span, compiler
 from infini.jit.targets import TARGETS, host_targets, supported

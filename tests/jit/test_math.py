@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from infini import jit
-from infini.backends.cpu.mapping import map_elements
-from infini.backends.cpu.standalone import standalone
+from infini.backends.cpu.drivers.mapping import map_elements
+from infini.backends.cpu.drivers.standalone import standalone
 
 EXACT = {
     "exp": mpmath.exp,

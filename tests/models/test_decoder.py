@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from infini.cli.options import DEFAULT_MODEL
+from infini.engine.sampler import Sampler, generate
 from infini.loaders import checkpoint
 from infini.loaders.files import ModelFiles
 from infini.loaders.text import Text
 from infini.models.decoder import CHUNK
-from infini.models.sampling import Sampler, generate
 from tests.support.models import LLAMA3, assert_agrees, edit_json, load, save_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}

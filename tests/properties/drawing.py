@@ -4,8 +4,7 @@ import functools
 
 import numpy as np
 
-from infini import PackedWeight
-from infini.cli import conformance
+from infini import PackedWeight, conformance
 from infini.contracts.checks import IndicesWithin
 from infini.core import dtypes
 from infini.core.errors import Refusal

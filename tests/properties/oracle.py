@@ -11,7 +11,7 @@ import functools
 
 import numpy as np
 
-from infini.cli import conformance
+from infini import conformance
 from infini.core import dtypes
 from tests.properties.drawing import arrays_in, dtype_of, replaced
 from tests.properties.unspecified import UNSPECIFIED

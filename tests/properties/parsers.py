@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 
 from infini.backends.linked import prototypes
-from infini.core.selection import Selection
+from infini.dispatch.selection import Selection
 from infini.formats.table import BY_GGUF_TYPE
 from infini.loaders import gguf_bpe, gguf_tokenizer
 from infini.loaders.files import ModelError

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from infini import PackedWeight, jit, ops
-from infini.cli import conformance
+from infini import PackedWeight, conformance, jit, ops
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Vary
 from tests.properties.breaking import break_one

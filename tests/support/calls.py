@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import infini
-from infini.cli import conformance
+from infini import conformance
 from infini.core import dtypes
 from tests.support.operators import forget_plans
 

@@ -3,12 +3,11 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from infini import ops
-from infini.cli import conformance
+from infini import conformance, ops
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Draw
-from infini.core.torch_bridge import torch_dtype
+from infini.dispatch.torch_bridge import torch_dtype
 from tests.support.operators import usual_dtype
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 from infini import jit
 from infini.core.dtypes import float32, int16, int32, uint16
-from infini.jit import Span, amx, compiler, dots, formats
+from infini.jit import Span, amx, compiler, conversions, dots
 from infini.jit.targets import TARGETS, host_targets
 from infini.jit.values import intrinsic
 from tests.support.operators import compiled_for
@@ -31,7 +31,7 @@ def _multiply_byte_pairs(unsigned, signed):
 
 def _dot_pairs(left, right, total):
     lefts, rights = (
-        jit.split(formats.widen_pairs(x.view(int32)), total.lanes) for x in (left, right)
+        jit.split(conversions.widen_pairs(x.view(int32)), total.lanes) for x in (left, right)
     )
     return jit.fma(lefts[0], rights[0], jit.fma(lefts[1], rights[1], total.view(float32)))
 
@@ -84,7 +84,7 @@ def running_as(name):
         mock.patch.multiple(amx, **{name: getattr(tiles, name) for name in names}),
         mock.patch.multiple(jit, **stand_ins),
         mock.patch.object(dots, "_register_bytes", return_value=host.vector_bytes),
-        mock.patch.object(formats, "_rounds_natively", return_value=False),
+        mock.patch.object(conversions, "_rounds_natively", return_value=False),
         mock.patch.object(compiler, "load", lambda name, module, _: load(name, module, host)),
         compiled_for(target),
     ):

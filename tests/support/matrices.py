@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from infini import ops
-from infini.cli import conformance
+from infini import conformance, ops
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Draw

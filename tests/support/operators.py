@@ -5,9 +5,8 @@ import functools
 
 import pytest
 
-from infini import jit, ops
+from infini import conformance, jit, ops
 from infini.backends import REGISTRY, linked
-from infini.cli import conformance
 from infini.core import platforms
 from infini.core.contract import CONTRACTS
 from tests.support.layouts import Guarded

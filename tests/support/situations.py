@@ -9,9 +9,8 @@ import mmap
 
 import numpy as np
 
-from infini import ops
-from infini.cli import conformance
-from infini.cli.conformance import map_tensors
+from infini import conformance, ops
+from infini.conformance import map_tensors
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.support.layouts import Guarded

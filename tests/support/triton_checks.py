@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from infini.core import readers
+from infini.runtime import readers
 from tests.support.triton_targets import contents_unchecked
 from tests.support.triton_workers import SLOT
 

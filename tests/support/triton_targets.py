@@ -6,12 +6,12 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+from infini import conformance
 from infini.backends import triton as backend
-from infini.cli import conformance
 from infini.core import dtypes, platforms
-from infini.core.call import Call, Verifier
 from infini.core.contract import CONTRACTS
 from infini.core.samples import Draw
+from infini.dispatch.call import Call, Verifier
 from tests.support.operators import TESTED, forget_plans
 
 

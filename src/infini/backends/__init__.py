@@ -1,10 +1,16 @@
-"""The back ends, each a `Backend` of `infini.core.registry`, and the registry that finds them."""
+"""The back ends, each a `Backend`, and the registry that finds them."""
 
 from infini.core import settings
-from infini.core.registry import Registry, import_modules
-from infini.core.selection import Selection
+from infini.dispatch.registry import Backend, Registry, import_modules
+from infini.dispatch.selection import Selection
 
 import_modules("infini.contracts")
+
+
+def load() -> list[Backend]:
+    return import_modules(__name__)
+
+
 REGISTRY = Registry(
-    __name__, Selection(settings.selected_operators(), settings.selected_torch_operators())
+    load, Selection(settings.selected_operators(), settings.selected_torch_operators())
 )

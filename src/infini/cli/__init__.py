@@ -12,7 +12,7 @@ from typing import Any
 from infini import ops
 from infini.cli.options import CommandError
 from infini.core import platforms, settings
-from infini.core.registry import import_modules
+from infini.dispatch.registry import import_modules
 from infini.loaders.files import ModelError
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import infini
 from infini import jit
-from infini.cli.options import is_installed
 from infini.core import dtypes
+from infini.core.errors import is_installed
 
 
 def processor() -> str:

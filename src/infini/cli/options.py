@@ -1,15 +1,15 @@
 """What the subcommands share in reading their arguments."""
 
 import argparse
-import importlib.util
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import infini
 from infini.backends import REGISTRY
-from infini.core import platforms, threads
+from infini.core import platforms
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.dtypes import DType
-from infini.core.errors import missing_extra, suggestion
+from infini.core.errors import is_installed, missing_extra, suggestion
+from infini.runtime import threads
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT_NAMES = ("bfloat16", "float16", "float32")
@@ -49,10 +49,6 @@ def use_threads(options: argparse.Namespace) -> int:
     if options.threads:
         infini.set_num_threads(options.threads)
     return infini.get_num_threads()
-
-
-def is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
 
 
 def require_extra(what: str, extra: str) -> None:

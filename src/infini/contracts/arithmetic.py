@@ -6,9 +6,8 @@ from typing import Any
 from infini.contracts import checks, shapes
 from infini.core import dtypes, signatures
 from infini.core.contract import Tolerance, contract
-from infini.core.readers import Options
 from infini.core.samples import Case, Draw, case
-from infini.core.tensor import Number, Tensor
+from infini.core.tensor import Number, Options, Tensor
 
 _TOLERANCE = Tolerance(1e-7, 1e-3, (1e-2, 5e-3))
 _NUMERIC = (*dtypes.FLOATS, *dtypes.INTEGERS)

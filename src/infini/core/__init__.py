@@ -1,1 +1,1 @@
-"""Tensors, contracts, slots and plans: what every back end builds on. Internal."""
+"""Dtypes, tensor descriptions, signatures, contracts and settings: what all else builds on."""

@@ -1,6 +1,7 @@
 """How checks and back ends say no."""
 
 import contextlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,10 @@ class Refusal(Exception):
 
 class Declined(Exception):
     """A valid call that one implementation cannot serve. The message says why."""
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
 
 
 def missing_extra(what: str, extra: str, error: ImportError) -> ImportError:

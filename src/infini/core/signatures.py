@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from infini.core.dtypes import DType
 from infini.core.errors import Refusal, suggestion
-from infini.core.readers import Options, Unreadable
-from infini.core.tensor import Integer, Number, Tensor
+from infini.core.tensor import Integer, Number, Options, Tensor, Unreadable
 
 REQUIRED: Any = object()
 TENSOR_TYPES = ("tensor", "out", "inout")

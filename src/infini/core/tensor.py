@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 from infini.core.dtypes import DType
 from infini.core.platforms import Device
@@ -220,3 +221,24 @@ class Integer(Number):
 
 def constant(value: float) -> Number:
     return (Integer if isinstance(value, int) else Number)(None, value)
+
+
+class Unreadable(NamedTuple):
+    """Stands for an argument that no operator accepts."""
+
+    kind: type[Exception]
+    reason: str
+    is_tensor: bool = True
+
+
+class Options:
+    """A copy of a dict argument. Plans are found by its hash."""
+
+    def __init__(self, given: dict[Any, Any]) -> None:
+        self.items = dict(given)
+
+    def __repr__(self) -> str:
+        return repr(self.items)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))

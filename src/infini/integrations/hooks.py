@@ -3,14 +3,17 @@
 import functools
 from typing import Any
 
-from infini.core import _launcher, readers, surface
-from infini.core.dispatch import Planner
+from infini.dispatch import surface
+from infini.dispatch.planner import Planner
 from infini.integrations import traceable
 from infini.integrations.imports import when_imported
+from infini.runtime import _launcher, readers
 
 # Beneath a function that it has given up on, Dynamo would compile the planner's frames one by one.
 _NOT_FOR_DYNAMO = (
     "core",
+    "runtime",
+    "dispatch",
     "jit",
     "contracts",
     "backends",

@@ -4,6 +4,7 @@ It knows no operator. docs/vector-language.md is the guide.
 """
 
 from infini.jit.control import Sum, Variable, fail, loop, loop_while, otherwise, spans, stop, when
+from infini.jit.conversions import rounded
 from infini.jit.dots import (
     dot_bytes,
     dot_pairs,
@@ -13,7 +14,6 @@ from infini.jit.dots import (
     multiply_pairs,
     pinned,
 )
-from infini.jit.formats import rounded
 from infini.jit.kernel import ArrayType, Kernel, kernel
 from infini.jit.lanes import (
     bits_of,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from infini.core.dtypes import DType, bfloat16, bool_, int32, int64, uint32
 from infini.core.tensor import dense_strides
-from infini.jit import formats
+from infini.jit import conversions
 from infini.jit.lanes import iota, shuffle
 from infini.jit.trace import OUT_OF_BOUNDS, TraceError, current
 from infini.jit.values import (
@@ -130,15 +130,15 @@ class Array:
         """Lanes beyond the span's length hold `fill`."""
         line, span = self._locate(where)
         if self._holds_pairs(span):
-            return formats.widen_pairs(line._read(uint32, span.lanes // 2))
-        bits = formats.stored_as(self.dtype)
+            return conversions.widen_pairs(line._read(uint32, span.lanes // 2))
+        bits = conversions.stored_as(self.dtype)
         if span.length is None and self.is_dense:
             raw = line._read(bits, span.lanes)
         elif span.length is None and (span.lanes == 1 or _is(self.strides[-1], 0)):
             raw = line._read(bits, 1).spread(span.lanes)
         else:
             raw = line._masked("load", "gather", span, constant(0, bits, span.lanes))
-        value = formats.widen(raw, self.dtype)
+        value = conversions.widen(raw, self.dtype)
         if span.length is not None and fill != 0:
             value = select(span.mask(), value, fill)
         return _evens_first(value) if span.paired else value
@@ -150,8 +150,10 @@ class Array:
             (value,) = unify(value)
         value = value.spread(span.lanes)
         if self._holds_pairs(span):
-            return line._write(formats.narrow_pairs(value), streaming)
-        bits = formats.narrow(formats.interleaved(value) if span.paired else value, self.dtype)
+            return line._write(conversions.narrow_pairs(value), streaming)
+        bits = conversions.narrow(
+            conversions.interleaved(value) if span.paired else value, self.dtype
+        )
         if span.length is None and (self.is_dense or span.lanes == 1):
             return line._write(bits, streaming)
         line._masked("store", "scatter", span, bits)

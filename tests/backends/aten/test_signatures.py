@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from infini import ops
+from infini import backends, ops
 from infini.backends import REGISTRY
 from infini.backends.aten import derived
 from infini.backends.aten.derived.exceptions import words_of
 from infini.core import signatures
-from infini.core.registry import Registry
-from infini.core.selection import Selection
+from infini.dispatch.registry import Registry
+from infini.dispatch.selection import Selection
 
 LEGACY = "size_average: bool?, reduce: bool?, reduction: str"
 WINDOW = "kernel_size: [int], stride: [int], padding: [int]"
@@ -147,7 +147,7 @@ def test_names_without_an_overload_do_not_exist():
 
 def test_a_name_that_torch_lacks_is_absent(monkeypatch):
     monkeypatch.setattr(derived, "names", lambda: frozenset({"abs", "from_a_later_torch"}))
-    registry = Registry("infini.backends", Selection())
+    registry = Registry(backends.load, Selection())
     assert "from_a_later_torch" in registry.known_names()
     assert {"abs", "from_a_later_torch"} & set(registry.names()) == {"abs"}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from infini import ops
-from infini.cli.conformance import assert_close
+from infini.conformance import assert_close
 from infini.core import dtypes
 from infini.core.samples import Draw
 from tests.support.layouts import Guarded

@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 
 import infini
-from infini import jit
+from infini import conformance, jit
 from infini.backends import REGISTRY
+from infini.backends.cpu.drivers.layout import Batches
+from infini.backends.cpu.drivers.planners import PLANNERS
+from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import panels
 from infini.backends.cpu.kernels import packing, quantizers
-from infini.backends.cpu.layout import Batches
-from infini.backends.cpu.planners import PLANNERS
-from infini.backends.cpu.program import Program
-from infini.cli import conformance
-from infini.core import dtypes, platforms, readers
+from infini.core import dtypes, platforms
 from infini.core.errors import Declined
 from infini.jit import compiler
 from infini.jit.kernel import Compiled
 from infini.jit.targets import TARGETS, host_targets
+from infini.runtime import readers
 from tests.support.operators import TESTED, check_on_arrays, compiled_for, usual_dtype
 
 VECTOR_INSTRUCTIONS = {

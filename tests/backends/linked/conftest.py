@@ -2,7 +2,7 @@ import pytest
 
 from infini import ops
 from infini.backends.linked import glue, providers, resolution
-from infini.core import registry
+from infini.dispatch import registry
 from tests.backends.linked import support
 from tests.support.operators import forget_plans
 

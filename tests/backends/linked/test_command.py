@@ -7,7 +7,7 @@ import pytest
 from infini import cli
 from infini.backends import REGISTRY
 from infini.backends.linked import glue, providers, resolution
-from infini.cli.benchmark import limits, overhead, timing
+from infini.bench import limits, overhead, timing
 from tests.backends.linked import support
 
 pytestmark = pytest.mark.xdist_group("linked")

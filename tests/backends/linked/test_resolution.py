@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import infini
-from infini import cli, ops
+from infini import backends, cli, ops
 from infini.backends import REGISTRY
 from infini.backends.linked import glue, providers, resolution, schemas, toolchain
 from infini.core.platforms import CPU
-from infini.core.registry import Registry
-from infini.core.selection import Selection
+from infini.dispatch.registry import Registry
+from infini.dispatch.selection import Selection
 from tests.backends.linked import support
 from tests.backends.linked.support import TEST_SLOT, compile_cpp, install, reason
 
@@ -80,7 +80,7 @@ def test_a_selection_of_an_inactive_slot_gives_the_reason(tmp_path):
     declare()
     (path := tmp_path / "ops.json").write_text(json.dumps({"mul": {"implementations": [0, 30]}}))
     with pytest.raises(ValueError, match=r"no slot 30 .* inactive: the distribution 'small' is"):
-        Registry("infini.backends", Selection(str(path))).validate_selection()
+        Registry(backends.load, Selection(str(path))).validate_selection()
 
 
 def test_a_star_stays_within_one_folder(site, code):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from infini import ops
+from infini import conformance, ops
 from infini.backends.linked import providers, resolution
-from infini.cli import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.backends.linked import support

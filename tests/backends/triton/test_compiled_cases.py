@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from infini.cli import conformance
+from infini import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.support.operators import usual_dtype

@@ -7,12 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from infini import ops
+from infini import conformance, ops
 from infini.backends import REGISTRY
-from infini.cli import conformance
 from infini.core import platforms
 from infini.core.contract import CONTRACTS
-from infini.core.dispatch import Planner
+from infini.dispatch.planner import Planner
 from tests.support.accelerators import OnDevice, installed
 from tests.support.processes import run_python
 from tests.support.triton_targets import (

@@ -8,7 +8,7 @@ from infini.core.dtypes import bfloat16, float32
 from infini.core.samples import Draw
 from tests.backends import test_marlin as marlin
 from tests.backends import test_moe_layout as layout
-from tests.backends import test_quantised as quantised
+from tests.backends import test_quantized as quantized
 from tests.backends import test_routing as routing
 from tests.support.triton_checks import as_on_a_device, borrowing, run_borrowed
 from tests.support.triton_targets import compile_call
@@ -26,9 +26,9 @@ from tests.support.triton_workers import SLOT, compiling, interpreted
     layout.test_skipped_terms_are_not_read,
     layout.test_the_sum_is_rounded_once,
     layout.test_the_sum_may_replace_a_term,
-    quantised.test_scaled_mm_with_one_scale_on_either_side,
-    quantised.test_skipped_routes_give_zeros_and_may_hold_anything,
-    quantised.test_the_last_block_may_be_cut_short,
+    quantized.test_scaled_mm_with_one_scale_on_either_side,
+    quantized.test_skipped_routes_give_zeros_and_may_hold_anything,
+    quantized.test_the_last_block_may_be_cut_short,
     marlin.test_gptq_with_reordered_rows,
 )
 @interpreted
@@ -58,7 +58,7 @@ def test_sorting_drops_ids_outside_the_experts(ids, experts, block_size):
 @interpreted
 def test_scaled_mm_with_each_tile(sizes):
     with as_on_a_device():
-        quantised.check_scaled(quantised.scaled_arguments(Draw(float32, "tiles"), *sizes), SLOT)
+        quantized.check_scaled(quantized.scaled_arguments(Draw(float32, "tiles"), *sizes), SLOT)
 
 
 @pytest.mark.parametrize(
@@ -67,20 +67,20 @@ def test_scaled_mm_with_each_tile(sizes):
 @interpreted
 def test_experts_with_any_group_and_block_size(bit, group, size):
     draw = Draw(bfloat16, "groups")
-    arguments = quantised.expert_arguments(draw, [1, 0, 68], 67, 3 * group, group, bit, 3, size)
+    arguments = quantized.expert_arguments(draw, [1, 0, 68], 67, 3 * group, group, bit, 3, size)
     with as_on_a_device():
-        quantised.check_experts(arguments, SLOT)
+        quantized.check_experts(arguments, SLOT)
 
 
 @interpreted
 def test_experts_skip_routes_and_experts_that_do_not_exist():
-    arguments = quantised.expert_arguments(Draw(bfloat16, "broken"), [2, 2])
-    broken = quantised.routed([(0, [-7, 1]), (2, [0]), (-(2**31), [2]), (1, [3])], 4, 4)
+    arguments = quantized.expert_arguments(Draw(bfloat16, "broken"), [2, 2])
+    broken = quantized.routed([(0, [-7, 1]), (2, [0]), (-(2**31), [2]), (1, [3])], 4, 4)
     broken["num_tokens_post_pad"][0] = 2**31 - 1
     with as_on_a_device():
         actual = ops.moe_wna16_gemm(**{**arguments, **broken}, implementation_index=SLOT)
-    sound = quantised.routed([(0, [1]), (1, [3])], 4, 4)
-    quantised.assert_rounds_from(actual, quantised.expert_products(**{**arguments, **sound}))
+    sound = quantized.routed([(0, [1]), (1, [3])], 4, 4)
+    quantized.assert_rounds_from(actual, quantized.expert_products(**{**arguments, **sound}))
 
 
 @interpreted
@@ -98,5 +98,5 @@ def test_a_row_outside_the_matrix_is_repacked_as_zeros():
 @compiling
 def test_the_largest_tiles_fit_the_smallest_shared_memory():
     draw = Draw(bfloat16, "largest")
-    compile_call("cutlass_scaled_mm", quantised.scaled_arguments(draw, 512, 256, 256), "gfx942")
-    compile_call("moe_wna16_gemm", quantised.expert_arguments(draw, [64], 64, size=64), "gfx942")
+    compile_call("cutlass_scaled_mm", quantized.scaled_arguments(draw, 512, 256, 256), "gfx942")
+    compile_call("moe_wna16_gemm", quantized.expert_arguments(draw, [64], 64, size=64), "gfx942")

@@ -9,8 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from infini import ops
-from infini.cli import conformance
+from infini import conformance, ops
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.backends import test_products as products

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from infini.backends.aten import derived
 from infini.core.contract import Contract
 from infini.core.platforms import Platform
-from infini.core.registry import Implementation, import_modules
-from infini.core.selection import ATEN_SLOT
+from infini.dispatch.registry import Implementation, import_modules
+from infini.dispatch.selection import ATEN_SLOT
 
 
 def _has_torch() -> bool:

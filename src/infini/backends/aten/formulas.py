@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from infini.core import torch_bridge
-from infini.core.call import Call
 from infini.core.contract import CONTRACTS, named_parameters
-from infini.core.plan import Work
+from infini.dispatch import torch_bridge
+from infini.dispatch.call import Call
+from infini.runtime.plan import Work
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from infini.backends.aten.formulas import formula, widened
 from infini.contracts.kv_cache import FLOAT8_CACHES
-from infini.core.torch_bridge import torch_dtype
+from infini.dispatch.torch_bridge import torch_dtype
 
 
 def _scatter(slot_mapping: Tensor, *moves: tuple[Tensor, Tensor]) -> None:

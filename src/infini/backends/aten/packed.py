@@ -11,7 +11,7 @@ from torch import Tensor
 
 from infini.backends.aten.formulas import formula, widened
 from infini.core import dtypes
-from infini.core.torch_bridge import torch_dtype
+from infini.dispatch.torch_bridge import torch_dtype
 from infini.formats.layout import PANEL, QUAD, RECORD, WORD_BYTES, Layout, Minimum
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from infini.core.contract import Contract
 from infini.core.platforms import CPU, Platform
-from infini.core.registry import Implementation, import_modules
+from infini.dispatch.registry import Implementation, import_modules
 
 
 def first_slot(platform: Platform) -> int | None:
@@ -13,7 +13,7 @@ def first_slot(platform: Platform) -> int | None:
 
 
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
-    from infini.backends.cpu.planners import PLANNERS
+    from infini.backends.cpu.drivers.planners import PLANNERS
 
     _load_kernels()
     if contract.name in PLANNERS:
@@ -22,4 +22,4 @@ def implementations(contract: Contract, platform: Platform) -> Iterator[Implemen
 
 @functools.cache
 def _load_kernels() -> None:
-    import_modules(__name__)
+    import_modules(f"{__name__}.kernels")

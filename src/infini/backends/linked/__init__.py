@@ -11,16 +11,15 @@ import importlib.util
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from infini.core.call import Call
+from infini.backends.linked.slots import SLOTS
 from infini.core.contract import Contract
-from infini.core.plan import Work
 from infini.core.platforms import Platform
-from infini.core.registry import Implementation
+from infini.dispatch.call import Call
+from infini.dispatch.registry import Implementation
+from infini.runtime.plan import Work
 
 if TYPE_CHECKING:
     from infini.backends.linked.providers import Provider
-
-SLOTS = range(16, 32)
 
 
 def first_slot(platform: Platform) -> int | None:

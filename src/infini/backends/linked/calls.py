@@ -9,14 +9,15 @@ import torch
 
 from infini.backends.linked import resolution
 from infini.backends.linked.providers import Inactive, Provider
-from infini.core import platforms, torch_bridge
+from infini.core import platforms
 from infini.core.axes import is_contiguous
-from infini.core.call import Call
 from infini.core.contract import named_parameters
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
-from infini.core.plan import Operands, Work
 from infini.core.tensor import Library, Number, Overlap, Tensor
+from infini.dispatch import torch_bridge
+from infini.dispatch.call import Call
+from infini.runtime.plan import Operands, Work
 
 Run = Callable[[Operands], None]
 

@@ -8,11 +8,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
 from infini.backends import REGISTRY
-from infini.backends.linked import SLOTS, prototypes
-from infini.core import platforms, registry
+from infini.backends.linked import prototypes
+from infini.backends.linked.slots import SLOTS
+from infini.core import platforms
 from infini.core.contract import Contract
 from infini.core.errors import suggestion
 from infini.core.signatures import TENSOR_TYPES
+from infini.dispatch import registry
 
 ENTRY_POINTS = "infini.providers"
 _SHIPPED = "infini.backends.linked.shipped"

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from infini.backends.linked.providers import Inactive
-from infini.core import threads
 from infini.core.platforms import Platform
+from infini.runtime import threads
 
 INCLUDE = Path(__file__).with_name("include")
 _TORCH = Path(torch.__file__).parent

@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 
 from infini.core import settings
-from infini.core.call import Call
 from infini.core.contract import Contract
-from infini.core.plan import Work
 from infini.core.platforms import CPU, Platform
-from infini.core.registry import Implementation, import_modules
+from infini.dispatch.call import Call
+from infini.dispatch.registry import Implementation, import_modules
+from infini.runtime.plan import Work
 
 INTERPRETER_SLOT = 10
 

@@ -11,11 +11,12 @@ import torch
 import triton.language as tl
 
 from infini.backends.triton.language import INTERPRETED
-from infini.core import readers, torch_bridge
 from infini.core.dtypes import DType
-from infini.core.plan import Operands
 from infini.core.platforms import KernelLimits
 from infini.core.tensor import Library, Number, Tensor
+from infini.dispatch import torch_bridge
+from infini.runtime import readers
+from infini.runtime.plan import Operands
 
 _STRIDE = re.compile(r"(\w+)_stride(\d+)")
 _MAX_NARROW_INDEX = 2**31 - 2**20  # Leaves room for the masked lanes of the last tile.

@@ -12,8 +12,7 @@ from infini.backends.triton.program import Program, exactly
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.integers import ceil_div
-from infini.core.readers import Options
-from infini.core.tensor import Number, Tensor
+from infini.core.tensor import Number, Options, Tensor
 
 
 def map_elements(

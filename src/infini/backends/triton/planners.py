@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from infini.backends.triton import mapping
 from infini.backends.triton.program import Program
 from infini.core import dtypes
-from infini.core.call import Call
 from infini.core.contract import call_by_name, named_parameters
 from infini.core.errors import Declined
-from infini.core.overlap import read_first
-from infini.core.plan import Work
 from infini.core.tensor import Tensor
+from infini.dispatch.call import Call
+from infini.dispatch.overlap import read_first
+from infini.runtime.plan import Work
 
 Function = TypeVar("Function", bound=Callable[..., None])
 

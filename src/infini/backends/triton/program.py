@@ -10,13 +10,14 @@ import torch
 
 from infini.backends.triton.language import INTERPRETED
 from infini.backends.triton.launch import Computed, Launch
-from infini.core import dtypes, torch_bridge
-from infini.core.call import Call
+from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
 from infini.core.integers import as_int64, ceil_div
-from infini.core.plan import Operands, Work
 from infini.core.tensor import Argument, Library, Number, Shape, Tensor, dense_strides
+from infini.dispatch import torch_bridge
+from infini.dispatch.call import Call
+from infini.runtime.plan import Operands, Work
 
 _SCRATCH_ALIGNMENT = 256
 _FAILURES: dict[object, str] = {}

@@ -16,10 +16,11 @@ from infini.cli import options as shared
 from infini.cli.options import CommandError
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
+from infini.core.errors import is_installed
 from infini.core.platforms import Platform
 
 if TYPE_CHECKING:
-    from infini.cli.benchmark.operators import Result
+    from infini.bench.operators import Result
 
     Findings = tuple[dict[str, Any], list[Result]]
 
@@ -78,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(report, indent=1))
     if options.plot:
-        from infini.cli.benchmark import chart
+        from infini.bench import chart
 
         facts = report["machine"]
         caption = facts.get("device") or "{processor}, {vectors}, {threads} threads".format(**facts)
@@ -90,11 +91,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _on_cpu(names: list[str], options: argparse.Namespace, say: Say) -> Findings:
+    from infini.bench import limits, operators, timing
     from infini.cli import machine
-    from infini.cli.benchmark import limits, operators, timing
 
     threads = shared.use_threads(options)
-    if shared.is_installed("torch"):
+    if is_installed("torch"):
         import torch
 
         torch.set_num_threads(threads)
@@ -119,7 +120,7 @@ def _on_cpu(names: list[str], options: argparse.Namespace, say: Say) -> Findings
 def _on_accelerator(
     platform: Platform, device: str, names: list[str], options: argparse.Namespace, say: Say
 ) -> Findings:
-    from infini.cli.benchmark import accelerator
+    from infini.bench import accelerator
 
     timed = accelerator.Accelerator(platform, device, options.rounds or _ROUNDS)
     facts, rate = timed.describe(), timed.copy_bytes_per_second()
@@ -160,7 +161,7 @@ def _time_operators(
     measure: Callable[..., Result],
     more_rows: tuple[int, ...] = (),
 ) -> list[Result]:
-    from infini.cli.benchmark import operators
+    from infini.bench import operators
 
     asked = [dtypes.BY_NAME[name] for name in dict.fromkeys(options.dtype or ["bfloat16"])]
     results = []
@@ -209,7 +210,7 @@ def _row(result: Result) -> str:
 
 
 def _time_model(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
-    from infini.cli.benchmark import model
+    from infini.bench import model
 
     row, report = "{:<16} {:<9} {:>12} {:>8} {:>12} {:>8} {:>12} {:>9}", []
     phases = (f"prefill {model.PREFILL_TOKENS}", "ours", f"decode {model.DECODE_TOKENS}", "ours")
@@ -232,7 +233,7 @@ def _time_model(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
 
 
 def _time_overhead(options: argparse.Namespace, say: Say) -> dict[str, float]:
-    from infini.cli.benchmark import overhead
+    from infini.bench import overhead
 
     seconds = overhead.measure(options.rounds or _ROUNDS)
     say("\nmicroseconds for a product of 8 floats")
@@ -242,7 +243,7 @@ def _time_overhead(options: argparse.Namespace, say: Say) -> dict[str, float]:
 
 
 def _time_linked(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
-    from infini.cli.benchmark import linked
+    from infini.bench import linked
 
     say("\nmicroseconds for a linked call")
     report = []

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from infini import conformance
 from infini.backends import REGISTRY
-from infini.cli import conformance
 from infini.cli import options as shared
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.platforms import Platform

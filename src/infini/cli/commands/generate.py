@@ -46,12 +46,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     shared.require_extra("infini generate", "models")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    from infini.engine.sampler import Sampler, generate
     from infini.loaders.config import read_config
     from infini.loaders.sources import open_model
     from infini.loaders.text import Text
     from infini.loaders.weights import read_weights
     from infini.models.decoder import Decoder
-    from infini.models.sampling import Sampler, generate
 
     threads = shared.use_threads(options)
     model = open_model(options.model)

@@ -4,8 +4,7 @@ import argparse
 import os
 import warnings
 
-from infini import ops
-from infini.cli import conformance
+from infini import conformance, ops
 from infini.cli import options as shared
 from infini.cli.options import CommandError
 from infini.core import dtypes, settings
@@ -60,11 +59,11 @@ def _run_cases(contract: Contract, floats: list[DType]) -> None:
 
 
 def _run_model(source: str, dtype: DType | None, quantize: str | None) -> None:
+    from infini.engine.sampler import Sampler
     from infini.loaders.config import read_config
     from infini.loaders.sources import open_model
     from infini.loaders.weights import read_weights
     from infini.models.decoder import CHUNK, Decoder
-    from infini.models.sampling import Sampler
 
     model = open_model(source)
     config = read_config(model)

@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infini import ops
-from infini.core import _launcher, dtypes
+from infini.core import dtypes
 from infini.integrations.acceleration import attention, blocks
 from infini.integrations.acceleration.layers import PLAIN, WEIGHTS, Linear, RmsNorm, Silu
 from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
 from infini.integrations.acceleration.replacement import can_fuse, is_plain, unhooked
+from infini.runtime import _launcher
 
 OPERATORS = ("linear", "rms_norm", "swiglu", "add", "cat", *blocks.Attention.operators)
 _MOST_CACHE_BYTES = 16 << 20

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infini.core import readers
 from infini.integrations.device import memory
+from infini.runtime import readers
 
 Kernel = Callable[..., Any]
 """Takes CPU tensors, and returns a new one or `NotImplemented`."""

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from infini.core import dtypes, platforms, readers, torch_bridge
-from infini.core.call import Call
+from infini.core import dtypes, platforms
 from infini.core.contract import Contract
 from infini.core.errors import Refusal
-from infini.core.readers import Unreadable
-from infini.core.tensor import Argument, Integer, Library, Number, Tensor
+from infini.core.tensor import Argument, Integer, Library, Number, Tensor, Unreadable
+from infini.dispatch import torch_bridge
+from infini.dispatch.call import Call
 from infini.integrations.dispatcher import shapes
+from infini.runtime import readers
 
 
 class _CallWithoutAddresses(Call):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from infini.backends import REGISTRY
-from infini.core import _launcher, readers
-from infini.core.call import Call
 from infini.core.integers import as_int64
+from infini.dispatch.call import Call
 from infini.integrations.dispatcher import gradients, library
 from infini.integrations.dispatcher.binding import Binding
 from infini.integrations.dispatcher.schemas import Outputs, Overload
+from infini.runtime import _launcher, readers
 
 
 def call(

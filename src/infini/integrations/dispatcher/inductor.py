@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map
 
-from infini.integrations.dispatcher import namespace, views
+from infini.integrations.dispatcher import NAME, TWINS, views
 
 _ATEN = torch.ops.aten
 _WRITES = [
@@ -38,7 +38,7 @@ def _traced_offset(*tensors: object) -> Any:
 
 
 def _is_ours(match: Any) -> bool:
-    return match.nodes[0].args[0].namespace in (namespace.NAME, namespace.TWINS)
+    return match.nodes[0].args[0].namespace in (NAME, TWINS)
 
 
 def _prepare(match: Any, operator: Any, /, **keywords: Any) -> None:

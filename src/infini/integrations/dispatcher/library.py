@@ -12,14 +12,14 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from infini import ops
 from infini.backends import REGISTRY
 from infini.core import platforms
-from infini.integrations.dispatcher import functionalization, gradients, namespace, schemas
+from infini.integrations.dispatcher import NAME, TWINS, functionalization, gradients, schemas
 from infini.integrations.dispatcher.binding import Binding
 from infini.integrations.dispatcher.schemas import Overload
 from infini.integrations.dispatcher.views import Geometry
 
-_FORWARD = torch.library.Library(namespace.NAME, "FRAGMENT")  # type: ignore[no-untyped-call]
-_BACKWARD = torch.library.Library(f"{namespace.NAME}_backward", "FRAGMENT")  # type: ignore[no-untyped-call]
-_TWINS = torch.library.Library(namespace.TWINS, "FRAGMENT")  # type: ignore[no-untyped-call]
+_FORWARD = torch.library.Library(NAME, "FRAGMENT")  # type: ignore[no-untyped-call]
+_BACKWARD = torch.library.Library(f"{NAME}_backward", "FRAGMENT")  # type: ignore[no-untyped-call]
+_TWINS = torch.library.Library(TWINS, "FRAGMENT")  # type: ignore[no-untyped-call]
 _LOCK = threading.RLock()
 _registered: set[str] = set()
 

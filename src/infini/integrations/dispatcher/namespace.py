@@ -5,9 +5,7 @@ from typing import Any
 import torch
 
 from infini.backends import REGISTRY
-
-NAME = "infini"
-TWINS = "infini_views"
+from infini.integrations.dispatcher import NAME, TWINS
 
 
 class _Namespace(torch._ops._OpNamespace):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from infini.integrations.dispatcher import namespace
+from infini.integrations.dispatcher import TWINS
 
 
 def _start(tensor: Tensor) -> Any:
@@ -18,11 +18,11 @@ def _byte_offset(view: Tensor, base: Tensor) -> Any:
 
 
 # As plain arithmetic, a graph would read the view's offset at run time and compile in the base's.
-_LIBRARY: Any = torch.library.Library(namespace.TWINS, "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY: Any = torch.library.Library(TWINS, "FRAGMENT")  # type: ignore[no-untyped-call]
 _LIBRARY.define("byte_offset(Tensor view, Tensor base) -> SymInt")
 _LIBRARY.impl("byte_offset", _byte_offset, "CompositeExplicitAutograd")
-torch.library.register_fake(f"{namespace.TWINS}::byte_offset", _byte_offset, lib=_LIBRARY)
-byte_offset = getattr(torch.ops, namespace.TWINS).byte_offset.default
+torch.library.register_fake(f"{TWINS}::byte_offset", _byte_offset, lib=_LIBRARY)
+byte_offset = getattr(torch.ops, TWINS).byte_offset.default
 
 
 class Geometry(NamedTuple):

@@ -15,12 +15,12 @@ import torch
 from infini.backends.aten.derived import exceptions, scalars
 from infini.backends.aten.derived.forms import Form, Style, public_name, visible_arguments
 from infini.contracts import checks
-from infini.core import torch_bridge
-from infini.core.call import Call
 from infini.core.contract import Arguments
 from infini.core.errors import Refusal
 from infini.core.tensor import Number, Tensor
-from infini.core.torch_bridge import Running
+from infini.dispatch import torch_bridge
+from infini.dispatch.call import Call
+from infini.dispatch.torch_bridge import Running
 
 Reader = Callable[[Running], Any]
 _ATEN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, OverflowError)

@@ -15,10 +15,11 @@ from infini.backends.aten.derived.forms import (
     overloads_of,
 )
 from infini.contracts import checks
-from infini.core import signatures, torch_bridge
-from infini.core.call import Call
+from infini.core import signatures
 from infini.core.contract import Contract, Tolerance, call_by_name
-from infini.core.plan import Work
+from infini.dispatch import torch_bridge
+from infini.dispatch.call import Call
+from infini.runtime.plan import Work
 
 _TOLERANCE = Tolerance(1e-5, 1e-2, 1e-2)
 _DIRECT_TAGS = {getattr(torch.Tag, tag, None) for tag in ("pointwise", "reduction")}

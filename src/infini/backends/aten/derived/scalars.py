@@ -9,7 +9,7 @@ import numpy as np
 
 from infini.backends.aten.derived import exceptions
 from infini.core import dtypes
-from infini.core.call import Call
+from infini.dispatch.call import Call
 
 Converter = Callable[[float], float]
 _WHOLE = (*dtypes.INTEGERS, dtypes.bool_)

@@ -3,11 +3,12 @@
 import math
 
 from infini import jit
-from infini.backends.cpu import mapping, microkernels
+from infini.backends.cpu import microkernels
+from infini.backends.cpu.drivers import mapping
+from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.gemm import blocked, tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.microkernels import Microkernel, tiles
-from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
 from infini.core import dtypes
 from infini.core.tensor import Tensor
 from infini.jit import Array, Span, Value

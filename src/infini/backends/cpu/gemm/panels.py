@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from infini import jit
-from infini.backends.cpu import layout as tasks
 from infini.backends.cpu import microkernels
+from infini.backends.cpu.drivers import layout as tasks
+from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.gemm import packed
 from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
 from infini.backends.cpu.microkernels.operands import Record
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
-from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.core.dtypes import float32
 from infini.core.tensor import Tensor
 from infini.formats.layout import PANEL, Layout

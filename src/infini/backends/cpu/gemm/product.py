@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 
 from infini import jit
-from infini.backends.cpu import layout, microkernels
+from infini.backends.cpu import microkernels
+from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.gemm import gemv_axpy, gemv_dot, large, tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.microkernels import Microkernel, tiles
-from infini.backends.cpu.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 from infini.jit import Array, Value

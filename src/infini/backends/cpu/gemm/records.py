@@ -4,7 +4,7 @@ from infini import jit
 from infini.core import dtypes
 from infini.core.dtypes import DType, bfloat16, float16, float32, int8, int16, uint8, uint16, uint32
 from infini.formats.layout import PANEL, QUAD, Layout, Minimum
-from infini.jit import Array, Index, Span, Value, formats
+from infini.jit import Array, Index, Span, Value, conversions
 
 _FLOAT8_FACTOR = 256.0
 """A float8_e4m3fn that is moved into the bits of a float16 becomes this much smaller."""
@@ -25,8 +25,8 @@ class Header:
         return Span(start + self.channel * dtype.size, self.lanes * dtype.size)
 
     def load(self, start: Index, dtype: DType) -> Value:
-        bits = self.block[self.span(start, dtype)].view(formats.stored_as(dtype))
-        return formats.widen(bits, dtype)
+        bits = self.block[self.span(start, dtype)].view(conversions.stored_as(dtype))
+        return conversions.widen(bits, dtype)
 
     def store(self, start: Index, bits: Value) -> None:
         self.block[self.span(start, bits.dtype)] = bits.view(uint8)
@@ -87,7 +87,7 @@ class PackedRecord:
             return (pair & 0xFFFF0000 if k % 2 else pair << 16).view(float32)
         if dtype.size == 1:
             extended = self._load(k * PANEL, int8).to(int16).view(uint16)
-            return formats.widen(extended << 7 & 0xBFFF, float16)
+            return conversions.widen(extended << 7 & 0xBFFF, float16)
         return self._load(k * PANEL * dtype.size, dtype)
 
     def codes(self, group: int) -> Value:
@@ -145,10 +145,10 @@ class RecordWriter:
         assert dtype is not None
         start = self._start + pair * (2 * PANEL * dtype.size)
         if dtype is bfloat16:
-            self._header.store(start, formats.narrow_pairs(jit.concatenate([low, high])))
+            self._header.store(start, conversions.narrow_pairs(jit.concatenate([low, high])))
         else:
-            self._header.store(start, formats.narrow(low, dtype))
-            self._header.store(start + PANEL * dtype.size, formats.narrow(high, dtype))
+            self._header.store(start, conversions.narrow(low, dtype))
+            self._header.store(start + PANEL * dtype.size, conversions.narrow(high, dtype))
 
     def store_group(self, group: int, scale: Value, minimum: Value) -> None:
         layout, start = self._layout, self._start + group * PANEL

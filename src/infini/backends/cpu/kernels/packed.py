@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 from infini import jit
-from infini.backends.cpu import elementwise, layout, mapping
+from infini.backends.cpu.drivers import layout, mapping
+from infini.backends.cpu.drivers.planners import implements
+from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import panels
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
-from infini.backends.cpu.planners import implements
-from infini.backends.cpu.program import Program
+from infini.backends.cpu.kernels import elementwise
 from infini.core.dtypes import float32
 from infini.core.tensor import Tensor
 from infini.formats.layout import PANEL, RECORD, Layout, Minimum

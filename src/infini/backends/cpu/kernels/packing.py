@@ -1,10 +1,10 @@
 """Turns the blocks of a file into a packed weight. Bandwidth is the limit."""
 
 from infini import jit
-from infini.backends.cpu import layout as tasks
+from infini.backends.cpu.drivers import layout as tasks
+from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
+from infini.backends.cpu.drivers.standalone import standalone
 from infini.backends.cpu.gemm.records import Header, RecordWriter
-from infini.backends.cpu.program import BYTES_PER_NANOSECOND, Program
-from infini.backends.cpu.standalone import standalone
 from infini.core import dtypes
 from infini.core.dtypes import DType, uint32
 from infini.core.tensor import Tensor

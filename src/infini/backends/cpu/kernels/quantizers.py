@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from infini import jit
-from infini.backends.cpu import layout as tasks
+from infini.backends.cpu.drivers import layout as tasks
+from infini.backends.cpu.drivers.program import Program
+from infini.backends.cpu.drivers.standalone import standalone
 from infini.backends.cpu.gemm.records import Header, RecordWriter
-from infini.backends.cpu.program import Program
-from infini.backends.cpu.standalone import standalone
 from infini.core.dtypes import float16, float32, int32, uint32
 from infini.core.tensor import Tensor
 from infini.formats.layout import PANEL, QUAD, RECORD
 from infini.formats.table import FORMATS, Quantizer
-from infini.jit import Array, Index, Span, Value, Variable, formats
+from infini.jit import Array, Index, Span, Value, Variable, conversions
 
 _NANOSECONDS_FOR_A_WEIGHT = 0.5
 _IMMODERATE = 2.0**28
@@ -65,7 +65,7 @@ class _Block:
 
     def store_factor(self, start: int, factor: Value) -> Value:
         """Puts a float16 into the header, and returns it as it is stored."""
-        self.header.store(start, formats.narrow(factor, float16))
+        self.header.store(start, conversions.narrow(factor, float16))
         stored = jit.rounded(factor, float16)
         _fail_where((stored * 0.0).is_nan())
         return stored

@@ -6,7 +6,7 @@ from infini.backends.cpu.microkernels.operands import Record
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.core.dtypes import DType, bfloat16, float32, float64, uint16, uint32
 from infini.jit import Array, Index, Span, Value
-from infini.jit.formats import narrow_pairs
+from infini.jit.conversions import narrow_pairs
 
 _TWO_ONES = 0x3F803F80
 

@@ -1,8 +1,0 @@
-"""The attention core: a tiled online softmax that never holds a whole row of scores.
-
-A "row" is one query of one head. The rows that share a KV head are taken together, so keys and
-values are read once for all of them. `prefill` serves sequences with many rows and `decode` those
-with few; `sequence` has what they share.
-"""
-
-from infini.backends.cpu.attention import operators as operators

@@ -1,0 +1,1 @@
+"""What all kernels share: building a plan, strides, tails and tasks."""

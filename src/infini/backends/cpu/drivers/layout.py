@@ -1,0 +1,57 @@
+"""Simplifies the geometry of tensors that are walked together, and cuts it into tasks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from infini import jit
+from infini.backends.cpu.drivers.program import TASK_COST
+from infini.core.axes import mergeable_runs
+from infini.core.tensor import Tensor
+
+_STREAMED_BYTES = 32 << 20
+"""An output of this size would push everything else out of the caches before it is read."""
+
+
+def merge_axes(tensors: Sequence[Tensor], count: int, minimum: int = 1) -> list[Tensor]:
+    """Replaces the `count` leading axes, which the tensors share, by as few as keep their order.
+
+    There are `minimum` at least, so that one token and many use the same compiled kernel.
+    """
+    sizes, kept = mergeable_runs(tensors, count)
+    padding = max(minimum - len(kept), 0)
+    if len(kept) == count and not padding:
+        return list(tensors)
+    leading, merged = (1,) * padding + tuple(sizes), []
+    for t in tensors:
+        strides = (0,) * padding + tuple(map(t.strides.__getitem__, kept)) + t.strides[count:]
+        merged.append(Tensor(t.argument, t.dtype, leading + t.shape[count:], strides, t.offset))
+    return merged
+
+
+def as_rows(*tensors: Tensor) -> list[Tensor]:
+    """Merges all axes but the last."""
+    return merge_axes(tensors, tensors[0].rank - 1)
+
+
+def should_stream(out: Tensor) -> int:
+    """1 if the output is best written around the caches. An int, so that it is not compiled in."""
+    return int(out.size * out.dtype.size >= _STREAMED_BYTES)
+
+
+class Batches(NamedTuple):
+    """`count` items, such as rows, in tasks of `size`."""
+
+    count: jit.Index  # type: ignore[assignment]
+    size: jit.Index
+
+    def of(self, task: jit.Value) -> Iterator[jit.Value]:
+        """In a kernel, loops over the items of one task."""
+        first = task * self.size
+        return jit.loop(first, jit.minimum(first + self.size, self.count))
+
+
+def batches(count: int, cost: float) -> tuple[int, Batches]:
+    """The number of tasks, and their sizes, for `count` items that together cost `cost`."""
+    size = max(1, math.ceil(count * TASK_COST / max(cost, 1)))
+    return jit.ceil_div(count, size), Batches(count, size)

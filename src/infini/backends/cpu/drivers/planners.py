@@ -1,0 +1,87 @@
+"""Registers planners, and does for all of them what comes before their kernels."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from infini.backends.cpu.drivers import mapping
+from infini.backends.cpu.drivers.program import Program
+from infini.core import dtypes
+from infini.core.contract import Rule, named_parameters
+from infini.core.errors import Declined
+from infini.core.tensor import Overlap, Tensor
+from infini.dispatch.call import Call, Verifier
+from infini.dispatch.overlap import read_first
+from infini.jit.trace import OUT_OF_BOUNDS
+from infini.runtime.plan import Operands, Work
+
+PLANNERS: dict[str, Callable[[Call], Work]] = {}
+Planner = TypeVar("Planner", bound=Callable[..., None])
+_COMPLEX = (dtypes.complex32, dtypes.complex64, dtypes.complex128)
+
+
+@functools.singledispatch
+def check_rule(rule: Rule, program: Program) -> None:
+    """Adds a step that calls `jit.fail` if the rule is broken. The rule itself words the error."""
+    raise NotImplementedError(f"no kernel checks {type(rule).__name__}")
+
+
+def implements(operator: str, in_place: Collection[str] = ()) -> Callable[[Planner], Planner]:
+    """Registers `planner(program, ...)`, which is passed the arguments that it names, and `rules`.
+
+    It is not called if there is nothing to write. The contents of tensors have been checked, and no
+    input overlaps an output, except that those named `in_place` may be one.
+    """
+
+    def register(planner: Planner) -> Planner:
+        names = named_parameters(planner, 1) or ()
+        PLANNERS[operator] = functools.partial(_plan, planner, names, in_place)
+        return planner
+
+    return register
+
+
+def elementwise(operator: str, effort: float = 0) -> Callable[[mapping.Formula], mapping.Formula]:
+    """Registers a formula over the parameters that it names. See `mapping.map_elements`."""
+
+    def register(formula: mapping.Formula) -> mapping.Formula:
+        def planner(program: Program, out: Tensor, *operands: object) -> None:
+            mapping.map_elements(program, formula, out, *operands, effort=effort)
+
+        names = [name for name in named_parameters(formula) or () if name != "rough"]
+        PLANNERS[operator] = functools.partial(_plan, planner, ("out", *names), names)
+        return formula
+
+    return register
+
+
+def _plan(
+    planner: Callable[..., None], names: Collection[str], in_place: Collection[str], call: Call
+) -> Work:
+    overlaps = False
+    for tensor in call.tensors:
+        if tensor.dtype in _COMPLEX:
+            raise Declined(f"`{tensor.name}` is {tensor.dtype}")
+        overlaps = overlaps or tensor.argument.overlap > Overlap.NONE
+    program = Program()
+    for rule in call.rules:
+        check_rule(rule, program)
+    if [tensor for tensor in call.written + call.pending if 0 not in tensor.shape]:
+        values = [tuple(call.rules) if name == "rules" else call.arguments[name] for name in names]
+        if overlaps:
+            copied = functools.partial(mapping.staged, program)
+            values = [
+                read_first(value, name in in_place, copied)
+                for name, value in zip(names, values, strict=True)
+            ]
+        planner(program, *values)
+    return program.work(functools.partial(_explain_fault, call.verifier()))
+
+
+def _explain_fault(verify: Verifier, operands: Operands, status: int) -> None:
+    if status == OUT_OF_BOUNDS:
+        raise SystemError(
+            f"{verify.operator}: a kernel reached outside a tensor; please report this"
+        )
+    verify(operands)
+    raise RuntimeError(f"{verify.operator}: a tensor of indices changed during the call")

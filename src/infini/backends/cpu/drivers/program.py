@@ -1,0 +1,170 @@
+"""Collects the kernel launches and scratch buffers that serve one call."""
+
+import math
+import struct
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from infini import jit
+from infini.core import dtypes, platforms
+from infini.core.dtypes import DType
+from infini.core.errors import Refusal
+from infini.core.tensor import Argument, Library, Number, Shape, Tensor, dense_strides
+from infini.jit.kernel import GroupType, Type, Variant
+from infini.runtime import plan, threads
+from infini.runtime.plan import Source, Step
+
+_SHARED, _PER_THREAD = -2, -3  # The operand numbers of scratch buffers.
+_PAGE = 4096
+_MAX_SCRATCH = 1 << 46
+_named = tuple.__new__
+"""Makes a named tuple in a third of the time that calling its class takes."""
+
+# A cost is an estimate of the nanoseconds that one core would take.
+BYTES_PER_NANOSECOND = 25
+FLOPS_PER_NANOSECOND = 64
+_WORTH_THREADS = 3000
+"""Starting and joining the team takes about half of this."""
+TASK_COST = 2000
+"""Long enough to make claiming a task negligible."""
+
+
+class Whole(NamedTuple):
+    """Passes a `Number` as an int64 instead of a float64."""
+
+    number: Number
+
+
+class Entropy:
+    """Passes an int64 that is random in each call."""
+
+
+class Program:
+    def __init__(self) -> None:
+        self.target = jit.current_target()
+        self.steps: list[Step] = []
+        self.cost = 0.0
+        self._shared_bytes = 0
+        self._per_thread_bytes = 0
+        self._kernel_bytes = 0
+
+    @property
+    def threads(self) -> int:
+        """For sizing tasks. No result may depend on it."""
+        return threads.get_num_threads()
+
+    def buffer(self, dtype: DType, shape: Shape) -> Tensor:
+        """Dense scratch memory that all steps and threads share."""
+        buffer, self._shared_bytes = _carve(_SHARED, self._shared_bytes, dtype, shape)
+        return buffer
+
+    def thread_buffer(self, dtype: DType, shape: Shape) -> Tensor:
+        """Like `jit.scratch`, for a size that is not compiled in."""
+        buffer, self._per_thread_bytes = _carve(_PER_THREAD, self._per_thread_bytes, dtype, shape)
+        return buffer
+
+    def run(
+        self,
+        kernel: jit.Kernel,
+        tasks: int,
+        *arguments: object,
+        cost: float,
+        flush_denormals: bool = False,
+        **constants: Hashable,
+    ) -> None:
+        """Adds a step. Tensors become arrays, ints int64, floats and `Number`s float64, and tuples
+        stay tuples. `None`, bools, functions and `constants` are compiled in.
+
+        Subnormal operands can make arithmetic a hundred times slower, so kernels whose results
+        are sums ask to `flush_denormals` to zero. That also allows x86's bfloat16 instructions.
+        """
+        if not tasks:
+            return
+        words: list[int] = []
+        patches: list[int] = []
+        types = _pack(arguments, words, patches)
+        variant = _named(Variant, (types, tuple(constants.items()), flush_denormals))
+        address, scratch_bytes = kernel.compiled(variant, self.target)
+        flags = plan.FLUSH_DENORMALS * flush_denormals
+        if tasks > 1 and cost >= _WORTH_THREADS:
+            flags |= plan.THREADED
+        self.steps.append(_named(Step, (address, tasks, flags, tuple(words), tuple(patches))))
+        self.cost += cost
+        self._kernel_bytes = max(self._kernel_bytes, scratch_bytes)
+
+    def work(self, on_fault: plan.FaultHandler) -> plan.Work:
+        shared = jit.ceil_div(self._shared_bytes, _PAGE) * _PAGE
+        per_thread = jit.ceil_div(self._kernel_bytes + self._per_thread_bytes, _PAGE) * _PAGE
+        if shared + per_thread > _MAX_SCRATCH:
+            raise Refusal(
+                MemoryError, f"cannot allocate {shared + per_thread} bytes of scratch memory"
+            )
+        release_gil = self.cost >= _WORTH_THREADS
+        return _named(
+            plan.Work, (tuple(self.steps), shared, per_thread, release_gil, None, on_fault)
+        )
+
+
+def _carve(operand: int, used: int, dtype: DType, shape: Shape) -> tuple[Tensor, int]:
+    argument = Argument(operand, Library.OTHER, platforms.HOST, 0, True)
+    size = jit.ceil_div(math.prod(shape) * dtype.size, 64) * 64
+    if used + size > _MAX_SCRATCH:
+        raise Refusal(MemoryError, f"cannot allocate {used + size} bytes of scratch memory")
+    return Tensor(argument, dtype, shape, dense_strides(shape), used), used + size
+
+
+def _plain_tuple(*members: object) -> tuple[object, ...]:
+    return members
+
+
+def _pack(arguments: tuple[Any, ...], words: list[int], patches: list[int]) -> tuple[Type, ...]:
+    """Appends the arguments' words and their patches, and returns their types."""
+    types: list[Type] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Tensor:
+            types.append(_pack_tensor(argument, words, patches))
+        elif kind is int:
+            words.append(argument)
+            types.append(dtypes.int64)
+        elif argument is None or kind is bool or callable(argument):
+            types.append(argument)
+        elif kind is not Whole and isinstance(argument, tuple):
+            make = _plain_tuple if kind is tuple else kind
+            types.append(_named(GroupType, (make, _pack(argument, words, patches))))
+        else:
+            types.append(_pack_number(argument, words, patches))
+    return tuple(types)
+
+
+def _pack_number(argument: object, words: list[int], patches: list[int]) -> DType:
+    if isinstance(argument, Entropy):
+        patches += len(words), Source.ENTROPY, 0
+        words.append(0)
+        return dtypes.int64
+    is_whole = isinstance(argument, Whole)
+    number = argument.number if isinstance(argument, Whole) else argument
+    if isinstance(number, Number) and number.operand is not None:
+        source = Source.WHOLE_NUMBER if is_whole else Source.REAL_NUMBER
+        patches += len(words), source, number.operand
+        words.append(0)
+    elif isinstance(number, Number | float):
+        value = number.read(()) if isinstance(number, Number) else number
+        words.append(int(value) if is_whole else struct.unpack("q", struct.pack("d", value))[0])
+    else:
+        raise TypeError(f"a kernel cannot take {argument!r} at run time")
+    return dtypes.int64 if is_whole else dtypes.float64
+
+
+def _pack_tensor(tensor: Tensor, words: list[int], patches: list[int]) -> jit.ArrayType:
+    operand, shape, strides = tensor.argument.operand, tensor.shape or (1,), tensor.strides or (1,)
+    if operand >= 0:
+        patches += len(words), Source.TENSOR_ADDRESS, operand
+    elif operand == _SHARED:
+        patches += len(words), Source.SHARED_SCRATCH, 0
+    words.append(tensor.offset)
+    words += shape + strides
+    last = 1 if shape[-1] <= 1 else strides[-1] if strides[-1] in (0, 1) else None
+    is_column_major = last is None and len(shape) > 1 and strides[-2] == 1
+    fields = tensor.dtype, len(shape), last, is_column_major, operand == _PER_THREAD
+    return _named(jit.ArrayType, fields)

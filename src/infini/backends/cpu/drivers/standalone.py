@@ -1,0 +1,27 @@
+"""Runs kernels that belong to no operator, such as the probes of `infini bench`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from infini.backends.cpu.drivers.program import Program
+from infini.runtime import _launcher
+from infini.runtime.plan import Operands
+
+
+class KernelFailed(RuntimeError):
+    """A kernel has called `jit.fail`."""
+
+
+def standalone(planner: Callable[..., None]) -> _launcher.Operator:
+    """A function that passes its arguments, unchecked, to `planner(program, ...)`."""
+
+    def plan(values: tuple[Any, ...], keywords: object, operand_count: int) -> _launcher.Plan:
+        program = Program()
+        planner(program, *values)
+        return _launcher.Plan("standalone", (), (), (), None, *program.work(_raise))
+
+    return _launcher.Operator(plan)
+
+
+def _raise(operands: Operands, status: int) -> None:
+    raise KernelFailed(f"a kernel ended with status {status}")

@@ -1,0 +1,163 @@
+"""The attention operators: checking their tables, appending to the cache, and choosing kernels."""
+
+import itertools
+from typing import Any
+
+from infini import jit
+from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.planners import check_rule, implements
+from infini.backends.cpu.drivers.program import Program
+from infini.backends.cpu.kernels.attention import decode, prefill
+from infini.backends.cpu.kernels.attention.sequence import Sequence, Traced, packed_for_kernel
+from infini.backends.cpu.kernels.movement import copy_row
+from infini.backends.cpu.kernels.rotary import rotate
+from infini.contracts.attention import as_problem
+from infini.contracts.attention_problem import Attention
+from infini.contracts.flash_attention import queries_advance
+from infini.core.errors import Declined
+from infini.core.tensor import Number, Tensor
+from infini.jit import Array, Value
+
+
+@implements("paged_attention_prefill_infinilm")
+@implements("flash_attn_varlen_func")
+def attend(program: Program, rules: tuple[Attention]) -> None:
+    (problem,) = rules
+    if not problem.out.size:
+        return
+    length, heads, _ = problem.q.shape[-3:]
+    group = heads // problem.k.shape[-2]
+    rows, few = length * group, max(decode.ROWS_PER_TASK, group)
+    # Packed sequences differ in length, so each of the two kernels takes its own at run time.
+    if rows <= few or problem.query_begin is not None:
+        decode.plan(program, problem, most_rows=min(rows, few))
+    if rows > few:
+        prefill.plan(program, problem, more_rows_than=few)
+
+
+@implements("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    program: Program,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: Number,
+    is_causal: bool,
+    scale: Number | None,
+    out: Tensor,
+) -> None:
+    if not dropout_p.is_within(0, 0):
+        raise Declined("dropout draws on torch's generator")
+    problem = as_problem(query, key, value, attn_mask, is_causal, scale, out)
+    tensors = [problem.out, problem.q, problem.k, problem.v, *filter(None, [problem.mask])]
+    merged = layout.merge_axes(tensors, problem.out.rank - 3)
+    changes: dict[str, Any] = dict(zip(("out", "q", "k", "v", "mask"), merged, strict=False))
+    attend(program, (problem._replace(**changes),))
+
+
+@implements("flash_attn_with_kvcache")
+def flash_attn_with_kvcache(
+    program: Program,
+    rules: tuple[Attention],
+    k: Tensor | None,
+    v: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    rotary_interleaved: bool | None,
+) -> None:
+    (problem,) = rules
+    if k is not None:
+        rotated = rotary_cos and program.buffer(problem.q.dtype, problem.q.shape)
+        # One task, as two sequences may name the same place and the later must win.
+        program.run(
+            _append,
+            1,
+            *(packed_for_kernel(problem), k, v, rotary_cos, rotary_sin, rotated),
+            cost=k.size,
+            pairs=rotary_cos.shape[1] if rotary_cos else 0,
+            interleaved=bool(rotary_interleaved),
+            advance=int(queries_advance(problem)),
+        )
+        problem = problem._replace(q=rotated or problem.q)
+    attend(program, (problem,))
+
+
+@jit.kernel
+def _append(
+    task: Value,
+    problem: Traced,
+    k: Array,
+    v: Array,
+    cos: Array | None,
+    sin: Array | None,
+    rotated_q: Array | None,
+    *,
+    pairs: int,
+    interleaved: bool,
+    advance: int,
+) -> None:
+    def move(source: Array, out: Array, position: Value | None) -> None:
+        for head in jit.loop(source.shape[0]):
+            copy_row(source.at(head), out.at(head), source.shape[1])
+        if cos and sin and position is not None:
+            rotate([(out, out)], cos.at(position), sin.at(position), pairs, interleaved)
+
+    for number in jit.loop(problem.q.shape[0]):
+        sequence = Sequence(problem, number)
+        old = sequence.key_count - problem.appended
+
+        def append(
+            key: Value, page: Value, slot: Value, sequence: Sequence = sequence, old: Value = old
+        ) -> None:
+            move(
+                k.at(sequence.number, key - old),
+                problem.k.at(page, slot),
+                sequence.key_end + key - old,
+            )
+            move(v.at(sequence.number, key - old), problem.v.at(page, slot), None)
+
+        sequence.each_key(old, sequence.key_count, append)
+        if rotated_q is not None:
+            for query in jit.loop(problem.q.shape[1]):
+                position = sequence.key_end + advance * query
+                move(problem.q.at(number, query), rotated_q.at(number, query), position)
+
+
+@check_rule.register
+def _check_tables(problem: Attention, program: Program) -> None:
+    tables = (
+        problem.query_begin,
+        problem.key_begin,
+        problem.key_end,
+        problem.cache_rows,
+        problem.block_table,
+    )
+    if any(tables) and (batch := problem.q.shape[0]):
+        program.run(_tables_are_valid, 1, packed_for_kernel(problem), cost=20 * batch)
+
+
+@jit.kernel
+def _tables_are_valid(task: Value, problem: Traced) -> None:
+    def require_order(*values: jit.Index) -> None:
+        for earlier, later in itertools.pairwise(values):
+            with jit.when(jit.index(earlier) > later):
+                jit.fail()
+
+    for number in jit.loop(problem.q.shape[0]):
+        sequence = Sequence(problem, number)
+        begin, end = sequence.key_begin, sequence.key_end
+        require_order(0, sequence.query_begin, sequence.query_end, problem.q.shape[1])
+        require_order(0, begin, end)
+        require_order(end - begin + sequence.first_key, problem.key_capacity - problem.appended)
+        require_order(0, sequence.cache_row, problem.row_count - 1)
+        if problem.rotary_table is not None:
+            require_order(end, problem.rotary_table.shape[0] - problem.rotary_span)
+        if problem.block_table is not None:
+            first, page_size = sequence.first_key, problem.k.shape[1]
+            with jit.when(sequence.key_count > 0):
+                for entry in jit.loop(
+                    first // page_size, jit.ceil_div(first + sequence.key_count, page_size)
+                ):
+                    page = jit.index(problem.block_table[sequence.cache_row, entry])
+                    require_order(0, page, problem.k.shape[0] - 1)

@@ -1,0 +1,125 @@
+"""One sequence of a traced `Attention`: its queries, its keys, and which keys a query sees."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from infini import jit
+from infini.backends.cpu import microkernels
+from infini.backends.cpu.drivers.program import Whole
+from infini.contracts.attention_problem import Attention
+from infini.core import dtypes
+from infini.core.tensor import Number
+from infini.jit import Array, Index, Value
+
+Traced = Any
+"""An `Attention` inside a kernel, with arrays for tensors and values for numbers."""
+
+
+def packed_for_kernel(problem: Attention) -> Attention:
+    end: Any = problem.key_end
+    return problem._replace(key_end=Whole(end) if isinstance(end, Number) else end)  # type: ignore[arg-type]
+
+
+class Sequence:
+    def __init__(self, problem: Traced, number: Value) -> None:
+        def read(source: Array | Value | None, default: Index) -> Value:
+            value = source[number] if isinstance(source, Array) else source
+            return jit.index(default if value is None else value)
+
+        self.problem, self.number = problem, number
+        self.compute_dtype = dtypes.working_float(problem.q.dtype)
+        self.microkernel = microkernels.select(
+            jit.target(), *(x.dtype for x in (problem.q, problem.k, problem.out))
+        )
+        self.group: Value = problem.q.shape[-2] // problem.k.shape[-2]
+        self.query_begin = read(problem.query_begin, 0)
+        self.query_end = read(problem.query_end, problem.q.shape[-3])
+        self.rows = (self.query_end - self.query_begin) * self.group
+        self.cache_row = read(problem.cache_rows, number)
+        self.key_begin = read(problem.key_begin, 0)
+        self.key_end = read(problem.key_end, problem.key_capacity)
+        """Where appended keys begin."""
+        if problem.negative_is_empty:
+            self.key_end = jit.maximum(self.key_end, 0)
+        self.key_count = self.key_end + problem.appended - self.key_begin
+        self.first_key = jit.index(0) if problem.keys_start_at_zero else self.key_begin
+
+    def locate_row(self, kv_head: Value, row: Index) -> tuple[Value, Value]:
+        """The row's query and head."""
+        row = jit.index(row)
+        return self.query_begin + row // self.group, kv_head * self.group + row % self.group
+
+    def line(self, array: Array, kv_head: Value, row: Index) -> Array:
+        """The row's part of `q`, `out` or `mask`."""
+        return array.row(self.number, 3).at(*self.locate_row(kv_head, row))
+
+    def position(self, row: Index) -> Value:
+        query = jit.index(row) // self.group
+        return (
+            query
+            if self.problem.top_left
+            else query + self.key_count - (self.query_end - self.query_begin)
+        )
+
+    def visible(self, row: Index) -> tuple[Value, Value]:
+        """The row sees the keys from the first of these up to the second, which is not less."""
+        position = self.position(row)
+        low = jit.minimum(jit.maximum(position - self.problem.window_left, 0), self.key_count)
+        high = jit.minimum(position + self.problem.window_right + 1, self.key_count)
+        return low, jit.maximum(high, low)
+
+    def slope(self, kv_head: Value, row: Index) -> Value:
+        slopes: Array = self.problem.alibi_slopes
+        return slopes[self.number, self.locate_row(kv_head, row)[1]].to(self.compute_dtype)
+
+    def each_key(
+        self, low: Index, high: Index, visit: Callable[[Value, Value, Value], None]
+    ) -> None:
+        """Calls `visit(key, page, slot)`, where the key is at `k.row(page, 3)[slot]`."""
+        table: Array | None = self.problem.block_table
+        if table is None:
+            for key in jit.loop(low, high):
+                visit(key, self.cache_row, self.first_key + key)
+            return
+        page_size = self.problem.k.shape[1]
+        entry = jit.Variable((self.first_key + low) // page_size)
+        slot = jit.Variable((self.first_key + low) % page_size)
+        for key in jit.loop(low, high):
+            visit(key, jit.index(table[self.cache_row, entry.value]), slot.value)
+            is_last = (slot.value + 1).equals(page_size)
+            entry.value += jit.index(is_last)
+            slot.value = jit.select(is_last, 0, slot.value + 1)
+
+    def capped(self, scores: Value) -> Value:
+        if self.problem.softcap is None:
+            return scores
+        cap: Value = self.problem.softcap.to(self.compute_dtype)
+        return cap * jit.tanh(scores * (1 / cap))
+
+    def load_biases(
+        self, kv_head: Value, row: Index, first: Value, count: Value, biases: Array
+    ) -> None:
+        """Fills a line of scratch memory with what `mask` adds to the scores of `count` keys."""
+        mask = self.line(self.problem.mask, kv_head, row).shifted(first)
+        for span in jit.spans(count, jit.lanes_of(self.compute_dtype)):
+            bias = mask[span]
+            if not mask.dtype.is_float:
+                bias = jit.select(bias.differs(0), jit.constant(0, self.compute_dtype), -math.inf)
+            biases[jit.Span(span.start, span.lanes)] = bias
+
+    def store_lse(self, kv_head: Value, row: Index, row_max: Value, row_sum: Value) -> None:
+        if self.problem.lse is not None:
+            lse = self.problem.lse.row(self.number, 2)
+            lse[self.locate_row(kv_head, row)] = reference_point(row_max) + jit.log(row_sum)
+
+
+def reference_point(row_max: Value) -> Value:
+    """Returns the row maximum for softmax to subtract, or 0 if all keys are masked, since
+    `-inf - -inf` is NaN."""
+    return jit.select(row_max.equals(-math.inf), 0, row_max)
+
+
+def normaliser(row_sum: Value) -> Value:
+    """A row that saw no key becomes zeros."""
+    return jit.select(row_sum.equals(0), 0, 1 / row_sum)

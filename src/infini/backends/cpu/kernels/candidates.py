@@ -1,0 +1,187 @@
+"""The core of sampling: filters a row of logits by bisecting on a threshold. Nothing is sorted."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from infini import jit
+from infini.backends.cpu.drivers.program import Program
+from infini.core import dtypes
+from infini.core.dtypes import float64
+from infini.core.tensor import Tensor
+from infini.jit import Array, Span, Value, Variable
+
+_TERMS_PER_SUM = 32  # In float32, before the sum goes to float64: a long tail must not round away.
+
+
+class Buffers(NamedTuple):
+    """One thread's candidates, in order of id."""
+
+    logits: Array
+    weights: Array
+    ids: Array
+
+
+def candidate_buffers(program: Program, logits: Tensor) -> Buffers:
+    work, padded = dtypes.working_float(logits.dtype), (logits.shape[-1] + 64,)
+    return Buffers._make(
+        program.thread_buffer(dtype, padded) for dtype in (work, work, dtypes.int32)
+    )
+
+
+class Candidates:
+    """The tokens that may still be drawn. A vector of `-inf` follows, so no loop has a tail.
+
+    `sharpness` is the reciprocal of a temperature. Amounts of weight are float64.
+    """
+
+    def __init__(self, row: Array, buffers: Buffers, sharpness: Value | None = None) -> None:
+        self.logits, self.weights, self.ids = buffers
+        self.work = self.logits.dtype
+        self._sharpness = 1 if sharpness is None else sharpness.to(self.work)
+        self.lanes = jit.lanes_of(self.work)
+        self.count = Variable(jit.index(row.shape[0]))
+        largest = self._filled(-math.inf)
+        for span in jit.spans(row.shape[0], self.lanes):
+            values = jit.maximum(-math.inf, row.load(span, fill=-math.inf))  # NaN becomes -inf.
+            self.logits[span], self.ids[span] = values, span.positions()
+            largest.value = jit.maximum(largest.value, values)
+        self.largest = jit.reduce_max(largest.value)
+        self.has_softmax = abs(self.largest) < math.inf
+        self._pad()
+
+    def _filled(self, number: float) -> Variable:
+        return Variable(jit.constant(number, self.work, self.lanes))
+
+    def _pad(self) -> None:
+        beyond = Span(self.count.value, self.lanes)
+        self.logits[beyond], self.weights[beyond] = -math.inf, 0.0
+
+    def _spans(self) -> Iterator[Span]:
+        return (Span(start, self.lanes) for start in jit.loop(0, self.count.value, self.lanes))
+
+    def _summing(self, total: Variable) -> Iterator[tuple[Span, Variable]]:
+        """The spans, each with a vector to add to, whose lanes end up in `total`."""
+        run = _TERMS_PER_SUM * self.lanes
+        for first in jit.loop(0, self.count.value, run):
+            part = self._filled(0)
+            for start in jit.loop(first, jit.minimum(first + run, self.count.value), self.lanes):
+                yield Span(start, self.lanes), part
+            total.value += jit.reduce_sum(part.value).to(float64)
+
+    def _weight(self, logits: Value) -> Value:
+        return jit.exp((logits - self.largest) * self._sharpness, never_positive=True)
+
+    def last_smallest(self) -> Value:
+        """The id that a stable sort by descending logit would put last."""
+        smallest, last = self._smallest(), Variable(0)
+        for span in self._spans():
+            for place in self._places(span, self.logits[span].equals(smallest)):
+                last.value = place
+        return self.ids[last.value]
+
+    def _smallest(self) -> Value:
+        """The least finite logit."""
+        smallest = self._filled(math.inf)
+        for span in self._spans():
+            values = self.logits[span]
+            finite = jit.select(values > -math.inf, values, math.inf)
+            smallest.value = jit.minimum(smallest.value, finite)
+        return jit.reduce_min(smallest.value)
+
+    def _places(self, span: Span, mask: Value) -> Iterator[Value]:
+        remaining = Variable(jit.bits_of(mask))
+        for _ in jit.loop_while(lambda: remaining.value.differs(0)):
+            yield span.start + jit.trailing_zeros(remaining.value)
+            remaining.value &= remaining.value - 1
+
+    def first_largest(self) -> Value:
+        """Before any are dropped."""
+        start = Variable(0)
+
+        def matches() -> Value:
+            return jit.bits_of(self.logits[Span(start.value, self.lanes)].equals(self.largest))
+
+        for _ in jit.loop_while(lambda: matches().equals(0)):
+            start.value += self.lanes
+        return start.value + jit.trailing_zeros(matches())
+
+    def weigh(self) -> Value:
+        """Sets the weights to the softmax's numerators, and returns their sum."""
+        total = Variable(jit.constant(0, float64))
+        for span, part in self._summing(total):
+            self.weights[span] = weight = self._weight(self.logits[span])
+            part.value += weight
+        return total.value
+
+    def keep_largest(self, wanted: Value, weighted: bool) -> None:
+        """Keeps the fewest of the largest whose weight, or else number, reaches `wanted`."""
+        # The last one to keep has a logit from `low` to `high`; `above` is what lies beyond `high`.
+        low, high = Variable(self._smallest()), Variable(self.largest)
+        above = Variable(jit.constant(0, float64))
+        for _ in jit.loop_while(lambda: low.value < high.value):
+            middle = jit.maximum(low.value * 0.5 + high.value * 0.5, low.value)
+            pivot = jit.select(middle < high.value, middle, low.value)
+            amount, number, next_up, next_down = self._survey(pivot, weighted)
+            with jit.when(amount >= wanted):
+                low.value = next_up
+                with jit.when(number.to(dtypes.int64) * 8 < self.count.value):
+                    self._compact(next_up, lambda logit: None)
+            with jit.otherwise():
+                high.value, above.value = next_down, amount
+
+        edge = low.value
+        tie_weight = self._weight(edge).to(float64) if weighted else 1
+        ties = Variable(jit.maximum(0.5, (wanted - above.value) / tie_weight))
+
+        def is_needed(logit: Value) -> Value:
+            needed = (logit > edge) | (ties.value > 0)
+            ties.value -= logit.equals(edge).to(float64)
+            return needed
+
+        self._compact(edge, is_needed)
+
+    def _survey(self, pivot: Value, weighted: bool) -> tuple[Value, Value, Value, Value]:
+        """The amount and the number above `pivot`, and the nearest logit on either side."""
+        weight, number = Variable(jit.constant(0, float64)), self._filled(0)
+        next_up, next_down = self._filled(math.inf), self._filled(-math.inf)
+        for span, part in self._summing(weight):
+            values = self.logits[span]
+            is_above = values > pivot
+            if weighted:
+                part.value += jit.select(is_above, self.weights[span], 0)
+            number.value += is_above.to(self.work)
+            next_up.value = jit.minimum(next_up.value, jit.select(is_above, values, math.inf))
+            next_down.value = jit.maximum(next_down.value, jit.select(is_above, -math.inf, values))
+        count = jit.reduce_sum(number.value)
+        amount = weight.value if weighted else count.to(float64)
+        return amount, count, jit.reduce_min(next_up.value), jit.reduce_max(next_down.value)
+
+    def _compact(self, lowest: Value, is_needed: Callable[[Value], Value | None]) -> None:
+        kept = Variable(0)
+        for span in self._spans():
+            for place in self._places(span, self.logits[span] >= lowest):
+                needed = is_needed(self.logits[place])
+                for array in (self.logits, self.weights, self.ids):
+                    array[kept.value] = array[place]
+                kept.value += 1 if needed is None else jit.index(needed)
+        self.count.value = kept.value
+        self._pad()
+
+    def pick(self, point: Value) -> Value:
+        """The id at which the running total of the weights passes `point`."""
+        rest, start = Variable(point), Variable(0)
+        chosen_rest = Variable(rest.value)
+        # Rounding may leave some of `point` over, so the last with any weight is the fallback.
+        for span in self._spans():
+            amount = jit.reduce_sum(self.weights[span]).to(float64)
+            reached = (rest.value >= 0) & (amount > 0)
+            start.value = jit.select(reached, span.start, start.value)
+            chosen_rest.value = jit.select(reached, rest.value, chosen_rest.value)
+            rest.value -= amount
+        chosen = Variable(start.value)
+        for place in jit.loop(start.value, start.value + self.lanes):
+            weight = self.weights[place].to(float64)
+            chosen.value = jit.select((chosen_rest.value >= 0) & (weight > 0), place, chosen.value)
+            chosen_rest.value -= weight
+        return self.ids[chosen.value]

@@ -1,0 +1,151 @@
+"""Norms over the last axis. Memory is read once: later passes find the row in the cache."""
+
+import math
+from collections.abc import Sequence
+
+from infini import jit
+from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.mapping import all_bfloat16, rounds_quickly
+from infini.backends.cpu.drivers.planners import implements
+from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
+from infini.core import dtypes
+from infini.core.tensor import Number, Overlap, Tensor
+from infini.jit import Array, Value
+
+_MOST_PASSES = 3  # For the moments. The third is for a spread of a few units in the last place.
+
+
+@implements("rms_norm", in_place=["input"])
+def rms_norm(program: Program, input: Tensor, weight: Tensor, eps: Number, out: Tensor) -> None:
+    _run_on_rows(program, _rms_norm, (input, out), weight, eps)
+
+
+@implements("fused_add_rms_norm")
+def fused_add_rms_norm(
+    program: Program, input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: Number
+) -> None:
+    _run_on_rows(program, _rms_norm, (input, input, residual, residual), weight, epsilon)
+
+
+@implements("add_rms_norm", in_place=["input", "residual"])
+def add_rms_norm(
+    program: Program,
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: Number,
+    out: Tensor,
+    residual_out: Tensor,
+) -> None:
+    _run_on_rows(program, _rms_norm, (input, out, residual, residual_out), weight, eps)
+
+
+@implements("layer_norm", in_place=["input"])
+def layer_norm(
+    program: Program,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Number,
+    out: Tensor,
+) -> None:
+    _run_on_rows(program, _layer_norm, (input, out), weight, bias, eps)
+
+
+def _run_on_rows(
+    program: Program, kernel: jit.Kernel, tensors: Sequence[Tensor], *others: object
+) -> None:
+    """The first two `tensors` are the input and the output."""
+    input, out = tensors[:2]
+    cost = len(tensors) * out.size * max(out.dtype.size, 4) / BYTES_PER_NANOSECOND
+    tasks, rows = layout.batches(out.size // out.shape[-1], cost)
+    is_in_place = out is input or input.argument.overlap > Overlap.NONE
+    streaming = 0 if is_in_place else layout.should_stream(out)
+    arguments = tuple(layout.as_rows(*tensors)), *others, rows, streaming
+    program.run(kernel, tasks, *arguments, cost=cost, flush_denormals=rounds_quickly(out))
+
+
+@jit.kernel
+def _rms_norm(
+    task: Value,
+    tensors: Sequence[Array],
+    weight: Array | None,
+    eps: Value,
+    rows: layout.Batches,
+    streaming: Value,
+) -> None:
+    input, out, *residuals = tensors  # If there are any: the residual, and where the sum goes.
+    work = dtypes.working_float(input.dtype)
+    lanes, width = jit.lanes_of(work), input.shape[-1]
+    is_dense = all(array.is_dense for array in tensors)
+    for row in rows.of(task):
+        source = input.row(row)
+        residual_rows = [residual.row(row) for residual in residuals]
+        squares = jit.Sum(work)
+        for span in jit.spans(width, lanes, 4 if is_dense else 1, all_bfloat16(input, *residuals)):
+            x = source[span]
+            if residuals:
+                residual_rows[1][span] = x + residual_rows[0][span]
+                x = residual_rows[1][span]
+            squares.add_product(x, x)
+        scale = 1 / jit.sqrt(squares.total() / jit.index(width).to(work) + eps.to(work))
+
+        source, results = residual_rows[1] if residuals else source, out.row(row)
+        for span in jit.spans(
+            width, lanes, 2 if is_dense else 1, all_bfloat16(source, weight, out)
+        ):
+            y = source[span] * scale
+            results.store(span, y if weight is None else y * weight[span].to(work), streaming > 0)
+
+
+@jit.kernel
+def _layer_norm(
+    task: Value,
+    tensors: Sequence[Array],
+    weight: Array | None,
+    bias: Array | None,
+    eps: Value,
+    rows: layout.Batches,
+    streaming: Value,
+) -> None:
+    input, out = tensors
+    work = dtypes.working_float(input.dtype)
+    unroll, paired = (
+        2 if input.is_dense and out.is_dense else 1,
+        all_bfloat16(*tensors, weight, bias),
+    )
+    for row in rows.of(task):
+        source, results = input.row(row), out.row(row)
+        centre, mean, variance = _moments(source)
+        scale = 1 / jit.sqrt(variance + eps.to(work))
+        for span in jit.spans(source.shape[0], jit.lanes_of(work), unroll, paired):
+            y = (source[span] - centre - mean) * scale
+            gain = 1 if weight is None else weight[span].to(work)
+            y = y * gain if bias is None else jit.fma(y, gain, bias[span].to(work))
+            results.store(span, y, streaming > 0)
+
+
+def _moments(row: Array) -> tuple[Value, Value, Value]:
+    """A centre, and the mean and variance of the row's distances from it.
+
+    `E[x^2] - E[x]^2` takes one pass, and is accurate if the mean is small beside the spread.
+    Where it is not, the centre moves to the mean and the pass is repeated.
+    """
+    work, width = dtypes.working_float(row.dtype), row.shape[0]
+    centre, mean, variance = (jit.Variable(jit.constant(0, work)) for _ in range(3))
+    passes_left = jit.Variable(_MOST_PASSES)
+    for _ in jit.loop_while(lambda: passes_left.value > 0):
+        centre.value += mean.value
+        distances, squares = jit.Sum(work), jit.Sum(work)
+        for span in jit.spans(
+            width, jit.lanes_of(work), 4 if row.is_dense else 1, all_bfloat16(row)
+        ):
+            distance = jit.select(span.mask(), row[span] - centre.value, 0)
+            distances.add(distance)
+            squares.add_product(distance, distance)
+        count = jit.index(width).to(work)
+        mean.value = distances.total() / count
+        variance.value = jit.maximum(squares.total() / count - mean.value * mean.value, 0)
+        is_accurate = (mean.value * mean.value <= 4 * variance.value) & (variance.value < math.inf)
+        passes_left.value = jit.select(is_accurate, 0, passes_left.value - 1)
+    return centre.value, mean.value, variance.value

@@ -1,0 +1,60 @@
+"""Matrix products, on the matrix core."""
+
+from infini.backends.cpu.drivers import layout, mapping
+from infini.backends.cpu.drivers.planners import implements
+from infini.backends.cpu.drivers.program import Program
+from infini.backends.cpu.gemm.epilogue import Epilogue
+from infini.backends.cpu.gemm.product import multiply
+from infini.core.errors import Declined
+from infini.core.tensor import Number, Tensor
+
+
+@implements("linear")
+def linear(
+    program: Program, input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
+    _needs_floats(input)
+    # All tokens form one matrix, through a copy if need be, so that the weights are read once.
+    (tokens,), (results,) = layout.as_rows(input), layout.as_rows(out)
+    if tokens.rank > 2:
+        (tokens,) = layout.as_rows(mapping.staged(program, input))
+    if results.rank == 2:
+        multiply(program, tokens, weight, Epilogue(results, bias))
+        return
+    dense = program.buffer(out.dtype, out.shape)
+    multiply(program, tokens, weight, Epilogue(layout.as_rows(dense)[0], bias))
+    mapping.copy(program, dense, out)
+
+
+@implements("gemm", in_place=("c",))
+def gemm(
+    program: Program,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    alpha: Number,
+    beta: Number,
+    trans_a: int,
+    trans_b: int,
+    y: Tensor,
+) -> None:
+    left, right = a.transpose(-1, -2) if trans_a else a, b if trans_b else b.transpose(-1, -2)
+    multiply(program, left, right, Epilogue(y, c, alpha, c and beta))
+
+
+@implements("matmul")
+def matmul(program: Program, input: Tensor, other: Tensor, out: Tensor) -> None:
+    _needs_floats(input)
+    if other.rank == 1:
+        other, out = other.unsqueeze(-1), out.unsqueeze(-1)
+    if input.rank == 1:
+        input, out = input.unsqueeze(0), out.unsqueeze(-2)
+    if other.rank == 2:
+        linear(program, input, other.transpose(0, 1), None, out)
+    else:
+        multiply(program, input, other.transpose(-1, -2), Epilogue(out))
+
+
+def _needs_floats(input: Tensor) -> None:
+    if not input.dtype.is_float:
+        raise Declined(f"`input` is {input.dtype}")

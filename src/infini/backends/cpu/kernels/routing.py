@@ -1,0 +1,289 @@
+"""Choosing experts for tokens.
+
+Each lane of a vector works on a token of its own. So nothing is reduced across lanes, no branch
+depends on the scores, and a token's result depends neither on its batch nor on the vector width.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from infini import jit
+from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.planners import implements
+from infini.backends.cpu.drivers.program import Program
+from infini.backends.cpu.kernels.movement import copy_row
+from infini.core import dtypes
+from infini.core.tensor import Number, Tensor
+from infini.jit import Array, Span, Value, Variable
+
+# Nanoseconds for one vector of one expert's scores.
+_SCORING_COST = 4
+_SCAN_COST = 0.5
+
+
+class Buffers(NamedTuple):
+    """One thread's scratch memory, each with a vector for every expert."""
+
+    rows: Array
+    scores: Array
+    keys: Array
+    group_keys: Array
+    picks: Array
+
+
+@implements("topk_softmax")
+def topk_softmax(
+    program: Program,
+    gating_output: Tensor,
+    bias: Tensor | None,
+    is_padding: Tensor | None,
+    renormalize: bool,
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    token_expert_indices: Tensor | None,
+) -> None:
+    options = (bias, is_padding, int(renormalize), 1.0, token_expert_indices)
+    _plan(program, _topk, gating_output, topk_weights, topk_indices, *options, is_softmax=True)
+
+
+@implements("topk_sigmoid")
+def topk_sigmoid(
+    program: Program,
+    gating_output: Tensor,
+    e_score_correction_bias: Tensor | None,
+    is_padding: Tensor | None,
+    renormalize: bool,
+    routed_scaling_factor: Number,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    token_expert_indices: Tensor,
+) -> None:
+    bias, factor = e_score_correction_bias, routed_scaling_factor
+    options = (bias, is_padding, int(renormalize), factor, token_expert_indices)
+    _plan(program, _topk, gating_output, topk_weights, topk_ids, *options, is_softmax=False)
+
+
+@implements("grouped_topk")
+def grouped_topk(
+    program: Program,
+    scores: Tensor,
+    bias: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    renormalize: bool,
+    routed_scaling_factor: Number,
+    scoring_func: int,
+    topk_values: Tensor,
+    topk_indices: Tensor,
+) -> None:
+    options = (bias, num_expert_group, topk_group, int(renormalize), routed_scaling_factor)
+    is_sigmoid = scoring_func == 1
+    _plan(
+        program, _grouped_topk, scores, topk_values, topk_indices, *options, is_sigmoid=is_sigmoid
+    )
+
+
+def _plan(
+    program: Program,
+    kernel: jit.Kernel,
+    input: Tensor,
+    weights: Tensor,
+    indices: Tensor,
+    *options: object,
+    **constants: bool,
+) -> None:
+    work = dtypes.working_float(input.dtype)
+    lanes, whole = program.target.lanes(work), dtypes.SIGNED_OF_BITS[work.bits]
+    (tokens, experts), k = input.shape, weights.shape[1]
+    size = (jit.ceil_div(experts, lanes) * lanes * lanes,)
+    buffers = Buffers._make(program.thread_buffer(t, size) for t in (work, work, *[whole] * 3))
+    count = jit.ceil_div(tokens, lanes)
+    cost = count * (experts + lanes) * (_SCORING_COST + k * _SCAN_COST)
+    tasks, tiles = layout.batches(count, cost)
+    program.run(
+        kernel, tasks, tiles, buffers, input, weights, indices, *options, cost=cost, **constants
+    )
+
+
+class Tile:
+    """As many tokens as a vector has lanes. `scores` starts as their input, `[experts, lanes]`."""
+
+    def __init__(self, number: Value, input: Array, buffers: Buffers) -> None:
+        self.work = buffers.scores.dtype
+        self.lanes = lanes = jit.lanes_of(self.work)
+        self.all = Span(0, lanes)
+        self.experts = input.shape[1]
+        self.first = number * lanes
+        self.count = jit.minimum(input.shape[0] - self.first, lanes)
+        self.scores, self.keys, self.group_keys, self.picks = (
+            buffer.restrided((self.experts, lanes), (lanes, 1)) for buffer in buffers[1:]
+        )
+        self.taken = -(1 << self.work.bits - 1)
+        """The lowest key. One more than it is still below the key of any number."""
+
+        rows = buffers.rows.restrided((lanes, self.experts), (buffers.rows.shape[0] // lanes, 1))
+        for lane in jit.loop(lanes):  # Spare lanes repeat the last token.
+            token = self.first + jit.minimum(lane, self.count - 1)
+            copy_row(input.at(token), rows.at(lane), self.experts)
+        for start in jit.loop(0, self.experts, lanes):
+            square = [rows[lane, Span(start, lanes)] for lane in range(lanes)]
+            for offset, column in enumerate(jit.transpose(square)):
+                self.scores[start + offset, self.all] = column
+
+    def filled(self, number: float, dtype: dtypes.DType | None = None) -> Variable:
+        return Variable(jit.constant(number, dtype or self.work, self.lanes))
+
+    def tokens(self) -> Iterator[tuple[Value, Value]]:
+        """Loops over the lanes in use, and their tokens."""
+        return ((lane, self.first + lane) for lane in jit.loop(self.count))
+
+    def key(self, score: Value) -> Value:
+        """An integer in the order of the scores, with NaN as `-inf` and -0 as 0."""
+        bits = (_nan_lowest(score) + 0.0).view(self.keys.dtype)
+        return bits ^ (bits >> self.work.bits - 1 & ~self.taken)
+
+    def pick(self, keys: Array, count: jit.Index, wanted: jit.Index) -> None:
+        """Lists in `picks` the places of the largest of `count` keys, and marks them `taken`."""
+        for rank in jit.loop(wanted):
+            best = self.filled(self.taken, keys.dtype)
+            found, place = self.filled(0, keys.dtype), self.filled(0, keys.dtype)
+            for number in jit.loop(count):
+                key = keys[number, self.all]
+                found.value = jit.select(key > best.value, place.value, found.value)
+                best.value = jit.maximum(best.value, key)
+                place.value += 1
+            self.picks[rank, self.all] = found.value
+            for lane in jit.loop(self.count):
+                keys[self.picks[rank, lane], lane] = self.taken
+
+    def choices(self, lane: Value, k: jit.Index) -> Iterator[tuple[Value, Value, Value]]:
+        """Loops over the rank, expert and score of one token's picks."""
+        for rank in jit.loop(k):
+            expert = self.picks[rank, lane]
+            yield rank, expert, self.scores[expert, lane]
+
+    def total(self, lane: Value, k: jit.Index) -> Value:
+        total = Variable(jit.constant(0, self.work))
+        for _, _, score in self.choices(lane, k):
+            total.value += score
+        return total.value
+
+
+def _nan_lowest(score: Value) -> Value:
+    return jit.maximum(-math.inf, score)
+
+
+def _prepare_softmax(tile: Tile) -> Callable[[Value], Value]:
+    """Leaves the numerators in `scores`, and returns the function that finishes one."""
+    largest = tile.filled(-math.inf)
+    for expert in jit.loop(tile.experts):
+        largest.value = jit.maximum(largest.value, tile.scores[expert, tile.all])
+    total = tile.filled(0, dtypes.float64)  # One chain of float32 sums would lose too much.
+    for expert in jit.loop(tile.experts):
+        numerator = jit.exp(tile.scores[expert, tile.all] - largest.value, never_positive=True)
+        tile.scores[expert, tile.all] = numerator
+        total.value += numerator.to(dtypes.float64)
+    scale = 1 / total.value.to(tile.work)
+    return lambda numerator: numerator * scale
+
+
+@jit.kernel
+def _topk(
+    task: Value,
+    tiles: layout.Batches,
+    buffers: Buffers,
+    input: Array,
+    weights: Array,
+    indices: Array,
+    bias: Array | None,
+    is_padding: Array | None,
+    renormalize: Value,
+    factor: Value,
+    sources: Array | None,
+    *,
+    is_softmax: bool,
+) -> None:
+    tokens, k = weights.shape
+    for number in tiles.of(task):
+        tile = Tile(number, input, buffers)
+        finish = _prepare_softmax(tile) if is_softmax else jit.sigmoid
+        for expert in jit.loop(tile.experts):
+            score = jit.maximum(0, finish(tile.scores[expert, tile.all]))  # NaN becomes 0.
+            tile.scores[expert, tile.all] = score
+            biased = score if bias is None else score + bias[expert].to(tile.work)
+            tile.keys[expert, tile.all] = tile.key(biased)
+        tile.pick(tile.keys, tile.experts, k)
+
+        for lane, token in tile.tokens():
+            total = tile.total(lane, k)
+            divisor = jit.select((renormalize > 0) & (total > 0), total, 1)
+            for rank, expert, score in tile.choices(lane, k):
+                weights[token, rank] = score / divisor * factor.to(tile.work)
+                if is_padding is not None:
+                    expert = jit.select(is_padding[token].differs(0), -1, expert)
+                indices[token, rank] = expert
+                if sources is not None:
+                    sources[token, rank] = rank * tokens + token
+
+
+@jit.kernel
+def _grouped_topk(
+    task: Value,
+    tiles: layout.Batches,
+    buffers: Buffers,
+    input: Array,
+    values: Array,
+    indices: Array,
+    bias: Array,
+    groups: Value,
+    wanted_groups: Value,
+    renormalize: Value,
+    factor: Value,
+    *,
+    is_sigmoid: bool,
+) -> None:
+    k, size = jit.index(values.shape[1]), input.shape[1] // groups
+    for number in tiles.of(task):
+        tile = Tile(number, input, buffers)
+        usable = _score_groups(tile, bias, groups, size, input.dtype, is_sigmoid)
+        has_groups = usable >= wanted_groups.to(usable.dtype)
+        tile.pick(tile.group_keys, groups, wanted_groups)
+        for group in jit.loop(groups):
+            is_kept = tile.group_keys[group, tile.all].equals(tile.taken)
+            for expert in jit.loop(group * size, (group + 1) * size):
+                key = jit.select(is_kept, tile.keys[expert, tile.all], tile.taken)
+                # Equal keys give the first experts.
+                tile.keys[expert, tile.all] = jit.select(has_groups, key, 0)
+        tile.pick(tile.keys, tile.experts, k)
+
+        for lane, token in tile.tokens():
+            divisor = jit.select(renormalize > 0, tile.total(lane, k) + 1e-20, 1)
+            is_routed, even_share = jit.lane(has_groups, lane), 1 / k.to(tile.work)
+            for rank, expert, score in tile.choices(lane, k):
+                value = score / divisor * factor.to(tile.work)
+                values[token, rank] = jit.select(is_routed, value, even_share)
+                indices[token, rank] = expert
+
+
+def _score_groups(
+    tile: Tile, bias: Array, groups: Value, size: Value, dtype: dtypes.DType, is_sigmoid: bool
+) -> Value:
+    """Sets the tile's scores and both its keys. Returns how many groups score above `-inf`."""
+    usable = tile.filled(0, tile.keys.dtype)
+    for group in jit.loop(groups):
+        first, second = tile.filled(-math.inf), tile.filled(-math.inf)
+        for expert in jit.loop(group * size, (group + 1) * size):
+            raw = tile.scores[expert, tile.all]
+            score = jit.rounded((1 + jit.tanh(raw / 2)) / 2, dtype) if is_sigmoid else raw
+            offset = bias[expert] if bias.dtype is dtype else jit.rounded(bias[expert], dtype)
+            biased = _nan_lowest(jit.rounded(score + offset.to(tile.work), dtype))
+            second.value = jit.maximum(second.value, jit.minimum(first.value, biased))
+            first.value = jit.maximum(first.value, biased)
+            is_finite = abs(raw) < math.inf
+            tile.scores[expert, tile.all] = jit.select(is_finite, score, 0)
+            tile.keys[expert, tile.all] = jit.select(is_finite, tile.key(biased), tile.taken + 1)
+        group_score = jit.rounded(first.value + second.value, dtype)
+        tile.group_keys[group, tile.all] = tile.key(group_score)
+        usable.value += (group_score > -math.inf).to(tile.keys.dtype)
+    return usable.value

@@ -1,0 +1,145 @@
+"""Drawing tokens from logits."""
+
+from infini import jit
+from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.planners import check_rule, implements
+from infini.backends.cpu.drivers.program import Entropy, Program, Whole
+from infini.backends.cpu.kernels.candidates import Buffers, Candidates, candidate_buffers
+from infini.contracts.sampling import TEMPERATURES, HasNoNan
+from infini.core import dtypes
+from infini.core.tensor import Number, Tensor
+from infini.jit import Array, Value, Variable
+
+
+@implements("top_k_top_p_sampling_from_logits")
+def top_k_top_p_sampling_from_logits(
+    program: Program,
+    logits: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    indices: Tensor | None,
+    filter_apply_order: str,
+    seed: Number | None,
+    offset: Number | None,
+    out: Tensor,
+) -> None:
+    stream = (Entropy() if seed is None else Whole(seed), 0 if offset is None else Whole(offset))
+    program.run(
+        _sample,
+        out.size,
+        *(logits, top_k, top_p, indices, *stream, out, candidate_buffers(program, logits)),
+        cost=out.size * logits.shape[1],
+        flush_denormals=True,
+        joint=filter_apply_order == "joint",
+    )
+
+
+@jit.kernel
+def _sample(
+    row: Value,
+    logits: Array,
+    top_k: Array | None,
+    top_p: Array | None,
+    indices: Array | None,
+    seed: Value,
+    offset: Value,
+    out: Array,
+    buffers: Buffers,
+    *,
+    joint: bool,
+) -> None:
+    candidates = Candidates(logits.at(row if indices is None else indices[row]), buffers)
+    k = jit.index(0 if top_k is None else top_k[row])
+    p = jit.constant(1, dtypes.float64) if top_p is None else _still_positive(top_p[row])
+    with jit.when(k.equals(1) | ~candidates.has_softmax):
+        out[row] = candidates.first_largest()
+        jit.stop()
+    whole_row = candidates.weigh() if joint else None
+    with jit.when((k > 0) & (k < candidates.count.value)):
+        candidates.keep_largest(k.to(dtypes.float64), weighted=False)
+    total = Variable(candidates.weigh())
+    wanted = p * (total.value if whole_row is None else whole_row)
+    with jit.when((p > 0) & (p < 1) & (wanted < total.value)):
+        candidates.keep_largest(wanted, weighted=True)
+        total.value = candidates.weigh()
+    out[row] = candidates.pick(_uniform(seed, offset + row) * total.value)
+
+
+def _still_positive(p: Value) -> Value:
+    """As float64. Flushed to 0, a subnormal `p` would keep every token instead of one."""
+    bits = p.view(dtypes.SIGNED_OF_BITS[p.dtype.bits])
+    return jit.select((bits > 0) & (p < 1e-30), 1e-30, p).to(dtypes.float64)
+
+
+def _uniform(seed: Value, counter: Value) -> Value:
+    """Number `counter` of the SplitMix64 stream that the mixed seed starts, in [0, 1)."""
+
+    def mix(x: Value) -> Value:
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+        x = (x ^ x >> 27) * 0x94D049BB133111EB
+        return x ^ x >> 31
+
+    state = mix(seed.to(dtypes.uint64)) + (counter.to(dtypes.uint64) + 1) * 0x9E3779B97F4A7C15
+    return (mix(state) >> 11).to(dtypes.float64) * 2.0**-53
+
+
+@implements("random_sample_infinilm")
+def random_sample_infinilm(
+    program: Program,
+    logits: Tensor,
+    random_val: Number,
+    topp: Number,
+    topk: Number,
+    temperature: Number,
+    out: Tensor,
+) -> None:
+    program.run(
+        _sample_by_rank,
+        1,
+        *(logits, random_val, topp, Whole(topk), temperature, out.view((), ())),
+        candidate_buffers(program, logits),
+        cost=logits.size,
+        flush_denormals=True,
+    )
+
+
+@jit.kernel
+def _sample_by_rank(
+    task: Value,
+    logits: Array,
+    point: Value,
+    p: Value,
+    k: Value,
+    temperature: Value,
+    out: Array,
+    buffers: Buffers,
+) -> None:
+    coldest, hottest = TEMPERATURES
+    sharpness = 1 / jit.minimum(jit.maximum(temperature, coldest), hottest)
+    candidates = Candidates(logits, buffers, sharpness)
+    is_greedy = k.equals(1) | point.equals(0) | p.equals(0) | temperature.equals(0)
+    with jit.when(is_greedy | ~candidates.has_softmax):
+        out[0] = candidates.first_largest()
+        jit.stop()
+    whole_row = candidates.weigh()
+    kept = Variable(whole_row)
+    with jit.when(k < candidates.count.value):
+        candidates.keep_largest(k.to(dtypes.float64), weighted=False)
+        kept.value = candidates.weigh()
+    # The entry at which the running total reaches a point is the last of the fewest that do.
+    candidates.keep_largest(point * jit.minimum(kept.value, p * whole_row), weighted=True)
+    out[0] = candidates.last_smallest()
+
+
+@check_rule.register
+def _check_no_nan(rule: HasNoNan, program: Program) -> None:
+    tasks, rows = layout.batches(rule.tensor.shape[0], rule.tensor.size / 8)
+    program.run(_has_no_nan, tasks, rule.tensor, rows, cost=rule.tensor.size / 8)
+
+
+@jit.kernel
+def _has_no_nan(task: Value, logits: Array, rows: layout.Batches) -> None:
+    for row in rows.of(task):
+        for span in jit.spans(logits.shape[1], jit.lanes_of(dtypes.float32)):
+            with jit.when(jit.bits_of(logits[row, span].is_nan()).differs(0)):
+                jit.fail()

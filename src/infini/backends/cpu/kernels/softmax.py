@@ -1,0 +1,292 @@
+"""Softmax along any axis. The input is read once, and each exponential is kept in the cache.
+
+A long row is cut into pieces by its width alone, and each piece is weighed against its own
+maximum. So one thread can take a row or many can share it, and the bits are the same.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from infini import jit
+from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.mapping import all_bfloat16
+from infini.backends.cpu.drivers.planners import implements
+from infini.backends.cpu.drivers.program import Program
+from infini.core import dtypes
+from infini.core.dtypes import DType
+from infini.core.tensor import Number, Tensor
+from infini.jit import Array, Span, Value, Variable
+
+_EFFORT = 0.5  # Nanoseconds for one element.
+_WIDEST = 64  # Lanes in the widest span, to which scratch rows are padded.
+_SHORTEST_PIECE = 4096  # Its weights stay in the first cache.
+_MOST_PIECES = 256
+_MOST_KEPT = 1 << 20  # Weights in one buffer. Beyond that they are computed twice.
+_FEWEST_COLUMNS = 8  # With fewer, gathering along the axis wastes less than idle lanes do.
+_LONGEST_COLUMN = 1 << 14
+_BLOCK_WEIGHTS = 1 << 14
+_TERMS_PER_SUM = 128  # A float32 sum of many more would lose the small ones.
+
+
+@implements("softmax", in_place=["input"])
+def softmax(program: Program, input: Tensor, dim: int, out: Tensor) -> None:
+    if not input.rank:
+        input, out = input.unsqueeze(0), out.unsqueeze(0)
+    _plan(program, Operands(input, out), dim % input.rank)
+
+
+@implements("scaled_softmax", in_place=["input"])
+def scaled_softmax(program: Program, input: Tensor, scale: Number, out: Tensor) -> None:
+    _plan(program, Operands(input, out, scale), input.rank - 1)
+
+
+@implements("causal_softmax", in_place=["input"])
+def causal_softmax(program: Program, input: Tensor, out: Tensor) -> None:
+    _plan_rows(program, Operands(input, out), queries=input.shape[-2])
+
+
+class Operands(NamedTuple):
+    input: Tensor
+    out: Tensor
+    scale: Number | None = None
+
+
+def _plan(program: Program, operands: Operands, axis: int) -> None:
+    """Vectors run along the axis on which the output is densest."""
+    input, out, scale = operands
+    others = sorted(set(range(input.rank)) - {axis}, key=lambda n: -abs(out.strides[n]))
+    input, out = layout.as_rows(input.permute(*others, axis), out.permute(*others, axis))
+    columns, length = input.shape[-2:]
+    is_closer = abs(out.strides[-2]) < abs(out.strides[-1])
+    if is_closer and columns >= min(length, _FEWEST_COLUMNS) and length <= _LONGEST_COLUMN:
+        input, out = layout.merge_axes([x.transpose(-1, -2) for x in (input, out)], input.rank - 2)
+        _plan_columns(program, Operands(input, out, scale))
+    else:
+        _plan_rows(program, Operands(input, out, scale), queries=None)
+
+
+def _padded(count: int) -> int:
+    return jit.ceil_div(count, _WIDEST) * _WIDEST
+
+
+def _plan_rows(program: Program, operands: Operands, queries: int | None) -> None:
+    input, out = layout.as_rows(operands.input, operands.out)
+    work, width = dtypes.working_float(out.dtype), out.shape[-1]
+    rows, cost = out.size // width, out.size * _EFFORT
+    size = _padded(min(width, max(_SHORTEST_PIECE, jit.ceil_div(width, _MOST_PIECES))))
+    pieces = jit.ceil_div(width, size)
+    common = (input, out, operands.scale, queries, size, pieces)
+    run = functools.partial(program.run, flush_denormals=True)
+    if pieces == 1 or (rows >= 4 * program.threads and width <= _MOST_KEPT):
+        tasks, batches = layout.batches(rows, cost)
+        weights = program.thread_buffer(work, (pieces, size))
+        summary = program.thread_buffer(work, (2, _MOST_PIECES))
+        run(_whole_rows, tasks, common, weights, summary, batches, cost=cost)
+        return
+    is_kept = out.size <= _MOST_KEPT
+    if is_kept:
+        weights = program.buffer(work, (rows * pieces, size))
+    else:  # With a stride of 0, every piece of a thread has the same place.
+        weights = program.thread_buffer(work, (1, size)).broadcast_to((rows * pieces, size))
+    summaries = program.buffer(work, (rows, 2, pieces))
+    run(_weigh_pieces, rows * pieces, common, weights, summaries, cost=cost)
+    run(_write_pieces, rows * pieces, common, weights, summaries, is_kept, cost=cost)
+
+
+class _Line:
+    """Moves a run of elements from the input to scratch memory, and from there to the output."""
+
+    def __init__(self, input: Array, out: Array, scale: Value | None, count: Value) -> None:
+        self.input, self.out, self.scale, self.count = input, out, scale, count
+        self.work = dtypes.working_float(out.dtype)
+        self.lanes = jit.lanes_of(self.work)
+
+    def spans(self) -> Iterator[tuple[Span, Span]]:
+        """Each span of the tensors, and its whole vector in scratch memory, whatever the order."""
+        unroll = 2 if self.input.is_dense and self.out.is_dense else 1
+        for span in jit.spans(self.count, self.lanes, unroll, all_bfloat16(self.input, self.out)):
+            yield span, Span(span.start, span.lanes)
+
+    def read(self, span: Span) -> Value:
+        values = self.input[span]
+        if self.input.dtype is not self.out.dtype:
+            values = jit.rounded(values.to(self.work), self.out.dtype)
+        if self.scale is not None:
+            values *= self.scale.to(self.work)
+        return values if span.length is None else jit.select(span.mask(), values, -math.inf)
+
+    def weight(self, value: Value, largest: Value) -> Value:
+        return jit.exp(value - largest, self.out.dtype.size < 4, never_positive=True)
+
+
+def _lowest(dtype: DType, lanes: int) -> Value:
+    """Where a maximum starts. It is finite, so that a piece of `-inf` weighs 0 and not NaN."""
+    return jit.constant(float(np.finfo(dtype.numpy).min), dtype, lanes)
+
+
+class _Row:
+    """Its summary holds the maximum of each piece, and then the sum of each piece's weights."""
+
+    def __init__(self, common: "_Common", number: Value, summary: Array) -> None:
+        input, out, self._scale, queries, self._size, self.pieces = common
+        self._input, self._out, self._summary = input.row(number), out.row(number), summary
+        self._upcoming = input.row(number + 1)
+        self._width = self._visible = input.shape[-1]
+        self._is_causal = queries is not None
+        if queries is not None:
+            self._visible = self._width - (queries - 1 - number % queries)
+
+    def _line(self, piece: Value) -> _Line:
+        start = piece * self._size
+        count = jit.maximum(jit.minimum(self._size, self._visible - start), 0)
+        return _Line(self._input.shifted(start), self._out.shifted(start), self._scale, count)
+
+    def weigh(self, piece: Value, weights: Array) -> tuple[Value, Value]:
+        line = self._line(piece)
+        running = Variable(_lowest(line.work, line.lanes))
+        for span, place in line.spans():
+            weights[place] = values = line.read(span)
+            greatest = functools.reduce(jit.maximum, jit.split(values, line.lanes))
+            running.value = jit.maximum(running.value, greatest)
+        largest, total = jit.reduce_max(running.value), jit.Sum(line.work)
+        for place in jit.spans(line.count + (line.lanes - 1) & -line.lanes, line.lanes, 4):
+            weights[place] = values = line.weight(weights[place], largest)
+            total.add(values)
+            # Memory would idle through this loop, so it fetches what the next two will touch.
+            line.out.prefetch_span(place)
+            self._upcoming.shifted(piece * self._size).prefetch_span(place)
+        return largest, total.total()
+
+    def summarise(self, piece: Value, weights: Array) -> None:
+        self._summary[0, piece], self._summary[1, piece] = self.weigh(piece, weights)
+
+    def normaliser(self) -> tuple[Value, Value]:
+        """The maximum of the whole row, and the sum of the weights against it."""
+        largest, total = Variable(self._summary[0, 0]), Variable(self._summary[1, 0])
+        with jit.when(self.pieces > 1):
+            for span in self._summary_spans():
+                maxima = self._summary.load((0, span), fill=-math.inf)
+                largest.value = jit.maximum(largest.value, jit.reduce_max(maxima))
+            total.value = 0
+            for span in self._summary_spans():
+                shares = self._share(span, largest.value)
+                total.value += jit.reduce_sum(self._summary[1, span] * shares)
+        return largest.value, total.value
+
+    def _summary_spans(self) -> Iterator[Span]:
+        lanes = jit.lanes_of(self._summary.dtype)
+        return (Span(n, lanes, self.pieces - n) for n in jit.loop(0, self.pieces, lanes))
+
+    def _share(self, pieces: Span | Value, largest: Value) -> Value:
+        maxima = self._summary.load((0, pieces), fill=-math.inf)
+        return jit.exp(maxima - largest, never_positive=True)
+
+    def write(self, piece: Value, weights: Array, largest: Value, total: Value) -> None:
+        line, factor = self._line(piece), Variable(1 / total)
+        with jit.when(self.pieces > 1):
+            factor.value *= self._share(piece, largest)
+        for span, place in line.spans():
+            line.out[span] = weights[place] * factor.value
+        if self._is_causal:
+            hidden = jit.minimum(self._size, self._width - piece * self._size) - line.count
+            for span in jit.spans(hidden, line.lanes):
+                line.out[span.moved(line.count)] = 0.0
+
+
+_Common = tuple[Array, Array, Value | None, Value | None, Value, Value]
+"""The input, the output, the scale, the causal mask's rows, and the pieces' size and number."""
+
+
+@jit.kernel
+def _whole_rows(
+    task: Value, common: _Common, weights: Array, summary: Array, rows: layout.Batches
+) -> None:
+    for number in rows.of(task):
+        row = _Row(common, number, summary)
+        for piece in jit.loop(row.pieces):
+            row.summarise(piece, weights.at(piece))
+        normaliser = row.normaliser()
+        for piece in jit.loop(row.pieces):
+            row.write(piece, weights.at(piece), *normaliser)
+
+
+def _locate(task: Value, common: _Common, summaries: Array) -> tuple[_Row, Value]:
+    number, piece = task // common[-1], task % common[-1]
+    return _Row(common, number, summaries.at(number)), piece
+
+
+@jit.kernel
+def _weigh_pieces(task: Value, common: _Common, weights: Array, summaries: Array) -> None:
+    row, piece = _locate(task, common, summaries)
+    row.summarise(piece, weights.at(task))
+
+
+@jit.kernel
+def _write_pieces(
+    task: Value, common: _Common, weights: Array, summaries: Array, is_kept: bool
+) -> None:
+    row, piece = _locate(task, common, summaries)
+    if not is_kept:
+        row.weigh(piece, weights.at(task))
+    row.write(piece, weights.at(task), *row.normaliser())
+
+
+def _plan_columns(program: Program, operands: Operands) -> None:
+    """The tensors are `[..., length, columns]`, and a task takes blocks of whole columns."""
+    out = operands.out
+    work, (length, columns) = dtypes.working_float(out.dtype), out.shape[-2:]
+    size = _padded(max(1, min(columns, _BLOCK_WEIGHTS // length)))
+    blocks, cost = jit.ceil_div(columns, size), out.size * _EFFORT
+    tasks, batches = layout.batches(out.size // (length * columns) * blocks, cost)
+    # One more row, for the factors. A cache line more in each spreads a column over the sets.
+    weights = program.thread_buffer(work, (length + 1, size + 16))
+    arguments = (*operands, size, blocks, weights, batches)
+    program.run(_columns, tasks, *arguments, cost=cost, flush_denormals=True)
+
+
+@jit.kernel
+def _columns(
+    task: Value,
+    input: Array,
+    out: Array,
+    scale: Value | None,
+    size: Value,
+    blocks: Value,
+    weights: Array,
+    batches: layout.Batches,
+) -> None:
+    length, columns = out.shape[-2:]
+    factors = weights.at(length)
+    for number in batches.of(task):
+        start = number % blocks * size
+        count = jit.minimum(size, columns - start)
+        inputs, outs = (x.row(number // blocks, 2).shifted(0, start) for x in (input, out))
+        first = _Line(inputs.at(0), outs.at(0), scale, count)
+        lanes = 2 * first.lanes
+        for row in jit.loop(length):
+            line = _Line(inputs.at(row), outs.at(row), scale, count)
+            for span, place in line.spans():
+                weights[row, place] = line.read(span)
+
+        for column in jit.loop(0, count, lanes):
+            place = Span(column, lanes)
+            running = Variable(_lowest(first.work, lanes))
+            for row in jit.loop(length):
+                running.value = jit.maximum(running.value, weights[row, place])
+            largest, total = running.value, Variable(jit.constant(0, first.work, lanes))
+            for top in jit.loop(0, length, _TERMS_PER_SUM):
+                part = Variable(jit.constant(0, first.work, lanes))
+                for row in jit.loop(top, jit.minimum(top + _TERMS_PER_SUM, length)):
+                    weights[row, place] = values = first.weight(weights[row, place], largest)
+                    part.value += values
+                total.value += part.value
+            factors[place] = 1 / total.value
+
+        for row in jit.loop(length):
+            line = _Line(inputs.at(row), outs.at(row), scale, count)
+            for span, place in line.spans():
+                line.out[span] = weights[row, place] * factors[place]

@@ -1,0 +1,3 @@
+"""The slots that linked libraries may fill."""
+
+SLOTS = range(16, 32)

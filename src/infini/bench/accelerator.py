@@ -1,0 +1,136 @@
+"""Times the contracts' workloads on an accelerator, with its own timers and cold caches."""
+
+import functools
+import importlib.metadata
+import itertools
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from infini import conformance, ops
+from infini.bench import operators
+from infini.bench.operators import Result
+from infini.bench.timing import Call
+from infini.conformance import Arguments
+from infini.core.contract import Contract
+from infini.core.dtypes import DType
+from infini.core.platforms import Platform
+from infini.core.samples import Draw, Workload
+from infini.dispatch.torch_bridge import torch_dtype
+
+MORE_ROWS = (4096,)
+FLUSHED_BYTES = 1 << 30
+"""Writing these empties the caches, and keeps the device busy while the host queues a call."""
+MATRIX_SIZE = 8192
+
+
+class Accelerator:
+    def __init__(self, platform: Platform, device: str, rounds: int) -> None:
+        self._platform, self._device, self._rounds = platform, torch.device(device), rounds
+        self._module = getattr(torch, platform.device_type)
+        self._flushed = self._bytes(FLUSHED_BYTES)
+        self._flops: dict[DType, float] = {}
+
+    def describe(self) -> dict[str, object]:
+        import triton  # A vendor's has a distribution name of its own.
+
+        ours = f"infini-ops {importlib.metadata.version('infini-ops')}"
+        return {
+            "device": f"{self._module.get_device_name(self._device)} ({self._platform.name})",
+            "versions": f"{ours}, torch {torch.__version__}, triton {triton.__version__}",
+        }
+
+    def _bytes(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.uint8, device=self._device)
+
+    def _copy(self, moved_bytes: int) -> Call:
+        return functools.partial(self._bytes(moved_bytes // 2).copy_, self._bytes(moved_bytes // 2))
+
+    def copy_bytes_per_second(self) -> float:
+        return FLUSHED_BYTES / self.race({"copy": self._copy(FLUSHED_BYTES)})["copy"]
+
+    def flops_per_second(self, dtype: DType) -> float:
+        """Of the vendor's product of two large matrices."""
+        if dtype not in self._flops:
+            matrix = torch.randn(MATRIX_SIZE, MATRIX_SIZE, device=self._device)
+            matrix = matrix.to(torch_dtype(dtype))
+            seconds = self.race({"product": lambda: matrix @ matrix})["product"]
+            self._flops[dtype] = 2 * MATRIX_SIZE**3 / seconds
+        return self._flops[dtype]
+
+    def race(self, rivals: Mapping[str, Call]) -> dict[str, float]:
+        """The median seconds on the device, of calls that take turns."""
+        timers: dict[str, list[list[Any]]] = {name: [] for name in rivals}
+        with self._module.device(self._device):
+            for call in rivals.values():
+                call()  # This one compiles.
+            for _, name in itertools.product(range(self._rounds), rivals):
+                start, end = pair = [self._module.Event(enable_timing=True) for _ in range(2)]
+                self._flushed.zero_()
+                start.record()
+                rivals[name]()
+                end.record()
+                timers[name].append(pair)
+            self._module.synchronize()
+        return {
+            name: statistics.median(start.elapsed_time(end) for start, end in pairs) / 1e3
+            for name, pairs in timers.items()
+        }
+
+    def measure(
+        self, contract: Contract, workload: Workload, dtype: DType, compile: bool
+    ) -> Result:
+        arrays = conformance.with_outputs(contract, workload.make_arguments(), Draw(dtype, ""))
+        moved = workload.moved_bytes or sum(operators.traffic(contract, arrays))
+        arguments = conformance.on_device(contract, arrays, str(self._device))
+        function = getattr(ops, contract.name)
+        ours = functools.partial(function, **arguments, implementation_index=0)
+        if attention := _ATTENTION_PEERS.get(contract.name):
+            peers = {"eager": attention(arguments)}
+        else:
+            found = operators.peers_of(contract, [arguments], compile)
+            peers = {name: calls[0] for name, calls in found.items()}
+        seconds = self.race({"ours": ours, **peers, "memory": self._copy(moved)})
+
+        limits = {"memory": seconds["memory"]}
+        if workload.flops and dtype.is_float:
+            limits["arithmetic"] = workload.flops / self.flops_per_second(dtype)
+        return operators.result(
+            contract,
+            workload,
+            dtype,
+            moved,
+            seconds["ours"],
+            {n: seconds[n] for n in peers},
+            limits,
+        )
+
+
+def _attend(sequences: list[list[torch.Tensor]], is_causal: bool) -> Call:
+    """torch's own attention, on queries, keys and values of `[batch, tokens, heads, D]`."""
+    dense = [[x.transpose(1, 2).contiguous() for x in tensors] for tensors in sequences]
+    return lambda: [
+        scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
+        for q, k, v in dense
+    ]
+
+
+def _prefill_peer(arguments: Arguments) -> Call:
+    spans = itertools.pairwise(arguments["cu_seqlens_q"].tolist())
+    sequences = [[arguments[name][None, start:end] for name in "qkv"] for start, end in spans]
+    return _attend(sequences, is_causal=True)
+
+
+def _decode_peer(arguments: Arguments) -> Call:
+    pages, length = arguments["block_table"].long(), int(arguments["cache_seqlens"].max())
+    cached = [arguments[name][pages].flatten(1, 2)[:, :length] for name in ("k_cache", "v_cache")]
+    return _attend([[arguments["q"], *cached]], is_causal=False)
+
+
+_ATTENTION_PEERS = {
+    "flash_attn_varlen_func": _prefill_peer,
+    "flash_attn_with_kvcache": _decode_peer,
+}

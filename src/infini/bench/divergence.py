@@ -1,0 +1,63 @@
+"""How far an engine's predictions are from those of its dequantised weights in float32.
+
+The text is drawn from the model itself at temperature 1, so it is the kind that the model meets.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from infini import ops
+from infini.core.dtypes import float32
+from infini.engine.sampler import Sampler
+from infini.formats.packed import PackedWeight
+from infini.models.config import Config
+from infini.models.decoder import Decoder
+from infini.models.weights import Array, Matrix, Weights
+from infini.quantization import dequantize
+
+TEXTS, TOKENS = 4, 128
+"""The tokens of one text are much alike, so several short ones give a steadier mean."""
+
+
+class Engine(Protocol):
+    def restart(self) -> None: ...
+    def feed(self, tokens: Sequence[int]) -> Array:
+        """The logits of the next token."""
+
+
+class _Dequantized(Decoder):
+    """It holds the floats of one weight at a time."""
+
+    def linear_for(self, weight: Matrix) -> Any:
+        if not isinstance(weight, PackedWeight):
+            return ops.linear
+        return lambda input, packed, *rest: ops.linear(input, dequantize(packed), *rest)
+
+
+def measure(config: Config, weights: Weights, engines: Mapping[str, Engine]) -> dict[str, float]:
+    """Returns each engine's mean KL divergence, in nats for a token. The first draws the texts."""
+    found = [_of_one_text(config, weights, engines, seed) for seed in range(TEXTS)]
+    return {name: float(np.mean([each[name] for each in found])) for name in engines}
+
+
+def _of_one_text(
+    config: Config, weights: Weights, engines: Mapping[str, Engine], seed: int
+) -> dict[str, list[float]]:
+    tokens, sampler = [min(config.end_tokens, default=0) % config.vocabulary], Sampler(1, seed=seed)
+    logits: dict[str, list[Array]] = {name: [] for name in engines}
+    for name, engine in engines.items():
+        engine.restart()
+        for place in range(TOKENS):
+            logits[name].append(engine.feed(tokens[place : place + 1]).ravel().copy())
+            if len(tokens) == place + 1:
+                tokens.append(sampler.choose(logits[name][-1][None].copy(), place))
+    in_float32 = weights._replace(dtype=float32, cache_dtype=float32)
+    exact = _Dequantized(config, in_float32, TOKENS).feed(tokens[:TOKENS], kept=TOKENS)
+    return {name: [*map(kl_divergence, exact, logits[name])] for name in engines}
+
+
+def kl_divergence(exact: Array, logits: Array) -> float:
+    p, q = (x - np.logaddexp.reduce(x) for x in (exact.astype(float), logits.astype(float)))
+    return float(np.sum(np.exp(p) * (p - q)))

@@ -1,0 +1,57 @@
+"""What a call costs apart from its work."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from infini import ops
+from infini.bench import timing
+from infini.core.contract import class_name
+
+_BATCH = 100
+
+
+def measure(rounds: int) -> dict[str, float]:
+    """Seconds for a product of eight floats."""
+    a, b, c = (torch.ones(8) for _ in range(3))
+    x, y, z = (tensor.numpy() for tensor in (a, b, c))
+    our_mul, torch_mul, batch = ops.mul, torch.mul, range(_BATCH)
+
+    def ours() -> None:
+        for _ in batch:
+            our_mul(a, b, c)
+
+    def ours_on_arrays() -> None:
+        for _ in batch:
+            our_mul(x, y, z)
+
+    def theirs() -> None:
+        for _ in batch:
+            torch_mul(a, b, out=c)
+
+    rivals = {"ours": [ours], "ours, NumPy": [ours_on_arrays], "torch.mul(out=)": [theirs]}
+    seconds = {name: total / _BATCH for name, total in timing.race(rivals, rounds).items()}
+    return seconds | {f"new shape, {name}": _new_shape(name, rounds) for name in _TINY_CALLS}
+
+
+_TINY_CALLS: dict[str, Callable[[int, int], list[Any]]] = {
+    "mul": lambda m, n: [torch.ones(m, n) for _ in range(3)],
+    "rms_norm": lambda m, n: [torch.ones(m, n), torch.ones(n), 1e-6, torch.ones(m, n)],
+    "linear": lambda m, n: [torch.ones(m, n), torch.ones(8, n), None, torch.ones(m, 8)],
+}
+
+
+def _new_shape(name: str, rounds: int) -> float:
+    calls = [_TINY_CALLS[name](*sizes) for sizes in itertools.product(range(2, 22), repeat=2)]
+    function, samples = getattr(ops, name), []
+    for _ in range(rounds + 1):
+        getattr(ops, class_name(name)).clear_cache()
+        started = time.perf_counter()
+        for arguments in calls:
+            function(*arguments)
+        samples.append((time.perf_counter() - started) / len(calls))
+    return statistics.median(samples[1:])  # The first compiles.

@@ -1,0 +1,142 @@
+"""Runs a contract's cases on one slot, and compares with the reference. The tests use it too."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from infini import backends
+from infini.core import dtypes
+from infini.core.contract import Contract, call_by_name
+from infini.core.dtypes import DType
+from infini.core.samples import Array, Case, Draw
+from infini.dispatch.call import Call
+from infini.dispatch.planner import Planner
+from infini.dispatch.registry import Registry
+from infini.dispatch.selection import ATEN_SLOT, Selection
+from infini.formats.packed import PackedWeight
+from infini.runtime import _launcher, readers
+
+Arguments = dict[str, Any]
+_EVERYTHING = Registry(backends.load, Selection())
+"""The reference is there even if its slot is deselected."""
+
+
+def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
+    """With every output present, filled with what no result should be."""
+    draw = Draw(dtype, contract.name)
+    for case in contract.make_cases(draw) if contract.make_cases else ():
+        yield case._replace(arguments=with_outputs(contract, case.arguments, draw))
+
+
+def bound(contract: Contract, arguments: Arguments) -> Call:
+    operands = itertools.count()
+    values = [readers.describe(value, next(operands)) for value in arguments.values()]
+    return Call(contract, contract.match(values, list(arguments)), values, len(values))
+
+
+def with_outputs(contract: Contract, arguments: Arguments, draw: Draw) -> Arguments:
+    pending = bound(contract, arguments).pending
+    return {**arguments, **{out.name: draw.output(*out.shape, dtype=out.dtype) for out in pending}}
+
+
+def map_tensors(function: Callable[[Any], Any], arguments: Arguments) -> Arguments:
+    def apply(value: Any) -> Any:
+        if isinstance(value, list):
+            return [apply(item) for item in value]
+        if isinstance(value, PackedWeight):
+            return PackedWeight(*map(apply, value))
+        return function(value) if hasattr(value, "shape") else value
+
+    return {name: apply(value) for name, value in arguments.items()}
+
+
+def to_torch(array: Array) -> Any:
+    """Shares the array's memory."""
+    import torch
+
+    if array.dtype.kind == "c":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def to_numpy(tensor: Any) -> Array:
+    import torch
+
+    dtype = dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")]
+    bits = tensor if tensor.is_complex() else tensor.view(getattr(torch, f"int{dtype.bits}"))
+    array: Array = bits.cpu().numpy().view(dtype.numpy)
+    return array
+
+
+def reference(contract: Contract, case: Case) -> Arguments:
+    """The arguments after the PyTorch slot has run on copies of them, in float64."""
+
+    def widen(array: Array) -> Array:
+        keep = case.exact_dtypes or not dtypes.BY_NAME[array.dtype.name].is_float
+        return array.copy() if keep else array.astype(np.float64)
+
+    arguments = map_tensors(widen, case.arguments)
+    if contract.round_inputs:
+        arguments |= call_by_name(contract.round_inputs, arguments)
+    for name, value in case.arguments.items():
+        if isinstance(value, DType) and value.is_float and not case.exact_dtypes:
+            arguments[name] = dtypes.float64
+    _launcher.Operator(Planner(_EVERYTHING, contract))(**arguments, implementation_index=ATEN_SLOT)
+    return arguments
+
+
+def on_device(contract: Contract, arguments: Arguments, device: str) -> Arguments:
+    """torch copies of the arrays."""
+    copies = map_tensors(lambda array: to_torch(array.copy()), arguments)
+    movable = {name: value for name, value in copies.items() if name not in contract.on_host}
+    return {**copies, **map_tensors(lambda tensor: tensor.to(device), movable)}
+
+
+def run_on_device(contract: Contract, case: Case, slot: int, device: str) -> Arguments:
+    """The arguments, as arrays, after the slot has run on torch copies of them."""
+    from infini import ops
+
+    arguments = on_device(contract, case.arguments, device)
+    getattr(ops, contract.name)(**arguments, implementation_index=slot)
+    return map_tensors(to_numpy, arguments)
+
+
+def is_declined(error: Exception) -> bool:
+    """Whether a slot said beforehand that it cannot serve the call, which is no fault."""
+    return isinstance(error, NotImplementedError) and "no slot accepts this call" in str(error)
+
+
+def compare(
+    contract: Contract, case: Case, dtype: DType, actual: Arguments, expected: Arguments
+) -> None:
+    """Raises `AssertionError` unless outputs are within tolerance and inputs are unchanged."""
+    written = {tensor.name for tensor in bound(contract, case.arguments).written}
+    for name, before in case.arguments.items():
+        if name in written and case.judge is None:
+            stored = dtypes.BY_NAME[before.dtype.name]
+            # A result is no more accurate than the inputs' dtype, or than its own.
+            bounds = map(contract.tolerance.of, (dtype, stored) if stored.is_float else (stored,))
+            rtol, atol = map(max, zip((0.0, 0.0), *bounds, strict=True))
+            assert_close(f"{case.label}: `{name}`", actual[name], expected[name], rtol, atol)
+        elif name not in written and isinstance(before, np.ndarray):
+            assert_close(f"{case.label}: the input `{name}`", actual[name], before, 0, 0)
+    if case.judge is not None:
+        case.judge(actual)
+
+
+def assert_close(what: str, actual: Array, expected: Array, rtol: float, atol: float) -> None:
+    """NaN and infinities must match exactly."""
+    if rtol or atol or actual.dtype != expected.dtype:
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_right = (actual == expected) | ((actual != actual) & (expected != expected))
+        if rtol or atol:
+            is_right |= np.isfinite(expected) & (
+                abs(actual - expected) <= atol + rtol * abs(expected)
+            )
+    if wrong := [tuple(place) for place in np.argwhere(~is_right)[:3].tolist()]:
+        examples = "; ".join(f"{place}: {actual[place]}, not {expected[place]}" for place in wrong)
+        count = np.count_nonzero(~is_right)
+        raise AssertionError(f"{what} is wrong in {count} of {actual.size} places. At {examples}")

@@ -1,0 +1,1 @@
+"""Binds a call to its contract, checks it, and picks a slot."""

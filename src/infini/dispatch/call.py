@@ -1,0 +1,188 @@
+"""A call being planned: its arguments bound to a contract and checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from infini.core import platforms
+from infini.core.contract import Arguments, Contract, Rule, call_by_name
+from infini.core.errors import Refusal
+from infini.core.signatures import Match, Parameter
+from infini.core.tensor import Argument, Integer, Library, Number, Tensor, Unreadable, constant
+from infini.dispatch import overlap
+from infini.runtime import readers
+
+
+class Call:
+    """Every argument is a `Tensor`, a `Number`, a tuple or a plain value, under its parameter's
+    name. Parameters of the operator's other overloads are there too, with their implied values."""
+
+    def __init__(
+        self, contract: Contract, match: Match, values: Sequence[Any], operand_count: int
+    ) -> None:
+        self.name = contract.name
+        self.contract = contract
+        self.signature = match.signature
+        self.tensors: list[Tensor] = []
+        self.numbers: list[Number] = []
+        self.pending: list[Tensor] = []
+        self.arguments: Arguments = dict.fromkeys(contract.parameter_names)
+        for name, value in contract.implied.items():
+            self.arguments[name] = constant(value) if isinstance(value, float) else value
+
+        omitted = []
+        for parameter, place in match.places:
+            if place is None and parameter.type == "out":
+                omitted.append(parameter)
+            else:
+                value = parameter.default if place is None else values[place]
+                if value is not None:
+                    self.arguments[parameter.name] = self._bind(parameter, value)
+                else:
+                    self.arguments.setdefault(parameter.name)
+        self.stream: Number | None = self.arguments.pop("stream")
+        self.slot: int | None = self.arguments.pop("implementation_index")
+
+        self._place(match)
+        if omitted and any(not parameter.is_optional for parameter in omitted):
+            self._add_pending_outputs(omitted)
+        self.rules: list[Rule] = list(call_by_name(contract.check, self.arguments) or ())
+        if self.pending:
+            self._number_pending_outputs(operand_count)
+        self.written = [tensor for tensor in self.tensors if tensor.argument.is_written]
+        self._judge_overlap()
+
+    def _judge_overlap(self) -> None:
+        overlap.judge(self.written, self.tensors)
+
+    def _bind(self, parameter: Parameter, value: Any) -> Any:
+        name, kind = parameter.name, parameter.type
+        if type(value) is Tensor:
+            argument = value.argument
+            argument.name = name
+            argument.is_written = kind in ("out", "inout")
+            argument.is_read = kind != "out"
+            self.tensors.append(value)
+        elif type(value) is Unreadable:
+            raise Refusal(value.kind, f"`{name}` cannot be used: {value.reason}")
+        elif value is None or kind in ("str", "dtype"):
+            pass
+        elif kind in ("[T]", "[T?]"):
+            for index, item in enumerate(value):
+                self._bind(Parameter(f"{name}[{index}]", "tensor"), item)
+        elif kind == "packed":
+            for part, item in zip(("data", "order"), value, strict=False):
+                self._bind(Parameter(f"{name}.{part}", "tensor"), item)
+        elif kind in ("int", "~int", "float", "bool"):
+            return self._bind_number(name, kind, value)
+        elif kind == "[int]" and any(abs(item) >= 2**63 for item in value):
+            raise Refusal(ValueError, f"`{name}` needs ints that fit 64 bits, got {value}")
+        return value
+
+    def _bind_number(self, name: str, kind: str, value: Number | float) -> object:
+        if not isinstance(value, Number):
+            if kind == "bool":
+                return value
+            value = constant(int(value) if type(value) is bool and kind != "float" else value)
+        value.name = name
+        self.numbers.append(value)
+        if kind == "int":
+            if not -(2**63) <= value.pinned() < 2**63:
+                raise Refusal(ValueError, f"`{name}` needs to fit 64 bits, got {value}")
+            return value.pinned()
+        if kind == "float" and type(value) is Integer and not value.is_within(-1e308, 1e308):
+            raise Refusal(ValueError, f"`{name}` needs to fit a float, got a larger int")
+        return bool(value.pinned()) if kind == "bool" else value
+
+    def _place(self, match: Match) -> None:
+        if not self.tensors:
+            raise Refusal(ValueError, f"`{match.signature[0].name}` needs a tensor, got none")
+        first = self.tensors[0]
+        self.device = first.argument.device
+        for tensor in self.tensors:
+            device = tensor.argument.device
+            if device is not self.device and device != self.device:
+                if device == platforms.HOST and self.contract.allows_on_host(tensor):
+                    continue
+                message = f"needs to be on {self.device} like `{first.name}`, got {device}"
+                raise Refusal(ValueError, f"`{tensor.name}` {message}")
+        platform = platforms.find(self.device.type)
+        if platform is None:
+            accepted = ", ".join(platforms.accepted_names())
+            message = f"`{first.name}` is on {self.device}; accepted here are {accepted}"
+            raise Refusal(ValueError, message)
+        self.platform = platform
+
+    def _add_pending_outputs(self, omitted: list[Parameter]) -> None:
+        first = self.tensors[0]
+        is_torch = first.argument.library == Library.TORCH or self.device != platforms.HOST
+        for parameter in omitted:
+            argument = Argument(
+                -1, Library.TORCH if is_torch else Library.NUMPY, self.device, 0, True
+            )
+            argument.name = parameter.name
+            argument.is_pending = argument.is_written = True
+            argument.is_read = False
+            output = self.arguments[parameter.name] = Tensor(argument, first.dtype, UNDEFINED, ())
+            self.pending.append(output)
+
+    def _number_pending_outputs(self, operand_count: int) -> None:
+        optional = {parameter.name for parameter in self.signature if parameter.is_optional}
+        for output in self.pending:
+            if output.shape is UNDEFINED:
+                if output.name not in optional:
+                    raise Refusal(TypeError, f"`{output.name}` is missing")
+                self.arguments[output.name] = None
+        self.pending = [output for output in self.pending if output.shape is not UNDEFINED]
+        for operand, output in enumerate(self.pending, operand_count):
+            output.argument.operand = operand
+
+    def redirected(self) -> Call:
+        """This call in terms of the operator that it adapts to."""
+        contract, adapt = self.contract.target, self.contract.adapt
+        if contract is None or adapt is None:
+            return self
+        arguments = call_by_name(adapt, self.arguments)
+        call = object.__new__(Call)
+        vars(call).update(vars(self))
+        implied = {n: constant(v) if type(v) is float else v for n, v in contract.implied.items()}
+        call.contract = contract
+        call.arguments = {**dict.fromkeys(contract.parameter_names), **implied, **arguments}
+        return call
+
+    def verifier(self) -> Verifier:
+        return Verifier(self.name, self.rules if self.device == platforms.HOST else [])
+
+
+UNDEFINED = (-1,)
+"""The shape of a pending output until the contract's check gives it one."""
+
+
+class Verifier:
+    """Checks a call's rules in NumPy. It is the one source of their error messages."""
+
+    def __init__(self, operator: str, rules: list[Rule]) -> None:
+        self.operator = operator
+        self.rules = rules
+
+    def __call__(self, operands: Sequence[Any]) -> None:
+        try:
+            for rule in self.rules:
+                rule.verify(_Contents(operands))
+        except Refusal as refusal:
+            raise refusal.for_operator(self.operator) from None
+
+
+class _Contents:
+    def __init__(self, operands: Sequence[Any]) -> None:
+        self._operands = operands
+
+    def array(self, tensor: Tensor) -> NDArray[Any]:
+        address = readers.address_of(self._operands[tensor.argument.operand])
+        return readers.numpy_view(tensor, address)
+
+    def number(self, number: Number) -> float:
+        return number.read(self._operands)

@@ -1,0 +1,98 @@
+"""Plans a call that the launcher has not seen: matches, checks, and picks a slot."""
+
+import re
+from typing import Any
+
+from infini.core import settings, signatures
+from infini.core.contract import Contract, class_name
+from infini.core.errors import Declined, Refusal
+from infini.core.signatures import Match
+from infini.core.tensor import Unreadable
+from infini.dispatch.call import Call
+from infini.dispatch.registry import Registry
+from infini.runtime import _launcher, plan, readers
+
+_MAX_MATCHES = 256
+
+
+class Planner:
+    def __init__(self, registry: Registry, contract: Contract) -> None:
+        self.registry = registry
+        self.contract = contract
+        self._matches: dict[object, Match] = {}
+
+    def __call__(
+        self, values: tuple[Any, ...], keywords: tuple[str, ...] | None, operand_count: int
+    ) -> _launcher.Plan:
+        try:
+            call = self.bind(values, keywords or (), operand_count)
+            slot, work = self.choose(call)
+        except Refusal as refusal:
+            raise refusal.for_operator(self.contract.name) from None
+        return _assemble(call, work, self.trace_line(call, slot))
+
+    def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], operand_count: int) -> Call:
+        contract = self.contract
+        types = tuple(map(type, values))
+        match = self._matches.get((types, keywords))
+        if match is None:
+            match = signatures.match(
+                contract.matching_order,
+                values,
+                keywords,
+                contract.returns_outputs,
+                contract.keyword_only,
+            )
+            types_decide = tuple not in types and Unreadable not in types
+            if types_decide and len(self._matches) < _MAX_MATCHES:
+                self._matches[types, keywords] = match
+        return Call(contract, match, values, operand_count)
+
+    def choose(self, call: Call) -> tuple[int, plan.Work]:
+        reasons = []
+        for slot, name, make_work, _ in self.registry.implementations(self.contract, call.platform):
+            if call.slot is None or call.slot == slot:
+                try:
+                    return slot, make_work(call)
+                except Declined as declined:
+                    reasons.append(f"slot {slot} ({name}): {declined}")
+                    if call.slot is not None:
+                        break
+        if reasons:
+            raise Refusal(NotImplementedError, "no slot accepts this call; " + "; ".join(reasons))
+        slots = self.registry.slots(self.contract, call.platform)
+        where = f"{self.contract.class_name} on {call.platform.name}"
+        note = self.registry.inactive_note(self.contract, call.platform, call.slot)
+        if call.slot is None:
+            raise Refusal(ValueError, f"there is no implementation of {where}{note}")
+        message = f"`implementation_index` needs one of {slots} for {where}, got {call.slot}"
+        raise Refusal(ValueError, message + note)
+
+    def trace_line(self, call: Call, slot: int) -> bytes | None:
+        if not settings.trace_calls():
+            return None
+        *scopes, name = re.split(
+            r"(?<=^internal)_|(?<=linalg)_|(?<=^special)_|(?<=fft)_", call.name
+        )
+        scoped_name = "::".join([*scopes, class_name(name)])
+        return (
+            f'[INFINI_OPS_TRACE_CALLS] {{"operator_name": "{scoped_name}", '
+            f'"device_type": "{call.platform.name}", "implementation": {slot}}}\n'
+        ).encode()
+
+
+def _assemble(call: Call, work: plan.Work, trace: bytes | None) -> _launcher.Plan:
+    return _launcher.Plan(
+        call.name,
+        tuple([tensor.argument.operand for tensor in call.written]),
+        tuple(
+            [
+                (number.operand, number.low, number.high, number.must_be_whole)
+                for number in call.numbers
+                if number.operand is not None and number.is_narrowed
+            ]
+        ),
+        tuple([(readers.allocator(out), out.size * out.dtype.size) for out in call.pending]),
+        trace,
+        *work,
+    )

@@ -1,0 +1,169 @@
+"""Which operators exist, and which slots implement them on which platform."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from infini.core import platforms
+from infini.core.contract import CONTRACTS, Contract
+from infini.core.platforms import Platform
+from infini.dispatch.call import Call
+from infini.dispatch.selection import Selection
+from infini.runtime.plan import Work
+
+
+class Implementation(NamedTuple):
+    slot: int
+    name: str
+    plan: Callable[[Call], Work]
+    """Raises `Declined` for a call that it cannot serve."""
+    why_inactive: Callable[[], str | None] = lambda: None
+    """For a slot that is costly to find out about. Asked only if it is selected and reached."""
+
+
+class Backend(Protocol):
+    """A package under `infini.backends`. Importing it must be cheap."""
+
+    def first_slot(self, platform: Platform) -> int | None:
+        """The lowest slot that it may fill on `platform`, found without loading anything."""
+
+    def implementations(self, contract: Contract, platform: Platform) -> Iterable[Implementation]:
+        """What it has for the operator. An adapter also gets what its target has."""
+
+
+@runtime_checkable
+class Deriver(Protocol):
+    """A back end that also brings operators of its own."""
+
+    def derived_names(self) -> Collection[str]:
+        """The operators that it may add to the declared ones."""
+
+    def derive(self, name: str) -> Contract | None:
+        """The contract of one of those, if it exists on this installation."""
+
+
+def import_modules(package: str) -> list[Any]:
+    """Imports every module of a package, so that adding one needs no list to be edited."""
+    path = importlib.import_module(package).__path__
+    return [importlib.import_module(f"{package}.{m.name}") for m in pkgutil.iter_modules(path)]
+
+
+_OFFERS: dict[tuple[Backend, str, str], list[Implementation]] = {}
+
+
+def forget_offers() -> None:
+    """For a back end that has gained an implementation."""
+    _OFFERS.clear()
+
+
+class Registry:
+    def __init__(self, load_backends: Callable[[], list[Backend]], selection: Selection) -> None:
+        self._load_backends = load_backends
+        self._selection = selection
+        self._derived: dict[str, Contract | None] = {}
+
+    @functools.cached_property
+    def _backends(self) -> list[Backend]:
+        return self._load_backends()
+
+    @functools.cached_property
+    def _derivers(self) -> list[Deriver]:
+        return [backend for backend in self._backends if isinstance(backend, Deriver)]
+
+    @functools.cache  # noqa: B019 - A registry lives as long as the process.
+    def _backends_on(self, platform: Platform) -> list[Backend]:
+        first = {backend: backend.first_slot(platform) for backend in self._backends}
+        return sorted((b for b in first if first[b] is not None), key=lambda b: first[b] or 0)
+
+    def known_names(self) -> set[str]:
+        """Every name that can exist, whether or not it does here."""
+        return set(CONTRACTS).union(*(backend.derived_names() for backend in self._derivers))
+
+    def contract(self, name: str) -> Contract | None:
+        """The operator's contract, selected or not."""
+        if name in CONTRACTS:
+            return CONTRACTS[name]
+        if name not in self._derived:
+            owners = [backend for backend in self._derivers if name in backend.derived_names()]
+            if not owners:
+                return None
+            self._derived[name] = owners[0].derive(name)
+        return self._derived[name]
+
+    def find(self, name: str) -> Contract | None:
+        """The operator's contract, if it has a selected implementation on some platform here."""
+        contract = self.contract(name) if self._selection.has_operator(name) else None
+        if contract is None:
+            return None
+        # CPU comes first, so a native operator is found without importing torch.
+        for platform in map(platforms.find, platforms.PLATFORMS):
+            if platform and next(self.implementations(contract, platform), None):
+                return contract
+        return None
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self.known_names() if self.find(name))
+
+    def implementations(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
+        """The selected slots, lowest first. A back end is loaded only when it is reached."""
+        for backend in self._backends_on(platform):
+            for offered in self._offered(backend, contract, platform):
+                if self.selects(contract.name, offered.slot) and offered.why_inactive() is None:
+                    yield offered
+
+    def selects(self, name: str, slot: int) -> bool:
+        return self._selection.has_slot(name, slot)
+
+    def slots(self, contract: Contract, platform: Platform) -> list[int]:
+        return sorted(found.slot for found in self.implementations(contract, platform))
+
+    def declared_slots(self, contract: Contract, platform: Platform) -> list[int]:
+        """Whether or not they are selected, or their libraries installed."""
+        return sorted(declared.slot for declared in self._declared(contract, platform))
+
+    def inactive_note(self, contract: Contract, platform: Platform, slot: int | None) -> str:
+        """Text to append to a message about an absent slot. `None` stands for any slot."""
+        return "".join(
+            f"; slot {declared.slot} ({declared.name}) is inactive: {reason}"
+            for declared in self._declared(contract, platform)
+            if slot in (None, declared.slot) and self.selects(contract.name, declared.slot)
+            if (reason := declared.why_inactive())
+        )
+
+    def _declared(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
+        for backend in self._backends_on(platform):
+            yield from self._offered(backend, contract, platform)
+
+    def _offered(
+        self, backend: Backend, contract: Contract, platform: Platform
+    ) -> list[Implementation]:
+        key = (backend, contract.name, platform.name)
+        offered = _OFFERS.get(key)
+        if offered is None:
+            offered = sorted(backend.implementations(contract, platform), key=lambda i: i.slot)
+            if not offered and contract.target is not None:
+                # The extra numbers of a slot belong to the target's own name.
+                inherited = self._offered(backend, contract.target, platform)
+                distinct = {(i.name, i.why_inactive): i for i in inherited}
+                offered = [_adapted(implementation) for implementation in distinct.values()]
+            _OFFERS[key] = offered
+        return offered
+
+    def validate_selection(self) -> None:
+        def absence(name: str, slot: int | None) -> str | None:
+            contract = self.contract(name)
+            if contract is None:
+                return ""
+            for platform in filter(None, map(platforms.find, platforms.PLATFORMS)):
+                for declared in self._declared(contract, platform):
+                    if slot in (None, declared.slot) and declared.why_inactive() is None:
+                        return None
+            return "".join(self.inactive_note(contract, row, slot) for row in platforms.present())
+
+        self._selection.validate(self.known_names, absence)
+
+
+def _adapted(implementation: Implementation) -> Implementation:
+    return implementation._replace(plan=lambda call: implementation.plan(call.redirected()))

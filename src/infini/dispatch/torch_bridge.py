@@ -1,0 +1,178 @@
+"""For back ends that work on torch tensors: wrapping a call's memory, and the caller's stream."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from infini.core import dtypes, platforms
+from infini.core.errors import Refusal
+from infini.core.tensor import Library, Number, Overlap, Tensor
+from infini.dispatch.call import Call
+from infini.runtime import readers
+from infini.runtime.plan import Operands, Work
+
+
+def torch_dtype(dtype: dtypes.DType) -> torch.dtype:
+    result: torch.dtype = getattr(torch, dtype.name)
+    return result
+
+
+class Running:
+    """Turns a planned call's descriptions into torch tensors and Python values."""
+
+    def __init__(self, operands: Operands) -> None:
+        self.operands = operands
+        self._copies: list[tuple[torch.Tensor, torch.Tensor, list[int]]] = []
+
+    def value(self, planned: Any) -> Any:
+        if isinstance(planned, Tensor):
+            return self.tensor(planned)
+        if isinstance(planned, Number):
+            return planned.read(self.operands)
+        if isinstance(planned, dtypes.DType):
+            return torch_dtype(planned)
+        return [self.value(item) for item in planned] if isinstance(planned, tuple) else planned
+
+    def tensor(self, view: Tensor) -> torch.Tensor:
+        """A tensor over the caller's memory, which can be resized without harm to the caller's.
+
+        It is a copy if an output overlaps it, or if torch cannot work on it where it lies: torch
+        lacks negative strides, and crashes on complex128 that is not aligned to its size.
+        """
+        backward = [axis for axis, step in enumerate(view.strides) if step < 0 and view.size]
+        for axis in backward:
+            view = view.narrow(axis, view.shape[axis] - 1, view.shape[axis], step=-1)
+        tensor = self._wrap(view)
+        is_misaligned = view.dtype is dtypes.complex128 and tensor.data_ptr() % view.dtype.size
+        if not backward and not is_misaligned:
+            return tensor.clone() if view.argument.overlap > Overlap.NONE else tensor
+        copy = torch.empty_like(tensor)
+        _copy_flipped(copy, tensor, backward)
+        if view.argument.is_written:
+            self._copies.append((tensor, copy, backward))
+        return copy
+
+    def _wrap(self, view: Tensor) -> torch.Tensor:
+        argument, dtype = view.argument, torch_dtype(view.dtype)
+        source, device = self.operands[argument.operand], torch.device(str(argument.device))
+        if not view.size:
+            return torch.empty(view.shape, dtype=dtype, device=device)
+        if argument.library == Library.TORCH:
+            if source.element_size() != view.dtype.size:  # Scratch memory is bytes.
+                source = source.view(dtype)
+            start = source.storage_offset() + view.offset // view.dtype.size
+            tensor: torch.Tensor = source.as_strided(view.shape, view.strides, start)
+            return tensor if tensor.dtype is dtype else tensor.view(dtype)
+        address, size = (
+            readers.address_of(source) + view.offset,
+            (view.reach()[1] + 1) * view.dtype.size,
+        )
+        storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, view.shape, view.strides)
+
+    def write_back(self) -> None:
+        for tensor, copy, axes in self._copies:
+            _copy_flipped(tensor, copy, axes)
+
+
+def reader(view: Tensor) -> Callable[[Running], torch.Tensor]:
+    """A faster `Running.tensor`, for a whole argument that its user will not resize or re-point.
+
+    It hands over the caller's own torch tensor if it can.
+    """
+    argument = view.argument
+    is_plain = argument.library == Library.TORCH and argument.overlap == Overlap.NONE
+    if is_plain and view.dtype is not dtypes.complex128:
+        operand = argument.operand
+        return lambda running: running.operands[operand]
+    return lambda running: running.tensor(view)
+
+
+def _copy_flipped(target: torch.Tensor, source: torch.Tensor, axes: list[int]) -> None:
+    if source.is_complex():
+        target.real.copy_(source.real.flip(axes))
+        target.imag.copy_(source.imag.flip(axes))
+    else:  # torch cannot flip every dtype, but it can flip any bits.
+        bits = torch_dtype(dtypes.SIGNED_OF_BITS[8 * source.element_size()])
+        target.view(bits).copy_(source.view(bits).flip(axes))
+
+
+_UNGUARDED = contextlib.nullcontext()
+
+
+def on_stream(device: platforms.Device, handle: int | None) -> AbstractContextManager[None]:
+    """Makes the device current, and the stream with this raw handle unless it is `None`."""
+    if device == platforms.HOST:
+        return _UNGUARDED
+    module = getattr(torch, device.type)
+    stream = None if handle is None else _wrapped_stream(module, device, handle)
+    if stream is None and module.current_device() == device.number:
+        return _UNGUARDED
+    return _switched(module, device, stream)
+
+
+@contextlib.contextmanager
+def _switched(module: Any, device: platforms.Device, stream: Any) -> Iterator[None]:
+    with module.device(device.number), _UNGUARDED if stream is None else module.stream(stream):
+        yield
+
+
+def _wrapped_stream(module: Any, device: platforms.Device, handle: int) -> Any:
+    """The stream with this raw handle, or `None` if it is the device's current one."""
+    name = f"{device.type}_stream"
+    if handle == getattr(module.current_stream(device.number), name):
+        return None
+    default = module.default_stream(device.number)
+    if handle in (0, getattr(default, name)):  # `ExternalStream(0)` is a stream from the pool.
+        return default
+    if getattr(module, "ExternalStream", None) is None:
+        rule = f"to be the current or default one, since this torch.{device.type} can wrap no other"
+        raise Refusal(ValueError, f"`stream` needs {rule}, got {handle}")
+    return module.ExternalStream(handle, device.number)
+
+
+def stream_guard(call: Call) -> Callable[[Operands], AbstractContextManager[None]]:
+    """Gives each running call the context of its device and its `stream`."""
+    name, device, stream = call.name, call.device, call.stream
+
+    def guard(operands: Operands) -> AbstractContextManager[None]:
+        try:
+            return on_stream(device, None if stream is None else int(stream.read(operands)))
+        except Refusal as refusal:
+            raise refusal.for_operator(name) from None
+
+    return guard
+
+
+_NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
+"""torch has an exception type for a device's memory only."""
+
+
+def work(call: Call, function: Callable[[Running], None]) -> Work:
+    """Runs `function` after the checks on contents, on the caller's stream, outside autograd."""
+    name, verify, guard = call.name, call.verifier(), stream_guard(call)
+
+    def run(operands: Operands) -> None:
+        if verify.rules:
+            verify(operands)
+        # `torch.inference_mode()` is this guard, at several times the cost.
+        with torch._C._InferenceMode(True), torch._C._DisableAutocast():
+            running = Running(operands)
+            try:
+                function(running)
+            except RuntimeError as error:
+                if wanted := _NO_HOST_MEMORY.search(str(error)):
+                    message = f"{name}: cannot allocate {wanted[1]} bytes of scratch memory"
+                    raise MemoryError(message) from None
+                raise
+            running.write_back()
+
+    def run_on_stream(operands: Operands) -> None:
+        with guard(operands):
+            run(operands)
+
+    return Work(function=run if call.device == platforms.HOST else run_on_stream)

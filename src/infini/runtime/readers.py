@@ -1,0 +1,319 @@
+"""Reads the arguments that the launcher has no fast path for, and allocates outputs."""
+
+import ctypes
+import functools
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infini.core import dtypes, platforms
+from infini.core.tensor import (
+    Argument,
+    Integer,
+    Library,
+    Number,
+    Options,
+    Shape,
+    Tensor,
+    Unreadable,
+    dense_strides,
+)
+from infini.runtime import _launcher, threads, torch_layout
+
+MAX_RANK = 64
+_TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN = range(4)
+_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
+_KEY_TEST = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
+_torch_adopted = False
+
+
+class _Reading(NamedTuple):
+    library: int
+    dtype: int
+    device_type: int
+    device_number: int
+    address: int
+    shape: Shape
+    strides: Shape
+    is_writable: bool
+    owner: object = None
+
+
+def _convert(value: Any) -> tuple[int, object]:
+    if reader := _tensor_reader(value):
+        if reader is _read_torch and is_stand_in(value):
+            reason = f"only torch can reach the data of this {type(value).__name__}"
+            return _TO_STAND_IN, Unreadable(ValueError, reason)
+        try:
+            return _TO_TENSOR, reader(value)
+        except (MemoryError, RecursionError):
+            raise
+        except Exception as error:
+            kind = ValueError if isinstance(error, ValueError) else TypeError
+            return _TO_OPAQUE, Unreadable(kind, str(error).partition("\n")[0])
+    if isinstance(value, np.bool_):
+        return _TO_PLAIN, bool(value)
+    if isinstance(value, numbers.Integral):
+        return _TO_PLAIN, int(value)
+    is_bfloat16 = isinstance(value, np.generic) and value.dtype.name == "bfloat16"
+    if isinstance(value, numbers.Real) or is_bfloat16:
+        return _TO_PLAIN, float(value)
+    if isinstance(value, range):
+        return _TO_PLAIN, tuple(value[: MAX_RANK + 1])
+    if isinstance(value, dict):
+        return _TO_OPAQUE, Options(value)
+    if dtype := dtypes.BY_NAME.get(_dtype_name(value)):
+        return _TO_OPAQUE, dtype
+    return _TO_OPAQUE, Unreadable(TypeError, type(value).__name__, is_tensor=False)
+
+
+def _dtype_name(value: object) -> str:
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, np.dtype):
+        return value.name
+    return str(value).rpartition(".")[2] if "type" in type(value).__name__.lower() else ""
+
+
+def _tensor_reader(value: object) -> Callable[[Any], _Reading] | None:
+    if isinstance(value, type):
+        return None
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _read_torch
+    if isinstance(value, np.ndarray):
+        return _read_numpy
+    if hasattr(value, "data_ptr"):
+        return _read_duck
+    return _read_dlpack if hasattr(value, "__dlpack__") else None
+
+
+def _dtype_code(dtype: object) -> int:
+    name = str(dtype).rpartition(".")[2]
+    if name not in dtypes.BY_NAME:
+        raise TypeError(f"its dtype, {name}, is not supported")
+    return dtypes.BY_NAME[name].code
+
+
+def _device_code(name: str) -> int:
+    if name in platforms.PLATFORMS and (platform := platforms.find(name)):
+        name = platform.device_type
+    if name not in platforms.DEVICE_CODES:
+        accepted = ", ".join(platforms.accepted_names())
+        raise ValueError(f"it is on the device {name!r}; accepted here are {accepted}")
+    return platforms.DEVICE_CODES[name]
+
+
+def _checked_layout(shape: Any, strides: Any) -> tuple[Shape, Shape]:
+    shape, strides = tuple(map(operator.index, shape)), tuple(map(operator.index, strides))
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"its rank is {len(shape)}, and the limit is {MAX_RANK}")
+    fits = all(0 <= n < 2**62 for n in shape) and all(abs(n) < 2**62 for n in strides)
+    if len(shape) != len(strides) or not fits or _is_too_large(shape, strides):
+        raise ValueError(f"its shape {shape} and strides {strides} are impossible")
+    return shape, strides
+
+
+def _is_too_large(shape: Shape, strides: Shape) -> bool:
+    """Whether a count of its elements, or a distance in bytes, could overflow."""
+    return 0 not in shape and (math.prod(shape) >= 2**63 or _span(shape, strides) >= 2**58)
+
+
+def _span(shape: Shape, strides: Shape) -> int:
+    """The elements from the lowest to the highest of a tensor that is not empty."""
+    return 1 + sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
+
+
+def _read_duck(tensor: Any, library: Library = Library.OTHER) -> _Reading:
+    device = _device_code(tensor.device.type)
+    number = 0 if tensor.device.type == "cpu" else operator.index(tensor.device.index or 0)
+    shape, strides = _checked_layout(tensor.shape, tensor.stride())
+    address = operator.index(tensor.data_ptr())
+    if not (0 <= address < 2**64 and 0 <= number < 2**31):
+        raise ValueError(f"its address {address} on device number {number} is impossible")
+    return _Reading(
+        library, _dtype_code(tensor.dtype), device, number, address, shape, strides, True
+    )
+
+
+def is_stand_in(tensor: Any) -> bool:
+    """Whether the data of this torch tensor is to be reached through torch's dispatcher."""
+    return is_wrapper(tensor) or tensor.device.type == platforms.OWN_DEVICE
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Fake, functional and zero tensors, which have no memory, count as wrappers."""
+    torch = sys.modules["torch"]
+    return bool(
+        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._is_functional_tensor(tensor)
+        or tensor._is_zerotensor()
+    )
+
+
+def _read_torch(tensor: Any) -> _Reading:
+    torch = sys.modules["torch"]
+    if not _torch_adopted:
+        _adopt_torch(torch)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"it is {'nested' if tensor.is_nested else tensor.layout}, not strided")
+    if tensor.is_neg():
+        raise ValueError("it is lazily negated; call resolve_neg() first")
+    reading = _read_duck(tensor, Library.TORCH)
+    if reading.address and 0 not in reading.shape:
+        start = tensor.storage_offset() * tensor.element_size()
+        end = start + _span(reading.shape, reading.strides) * tensor.element_size()
+        size = tensor.untyped_storage().nbytes() if reading.address != start else 0
+        if size < end:
+            raise ValueError(f"it needs {end} bytes of its storage, which was resized to {size}")
+    return reading
+
+
+def _adopt_torch(torch: Any) -> None:
+    global _torch_adopted
+    # This comes first, so that if it fails no later call goes unwatched.
+    _launcher.watch_torch(
+        torch._C._len_torch_dispatch_stack,
+        torch._C._is_tracing,
+        torch.is_grad_enabled,
+        torch.autograd.forward_ad,
+        _address_of_key_test(torch),
+        int(torch._C._dispatch_key_parse("Tracer")),
+    )
+    _launcher.adopt_torch(
+        torch.Tensor,
+        torch.nn.Parameter,
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        torch._C._increment_version,
+        torch_layout.find(torch),
+    )
+    _torch_adopted = True
+
+
+def _address_of_key_test(torch: Any) -> int:
+    """Of torch's C++ test for a thread's dispatch key, or 0. It saves each call one into Python."""
+    try:
+        function = ctypes.CDLL(torch._C.__file__)[_KEY_TEST]
+    except (AttributeError, OSError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _read_numpy(array: NDArray[Any]) -> _Reading:
+    if not array.dtype.isnative:
+        raise ValueError(f"it is byte-swapped ({array.dtype.str})")
+    dtype = _dtype_code(array.dtype)
+    if any(step % array.itemsize for step in array.strides):
+        raise ValueError(f"its strides {array.strides} are not multiples of its item size")
+    strides = tuple(step // array.itemsize for step in array.strides)
+    address, is_writable = array.ctypes.data, array.flags.writeable
+    return _Reading(Library.NUMPY, dtype, 1, 0, address, array.shape, strides, is_writable)
+
+
+def _read_dlpack(producer: Any) -> _Reading:
+    try:
+        capsule = producer.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        capsule = producer.__dlpack__()
+    dtype, device, number, address, shape, strides, is_writable = _launcher.read_capsule(capsule)
+    if dtype not in dtypes.BY_CODE:
+        raise TypeError(
+            f"its DLPack dtype (code {dtype & 255}, {dtype >> 8} bits) is not supported"
+        )
+    device = _device_code(_DLPACK_DEVICES.get(device, f"DLPack device {device}"))
+    shape, strides = _checked_layout(shape, dense_strides(shape) if strides is None else strides)
+    number = 0 if device == 1 else number
+    return _Reading(
+        Library.OTHER, dtype, device, number, address, shape, strides, bool(is_writable), capsule
+    )
+
+
+def _describe_tensor(
+    operand: int,
+    library: int,
+    dtype: int,
+    device_type: int,
+    device_number: int,
+    address: int,
+    shape: Shape,
+    strides: Shape,
+    is_writable: bool,
+) -> Tensor | Unreadable:
+    if dtype not in dtypes.BY_CODE:
+        return Unreadable(TypeError, f"its dtype (DLPack code {dtype & 255}) is not supported")
+    if not address and 0 not in shape:
+        return Unreadable(ValueError, "it has no data")
+    device = platforms.HOST
+    if device_type != 1:
+        device = platforms.Device(platforms.DEVICE_TYPES[device_type], device_number)
+    argument = Argument(operand, library, device, address, is_writable)
+    return Tensor(argument, dtypes.BY_CODE[dtype], shape, strides)
+
+
+def _describe_number(operand: int, value: float) -> Number:
+    return (Integer if type(value) is int else Number)(operand, value)
+
+
+def _read(tensor: object) -> _Reading:
+    if isinstance(tensor, _Reading):
+        return tensor
+    return (_tensor_reader(tensor) or _read_duck)(tensor)
+
+
+def describe(value: object, operand: int) -> object:
+    """What the launcher would hand a planner for `value`. Slow: for tools and tests."""
+    if type(value) in (int, float):
+        return _describe_number(operand, value)  # type: ignore[arg-type]
+    if isinstance(value, list | tuple):
+        return tuple(v if type(v) in (int, float) else describe(v, operand) for v in value)
+    if value is None or isinstance(value, bool | str):
+        return value
+    conversion, result = _convert(value)
+    if isinstance(result, _Reading):
+        return _describe_tensor(operand, *result[:-1])
+    return describe(result, operand) if conversion == _TO_PLAIN else result
+
+
+def address_of(tensor: object) -> int:
+    return _read(tensor).address
+
+
+class _Memory:
+    def __init__(self, interface: dict[str, object]) -> None:
+        self.__array_interface__ = interface
+
+
+def numpy_view(view: Tensor, address: int) -> NDArray[Any]:
+    """`view` as a read-only array, given the address of its argument."""
+    size = view.dtype.size
+    interface = {
+        "version": 3,
+        "data": (address + view.offset, True),
+        "typestr": f"|V{size}",
+        "shape": view.shape,
+        "strides": tuple(step * size for step in view.strides),
+    }
+    if view.size == 0:
+        return np.empty(view.shape, view.dtype.numpy)
+    return np.asarray(_Memory(interface)).view(view.dtype.numpy)
+
+
+def allocator(output: Tensor) -> Callable[[], object]:
+    """Makes a torch tensor for callers who pass those or use an accelerator, else an array."""
+    device = output.argument.device
+    if output.argument.library == Library.NUMPY:
+        return functools.partial(np.empty, output.shape, output.dtype.numpy)
+    torch = sys.modules["torch"]
+    dtype = getattr(torch, output.dtype.name)
+    return functools.partial(
+        torch.empty, output.shape, dtype=dtype, device=torch.device(str(device))
+    )
+
+
+_launcher.set_hooks(_convert, _describe_tensor, _describe_number, threads.on_new_thread)

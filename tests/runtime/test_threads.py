@@ -1,0 +1,165 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import infini
+from infini import ops
+from infini.runtime import threads
+from tests.support.processes import run_python
+
+PRELUDE = """
+import os, numpy as np
+x = np.arange(1 << 20, dtype=np.float32).reshape(512, -1)
+def is_right():
+    from infini import ops
+    ops.add(x, x, out := np.zeros_like(x))
+    return bool((out == 2 * x).all())
+def in_child():
+    if not (child := os.fork()):
+        os._exit(0 if is_right() else 1)
+    return os.waitpid(child, 0)[1]
+"""
+
+
+@pytest.fixture(autouse=True)
+def default_threads():
+    torch_threads = torch.get_num_threads()
+    yield
+    infini.set_num_threads(None)
+    torch.set_num_threads(torch_threads)
+
+
+def test_the_count_follows_torch_unless_it_is_set():
+    torch.set_num_threads(1)
+    assert infini.get_num_threads() == 1
+    infini.set_num_threads(3)
+    ops.silu(np.ones(1 << 18))
+    assert (infini.get_num_threads(), torch.get_num_threads()) == (3, 1)
+    with pytest.raises(ValueError, match="1 to 1024, got 0"):
+        infini.set_num_threads(0)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "assert is_right()",
+        "import infini, torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()",
+        "import torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()",
+    ],
+    ids=["our work", "torch's work", "torch's work before we are imported"],
+)
+def test_a_child_works_after_threaded_work(before):
+    code = f"{PRELUDE}{before}\nprint(in_child(), is_right())"
+    assert run_python(code, INFINI_OPS_THREADS=2)[0] == "0 True"
+
+
+def test_a_child_forked_before_the_first_call_has_threads_and_can_use_torch():
+    code = """
+import infini
+def count_in_child():
+    if not (child := os.fork()):
+        os._exit(infini.get_num_threads())
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+print(count_in_child())
+import signal, torch
+torch.set_num_threads(2); torch.ones(1 << 22).exp()
+print(count_in_child(), flush=True)
+if not (child := os.fork()):
+    signal.alarm(100)
+    os._exit(int((infini.ops.add(x, x, implementation_index=8) != 2 * x).any()))
+print(os.waitpid(child, 0)[1])
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_THREADS=2)[0].split() == ["2", "2", "0"]
+
+
+@pytest.mark.parametrize("variable", [{"OMP_THREAD_LIMIT": 1}, {"OMP_DYNAMIC": "true"}], ids=str)
+def test_every_row_is_computed_by_a_smaller_team(variable):
+    code = """
+from infini import ops
+ops.linear(np.ones((300, 200), "f"), np.ones((500, 200), "f"), None, y := np.zeros((300, 500), "f"))
+print(is_right(), (y == 200).all())
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_THREADS=8, **variable)[0] == "True True"
+
+
+def test_torch_may_be_imported_after_us_and_shares_the_pool():
+    code = """
+assert is_right()
+import infini, torch
+torch.ones(1 << 22).exp()
+torch.set_num_threads(1)
+assert is_right() and infini.get_num_threads() == torch.get_num_threads() == 1
+print(is_right(), len({line.split()[-1] for line in open('/proc/self/maps') if 'libgomp' in line}))
+"""
+    assert run_python(PRELUDE + code)[0] == "True 1"
+
+
+def test_threads_make_their_first_calls_together(tmp_path):
+    code = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+start = threading.Barrier(4)
+print(list(ThreadPoolExecutor(4).map(lambda _: start.wait() < 4 and is_right(), range(4))))
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_CACHE_DIR=tmp_path)[0] == str([True] * 4)
+
+
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+import threading, infini
+from infini.jit import compiler
+compiling, optimised = threading.Event(), compiler._optimised
+compiler._optimised = lambda *arguments: (compiling.set(), optimised(*arguments))[1]
+threading.Thread(target=infini.ops.silu, args=[x]).start()
+compiling.wait()
+print(in_child(), is_right())
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_CACHE_DIR=tmp_path)[0] == "0 True"
+
+
+def test_an_affinity_mask_limits_the_count():
+    code = """
+        import os, infini
+        mask = os.sched_getaffinity(0)
+        print(infini.get_num_threads() == min(8, infini.runtime.threads.allowed_cpus()), flush=True)
+        if child := os.fork():
+            os.waitpid(child, 0)
+        else:
+            os.sched_setaffinity(0, [min(mask)])
+            print(infini.get_num_threads())
+    """
+    assert run_python(code, OMP_NUM_THREADS=8)[0].split() == ["True", "1"]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "150000 100000"}, 1),
+        ({"cpu.max": "20000 100000"}, 1),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"pod/cpu.max": "400000 100000", "pod/job/cpu.max": "max 100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_container_limits_the_count(files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)))
+    for name, text in {**files, "membership": "0::/pod/job"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert threads.allowed_cpus(tmp_path, tmp_path / "membership") == expected
+
+
+def test_the_callers_floating_point_mode_is_kept_and_does_not_matter():
+    tiny = np.full((1, 4), 1e-40, np.float32)
+    bits = tiny.view(np.uint32)
+    ops.linear(tiny, tiny)
+    assert ((tiny + tiny).view(np.uint32) == 2 * bits).all()
+    assert torch.set_flush_denormal(True)
+    try:
+        assert (ops.add(tiny, tiny).view(np.uint32) == 2 * bits).all()
+        assert not (tiny + tiny).view(np.uint32).any()
+    finally:
+        torch.set_flush_denormal(False)
