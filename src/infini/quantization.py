@@ -13,7 +13,7 @@ from infini.backends.cpu.kernels import packing, quantizers
 from infini.contracts import checks
 from infini.core import platforms
 from infini.core.allocation import aligned_empty
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import Library, Tensor, Unreadable
 from infini.formats.packed import MOST_ROWS, PackedWeight
 from infini.formats.table import FORMATS
@@ -33,7 +33,7 @@ def quantize(weight: Any, format: str) -> PackedWeight:
     try:
         described = _checked(weight, format)
         packed = empty(format, described.shape[0], described.shape[1])
-    except Refusal as refusal:
+    except InvalidArgument as refusal:
         raise refusal.for_operator("quantize") from None
     except MemoryError as error:
         raise MemoryError(f"quantize: {error}") from None
@@ -46,7 +46,7 @@ def quantize(weight: Any, format: str) -> PackedWeight:
 def _checked(weight: object, format: object) -> Tensor:
     described = readers.describe(weight, 0)
     if isinstance(described, Unreadable) and described.is_tensor:
-        raise Refusal(described.kind, f"`weight` cannot be used: {described.reason}")
+        raise InvalidArgument(described.kind, f"`weight` cannot be used: {described.reason}")
     if not isinstance(described, Tensor):
         checks.refuse("weight", "a tensor", f"an object of type {type(weight).__name__}", TypeError)
     if not isinstance(format, str):

@@ -8,7 +8,7 @@ import pytest
 
 from infini import conformance, ops
 from infini.core.contract import CONTRACTS
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from tests.support.operators import cpu_slots, each_cpu_slot
 
 K, N = 64, 192
@@ -223,6 +223,8 @@ def test_the_product_accepts(changes):
     ],
 )
 def test_the_product_refuses(changes, error, message):
-    with pytest.raises(Refusal, match=f"`{next(iter(changes))}` needs {message}") as refusal:
+    with pytest.raises(
+        InvalidArgument, match=f"`{next(iter(changes))}` needs {message}"
+    ) as refusal:
         check_product(changes)
     assert refusal.value.kind is error

@@ -7,7 +7,7 @@ import numpy as np
 from infini import PackedWeight, conformance
 from infini.contracts.checks import IndicesWithin
 from infini.core import dtypes
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.samples import VARIATIONS, Draw
 
 SPECIAL_VALUES = (np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-7, 1e-40, 100.0, -100.0, 3e4, -3e4)
@@ -64,7 +64,7 @@ def draw_case(contract, draw):
 def _checked(contract, arguments):
     try:
         return conformance.bound(contract, arguments)
-    except Refusal:
+    except InvalidArgument:
         return None
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple, NoReturn
 from infini.core import dtypes
 from infini.core.contract import Contents
 from infini.core.dtypes import DType
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import Number, Shape, Tensor, dense_strides
 
 
 def refuse(name: str, rule: str, value: object, kind: type[Exception] = ValueError) -> NoReturn:
-    raise Refusal(kind, f"`{name}` needs {rule}, got {value}")
+    raise InvalidArgument(kind, f"`{name}` needs {rule}, got {value}")
 
 
 def require(condition: object, name: str, rule: str, value: object) -> None:

@@ -34,7 +34,7 @@ class Rule(Protocol):
     """A rule about values that live in tensors. On CPU it is checked before anything is written."""
 
     def verify(self, contents: Contents) -> None:
-        """Raises a `Refusal` if the rule is broken."""
+        """Raises an `InvalidArgument` if the rule is broken."""
 
 
 class Tolerance(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 
-class Refusal(Exception):
+class InvalidArgument(Exception):
     """A caller's mistake. It reaches the caller as `kind`, with the operator's name in front."""
 
     def __init__(self, kind: type[Exception], message: str) -> None:

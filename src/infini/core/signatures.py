@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from infini.core.dtypes import DType
-from infini.core.errors import Refusal, suggestion
+from infini.core.errors import InvalidArgument, suggestion
 from infini.core.tensor import Integer, Number, Options, Tensor, Unreadable
 
 REQUIRED: Any = object()
@@ -137,7 +137,7 @@ def match(
                     mismatches.append(mismatch)
     closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
     accepted = "".join(f"\n  ({show(signature)})" for signature in signatures)
-    raise Refusal(TypeError, f"{closest}{closest.hint() or '.'} It accepts:{accepted}")
+    raise InvalidArgument(TypeError, f"{closest}{closest.hint() or '.'} It accepts:{accepted}")
 
 
 def _match_one(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from infini.core import platforms
 from infini.core.contract import Arguments, Contract, Rule, call_by_name
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.signatures import Match, Parameter
 from infini.core.tensor import Argument, Integer, Library, Number, Tensor, Unreadable, constant
 from infini.dispatch import overlap
@@ -67,7 +67,7 @@ class Call:
             argument.is_read = kind != "out"
             self.tensors.append(value)
         elif type(value) is Unreadable:
-            raise Refusal(value.kind, f"`{name}` cannot be used: {value.reason}")
+            raise InvalidArgument(value.kind, f"`{name}` cannot be used: {value.reason}")
         elif value is None or kind in ("str", "dtype"):
             pass
         elif kind in ("[T]", "[T?]"):
@@ -79,7 +79,7 @@ class Call:
         elif kind in ("int", "~int", "float", "bool"):
             return self._bind_number(name, kind, value)
         elif kind == "[int]" and any(abs(item) >= 2**63 for item in value):
-            raise Refusal(ValueError, f"`{name}` needs ints that fit 64 bits, got {value}")
+            raise InvalidArgument(ValueError, f"`{name}` needs ints that fit 64 bits, got {value}")
         return value
 
     def _bind_number(self, name: str, kind: str, value: Number | float) -> object:
@@ -91,15 +91,17 @@ class Call:
         self.numbers.append(value)
         if kind == "int":
             if not -(2**63) <= value.pinned() < 2**63:
-                raise Refusal(ValueError, f"`{name}` needs to fit 64 bits, got {value}")
+                raise InvalidArgument(ValueError, f"`{name}` needs to fit 64 bits, got {value}")
             return value.pinned()
         if kind == "float" and type(value) is Integer and not value.is_within(-1e308, 1e308):
-            raise Refusal(ValueError, f"`{name}` needs to fit a float, got a larger int")
+            raise InvalidArgument(ValueError, f"`{name}` needs to fit a float, got a larger int")
         return bool(value.pinned()) if kind == "bool" else value
 
     def _place(self, match: Match) -> None:
         if not self.tensors:
-            raise Refusal(ValueError, f"`{match.signature[0].name}` needs a tensor, got none")
+            raise InvalidArgument(
+                ValueError, f"`{match.signature[0].name}` needs a tensor, got none"
+            )
         first = self.tensors[0]
         self.device = first.argument.device
         for tensor in self.tensors:
@@ -108,12 +110,12 @@ class Call:
                 if device == platforms.HOST and self.contract.allows_on_host(tensor):
                     continue
                 message = f"needs to be on {self.device} like `{first.name}`, got {device}"
-                raise Refusal(ValueError, f"`{tensor.name}` {message}")
+                raise InvalidArgument(ValueError, f"`{tensor.name}` {message}")
         platform = platforms.find(self.device.type)
         if platform is None:
             accepted = ", ".join(platforms.accepted_names())
             message = f"`{first.name}` is on {self.device}; accepted here are {accepted}"
-            raise Refusal(ValueError, message)
+            raise InvalidArgument(ValueError, message)
         self.platform = platform
 
     def _add_pending_outputs(self, omitted: list[Parameter]) -> None:
@@ -134,7 +136,7 @@ class Call:
         for output in self.pending:
             if output.shape is UNDEFINED:
                 if output.name not in optional:
-                    raise Refusal(TypeError, f"`{output.name}` is missing")
+                    raise InvalidArgument(TypeError, f"`{output.name}` is missing")
                 self.arguments[output.name] = None
         self.pending = [output for output in self.pending if output.shape is not UNDEFINED]
         for operand, output in enumerate(self.pending, operand_count):
@@ -172,7 +174,7 @@ class Verifier:
         try:
             for rule in self.rules:
                 rule.verify(_Contents(operands))
-        except Refusal as refusal:
+        except InvalidArgument as refusal:
             raise refusal.for_operator(self.operator) from None
 
 

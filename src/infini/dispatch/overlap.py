@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import Overlap, Tensor
 from infini.runtime.readers import numpy_view
 
@@ -18,12 +18,12 @@ def judge(written: list[Tensor], tensors: list[Tensor]) -> None:
         if 0 in output.shape:
             continue
         if not output.argument.is_writable:
-            raise Refusal(
+            raise InvalidArgument(
                 ValueError, f"`{output.name}` needs to be writable, got a read-only array"
             )
         if _overlaps_itself(output):
             got = f"shape {output.shape} with strides {output.strides}"
-            raise Refusal(ValueError, f"`{output.name}` must not overlap itself, got {got}")
+            raise InvalidArgument(ValueError, f"`{output.name}` must not overlap itself, got {got}")
         low, high = _byte_range(output)
         for other in tensors:
             if other is output or 0 in other.shape:
@@ -36,7 +36,7 @@ def judge(written: list[Tensor], tensors: list[Tensor]) -> None:
                 message = (
                     f"`{output.name}` and `{other.name}` are both written and must not overlap"
                 )
-                raise Refusal(ValueError, message)
+                raise InvalidArgument(ValueError, message)
             other.argument.overlap = max(other.argument.overlap, relation)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from infini.core import settings, signatures
 from infini.core.contract import Contract, class_name
-from infini.core.errors import Declined, Refusal
+from infini.core.errors import Declined, InvalidArgument
 from infini.core.signatures import Match
 from infini.core.tensor import Unreadable
 from infini.dispatch.call import Call
@@ -27,7 +27,7 @@ class Planner:
         try:
             call = self.bind(values, keywords or (), operand_count)
             slot, work = self.choose(call)
-        except Refusal as refusal:
+        except InvalidArgument as refusal:
             raise refusal.for_operator(self.contract.name) from None
         return _assemble(call, work, self.trace_line(call, slot))
 
@@ -59,14 +59,16 @@ class Planner:
                     if call.slot is not None:
                         break
         if reasons:
-            raise Refusal(NotImplementedError, "no slot accepts this call; " + "; ".join(reasons))
+            raise InvalidArgument(
+                NotImplementedError, "no slot accepts this call; " + "; ".join(reasons)
+            )
         slots = self.registry.slots(self.contract, call.platform)
         where = f"{self.contract.class_name} on {call.platform.name}"
         note = self.registry.inactive_note(self.contract, call.platform, call.slot)
         if call.slot is None:
-            raise Refusal(ValueError, f"there is no implementation of {where}{note}")
+            raise InvalidArgument(ValueError, f"there is no implementation of {where}{note}")
         message = f"`implementation_index` needs one of {slots} for {where}, got {call.slot}"
-        raise Refusal(ValueError, message + note)
+        raise InvalidArgument(ValueError, message + note)
 
     def trace_line(self, call: Call, slot: int) -> bytes | None:
         if not settings.trace_calls():

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from infini.core import platforms, signatures
 from infini.core.contract import Contract
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import Number, Tensor
 from infini.dispatch.call import Call
 from infini.dispatch.planner import Planner
@@ -72,14 +72,14 @@ class _InstancePlanner(Planner):
         call = super().bind(values, keywords, operand_count)
         if len(values) != len(call.signature):
             wanted = f"({signatures.show(call.signature)})"
-            raise Refusal(
+            raise InvalidArgument(
                 TypeError, f"an instance needs all of {wanted}, got {len(values)} arguments"
             )
         if self.recorded is not None and self.contract.has_strict_instances:
             for name, value in _metadata(call).items():
                 if value != self.recorded[name]:
                     message = f"needs to be {self.recorded[name]} as when the instance was built"
-                    raise Refusal(ValueError, f"`{name}` {message}, got {value}")
+                    raise InvalidArgument(ValueError, f"`{name}` {message}, got {value}")
         return call
 
     def choose(self, call: Call) -> tuple[int, Work]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from infini.core import dtypes, platforms
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import Library, Number, Overlap, Tensor
 from infini.dispatch.call import Call
 from infini.runtime import readers
@@ -131,7 +131,7 @@ def _wrapped_stream(module: Any, device: platforms.Device, handle: int) -> Any:
         return default
     if getattr(module, "ExternalStream", None) is None:
         rule = f"to be the current or default one, since this torch.{device.type} can wrap no other"
-        raise Refusal(ValueError, f"`stream` needs {rule}, got {handle}")
+        raise InvalidArgument(ValueError, f"`stream` needs {rule}, got {handle}")
     return module.ExternalStream(handle, device.number)
 
 
@@ -142,7 +142,7 @@ def stream_guard(call: Call) -> Callable[[Operands], AbstractContextManager[None
     def guard(operands: Operands) -> AbstractContextManager[None]:
         try:
             return on_stream(device, None if stream is None else int(stream.read(operands)))
-        except Refusal as refusal:
+        except InvalidArgument as refusal:
             raise refusal.for_operator(name) from None
 
     return guard

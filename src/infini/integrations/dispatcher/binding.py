@@ -7,7 +7,7 @@ import torch
 
 from infini.core import dtypes, platforms
 from infini.core.contract import Contract
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import Argument, Integer, Library, Number, Tensor, Unreadable
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
@@ -37,7 +37,7 @@ class Binding(torch_bridge.Running):
                 if parameter.type in ("~int", "float") and place is not None:
                     values[place] = self._with_example_value(values[place])
             self.call: Call = _CallWithoutAddresses(contract, match, values, len(self.operands))
-        except Refusal as refusal:
+        except InvalidArgument as refusal:
             raise refusal.for_operator(contract.name) from None
 
     def _describe(self, value: Any, is_in_list: bool = False) -> Any:

@@ -16,7 +16,7 @@ from infini.backends.aten.derived import exceptions, scalars
 from infini.backends.aten.derived.forms import Form, Style, public_name, visible_arguments
 from infini.contracts import checks
 from infini.core.contract import Arguments
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import Number, Tensor
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
@@ -80,7 +80,7 @@ class Execution:
                 for name, read in self._outputs:
                     arguments[name] = read(running)
                 self._overload(**arguments)
-        except Refusal as refusal:
+        except InvalidArgument as refusal:
             raise refusal.for_operator(self._name) from None
         except _ATEN_ERRORS as error:
             kind = type(error) if isinstance(error, RuntimeError) else RuntimeError

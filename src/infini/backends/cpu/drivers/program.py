@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from infini import jit
 from infini.core import dtypes, platforms
 from infini.core.dtypes import DType
-from infini.core.errors import Refusal
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import Argument, Library, Number, Shape, Tensor, dense_strides
 from infini.jit.kernel import GroupType, Type, Variant
 from infini.runtime import plan, threads
@@ -96,7 +96,7 @@ class Program:
         shared = jit.ceil_div(self._shared_bytes, _PAGE) * _PAGE
         per_thread = jit.ceil_div(self._kernel_bytes + self._per_thread_bytes, _PAGE) * _PAGE
         if shared + per_thread > _MAX_SCRATCH:
-            raise Refusal(
+            raise InvalidArgument(
                 MemoryError, f"cannot allocate {shared + per_thread} bytes of scratch memory"
             )
         release_gil = self.cost >= _WORTH_THREADS
@@ -109,7 +109,7 @@ def _carve(operand: int, used: int, dtype: DType, shape: Shape) -> tuple[Tensor,
     argument = Argument(operand, Library.OTHER, platforms.HOST, 0, True)
     size = jit.ceil_div(math.prod(shape) * dtype.size, 64) * 64
     if used + size > _MAX_SCRATCH:
-        raise Refusal(MemoryError, f"cannot allocate {used + size} bytes of scratch memory")
+        raise InvalidArgument(MemoryError, f"cannot allocate {used + size} bytes of scratch memory")
     return Tensor(argument, dtype, shape, dense_strides(shape), used), used + size
 
 
