@@ -22,7 +22,7 @@ from tests.support.matrices import (
 )
 from tests.support.operators import compiled_for, cpu_slots, each_cpu_slot, target_with_lanes
 
-FEW = tuning.most_lines(jit.current_target())
+FEW = tuning.largest_gemv_m(jit.current_target())
 each_algorithm = pytest.mark.parametrize("rows", [2, 40], ids=["few rows", "many rows"])
 each_transposition = pytest.mark.parametrize(
     ("trans_a", "trans_b"), list(itertools.product((False, True), repeat=2))
@@ -38,7 +38,7 @@ def edge_sizes(target, compute_dtype=float32):
     tile, rows, columns, depth = tuning.blocking(
         target, microkernels.widening(target, compute_dtype)
     )
-    few, lanes = tuning.most_lines(target), tile.lanes
+    few, lanes = tuning.largest_gemv_m(target), tile.lanes
     lines = [*range(1, few + 2), *around(lanes, tile.nr, 2 * tile.mr, columns, rows, 128)]
     depths = [*range(2 * lanes + 2), *around(4 * lanes, 64, depth, 2 * depth)]
     for other in (3, few + 13):
@@ -81,7 +81,7 @@ def test_linear_around_every_edge(dtype):
 @pytest.mark.parametrize(("lanes", "registers", "trans_b"), [(4, 32, False), (16, 32, True)])
 def test_the_tiles_of_other_processors_with_every_access_checked(lanes, registers, trans_b):
     target = target_with_lanes(lanes, checked=True)._replace(registers=registers)
-    draw, few = Draw(float32, "tiles"), tuning.most_lines(target)
+    draw, few = Draw(float32, "tiles"), tuning.largest_gemv_m(target)
     with compiled_for(target):
         for sizes in edge_sizes(target):
             if sizes[1] > few:  # Narrower ones swap the operands, which is one more compile.

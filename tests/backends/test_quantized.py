@@ -21,7 +21,7 @@ from tests.support.matrices import (
 from tests.support.operators import compiled_for, each_cpu_slot, target_with_lanes
 
 TARGET = jit.current_target()
-FEW = tuning.most_lines(TARGET)
+FEW = tuning.largest_gemv_m(TARGET)
 BLOCK = tuning.blocking(TARGET, microkernels.widening(TARGET, float32))
 PACKED = packed_tuning.blocking(
     TARGET, microkernels.select_packed(TARGET, Layout(4), float32, False)

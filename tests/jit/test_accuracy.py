@@ -91,8 +91,8 @@ def as_an_activation(formula, *arrays):
     return out
 
 
-def exp(x, rough):
-    return jit.exp(x, rough)
+def exp(x, fast_math):
+    return jit.exp(x, fast_math)
 
 
 def activation(name, x, slot=0):

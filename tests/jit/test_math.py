@@ -73,10 +73,10 @@ def test_float64_ulps(name):
 
 
 @pytest.mark.parametrize("name", [name for name in BOUNDS if name != "log"])
-def test_rough_forms_are_far_finer_than_sixteen_bits(name):
+def test_fast_forms_are_far_finer_than_sixteen_bits(name):
     x = points(name, 30_000, np.float32)
     exact = IN_FLOAT64[name](x.astype(np.float64))
-    assert abs(evaluate(name, x, rough=True) / exact - 1).max() <= 5e-5
+    assert abs(evaluate(name, x, fast_math=True) / exact - 1).max() <= 5e-5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

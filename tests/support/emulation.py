@@ -59,7 +59,7 @@ class _Amx:
         for row in jit.loop(self.shapes[out][0]):
             total = jit.Variable(jit.constant(0, int32, 16))
             for k in jit.loop(self.shapes[right][0]):
-                lefts = _halves(self.registers[left, row, k].spread(16), int16)
+                lefts = _halves(self.registers[left, row, k].broadcast(16), int16)
                 words = self.registers[right, k, Span(0, 16)]
                 rights = _halves(words, int16 if is_right_signed else uint16)
                 total.value = sum(map(jit.multiply_pairs, lefts, rights), total.value)

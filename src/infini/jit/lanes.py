@@ -37,7 +37,7 @@ def shuffle(first: Value, second: Value, positions: Iterable[int]) -> Value:
     if len(picks) == 1:
         return lane((first, second)[picks[0] // first.lanes], picks[0] % first.lanes)
     if first.lanes == 1:
-        low, high = first.spread(2), second.spread(2)
+        low, high = first.broadcast(2), second.broadcast(2)
         return shuffle(low, high, [2 * pick for pick in picks])
     mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
     operands = f"{first.type} {first.ref}, {second.type} {second.ref}, {mask}"

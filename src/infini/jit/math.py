@@ -1,6 +1,6 @@
 """Elementary functions, written in the language, for float32 and float64.
 
-`rough` asks for the cheaper float32 form, whose relative error of at most 5e-5 vanishes in a
+`fast_math` asks for the cheaper float32 form, whose relative error of at most 5e-5 vanishes in a
 16-bit result. The error bounds are in docs/vector-language.md. The tables are Chebyshev fits.
 """
 
@@ -12,7 +12,7 @@ from infini.jit.values import Value, constant, fma, intrinsic, maximum, minimum,
 
 # fmt: off
 # (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2
-_EXP_ROUGH = (0.5, 0.1674189866950506, 0.04179198611287395)
+_EXP_FAST = (0.5, 0.1674189866950506, 0.04179198611287395)
 _EXP = {
     32: (0.5, 0.1666657702559799, 0.041666554662050534, 0.008363173074513711,
          0.001392617611993558),
@@ -22,7 +22,7 @@ _EXP = {
          2.0914679376583935e-09),
 }
 # erfc(x) e^(x^2) / t as a polynomial in 2t - 1, where t = 1 / (1 + x / 2)
-_ERFC_ROUGH = (0.5107909235781131, 0.34358204457642744, 0.13975008530339342, 0.018169602848618707,
+_ERFC_FAST = (0.5107909235781131, 0.34358204457642744, 0.13975008530339342, 0.018169602848618707,
                -0.010807060369454002, -0.002954459343693196, 0.0014693159027319332)
 _ERFC = {
     32: (0.5107913479452255, 0.3435804652164478, 0.1397363243115952, 0.018217872704866002,
@@ -52,7 +52,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _reduce(x: Value, rough: bool) -> tuple[Value, Value, Sequence[float]]:
+def _reduce(x: Value, fast_math: bool) -> tuple[Value, Value, Sequence[float]]:
     """Writes x as n ln(2) + r. Returns 2^(n - 1), r, and the table for r."""
     bits = x.dtype.bits
     # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
@@ -60,44 +60,44 @@ def _reduce(x: Value, rough: bool) -> tuple[Value, Value, Sequence[float]]:
     shifted = fma(x, math.log2(math.e), magic)
     n = shifted - magic
     half_scale = (shifted.view(SIGNED_OF_BITS[bits]) << _MANTISSA_BITS[bits]).view(x.dtype)
-    if rough and x.dtype is float32:
-        return half_scale, fma(n, -math.log(2), x), _EXP_ROUGH
+    if fast_math and x.dtype is float32:
+        return half_scale, fma(n, -math.log(2), x), _EXP_FAST
     return half_scale, fma(n, -_LN2[bits][1], fma(n, -_LN2[bits][0], x)), _EXP[bits]
 
 
-def exp(x: Value, rough: bool = False, never_positive: bool = False) -> Value:
+def exp(x: Value, fast_math: bool = False, never_positive: bool = False) -> Value:
     """Results within twice the smallest normal number become 0, as subnormals are slow."""
     bias = _BIAS[x.dtype.bits]
     x = maximum(x, (1 - bias) * math.log(2))
     if not never_positive:
         x = minimum(x, (bias + 1.25) * math.log(2))
-    half_scale, r, table = _reduce(x, rough)
+    half_scale, r, table = _reduce(x, fast_math)
     return polynomial(r, [2 * term for term in (1, 1, *table)]) * half_scale
 
 
-def sigmoid(x: Value, rough: bool = False) -> Value:
-    return 1 / (1 + exp(-x, rough))
+def sigmoid(x: Value, fast_math: bool = False) -> Value:
+    return 1 / (1 + exp(-x, fast_math))
 
 
-def tanh(x: Value, rough: bool = False) -> Value:
-    half_scale, r, table = _reduce(2 * minimum(abs(x), 20.0), rough)
+def tanh(x: Value, fast_math: bool = False) -> Value:
+    half_scale, r, table = _reduce(2 * minimum(abs(x), 20.0), fast_math)
     half_expm1 = fma(half_scale, fma(r * r, polynomial(r, table), r), half_scale - 0.5)
     return intrinsic("copysign", half_expm1 / (half_expm1 + 1), x)
 
 
-def erfc(x: Value, rough: bool = False) -> Value:
+def erfc(x: Value, fast_math: bool = False) -> Value:
     """Rounding x^2 adds a relative error of x^2 ULP, where the result is already tiny."""
     size = abs(x)
     t = 1 / fma(size, 0.5, 1)
-    table = _ERFC_ROUGH if rough and x.dtype is float32 else _ERFC[x.dtype.bits]
-    tail = t * polynomial(fma(t, 2, -1), table) * exp(-size * size, rough, never_positive=True)
+    table = _ERFC_FAST if fast_math and x.dtype is float32 else _ERFC[x.dtype.bits]
+    tail = t * polynomial(fma(t, 2, -1), table) * exp(-size * size, fast_math, never_positive=True)
     return select(x < 0, 2 - tail, tail)
 
 
-def erf(x: Value, rough: bool = False) -> Value:
+def erf(x: Value, fast_math: bool = False) -> Value:
     terms = range(11 if x.dtype is float32 else 19)
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in terms]
-    far = intrinsic("copysign", 1 - erfc(abs(x), rough), x)
+    far = intrinsic("copysign", 1 - erfc(abs(x), fast_math), x)
     return select(abs(x) < 1, x * polynomial(x * x, series), far)
 
 

@@ -69,7 +69,7 @@ class Array:
     offset: Index = 0
 
     @property
-    def is_dense(self) -> bool:
+    def has_unit_stride(self) -> bool:
         """Whether the last axis is known to have stride 1."""
         return isinstance(self.strides[-1], int) and self.strides[-1] == 1
 
@@ -86,7 +86,7 @@ class Array:
         ratio = self.dtype.size // dtype.size
         if ratio == 1:
             return dataclasses.replace(self, dtype=dtype)
-        if not (ratio and self.is_dense):
+        if not (ratio and self.has_unit_stride):
             raise TraceError(f"this array of {self.dtype} cannot be viewed as {dtype}")
         shape = (*self.shape[:-1], self.shape[-1] * ratio)
         strides = (*[stride * ratio for stride in self.strides[:-1]], 1)
@@ -132,10 +132,10 @@ class Array:
         if self._holds_pairs(span):
             return conversions.widen_pairs(line._read(uint32, span.lanes // 2))
         bits = conversions.stored_as(self.dtype)
-        if span.length is None and self.is_dense:
+        if span.length is None and self.has_unit_stride:
             raw = line._read(bits, span.lanes)
         elif span.length is None and (span.lanes == 1 or _is(self.strides[-1], 0)):
-            raw = line._read(bits, 1).spread(span.lanes)
+            raw = line._read(bits, 1).broadcast(span.lanes)
         else:
             raw = line._masked("load", "gather", span, constant(0, bits, span.lanes))
         value = conversions.widen(raw, self.dtype)
@@ -148,13 +148,13 @@ class Array:
         line, span = self._locate(where)
         if not isinstance(value, Value):
             (value,) = unify(value)
-        value = value.spread(span.lanes)
+        value = value.broadcast(span.lanes)
         if self._holds_pairs(span):
             return line._write(conversions.narrow_pairs(value), streaming)
         bits = conversions.narrow(
             conversions.interleaved(value) if span.paired else value, self.dtype
         )
-        if span.length is None and (self.is_dense or span.lanes == 1):
+        if span.length is None and (self.has_unit_stride or span.lanes == 1):
             return line._write(bits, streaming)
         line._masked("store", "scatter", span, bits)
         return None
@@ -167,14 +167,18 @@ class Array:
 
     def prefetch_span(self, span: Span) -> None:
         """Asks L2 for the lines of a span of a dense array of one axis."""
-        for offset in range(0, span.lanes if self.is_dense else 0, CACHE_LINE // self.dtype.size):
+        for offset in range(
+            0, span.lanes if self.has_unit_stride else 0, CACHE_LINE // self.dtype.size
+        ):
             self.prefetch(span.start + offset, level=2)
 
     def address(self) -> Value:
         return emit(int64, 1, f"ptrtoint ptr {self.pointer()} to i64")
 
     def _holds_pairs(self, span: Span) -> bool:
-        return span.paired and span.length is None and self.dtype is bfloat16 and self.is_dense
+        return (
+            span.paired and span.length is None and self.dtype is bfloat16 and self.has_unit_stride
+        )
 
     def _locate(self, where: Where) -> tuple[Array, Span]:
         *leading, last = (where,) if isinstance(where, Span | Value | int) else where
@@ -215,7 +219,7 @@ class Array:
         """Loads over `data`, or stores it."""
         trace, lanes = current(), span.lanes
         name, place = f"{dense}.{type_suffix(data.dtype, lanes)}.p0", ("ptr", self.pointer())
-        if not self.is_dense:
+        if not self.has_unit_stride:
             steps = iota(lanes, int64) * self.strides[-1]
             pointers = f"getelementptr i{self.dtype.bits}, ptr {place[1]}, {steps.type} {steps.ref}"
             name = f"{strided}.{type_suffix(data.dtype, lanes)}.v{lanes}p0"

@@ -45,7 +45,7 @@ def _operator(
 class Value:
     """A scalar (one lane) or a vector. Comparisons give masks, whose dtype is `bool`.
 
-    Python numbers take the dtype of the other operand, and scalars spread over a vector's lanes.
+    Python numbers take the dtype of the other operand, and scalars broadcast to a vector's lanes.
     Two values of different dtypes never mix: convert one with `to`. Integer `//` and `%` truncate.
     """
 
@@ -155,7 +155,7 @@ class Value:
             dtype, lanes, f"{instruction} {self.type} {self.ref} to {ir_type(dtype, lanes)}"
         )
 
-    def spread(self, lanes: int) -> Value:
+    def broadcast(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
         if self.lanes != 1:
@@ -203,7 +203,7 @@ def unify(*operands: Value | float, lanes: int = 1) -> list[Value]:
             dtype, lanes = operand.dtype, max(lanes, operand.lanes)
     dtype = dtype or (float32 if any(isinstance(x, float) for x in operands) else int64)
     return [
-        x.spread(lanes) if isinstance(x, Value) else constant(x, dtype, lanes) for x in operands
+        x.broadcast(lanes) if isinstance(x, Value) else constant(x, dtype, lanes) for x in operands
     ]
 
 

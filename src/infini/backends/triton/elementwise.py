@@ -37,21 +37,21 @@ def relu(input):
 
 
 @triton.jit
-def _times_sigmoid(factor, x, rough: tl.constexpr):
+def _times_sigmoid(factor, x, fast_math: tl.constexpr):
     denominator = 1 + tl.exp(-x)
-    return factor / denominator if rough else divide(factor, denominator)
+    return factor / denominator if fast_math else divide(factor, denominator)
 
 
 @elementwise("sigmoid")
 @triton.jit
-def sigmoid(input, rough: tl.constexpr):
-    return _times_sigmoid(tl.full(input.shape, 1, input.dtype), input, rough)
+def sigmoid(input, fast_math: tl.constexpr):
+    return _times_sigmoid(tl.full(input.shape, 1, input.dtype), input, fast_math)
 
 
 @elementwise("silu")
 @triton.jit
-def silu(input, rough: tl.constexpr):
-    return _times_sigmoid(input, input, rough)
+def silu(input, fast_math: tl.constexpr):
+    return _times_sigmoid(input, input, fast_math)
 
 
 @elementwise("gelu")
@@ -69,8 +69,8 @@ def gelu(input, approximate: tl.constexpr):
 
 @elementwise("swiglu")
 @triton.jit
-def swiglu(gate, input, rough: tl.constexpr):
-    return silu(gate, rough) * input
+def swiglu(gate, input, fast_math: tl.constexpr):
+    return silu(gate, fast_math) * input
 
 
 @triton.jit

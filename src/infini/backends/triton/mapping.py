@@ -21,11 +21,12 @@ def map_elements(
     """Sets `out = formula(*operands)`, for one or two tensors and at most one operand more.
 
     Tensors broadcast to `out` and reach the formula widened, and a `Number` has their type. Any
-    other operand is compiled in. A last parameter named `rough` is told whether `out` has 16 bits.
+    other operand is compiled in. A last parameter named `fast_math` is told whether `out` has
+    16 bits.
     `config` is as for `add`.
     """
     inputs = [x.broadcast_to(out.shape) for x in operands if isinstance(x, Tensor)]
-    extra = [*operands[len(inputs) :], *[out.dtype.size < 4] * ("rough" in formula.arg_names)]
+    extra = [*operands[len(inputs) :], *[out.dtype.size < 4] * ("fast_math" in formula.arg_names)]
     if len(inputs) > 2 or len(extra) > 1:
         raise TypeError(f"{formula.__name__} needs one or two tensors and at most one operand more")
     number = extra[0] if extra and isinstance(extra[0], Number) else None

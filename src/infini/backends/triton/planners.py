@@ -61,7 +61,7 @@ def elementwise(operator: str) -> Callable[[Any], Any]:
     """Registers a Triton function of the parameters that it names. See `mapping.map_elements`."""
 
     def register(formula: Any) -> Any:
-        names = [name for name in named_parameters(formula.fn) or () if name != "rough"]
+        names = [name for name in named_parameters(formula.fn) or () if name != "fast_math"]
 
         @implements(operator, in_place=names)
         def plan(program: Program, out: Tensor, **arguments: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
-from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, TASK_COST, Program, Whole
+from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, TASK_COST, Int64Arg, Program
 from infini.core import dtypes
 from infini.core.contract import named_parameters
 from infini.core.dtypes import DType
@@ -24,8 +24,8 @@ def map_elements(
     """Sets `out = formula(*operands)`.
 
     Tensors broadcast to `out` and reach the formula as vectors, widened, and `Number`s as scalars
-    of the same type. Other operands are compiled in. A last parameter named `rough` is told whether
-    the output has 16 bits. `effort` is the arithmetic for one element, in nanoseconds.
+    of the same type. Other operands are compiled in. A last parameter named `fast_math` is told
+    whether the output has 16 bits. `effort` is one element's arithmetic, in nanoseconds.
     """
     count = out.size
     if not count:
@@ -49,7 +49,7 @@ def map_elements(
         is_fixed = not isinstance(operand, Tensor | Number)
         fixed.append(operand if is_fixed else None)
         if isinstance(operand, Number) and not out.dtype.is_float:
-            operand = Whole(operand)
+            operand = Int64Arg(operand)
         values.append(None if is_fixed else next(arrays) if type(operand) is Tensor else operand)
     program.run(
         _map_elements,
@@ -77,7 +77,7 @@ def register_type(dtype: DType) -> DType:
 
 def all_bfloat16(*arrays: Array | None) -> bool:
     """Whether paired spans are the quick way through these arrays."""
-    return all(x is None or (x.dtype is dtypes.bfloat16 and x.is_dense) for x in arrays)
+    return all(x is None or (x.dtype is dtypes.bfloat16 and x.has_unit_stride) for x in arrays)
 
 
 @jit.kernel
@@ -96,9 +96,13 @@ def _map_elements(
 ) -> None:
     arrays = [out, *(x for x in operands if isinstance(x, Array))]
     lanes = min(jit.lanes_of(register_type(array.dtype)) for array in arrays)
-    work = register_type(arrays[-1].dtype)
-    options = {"rough": out.dtype.size < 4} if "rough" in (named_parameters(formula) or ()) else {}
-    unroll = registers if all(array.is_dense for array in arrays) else 1
+    compute_dtype = register_type(arrays[-1].dtype)
+    options = (
+        {"fast_math": out.dtype.size < 4}
+        if "fast_math" in (named_parameters(formula) or ())
+        else {}
+    )
+    unroll = registers if all(array.has_unit_stride for array in arrays) else 1
     first = task % chunks * chunk
     width = jit.minimum(chunk, out.shape[-1] - first)
     for row in rows.of(task // chunks):
@@ -106,7 +110,11 @@ def _map_elements(
         results = out.row(row).shifted(first)
         for span in jit.spans(width, lanes, unroll, paired=all_bfloat16(*arrays)):
             values = [
-                line[span] if isinstance(line, Array) else given if line is None else line.to(work)
+                line[span]
+                if isinstance(line, Array)
+                else given
+                if line is None
+                else line.to(compute_dtype)
                 for line, given in zip(lines, fixed, strict=True)
             ]
             results.store(span, formula(*values, **options), streaming > 0)

@@ -48,7 +48,7 @@ def elementwise(operator: str, effort: float = 0) -> Callable[[mapping.Formula],
         def planner(program: Program, out: Tensor, *operands: object) -> None:
             mapping.map_elements(program, formula, out, *operands, effort=effort)
 
-        names = [name for name in named_parameters(formula) or () if name != "rough"]
+        names = [name for name in named_parameters(formula) or () if name != "fast_math"]
         PLANNERS[operator] = functools.partial(_plan, planner, ("out", *names), names)
         return formula
 

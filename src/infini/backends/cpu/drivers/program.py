@@ -29,7 +29,7 @@ TASK_COST = 2000
 """Long enough to make claiming a task negligible."""
 
 
-class Whole(NamedTuple):
+class Int64Arg(NamedTuple):
     """Passes a `Number` as an int64 instead of a float64."""
 
     number: Number
@@ -129,7 +129,7 @@ def _pack(arguments: tuple[Any, ...], words: list[int], patches: list[int]) -> t
             types.append(dtypes.int64)
         elif argument is None or kind is bool or callable(argument):
             types.append(argument)
-        elif kind is not Whole and isinstance(argument, tuple):
+        elif kind is not Int64Arg and isinstance(argument, tuple):
             make = _plain_tuple if kind is tuple else kind
             types.append(_named(GroupType, (make, _pack(argument, words, patches))))
         else:
@@ -142,18 +142,18 @@ def _pack_number(argument: object, words: list[int], patches: list[int]) -> DTyp
         patches += len(words), Source.ENTROPY, 0
         words.append(0)
         return dtypes.int64
-    is_whole = isinstance(argument, Whole)
-    number = argument.number if isinstance(argument, Whole) else argument
+    is_int64 = isinstance(argument, Int64Arg)
+    number = argument.number if isinstance(argument, Int64Arg) else argument
     if isinstance(number, Number) and number.operand is not None:
-        source = Source.WHOLE_NUMBER if is_whole else Source.REAL_NUMBER
+        source = Source.WHOLE_NUMBER if is_int64 else Source.REAL_NUMBER
         patches += len(words), source, number.operand
         words.append(0)
     elif isinstance(number, Number | float):
         value = number.read(()) if isinstance(number, Number) else number
-        words.append(int(value) if is_whole else struct.unpack("q", struct.pack("d", value))[0])
+        words.append(int(value) if is_int64 else struct.unpack("q", struct.pack("d", value))[0])
     else:
         raise TypeError(f"a kernel cannot take {argument!r} at run time")
-    return dtypes.int64 if is_whole else dtypes.float64
+    return dtypes.int64 if is_int64 else dtypes.float64
 
 
 def _pack_tensor(tensor: Tensor, words: list[int], patches: list[int]) -> jit.ArrayType:

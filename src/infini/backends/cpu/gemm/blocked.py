@@ -192,14 +192,18 @@ class Plain(NamedTuple):
         microkernel: Microkernel,
     ) -> list[Array]:
         array = self.array.shifted(0, start)
-        if array.is_dense and self.has_whole_words and array.dtype is microkernel.element_dtype:
+        if (
+            array.has_unit_stride
+            and self.has_whole_words
+            and array.dtype is microkernel.element_dtype
+        ):
             return [array.at(jit.minimum(first + row, limit - 1)) for row in range(microkernel.mr)]
         return widened_lines(
             lambda line, out: microkernel.widen_line(array.at(line), out, k), first, limit, scratch
         )
 
     def prefetcher(self, line: Value, start: Value, microkernel: Microkernel) -> Prefetch | None:
-        if not self.array.is_dense:
+        if not self.array.has_unit_stride:
             return None
         return prefetcher_of(self.array.shifted(line, start), self.array.dtype.bits, microkernel)
 
@@ -207,7 +211,7 @@ class Plain(NamedTuple):
         self, n: Value, start: Value, k: Value, panels: Array, microkernel: Microkernel
     ) -> None:
         across = self.array.transposed
-        if self.array.is_dense or not across.is_dense:
+        if self.array.has_unit_stride or not across.has_unit_stride:
             pack_by_transposing(self.array.shifted(0, start).at, n, k, panels, microkernel)
             return
         across, per_word, nr = across.shifted(start), microkernel.per_word, microkernel.nr

@@ -24,7 +24,7 @@ def multiply(lhs: Array, rhs: Array, n: Value, sums: Array) -> None:
                 for row, factor in enumerate(factors):
                     rhs.prefetch(first + 2 * step + row, span.start, level=2)
                     values = rhs[first + row, span].to(compute_dtype)
-                    total = jit.fma(values, factor.spread(lanes), total)
+                    total = jit.fma(values, factor.broadcast(lanes), total)
                 sums[place] = total
 
     for line in jit.loop(m):

@@ -19,7 +19,7 @@ def multiply(
     finish: Callable[[Value, Value], None],
 ) -> None:
     """Calls `finish(line, sums)` for `m` prepared lines, with a lane for each of `rows`."""
-    most, width = tuning.dot_lines(jit.target()), tuning.DOT_ROWS
+    most, width = tuning.dot_mr(jit.target()), tuning.DOT_ROWS
     results = jit.scratch(microkernel.accumulator_dtype, most * width)
     for first in jit.loop(0, m, most):
         used = jit.minimum(m - first, most)
@@ -78,7 +78,7 @@ class Rows:
         m: Index,
         microkernel: Microkernel,
     ) -> None:
-        passes = jit.ceil_div(m, tuning.dot_lines(jit.target()))
+        passes = jit.ceil_div(m, tuning.dot_mr(jit.target()))
         self._rows = [row_at(rhs, first + n * spacing) for n in range(tuning.DOT_ROWS)]
         self._microkernel = microkernel
         self._step = step = span_lanes(rhs.dtype, microkernel)

@@ -16,7 +16,7 @@ from infini.jit import Array, Span, Value
 _TRANSPOSED_LINES = 64
 
 
-def is_dense(tensor: Tensor) -> bool:
+def has_unit_stride(tensor: Tensor) -> bool:
     return tensor.strides[-1] == 1 or tensor.shape[-1] <= 1
 
 
@@ -29,9 +29,9 @@ def plan(
     cost: float,
 ) -> None:
     # The broadcast operand is read along its depth. Tokens are packed, as weights are the larger.
-    broadcasts_rhs = is_dense(rhs) or (not is_dense(lhs) and rhs.size < lhs.size)
+    broadcasts_rhs = has_unit_stride(rhs) or (not has_unit_stride(lhs) and rhs.size < lhs.size)
     broadcast, packed = (rhs, lhs) if broadcasts_rhs else (lhs, rhs)
-    if not is_dense(broadcast):
+    if not has_unit_stride(broadcast):
         broadcast = _with_dense_lines(program, broadcast)
     *batch, m, k = broadcast.shape
     batches, sizes = math.prod(batch), tuning.blocking(program.target, microkernel)
@@ -92,11 +92,11 @@ def _packed(program: Program, operand: Tensor, microkernel: Microkernel, kc: int
     shape = math.prod(batch), jit.ceil_div(n, nr), padded_k, nr
     panels = program.buffer(microkernel.word_dtype, shape)
     # A task reads long runs: a panel's lines, or else some steps of depth of every line.
-    part = (nr, kc) if is_dense(operand) else (n, tuning.DEPTH_MULTIPLE)
-    parts = jit.ceil_div(n, part[0]), jit.ceil_div(k, part[1])
-    tasks = shape[0] * math.prod(parts)
+    chunk = (nr, kc) if has_unit_stride(operand) else (n, tuning.DEPTH_MULTIPLE)
+    chunks = jit.ceil_div(n, chunk[0]), jit.ceil_div(k, chunk[1])
+    tasks = shape[0] * math.prod(chunks)
     cost = 2 * panels.size * panels.dtype.size / BYTES_PER_NANOSECOND
-    program.run(_pack, tasks, operand, panels, part, parts, cost=cost, microkernel=microkernel)
+    program.run(_pack, tasks, operand, panels, chunk, chunks, cost=cost, microkernel=microkernel)
     return panels
 
 
@@ -105,15 +105,15 @@ def _pack(
     task: Value,
     operand: Array,
     panels: Array,
-    part: tuple[Value, Value],
-    parts: tuple[Value, Value],
+    chunk: tuple[Value, Value],
+    chunks: tuple[Value, Value],
     *,
     microkernel: Microkernel,
 ) -> None:
-    batch, nr = task // (parts[0] * parts[1]), microkernel.nr
-    first, start = task // parts[1] % parts[0] * part[0], task % parts[1] * part[1]
+    batch, nr = task // (chunks[0] * chunks[1]), microkernel.nr
+    first, start = task // chunks[1] % chunks[0] * chunk[0], task % chunks[1] * chunk[1]
     operand = operand.row(batch, 2)
-    n, k = (jit.minimum(part[i], operand.shape[i] - at) for i, at in enumerate((first, start)))
+    n, k = (jit.minimum(chunk[i], operand.shape[i] - at) for i, at in enumerate((first, start)))
     place = _with_known_width(panels.at(batch), nr).shifted(first // nr, microkernel.words(start))
     blocked.Plain(operand.shifted(first)).pack(n, start, k, place, microkernel)
 

@@ -36,18 +36,18 @@ def prepare_record(
     microkernel: PackedMicrokernel, token: Array, order: Array | None, number: Value, out: Array
 ) -> None:
     """Writes one record of a token. Beyond the token's end it holds zeros."""
-    start, depth = number * RECORD, token.shape[0]
+    start, k = number * RECORD, token.shape[0]
     gathered = jit.scratch(microkernel.compute_dtype, RECORD)
     values = Variable(jit.constant(0, gathered.dtype, RECORD))
-    is_whole, is_plain = start + RECORD <= depth, token.is_dense and not order
+    is_whole, is_plain = start + RECORD <= k, token.has_unit_stride and not order
     if is_plain:
         with jit.when(is_whole):
             values.value = token[Span(start, RECORD)].to(gathered.dtype)
     with jit.when(~is_whole | jit.constant(not is_plain, is_whole.dtype)):
         gathered[Span(0, RECORD)] = 0.0
-        for k in jit.loop(jit.minimum(depth - start, RECORD)):
-            place = jit.index(order[start + k]) if order else start + k
-            gathered[k] = token[place].to(gathered.dtype)
+        for offset in jit.loop(jit.minimum(k - start, RECORD)):
+            place = jit.index(order[start + offset]) if order else start + offset
+            gathered[offset] = token[place].to(gathered.dtype)
         values.value = gathered[Span(0, RECORD)]
     microkernel.prepare(values.value, out)
 
@@ -126,8 +126,10 @@ def gemm(
             is_last, is_deepest = column + nr >= channels, stop.equals(records)
             upcoming = first + jit.select(is_last & ~is_deepest, 0, column + nr)
             begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start)
-            depths = jit.minimum(step, records - begin)
-            prefetch = weight.prefetcher(upcoming, nr, begin, depths, jit.ceil_div(count, mr))
+            upcoming_records = jit.minimum(step, records - begin)
+            prefetch = weight.prefetcher(
+                upcoming, nr, begin, upcoming_records, jit.ceil_div(count, mr)
+            )
             for height, low, high in ((mr, jit.index(0), whole), (last, whole, count)):
                 for row in jit.loop(low, high, height):
                     prefetch()

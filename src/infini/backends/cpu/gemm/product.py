@@ -73,13 +73,13 @@ def _gemv_for(
     lhs: Tensor, rhs: Tensor, target: jit.Target, microkernel: Microkernel
 ) -> _Algorithm | None:
     """Returns the algorithm for an `lhs` of a few lines, if one suits the layout of `rhs`."""
-    most = tuning.most_lines(target)
+    most = tuning.largest_gemv_m(target)
     if lhs.shape[-2] > most:
         return None
     # `gemv_axpy` multiplies single elements, so it cannot take groups of them.
     if rhs.shape[-2] > most and rhs.strides[-2] == 1 and microkernel.group_dtype is None:
         return _plan_gemv_axpy
-    return _plan_gemv_dot if large.is_dense(rhs) else None
+    return _plan_gemv_dot if large.has_unit_stride(rhs) else None
 
 
 def _plan_gemv_dot(
@@ -104,7 +104,7 @@ def _plan_gemv_dot(
     )
     tasks, share = layout.batches(jit.ceil_div(rhs.shape[-2], tuning.DOT_ROWS), cost / batches)
     ahead = gemv_dot.rows_ahead(k * rhs.dtype.size) * rhs.strides[-2]
-    if rhs.strides[-2] == k and m <= tuning.dot_lines(program.target):
+    if rhs.strides[-2] == k and m <= tuning.dot_mr(program.target):
         ahead = tuning.PREFETCH_BYTES // rhs.dtype.size
     groups = tiles.padded(min(int(share.size), int(share.count)), microkernel.accumulator_dtype)
     sums = program.thread_buffer(microkernel.accumulator_dtype, (m, tuning.DOT_ROWS, groups))

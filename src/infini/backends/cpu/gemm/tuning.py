@@ -38,12 +38,12 @@ _EXTRA_ROUNDS = 2
 _BUSY_ENOUGH = 0.95
 
 
-def most_lines(target: jit.Target) -> int:
+def largest_gemv_m(target: jit.Target) -> int:
     """Returns the largest `m` for a GEMV. Beyond it the blocked algorithm is quicker."""
     return 12 if target.vector_bytes >= 64 else 6
 
 
-def dot_lines(target: jit.Target) -> int:
+def dot_mr(target: jit.Target) -> int:
     """Returns how many lines of `lhs` have their sums in registers at once in `gemv_dot`."""
     return 4 if target.registers >= 32 else 2
 

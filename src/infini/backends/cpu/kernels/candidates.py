@@ -23,35 +23,38 @@ class Buffers(NamedTuple):
 
 
 def candidate_buffers(program: Program, logits: Tensor) -> Buffers:
-    work, padded = dtypes.working_float(logits.dtype), (logits.shape[-1] + 64,)
+    compute_dtype, padded = dtypes.working_float(logits.dtype), (logits.shape[-1] + 64,)
     return Buffers._make(
-        program.thread_buffer(dtype, padded) for dtype in (work, work, dtypes.int32)
+        program.thread_buffer(dtype, padded)
+        for dtype in (compute_dtype, compute_dtype, dtypes.int32)
     )
 
 
 class Candidates:
     """The tokens that may still be drawn. A vector of `-inf` follows, so no loop has a tail.
 
-    `sharpness` is the reciprocal of a temperature. Amounts of weight are float64.
+    Amounts of weight are float64.
     """
 
-    def __init__(self, row: Array, buffers: Buffers, sharpness: Value | None = None) -> None:
+    def __init__(self, row: Array, buffers: Buffers, inv_temperature: Value | None = None) -> None:
         self.logits, self.weights, self.ids = buffers
-        self.work = self.logits.dtype
-        self._sharpness = 1 if sharpness is None else sharpness.to(self.work)
-        self.lanes = jit.lanes_of(self.work)
+        self.compute_dtype = self.logits.dtype
+        self._inv_temperature = (
+            1 if inv_temperature is None else inv_temperature.to(self.compute_dtype)
+        )
+        self.lanes = jit.lanes_of(self.compute_dtype)
         self.count = Variable(jit.index(row.shape[0]))
-        largest = self._filled(-math.inf)
+        row_max = self._filled(-math.inf)
         for span in jit.spans(row.shape[0], self.lanes):
             values = jit.maximum(-math.inf, row.load(span, fill=-math.inf))  # NaN becomes -inf.
             self.logits[span], self.ids[span] = values, span.positions()
-            largest.value = jit.maximum(largest.value, values)
-        self.largest = jit.reduce_max(largest.value)
-        self.has_softmax = abs(self.largest) < math.inf
+            row_max.value = jit.maximum(row_max.value, values)
+        self.row_max = jit.reduce_max(row_max.value)
+        self.has_softmax = abs(self.row_max) < math.inf
         self._pad()
 
     def _filled(self, number: float) -> Variable:
-        return Variable(jit.constant(number, self.work, self.lanes))
+        return Variable(jit.constant(number, self.compute_dtype, self.lanes))
 
     def _pad(self) -> None:
         beyond = Span(self.count.value, self.lanes)
@@ -70,7 +73,7 @@ class Candidates:
             total.value += jit.reduce_sum(part.value).to(float64)
 
     def _weight(self, logits: Value) -> Value:
-        return jit.exp((logits - self.largest) * self._sharpness, never_positive=True)
+        return jit.exp((logits - self.row_max) * self._inv_temperature, never_positive=True)
 
     def last_smallest(self) -> Value:
         """The id that a stable sort by descending logit would put last."""
@@ -100,7 +103,7 @@ class Candidates:
         start = Variable(0)
 
         def matches() -> Value:
-            return jit.bits_of(self.logits[Span(start.value, self.lanes)].equals(self.largest))
+            return jit.bits_of(self.logits[Span(start.value, self.lanes)].equals(self.row_max))
 
         for _ in jit.loop_while(lambda: matches().equals(0)):
             start.value += self.lanes
@@ -117,7 +120,7 @@ class Candidates:
     def keep_largest(self, wanted: Value, weighted: bool) -> None:
         """Keeps the fewest of the largest whose weight, or else number, reaches `wanted`."""
         # The last one to keep has a logit from `low` to `high`; `above` is what lies beyond `high`.
-        low, high = Variable(self._smallest()), Variable(self.largest)
+        low, high = Variable(self._smallest()), Variable(self.row_max)
         above = Variable(jit.constant(0, float64))
         for _ in jit.loop_while(lambda: low.value < high.value):
             middle = jit.maximum(low.value * 0.5 + high.value * 0.5, low.value)
@@ -150,7 +153,7 @@ class Candidates:
             is_above = values > pivot
             if weighted:
                 part.value += jit.select(is_above, self.weights[span], 0)
-            number.value += is_above.to(self.work)
+            number.value += is_above.to(self.compute_dtype)
             next_up.value = jit.minimum(next_up.value, jit.select(is_above, values, math.inf))
             next_down.value = jit.maximum(next_down.value, jit.select(is_above, -math.inf, values))
         count = jit.reduce_sum(number.value)

@@ -18,7 +18,7 @@ EXP_EFFORT = 0.4
 # fmt: off
 _LOG_TAIL = (-math.log(2), -0.797891899, -0.318235646, -0.0365855543, 0.00517993394,
              -0.000306024671, -4.52002663e-05, 1.04740695e-05, -6.30414505e-07)
-_LOG_TAIL_ROUGH = (-math.log(2), -0.797592766, -0.319487722, -0.0350390806, 0.00449581951,
+_LOG_TAIL_FAST = (-math.log(2), -0.797592766, -0.319487722, -0.0350390806, 0.00449581951,
                    -0.000265909684)
 # fmt: on
 
@@ -60,35 +60,35 @@ def _relu_of_bits(bits: Value, negative_infinity: int | None) -> Value:
 
 
 @elementwise("sigmoid", EXP_EFFORT)
-def sigmoid(input: Value, rough: bool) -> Value:
-    return jit.sigmoid(input, rough)
+def sigmoid(input: Value, fast_math: bool) -> Value:
+    return jit.sigmoid(input, fast_math)
 
 
 @elementwise("silu", EXP_EFFORT)
-def silu(input: Value, rough: bool) -> Value:
-    return input / (1 + jit.exp(-input, rough))
+def silu(input: Value, fast_math: bool) -> Value:
+    return input / (1 + jit.exp(-input, fast_math))
 
 
 @elementwise("gelu", EXP_EFFORT)
-def gelu(input: Value, approximate: str, rough: bool) -> Value:
+def gelu(input: Value, approximate: str, fast_math: bool) -> Value:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
         slope = -2 * math.sqrt(2 / math.pi)
         exponent = input * jit.fma(input * input, 0.044715 * slope, slope)
-        return input / (1 + jit.exp(exponent, rough))
+        return input / (1 + jit.exp(exponent, fast_math))
     if input.dtype is dtypes.float64:
         return 0.5 * input * jit.erfc(input * -math.sqrt(0.5))
-    log_tail = polynomial(abs(input), _LOG_TAIL_ROUGH if rough else _LOG_TAIL)
-    tail = jit.exp(log_tail, rough, never_positive=True)
+    log_tail = polynomial(abs(input), _LOG_TAIL_FAST if fast_math else _LOG_TAIL)
+    tail = jit.exp(log_tail, fast_math, never_positive=True)
     return input * jit.select(input < 0, tail, 1 - tail)
 
 
 @elementwise("swiglu", EXP_EFFORT)
-def swiglu(gate: Value, input: Value, rough: bool) -> Value:
-    return silu(gate, rough) * input
+def swiglu(gate: Value, input: Value, fast_math: bool) -> Value:
+    return silu(gate, fast_math) * input
 
 
-def _geglu(gate: Value, input: Value, approximate: str, rough: bool) -> Value:
-    return gelu(gate, approximate, rough) * input
+def _geglu(gate: Value, input: Value, approximate: str, fast_math: bool) -> Value:
+    return gelu(gate, approximate, fast_math) * input
 
 
 def _on_halves(operator: str, formula: mapping.Formula, *options: str) -> None:

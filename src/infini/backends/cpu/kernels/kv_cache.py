@@ -101,8 +101,8 @@ class _Move:
 
     def __init__(self, head: Value, source: Array, cache: Array, scale: Array | None) -> None:
         self.head, self.source, self.cache = head, source, cache
-        self.work = register_type(source.dtype)
-        self.scale = None if scale is None else scale[0].to(self.work)
+        self.compute_dtype = register_type(source.dtype)
+        self.scale = None if scale is None else scale[0].to(self.compute_dtype)
 
     def read(self, token: Value, span: Span) -> Value:
         values = self.source[token, self.head, span]
@@ -143,7 +143,7 @@ def _scatter_split(
 
 def _write_key(keys: _Move, token: Value, block: Value, place: Value, width: int) -> None:
     pieces = keys.cache.at(block, keys.head)
-    lanes = min(jit.lanes_of(keys.work), power_of_two_within(width))
+    lanes = min(jit.lanes_of(keys.compute_dtype), power_of_two_within(width))
     for piece in jit.loop(pieces.shape[0]):
         for span in jit.spans(width, lanes):
             pieces[piece, place, span] = keys.read(token, span.moved(piece * width))
@@ -172,9 +172,11 @@ def kv_caching_infinilm(
 ) -> None:
     heads = k.shape[0] * k.shape[1]
     cost = 2 * (k.size + v.size) * k.dtype.size / BYTES_PER_NANOSECOND
-    parts, tokens = layout.batches(k.shape[2], cost / heads)
+    tasks_per_head, tokens = layout.batches(k.shape[2], cost / heads)
     moves = ((as_bits(k), as_bits(k_cache)), (as_bits(v), as_bits(v_cache)))
-    program.run(_append, heads * parts, past_kv_lengths, moves, tokens, parts, cost=cost)
+    program.run(
+        _append, heads * tasks_per_head, past_kv_lengths, moves, tokens, tasks_per_head, cost=cost
+    )
 
 
 @jit.kernel
@@ -183,11 +185,11 @@ def _append(
     lengths: Array,
     moves: Sequence[tuple[Array, Array]],
     tokens: layout.Batches,
-    parts: Value,
+    tasks_per_head: Value,
 ) -> None:
-    head = task // parts
+    head = task // tasks_per_head
     length = jit.index(lengths[head // moves[0][0].shape[1]])
     for source, cache in moves:
         new, places = source.row(head, 2), cache.row(head, 2).shifted(length)
-        for token in tokens.of(task % parts):
+        for token in tokens.of(task % tasks_per_head):
             copy_row(new.at(token), places.at(token), new.shape[1])

@@ -180,9 +180,9 @@ def _describe_products(
         count = sort.allot(expert, total.value)
         total.value += count
         padded_total.value += jit.ceil_div(count, SCALE_BLOCK) * SCALE_BLOCK
-        for sizes, width, depth in problems:
-            sizes[expert, count_column], sizes[expert, 1 - count_column] = count, width
-            sizes[expert, 2] = depth
+        for sizes, n, k in problems:
+            sizes[expert, count_column], sizes[expert, 1 - count_column] = count, n
+            sizes[expert, 2] = k
     write_offsets(sort.expert_count)
     for number in jit.loop(sort.cursors.shape[0]):
         sort.cursors[number, sort.expert_count] = total.value

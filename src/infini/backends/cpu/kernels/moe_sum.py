@@ -40,15 +40,15 @@ def _sum(
     chunks: Value,
     streaming: Value,
 ) -> None:
-    work = dtypes.working_float(input.dtype)
-    unroll = 4 if input.is_dense and out.is_dense else 1
+    compute_dtype = dtypes.working_float(input.dtype)
+    unroll = 4 if input.has_unit_stride and out.has_unit_stride else 1
     for piece in pieces.of(task):
         token, first = piece // chunks, piece % chunks * _SUMMED_COLUMNS
         terms, results = input.at(token).shifted(0, first), out.at(token).shifted(first)
         count = input.shape[1] if routes is None else _list_terms(token, *routes)
         width = jit.minimum(out.shape[1] - first, _SUMMED_COLUMNS)
-        for span in jit.spans(width, jit.lanes_of(work), unroll, all_bfloat16(input, out)):
-            total = Variable(jit.constant(0, work, span.lanes))
+        for span in jit.spans(width, jit.lanes_of(compute_dtype), unroll, all_bfloat16(input, out)):
+            total = Variable(jit.constant(0, compute_dtype, span.lanes))
             for number in jit.loop(count):
                 total.value += terms[number if routes is None else routes[2][number], span]
             results.store(span, total.value, streaming > 0)

@@ -75,27 +75,33 @@ def _rms_norm(
     streaming: Value,
 ) -> None:
     input, out, *residuals = tensors  # If there are any: the residual, and where the sum goes.
-    work = dtypes.working_float(input.dtype)
-    lanes, width = jit.lanes_of(work), input.shape[-1]
-    is_dense = all(array.is_dense for array in tensors)
+    compute_dtype = dtypes.working_float(input.dtype)
+    lanes, width = jit.lanes_of(compute_dtype), input.shape[-1]
+    has_unit_stride = all(array.has_unit_stride for array in tensors)
     for row in rows.of(task):
         source = input.row(row)
         residual_rows = [residual.row(row) for residual in residuals]
-        squares = jit.Sum(work)
-        for span in jit.spans(width, lanes, 4 if is_dense else 1, all_bfloat16(input, *residuals)):
+        squares = jit.Sum(compute_dtype)
+        for span in jit.spans(
+            width, lanes, 4 if has_unit_stride else 1, all_bfloat16(input, *residuals)
+        ):
             x = source[span]
             if residuals:
                 residual_rows[1][span] = x + residual_rows[0][span]
                 x = residual_rows[1][span]
             squares.add_product(x, x)
-        scale = 1 / jit.sqrt(squares.total() / jit.index(width).to(work) + eps.to(work))
+        scale = 1 / jit.sqrt(
+            squares.total() / jit.index(width).to(compute_dtype) + eps.to(compute_dtype)
+        )
 
         source, results = residual_rows[1] if residuals else source, out.row(row)
         for span in jit.spans(
-            width, lanes, 2 if is_dense else 1, all_bfloat16(source, weight, out)
+            width, lanes, 2 if has_unit_stride else 1, all_bfloat16(source, weight, out)
         ):
             y = source[span] * scale
-            results.store(span, y if weight is None else y * weight[span].to(work), streaming > 0)
+            results.store(
+                span, y if weight is None else y * weight[span].to(compute_dtype), streaming > 0
+            )
 
 
 @jit.kernel
@@ -109,19 +115,19 @@ def _layer_norm(
     streaming: Value,
 ) -> None:
     input, out = tensors
-    work = dtypes.working_float(input.dtype)
+    compute_dtype = dtypes.working_float(input.dtype)
     unroll, paired = (
-        2 if input.is_dense and out.is_dense else 1,
+        2 if input.has_unit_stride and out.has_unit_stride else 1,
         all_bfloat16(*tensors, weight, bias),
     )
     for row in rows.of(task):
         source, results = input.row(row), out.row(row)
         centre, mean, variance = _moments(source)
-        scale = 1 / jit.sqrt(variance + eps.to(work))
-        for span in jit.spans(source.shape[0], jit.lanes_of(work), unroll, paired):
+        scale = 1 / jit.sqrt(variance + eps.to(compute_dtype))
+        for span in jit.spans(source.shape[0], jit.lanes_of(compute_dtype), unroll, paired):
             y = (source[span] - centre - mean) * scale
-            gain = 1 if weight is None else weight[span].to(work)
-            y = y * gain if bias is None else jit.fma(y, gain, bias[span].to(work))
+            gain = 1 if weight is None else weight[span].to(compute_dtype)
+            y = y * gain if bias is None else jit.fma(y, gain, bias[span].to(compute_dtype))
             results.store(span, y, streaming > 0)
 
 
@@ -131,19 +137,19 @@ def _moments(row: Array) -> tuple[Value, Value, Value]:
     `E[x^2] - E[x]^2` takes one pass, and is accurate if the mean is small beside the spread.
     Where it is not, the centre moves to the mean and the pass is repeated.
     """
-    work, width = dtypes.working_float(row.dtype), row.shape[0]
-    centre, mean, variance = (jit.Variable(jit.constant(0, work)) for _ in range(3))
+    compute_dtype, width = dtypes.working_float(row.dtype), row.shape[0]
+    centre, mean, variance = (jit.Variable(jit.constant(0, compute_dtype)) for _ in range(3))
     passes_left = jit.Variable(_MOST_PASSES)
     for _ in jit.loop_while(lambda: passes_left.value > 0):
         centre.value += mean.value
-        distances, squares = jit.Sum(work), jit.Sum(work)
+        distances, squares = jit.Sum(compute_dtype), jit.Sum(compute_dtype)
         for span in jit.spans(
-            width, jit.lanes_of(work), 4 if row.is_dense else 1, all_bfloat16(row)
+            width, jit.lanes_of(compute_dtype), 4 if row.has_unit_stride else 1, all_bfloat16(row)
         ):
             distance = jit.select(span.mask(), row[span] - centre.value, 0)
             distances.add(distance)
             squares.add_product(distance, distance)
-        count = jit.index(width).to(work)
+        count = jit.index(width).to(compute_dtype)
         mean.value = distances.total() / count
         variance.value = jit.maximum(squares.total() / count - mean.value * mean.value, 0)
         is_accurate = (mean.value * mean.value <= 4 * variance.value) & (variance.value < math.inf)

@@ -20,9 +20,9 @@ from infini.jit import Array, Span, Value
 
 _ACTIVATIONS = {
     None: None,
-    "silu": functools.partial(elementwise.silu, rough=False),
-    "gelu": functools.partial(elementwise.gelu, approximate="none", rough=False),
-    "gelu_tanh": functools.partial(elementwise.gelu, approximate="tanh", rough=False),
+    "silu": functools.partial(elementwise.silu, fast_math=False),
+    "gelu": functools.partial(elementwise.gelu, approximate="none", fast_math=False),
+    "gelu_tanh": functools.partial(elementwise.gelu, approximate="tanh", fast_math=False),
     "relu": functools.partial(jit.maximum, second=0),
 }
 

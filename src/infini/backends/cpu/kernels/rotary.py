@@ -107,13 +107,13 @@ def rotate(
     inverse: bool = False,
 ) -> None:
     """Rotates the first `2 * pairs` channels of each `[heads, channels]` source into its output."""
-    work = dtypes.working_float(moves[0][0].dtype)
-    lanes = jit.lanes_of(work)
+    compute_dtype = dtypes.working_float(moves[0][0].dtype)
+    lanes = jit.lanes_of(compute_dtype)
     paired = not interleaved and all_bfloat16(cos, sin, *moves[0])
     for source, out in moves:
         for head in jit.loop(source.shape[0]):
             for span in jit.spans(pairs, lanes, 2 if paired else 1, paired):
-                c, s = cos[span].to(work), sin[span].to(work)
+                c, s = cos[span].to(compute_dtype), sin[span].to(compute_dtype)
                 s = -s if inverse else s
                 length = None if span.length is None else 2 * span.length
                 both = Span(2 * span.start, 2 * span.lanes, length, paired=True)

@@ -93,11 +93,16 @@ def _plan(
     *options: object,
     **constants: bool,
 ) -> None:
-    work = dtypes.working_float(input.dtype)
-    lanes, whole = program.target.lanes(work), dtypes.SIGNED_OF_BITS[work.bits]
+    compute_dtype = dtypes.working_float(input.dtype)
+    lanes, key_dtype = (
+        program.target.lanes(compute_dtype),
+        dtypes.SIGNED_OF_BITS[compute_dtype.bits],
+    )
     (tokens, experts), k = input.shape, weights.shape[1]
     size = (jit.ceil_div(experts, lanes) * lanes * lanes,)
-    buffers = Buffers._make(program.thread_buffer(t, size) for t in (work, work, *[whole] * 3))
+    buffers = Buffers._make(
+        program.thread_buffer(t, size) for t in (compute_dtype, compute_dtype, *[key_dtype] * 3)
+    )
     count = jit.ceil_div(tokens, lanes)
     cost = count * (experts + lanes) * (_SCORING_COST + k * _SCAN_COST)
     tasks, tiles = layout.batches(count, cost)
@@ -110,8 +115,8 @@ class Tile:
     """As many tokens as a vector has lanes. `scores` starts as their input, `[experts, lanes]`."""
 
     def __init__(self, number: Value, input: Array, buffers: Buffers) -> None:
-        self.work = buffers.scores.dtype
-        self.lanes = lanes = jit.lanes_of(self.work)
+        self.compute_dtype = buffers.scores.dtype
+        self.lanes = lanes = jit.lanes_of(self.compute_dtype)
         self.all = Span(0, lanes)
         self.experts = input.shape[1]
         self.first = number * lanes
@@ -119,7 +124,7 @@ class Tile:
         self.scores, self.keys, self.group_keys, self.picks = (
             buffer.restrided((self.experts, lanes), (lanes, 1)) for buffer in buffers[1:]
         )
-        self.taken = -(1 << self.work.bits - 1)
+        self.taken = -(1 << self.compute_dtype.bits - 1)
         """The lowest key. One more than it is still below the key of any number."""
 
         rows = buffers.rows.restrided((lanes, self.experts), (buffers.rows.shape[0] // lanes, 1))
@@ -132,7 +137,7 @@ class Tile:
                 self.scores[start + offset, self.all] = column
 
     def filled(self, number: float, dtype: dtypes.DType | None = None) -> Variable:
-        return Variable(jit.constant(number, dtype or self.work, self.lanes))
+        return Variable(jit.constant(number, dtype or self.compute_dtype, self.lanes))
 
     def tokens(self) -> Iterator[tuple[Value, Value]]:
         """Loops over the lanes in use, and their tokens."""
@@ -141,7 +146,7 @@ class Tile:
     def key(self, score: Value) -> Value:
         """An integer in the order of the scores, with NaN as `-inf` and -0 as 0."""
         bits = (_nan_lowest(score) + 0.0).view(self.keys.dtype)
-        return bits ^ (bits >> self.work.bits - 1 & ~self.taken)
+        return bits ^ (bits >> self.compute_dtype.bits - 1 & ~self.taken)
 
     def pick(self, keys: Array, count: jit.Index, wanted: jit.Index) -> None:
         """Lists in `picks` the places of the largest of `count` keys, and marks them `taken`."""
@@ -164,7 +169,7 @@ class Tile:
             yield rank, expert, self.scores[expert, lane]
 
     def total(self, lane: Value, k: jit.Index) -> Value:
-        total = Variable(jit.constant(0, self.work))
+        total = Variable(jit.constant(0, self.compute_dtype))
         for _, _, score in self.choices(lane, k):
             total.value += score
         return total.value
@@ -176,15 +181,15 @@ def _nan_lowest(score: Value) -> Value:
 
 def _prepare_softmax(tile: Tile) -> Callable[[Value], Value]:
     """Leaves the numerators in `scores`, and returns the function that finishes one."""
-    largest = tile.filled(-math.inf)
+    row_max = tile.filled(-math.inf)
     for expert in jit.loop(tile.experts):
-        largest.value = jit.maximum(largest.value, tile.scores[expert, tile.all])
+        row_max.value = jit.maximum(row_max.value, tile.scores[expert, tile.all])
     total = tile.filled(0, dtypes.float64)  # One chain of float32 sums would lose too much.
     for expert in jit.loop(tile.experts):
-        numerator = jit.exp(tile.scores[expert, tile.all] - largest.value, never_positive=True)
+        numerator = jit.exp(tile.scores[expert, tile.all] - row_max.value, never_positive=True)
         tile.scores[expert, tile.all] = numerator
         total.value += numerator.to(dtypes.float64)
-    scale = 1 / total.value.to(tile.work)
+    scale = 1 / total.value.to(tile.compute_dtype)
     return lambda numerator: numerator * scale
 
 
@@ -211,7 +216,7 @@ def _topk(
         for expert in jit.loop(tile.experts):
             score = jit.maximum(0, finish(tile.scores[expert, tile.all]))  # NaN becomes 0.
             tile.scores[expert, tile.all] = score
-            biased = score if bias is None else score + bias[expert].to(tile.work)
+            biased = score if bias is None else score + bias[expert].to(tile.compute_dtype)
             tile.keys[expert, tile.all] = tile.key(biased)
         tile.pick(tile.keys, tile.experts, k)
 
@@ -219,7 +224,7 @@ def _topk(
             total = tile.total(lane, k)
             divisor = jit.select((renormalize > 0) & (total > 0), total, 1)
             for rank, expert, score in tile.choices(lane, k):
-                weights[token, rank] = score / divisor * factor.to(tile.work)
+                weights[token, rank] = score / divisor * factor.to(tile.compute_dtype)
                 if is_padding is not None:
                     expert = jit.select(is_padding[token].differs(0), -1, expert)
                 indices[token, rank] = expert
@@ -259,9 +264,9 @@ def _grouped_topk(
 
         for lane, token in tile.tokens():
             divisor = jit.select(renormalize > 0, tile.total(lane, k) + 1e-20, 1)
-            is_routed, even_share = jit.lane(has_groups, lane), 1 / k.to(tile.work)
+            is_routed, even_share = jit.lane(has_groups, lane), 1 / k.to(tile.compute_dtype)
             for rank, expert, score in tile.choices(lane, k):
-                value = score / divisor * factor.to(tile.work)
+                value = score / divisor * factor.to(tile.compute_dtype)
                 values[token, rank] = jit.select(is_routed, value, even_share)
                 indices[token, rank] = expert
 
@@ -277,7 +282,7 @@ def _score_groups(
             raw = tile.scores[expert, tile.all]
             score = jit.rounded((1 + jit.tanh(raw / 2)) / 2, dtype) if is_sigmoid else raw
             offset = bias[expert] if bias.dtype is dtype else jit.rounded(bias[expert], dtype)
-            biased = _nan_lowest(jit.rounded(score + offset.to(tile.work), dtype))
+            biased = _nan_lowest(jit.rounded(score + offset.to(tile.compute_dtype), dtype))
             second.value = jit.maximum(second.value, jit.minimum(first.value, biased))
             first.value = jit.maximum(first.value, biased)
             is_finite = abs(raw) < math.inf

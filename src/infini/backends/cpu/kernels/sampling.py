@@ -3,7 +3,7 @@
 from infini import jit
 from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.planners import check_rule, implements
-from infini.backends.cpu.drivers.program import Entropy, Program, Whole
+from infini.backends.cpu.drivers.program import Entropy, Int64Arg, Program
 from infini.backends.cpu.kernels.candidates import Buffers, Candidates, candidate_buffers
 from infini.contracts.sampling import TEMPERATURES, HasNoNan
 from infini.core import dtypes
@@ -23,7 +23,10 @@ def top_k_top_p_sampling_from_logits(
     offset: Number | None,
     out: Tensor,
 ) -> None:
-    stream = (Entropy() if seed is None else Whole(seed), 0 if offset is None else Whole(offset))
+    stream = (
+        Entropy() if seed is None else Int64Arg(seed),
+        0 if offset is None else Int64Arg(offset),
+    )
     program.run(
         _sample,
         out.size,
@@ -96,7 +99,7 @@ def random_sample_infinilm(
     program.run(
         _sample_by_rank,
         1,
-        *(logits, random_val, topp, Whole(topk), temperature, out.view((), ())),
+        *(logits, random_val, topp, Int64Arg(topk), temperature, out.view((), ())),
         candidate_buffers(program, logits),
         cost=logits.size,
         flush_denormals=True,
@@ -115,8 +118,8 @@ def _sample_by_rank(
     buffers: Buffers,
 ) -> None:
     coldest, hottest = TEMPERATURES
-    sharpness = 1 / jit.minimum(jit.maximum(temperature, coldest), hottest)
-    candidates = Candidates(logits, buffers, sharpness)
+    inv_temperature = 1 / jit.minimum(jit.maximum(temperature, coldest), hottest)
+    candidates = Candidates(logits, buffers, inv_temperature)
     is_greedy = k.equals(1) | point.equals(0) | p.equals(0) | temperature.equals(0)
     with jit.when(is_greedy | ~candidates.has_softmax):
         out[0] = candidates.first_largest()

@@ -75,7 +75,7 @@ def _padded(count: int) -> int:
 
 def _plan_rows(program: Program, operands: Operands, queries: int | None) -> None:
     input, out = layout.as_rows(operands.input, operands.out)
-    work, width = dtypes.working_float(out.dtype), out.shape[-1]
+    compute_dtype, width = dtypes.working_float(out.dtype), out.shape[-1]
     rows, cost = out.size // width, out.size * _EFFORT
     size = _padded(min(width, max(_SHORTEST_PIECE, jit.ceil_div(width, _MOST_PIECES))))
     pieces = jit.ceil_div(width, size)
@@ -83,16 +83,18 @@ def _plan_rows(program: Program, operands: Operands, queries: int | None) -> Non
     run = functools.partial(program.run, flush_denormals=True)
     if pieces == 1 or (rows >= 4 * program.threads and width <= _MOST_KEPT):
         tasks, batches = layout.batches(rows, cost)
-        weights = program.thread_buffer(work, (pieces, size))
-        summary = program.thread_buffer(work, (2, _MOST_PIECES))
+        weights = program.thread_buffer(compute_dtype, (pieces, size))
+        summary = program.thread_buffer(compute_dtype, (2, _MOST_PIECES))
         run(_whole_rows, tasks, common, weights, summary, batches, cost=cost)
         return
     is_kept = out.size <= _MOST_KEPT
     if is_kept:
-        weights = program.buffer(work, (rows * pieces, size))
+        weights = program.buffer(compute_dtype, (rows * pieces, size))
     else:  # With a stride of 0, every piece of a thread has the same place.
-        weights = program.thread_buffer(work, (1, size)).broadcast_to((rows * pieces, size))
-    summaries = program.buffer(work, (rows, 2, pieces))
+        weights = program.thread_buffer(compute_dtype, (1, size)).broadcast_to(
+            (rows * pieces, size)
+        )
+    summaries = program.buffer(compute_dtype, (rows, 2, pieces))
     run(_weigh_pieces, rows * pieces, common, weights, summaries, cost=cost)
     run(_write_pieces, rows * pieces, common, weights, summaries, is_kept, cost=cost)
 
@@ -102,25 +104,25 @@ class _Line:
 
     def __init__(self, input: Array, out: Array, scale: Value | None, count: Value) -> None:
         self.input, self.out, self.scale, self.count = input, out, scale, count
-        self.work = dtypes.working_float(out.dtype)
-        self.lanes = jit.lanes_of(self.work)
+        self.compute_dtype = dtypes.working_float(out.dtype)
+        self.lanes = jit.lanes_of(self.compute_dtype)
 
     def spans(self) -> Iterator[tuple[Span, Span]]:
         """Each span of the tensors, and its whole vector in scratch memory, whatever the order."""
-        unroll = 2 if self.input.is_dense and self.out.is_dense else 1
+        unroll = 2 if self.input.has_unit_stride and self.out.has_unit_stride else 1
         for span in jit.spans(self.count, self.lanes, unroll, all_bfloat16(self.input, self.out)):
             yield span, Span(span.start, span.lanes)
 
     def read(self, span: Span) -> Value:
         values = self.input[span]
         if self.input.dtype is not self.out.dtype:
-            values = jit.rounded(values.to(self.work), self.out.dtype)
+            values = jit.rounded(values.to(self.compute_dtype), self.out.dtype)
         if self.scale is not None:
-            values *= self.scale.to(self.work)
+            values *= self.scale.to(self.compute_dtype)
         return values if span.length is None else jit.select(span.mask(), values, -math.inf)
 
-    def weight(self, value: Value, largest: Value) -> Value:
-        return jit.exp(value - largest, self.out.dtype.size < 4, never_positive=True)
+    def weight(self, value: Value, row_max: Value) -> Value:
+        return jit.exp(value - row_max, self.out.dtype.size < 4, never_positive=True)
 
 
 def _lowest(dtype: DType, lanes: int) -> Value:
@@ -147,48 +149,48 @@ class _Row:
 
     def weigh(self, piece: Value, weights: Array) -> tuple[Value, Value]:
         line = self._line(piece)
-        running = Variable(_lowest(line.work, line.lanes))
+        running = Variable(_lowest(line.compute_dtype, line.lanes))
         for span, place in line.spans():
             weights[place] = values = line.read(span)
             greatest = functools.reduce(jit.maximum, jit.split(values, line.lanes))
             running.value = jit.maximum(running.value, greatest)
-        largest, total = jit.reduce_max(running.value), jit.Sum(line.work)
+        row_max, row_sum = jit.reduce_max(running.value), jit.Sum(line.compute_dtype)
         for place in jit.spans(line.count + (line.lanes - 1) & -line.lanes, line.lanes, 4):
-            weights[place] = values = line.weight(weights[place], largest)
-            total.add(values)
+            weights[place] = values = line.weight(weights[place], row_max)
+            row_sum.add(values)
             # Memory would idle through this loop, so it fetches what the next two will touch.
             line.out.prefetch_span(place)
             self._upcoming.shifted(piece * self._size).prefetch_span(place)
-        return largest, total.total()
+        return row_max, row_sum.total()
 
     def summarise(self, piece: Value, weights: Array) -> None:
         self._summary[0, piece], self._summary[1, piece] = self.weigh(piece, weights)
 
     def normaliser(self) -> tuple[Value, Value]:
         """The maximum of the whole row, and the sum of the weights against it."""
-        largest, total = Variable(self._summary[0, 0]), Variable(self._summary[1, 0])
+        row_max, row_sum = Variable(self._summary[0, 0]), Variable(self._summary[1, 0])
         with jit.when(self.pieces > 1):
             for span in self._summary_spans():
                 maxima = self._summary.load((0, span), fill=-math.inf)
-                largest.value = jit.maximum(largest.value, jit.reduce_max(maxima))
-            total.value = 0
+                row_max.value = jit.maximum(row_max.value, jit.reduce_max(maxima))
+            row_sum.value = 0
             for span in self._summary_spans():
-                shares = self._share(span, largest.value)
-                total.value += jit.reduce_sum(self._summary[1, span] * shares)
-        return largest.value, total.value
+                shares = self._share(span, row_max.value)
+                row_sum.value += jit.reduce_sum(self._summary[1, span] * shares)
+        return row_max.value, row_sum.value
 
     def _summary_spans(self) -> Iterator[Span]:
         lanes = jit.lanes_of(self._summary.dtype)
         return (Span(n, lanes, self.pieces - n) for n in jit.loop(0, self.pieces, lanes))
 
-    def _share(self, pieces: Span | Value, largest: Value) -> Value:
+    def _share(self, pieces: Span | Value, row_max: Value) -> Value:
         maxima = self._summary.load((0, pieces), fill=-math.inf)
-        return jit.exp(maxima - largest, never_positive=True)
+        return jit.exp(maxima - row_max, never_positive=True)
 
-    def write(self, piece: Value, weights: Array, largest: Value, total: Value) -> None:
-        line, factor = self._line(piece), Variable(1 / total)
+    def write(self, piece: Value, weights: Array, row_max: Value, row_sum: Value) -> None:
+        line, factor = self._line(piece), Variable(1 / row_sum)
         with jit.when(self.pieces > 1):
-            factor.value *= self._share(piece, largest)
+            factor.value *= self._share(piece, row_max)
         for span, place in line.spans():
             line.out[span] = weights[place] * factor.value
         if self._is_causal:
@@ -238,12 +240,12 @@ def _write_pieces(
 def _plan_columns(program: Program, operands: Operands) -> None:
     """The tensors are `[..., length, columns]`, and a task takes blocks of whole columns."""
     out = operands.out
-    work, (length, columns) = dtypes.working_float(out.dtype), out.shape[-2:]
+    compute_dtype, (length, columns) = dtypes.working_float(out.dtype), out.shape[-2:]
     size = _padded(max(1, min(columns, _BLOCK_WEIGHTS // length)))
     blocks, cost = jit.ceil_div(columns, size), out.size * _EFFORT
     tasks, batches = layout.batches(out.size // (length * columns) * blocks, cost)
     # One more row, for the factors. A cache line more in each spreads a column over the sets.
-    weights = program.thread_buffer(work, (length + 1, size + 16))
+    weights = program.thread_buffer(compute_dtype, (length + 1, size + 16))
     arguments = (*operands, size, blocks, weights, batches)
     program.run(_columns, tasks, *arguments, cost=cost, flush_denormals=True)
 
@@ -274,17 +276,17 @@ def _columns(
 
         for column in jit.loop(0, count, lanes):
             place = Span(column, lanes)
-            running = Variable(_lowest(first.work, lanes))
+            running = Variable(_lowest(first.compute_dtype, lanes))
             for row in jit.loop(length):
                 running.value = jit.maximum(running.value, weights[row, place])
-            largest, total = running.value, Variable(jit.constant(0, first.work, lanes))
+            row_max, row_sum = running.value, Variable(jit.constant(0, first.compute_dtype, lanes))
             for top in jit.loop(0, length, _TERMS_PER_SUM):
-                part = Variable(jit.constant(0, first.work, lanes))
+                part = Variable(jit.constant(0, first.compute_dtype, lanes))
                 for row in jit.loop(top, jit.minimum(top + _TERMS_PER_SUM, length)):
-                    weights[row, place] = values = first.weight(weights[row, place], largest)
+                    weights[row, place] = values = first.weight(weights[row, place], row_max)
                     part.value += values
-                total.value += part.value
-            factors[place] = 1 / total.value
+                row_sum.value += part.value
+            factors[place] = 1 / row_sum.value
 
         for row in jit.loop(length):
             line = _Line(inputs.at(row), outs.at(row), scale, count)

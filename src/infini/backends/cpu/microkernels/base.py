@@ -137,7 +137,7 @@ class Microkernel(abc.ABC):
             for line, totals in zip(lines, sums, strict=True):
                 is_packed = line.dtype is self.word_dtype
                 word = line[k] if is_packed else self.read_words(line, Span(per_word * k, per_word))
-                factor = word.spread(lanes)
+                factor = word.broadcast(lanes)
                 for total, vector in zip(totals, vectors, strict=True):
                     total.value = self.multiply_add(factor, vector, total.value)
 

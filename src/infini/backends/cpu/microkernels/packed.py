@@ -192,14 +192,16 @@ class PackedMicrokernel:
         )
         zero = jit.constant(0, dtype, lanes)
         starts = [
-            token[self.steps + run].view(dtype).spread(lanes) if self.starts_from_offset else zero
+            token[self.steps + run].view(dtype).broadcast(lanes)
+            if self.starts_from_offset
+            else zero
             for token in tokens
         ]
         sums = [[start] * len(weights) for start in starts]
         for step in range(run * self.run // self.kr, (run + 1) * self.run // self.kr):
             vectors = [each.step(step) for each in weights]
             for token, row in zip(tokens, sums, strict=True):
-                word = token[step].spread(lanes)
+                word = token[step].broadcast(lanes)
                 for vector, operand in enumerate(vectors):
                     row[vector] = self.multiply_add(operand, word, row[vector])
         return sums

@@ -100,7 +100,7 @@ class _Unit:
 def _head_spans(size: int, cache: Array) -> list[Span]:
     """Covers a head, with paired spans as far as they are quicker."""
     lanes = jit.lanes_of(dtypes.working_float(cache.dtype))
-    paired = size & -2 * lanes if cache.dtype is dtypes.bfloat16 and cache.is_dense else 0
+    paired = size & -2 * lanes if cache.dtype is dtypes.bfloat16 and cache.has_unit_stride else 0
     spans = [Span(start, 2 * lanes, paired=True) for start in range(0, paired, 2 * lanes)]
     return spans + _covering(paired, size, lanes)
 
@@ -271,7 +271,7 @@ class _Rows:
         biases = None if self.problem.mask is None else jit.scratch(self.compute_dtype, _KEYS)
         if biases is not None:
             sequence.load_biases(kv_head, row, block, count, biases)
-        running = Variable(self.row_max[number].spread(self.lanes))
+        running = Variable(self.row_max[number].broadcast(self.lanes))
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
             keys = span.moved(block).positions()

@@ -27,12 +27,12 @@ def attend(program: Program, rules: tuple[Attention]) -> None:
         return
     length, heads, _ = problem.q.shape[-3:]
     group = heads // problem.k.shape[-2]
-    rows, few = length * group, max(decode.ROWS_PER_TASK, group)
+    rows, decode_rows = length * group, max(decode.ROWS_PER_TASK, group)
     # Packed sequences differ in length, so each of the two kernels takes its own at run time.
-    if rows <= few or problem.query_begin is not None:
-        decode.plan(program, problem, most_rows=min(rows, few))
-    if rows > few:
-        prefill.plan(program, problem, more_rows_than=few)
+    if rows <= decode_rows or problem.query_begin is not None:
+        decode.plan(program, problem, most_rows=min(rows, decode_rows))
+    if rows > decode_rows:
+        prefill.plan(program, problem, more_rows_than=decode_rows)
 
 
 @implements("scaled_dot_product_attention")

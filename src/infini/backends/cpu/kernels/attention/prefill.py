@@ -234,13 +234,15 @@ class _Rows:
         self, panel: Value, row_max: list[Value], low: Value, high: Value
     ) -> list[Value]:
         """Turns `scores` into `weights`, and returns the factors by which earlier sums shrink."""
-        rough = self.problem.out.dtype.size < 4
+        fast_math = self.problem.out.dtype.size < 4
         points = [reference_point(value) for value in row_max]
         (totals,) = self.microkernel.zeros(1, self.tile.vectors)
         for key in jit.loop(low, high, self.step):
             for span, point, total in zip(self.spans, points, totals, strict=True):
                 scores = [self.scores[key + n, span] for n in range(self.step)]
-                word = self.microkernel.as_word([jit.exp(x - point, rough, True) for x in scores])
+                word = self.microkernel.as_word(
+                    [jit.exp(x - point, fast_math, True) for x in scores]
+                )
                 self.weights[self.microkernel.words(key), span] = word
                 total.value = self.microkernel.add_word(word, total.value)
         rescales = []

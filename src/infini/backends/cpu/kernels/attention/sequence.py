@@ -6,7 +6,7 @@ from typing import Any
 
 from infini import jit
 from infini.backends.cpu import microkernels
-from infini.backends.cpu.drivers.program import Whole
+from infini.backends.cpu.drivers.program import Int64Arg
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.tensor import Number
@@ -18,7 +18,7 @@ Traced = Any
 
 def packed_for_kernel(problem: Attention) -> Attention:
     end: Any = problem.key_end
-    return problem._replace(key_end=Whole(end) if isinstance(end, Number) else end)  # type: ignore[arg-type]
+    return problem._replace(key_end=Int64Arg(end) if isinstance(end, Number) else end)  # type: ignore[arg-type]
 
 
 class Sequence:

@@ -66,11 +66,13 @@ def moe_wna16_gemm(
     rules: Sequence[Routing],
 ) -> None:
     (count, k), (experts, n, groups) = input.shape, b_scales.shape
-    dtype, few = working_float(input.dtype), packed_tuning.MOST_GEMV_TOKENS
+    dtype, gemv_tokens = working_float(input.dtype), packed_tuning.MOST_GEMV_TOKENS
     form = Layout(bit, scale=dtype, minimum=Minimum.ZERO_POINT, group=math.gcd(k // groups, RECORD))
     microkernel = microkernels.select_packed(program.target, form, input.dtype, False, dtype)
     blocks = packed_tuning.blocking(program.target, microkernel)
-    schedule = routing.schedule(program, rules[0], blocks.mc if count > few else few)
+    schedule = routing.schedule(
+        program, rules[0], blocks.mc if count > gemv_tokens else gemv_tokens
+    )
     if b_qweight.strides[-1] != 1:
         b_qweight = mapping.staged(program, b_qweight)
     records = jit.ceil_div(k, RECORD)
@@ -91,8 +93,8 @@ def moe_wna16_gemm(
     _, nc = packed_tuning.task_size(blocks, 1, n, jit.ceil_div(program.threads, busy_jobs))
     across = jit.ceil_div(n, nc)
     tasks = schedule.jobs.shape[0] * across
-    run(_gemv, tasks, call, nc, across, height=1 if count == 1 else few, nr=blocks.nr)
-    if count > few:
+    run(_gemv, tasks, call, nc, across, height=1 if count == 1 else gemv_tokens, nr=blocks.nr)
+    if count > gemv_tokens:
         run(_gemm, tasks, call, nc, across)
 
 
