@@ -9,7 +9,7 @@ import torch
 
 from infini.backends import REGISTRY
 from infini.backends.aten import derived
-from infini.backends.aten.derived.forms import Form, Style, forms_of, public_name
+from infini.backends.aten.derived.forms import Form, forms_of, public_name
 from infini.backends.aten.derived.translations import TRANSLATIONS
 from infini.core import signatures
 from infini.core.signatures import TENSOR_TYPES, Signature
@@ -54,7 +54,7 @@ def _entry(name: str, form: Form) -> dict[str, Any]:
         if place is not None:
             argument = schema.arguments[place]
             spelling = re.findall(rf"(\S+) {argument.name}[=,)]", declarations)[0]
-            is_out = argument.is_out or (form.style is Style.IN_PLACE and place == 0)
+            is_out = argument.is_out
         parameters.append(
             {
                 "name": parameter.name,

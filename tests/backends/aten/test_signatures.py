@@ -186,6 +186,11 @@ def test_a_class_runs_only_when_it_is_called():
     assert (values, indices) == (6, 1)
 
 
+def name_and_role(argument):
+    is_mutable = bool(argument.alias_info and argument.alias_info.is_write)
+    return "input" if argument.name == "self" else argument.name, is_mutable and argument.kwarg_only
+
+
 def test_the_metadata_file_leads_from_each_overload_to_its_schema():
     path = Path(ops.__file__).with_name("torch_ops_metadata.json")
     entries = json.loads(path.read_text("utf-8"))["ops"]
@@ -193,14 +198,14 @@ def test_the_metadata_file_leads_from_each_overload_to_its_schema():
     for entry in entries:
         names = [parameter["name"] for parameter in entry["params"]]
         assert names in [[p.name for p in s] for s in REGISTRY.contract(entry["name"]).signatures]
-        placed = {p["schema_index"]: p["name"] for p in entry["params"]}
-        assert placed.pop(None, "out") == "out"
+        placed = {p["schema_index"]: (p["name"], p["is_out"]) for p in entry["params"]}
+        assert placed.pop(None, ("out", True)) == ("out", True)
         packet = getattr(torch.ops.aten, entry["aten_name"])
         schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
-        arguments = [
-            ["input" if a.name == "self" else a.name for a in s.arguments] for s in schemas
-        ]
-        assert any(placed.items() <= dict(enumerate(names)).items() for names in arguments)
+        assert any(
+            placed.items() <= dict(enumerate(map(name_and_role, s.arguments))).items()
+            for s in schemas
+        )
     (gather,) = (entry for entry in entries if entry["name"] == "gather")
     assert [tuple(parameter.values()) for parameter in gather["params"]] == [
         ("input", "Tensor", True, False, 0),
