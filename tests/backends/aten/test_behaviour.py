@@ -1,11 +1,14 @@
 """What the derived operators add to ATen: the caller's storage, scalars, and translated forms."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from infini import ops
+from tests.backends.aten import samples
 from tests.support.calls import BFLOAT16, assert_refused
 from tests.support.layouts import LAYOUTS, Guarded
 
@@ -152,6 +155,38 @@ def test_a_loss_takes_its_reduction_either_way(size_average, reduce, reduction, 
     out = np.zeros(np.shape(expected))
     ops.mse_loss(np.array([1.0, 3]), np.zeros(2), None, size_average, reduce, reduction, out)
     assert out.tolist() == expected
+
+
+LOSSES = [n for n in samples.RUNNABLE if re.search(r"(loss|loss2d|entropy)(_forward)?$", n)]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("reduction", [1, 2], ids=["mean", "sum"])
+def test_a_reduced_loss_goes_into_the_first_element_of_a_larger_output(name, reduction):
+    for _, arguments, _ in samples.overloads(name):
+        key, loss = "out" if "out" in arguments else "output", getattr(ops, name)
+        arguments = {**samples.copied(arguments), key: torch.zeros(())}
+        if isinstance(arguments["reduction"], str):
+            arguments |= dict.fromkeys(arguments.keys() & {"size_average", "reduce"})
+            arguments["reduction"] = ("none", "mean", "sum")[reduction]
+        else:
+            arguments["reduction"] = reduction
+        loss(**arguments)
+        for shape in (arguments["input"].shape, arguments["target"].shape):
+            expected = [arguments[key].item()] + [7] * (shape.numel() - 1)
+            for out in (torch.empty(shape), np.flip(np.empty(shape, np.float32))):
+                for _ in TWICE:
+                    out[...] = 7
+                    loss(**{**arguments, key: out})
+                    assert out.flatten().tolist() == expected
+
+
+def test_a_reduced_loss_needs_an_element_to_go_into():
+    x, y, out = np.array([[1.0], [3]]), np.zeros(3), np.zeros((2, 3))
+    ops.huber_loss(x, y, None, "sum", 1.0, out)
+    assert out.tolist() == [[3 * (0.5 + 2.5), 0, 0], [0, 0, 0]]
+    empty = np.zeros(0)
+    assert_refused(ValueError, "`out` needs shape ()", ops.huber_loss, empty, empty, 2, 1.0, empty)
 
 
 def test_a_loss_refuses_what_it_would_ignore():

@@ -98,6 +98,12 @@ SPARE_OUTPUTS = {
 }
 """Outputs that some modes or devices do not compute. They may then have any shape."""
 
+LOSSES = words_of("""
+    binary_cross_entropy {huber,mse,multi_margin,smooth_l1,soft_margin}_loss
+    {multilabel_margin_loss,nll_loss,nll_loss2d}{,_forward}
+""")
+"""Their callers may give a reduced result a larger output, since ATen uses it as scratch space."""
+
 WRITES_DIRECTLY = words_of("""
     absolute arc{cos,sin,tan}{,h} arctan2 divide fix floor_divide greater{,_equal} less{,_equal}
     multiply negative not_equal subtract true_divide

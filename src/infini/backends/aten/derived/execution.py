@@ -32,6 +32,7 @@ class Execution:
     ) -> None:
         self._name = call.name
         self._overload = form.overload
+        self._whole_tensors = call.tensors
         self._device = torch.device(str(call.device))
         self._constants = {argument.name: None for argument in form.overload._schema.arguments}
         self._inputs: list[tuple[str, Reader]] = []
@@ -51,7 +52,7 @@ class Execution:
                 convert = scalars.converter(call, name) if "number" in str(argument.type) else float
                 self._inputs.append((name, _number(value, convert)))
             elif isinstance(value, Tensor) and value not in call.tensors:  # A translation's view.
-                self._inputs.append((name, functools.partial(Running.tensor, view=value)))
+                self._inputs.append((name, self._reader(value)))
             elif reader := _tensors(value):
                 is_dense = call.name in exceptions.NEED_DENSE_INPUTS
                 self._inputs.append((name, _dense(reader) if is_dense else reader))
@@ -61,6 +62,11 @@ class Execution:
         self._may_write_directly = may_write_directly and form.style in (Style.OUT, Style.IN_PLACE)
         self._outputs: list[tuple[str, Reader]] | None = None
         """The caller's own, once it is known that ATen can be given them."""
+
+    def _reader(self, tensor: Tensor) -> Reader:
+        if tensor in self._whole_tensors:
+            return torch_bridge.reader(tensor)
+        return functools.partial(Running.tensor, view=tensor)
 
     def _stand_in(self, written: Tensor) -> Reader:
         if written.argument.is_read:
@@ -98,11 +104,11 @@ class Execution:
 
         results = [pair for pair in results if self._is_delivered(*pair)]
         for output, result in results:
-            torch_bridge.reader(output)(running).copy_(result)
+            self._reader(output)(running).copy_(result)
         if self._may_write_directly:
             self._may_write_directly = False
             if all(_has_same_layout(*pair) for pair in results):
-                self._outputs = [(n, torch_bridge.reader(out)) for n, out, _ in self._stand_ins]
+                self._outputs = [(n, self._reader(out)) for n, out, _ in self._stand_ins]
 
     def _is_delivered(self, output: Tensor, result: torch.Tensor) -> bool:
         """Refuses an output that cannot hold its result."""

@@ -16,7 +16,7 @@ from infini.backends.aten.derived.forms import (
 )
 from infini.contracts import checks
 from infini.core import signatures
-from infini.core.contract import Contract, Tolerance, call_by_name
+from infini.core.contract import Arguments, Contract, Tolerance, call_by_name
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 from infini.runtime.plan import Work
@@ -64,10 +64,20 @@ def plan(call: Call) -> Work:
     arguments = call.arguments
     if form.translate:
         arguments = {**arguments, **call_by_name(form.translate, arguments)}
+    if call.name in exceptions.LOSSES and arguments["reduction"]:
+        arguments = {**arguments, **_first_element_of_scratch(arguments)}
     call.rules += guards.check(call.name, arguments)
     # A rule marks a kernel that looks at values, and so may fail when it has begun to write.
     may_write_directly = not call.rules and _writes_directly(call.name)
     return torch_bridge.work(call, Execution(call, form, arguments, may_write_directly))
+
+
+def _first_element_of_scratch(arguments: Arguments) -> Arguments:
+    """The output of a reduced loss as a 0-d view, if it is shaped for the unreduced losses."""
+    name = "out" if "out" in arguments else "output"
+    out, input, target = arguments[name], arguments["input"].shape, arguments["target"].shape
+    is_scratch = out.size and out.shape in (input, target, checks.broadcast(input, target))
+    return {name: out.view((), ())} if is_scratch else {}
 
 
 def _writes_directly(name: str) -> bool:
