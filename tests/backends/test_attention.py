@@ -16,6 +16,7 @@ from tests.support.by_name import (
     run_guarded,
 )
 from tests.support.operators import each_cpu_slot
+from tests.support.processes import WITHOUT_TORCH, run_python
 
 NAME = "scaled_dot_product_attention"
 
@@ -152,7 +153,7 @@ def test_out_may_be_an_input(slot, shared):
     assert_within_tolerance(NAME, arguments[shared], expected)
 
 
-@pytest.mark.parametrize("slot", [None, 1, 8])
+@pytest.mark.parametrize("slot", [None, 0, 1, 8])
 @pytest.mark.parametrize("keys", [9, 80])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_dropout_matches_torch_under_one_seed(slot, keys, dtype):
@@ -171,13 +172,24 @@ def test_dropout_matches_torch_under_one_seed(slot, keys, dtype):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_dropout_after_a_call_without_it_is_not_ignored():
+@pytest.mark.parametrize("slot", [None, 0])
+def test_dropout_after_a_call_without_it_is_not_ignored(slot):
     query = np.ones((2, 8), np.float32)
     for dropout_p, value in ((0.0, 1), (1.0, 0), (0.0, 1)):
-        out = ops.scaled_dot_product_attention(query, query, query, dropout_p=dropout_p)
+        out = ops.scaled_dot_product_attention(
+            query, query, query, dropout_p=dropout_p, implementation_index=slot
+        )
         np.testing.assert_array_equal(out, value)
-    with pytest.raises(NotImplementedError, match=r"slot 0 .*dropout"):
-        ops.scaled_dot_product_attention(query, query, query, dropout_p=0.5, implementation_index=0)
+
+
+def test_dropout_without_torch_is_refused():
+    code = "import numpy, infini; x = numpy.ones((2, 8))\n"
+    code += (
+        "infini.ops.scaled_dot_product_attention(x, x, x, dropout_p=0.5, implementation_index=0)"
+    )
+    _, errors = run_python(WITHOUT_TORCH + code, status=1)
+    assert "NotImplementedError" in errors
+    assert "dropout draws on torch's generator" in errors
 
 
 @pytest.mark.parametrize(

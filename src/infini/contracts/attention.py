@@ -40,7 +40,8 @@ def scaled_dot_product_attention(
     its true entries. With `is_causal`, query `i` sees the keys up to `i`, and a mask applies as
     well. A query that sees no key gets zeros.
 
-    Dropout draws on torch's global generator, so only the PyTorch slots have it.
+    Dropout draws on torch's global generator, so slot 0 hands such a call to a PyTorch slot, even
+    if slot 0 was named. The result is torch's under the same seed.
 
     A fourth positional tensor with nothing after it is `out`, so pass a mask as `attn_mask=`.
     """

@@ -23,6 +23,10 @@ class Declined(Exception):
     """A valid call that one implementation cannot serve. The message says why."""
 
 
+class NeedsTorch(Declined):
+    """A call that only torch can get right. It goes to a PyTorch slot even if another was named."""
+
+
 def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 

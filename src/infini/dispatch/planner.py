@@ -5,7 +5,7 @@ from typing import Any
 
 from infini.core import settings, signatures
 from infini.core.contract import Contract, class_name
-from infini.core.errors import Declined, InvalidArgument
+from infini.core.errors import Declined, InvalidArgument, NeedsTorch
 from infini.core.signatures import Match
 from infini.core.tensor import Unreadable
 from infini.dispatch.call import Call
@@ -49,14 +49,15 @@ class Planner:
         return Call(contract, match, values, operand_count)
 
     def choose(self, call: Call) -> tuple[int, plan.Work]:
-        reasons = []
+        reasons, needs_torch = [], False
         for slot, name, make_work, _ in self.registry.implementations(self.contract, call.platform):
-            if call.slot is None or call.slot == slot:
+            if call.slot in (None, slot) or (needs_torch and name == "torch"):
                 try:
                     return slot, make_work(call)
                 except Declined as declined:
                     reasons.append(f"slot {slot} ({name}): {declined}")
-                    if call.slot is not None:
+                    needs_torch = isinstance(declined, NeedsTorch)
+                    if call.slot is not None and not needs_torch:
                         break
         if reasons:
             raise InvalidArgument(

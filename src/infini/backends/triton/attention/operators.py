@@ -12,7 +12,7 @@ from infini.contracts.attention import as_problem
 from infini.contracts.attention_problem import Attention
 from infini.contracts.flash_attention import queries_advance
 from infini.core import dtypes
-from infini.core.errors import Declined
+from infini.core.errors import Declined, NeedsTorch
 from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Number, Tensor
 
@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
     out: Tensor,
 ) -> None:
     if not dropout_p.is_within(0, 0):
-        raise Declined("dropout draws on torch's generator")
+        raise NeedsTorch("dropout draws on torch's generator")
     if attn_mask is not None and not attn_mask.dtype.is_float:
         attn_mask = attn_mask.reinterpret(dtypes.int8)
     problem = as_problem(query, key, value, attn_mask, is_causal, scale, out)

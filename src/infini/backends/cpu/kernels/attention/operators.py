@@ -14,7 +14,7 @@ from infini.backends.cpu.kernels.rotary import rotate
 from infini.contracts.attention import as_problem
 from infini.contracts.attention_problem import Attention
 from infini.contracts.flash_attention import queries_advance
-from infini.core.errors import Declined
+from infini.core.errors import NeedsTorch
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Value
 
@@ -48,7 +48,7 @@ def scaled_dot_product_attention(
     out: Tensor,
 ) -> None:
     if not dropout_p.is_within(0, 0):
-        raise Declined("dropout draws on torch's generator")
+        raise NeedsTorch("dropout draws on torch's generator")
     problem = as_problem(query, key, value, attn_mask, is_causal, scale, out)
     tensors = [problem.out, problem.q, problem.k, problem.v, *filter(None, [problem.mask])]
     merged = layout.merge_axes(tensors, problem.out.rank - 3)
