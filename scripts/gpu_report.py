@@ -24,13 +24,14 @@ SHARE_FOR_TESTS = 0.55
 ROW_TARGETS = ["--workloads", r"^4096 x \d+(,|$)"]
 ATTENTION_TARGETS = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "--workloads", "32/8"]
 SURVEY = """
+from infini import samples
 from infini.backends import REGISTRY
 from infini.core import contract, platforms
 row = next((row for row in platforms.present() if row is not platforms.CPU), None)
 if row:
     print(row.name, *[
         name for name, declared in contract.CONTRACTS.items()
-        if declared.make_cases and REGISTRY.slots(declared, row)
+        if samples.has_cases(declared) and REGISTRY.slots(declared, row)
     ])
 """
 

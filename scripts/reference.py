@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from infini import samples
 from infini.backends import REGISTRY
 from infini.backends.linked import providers
 from infini.core import dtypes, platforms, signatures
@@ -50,7 +51,7 @@ def _section(title: str, contracts: list[Contract]) -> Iterator[str]:
             yield f"- Use instead: [`{contract.replacement}`](#{contract.replacement})"
         yield f"- Slots: {_slots(contract)}"
         yield from _linked(contract)
-        yield f"- Tolerance: {_tolerance(contract)}\n" if contract.make_cases else ""
+        yield f"- Tolerance: {_tolerance(contract)}\n" if samples.has_cases(contract) else ""
 
 
 def _forms(contract: Contract) -> list[str]:

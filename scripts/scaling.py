@@ -26,7 +26,7 @@ from infini import conformance, ops
 from infini.bench.limits import beyond_cache_bytes
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from infini.core.samples import Array, Draw
+from infini.samples.generators import Array, Draw
 
 Arguments = dict[str, Any]
 GROWTH = 10

@@ -12,7 +12,7 @@ ADDITIONS = re.findall(r"`src/([\w/]+)\.py`.*?```python\n(.*?)```", GUIDE, re.DO
 
 
 def test_it_takes_25_lines_in_three_files():
-    assert len(ADDITIONS) == GUIDE.count("```python") <= 3
+    assert len(ADDITIONS) == GUIDE.count("```python") <= 4
     assert sum(2 + code.count("\n") for _, code in ADDITIONS) <= 25  # With the blank lines.
 
 
@@ -20,11 +20,12 @@ def test_it_takes_25_lines_in_three_files():
 def test_it_passes_the_check_and_has_workloads():
     program = f"""
         import importlib
+        from infini import samples
         from infini import cli
         from infini.core.contract import CONTRACTS
         for path, code in {ADDITIONS!r}:
             exec(code, vars(importlib.import_module(path.replace("/", "."))))
-        assert CONTRACTS["relu_squared"].make_workloads
+        assert samples.has_workloads(CONTRACTS["relu_squared"])
         cli.main(["check", "relu_squared", "--json"])
     """
     cases = json.loads(run_python(program, TRITON_INTERPRET=1)[0])["cases"]

@@ -16,6 +16,7 @@ LAYERS = [
     "integrations",
     "conformance",
     "quantization",
+    "samples",
     "ops",
     "backends",
     "dispatch",

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from infini import backends
+from infini import backends, samples
 from infini.core import dtypes
 from infini.core.contract import Contract, call_by_name
 from infini.core.dtypes import DType
-from infini.core.samples import Array, Case, Draw
 from infini.dispatch.call import Call
 from infini.dispatch.planner import Planner
 from infini.dispatch.registry import Registry
 from infini.dispatch.selection import ATEN_SLOT, Selection
 from infini.formats.packed import PackedWeight
 from infini.runtime import _launcher, readers
+from infini.samples.generators import Array, Draw
+from infini.samples.registry import Case
 
 Arguments = dict[str, Any]
 _EVERYTHING = Registry(backends.load, Selection())
@@ -26,7 +27,7 @@ _EVERYTHING = Registry(backends.load, Selection())
 def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
     """With every output present, filled with what no result should be."""
     draw = Draw(dtype, contract.name)
-    for case in contract.make_cases(draw) if contract.make_cases else ():
+    for case in samples.cases(contract, dtype):
         yield case._replace(arguments=with_outputs(contract, case.arguments, draw))
 
 

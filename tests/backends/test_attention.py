@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from infini import ops
 from infini.core.dtypes import bfloat16, bool_, float16, float32, float64, uint8
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.attention import attend
 from tests.support.by_name import (
     assert_refused,

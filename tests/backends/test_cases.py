@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from infini import conformance, ops
+from infini import conformance, ops, samples
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.operators import (
     TESTED,
     cases_with_references,
@@ -60,7 +60,7 @@ def test_strided_arrays_with_guard_bytes(name, layout, dtype):
 def test_positional_calls_and_returned_outputs_equal_keyword_calls(name):
     contract, function = CONTRACTS[name], getattr(ops, name)
     dtype = usual_dtype(name, dtypes.float32)
-    for short in contract.make_cases(Draw(dtype, name)):
+    for short in samples.cases(contract, dtype):
         if short.judge:
             continue
         call = conformance.bound(contract, short.arguments)

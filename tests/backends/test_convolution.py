@@ -7,7 +7,7 @@ from infini import jit, ops
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import tuning
 from infini.core.dtypes import bfloat16, float32
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count
 from tests.support.matrices import (
     assert_rounds_from,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint32
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.attention import attend, flash_biases, rotate
 from tests.support.by_name import (
     assert_same_on_any_thread_count,

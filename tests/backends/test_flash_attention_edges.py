@@ -5,7 +5,7 @@ import pytest
 
 from infini import ops
 from infini.core.dtypes import float32
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.attention import attend
 from tests.support.by_name import assert_refused, assert_within_tolerance
 from tests.support.operators import each_cpu_slot

@@ -8,7 +8,7 @@ import torch
 from infini import ops
 from infini.conformance import to_torch
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.by_name import (
     assert_refused,
     assert_same_on_any_thread_count,

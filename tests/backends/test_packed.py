@@ -10,12 +10,12 @@ import pytest
 import infini
 from infini import conformance, jit, ops, quantization
 from infini.backends.cpu.drivers.planners import PLANNERS
-from infini.contracts.packed_samples import KINDS, random_weight
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from infini.core.samples import Draw
 from infini.formats.table import FORMATS
 from infini.jit.targets import TARGETS, host_targets
+from infini.samples.generators import Draw
+from infini.samples.packed import KINDS, random_weight
 from tests.support.calls import BFLOAT16, assert_near, assert_refused, normal, on_threads
 from tests.support.emulation import running_as
 from tests.support.operators import each_cpu_slot

@@ -7,8 +7,8 @@ from infini import jit, ops
 from infini.backends.cpu import microkernels
 from infini.backends.cpu.gemm import packed_tuning, tuning
 from infini.core.dtypes import bfloat16, float16, float32, float64, int8, int32, int64, uint8
-from infini.core.samples import Draw
 from infini.formats.layout import Layout
+from infini.samples.generators import Draw
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count
 from tests.support.matrices import (
     assert_rounds_from,

@@ -7,7 +7,7 @@ import pytest
 
 from infini import ops
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.attention import rotate
 from tests.support.by_name import (
     assert_refused,

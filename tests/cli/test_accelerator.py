@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 
-from infini import conformance, ops
-from infini.bench import accelerator, operators
+from infini import conformance, ops, samples
+from infini.bench import accelerator
 from infini.cli import main, options
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
@@ -50,7 +50,7 @@ def test_bench_uses_the_devices_timers(stand_in, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", ["flash_attn_varlen_func", "flash_attn_with_kvcache"])
 def test_the_attention_peers_do_the_same_work(name):
-    workload = next(operators.workloads(CONTRACTS[name], dtypes.float32))
+    workload = next(samples.workloads(CONTRACTS[name], dtypes.float32))
     arguments = conformance.on_device(CONTRACTS[name], workload.make_arguments(), "cpu")
     (peer,) = accelerator._ATTENTION_PEERS[name](arguments)()
     ours = getattr(ops, name)(**arguments)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from infini import ops
+from infini import ops, samples
 from infini.bench import divergence, limits, operators, timing
 from infini.cli import main
 from infini.core.contract import CONTRACTS
@@ -97,8 +97,8 @@ def test_a_deselected_operator_that_a_command_needs_gets_one_line():
 
 @pytest.fixture
 def bench(monkeypatch, capsys):
-    every_workload = operators.workloads
-    monkeypatch.setattr(operators, "workloads", lambda *given: [next(every_workload(*given))])
+    every_workload = samples.workloads
+    monkeypatch.setattr(samples, "workloads", lambda *given: [next(every_workload(*given))])
     monkeypatch.setattr(limits, "beyond_cache_bytes", lambda: 1 << 20)
     monkeypatch.setattr(timing, "ROUND_SECONDS", 1e-3)
     monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from infini import conformance, ops
+from infini import conformance, ops, samples
 from infini.core.contract import CONTRACTS
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.operators import TESTED
 from tests.support.processes import WITHOUT_TORCH, run_python
 
@@ -109,7 +109,7 @@ def test_every_overload_gives_the_same_by_position_by_keyword_and_as_an_instance
     contract = CONTRACTS[name]
     dtype = min(contract.tested_dtypes, key=lambda dtype: dtype.name != "float32")
     cases = {}
-    for case in contract.make_cases(Draw(dtype, name)):
+    for case in samples.cases(contract, dtype):
         full = conformance.with_outputs(contract, case.arguments, Draw(dtype, name))
         # A short form may be reachable by position only, when a longer one has the same keywords.
         exact = [form for form in contract.signatures if {p.name for p in form} == set(full)]

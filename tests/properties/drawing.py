@@ -4,11 +4,10 @@ import functools
 
 import numpy as np
 
-from infini import PackedWeight, conformance
+from infini import PackedWeight, conformance, samples
 from infini.contracts.checks import IndicesWithin
 from infini.core import dtypes
 from infini.core.errors import InvalidArgument
-from infini.core.samples import VARIATIONS, Draw
 
 SPECIAL_VALUES = (np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-7, 1e-40, 100.0, -100.0, 3e4, -3e4)
 _DTYPES = {dtype.numpy: dtype for dtype in dtypes.BY_NAME.values() if dtype is not dtypes.complex32}
@@ -47,7 +46,7 @@ def replaced(arguments, changes):
 
 def draw_case(contract, draw):
     """With its outputs, and at times with mixed dtypes, a broadcast input or special values."""
-    variation = VARIATIONS.get(contract.name)
+    variation = samples.variation(contract)
     case = variation(draw) if variation else _resized_case(contract, draw)
     arguments = conformance.with_outputs(contract, case.arguments, draw)
     for change in (_retyped, _broadcast):
@@ -70,7 +69,7 @@ def _checked(contract, arguments):
 
 @functools.cache
 def _samples(contract, dtype):
-    cases = list(contract.make_cases(Draw(dtype, contract.name)))
+    cases = list(samples.cases(contract, dtype))
     return [case for case in cases if _sizes(case.arguments)] or cases
 
 

@@ -50,7 +50,7 @@ def test_broken_calls_are_refused_or_right(name):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_sizes_vary(name):
-    """If new sizes do not suit an operator's cases, its contract needs `samples.varies`."""
+    """If new sizes do not suit an operator's cases, it needs a variation in `samples`."""
     drawn = [
         arrays_in(trials.case_of(Trial(name, "valid", style, style, 2500)).arguments).values()
         for style in range(30)

@@ -10,7 +10,7 @@ import numpy as np
 
 from infini import PackedWeight, conformance, jit, ops
 from infini.core.contract import CONTRACTS
-from infini.core.samples import Vary
+from infini.samples.generators import Vary
 from tests.properties.breaking import break_one
 from tests.properties.drawing import arrays_in, draw_case, replaced
 from tests.properties.memory import Memory, assign, copied, strides_for

@@ -3,10 +3,9 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from infini import conformance, ops
+from infini import conformance, ops, samples
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from infini.core.samples import Draw
 from infini.dispatch.torch_bridge import torch_dtype
 from tests.support.operators import usual_dtype
 
@@ -22,7 +21,7 @@ def torch_cases(name, dtype=dtypes.float32, with_outputs=False):
     dtype = usual_dtype(name, dtype)
     made = conformance.cases(contract, dtype)
     found = []
-    for case in made if with_outputs else contract.make_cases(Draw(dtype, name)):
+    for case in made if with_outputs else samples.cases(contract, dtype):
         arguments = conformance.map_tensors(
             lambda a: conformance.to_torch(a.copy()), case.arguments
         )

@@ -5,7 +5,7 @@ import numpy as np
 from infini import conformance, ops
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.by_name import run_guarded
 from tests.support.layouts import between_protected_pages
 

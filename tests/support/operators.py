@@ -5,13 +5,15 @@ import functools
 
 import pytest
 
-from infini import conformance, jit, ops
+from infini import conformance, jit, ops, samples
 from infini.backends import REGISTRY, linked
 from infini.core import platforms
 from infini.core.contract import CONTRACTS
 from tests.support.layouts import Guarded
 
-TESTED = {name: contract for name, contract in sorted(CONTRACTS.items()) if contract.make_cases}
+TESTED = {
+    name: contract for name, contract in sorted(CONTRACTS.items()) if samples.has_cases(contract)
+}
 
 
 def usual_dtype(name, preferred):

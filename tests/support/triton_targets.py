@@ -10,8 +10,8 @@ from infini import conformance
 from infini.backends import triton as backend
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
-from infini.core.samples import Draw
 from infini.dispatch.call import Call, Verifier
+from infini.samples.generators import Draw
 from tests.support.operators import TESTED, forget_plans
 
 

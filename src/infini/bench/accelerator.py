@@ -18,8 +18,9 @@ from infini.conformance import Arguments
 from infini.core.contract import Contract
 from infini.core.dtypes import DType
 from infini.core.platforms import Platform
-from infini.core.samples import Draw, Workload
 from infini.dispatch.torch_bridge import torch_dtype
+from infini.samples.generators import Draw
+from infini.samples.registry import Workload
 
 MORE_ROWS = (4096,)
 FLUSHED_BYTES = 1 << 30

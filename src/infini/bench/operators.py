@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,14 @@ from infini.conformance import Arguments
 from infini.core.contract import Contract, named_parameters
 from infini.core.dtypes import DType
 from infini.core.errors import is_installed
-from infini.core.samples import Draw, Workload
 from infini.core.signatures import Signature
 from infini.dispatch.call import Call as BoundCall
 from infini.dispatch.registry import import_modules
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
 from infini.quantization import dequantize
+from infini.samples.generators import Draw
+from infini.samples.registry import Workload
 
 _MOST_COPIES = 1024
 
@@ -38,13 +39,6 @@ class Result(NamedTuple):
     bound: str
     """`arithmetic` or `memory`: which of the two probes would take longer over this work."""
     share_of_limit: float
-
-
-def workloads(
-    contract: Contract, dtype: DType, more_rows: tuple[int, ...] = ()
-) -> Iterator[Workload]:
-    if contract.make_workloads:
-        yield from contract.make_workloads(Draw(dtype, contract.name, more_rows))
 
 
 def measure(

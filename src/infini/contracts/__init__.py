@@ -1,1 +1,1 @@
-"""What each operator means: its signatures, checks, outputs and sample calls. Internal."""
+"""What each operator means: its signatures, checks and outputs. Internal."""

@@ -1,13 +1,12 @@
 """Activations, plain and gated."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from infini.contracts import checks, shapes
+from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Arguments, Tolerance, alias, contract
-from infini.core.samples import Case, Draw, Workload, case
 from infini.core.tensor import Tensor
 
 _GELU_TOLERANCE = Tolerance(1e-5, 1e-3, 1e-2)
@@ -22,8 +21,6 @@ def relu(input: Tensor, out: Tensor) -> None:
 
 
 relu.formula(lambda torch, input: torch.relu(input) if input.is_signed() else input)
-relu.cases(shapes.unary_cases())
-relu.workloads(shapes.unary_workloads())
 alias("relu_infinilm", relu)
 
 
@@ -34,8 +31,6 @@ def sigmoid(input: Tensor, out: Tensor) -> None:
 
 
 sigmoid.formula(lambda torch, input: torch.sigmoid(input))
-sigmoid.cases(shapes.unary_cases())
-sigmoid.workloads(shapes.unary_workloads())
 alias("sigmoid_infinilm", sigmoid, tolerance=Tolerance(1e-7, 1e-3, 1e-2))
 
 
@@ -46,8 +41,6 @@ def silu(input: Tensor, out: Tensor) -> None:
 
 
 silu.formula(lambda torch, input: torch.nn.functional.silu(input))
-silu.cases(shapes.unary_cases())
-silu.workloads(shapes.unary_workloads())
 
 
 @contract("input, approximate: str, out", tolerance=_GELU_TOLERANCE)
@@ -65,22 +58,6 @@ def _gelu(torch: Any, input: Any, approximate: str) -> Any:
     return torch.nn.functional.gelu(input, approximate=approximate)
 
 
-def _cases_for_each(draw: Draw, *approximations: str) -> Iterator[Case]:
-    for approximate in approximations:
-        for plain in shapes.unary_cases(approximate=approximate)(draw):
-            yield plain._replace(label=f"{approximate!r}, {plain.label}")
-
-
-gelu.cases(lambda draw: _cases_for_each(draw, "none", "tanh"))
-
-
-@gelu.workloads
-def _gelu_workloads(draw: Draw) -> Iterator[Workload]:
-    for approximate in ("none", "tanh"):
-        for plain in shapes.unary_workloads(approximate=approximate)(draw):
-            yield plain._replace(label=f"{plain.label}, {approximate}")
-
-
 @contract("input, approximate: str, out", tolerance=_GELU_TOLERANCE, replacement="gelu")
 def gelu_infinilm(input: Tensor, approximate: str, out: Tensor) -> None:
     """`gelu` with `erf`. `approximate` is `"none"` or `""`, which mean the same."""
@@ -93,14 +70,12 @@ def _as_exact_gelu(input: Tensor, out: Tensor) -> Arguments:
     return {"input": input, "approximate": "none", "out": out}
 
 
-gelu_infinilm.cases(lambda draw: _cases_for_each(draw, "none", ""))
 alias(
     "gelutanh_infinilm",
     gelu,
     "input, out",
     implied={"approximate": "tanh"},
     doc='`gelu` with `approximate="tanh"`.',
-    make_cases=shapes.unary_cases(),
 )
 
 
@@ -119,26 +94,13 @@ def _gated(activation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return formula
 
 
-_GATED_SHAPES = [(*rows, 2 * width) for *rows, width in shapes.ROWS]
-_gated_workloads = shapes.row_workloads(
-    14336, lambda draw, rows, width: {"input": draw.normal(rows, 2 * width)}, *shapes.AWKWARD
-)
-
-
 @contract("input, out", tolerance=_SWIGLU_TOLERANCE)
 def silu_and_mul(input: Tensor, out: Tensor) -> None:
     """`out = silu(input[..., :d]) * input[..., d:]`, for an input whose last axis is `2 * d`."""
     _check_gated(input, out)
 
 
-@silu_and_mul.cases
-def _silu_and_mul_cases(draw: Draw) -> Iterator[Case]:
-    # The float32 tolerance is about one rounding, and is meant for inputs from 0 to 1.
-    return (case(str(shape), input=draw.uniform(*shape)) for shape in _GATED_SHAPES)
-
-
 silu_and_mul.formula(_gated(lambda torch, gate: torch.nn.functional.silu(gate)))
-silu_and_mul.workloads(_gated_workloads)
 alias("silu_and_mul_infinilm", silu_and_mul, tolerance=Tolerance(1e-6, 1e-3, 1e-2))
 
 
@@ -151,21 +113,6 @@ def swiglu(input: Tensor, gate: Tensor, out: Tensor) -> None:
 
 
 swiglu.formula(lambda torch, input, gate: torch.nn.functional.silu(gate) * input)
-
-
-@swiglu.cases
-def _swiglu_cases(draw: Draw) -> Iterator[Case]:
-    for shape in shapes.ELEMENTWISE:
-        yield case(str(shape), input=draw.uniform(*shape), gate=draw.uniform(*shape))
-
-
-swiglu.workloads(
-    shapes.row_workloads(
-        14336,
-        lambda draw, *shape: {"input": draw.normal(*shape), "gate": draw.normal(*shape)},
-        *shapes.AWKWARD,
-    )
-)
 
 
 @contract("input, out", tolerance=_GELU_TOLERANCE)
@@ -186,12 +133,5 @@ def gelu_tanh_and_mul(input: Tensor, out: Tensor) -> None:
     _check_gated(input, out)
 
 
-def _gated_gelu_cases(draw: Draw) -> Iterator[Case]:
-    return (case(str(shape), input=draw.normal(*shape, scale=2)) for shape in _GATED_SHAPES)
-
-
 gelu_and_mul.formula(_gated(lambda torch, gate: _gelu(torch, gate, "none")))
 gelu_tanh_and_mul.formula(_gated(lambda torch, gate: _gelu(torch, gate, "tanh")))
-for _operator in (gelu_and_mul, gelu_tanh_and_mul):
-    _operator.cases(_gated_gelu_cases)
-    _operator.workloads(_gated_workloads)

@@ -1,12 +1,11 @@
 """Arithmetic on two tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from infini.contracts import checks, shapes
+from infini.contracts import checks
 from infini.core import dtypes, signatures
 from infini.core.contract import Tolerance, contract
-from infini.core.samples import Case, Draw, case
 from infini.core.tensor import Number, Options, Tensor
 
 _TOLERANCE = Tolerance(1e-7, 1e-3, (1e-2, 5e-3))
@@ -21,12 +20,6 @@ def _check_pair(input: Tensor, other: Tensor, out: Tensor) -> None:
     if shape is None:
         checks.refuse("other", f"a shape that broadcasts with {input.shape}", other.shape)
     checks.output(out, shape, input.dtype)
-
-
-def _pair_cases(draw: Draw) -> Iterator[Case]:
-    broadcasts = [((5, 1, 33), (4, 33)), ((6, 1), (1, 19)), ((), (3, 2))]
-    for left, right in [*((shape, shape) for shape in shapes.ELEMENTWISE), *broadcasts]:
-        yield case(f"{left} and {right}", input=draw.normal(*left), other=draw.normal(*right))
 
 
 def _check_keys(name: str, given: object, known: Sequence[str]) -> None:
@@ -54,13 +47,6 @@ def _check_config(config: dict[str, Any]) -> None:
         checks.require(is_allowed, "config", f"{key} to be {rule}", repr(value))
 
 
-_pair_workloads = shapes.row_workloads(
-    4096,
-    lambda draw, *shape: {"input": draw.normal(*shape), "other": draw.normal(*shape)},
-    *shapes.AWKWARD,
-)
-
-
 @contract(
     "input, other, out",
     "input, other, alpha: float, out",
@@ -85,21 +71,7 @@ def add(
         checks.within(alpha, -(2**63), 2**63 - 1024)
 
 
-@add.cases
-def _add_cases(draw: Draw) -> Iterator[Case]:
-    yield from _pair_cases(draw)
-    for alpha in (3.0, -2, *((0.375,) if draw.dtype.is_float else ())):
-        yield case(f"alpha {alpha}", input=draw.normal(5, 37), other=draw.normal(37), alpha=alpha)
-
-
-add.workloads(_pair_workloads)
-
-
 @contract("input, other, out", tolerance=_TOLERANCE, tested_dtypes=_NUMERIC)
 def mul(input: Tensor, other: Tensor, out: Tensor) -> None:
     """`out = input * other`, with broadcasting. Integers wrap."""
     _check_pair(input, other, out)
-
-
-mul.cases(_pair_cases)
-mul.workloads(_pair_workloads)

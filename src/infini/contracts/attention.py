@@ -1,6 +1,6 @@
 """PyTorch's attention function."""
 
-from infini.contracts import attention_samples, checks
+from infini.contracts import checks
 from infini.contracts.attention_problem import (
     MAX_HEAD_SIZE,
     MAX_LENGTH,
@@ -10,7 +10,6 @@ from infini.contracts.attention_problem import (
 from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
 from infini.core.errors import Declined
-from infini.core.samples import varies
 from infini.core.tensor import Number, Shape, Tensor
 
 
@@ -110,8 +109,3 @@ def as_problem(
         top_left=True,
         mask=mask and arranged(mask, heads, length, key.shape[-2]),
     )
-
-
-scaled_dot_product_attention.cases(attention_samples.dot_product_cases)
-scaled_dot_product_attention.workloads(attention_samples.dot_product_workloads)
-varies(scaled_dot_product_attention)(attention_samples.dot_product_variation)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from infini.contracts import attention_samples, checks
+from infini.contracts import checks
 from infini.contracts.attention_problem import (
     MAX_LENGTH,
     Attention,
@@ -16,7 +16,6 @@ from infini.contracts.attention_problem import (
 )
 from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
-from infini.core.samples import varies
 from infini.core.tensor import Number, Tensor
 
 _TOLERANCE = Tolerance(1e-5, 2e-3, 2e-2)
@@ -221,9 +220,3 @@ def queries_advance(problem: Attention) -> bool:
 
 for _operator in (flash_attn_varlen_func, flash_attn_with_kvcache):
     _operator.doc += "\n" + _SCORES.rstrip()
-flash_attn_varlen_func.cases(attention_samples.varlen_cases)
-flash_attn_varlen_func.workloads(attention_samples.varlen_workloads)
-flash_attn_with_kvcache.cases(attention_samples.kvcache_cases)
-flash_attn_with_kvcache.workloads(attention_samples.kvcache_workloads)
-varies(flash_attn_varlen_func)(attention_samples.varlen_variation)
-varies(flash_attn_with_kvcache)(attention_samples.kvcache_variation)

@@ -1,9 +1,8 @@
 """Writing keys and values into a cache."""
 
-from infini.contracts import checks, kv_cache_samples
+from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Arguments, Rule, contract
-from infini.core.samples import varies
 from infini.core.tensor import Tensor
 
 FLOAT8_CACHES = {
@@ -155,14 +154,3 @@ def kv_caching_infinilm(
 
 for _operator in (reshape_and_cache, reshape_and_cache_flash, paged_caching_infinilm):
     _operator.doc += "\n" + _SLOTS.rstrip()
-reshape_and_cache.cases(kv_cache_samples.split_cases)
-reshape_and_cache.workloads(kv_cache_samples.split_workloads)
-reshape_and_cache_flash.cases(kv_cache_samples.flash_cases)
-reshape_and_cache_flash.workloads(kv_cache_samples.flash_workloads)
-paged_caching_infinilm.cases(kv_cache_samples.head_major_cases)
-kv_caching_infinilm.cases(kv_cache_samples.append_cases)
-kv_caching_infinilm.workloads(kv_cache_samples.append_workloads)
-varies(reshape_and_cache)(kv_cache_samples.split_variation)
-varies(reshape_and_cache_flash)(kv_cache_samples.flash_variation)
-varies(paged_caching_infinilm)(kv_cache_samples.head_major_variation)
-varies(kv_caching_infinilm)(kv_cache_samples.append_variation)

@@ -1,21 +1,19 @@
 """Quantised weights in the layout of the Marlin kernels, and the product that reads them."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Rule, Tolerance, contract
 from infini.core.dtypes import DType, float16, float32, int32
-from infini.core.samples import Case, Draw, Vary, Workload, varies
 from infini.core.tensor import Tensor
 
 BLOCK_VALUES = 1024
 AWQ_FIELDS = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
 """By bits, the field of an AWQ word that holds each of its columns."""
 
-_ORDERS = {
+ORDERS = {
     (4, False): (0, 2, 4, 6, 1, 3, 5, 7),
     (8, False): (0, 2, 1, 3, 4, 6, 5, 7),
     (4, True): (0, 4, 1, 5, 2, 6, 3, 7),
@@ -39,7 +37,7 @@ class Block(NamedTuple):
 
     def source(self, number: int) -> tuple[int, int]:
         """The row and column from which value `number` of the block is taken."""
-        a, b, m = number // 32, number // 8 % 4, _ORDERS[self][number % 8]
+        a, b, m = number // 32, number // 8 % 4, ORDERS[self][number % 8]
         if self.is_a_8bit:
             return 4 * (a % 4) + m % 4 + 16 * (m // 4), a // 4 + 8 * b
         return 2 * (a % 4) + m % 2 + 8 * (m // 2 % 2), a // 4 + 8 * (m // 4) + 16 * b
@@ -253,60 +251,3 @@ def moe_wna16_marlin_gemm(
     for name, value in tuning.items():
         checks.require(value >= -1, name, "to be at least -1", value)
     checks.output(out, (size_m * top_k, size_n), dtype)
-
-
-def _awq(draw: Draw, size_k: int, size_n: int, bits: int, is_a_8bit: bool) -> dict[str, Any]:
-    return {
-        "b_q_weight": draw.normal(size_k, size_n * bits // 32, dtype=int32),
-        "size_k": size_k,
-        "size_n": size_n,
-        "num_bits": bits,
-        "is_a_8bit": is_a_8bit,
-    }
-
-
-def _gptq(
-    draw: Draw, size_k: int, size_n: int, bits: int, is_a_8bit: bool, reorder: bool = False
-) -> dict[str, Any]:
-    arguments = _awq(draw, size_k, size_n, bits, is_a_8bit)
-    arguments["b_q_weight"] = arguments["b_q_weight"].reshape(size_k * bits // 32, size_n)
-    return {**arguments, "perm": draw.distinct(size_k, size_k * reorder, dtype=int32)}
-
-
-def _repack_cases(make: Callable[..., dict[str, Any]], draw: Draw) -> Iterator[Case]:
-    sizes = ((208, 704), (16, 64), (32, 64), (96, 192), (0, 64))
-    for size, block in zip(sizes, (*_ORDERS, (4, False)), strict=True):
-        yield Case(str((*size, *block)), make(draw, *size, *block))
-
-
-def _varied_layout(draw: Vary) -> tuple[int, int, int, bool]:
-    block = Block(*draw.option(*_ORDERS))
-    down, across = draw.sizes(2, room=1 / 128)
-    return down * block.rows, across * 64, *block
-
-
-@varies(gptq_marlin_repack)
-def _gptq_variation(draw: Vary) -> Case:
-    layout = _varied_layout(draw)
-    return Case("", _gptq(draw, *layout, reorder=draw.option(False, not layout[3])))
-
-
-varies(awq_marlin_repack)(lambda draw: Case("", _awq(draw, *_varied_layout(draw))))
-
-
-def _repack_workloads(make: Callable[..., dict[str, Any]], draw: Draw) -> Iterator[Workload]:
-    for size_k, size_n, bits in ((2048, 768, 4), (4096, 14336, 4), (4096, 4096, 8)):
-        arguments = functools.partial(make, draw, size_k, size_n, bits, False)
-        yield Workload(f"{size_k} x {size_n}, {bits} bits", arguments, cold=("b_q_weight",))
-
-
-@gptq_marlin_repack.cases
-def _gptq_cases(draw: Draw) -> Iterator[Case]:
-    yield from _repack_cases(_gptq, draw)
-    for bits in (4, 8):
-        yield Case(f"reordered, {bits} bits", _gptq(draw, 48, 128, bits, False, reorder=True))
-
-
-awq_marlin_repack.cases(functools.partial(_repack_cases, _awq))
-gptq_marlin_repack.workloads(functools.partial(_repack_workloads, _gptq))
-awq_marlin_repack.workloads(functools.partial(_repack_workloads, _awq))

@@ -3,15 +3,10 @@
 With `k` choices per token, route `t * k + j` is choice `j` of token `t`.
 """
 
-import functools
-from collections.abc import Iterator
-from typing import Any
-
 from infini.contracts import checks
-from infini.contracts.routing import INT32_MAX, MAX_EXPERTS, TIMED_TOKENS, check_count
+from infini.contracts.routing import INT32_MAX, MAX_EXPERTS, check_count
 from infini.core import dtypes
 from infini.core.contract import Rule, Tolerance, contract
-from infini.core.samples import Array, Case, Draw, Vary, Workload, case, varies
 from infini.core.tensor import Tensor
 
 SCALE_BLOCK = 128
@@ -156,95 +151,3 @@ def moe_sum(
         checks.dtype_in(expert_map, _IDS)
         checks.rank(expert_map, 1)
     checks.output(output, input.shape[::2], input.dtype)
-
-
-def _ids(draw: Draw, low: int, limit: int, *shape: int) -> Array:
-    dtype = dtypes.int32 if draw.dtype.is_float else draw.dtype
-    return draw.array(draw.random.integers(low, limit, shape), dtype)
-
-
-def _routes(draw: Draw, tokens: int, k: int, experts: int, /, **others: object) -> dict[str, Any]:
-    return {"topk_ids": _ids(draw, 0, experts, tokens, k), "num_experts": experts, **others}
-
-
-# Tokens, choices and experts. The last has enough routes for several tasks.
-_ROUTES = ((1, 8, 256), (0, 2, 4), (5, 1, 1), (32, 2, 8), (13, 5, 60), (2100, 8, 37))
-
-
-@moe_align_block_size.cases
-def _align_cases(draw: Draw) -> Iterator[Case]:
-    for sizes, block_size in zip(_ROUTES, (16, 4, 1, 8, 3, 64), strict=True):
-        yield Case(str(sizes), _routes(draw, *sizes, block_size=block_size))
-    yield case(
-        "a map, dropped routes and spare room",
-        topk_ids=_ids(draw, -2, 14, 33, 4),
-        expert_map=_ids(draw, -2, 14, 12),
-        num_experts=12,
-        block_size=8,
-        sorted_token_ids=draw.output(251, dtype=dtypes.int32),
-        experts_ids=draw.output(50, dtype=dtypes.int32),
-    )
-
-
-@get_cutlass_moe_mm_data.cases
-def _grouped_product_cases(draw: Draw) -> Iterator[Case]:
-    for sizes in _ROUTES:
-        yield Case(str(sizes), _routes(draw, *sizes, n=96, k=40))
-    dropping = {"topk_ids": _ids(draw, -1, 5, 9, 3), "num_experts": 5, "n": 96, "k": 40}
-    yield case("not gated, dropped routes", **dropping, is_gated=False)
-    yield case("block scales", **dropping, blockscale_offsets=draw.output(6, dtype=dtypes.int32))
-
-
-def _varied_routes(draw: Vary, low: int, excess: int) -> dict[str, Any]:
-    """With ids from `low` to `excess` beyond the experts, at times."""
-    experts = draw.sizes(2, least=1)[0]
-    bounds = draw.pick((0, experts), (low, experts + excess), (experts - 1, experts))
-    return {"topk_ids": _ids(draw, *bounds, *draw.sizes(2)), "num_experts": experts}
-
-
-@varies(moe_align_block_size)
-def _align_variation(draw: Vary) -> Case:
-    routes = _varied_routes(draw, -2, 2)
-    experts = routes["num_experts"]
-    expert_map = draw.option(None, _ids(draw, -2, experts + 2, experts))
-    return case("", **routes, expert_map=expert_map, block_size=draw.pick(1, 3, 8, 16, 64))
-
-
-@varies(get_cutlass_moe_mm_data)
-def _grouped_product_variation(draw: Vary) -> Case:
-    routes, (n, k) = _varied_routes(draw, -1, 0), draw.sizes(2)
-    offsets = draw.output(routes["num_experts"] + 1, dtype=dtypes.int32)
-    options = draw.option({}, {"blockscale_offsets": offsets})
-    return case("", **routes, n=n, k=k, is_gated=draw.option(False, True), **options)
-
-
-def _terms(draw: Draw, *shape: int) -> dict[str, Any]:
-    return {"input": draw.normal(*shape, scale=0.25)}
-
-
-@moe_sum.cases
-def _sum_cases(draw: Draw) -> Iterator[Case]:
-    for shape in ((1, 8, 7168), (0, 2, 8), (2, 0, 5), (3, 1, 64), (21, 3, 1141)):
-        yield Case(str(shape), _terms(draw, *shape))
-    terms, ids = _terms(draw, 9, 4, 77), _ids(draw, -3, 10, 9, 4)
-    yield case("skipped ids", **terms, topk_ids=draw.array(ids, dtypes.int64))
-    yield case("a map", **terms, topk_ids=ids, expert_map=_ids(draw, -2, 3, 8))
-
-
-def _route_workloads(draw: Draw, **others: object) -> Iterator[Workload]:
-    for experts, k in ((8, 2), (256, 8)):  # Mixtral, DeepSeek-V3.
-        for tokens in TIMED_TOKENS:
-            make = functools.partial(_routes, draw, tokens, k, experts, **others)
-            yield Workload(f"{tokens} x {k}, {experts} experts", make)
-
-
-moe_align_block_size.workloads(functools.partial(_route_workloads, block_size=64))
-get_cutlass_moe_mm_data.workloads(functools.partial(_route_workloads, n=2048, k=7168))
-
-
-@moe_sum.workloads
-def _sum_workloads(draw: Draw) -> Iterator[Workload]:
-    for k, width in ((4, 2880), (8, 2048)):  # gpt-oss, Qwen3-30B-A3B.
-        for tokens in (1, 16, 300, 2048):
-            make = functools.partial(_terms, draw, tokens, k, width)
-            yield Workload(f"{tokens} x {k} x {width}", make)

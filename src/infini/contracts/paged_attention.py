@@ -1,6 +1,6 @@
 """The legacy attention operators, whose paged caches are head-major."""
 
-from infini.contracts import attention_samples, checks
+from infini.contracts import checks
 from infini.contracts.attention_problem import (
     Attention,
     check_heads,
@@ -12,7 +12,6 @@ from infini.contracts.attention_problem import (
 )
 from infini.contracts.flash_attention import flash_attn_with_kvcache
 from infini.core.contract import Arguments, Tolerance, contract
-from infini.core.samples import varies
 from infini.core.tensor import Number, Tensor
 
 
@@ -134,10 +133,3 @@ def paged_attention_prefill_infinilm(
         alibi_slopes=slopes_for(alibi_slopes, q, batch),
     )
     return [checked(problem)]
-
-
-paged_attention_infinilm.cases(attention_samples.paged_cases)
-paged_attention_prefill_infinilm.cases(attention_samples.paged_prefill_cases)
-paged_attention_prefill_infinilm.workloads(attention_samples.paged_prefill_workloads)
-varies(paged_attention_infinilm)(attention_samples.paged_variation)
-varies(paged_attention_prefill_infinilm)(attention_samples.paged_prefill_variation)

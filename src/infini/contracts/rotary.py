@@ -1,14 +1,7 @@
 """Rotary position embedding."""
 
-import functools
-from collections.abc import Iterator
-
-import numpy as np
-
-from infini.contracts import checks, shapes
-from infini.core import dtypes
+from infini.contracts import checks
 from infini.core.contract import Rule, Tolerance, contract
-from infini.core.samples import Case, Draw, Vary, varies
 from infini.core.tensor import Tensor
 
 
@@ -63,51 +56,6 @@ def rotary_embedding(
     return [checks.indices(positions, count)]
 
 
-def _arguments(
-    draw: Draw, tokens: tuple[int, ...], heads: int, head_size: int, width: int, **changes: object
-) -> dict[str, object]:
-    angles = draw.random.random((64, width // 2)) * 7
-    return {
-        "positions": draw.indices(64, *tokens),
-        "query": draw.normal(*tokens, heads, head_size),
-        "key": draw.normal(*tokens, heads // 4 * head_size),
-        "cos_sin_cache": draw.array(np.hstack([np.cos(angles), np.sin(angles)])),
-        "head_size": head_size,
-        "is_neox": True,
-        **changes,
-    }
-
-
-@rotary_embedding.cases
-def _cases(draw: Draw) -> Iterator[Case]:
-    make = functools.partial(_arguments, draw)
-    for is_neox in (True, False):
-        style = "halves" if is_neox else "adjacent"
-        yield Case(f"{style}, 128", make((70,), 8, 128, 128, is_neox=is_neox))
-        yield Case(f"{style}, 46, batched", make((2, 3), 4, 46, 46, is_neox=is_neox))
-        partial = {"rope_dim_offset": 5, "inverse": True, "is_neox": is_neox}
-        yield Case(f"{style}, partial", make((3,), 4, 96, 72, **partial))
-    yield Case("no tokens", make((0,), 4, 16, 16))
-    yield Case("one token, int32", make((), 4, 16, 16, positions=draw.array(9, dtypes.int32)))
-    table = draw.uniform(64, 32, dtype=dtypes.float32)
-    yield Case("no key, float32 table", make((5,), 3, 32, 32, key=None, cos_sin_cache=table))
-
-
-@varies(rotary_embedding)
-def _variation(draw: Vary) -> Case:
-    width, spare = draw.option(2, 6, 16, 46, 64, 72, 128), draw.pick(0, 0, 1, 24)
-    heads, *tokens = draw.sizes(draw.option(1, 2, 2, 3), room=4 / (width + spare))
-    arguments = _arguments(draw, tuple(tokens), heads, width + spare, width)
-    arguments |= {name: draw.option(False, True) for name in ("is_neox", "inverse")}
-    arguments |= draw.option({}, {"key": None}, {"key": draw.normal(*tokens, 2, width + spare)})
-    return Case("", {**arguments, "rope_dim_offset": draw.between(0, spare)})
-
-
-rotary_embedding.workloads(
-    shapes.row_workloads(40 * 128, lambda draw, rows, _: _arguments(draw, (rows,), 32, 128, 128))
-)
-
-
 @contract(
     "input, pos_ids, sin_table, cos_table, is_neox: bool, out",
     tolerance=Tolerance(1e-5, 1e-2, (5e-2, 2e-2)),
@@ -131,44 +79,3 @@ def rotary_embedding_infinilm(
     checks.rank(pos_ids, 1, 2)
     checks.shape(pos_ids, (1, *input.shape[:-2])[-pos_ids.rank :], like=input)
     return [checks.indices(pos_ids, sin_table.shape[0])]
-
-
-def _legacy_arguments(
-    draw: Draw, shape: tuple[int, ...], is_neox: bool = False
-) -> dict[str, object]:
-    angles = draw.random.random((64, shape[-1] // 2)) * 7
-    return {
-        "input": draw.normal(*shape),
-        "pos_ids": draw.indices(64, *shape[:-2]),
-        "sin_table": draw.array(np.sin(angles)),
-        "cos_table": draw.array(np.cos(angles)),
-        "is_neox": is_neox,
-    }
-
-
-@rotary_embedding_infinilm.cases
-def _legacy_cases(draw: Draw) -> Iterator[Case]:
-    make = functools.partial(_legacy_arguments, draw)
-    for is_neox in (True, False):
-        yield Case(f"is_neox={is_neox}", make((40, 8, 46), is_neox))
-        yield Case(f"is_neox={is_neox}, batched", make((2, 3, 4, 46), is_neox))
-    yield Case("no tokens", make((0, 4, 16)))
-    shared = {
-        "pos_ids": draw.indices(64, 5, dtype=dtypes.int32),
-        "sin_table": draw.uniform(64, 32, dtype=dtypes.float32),
-        "cos_table": draw.uniform(64, 32, dtype=dtypes.float32),
-    }
-    yield Case("shared positions, float32 tables", {**make((3, 5, 2, 64)), **shared})
-
-
-@varies(rotary_embedding_infinilm)
-def _legacy_variation(draw: Vary) -> Case:
-    size = draw.option(2, 6, 16, 46, 64, 128)
-    shape = (*draw.sizes(draw.option(2, 3), room=4 / size), size)
-    arguments = _legacy_arguments(draw, shape, draw.option(False, True))
-    return Case("", arguments | draw.option({}, {"pos_ids": draw.indices(64, shape[-3])}))
-
-
-rotary_embedding_infinilm.workloads(
-    shapes.row_workloads(32 * 128, lambda draw, rows, _: _legacy_arguments(draw, (rows, 32, 128)))
-)

@@ -7,7 +7,7 @@ import inspect
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -15,9 +15,6 @@ from infini.core import dtypes, signatures
 from infini.core.dtypes import DType
 from infini.core.signatures import KEYWORD_ONLY, Match, Signature
 from infini.core.tensor import Number, Tensor
-
-if TYPE_CHECKING:
-    from infini.core.samples import Case, Draw, Workload
 
 Arguments = dict[str, Any]
 CONTRACTS: dict[str, Contract] = {}
@@ -78,8 +75,6 @@ class Contract:
     """Gives the arguments with which `target` does the same as this operator."""
     torch_formula: Callable[..., Any] | None = None
     round_inputs: Callable[..., Arguments] | None = None
-    make_cases: Callable[[Draw], Iterable[Case]] | None = None
-    make_workloads: Callable[[Draw], Iterable[Workload]] | None = None
 
     @functools.cached_property
     def matching_order(self) -> list[Signature]:
@@ -126,14 +121,6 @@ class Contract:
         """
         self.round_inputs = function
 
-    def cases(self, function: Callable[[Draw], Iterable[Case]]) -> None:
-        """Declares the calls that the tests and `infini check` make, for each tested dtype."""
-        self.make_cases = function
-
-    def workloads(self, function: Callable[[Draw], Iterable[Workload]]) -> None:
-        """Declares the calls that `infini bench` times."""
-        self.make_workloads = function
-
 
 def class_name(operator: str) -> str:
     return "".join(piece[:1].upper() + piece[1:] for piece in operator.split("_"))
@@ -165,17 +152,12 @@ def alias(name: str, operator: Contract, *overloads: str, **fields: Any) -> Cont
             "tolerance": operator.tolerance,
             "tested_dtypes": operator.tested_dtypes,
             "replacement": operator.replacement or operator.name,
-            "make_cases": None if overloads else lambda draw: _cases_of(operator, draw),
             **fields,
             "implied": {**dict.fromkeys(names), **operator.implied, **fields.get("implied", {})},
         },
     )
     CONTRACTS[name].adapts_to(operator)(lambda **arguments: arguments)
     return CONTRACTS[name]
-
-
-def _cases_of(operator: Contract, draw: Draw) -> Iterable[Case]:
-    return operator.make_cases(draw) if operator.make_cases else ()
 
 
 def named_parameters(function: Callable[..., object], skip: int = 0) -> tuple[str, ...] | None:

@@ -6,7 +6,7 @@ import pytest
 from infini import ops
 from infini.conformance import assert_close
 from infini.core import dtypes
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.support.layouts import Guarded
 from tests.support.matrices import beside_protected_page
 from tests.support.operators import compiled_for, target_with_lanes

@@ -8,7 +8,7 @@ import pytest
 
 from infini import ops
 from infini.core.dtypes import bfloat16, float16, float32, uint32
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.backends import test_attention as dot_product
 from tests.backends import test_flash_attention as flash
 from tests.backends import test_flash_attention_edges as edges

@@ -5,7 +5,7 @@ import pytest
 
 from infini import ops
 from infini.core.dtypes import bfloat16, float32
-from infini.core.samples import Draw
+from infini.samples.generators import Draw
 from tests.backends import test_marlin as marlin
 from tests.backends import test_moe_layout as layout
 from tests.backends import test_quantized as quantized

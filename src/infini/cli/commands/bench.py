@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from infini import samples
 from infini.cli import options as shared
 from infini.cli.options import CommandError
 from infini.core import dtypes, platforms
@@ -150,7 +151,9 @@ def _operators(options: argparse.Namespace, platform: Platform) -> list[str]:
             raise CommandError(f"--plot needs {rule}, got {options.plot}")
     if is_skipped:
         return []
-    native = [each.name for each in shared.native_contracts(platform) if each.make_workloads]
+    native = [
+        each.name for each in shared.native_contracts(platform) if samples.has_workloads(each)
+    ]
     return shared.chosen_operators(options.operators, native, "time")
 
 
@@ -161,7 +164,6 @@ def _time_operators(
     measure: Callable[..., Result],
     more_rows: tuple[int, ...] = (),
 ) -> list[Result]:
-    from infini.bench import operators
 
     asked = [dtypes.BY_NAME[name] for name in dict.fromkeys(options.dtype or ["bfloat16"])]
     results = []
@@ -172,7 +174,7 @@ def _time_operators(
         chosen = [
             (workload, dtype)
             for dtype in shared.dtypes_to_run(contract, asked)
-            for workload in operators.workloads(contract, dtype, more_rows)
+            for workload in samples.workloads(contract, dtype, more_rows)
             if options.workloads.search(workload.label)
         ]
         if chosen:

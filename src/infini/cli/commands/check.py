@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from infini import conformance
+from infini import conformance, samples
 from infini.backends import REGISTRY
 from infini.cli import options as shared
 from infini.core.contract import CONTRACTS, Contract
@@ -37,7 +37,9 @@ def run(options: argparse.Namespace) -> int:
 
     shared.require_extra("infini check", "torch")
     platform, device = shared.find_device(options.device)
-    available = [n for n, c in CONTRACTS.items() if c.make_cases and REGISTRY.slots(c, platform)]
+    available = [
+        n for n, c in CONTRACTS.items() if samples.has_cases(c) and REGISTRY.slots(c, platform)
+    ]
     names = shared.chosen_operators(options.operators, available, f"check on {platform.name}")
     outcomes: list[Outcome] = []
     console = Console(stderr=True)

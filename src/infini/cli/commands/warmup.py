@@ -4,7 +4,7 @@ import argparse
 import os
 import warnings
 
-from infini import conformance, ops
+from infini import conformance, ops, samples
 from infini.cli import options as shared
 from infini.cli.options import CommandError
 from infini.core import dtypes, settings
@@ -32,7 +32,9 @@ def run(options: argparse.Namespace) -> int:
     if options.quantize and not options.model:
         raise CommandError("--quantize needs --model")
     chosen = [dtypes.BY_NAME[name] for name in options.dtype or ()]
-    native = [contract.name for contract in shared.native_contracts() if contract.make_cases]
+    native = [
+        contract.name for contract in shared.native_contracts() if samples.has_cases(contract)
+    ]
     names = shared.chosen_operators(options.operators, native, "compile")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "kernels are compiled in memory")

@@ -1,49 +1,20 @@
-"""The sample calls that contracts declare, for tests, `infini check` and `infini bench`."""
+"""Seeded random inputs for sample calls."""
 
 from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable
 from random import Random
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from infini.core import dtypes
-from infini.core.contract import Contract
 from infini.core.dtypes import DType
 
 Array = NDArray[Any]
 Choice = TypeVar("Choice")
-
-
-class Case(NamedTuple):
-    """Arguments by name, with NumPy arrays for tensors. Outputs that a call can return may be
-    left out."""
-
-    label: str
-    arguments: dict[str, Any]
-    exact_dtypes: bool = False
-    """Whether the reference keeps the dtypes, because rounding is part of the meaning."""
-    judge: Callable[[dict[str, Any]], None] | None = None
-    """For results that are not unique: given the arguments afterwards, raises `AssertionError`."""
-
-
-class Workload(NamedTuple):
-    label: str
-    make_arguments: Callable[[], dict[str, Any]]
-    flops: int = 0
-    """Where arithmetic can be the limit."""
-    moved_bytes: int | None = None
-    """Where that is not every tensor once, and twice if it is both read and written."""
-    cold: tuple[str, ...] = ()
-    """Tensors that come from memory in real use, so that timing rotates through copies."""
-
-
-def case(label: str, **arguments: Any) -> Case:
-    return Case(label, arguments)
 
 
 class Draw:
@@ -121,15 +92,3 @@ class Vary(Draw):
             return math.ceil(size)
         unit = self.pick(*[unit for unit in self._UNITS if unit <= size][-4:])
         return round(size / unit) * unit + self.pick(-1, 0, 0, 1)
-
-
-Variation = Callable[[Vary], Case]
-VARIATIONS: dict[str, Variation] = {}
-
-
-def varies(*operators: Contract) -> Callable[[Variation], None]:
-    """Declares how to make a random call, where sizes or contents depend on one another.
-
-    Other operators need none: the property tests give their cases new sizes.
-    """
-    return lambda variation: VARIATIONS.update({each.name: variation for each in operators})

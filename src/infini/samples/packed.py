@@ -6,17 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from infini.contracts.packed import (
-    ACTIVATIONS,
-    LARGEST_ACTIVATION_CODE,
-    quantized_embedding,
-    quantized_linear,
-)
+from infini.contracts.packed import ACTIVATIONS, LARGEST_ACTIVATION_CODE
 from infini.core import dtypes
-from infini.core.samples import Array, Case, Draw, Vary, Workload, case, varies
 from infini.formats.layout import PANEL, RECORD, Minimum
 from infini.formats.packed import PackedWeight
 from infini.formats.table import BY_GGUF_TYPE, FORMATS
+from infini.samples.generators import Array, Draw, Vary
+from infini.samples.registry import Case, Workload, case, cases_of, variation_of, workloads_of
 
 KINDS = (
     *(row.name for row in BY_GGUF_TYPE.values()),
@@ -75,7 +71,7 @@ def _linear_arguments(
     return {"input": _on_the_grid(draw, *tokens, columns), "weight": weight}
 
 
-@quantized_linear.cases
+@cases_of("quantized_linear")
 def _linear_cases(draw: Draw) -> Iterator[Case]:
     for tokens, rows, columns in (((), 5, 32), ((0,), 16, 64), ((3,), 9, 0), ((2, 11), 77, 1184)):
         arguments = _linear_arguments(draw, "q4_0", tokens, rows, columns)
@@ -100,7 +96,7 @@ def _varied_weight(draw: Vary, rows: int, columns: int) -> PackedWeight:
     return random_weight(draw, format, rows, columns)._replace(order=order)
 
 
-@varies(quantized_linear)
+@variation_of("quantized_linear")
 def _linear_variation(draw: Vary) -> Case:
     tokens, rows, columns = draw.sizes(3, room=16)
     weight = _varied_weight(draw, rows, columns)
@@ -114,7 +110,7 @@ def _linear_variation(draw: Vary) -> Case:
     return Case("", arguments)
 
 
-@quantized_linear.workloads
+@workloads_of("quantized_linear")
 def _linear_workloads(draw: Draw) -> Iterator[Workload]:
     rows, columns = 8192, 2048
     for format in ("q4_0", "q4_k", "q6_k", "q8_0", "bf16"):
@@ -124,7 +120,7 @@ def _linear_workloads(draw: Draw) -> Iterator[Workload]:
             yield Workload(label, make, 2 * tokens * rows * columns, cold=("weight",))
 
 
-@quantized_embedding.cases
+@cases_of("quantized_embedding")
 def _embedding_cases(draw: Draw) -> Iterator[Case]:
     for format, shape, columns in (("q8_0", (), 96), ("q4_k", (3, 7), 512), ("f16", (0,), 5)):
         weight = random_weight(draw, format, 50, columns)
@@ -135,7 +131,7 @@ def _embedding_cases(draw: Draw) -> Iterator[Case]:
     yield case("reordered", input=ids, weight=weight, out=draw.output(9, 150))
 
 
-@varies(quantized_embedding)
+@variation_of("quantized_embedding")
 def _embedding_variation(draw: Vary) -> Case:
     tokens, rows, columns = draw.sizes(3, room=4)
     weight = _varied_weight(draw, rows + 1, columns)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from infini.core.dtypes import DType, bool_, float32, int32, int64, uint8, uint32
-from infini.core.samples import Case, Draw, Vary, Workload, case
+from infini.samples.generators import Draw, Vary
+from infini.samples.registry import Case, Workload, case, cases_of, variation_of, workloads_of
 
 _SCORES = {"causal": True, "window_size": (-1, -1), "softcap": 0.0}
 Heads = tuple[int, int, int]
@@ -126,7 +127,8 @@ def _varlen(
     }
 
 
-def varlen_cases(draw: Draw) -> Iterator[Case]:
+@cases_of("flash_attn_varlen_func")
+def _varlen_cases(draw: Draw) -> Iterator[Case]:
     make = functools.partial(_varlen, draw)
     short = list(make([3, 40], [7, 33], (6, 2, 64)).items())
     yield case("short form", **dict(short[:5]), max_seqlen_q=40, max_seqlen_k=33)
@@ -143,7 +145,8 @@ def varlen_cases(draw: Draw) -> Iterator[Case]:
     yield Case("paged, every option", make([50, 1, 4], [131, 77, 2], (4, 4, 46), 7, **everything))
 
 
-def varlen_variation(draw: Vary) -> Case:
+@variation_of("flash_attn_varlen_func")
+def _varlen_variation(draw: Vary) -> Case:
     heads = _varied_heads(draw)
     queries, keys = _varied_lengths(draw, heads)
     page, scores = draw.option(0, _varied_page(draw)), _varied_scores(draw, keys, heads)
@@ -152,7 +155,8 @@ def varlen_variation(draw: Vary) -> Case:
     return case("", **{**arguments, "return_attn_probs": draw.option(False, True)})
 
 
-def varlen_workloads(draw: Draw) -> Iterator[Workload]:
+@workloads_of("flash_attn_varlen_func")
+def _varlen_workloads(draw: Draw) -> Iterator[Workload]:
     for lengths, heads in (*_PREFILLS, ([77, 300, 1, 646], _LARGE)):
         yield _prefill(functools.partial(_varlen, draw), lengths, heads)
 
@@ -182,7 +186,8 @@ def _quarter_turns(draw: Draw, positions: int, pairs: int) -> dict[str, Any]:
     return {"rotary_cos": draw.array(cos), "rotary_sin": draw.array(sin)}
 
 
-def kvcache_cases(draw: Draw) -> Iterator[Case]:
+@cases_of("flash_attn_with_kvcache")
+def _kvcache_cases(draw: Draw) -> Iterator[Case]:
     make, heads = functools.partial(_kvcache, draw), (6, 2, 64)
     yield Case("short form", dict(list(make(2, [9, 9], heads).items())[:3]))
     yield Case("paged decode", make(1, [1100, 0, 1, 64, 257], heads, 16))
@@ -209,7 +214,8 @@ def kvcache_cases(draw: Draw) -> Iterator[Case]:
         yield Case(f"append, {'paged and causal' if interleaved else 'dense'}", arguments)
 
 
-def kvcache_variation(draw: Vary) -> Case:
+@variation_of("flash_attn_with_kvcache")
+def _kvcache_variation(draw: Vary) -> Case:
     heads = _varied_heads(draw)
     (queries, *_), keys = _varied_lengths(draw, heads)
     batch, appended = len(keys), draw.between(0, 8)
@@ -229,7 +235,8 @@ def kvcache_variation(draw: Vary) -> Case:
     return Case("", _kvcache(draw, draw.pick(1, queries), keys, heads, page, **changes))
 
 
-def kvcache_workloads(draw: Draw) -> Iterator[Workload]:
+@workloads_of("flash_attn_with_kvcache")
+def _kvcache_workloads(draw: Draw) -> Iterator[Workload]:
     make = functools.partial(_kvcache, draw, 1, page=16)
     return _decodes(make, draw, ("k_cache", "v_cache"))
 
@@ -248,7 +255,8 @@ def _paged(
     }
 
 
-def paged_cases(draw: Draw) -> Iterator[Case]:
+@cases_of("paged_attention_infinilm")
+def _paged_cases(draw: Draw) -> Iterator[Case]:
     yield Case("int32", _paged(draw, [600, 1, 0, 77], (6, 2, 64)))
     slopes = draw.uniform(4, dtype=float32) / 4
     yield Case("ALiBi", {**_paged(draw, [70, 9], (4, 4, 46), 5, uint32), "alibi_slopes": slopes})
@@ -256,7 +264,8 @@ def paged_cases(draw: Draw) -> Iterator[Case]:
     yield Case("no sequences", {**arguments, **{n: arguments[n][:0] for n in ("q", "seq_lens")}})
 
 
-def paged_variation(draw: Vary) -> Case:
+@variation_of("paged_attention_infinilm")
+def _paged_variation(draw: Vary) -> Case:
     heads, index = _varied_heads(draw), draw.option(int32, int64, uint32)
     arguments = _paged(draw, _varied_lengths(draw, heads)[1], heads, _varied_page(draw), index)
     return case("", **arguments, alibi_slopes=_varied_slopes(draw, heads[0]))
@@ -277,7 +286,8 @@ def _paged_prefill(
     }
 
 
-def paged_prefill_cases(draw: Draw) -> Iterator[Case]:
+@cases_of("paged_attention_prefill_infinilm")
+def _paged_prefill_cases(draw: Draw) -> Iterator[Case]:
     make = functools.partial(_paged_prefill, draw)
     yield Case("int32", make([70, 1, 0, 30], [70, 300, 5, 130], (6, 2, 64)))
     yield Case("no queries", make([0], [5], (6, 2, 64)))
@@ -285,7 +295,8 @@ def paged_prefill_cases(draw: Draw) -> Iterator[Case]:
     yield Case("ALiBi", {**make([20, 2], [33, 9], (4, 4, 46), 5, int64), "alibi_slopes": slopes})
 
 
-def paged_prefill_variation(draw: Vary) -> Case:
+@variation_of("paged_attention_prefill_infinilm")
+def _paged_prefill_variation(draw: Vary) -> Case:
     heads, index = _varied_heads(draw), draw.option(int32, int64, uint32)
     arguments = _paged_prefill(
         draw, *_varied_lengths(draw, heads), heads, _varied_page(draw), index
@@ -293,7 +304,8 @@ def paged_prefill_variation(draw: Vary) -> Case:
     return case("", **arguments, alibi_slopes=_varied_slopes(draw, heads[0]))
 
 
-def paged_prefill_workloads(draw: Draw) -> Iterator[Workload]:
+@workloads_of("paged_attention_prefill_infinilm")
+def _paged_prefill_workloads(draw: Draw) -> Iterator[Workload]:
     for lengths in ([512], [2048]):
         yield _prefill(functools.partial(_paged_prefill, draw), lengths, _LARGE)
 
@@ -311,7 +323,8 @@ def _dot_product(
     }
 
 
-def dot_product_cases(draw: Draw) -> Iterator[Case]:
+@cases_of("scaled_dot_product_attention")
+def _dot_product_cases(draw: Draw) -> Iterator[Case]:
     make, heads = functools.partial(_dot_product, draw), (6, 2, 64)
     yield Case("short form", {**make([5], [70], (2, 2, 64)), "out": draw.output(1, 2, 5, 64)})
     yield Case("causal", make([110] * 2, [130] * 2, heads, is_causal=True))
@@ -336,7 +349,8 @@ def dot_product_cases(draw: Draw) -> Iterator[Case]:
     )
 
 
-def dot_product_variation(draw: Vary) -> Case:
+@variation_of("scaled_dot_product_attention")
+def _dot_product_variation(draw: Vary) -> Case:
     heads = _varied_heads(draw)
     queries, keys = _varied_lengths(draw, heads)
     arguments = _dot_product(draw, queries, keys, heads, is_causal=draw.pick(False, True))
@@ -351,7 +365,8 @@ def dot_product_variation(draw: Vary) -> Case:
     return case("", **arguments, attn_mask=mask, scale=draw.pick(None, None, 0.1, -0.1, 0.0))
 
 
-def dot_product_workloads(draw: Draw) -> Iterator[Workload]:
+@workloads_of("scaled_dot_product_attention")
+def _dot_product_workloads(draw: Draw) -> Iterator[Workload]:
     for lengths, heads in _PREFILLS:
         yield _prefill(functools.partial(_dot_product, draw, is_causal=True), lengths, heads)
     for batch, length, heads in ((8, 77, (12, 12, 64)), (1, 1500, (20, 20, 64))):

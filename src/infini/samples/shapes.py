@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from infini.core.samples import Case, Draw, Workload
+from infini.samples.generators import Draw
+from infini.samples.registry import Case, Workload
 
 # Rank 0, nothing, a tail alone, several tasks with a tail, and a high rank.
 ELEMENTWISE = ((), (0, 4), (13,), (3, 67), (37, 3420), (2, 1, 3, 1, 2, 2, 1, 5))

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from infini.contracts import shapes
 from infini.core import dtypes
-from infini.core.samples import Array, Case, Draw, Vary, Workload
+from infini.samples import shapes
+from infini.samples.generators import Array, Draw, Vary
+from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
 # Tokens, heads, head size, blocks, and block size.
 _SIZES = ((1, 3, 64, 2, 16), (0, 2, 8, 2, 4), (150, 8, 128, 12, 16), (9, 1, 46, 5, 3))
@@ -69,11 +70,12 @@ def _slot_cases(make: Callable[..., dict[str, Any]], draw: Draw) -> Iterator[Cas
         yield Case(label, {**make(draw, 5, 2, 16, 2, 4), "slot_mapping": mapping})
 
 
-flash_cases = functools.partial(_slot_cases, _flash)
-head_major_cases = functools.partial(_slot_cases, _head_major)
+cases_of("reshape_and_cache_flash")(functools.partial(_slot_cases, _flash))
+cases_of("paged_caching_infinilm")(functools.partial(_slot_cases, _head_major))
 
 
-def split_cases(draw: Draw) -> Iterator[Case]:
+@cases_of("reshape_and_cache")
+def _split_cases(draw: Draw) -> Iterator[Case]:
     yield from _slot_cases(_split, draw)
     for kind in ("fp8", "fp8_e4m3", "fp8_e5m2"):
         yield Case(kind, _split(draw, 27, 2, 32, 3, 16, kind=kind), exact_dtypes=True)
@@ -90,11 +92,12 @@ def _slot_variation(make: Callable[..., dict[str, Any]], draw: Vary, size: int =
     return Case("", {**arguments, "slot_mapping": slots}, exact_dtypes=True)
 
 
-flash_variation = functools.partial(_slot_variation, _flash)
-head_major_variation = functools.partial(_slot_variation, _head_major)
+variation_of("reshape_and_cache_flash")(functools.partial(_slot_variation, _flash))
+variation_of("paged_caching_infinilm")(functools.partial(_slot_variation, _head_major))
 
 
-def split_variation(draw: Vary) -> Case:
+@variation_of("reshape_and_cache")
+def _split_variation(draw: Vary) -> Case:
     make = functools.partial(_split, kind=draw.option("auto", "auto", "fp8", "fp8_e5m2"))
     return _slot_variation(make, draw, draw.option(1, 46, 16 * draw.between(1, 9)))
 
@@ -114,11 +117,13 @@ def _timed_slots(
     return lambda rows: make(draw, rows, _TIMED_HEADS, _TIMED_SIZE, 256, 16)
 
 
-def flash_workloads(draw: Draw) -> Iterator[Workload]:
+@workloads_of("reshape_and_cache_flash")
+def _flash_workloads(draw: Draw) -> Iterator[Workload]:
     return _timed(draw, _timed_slots(_flash, draw), 2 * draw.dtype.size)
 
 
-def split_workloads(draw: Draw) -> Iterator[Workload]:
+@workloads_of("reshape_and_cache")
+def _split_workloads(draw: Draw) -> Iterator[Workload]:
     yield from _timed(draw, _timed_slots(_split, draw), 2 * draw.dtype.size)
     quantised = _timed_slots(functools.partial(_split, kind="fp8"), draw)
     yield from _timed(draw, quantised, draw.dtype.size + 1, ", fp8")
@@ -136,7 +141,8 @@ def _append(
     }
 
 
-def append_cases(draw: Draw) -> Iterator[Case]:
+@cases_of("kv_caching_infinilm")
+def _append_cases(draw: Draw) -> Iterator[Case]:
     yield Case("decode", _append(draw, [0, 8, 3], 2, 1, 46, 9))
     yield Case("no tokens", _append(draw, [4], 2, 0, 8, 4))
     yield Case("no sequences", _append(draw, [], 2, 1, 8, 4))
@@ -144,14 +150,16 @@ def append_cases(draw: Draw) -> Iterator[Case]:
     yield Case("prompts", {**_append(draw, [0, 0], 2, 150, 128, 160), "past_kv_lengths": past})
 
 
-def append_variation(draw: Vary) -> Case:
+@variation_of("kv_caching_infinilm")
+def _append_variation(draw: Vary) -> Case:
     batch, heads, capacity, size = draw.sizes(4)
     tokens = draw.between(0, capacity)
     past = [draw.between(0, capacity - tokens) for _ in range(batch)]
     return Case("", _append(draw, past, heads, tokens, size, capacity))
 
 
-def append_workloads(draw: Draw) -> Iterator[Workload]:
+@workloads_of("kv_caching_infinilm")
+def _append_workloads(draw: Draw) -> Iterator[Workload]:
     return _timed(
         draw,
         lambda rows: _append(draw, [77], _TIMED_HEADS, rows, _TIMED_SIZE, max(4096, 2 * rows)),

@@ -1,0 +1,56 @@
+"""Sample calls of the operators, for tests, `infini check` and `infini bench`. Internal."""
+
+from collections.abc import Iterator
+
+from infini.core.contract import Contract
+from infini.core.dtypes import DType
+from infini.dispatch.registry import import_modules
+from infini.samples.generators import Draw
+from infini.samples.registry import (
+    Case,
+    Cases,
+    Variation,
+    Workload,
+    Workloads,
+    cases_of,
+    variation_of,
+    workloads_of,
+)
+
+import_modules(__name__)
+
+
+def _case_maker(contract: Contract) -> Cases | None:
+    if contract.name in cases_of.by_operator:
+        return cases_of.by_operator[contract.name]
+    if contract.target and contract.signatures is contract.target.signatures:  # An alias.
+        return _case_maker(contract.target)
+    return None
+
+
+def _workload_maker(contract: Contract) -> Workloads | None:
+    return workloads_of.by_operator.get(contract.name)
+
+
+def has_cases(contract: Contract) -> bool:
+    return _case_maker(contract) is not None
+
+
+def has_workloads(contract: Contract) -> bool:
+    return _workload_maker(contract) is not None
+
+
+def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
+    if make := _case_maker(contract):
+        yield from make(Draw(dtype, contract.name))
+
+
+def workloads(
+    contract: Contract, dtype: DType, more_rows: tuple[int, ...] = ()
+) -> Iterator[Workload]:
+    if make := _workload_maker(contract):
+        yield from make(Draw(dtype, contract.name, more_rows))
+
+
+def variation(contract: Contract) -> Variation | None:
+    return variation_of.by_operator.get(contract.name)

@@ -1,0 +1,72 @@
+"""Sample calls of the activations."""
+
+from collections.abc import Iterator
+
+from infini.samples import shapes
+from infini.samples.generators import Draw
+from infini.samples.registry import Case, Workload, case, cases_of, workloads_of
+
+cases_of("relu")(shapes.unary_cases())
+workloads_of("relu")(shapes.unary_workloads())
+cases_of("sigmoid")(shapes.unary_cases())
+workloads_of("sigmoid")(shapes.unary_workloads())
+cases_of("silu")(shapes.unary_cases())
+workloads_of("silu")(shapes.unary_workloads())
+
+
+def _cases_for_each(draw: Draw, *approximations: str) -> Iterator[Case]:
+    for approximate in approximations:
+        for plain in shapes.unary_cases(approximate=approximate)(draw):
+            yield plain._replace(label=f"{approximate!r}, {plain.label}")
+
+
+cases_of("gelu")(lambda draw: _cases_for_each(draw, "none", "tanh"))
+
+
+@workloads_of("gelu")
+def _gelu_workloads(draw: Draw) -> Iterator[Workload]:
+    for approximate in ("none", "tanh"):
+        for plain in shapes.unary_workloads(approximate=approximate)(draw):
+            yield plain._replace(label=f"{plain.label}, {approximate}")
+
+
+cases_of("gelu_infinilm")(lambda draw: _cases_for_each(draw, "none", ""))
+cases_of("gelutanh_infinilm")(shapes.unary_cases())
+
+
+_GATED_SHAPES = [(*rows, 2 * width) for *rows, width in shapes.ROWS]
+_gated_workloads = shapes.row_workloads(
+    14336, lambda draw, rows, width: {"input": draw.normal(rows, 2 * width)}, *shapes.AWKWARD
+)
+
+
+@cases_of("silu_and_mul")
+def _silu_and_mul_cases(draw: Draw) -> Iterator[Case]:
+    # The float32 tolerance is about one rounding, and is meant for inputs from 0 to 1.
+    return (case(str(shape), input=draw.uniform(*shape)) for shape in _GATED_SHAPES)
+
+
+workloads_of("silu_and_mul")(_gated_workloads)
+
+
+@cases_of("swiglu")
+def _swiglu_cases(draw: Draw) -> Iterator[Case]:
+    for shape in shapes.ELEMENTWISE:
+        yield case(str(shape), input=draw.uniform(*shape), gate=draw.uniform(*shape))
+
+
+workloads_of("swiglu")(
+    shapes.row_workloads(
+        14336,
+        lambda draw, *shape: {"input": draw.normal(*shape), "gate": draw.normal(*shape)},
+        *shapes.AWKWARD,
+    )
+)
+
+
+def _gated_gelu_cases(draw: Draw) -> Iterator[Case]:
+    return (case(str(shape), input=draw.normal(*shape, scale=2)) for shape in _GATED_SHAPES)
+
+
+cases_of("gelu_and_mul", "gelu_tanh_and_mul")(_gated_gelu_cases)
+workloads_of("gelu_and_mul", "gelu_tanh_and_mul")(_gated_workloads)

@@ -1,0 +1,84 @@
+"""Sample calls of the deprecated samplers."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from infini.core import dtypes
+from infini.samples.generators import Draw, Vary
+from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
+from infini.samples.sampling import judge_draws, varied_filters
+
+
+def _judge(after: dict[str, Any]) -> None:
+    k, p = (np.broadcast_to(0 if after[n] is None else after[n], len(after["out"])) for n in "kp")
+    judge_draws(after["logits"], k, p, after["out"], joint=False)
+
+
+def _filter_cases(draw: Draw, **others: object) -> Iterator[Case]:
+    for label, rows, k, p in (
+        ("for each row", 4, [1, 5, 0, 40], [1.0, 0.0, 0.3, 0.6]),
+        ("shared", 9, [7], [0.5]),
+        ("no p", 3, [1, 2, 3], None),
+        ("no k", 3, None, [0.1, 0.2, 0.3]),
+        ("no rows", 0, None, None),
+    ):
+        filters = {
+            "k": None if k is None else draw.array(k, dtypes.int32),
+            "p": None if p is None else draw.array(p, dtypes.float32),
+        }
+        arguments = {"logits": draw.normal(rows, 301, scale=3), **filters, **others}
+        yield Case(label, arguments, judge=_judge)
+
+
+def _filter_variation(draw: Vary, **others: object) -> Case:
+    vocabulary, top_k, top_p = varied_filters(draw)
+    k, p = draw.array(top_k, dtypes.int32), draw.array(top_p, dtypes.float32)
+    filters = {"k": draw.option(None, k, k[:1]), "p": draw.option(None, p, p[:1])}
+    logits = draw.normal(len(k), vocabulary, scale=3)
+    return Case("", {"logits": logits, **filters, **others}, judge=_judge)
+
+
+cases_of("top_k_top_p_sampler")(_filter_cases)
+variation_of("top_k_top_p_sampler")(_filter_variation)
+cases_of("top_k_top_p_sample_infinilm")(functools.partial(_filter_cases, seed=2**64 - 1, offset=5))
+variation_of("top_k_top_p_sample_infinilm")(functools.partial(_filter_variation, seed=3, offset=5))
+
+
+def _ranked_arguments(
+    draw: Draw, vocabulary: int, random_val: float, topp: float, topk: int, temperature: float
+) -> dict[str, Any]:
+    numbers = {"random_val": random_val, "topp": topp, "topk": topk, "temperature": temperature}
+    return {"logits": draw.normal(vocabulary, scale=3), **numbers}
+
+
+@cases_of("random_sample_infinilm")
+def _ranked_cases(draw: Draw) -> Iterator[Case]:
+    for numbers in (
+        (1, 0.5, 0.9, 3, 1.0),
+        (7, 0.99, 1.0, 100, 4.0),
+        (5003, 0.8, 0.9, 50, 0.7),
+        (5003, 0.6, 0.5, 5003, 2.0),
+        (300, 0.0, 0.9, 50, 1.0),
+        (300, 0.5, 0.9, 50, 0.0),
+    ):
+        yield Case(str(numbers), _ranked_arguments(draw, *numbers))
+    out = draw.output(1, dtype=dtypes.int64)
+    yield Case("int64", {**_ranked_arguments(draw, 300, 0.9, 0.9, 5, 1.0), "out": out})
+
+
+@variation_of("random_sample_infinilm")
+def _ranked_variation(draw: Vary) -> Case:
+    (vocabulary,) = draw.sizes(1, least=1)
+    topp, topk = draw.pick(0.0, 0.3, 0.9, 1.0), draw.between(1, vocabulary + 1)
+    numbers = draw.random.random(), topp, topk, draw.pick(0.0, 0.05, 0.7, 1.0, 30.0)
+    return Case("", _ranked_arguments(draw, vocabulary, *numbers))
+
+
+@workloads_of("random_sample_infinilm")
+def _ranked_workloads(draw: Draw) -> Iterator[Workload]:
+    for topk in (50, 128256):
+        make = functools.partial(_ranked_arguments, draw, 128256, 0.6, 0.9, topk, 0.8)
+        yield Workload(f"128256, k {topk}, p 0.9", make)

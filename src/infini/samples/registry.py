@@ -1,0 +1,59 @@
+"""The kinds of sample call, and the tables in which families register theirs by operator name."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from infini.samples.generators import Draw, Vary
+
+Maker = TypeVar("Maker")
+
+
+class Case(NamedTuple):
+    """Arguments by name, with NumPy arrays for tensors. Outputs that a call can return may be
+    left out."""
+
+    label: str
+    arguments: dict[str, Any]
+    exact_dtypes: bool = False
+    """Whether the reference keeps the dtypes, because rounding is part of the meaning."""
+    judge: Callable[[dict[str, Any]], None] | None = None
+    """For results that are not unique: given the arguments afterwards, raises `AssertionError`."""
+
+
+class Workload(NamedTuple):
+    label: str
+    make_arguments: Callable[[], dict[str, Any]]
+    flops: int = 0
+    """Where arithmetic can be the limit."""
+    moved_bytes: int | None = None
+    """Where that is not every tensor once, and twice if it is both read and written."""
+    cold: tuple[str, ...] = ()
+    """Tensors that come from memory in real use, so that timing rotates through copies."""
+
+
+def case(label: str, **arguments: Any) -> Case:
+    return Case(label, arguments)
+
+
+Cases = Callable[[Draw], Iterable[Case]]
+Workloads = Callable[[Draw], Iterable[Workload]]
+Variation = Callable[[Vary], Case]
+
+
+class Table(Generic[Maker]):
+    """Calling a table with the names of operators gives a decorator that registers for them."""
+
+    def __init__(self) -> None:
+        self.by_operator: dict[str, Maker] = {}
+
+    def __call__(self, *operators: str) -> Callable[[Maker], None]:
+        return lambda maker: self.by_operator.update(dict.fromkeys(operators, maker))
+
+
+cases_of: Table[Cases] = Table()
+"""The calls that the tests and `infini check` make, for each tested dtype."""
+workloads_of: Table[Workloads] = Table()
+"""The calls that `infini bench` times."""
+variation_of: Table[Variation] = Table()
+"""How to make a random call, where sizes or contents depend on one another. Other operators need
+none: the property tests give their cases new sizes."""
