@@ -26,7 +26,7 @@ from infini import conformance, ops
 from infini.bench.limits import beyond_cache_bytes
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from infini.samples.generators import Array, Draw
+from infini.samples.generators import Array, InputGenerator
 
 Arguments = dict[str, Any]
 GROWTH = 10
@@ -243,7 +243,9 @@ def in_a_new_thread(function: Callable[[], Any]) -> Any:
 
 def measure(job: Job, size: int, seconds: float) -> Cost:
     contract, function = CONTRACTS[job.operator], getattr(ops, job.operator)
-    arguments = conformance.with_outputs(contract, job.make(size), Draw(dtypes.bfloat16, ""))
+    arguments = conformance.with_outputs(
+        contract, job.make(size), InputGenerator(dtypes.bfloat16, "")
+    )
 
     def timed() -> float:
         _BEYOND_CACHES[::64].max()

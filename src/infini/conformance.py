@@ -16,7 +16,7 @@ from infini.dispatch.registry import Registry
 from infini.dispatch.selection import ATEN_SLOT, Selection
 from infini.formats.packed import PackedWeight
 from infini.runtime import _launcher, readers
-from infini.samples.generators import Array, Draw
+from infini.samples.generators import Array, InputGenerator
 from infini.samples.registry import Case
 
 Arguments = dict[str, Any]
@@ -26,7 +26,7 @@ _EVERYTHING = Registry(backends.load, Selection())
 
 def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
     """With every output present, filled with what no result should be."""
-    draw = Draw(dtype, contract.name)
+    draw = InputGenerator(dtype, contract.name)
     for case in samples.cases(contract, dtype):
         yield case._replace(arguments=with_outputs(contract, case.arguments, draw))
 
@@ -37,7 +37,7 @@ def bound(contract: Contract, arguments: Arguments) -> Call:
     return Call(contract, contract.match(values, list(arguments)), values, len(values))
 
 
-def with_outputs(contract: Contract, arguments: Arguments, draw: Draw) -> Arguments:
+def with_outputs(contract: Contract, arguments: Arguments, draw: InputGenerator) -> Arguments:
     pending = bound(contract, arguments).pending
     return {**arguments, **{out.name: draw.output(*out.shape, dtype=out.dtype) for out in pending}}
 

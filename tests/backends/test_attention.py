@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from infini import ops
 from infini.core.dtypes import bfloat16, bool_, float16, float32, float64, uint8
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.attention import attend
 from tests.support.by_name import (
     assert_refused,
@@ -62,7 +62,7 @@ def plain(draw, query, key, value, out, **others):
     ids=str,
 )
 def test_random_calls(dtype, group, sizes, mask_dtype, layout):
-    draw = Draw(dtype, NAME)
+    draw = InputGenerator(dtype, NAME)
 
     def pick(*choices):
         return choices[draw.random.integers(len(choices))]
@@ -107,7 +107,7 @@ def test_random_calls(dtype, group, sizes, mask_dtype, layout):
 def test_leading_axes_broadcast_as_in_torch(queries, query, key, value):
     out = (*np.broadcast_shapes(query, key, value), queries, 8)
     shapes = (*query, queries, 8), (*key, 70, 8), (*value, 70, 8)
-    arguments = plain(Draw(float32, NAME), *shapes, out)
+    arguments = plain(InputGenerator(float32, NAME), *shapes, out)
     check(arguments)
     inputs = [torch.from_numpy(arguments[name]) for name in ("query", "key", "value")]
     torch.testing.assert_close(
@@ -117,7 +117,7 @@ def test_leading_axes_broadcast_as_in_torch(queries, query, key, value):
 
 @pytest.mark.parametrize("shape", [(), (20, 1)])
 def test_a_uint8_mask_keeps_what_is_not_zero_and_broadcasts_over_keys(shape):
-    draw = Draw(float32, NAME)
+    draw = InputGenerator(float32, NAME)
     mask = draw.array(np.arange(2, 22)[: np.prod(shape, dtype=int)].reshape(shape) % 3, uint8)
     check(plain(draw, (20, 8), (11, 8), (11, 8), (20, 8), attn_mask=mask))
 
@@ -139,13 +139,13 @@ def test_nan_in_a_query_gives_nan_for_that_query_alone(slot, queries, keys, is_c
 @pytest.mark.parametrize("queries", [2, 40])
 def test_no_keys_give_zeros(slot, queries):
     shapes = (2, queries, 8), (2, 0, 8), (2, 0, 8), (2, queries, 8)
-    check(plain(Draw(float32, NAME), *shapes), slots=[slot])
+    check(plain(InputGenerator(float32, NAME), *shapes), slots=[slot])
 
 
 @each_cpu_slot
 @pytest.mark.parametrize("shared", ["query", "key", "value"])
 def test_out_may_be_an_input(slot, shared):
-    arguments = plain(Draw(float32, NAME), *[(330, 8)] * 4)
+    arguments = plain(InputGenerator(float32, NAME), *[(330, 8)] * 4)
     expected = expected_of(**arguments)
     ops.scaled_dot_product_attention(
         **{**arguments, "out": arguments[shared]}, implementation_index=slot
@@ -201,7 +201,7 @@ def test_dropout_without_torch_is_refused():
     ],
 )
 def test_what_the_kernel_cannot_hold_goes_to_torch(shapes, options, reason):
-    arguments = plain(Draw(float32, NAME), *shapes, **options)
+    arguments = plain(InputGenerator(float32, NAME), *shapes, **options)
     check(arguments, slots=[None])
     assert_refused(NAME, arguments, 0, NotImplementedError, reason)
 
@@ -210,7 +210,7 @@ def test_what_the_kernel_cannot_hold_goes_to_torch(shapes, options, reason):
 def test_results_do_not_depend_on_the_thread_count(queries, keys):
     shapes = (2, queries, 8), (2, keys, 8), (2, keys, 8), (2, queries, 8)
     assert_same_on_any_thread_count(
-        NAME, plain(Draw(float32, NAME), *shapes, is_causal=queries > 1)
+        NAME, plain(InputGenerator(float32, NAME), *shapes, is_causal=queries > 1)
     )
 
 
@@ -234,5 +234,7 @@ def test_results_do_not_depend_on_the_thread_count(queries, keys):
     ],
 )
 def test_a_bad_argument_is_refused(argument, value, kind, options):
-    arguments = plain(Draw(float32, NAME), (4, 3, 8), (4, 5, 8), (4, 5, 8), (4, 3, 8), **options)
+    arguments = plain(
+        InputGenerator(float32, NAME), (4, 3, 8), (4, 5, 8), (4, 5, 8), (4, 3, 8), **options
+    )
     assert_refused(NAME, {**arguments, argument: value}, None, kind, f"`{argument}` needs")

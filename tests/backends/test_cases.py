@@ -6,7 +6,7 @@ import pytest
 from infini import conformance, ops, samples
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.operators import (
     TESTED,
     cases_with_references,
@@ -64,7 +64,7 @@ def test_positional_calls_and_returned_outputs_equal_keyword_calls(name):
         if short.judge:
             continue
         call = conformance.bound(contract, short.arguments)
-        full = conformance.with_outputs(contract, short.arguments, Draw(dtype, name))
+        full = conformance.with_outputs(contract, short.arguments, InputGenerator(dtype, name))
         named, placed, returning = (
             conformance.map_tensors(np.copy, arguments)
             for arguments in (full, full, short.arguments)

@@ -7,7 +7,7 @@ from infini import jit, ops
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import tuning
 from infini.core.dtypes import bfloat16, float32
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count
 from tests.support.matrices import (
     assert_rounds_from,
@@ -58,7 +58,7 @@ def check(arguments, slot=0, layout="dense"):
 
 
 def random_problems(dtype, filters, count):
-    draw = Draw(dtype, f"{filters} filters")
+    draw = InputGenerator(dtype, f"{filters} filters")
     for _ in range(count):
         axes, groups, channels, batch = draw.random.integers(1, 4, 4).tolist()
         taps, stride, dilation, padding = (
@@ -90,7 +90,7 @@ def test_random_geometries_with_gaps_and_negative_strides(layout, filters):
 @each_kernel
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_other_vector_widths_with_every_access_checked(lanes, filters):
-    draw = Draw(float32, "widths")
+    draw = InputGenerator(float32, "widths")
     with compiled_for(target_with_lanes(lanes, checked=True)):
         for width, stride in ((3, 1), (37, 1), (150, 1), (64, 2), (65, 2)):
             check(arguments_for(draw, (2, 3, 9, width), (filters, 3, 3, 3), stride, 1))
@@ -118,14 +118,14 @@ def test_other_vector_widths_with_every_access_checked(lanes, filters):
     ],
 )
 def test_sizes_beyond_one_block(input, weight, options):
-    check(arguments_for(Draw(float32, "blocks"), input, weight, **options))
+    check(arguments_for(InputGenerator(float32, "blocks"), input, weight, **options))
 
 
 @each_cpu_slot
 @each_kernel
 @pytest.mark.parametrize("padding", ["same", "valid"])
 def test_named_padding(slot, filters, padding):
-    draw = Draw(float32, "named")
+    draw = InputGenerator(float32, "named")
     for taps, dilation in [((4,), [1]), ((2, 3), [3, 2]), ((2, 1, 4), [1, 2, 1])]:
         input, weight = (2, 3, *[9] * len(taps)), (filters, 3, *taps)
         check(arguments_for(draw, input, weight, 1, padding, dilation), slot)
@@ -133,7 +133,9 @@ def test_named_padding(slot, filters, padding):
 
 @each_cpu_slot
 def test_positional_orders(slot):
-    arguments = arguments_for(Draw(float32, "order"), (1, 4, 9, 8), (6, 2, 3, 3), 2, [1, 3], 1, 2)
+    arguments = arguments_for(
+        InputGenerator(float32, "order"), (1, 4, 9, 8), (6, 2, 3, 3), 2, [1, 3], 1, 2
+    )
     *tensors, stride, padding, dilation, groups = arguments.values()
     for function, attributes in [
         (ops.conv2d, (stride, padding, dilation)),
@@ -148,7 +150,7 @@ def test_positional_orders(slot):
 @each_kernel
 def test_channels_last(slot, filters):
     arguments = arguments_for(
-        Draw(float32, "last"), (2, 6, 9, 20), (2 * filters, 3, 3, 3), groups=2
+        InputGenerator(float32, "last"), (2, 6, 9, 20), (2 * filters, 3, 3, 3), groups=2
     )
     placed = with_output("conv2d", arguments)
     for name in ("input", "weight", "out"):
@@ -169,7 +171,7 @@ def test_channels_last(slot, filters):
     ids=["batch", "channels", "width", "filters"],
 )
 def test_an_empty_axis(slot, input, weight):
-    arguments = arguments_for(Draw(float32, "empty"), input, weight, padding=2)
+    arguments = arguments_for(InputGenerator(float32, "empty"), input, weight, padding=2)
     check(arguments, slot)
     check({**arguments, "bias": None}, slot)
 
@@ -177,7 +179,9 @@ def test_an_empty_axis(slot, input, weight):
 @each_cpu_slot
 @each_kernel
 def test_nan_reaches_only_the_outputs_that_see_it(slot, filters):
-    arguments = arguments_for(Draw(float32, "nan"), (2, 2, 9, 11), (filters, 2, 3, 3), padding=1)
+    arguments = arguments_for(
+        InputGenerator(float32, "nan"), (2, 2, 9, 11), (filters, 2, 3, 3), padding=1
+    )
     arguments["input"][0, 0, 0, 0] = arguments["input"][1, 1, 4, -1] = np.nan
     check(arguments, slot)
 
@@ -185,7 +189,7 @@ def test_nan_reaches_only_the_outputs_that_see_it(slot, filters):
 @each_cpu_slot
 @each_kernel
 def test_the_output_may_be_the_input(slot, filters):
-    draw = Draw(float32, "in place")
+    draw = InputGenerator(float32, "in place")
     arguments = arguments_for(draw, (1, filters, 90, 90), (filters, filters, 3, 3), padding=1)
     expected = convolve(**arguments)
     ops.conv2d(**arguments, out=arguments["input"], implementation_index=slot)
@@ -195,7 +199,9 @@ def test_the_output_may_be_the_input(slot, filters):
 @each_kernel
 def test_huge_steps_do_not_overflow(filters):
     step = 2**31 - 1
-    arguments = arguments_for(Draw(float32, "huge"), (1, 1, 3, 3), (filters, 1, 1, 1), step, step)
+    arguments = arguments_for(
+        InputGenerator(float32, "huge"), (1, 1, 3, 3), (filters, 1, 1, 1), step, step
+    )
     expected = np.zeros((1, filters, 3, 3)) + arguments["bias"][:, None, None]
     expected[0, :, 1, 1] += arguments["weight"].ravel() * arguments["input"][0, 0, 0, 0]
     assert_rounds_from(result("conv2d", arguments), expected)
@@ -204,7 +210,7 @@ def test_huge_steps_do_not_overflow(filters):
 @each_kernel
 @pytest.mark.parametrize("stride", [1, 2])
 def test_nothing_beyond_the_tensors_is_read(filters, stride):
-    draw = Draw(float32, "pages")
+    draw = InputGenerator(float32, "pages")
     for width in (5, 31, 32, 33):
         arguments = arguments_for(draw, (2, 3, 7, width), (filters, 3, 3, 3), stride, 1)
         assert_stays_between_protected_pages("conv2d", arguments)
@@ -213,7 +219,9 @@ def test_nothing_beyond_the_tensors_is_read(filters, stride):
 @each_kernel
 def test_results_are_bit_identical_on_any_thread_count(filters):
     shapes = (2, 120, 23, 19), (2 * filters, 60, 3, 3)
-    arguments = arguments_for(Draw(float32, "threads"), *shapes, 1, 1, 1, 2, Draw.normal)
+    arguments = arguments_for(
+        InputGenerator(float32, "threads"), *shapes, 1, 1, 1, 2, InputGenerator.normal
+    )
     assert_same_on_any_thread_count("conv2d", with_output("conv2d", arguments))
 
 
@@ -222,7 +230,7 @@ def test_scratch_memory_does_not_grow_with_the_image(filters, monkeypatch):
     finish, works = Program.work, []
     monkeypatch.setattr(Program, "work", lambda *a: works.append(finish(*a)) or works[-1])
     ops.Conv2d.clear_cache()
-    arguments = arguments_for(Draw(float32, "scratch"), (1, 4, 1, 1), (filters, 4, 3, 3))
+    arguments = arguments_for(InputGenerator(float32, "scratch"), (1, 4, 1, 1), (filters, 4, 3, 3))
     arguments["input"] = np.zeros((1, 4, 5000, 5000), np.float32)  # Its pages are never touched.
     ops.Conv2d(*arguments.values(), np.zeros((1, filters, 4998, 4998), np.float32))
     (work,) = works
@@ -234,7 +242,7 @@ def ones(*shape, dtype=np.float32):
 
 
 VALID = {
-    **arguments_for(Draw(float32, "valid"), (1, 4, 6, 6), (6, 2, 3, 3), groups=2),
+    **arguments_for(InputGenerator(float32, "valid"), (1, 4, 6, 6), (6, 2, 3, 3), groups=2),
     "out": ones(1, 6, 4, 4),
 }
 

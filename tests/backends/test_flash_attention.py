@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint32
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.attention import attend, flash_biases, rotate
 from tests.support.by_name import (
     assert_same_on_any_thread_count,
@@ -190,7 +190,7 @@ def check(name, dtype, arguments, expected, layout="dense", slots=(0, 8)):
     ids=str,
 )
 def test_random_packed_sequences(dtype, group, sizes, options, layout):
-    draw = Draw(dtype, options)
+    draw = InputGenerator(dtype, options)
     for _ in range(ROUNDS):
         check(VARLEN, dtype, *random_varlen(draw, group, sizes, options), layout)
 
@@ -198,7 +198,7 @@ def test_random_packed_sequences(dtype, group, sizes, options, layout):
 @pytest.mark.parametrize("options", ["", "softcap alibi lse"])
 def test_the_pytorch_slot_may_take_the_queries_a_few_at_a_time(options, monkeypatch):
     monkeypatch.setattr("infini.backends.aten.flash_attention._MOST_SCORES", 600)
-    draw = Draw(float32, options)
+    draw = InputGenerator(float32, options)
     for _ in range(2 * ROUNDS):
         sample = random_varlen(draw, 2, (5, 9), options, [30, 17, 25], [30, 50, 7])
         check(VARLEN, float32, *sample, slots=[8])
@@ -215,14 +215,14 @@ def test_the_pytorch_slot_may_take_the_queries_a_few_at_a_time(options, monkeypa
     ids=str,
 )
 def test_random_caches(dtype, group, sizes, options, layout):
-    draw = Draw(dtype, options)
+    draw = InputGenerator(dtype, options)
     for _ in range(ROUNDS):
         check(KVCACHE, dtype, *random_kvcache(draw, group, sizes, options), layout)
 
 
 @pytest.mark.parametrize(("lanes", "registers"), [(4, 32), (16, 32)])
 def test_other_vector_widths_stay_inside_their_arrays(lanes, registers):
-    draw = Draw(bfloat16, "widths")
+    draw = InputGenerator(bfloat16, "widths")
     with compiled_for(target_with_lanes(lanes, checked=True)._replace(registers=registers)):
         sample = random_varlen(draw, 3, (46, 33), "paged", [1, 70, 5], [600, 97, 3])
         check(VARLEN, bfloat16, *sample, slots=[0])
@@ -230,7 +230,7 @@ def test_other_vector_widths_stay_inside_their_arrays(lanes, registers):
 
 def test_a_very_wide_window_still_gives_each_query_its_own_rotation():
     options = "append rotary rows lse"
-    arguments, _ = random_kvcache(Draw(float32, "wide"), 2, (20, 20), options, 3, [9])
+    arguments, _ = random_kvcache(InputGenerator(float32, "wide"), 2, (20, 20), options, 3, [9])
     wide, narrow = (
         run_guarded(KVCACHE, {**arguments, "causal": False, "window_size": (left, -1)}, 0)["out"]
         for left in (2**40, 100)
@@ -278,13 +278,13 @@ def random_head_major(draw, name, group, size, index, has_slopes):
     ids=str,
 )
 def test_random_head_major_caches(name, dtype, group, size, index, has_slopes):
-    draw = Draw(dtype, name)
+    draw = InputGenerator(dtype, name)
     for _ in range(ROUNDS // 2):
         check(name, dtype, *random_head_major(draw, name, group, size, index, has_slopes))
 
 
 def test_packed_results_do_not_depend_on_the_thread_count():
-    draw = Draw(float32, "threads")
+    draw = InputGenerator(float32, "threads")
     options = "paged softcap alibi lse"
     arguments, _ = random_varlen(draw, 1, (46, 46), options, [300, 1, 130], [300, 1500, 700])
     for causal, window in ((True, (-1, -1)), (False, (150, 20))):
@@ -295,6 +295,8 @@ def test_packed_results_do_not_depend_on_the_thread_count():
 @pytest.mark.parametrize("queries", [1, 150])
 def test_cached_results_do_not_depend_on_the_thread_count(queries):
     options = "append rotary rows lse"
-    arguments, _ = random_kvcache(Draw(float32, "threads"), 2, (20, 20), options, queries, [1900])
+    arguments, _ = random_kvcache(
+        InputGenerator(float32, "threads"), 2, (20, 20), options, queries, [1900]
+    )
     scoring = {"window_size": (-1, -1), "softmax_scale": None}
     assert_same_on_any_thread_count(KVCACHE, {**arguments, **scoring})

@@ -5,7 +5,7 @@ import pytest
 
 from infini import ops
 from infini.core.dtypes import float32
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.attention import attend
 from tests.support.by_name import assert_refused, assert_within_tolerance
 from tests.support.operators import each_cpu_slot
@@ -148,7 +148,7 @@ def test_rows_outside_the_running_totals_are_not_written(slot):
 @each_cpu_slot
 @pytest.mark.parametrize("shared", "qkv")
 def test_out_may_be_an_input(slot, shared):
-    q, k, v = Draw(float32, "shared").normal(3, 330, 1, SIZE)
+    q, k, v = InputGenerator(float32, "shared").normal(3, 330, 1, SIZE)
     expected, _ = attend(q, k, v)
     arguments = varlen([330], [330], q=q, k=k, v=v, causal=False)
     ops.flash_attn_varlen_func(**{**arguments, "out": arguments[shared]}, implementation_index=slot)

@@ -8,7 +8,7 @@ import torch
 from infini import ops
 from infini.conformance import to_torch
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.by_name import (
     assert_refused,
     assert_same_on_any_thread_count,
@@ -92,7 +92,7 @@ def random_slots(draw, count):
     ids=str,
 )
 def test_random_writes_copy_every_bit(name, dtype, width, layout):
-    draw = Draw(dtype, name)
+    draw = InputGenerator(dtype, name)
     for block_size in (2, 7, 8, 16, 37):
         heads, pieces, blocks = draw.random.integers(2, 7, 3).tolist()
         slots, sizes = random_slots(draw, blocks * block_size), (heads, pieces * width, blocks)
@@ -105,12 +105,12 @@ def test_random_writes_copy_every_bit(name, dtype, width, layout):
 @each_cpu_slot
 @pytest.mark.parametrize("slots", [[0, -1, 5], [-1, 5, -(2**63)], [-1, -2], []], ids=str)
 def test_negative_slots_are_skipped(name, slot, slots):
-    check(name, slotted(name, Draw(float32, name), slots), slot)
+    check(name, slotted(name, InputGenerator(float32, name), slots), slot)
 
 
 @each_slotted
 def test_nan_and_signed_zero_keep_their_bits(name):
-    arguments = slotted(name, Draw(bfloat16, name), range(8), block_size=8, width=8)
+    arguments = slotted(name, InputGenerator(bfloat16, name), range(8), block_size=8, width=8)
     for source in list(arguments.values())[:2]:
         source.view(np.uint16)[..., :4] = 0x7F81, 0xFFFF, 0x8000, 0x0001
     check(name, arguments, 0)
@@ -118,7 +118,7 @@ def test_nan_and_signed_zero_keep_their_bits(name):
 
 @each_slotted
 def test_the_last_token_wins_a_repeated_slot_on_any_thread_count(name):
-    draw = Draw(bfloat16, name)
+    draw = InputGenerator(bfloat16, name)
     slots = np.concatenate([random_slots(draw, 160) for _ in range(4)])
     arguments = slotted(name, draw, slots, 2, 64, 10, 16, 8)
     check(name, arguments, 0)
@@ -128,7 +128,7 @@ def test_the_last_token_wins_a_repeated_slot_on_any_thread_count(name):
 @each_cpu_slot
 @pytest.mark.parametrize("axis", [0, 1, 2, 3])
 def test_both_caches_and_both_sources_may_interleave_in_one_buffer(slot, axis):
-    draw = Draw(float32, FLASH)
+    draw = InputGenerator(float32, FLASH)
     arguments = slotted(FLASH, draw, draw.distinct(4800, 50), 3, 8, 300, 16)
     expected = tensor_bytes(written(FLASH, arguments))
     for names in (("key_cache", "value_cache"), ("key", "value")):
@@ -141,7 +141,7 @@ def test_both_caches_and_both_sources_may_interleave_in_one_buffer(slot, axis):
 
 @each_cpu_slot
 def test_tokens_may_come_from_the_cache_that_is_written(slot):
-    arguments = slotted(FLASH, Draw(float32, FLASH), [1, 2, 3, 0])
+    arguments = slotted(FLASH, InputGenerator(float32, FLASH), [1, 2, 3, 0])
     arguments.update(key=arguments["value_cache"][0], value=arguments["key_cache"][0])
     expected = written(FLASH, arguments)
     ops.reshape_and_cache_flash(**arguments, implementation_index=slot)
@@ -222,7 +222,7 @@ def test_the_torch_slots_use_torchs_float8_cast(slot, dtype, kind):
 
 @each_cpu_slot
 def test_a_cache_may_have_the_float8_dtype_itself(slot):
-    arguments = slotted(SPLIT, Draw(float16, SPLIT), [5], size=16, width=16)
+    arguments = slotted(SPLIT, InputGenerator(float16, SPLIT), [5], size=16, width=16)
     arguments = {n: to_torch(x) if hasattr(x, "shape") else x for n, x in arguments.items()}
     for name in ("key_cache", "value_cache"):
         arguments[name] = torch.zeros_like(arguments[name], dtype=torch.float8_e5m2)
@@ -243,7 +243,7 @@ def appended(draw, past=(0, 3), tokens=2, heads=2, size=8, capacity=5, index=int
     ("dtype", "index", "layout"), [(float16, int64, "padded"), (float32, int32, "stepped")], ids=str
 )
 def test_random_appends(slot, dtype, index, layout):
-    draw = Draw(dtype, APPEND)
+    draw = InputGenerator(dtype, APPEND)
     for tokens, size in ((0, 8), (1, 46), (7, 3), (130, 128)):
         past = [0, 9, *draw.random.integers(0, 10, 2)]
         arguments = appended(draw, past, tokens, 3, size, tokens + 9, index)
@@ -256,7 +256,7 @@ def test_random_appends(slot, dtype, index, layout):
 
 def test_appends_do_not_depend_on_the_thread_count():
     assert_same_on_any_thread_count(
-        APPEND, appended(Draw(float32, APPEND), (0, 3), 200, 2, 64, 203)
+        APPEND, appended(InputGenerator(float32, APPEND), (0, 3), 200, 2, 64, 203)
     )
 
 
@@ -264,14 +264,14 @@ def test_appends_do_not_depend_on_the_thread_count():
 @each_cpu_slot
 @pytest.mark.parametrize("bad", [8, 2**32, 2**63 - 1])
 def test_a_slot_beyond_the_cache_is_refused(name, slot, bad):
-    arguments = slotted(name, Draw(float32, name), [7, -1, bad])
+    arguments = slotted(name, InputGenerator(float32, name), [7, -1, bad])
     assert_refused(name, arguments, slot, IndexError, f"`slot_mapping` needs .* 8, got {bad}$")
 
 
 @each_cpu_slot
 @pytest.mark.parametrize("length", [-1, 4, 2**31 - 1])
 def test_a_past_length_that_leaves_no_room_is_refused(slot, length):
-    arguments = appended(Draw(float32, APPEND), (3, length))
+    arguments = appended(InputGenerator(float32, APPEND), (3, length))
     assert_refused(APPEND, arguments, slot, IndexError, f"`past_kv_lengths` .*, got {length}$")
 
 
@@ -310,7 +310,7 @@ BYTE_CACHES = {
     ],
 )
 def test_a_bad_argument_is_refused(name, argument, value, kind, others):
-    draw = Draw(float32, name)
+    draw = InputGenerator(float32, name)
     arguments = appended(draw) if name == APPEND else slotted(name, draw, [0, 1, 2])
     arguments = {**arguments, **others, argument: value}
     assert_refused(name, arguments, None, kind, f"`{argument}` needs")

@@ -14,7 +14,7 @@ from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.formats.table import FORMATS
 from infini.jit.targets import TARGETS, host_targets
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.packed import KINDS, random_weight
 from tests.support.calls import BFLOAT16, assert_near, assert_refused, normal, on_threads
 from tests.support.emulation import running_as
@@ -92,7 +92,7 @@ def test_each_microkernel_is_exact_and_gives_a_row_the_same_bits_in_any_batch(ta
 )
 def test_floats_and_the_formats_of_checkpoints(target, name):
     floats = FORMATS[name].layout.floats
-    packed = random_weight(Draw(dtypes.float32, name), name, 75, 1211 if floats else 1280)
+    packed = random_weight(InputGenerator(dtypes.float32, name), name, 75, 1211 if floats else 1280)
     values = ops.quantized_embedding(np.arange(75), packed, implementation_index=8)
     x = normal(13, packed.columns, dtype=BFLOAT16)
     with running_as(target):

@@ -10,7 +10,7 @@ from infini import jit, ops
 from infini.backends.cpu import microkernels
 from infini.backends.cpu.gemm import tuning
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count
 from tests.support.matrices import (
     assert_rounds_from,
@@ -56,7 +56,7 @@ def gemm_operands(draw, sizes, trans_a, trans_b, make=whole):
 
 
 def check_gemm_at_edges(target, dtype, trans_a, trans_b):
-    draw = Draw(dtype, "edges")
+    draw = InputGenerator(dtype, "edges")
     for sizes in edge_sizes(target, float64 if dtype is float64 else float32):
         arguments, expected = gemm_operands(draw, sizes, trans_a, trans_b)
         assert_rounds_from(result("gemm", arguments), expected, sizes)
@@ -69,7 +69,7 @@ def test_gemm_around_every_edge(trans_a, trans_b):
 
 @pytest.mark.parametrize("dtype", [bfloat16, float16, float64], ids=str)
 def test_linear_around_every_edge(dtype):
-    draw = Draw(dtype, "edges")
+    draw = InputGenerator(dtype, "edges")
     for sizes in edge_sizes(jit.current_target(), float64 if dtype is float64 else float32):
         height, width, depth = sizes
         input, weight = whole(draw, height, depth), whole(draw, width, depth)
@@ -81,7 +81,7 @@ def test_linear_around_every_edge(dtype):
 @pytest.mark.parametrize(("lanes", "registers", "trans_b"), [(4, 32, False), (16, 32, True)])
 def test_the_tiles_of_other_processors_with_every_access_checked(lanes, registers, trans_b):
     target = target_with_lanes(lanes, checked=True)._replace(registers=registers)
-    draw, few = Draw(float32, "tiles"), tuning.largest_gemv_m(target)
+    draw, few = InputGenerator(float32, "tiles"), tuning.largest_gemv_m(target)
     with compiled_for(target):
         for sizes in edge_sizes(target):
             if sizes[1] > few:  # Narrower ones swap the operands, which is one more compile.
@@ -92,13 +92,15 @@ def test_the_tiles_of_other_processors_with_every_access_checked(lanes, register
 @each_transposition
 @pytest.mark.parametrize("sizes", [(3, 1500, 700), (130, 410, 1000)], ids=str)
 def test_gemm_is_bit_identical_on_any_thread_count(sizes, trans_a, trans_b):
-    arguments, _ = gemm_operands(Draw(float32, "threads"), sizes, trans_a, trans_b, Draw.normal)
+    arguments, _ = gemm_operands(
+        InputGenerator(float32, "threads"), sizes, trans_a, trans_b, InputGenerator.normal
+    )
     assert_same_on_any_thread_count("gemm", with_output("gemm", arguments))
 
 
 @each_algorithm
 def test_linear_is_bit_identical_on_any_thread_count(rows):
-    draw = Draw(bfloat16, "threads")
+    draw = InputGenerator(bfloat16, "threads")
     tensors = {"input": draw.normal(rows, 1100), "weight": draw.normal(901, 1100)}
     arguments = with_output("linear", {**tensors, "bias": draw.normal(901)})
     assert_same_on_any_thread_count("linear", arguments)
@@ -107,13 +109,15 @@ def test_linear_is_bit_identical_on_any_thread_count(rows):
 @each_transposition
 @each_algorithm
 def test_gemm_reads_nothing_beyond_its_tensors(rows, trans_a, trans_b):
-    arguments, _ = gemm_operands(Draw(float32, "pages"), (rows, 3420, 46), trans_a, trans_b)
+    arguments, _ = gemm_operands(
+        InputGenerator(float32, "pages"), (rows, 3420, 46), trans_a, trans_b
+    )
     assert_stays_between_protected_pages("gemm", arguments)
 
 
 @each_algorithm
 def test_linear_reads_nothing_beyond_its_tensors(rows):
-    draw = Draw(bfloat16, "pages")
+    draw = InputGenerator(bfloat16, "pages")
     tensors = {"input": draw.normal(rows, 3420), "weight": draw.normal(46, 3420)}
     assert_stays_between_protected_pages("linear", {**tensors, "bias": draw.normal(46)})
 
@@ -125,7 +129,7 @@ def test_gemm_has_the_slots_of_the_contract():
 @each_cpu_slot
 @pytest.mark.parametrize("c_shape", [(), (21,), (19, 1), (19, 21), (2, 19, 21)], ids=str)
 def test_gemm_scales_and_adds_a_broadcast_c(slot, c_shape):
-    draw = Draw(float32, "c")
+    draw = InputGenerator(float32, "c")
     a, b, c = whole(draw, 2, 19, 30), whole(draw, 2, 30, 21), whole(draw, *c_shape)
     for alpha, beta in [(0.5, -2.0), (3, 1), (None, None), (0.0, 0.25)]:
         actual = result("gemm", {"a": a, "b": b, "c": c, "alpha": alpha, "beta": beta}, slot)
@@ -137,7 +141,7 @@ def test_gemm_scales_and_adds_a_broadcast_c(slot, c_shape):
 @each_algorithm
 @pytest.mark.parametrize("depth", [0, 9])
 def test_gemm_lets_in_neither_the_old_y_nor_a_c_with_a_beta_of_0(slot, rows, depth):
-    draw = Draw(float32, "nan")
+    draw = InputGenerator(float32, "nan")
     a, b = whole(draw, rows, depth), whole(draw, depth, 21)
     for c, beta in [(None, 1.0), (None, None), (draw.output(rows, 21), 0.0)]:
         y = draw.output(rows, 21)
@@ -148,7 +152,7 @@ def test_gemm_lets_in_neither_the_old_y_nor_a_c_with_a_beta_of_0(slot, rows, dep
 @each_cpu_slot
 @each_algorithm
 def test_gemm_accumulates_into_a_y_that_is_c(slot, rows):
-    draw = Draw(float32, "in place")
+    draw = InputGenerator(float32, "in place")
     a, b, y = whole(draw, rows, 1000), whole(draw, 1000, 21), whole(draw, rows, 21)
     expected = a @ b + 3 * y
     ops.gemm(a, b, y, None, 3.0, 0, 0, y, implementation_index=slot)
@@ -158,7 +162,7 @@ def test_gemm_accumulates_into_a_y_that_is_c(slot, rows):
 @each_cpu_slot
 @pytest.mark.parametrize("written", [0, 1], ids=["a", "b"])
 def test_gemm_reads_an_operand_before_it_overwrites_it(slot, written):
-    operands = [whole(Draw(float32, name), 500, 500) for name in "ab"]
+    operands = [whole(InputGenerator(float32, name), 500, 500) for name in "ab"]
     expected = operands[0] @ operands[1]
     ops.gemm(*operands, operands[written], implementation_index=slot)
     assert_rounds_from(operands[written], expected)
@@ -167,7 +171,7 @@ def test_gemm_reads_an_operand_before_it_overwrites_it(slot, written):
 @each_cpu_slot
 @pytest.mark.parametrize(("left", "right"), [((3,), ()), ((), (3,)), ((1,), (3,)), ((), ())])
 def test_gemm_shares_an_operand_across_the_batch(slot, left, right):
-    draw = Draw(float32, "batch")
+    draw = InputGenerator(float32, "batch")
     a, b, y = whole(draw, *left, 30, 20), whole(draw, *right, 30, 17), draw.output(3, 20, 17)
     ops.gemm(a, b, alpha=2.0, trans_a=1, y=y, implementation_index=slot)
     assert_rounds_from(y, np.broadcast_to(2 * a.swapaxes(-1, -2) @ b, y.shape))
@@ -191,13 +195,13 @@ def test_gemm_shares_an_operand_across_the_batch(slot, left, right):
     ids=str,
 )
 def test_matmul_broadcasts_as_numpy_does(slot, left, right):
-    draw = Draw(float32, "matmul")
+    draw = InputGenerator(float32, "matmul")
     input, other = whole(draw, *left), whole(draw, *right)
     assert_rounds_from(result("matmul", {"input": input, "other": other}, slot), input @ other)
 
 
 def test_integer_products_go_to_the_pytorch_slot():
-    draw = Draw(int32, "integers")
+    draw = InputGenerator(int32, "integers")
     input, other = whole(draw, 3, 5), whole(draw, 5, 4)
     assert_rounds_from(ops.matmul(input, other), input @ other)
     assert_rounds_from(ops.linear(input, other.T), input @ other)
@@ -208,7 +212,7 @@ def test_integer_products_go_to_the_pytorch_slot():
 @each_cpu_slot
 @each_algorithm
 def test_linear_adds_up_bfloat16_in_float32(slot, rows):
-    draw = Draw(bfloat16, "ones")
+    draw = InputGenerator(bfloat16, "ones")
     input, weight = draw.array(np.ones((rows, 1024))), draw.array(np.ones((20, 1024)))
     out = ops.linear(input, weight, draw.array(np.zeros(20)), implementation_index=slot)
     assert_rounds_from(out, np.full((rows, 20), 1024))
@@ -236,7 +240,7 @@ def test_nan_and_infinity_reach_only_their_own_row_and_column(slot, rows, trans_
 @each_cpu_slot
 @each_algorithm
 def test_linear_takes_any_strides(slot, rows):
-    draw = Draw(float32, "strides")
+    draw = InputGenerator(float32, "strides")
     input, weight, bias = whole(draw, 2, rows, 40), whole(draw, 23, 40), whole(draw, 23)
     for layout in ("padded", "stepped"):
         actual = result("linear", {"input": input, "weight": weight, "bias": bias}, slot, layout)
@@ -247,7 +251,7 @@ def test_linear_takes_any_strides(slot, rows):
 
 
 def test_linear_reaches_rows_beyond_32_bits_of_offset():
-    draw, step = Draw(float16, "far"), 2**30 * 2
+    draw, step = InputGenerator(float16, "far"), 2**30 * 2
     memory = mmap.mmap(
         -1, 2 * step + 128, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
     )

@@ -8,7 +8,7 @@ from infini.backends.cpu import microkernels
 from infini.backends.cpu.gemm import packed_tuning, tuning
 from infini.core.dtypes import bfloat16, float16, float32, float64, int8, int32, int64, uint8
 from infini.formats.layout import Layout
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count
 from tests.support.matrices import (
     assert_rounds_from,
@@ -55,7 +55,7 @@ def check_scaled(arguments, slot=0):
 
 @each_cpu_slot
 def test_scaled_mm_around_every_edge(slot):
-    draw, step = Draw(float32, "edges"), 2 * BLOCK.kc
+    draw, step = InputGenerator(float32, "edges"), 2 * BLOCK.kc
     for height in (1, 3, FEW, FEW + 1, BLOCK.nc + 1):
         for depth in (0, 2, 4, 7, 14, 16, 18, 34, 68, step - 2, step + 2, 2 * step, 2 * step + 4):
             check_scaled(scaled_arguments(draw, height, 23, depth), slot)
@@ -63,7 +63,7 @@ def test_scaled_mm_around_every_edge(slot):
 
 @each_cpu_slot
 def test_scaled_mm_with_one_scale_on_either_side(slot):
-    draw = Draw(bfloat16, "scales")
+    draw = InputGenerator(bfloat16, "scales")
     for name, shape in (("scale_a", ()), ("scale_b", (1,)), ("scale_a", (1, 1))):
         scale = np.full(shape, 0.125, np.float32)
         check_scaled({**scaled_arguments(draw, 3, 16, 32), name: scale}, slot)
@@ -72,7 +72,7 @@ def test_scaled_mm_with_one_scale_on_either_side(slot):
 @each_cpu_slot
 @each_algorithm
 def test_scaled_mm_sums_are_exact_beyond_24_bits(slot, rows):
-    arguments = scaled_arguments(Draw(float32, "exact"), rows, 16, 16384)
+    arguments = scaled_arguments(InputGenerator(float32, "exact"), rows, 16, 16384)
     arguments["a"][:], arguments["b"][:8192], arguments["b"][8192:] = 127, 127, -127
     arguments["b"][[5000, 13192]] = [[1], [0]]
     check_scaled(arguments, slot)
@@ -81,7 +81,7 @@ def test_scaled_mm_sums_are_exact_beyond_24_bits(slot, rows):
 @each_cpu_slot
 @pytest.mark.parametrize("depth", [131068, 131072])
 def test_scaled_mm_sums_do_not_overflow(slot, depth):
-    arguments = scaled_arguments(Draw(float32, "overflow"), 2, 16, depth)
+    arguments = scaled_arguments(InputGenerator(float32, "overflow"), 2, 16, depth)
     arguments["a"][:] = arguments["b"][:] = -128
     arguments["bias"][:] = 0
     check_scaled(arguments, slot)
@@ -89,7 +89,7 @@ def test_scaled_mm_sums_do_not_overflow(slot, depth):
 
 @each_algorithm
 def test_scaled_mm_threads_and_page_edges(rows):
-    draw = Draw(float32, "threads")
+    draw = InputGenerator(float32, "threads")
     arguments = scaled_arguments(draw, rows, 403, 1046)
     arguments["scale_a"] = draw.normal(rows, 1)
     assert_same_on_any_thread_count(
@@ -111,7 +111,9 @@ def test_scaled_mm_threads_and_page_edges(rows):
     ],
 )
 def test_scaled_mm_refuses_bad_arguments(argument, value, kind, message):
-    valid = with_output("cutlass_scaled_mm", scaled_arguments(Draw(float16, "bad"), 2, 4, 16))
+    valid = with_output(
+        "cutlass_scaled_mm", scaled_arguments(InputGenerator(float16, "bad"), 2, 4, 16)
+    )
     arguments = {**valid, argument: value}
     assert_refused("cutlass_scaled_mm", arguments, None, kind, f"`{argument}`.*{message}")
 
@@ -180,7 +182,7 @@ def check_experts(arguments, slot=0, layout="dense"):
     [(4, 128, True), (4, 32, False), (4, 24, True), (8, 64, False), (8, 4, True)],
 )
 def test_experts_with_any_group_size_and_number_of_routes(slot, bit, group, has_zeros):
-    draw = Draw(bfloat16, "groups")
+    draw = InputGenerator(bfloat16, "groups")
     counts = [1, 0, 2, 3, MOST_GEMV_TOKENS, MOST_GEMV_TOKENS + 1, PACKED.mc, PACKED.mc + 2]
     for groups, width in ((1, 8), (3, 13), (PACKED.records * 32 // group + 9, 18)):
         arguments = expert_arguments(draw, counts, width, groups * group, group, bit)
@@ -190,7 +192,7 @@ def test_experts_with_any_group_size_and_number_of_routes(slot, bit, group, has_
 @each_cpu_slot
 @pytest.mark.parametrize("size", [1, 7, 64])
 def test_experts_with_any_block_size_and_many_choices(slot, size):
-    draw = Draw(bfloat16, "blocks")
+    draw = InputGenerator(bfloat16, "blocks")
     # Two tokens can give one expert more routes than the path for few tokens takes at once.
     for counts, top_k in (([2 * FEW + 1, 3], FEW + 2), ([30, 5, 0, 25], 3)):
         check_experts(expert_arguments(draw, counts, PACKED.nc + 6, top_k=top_k, size=size), slot)
@@ -198,7 +200,7 @@ def test_experts_with_any_block_size_and_many_choices(slot, size):
 
 @pytest.mark.parametrize("dtype", [bfloat16, float32])
 def test_a_route_has_the_same_bits_however_many_share_its_expert(dtype):
-    draw, results = Draw(dtype, "alike"), []
+    draw, results = InputGenerator(dtype, "alike"), []
     arguments = expert_arguments(draw, [21], 40, 1024)
     arguments["input"] = x = draw.normal(21, 1024)
     for count in (1, 3, 5, 21):
@@ -209,7 +211,7 @@ def test_a_route_has_the_same_bits_however_many_share_its_expert(dtype):
 
 @each_cpu_slot
 def test_experts_in_float64_without_route_weights(slot):
-    arguments = expert_arguments(Draw(float64, "wide"), [3, 20])
+    arguments = expert_arguments(InputGenerator(float64, "wide"), [3, 20])
     arguments["input"] += 2.0**-30
     check_experts({**arguments, "topk_weights": None}, slot)
 
@@ -217,14 +219,16 @@ def test_experts_in_float64_without_route_weights(slot):
 @pytest.mark.parametrize(("lanes", "bit"), [(4, 8), (16, 4)])
 def test_experts_on_other_vector_widths_with_every_access_checked(lanes, bit):
     with compiled_for(target_with_lanes(lanes, checked=True)):
-        check_experts(expert_arguments(Draw(float32, "widths"), [3, 50], 9, 64 * 9, 64, bit))
+        check_experts(
+            expert_arguments(InputGenerator(float32, "widths"), [3, 50], 9, 64 * 9, 64, bit)
+        )
 
 
 @each_cpu_slot
 def test_skipped_routes_give_zeros_and_may_hold_anything(slot):
     blocks = [(0, [3, 8, 4, -7]), (-1, [5, 3, -1]), (1, [0, 99]), (0, [6]), (77, [1, -2, 0])]
     arguments = {
-        **expert_arguments(Draw(bfloat16, "skips"), [4, 4], top_k=2),
+        **expert_arguments(InputGenerator(bfloat16, "skips"), [4, 4], top_k=2),
         **routed(blocks, 8, 4),
     }
     for length, reached in ((16, [0, 3, 6]), (13, [0, 3, 6]), (12, [0, 3]), (0, [])):
@@ -236,7 +240,7 @@ def test_skipped_routes_give_zeros_and_may_hold_anything(slot):
 
 @each_cpu_slot
 def test_the_last_block_may_be_cut_short(slot):
-    arguments = expert_arguments(Draw(bfloat16, "short"), [2, 3], size=8)
+    arguments = expert_arguments(InputGenerator(bfloat16, "short"), [2, 3], size=8)
     arguments["sorted_token_ids"] = arguments["sorted_token_ids"][:11]
     arguments["num_tokens_post_pad"][0] = 11
     check_experts(arguments, slot)
@@ -244,7 +248,7 @@ def test_the_last_block_may_be_cut_short(slot):
 
 @each_cpu_slot
 def test_experts_take_the_output_of_moe_align_block_size(slot):
-    draw = Draw(bfloat16, "aligned")
+    draw = InputGenerator(bfloat16, "aligned")
     arguments, choices = (
         expert_arguments(draw, [10] * 4, top_k=2),
         draw.indices(4, 20, 2, dtype=int32),
@@ -271,14 +275,14 @@ def test_experts_take_the_output_of_moe_align_block_size(slot):
 )
 def test_broken_routing_is_refused_before_any_write(slot, argument, place, value, kind, message):
     tables = routed([(0, [0, 1]), (1, [2, 3])], 4, 4)
-    arguments = {**expert_arguments(Draw(bfloat16, "broken"), [2, 2]), **tables}
+    arguments = {**expert_arguments(InputGenerator(bfloat16, "broken"), [2, 2]), **tables}
     arguments[argument][place] = value
     arguments = with_output("moe_wna16_gemm", arguments)
     assert_refused("moe_wna16_gemm", arguments, slot, kind, f"`{argument}`.*{message}")
 
 
 def test_random_routing_is_judged_alike_by_both_slots():
-    draw, outcomes = Draw(bfloat16, "judged"), set()
+    draw, outcomes = InputGenerator(bfloat16, "judged"), set()
     arguments = expert_arguments(draw, [3, 3], size=3)
     for _ in range(300):
         arguments["sorted_token_ids"] = draw.array(draw.random.integers(-1, 12, 8), int64)
@@ -296,7 +300,7 @@ def test_random_routing_is_judged_alike_by_both_slots():
 
 
 def test_experts_threads_and_page_edges():
-    draw = Draw(bfloat16, "threads")
+    draw = InputGenerator(bfloat16, "threads")
     arguments = expert_arguments(draw, [1, 5, 110, 20], 402, 1152, top_k=2)
     arguments["input"] = draw.normal(68, 1152)
     assert_same_on_any_thread_count("moe_wna16_gemm", with_output("moe_wna16_gemm", arguments))
@@ -309,7 +313,7 @@ def test_experts_threads_and_page_edges():
 
 
 def test_an_instance_refuses_other_shapes():
-    draw, names = Draw(bfloat16, "instance"), ops.moe_wna16_gemm.__signature__.parameters
+    draw, names = InputGenerator(bfloat16, "instance"), ops.moe_wna16_gemm.__signature__.parameters
     first, second = (with_output("moe_wna16_gemm", expert_arguments(draw, [n])) for n in (2, 3))
     instance = ops.MoeWna16Gemm(*[first[name] for name in names if name in first])
     instance(*[first[name] for name in names if name in first])
@@ -338,6 +342,6 @@ def test_an_instance_refuses_other_shapes():
     ],
 )
 def test_experts_refuse_bad_arguments(argument, value, kind, message):
-    valid = with_output("moe_wna16_gemm", expert_arguments(Draw(float16, "bad"), [2, 2]))
+    valid = with_output("moe_wna16_gemm", expert_arguments(InputGenerator(float16, "bad"), [2, 2]))
     arguments = {**valid, argument: value}
     assert_refused("moe_wna16_gemm", arguments, None, kind, f"`{argument}`.*{message}")

@@ -7,7 +7,7 @@ import pytest
 
 from infini import ops
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.attention import rotate
 from tests.support.by_name import (
     assert_refused,
@@ -70,7 +70,7 @@ def legacy(draw, shape=(3, 4, 64), **changes):
     ids=str,
 )
 def test_random_calls(dtype, table_dtype, pairs, inverse, layout, is_neox):
-    draw = Draw(dtype, NAME)
+    draw = InputGenerator(dtype, NAME)
     for tokens in ((1,), (37,), (1, 5), (3, 1), (0,)):
         offset, rest = draw.random.integers(0, 4, 2).tolist()
         size, (cos, sin) = offset + 2 * pairs + rest, tables(draw, pairs, table_dtype)
@@ -93,7 +93,7 @@ def test_random_calls(dtype, table_dtype, pairs, inverse, layout, is_neox):
     ("tokens", "positions"), [((5,), (5,)), ((5,), (1, 5)), ((2, 5), (5,)), ((2, 5), (2, 5))]
 )
 def test_the_legacy_name_pairs_the_other_way(slot, is_neox, dtype, index, tokens, positions):
-    draw = Draw(dtype, LEGACY)
+    draw = InputGenerator(dtype, LEGACY)
     ids = draw.indices(20, *positions, dtype=index)
     arguments = legacy(draw, (*tokens, 3, 46), pos_ids=ids, is_neox=is_neox)
     each = np.resize(ids, tokens)
@@ -106,7 +106,7 @@ def test_the_legacy_name_pairs_the_other_way(slot, is_neox, dtype, index, tokens
 @each_cpu_slot
 @pytest.mark.parametrize("shift", [0, 1])
 def test_the_legacy_output_may_overlap_the_input(slot, shift):
-    arguments = legacy(Draw(float32, LEGACY), (3, 4, 46))
+    arguments = legacy(InputGenerator(float32, LEGACY), (3, 4, 46))
     expected = run_guarded(LEGACY, arguments, slot)["out"]
     memory = np.concatenate([arguments["input"]] * 2)
     views = {"input": memory[:3], "out": memory[shift : shift + 3]}
@@ -125,7 +125,7 @@ def rotate_alone(arguments, query, slot):
 
 @each_cpu_slot
 def test_the_last_columns_of_a_buffer_are_written_through_the_view(slot):
-    draw = Draw(float16, NAME)
+    draw = InputGenerator(float16, NAME)
     buffer = draw.normal(3, 4, 192)
     others = buffer[..., :128].tobytes()
     rotate_alone(in_place(draw), buffer[..., 128:], slot)
@@ -134,7 +134,7 @@ def test_the_last_columns_of_a_buffer_are_written_through_the_view(slot):
 
 @each_cpu_slot
 def test_rows_that_lie_gigabytes_apart(slot):
-    draw = Draw(float16, NAME)
+    draw = InputGenerator(float16, NAME)
     query = np.ndarray((3, 64), np.float16, mmap.mmap(-1, 2**32 + 128), strides=(2**31, 2))
     query[:] = draw.normal(3, 64)
     rotate_alone(in_place(draw), query, slot)
@@ -142,7 +142,7 @@ def test_rows_that_lie_gigabytes_apart(slot):
 
 @each_cpu_slot
 def test_query_and_key_may_be_slices_of_one_projection(slot):
-    draw = Draw(float32, NAME)
+    draw = InputGenerator(float32, NAME)
     fused = draw.normal(300, 8 * 64)
     arguments = in_place(draw, (300,), query=fused[:, :256], key=fused[:, 256:384])
     apart = run_guarded(NAME, arguments, slot)
@@ -152,7 +152,7 @@ def test_query_and_key_may_be_slices_of_one_projection(slot):
 
 
 def test_results_do_not_depend_on_the_thread_count():
-    draw = Draw(float32, NAME)
+    draw = InputGenerator(float32, NAME)
     assert_same_on_any_thread_count(NAME, in_place(draw, (300,)))
     assert_same_on_any_thread_count(LEGACY, legacy(draw, (300, 4, 46)))
 
@@ -160,7 +160,7 @@ def test_results_do_not_depend_on_the_thread_count():
 @each_cpu_slot
 @pytest.mark.parametrize("position", [20, -1, 2**32])
 def test_a_position_outside_the_table_is_refused(slot, position):
-    draw, positions = Draw(float32, NAME), np.array([0, 19, position])
+    draw, positions = InputGenerator(float32, NAME), np.array([0, 19, position])
     for name, make, argument in ((NAME, in_place, "positions"), (LEGACY, legacy, "pos_ids")):
         message = f"`{argument}` needs .*, got {position}$"
         assert_refused(name, make(draw, **{argument: positions}), slot, IndexError, message)
@@ -189,5 +189,5 @@ def test_a_position_outside_the_table_is_refused(slot, position):
     ],
 )
 def test_a_bad_argument_is_refused(name, argument, value, kind):
-    arguments = (in_place if name == NAME else legacy)(Draw(float32, name))
+    arguments = (in_place if name == NAME else legacy)(InputGenerator(float32, name))
     assert_refused(name, {**arguments, argument: value}, None, kind, f"`{argument}` needs")

@@ -11,7 +11,7 @@ import torch
 
 from infini import conformance, ops, samples
 from infini.core.contract import CONTRACTS
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.operators import TESTED
 from tests.support.processes import WITHOUT_TORCH, run_python
 
@@ -110,7 +110,7 @@ def test_every_overload_gives_the_same_by_position_by_keyword_and_as_an_instance
     dtype = min(contract.tested_dtypes, key=lambda dtype: dtype.name != "float32")
     cases = {}
     for case in samples.cases(contract, dtype):
-        full = conformance.with_outputs(contract, case.arguments, Draw(dtype, name))
+        full = conformance.with_outputs(contract, case.arguments, InputGenerator(dtype, name))
         # A short form may be reachable by position only, when a longer one has the same keywords.
         exact = [form for form in contract.signatures if {p.name for p in form} == set(full)]
         for signature in (conformance.bound(contract, full).signature, *exact * (len(exact) == 1)):

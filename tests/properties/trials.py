@@ -10,7 +10,7 @@ import numpy as np
 
 from infini import PackedWeight, conformance, jit, ops
 from infini.core.contract import CONTRACTS
-from infini.samples.generators import Vary
+from infini.samples.generators import FuzzGenerator
 from tests.properties.breaking import break_one
 from tests.properties.drawing import arrays_in, draw_case, replaced
 from tests.properties.memory import Memory, assign, copied, strides_for
@@ -80,7 +80,7 @@ def in_style(operator, style):
 def case_of(trial):
     contract, style = CONTRACTS[trial.operator], _style(trial.operator, trial.style)
     dtype = Random(f"{style} dtype").choice(contract.tested_dtypes)
-    return draw_case(contract, Vary(dtype, style, f"{style} {trial.seed}", trial.volume))
+    return draw_case(contract, FuzzGenerator(dtype, style, f"{style} {trial.seed}", trial.volume))
 
 
 def run(trial, tally, calls=CALLS_IN_A_TRIAL):

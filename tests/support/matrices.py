@@ -5,7 +5,7 @@ import numpy as np
 from infini import conformance, ops
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.by_name import run_guarded
 from tests.support.layouts import between_protected_pages
 
@@ -20,7 +20,9 @@ def wide(array):
 
 
 def with_output(name, arguments):
-    return conformance.with_outputs(CONTRACTS[name], arguments, Draw(dtypes.float32, name))
+    return conformance.with_outputs(
+        CONTRACTS[name], arguments, InputGenerator(dtypes.float32, name)
+    )
 
 
 def result(name, arguments, slot=0, layout="dense"):

@@ -11,7 +11,7 @@ from infini.backends import triton as backend
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
 from infini.dispatch.call import Call, Verifier
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.operators import TESTED, forget_plans
 
 
@@ -79,7 +79,9 @@ def launches(name, arguments, platform="nvidia"):
     contract = CONTRACTS[name]
     pending = conformance.bound(contract, arguments).pending
     if pending:
-        arguments = conformance.with_outputs(contract, arguments, Draw(dtypes.float32, name))
+        arguments = conformance.with_outputs(
+            contract, arguments, InputGenerator(dtypes.float32, name)
+        )
     call = conformance.bound(contract, arguments)
     call.platform = platforms.PLATFORMS[platform]
     while call.contract.name != planner_name(name):

@@ -19,7 +19,7 @@ from infini.core.contract import Contract
 from infini.core.dtypes import DType
 from infini.core.platforms import Platform
 from infini.dispatch.torch_bridge import torch_dtype
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Workload
 
 MORE_ROWS = (4096,)
@@ -84,7 +84,9 @@ class Accelerator:
     def measure(
         self, contract: Contract, workload: Workload, dtype: DType, compile: bool
     ) -> Result:
-        arrays = conformance.with_outputs(contract, workload.make_arguments(), Draw(dtype, ""))
+        arrays = conformance.with_outputs(
+            contract, workload.make_arguments(), InputGenerator(dtype, "")
+        )
         moved = workload.moved_bytes or sum(operators.traffic(contract, arrays))
         arguments = conformance.on_device(contract, arrays, str(self._device))
         function = getattr(ops, contract.name)

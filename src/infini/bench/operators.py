@@ -20,7 +20,7 @@ from infini.dispatch.registry import import_modules
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
 from infini.quantization import dequantize
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Workload
 
 _MOST_COPIES = 1024
@@ -44,7 +44,9 @@ class Result(NamedTuple):
 def measure(
     contract: Contract, workload: Workload, dtype: DType, rounds: int, compile: bool
 ) -> Result:
-    arguments = conformance.with_outputs(contract, workload.make_arguments(), Draw(dtype, ""))
+    arguments = conformance.with_outputs(
+        contract, workload.make_arguments(), InputGenerator(dtype, "")
+    )
     read, written = traffic(contract, arguments)
     moved = workload.moved_bytes or read + written
     cold_bytes = sum(arguments[name].nbytes for name in workload.cold)

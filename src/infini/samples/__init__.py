@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from infini.core.contract import Contract
 from infini.core.dtypes import DType
 from infini.dispatch.registry import import_modules
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import (
     Case,
     Cases,
@@ -42,14 +42,14 @@ def has_workloads(contract: Contract) -> bool:
 
 def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
     if make := _case_maker(contract):
-        yield from make(Draw(dtype, contract.name))
+        yield from make(InputGenerator(dtype, contract.name))
 
 
 def workloads(
     contract: Contract, dtype: DType, more_rows: tuple[int, ...] = ()
 ) -> Iterator[Workload]:
     if make := _workload_maker(contract):
-        yield from make(Draw(dtype, contract.name, more_rows))
+        yield from make(InputGenerator(dtype, contract.name, more_rows))
 
 
 def variation(contract: Contract) -> Variation | None:

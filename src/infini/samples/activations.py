@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from infini.samples import shapes
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, workloads_of
 
 cases_of("relu")(shapes.unary_cases())
@@ -14,7 +14,7 @@ cases_of("silu")(shapes.unary_cases())
 workloads_of("silu")(shapes.unary_workloads())
 
 
-def _cases_for_each(draw: Draw, *approximations: str) -> Iterator[Case]:
+def _cases_for_each(draw: InputGenerator, *approximations: str) -> Iterator[Case]:
     for approximate in approximations:
         for plain in shapes.unary_cases(approximate=approximate)(draw):
             yield plain._replace(label=f"{approximate!r}, {plain.label}")
@@ -24,7 +24,7 @@ cases_of("gelu")(lambda draw: _cases_for_each(draw, "none", "tanh"))
 
 
 @workloads_of("gelu")
-def _gelu_workloads(draw: Draw) -> Iterator[Workload]:
+def _gelu_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for approximate in ("none", "tanh"):
         for plain in shapes.unary_workloads(approximate=approximate)(draw):
             yield plain._replace(label=f"{plain.label}, {approximate}")
@@ -41,7 +41,7 @@ _gated_workloads = shapes.row_workloads(
 
 
 @cases_of("silu_and_mul")
-def _silu_and_mul_cases(draw: Draw) -> Iterator[Case]:
+def _silu_and_mul_cases(draw: InputGenerator) -> Iterator[Case]:
     # The float32 tolerance is about one rounding, and is meant for inputs from 0 to 1.
     return (case(str(shape), input=draw.uniform(*shape)) for shape in _GATED_SHAPES)
 
@@ -50,7 +50,7 @@ workloads_of("silu_and_mul")(_gated_workloads)
 
 
 @cases_of("swiglu")
-def _swiglu_cases(draw: Draw) -> Iterator[Case]:
+def _swiglu_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in shapes.ELEMENTWISE:
         yield case(str(shape), input=draw.uniform(*shape), gate=draw.uniform(*shape))
 
@@ -64,7 +64,7 @@ workloads_of("swiglu")(
 )
 
 
-def _gated_gelu_cases(draw: Draw) -> Iterator[Case]:
+def _gated_gelu_cases(draw: InputGenerator) -> Iterator[Case]:
     return (case(str(shape), input=draw.normal(*shape, scale=2)) for shape in _GATED_SHAPES)
 
 

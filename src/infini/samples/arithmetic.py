@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from infini.samples import shapes
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Case, case, cases_of, workloads_of
 
 
-def _pair_cases(draw: Draw) -> Iterator[Case]:
+def _pair_cases(draw: InputGenerator) -> Iterator[Case]:
     broadcasts = [((5, 1, 33), (4, 33)), ((6, 1), (1, 19)), ((), (3, 2))]
     for left, right in [*((shape, shape) for shape in shapes.ELEMENTWISE), *broadcasts]:
         yield case(f"{left} and {right}", input=draw.normal(*left), other=draw.normal(*right))
@@ -21,7 +21,7 @@ _pair_workloads = shapes.row_workloads(
 
 
 @cases_of("add")
-def _add_cases(draw: Draw) -> Iterator[Case]:
+def _add_cases(draw: InputGenerator) -> Iterator[Case]:
     yield from _pair_cases(draw)
     for alpha in (3.0, -2, *((0.375,) if draw.dtype.is_float else ())):
         yield case(f"alpha {alpha}", input=draw.normal(5, 37), other=draw.normal(37), alpha=alpha)

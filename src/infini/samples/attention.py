@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from infini.core.dtypes import DType, bool_, float32, int32, int64, uint8, uint32
-from infini.samples.generators import Draw, Vary
+from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, variation_of, workloads_of
 
 _SCORES = {"causal": True, "window_size": (-1, -1), "softcap": 0.0}
@@ -37,12 +37,12 @@ def _describe(heads: Heads) -> str:
     return f"heads {heads[0]}/{heads[1]} x {heads[2]}"
 
 
-def _varied_heads(draw: Vary) -> Heads:
+def _varied_heads(draw: FuzzGenerator) -> Heads:
     kv_heads = draw.pick(1, 1, 2, 3)
     return kv_heads * draw.option(1, 1, 2, 3, 4, 7), kv_heads, draw.option(1, 8, 23, 46, 64, 136)
 
 
-def _varied_lengths(draw: Vary, heads: Heads) -> tuple[list[int], list[int]]:
+def _varied_lengths(draw: FuzzGenerator, heads: Heads) -> tuple[list[int], list[int]]:
     """How many queries and keys each sequence has."""
     batch = draw.pick(1, 1, 2, 3, 5)
     pairs = [draw.sizes(2, room=2 / (batch * heads[0])) for _ in range(batch)]
@@ -50,11 +50,11 @@ def _varied_lengths(draw: Vary, heads: Heads) -> tuple[list[int], list[int]]:
     return [min(n, most) for n, _ in pairs], [min(n, most) for _, n in pairs]
 
 
-def _varied_slopes(draw: Vary, *shape: int) -> Any:
+def _varied_slopes(draw: FuzzGenerator, *shape: int) -> Any:
     return draw.option(None, None, draw.uniform(*shape, dtype=float32) / 4)
 
 
-def _varied_scores(draw: Vary, keys: Sequence[int], heads: Heads) -> dict[str, Any]:
+def _varied_scores(draw: FuzzGenerator, keys: Sequence[int], heads: Heads) -> dict[str, Any]:
     return {
         "causal": draw.pick(False, True),
         "window_size": [draw.pick(-1, -1, draw.between(0, max(keys))) for _ in range(2)],
@@ -64,7 +64,7 @@ def _varied_scores(draw: Vary, keys: Sequence[int], heads: Heads) -> dict[str, A
     }
 
 
-def _varied_page(draw: Vary) -> int:
+def _varied_page(draw: FuzzGenerator) -> int:
     return draw.pick(1, 3, 16, 16, 64)
 
 
@@ -77,7 +77,7 @@ def _prefill(make: Callable[..., dict[str, Any]], lengths: list[int], heads: Hea
 
 
 def _decodes(
-    make: Callable[..., dict[str, Any]], draw: Draw, caches: tuple[str, str]
+    make: Callable[..., dict[str, Any]], draw: InputGenerator, caches: tuple[str, str]
 ) -> Iterator[Workload]:
     for batch, length, heads in _DECODES:
         yield Workload(
@@ -89,7 +89,9 @@ def _decodes(
         )
 
 
-def _keys(draw: Draw, rows: int, length: int, heads: Heads, page: int) -> tuple[Any, Any, Any]:
+def _keys(
+    draw: InputGenerator, rows: int, length: int, heads: Heads, page: int
+) -> tuple[Any, Any, Any]:
     """Keys, values, and with a page size a block table."""
     shape, table = (rows, length), None
     if page:
@@ -102,7 +104,7 @@ def _keys(draw: Draw, rows: int, length: int, heads: Heads, page: int) -> tuple[
 
 
 def _varlen(
-    draw: Draw,
+    draw: InputGenerator,
     queries: Sequence[int],
     keys: Sequence[int],
     heads: Heads,
@@ -128,7 +130,7 @@ def _varlen(
 
 
 @cases_of("flash_attn_varlen_func")
-def _varlen_cases(draw: Draw) -> Iterator[Case]:
+def _varlen_cases(draw: InputGenerator) -> Iterator[Case]:
     make = functools.partial(_varlen, draw)
     short = list(make([3, 40], [7, 33], (6, 2, 64)).items())
     yield case("short form", **dict(short[:5]), max_seqlen_q=40, max_seqlen_k=33)
@@ -146,7 +148,7 @@ def _varlen_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("flash_attn_varlen_func")
-def _varlen_variation(draw: Vary) -> Case:
+def _varlen_variation(draw: FuzzGenerator) -> Case:
     heads = _varied_heads(draw)
     queries, keys = _varied_lengths(draw, heads)
     page, scores = draw.option(0, _varied_page(draw)), _varied_scores(draw, keys, heads)
@@ -156,13 +158,18 @@ def _varlen_variation(draw: Vary) -> Case:
 
 
 @workloads_of("flash_attn_varlen_func")
-def _varlen_workloads(draw: Draw) -> Iterator[Workload]:
+def _varlen_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for lengths, heads in (*_PREFILLS, ([77, 300, 1, 646], _LARGE)):
         yield _prefill(functools.partial(_varlen, draw), lengths, heads)
 
 
 def _kvcache(
-    draw: Draw, queries: int, lengths: Sequence[int], heads: Heads, page: int = 0, **changes: Any
+    draw: InputGenerator,
+    queries: int,
+    lengths: Sequence[int],
+    heads: Heads,
+    page: int = 0,
+    **changes: Any,
 ) -> dict[str, Any]:
     k_cache, v_cache, table = _keys(draw, len(lengths), max(lengths) + 8, heads, page)
     return {
@@ -179,7 +186,7 @@ def _kvcache(
     }
 
 
-def _quarter_turns(draw: Draw, positions: int, pairs: int) -> dict[str, Any]:
+def _quarter_turns(draw: InputGenerator, positions: int, pairs: int) -> dict[str, Any]:
     """Tables of -1, 0 and 1 keep the rotation exact, as it is rounded to the cache's dtype."""
     cos = draw.random.integers(-1, 2, (positions, pairs))
     sin = (cos == 0) * draw.random.choice([-1, 1], cos.shape)
@@ -187,7 +194,7 @@ def _quarter_turns(draw: Draw, positions: int, pairs: int) -> dict[str, Any]:
 
 
 @cases_of("flash_attn_with_kvcache")
-def _kvcache_cases(draw: Draw) -> Iterator[Case]:
+def _kvcache_cases(draw: InputGenerator) -> Iterator[Case]:
     make, heads = functools.partial(_kvcache, draw), (6, 2, 64)
     yield Case("short form", dict(list(make(2, [9, 9], heads).items())[:3]))
     yield Case("paged decode", make(1, [1100, 0, 1, 64, 257], heads, 16))
@@ -215,7 +222,7 @@ def _kvcache_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("flash_attn_with_kvcache")
-def _kvcache_variation(draw: Vary) -> Case:
+def _kvcache_variation(draw: FuzzGenerator) -> Case:
     heads = _varied_heads(draw)
     (queries, *_), keys = _varied_lengths(draw, heads)
     batch, appended = len(keys), draw.between(0, 8)
@@ -236,13 +243,13 @@ def _kvcache_variation(draw: Vary) -> Case:
 
 
 @workloads_of("flash_attn_with_kvcache")
-def _kvcache_workloads(draw: Draw) -> Iterator[Workload]:
+def _kvcache_workloads(draw: InputGenerator) -> Iterator[Workload]:
     make = functools.partial(_kvcache, draw, 1, page=16)
     return _decodes(make, draw, ("k_cache", "v_cache"))
 
 
 def _paged(
-    draw: Draw, lengths: Sequence[int], heads: Heads, page: int = 16, index: DType = int32
+    draw: InputGenerator, lengths: Sequence[int], heads: Heads, page: int = 16, index: DType = int32
 ) -> dict[str, Any]:
     k_cache, v_cache, table = _keys(draw, len(lengths), max(lengths), heads, page)
     return {
@@ -256,7 +263,7 @@ def _paged(
 
 
 @cases_of("paged_attention_infinilm")
-def _paged_cases(draw: Draw) -> Iterator[Case]:
+def _paged_cases(draw: InputGenerator) -> Iterator[Case]:
     yield Case("int32", _paged(draw, [600, 1, 0, 77], (6, 2, 64)))
     slopes = draw.uniform(4, dtype=float32) / 4
     yield Case("ALiBi", {**_paged(draw, [70, 9], (4, 4, 46), 5, uint32), "alibi_slopes": slopes})
@@ -265,14 +272,14 @@ def _paged_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("paged_attention_infinilm")
-def _paged_variation(draw: Vary) -> Case:
+def _paged_variation(draw: FuzzGenerator) -> Case:
     heads, index = _varied_heads(draw), draw.option(int32, int64, uint32)
     arguments = _paged(draw, _varied_lengths(draw, heads)[1], heads, _varied_page(draw), index)
     return case("", **arguments, alibi_slopes=_varied_slopes(draw, heads[0]))
 
 
 def _paged_prefill(
-    draw: Draw,
+    draw: InputGenerator,
     queries: Sequence[int],
     keys: Sequence[int],
     heads: Heads,
@@ -287,7 +294,7 @@ def _paged_prefill(
 
 
 @cases_of("paged_attention_prefill_infinilm")
-def _paged_prefill_cases(draw: Draw) -> Iterator[Case]:
+def _paged_prefill_cases(draw: InputGenerator) -> Iterator[Case]:
     make = functools.partial(_paged_prefill, draw)
     yield Case("int32", make([70, 1, 0, 30], [70, 300, 5, 130], (6, 2, 64)))
     yield Case("no queries", make([0], [5], (6, 2, 64)))
@@ -296,7 +303,7 @@ def _paged_prefill_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("paged_attention_prefill_infinilm")
-def _paged_prefill_variation(draw: Vary) -> Case:
+def _paged_prefill_variation(draw: FuzzGenerator) -> Case:
     heads, index = _varied_heads(draw), draw.option(int32, int64, uint32)
     arguments = _paged_prefill(
         draw, *_varied_lengths(draw, heads), heads, _varied_page(draw), index
@@ -305,13 +312,13 @@ def _paged_prefill_variation(draw: Vary) -> Case:
 
 
 @workloads_of("paged_attention_prefill_infinilm")
-def _paged_prefill_workloads(draw: Draw) -> Iterator[Workload]:
+def _paged_prefill_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for lengths in ([512], [2048]):
         yield _prefill(functools.partial(_paged_prefill, draw), lengths, _LARGE)
 
 
 def _dot_product(
-    draw: Draw, queries: Sequence[int], keys: Sequence[int], heads: Heads, **changes: Any
+    draw: InputGenerator, queries: Sequence[int], keys: Sequence[int], heads: Heads, **changes: Any
 ) -> dict[str, Any]:
     """For a batch of sequences whose lengths are all the same."""
     return {
@@ -324,7 +331,7 @@ def _dot_product(
 
 
 @cases_of("scaled_dot_product_attention")
-def _dot_product_cases(draw: Draw) -> Iterator[Case]:
+def _dot_product_cases(draw: InputGenerator) -> Iterator[Case]:
     make, heads = functools.partial(_dot_product, draw), (6, 2, 64)
     yield Case("short form", {**make([5], [70], (2, 2, 64)), "out": draw.output(1, 2, 5, 64)})
     yield Case("causal", make([110] * 2, [130] * 2, heads, is_causal=True))
@@ -350,7 +357,7 @@ def _dot_product_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("scaled_dot_product_attention")
-def _dot_product_variation(draw: Vary) -> Case:
+def _dot_product_variation(draw: FuzzGenerator) -> Case:
     heads = _varied_heads(draw)
     queries, keys = _varied_lengths(draw, heads)
     arguments = _dot_product(draw, queries, keys, heads, is_causal=draw.pick(False, True))
@@ -366,7 +373,7 @@ def _dot_product_variation(draw: Vary) -> Case:
 
 
 @workloads_of("scaled_dot_product_attention")
-def _dot_product_workloads(draw: Draw) -> Iterator[Workload]:
+def _dot_product_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for lengths, heads in _PREFILLS:
         yield _prefill(functools.partial(_dot_product, draw, is_causal=True), lengths, heads)
     for batch, length, heads in ((8, 77, (12, 12, 64)), (1, 1500, (20, 20, 64))):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from infini.core.tensor import Shape
-from infini.samples.generators import Draw, Vary
+from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
 # The sizes of `input` and `weight`, then the stride, padding and dilation.
@@ -52,7 +52,7 @@ _WORKLOADS: dict[int, list[_Sizes]] = {
 }
 
 
-def _arguments(draw: Draw, sizes: _Sizes) -> dict[str, Any]:
+def _arguments(draw: InputGenerator, sizes: _Sizes) -> dict[str, Any]:
     input, weight, stride, padding, dilation = sizes
     axes = len(input) - 2
     return {
@@ -66,12 +66,12 @@ def _arguments(draw: Draw, sizes: _Sizes) -> dict[str, Any]:
     }
 
 
-def _cases(draw: Draw, axes: int) -> Iterator[Case]:
+def _cases(draw: InputGenerator, axes: int) -> Iterator[Case]:
     for sizes in _CASES[axes]:
         yield Case(str(sizes), _arguments(draw, sizes))
 
 
-def _variation(draw: Vary, axes: int, paddings: tuple[str, ...] = ()) -> Case:
+def _variation(draw: FuzzGenerator, axes: int, paddings: tuple[str, ...] = ()) -> Case:
     batch, groups = draw.pick(0, *[1, 1, 2, 3] * 8), draw.pick(1, 1, 2, 3)
     channels, filters, *sizes = draw.sizes(2 + axes, least=1, room=2 / axes)
     if draw.option(False, False, True):  # Depthwise.
@@ -90,7 +90,7 @@ def _variation(draw: Vary, axes: int, paddings: tuple[str, ...] = ()) -> Case:
     return Case("", {**arguments, "stride": stride, "padding": padding, "dilation": dilation})
 
 
-def _workloads(draw: Draw, axes: int) -> Iterator[Workload]:
+def _workloads(draw: InputGenerator, axes: int) -> Iterator[Workload]:
     for sizes in _WORKLOADS[axes]:
         input, weight, stride, padding, _ = sizes
         pairs = zip(input[2:], weight[2:], strict=True)
@@ -107,24 +107,24 @@ for _axes in _CASES:
     variation_of(_name)(functools.partial(_variation, axes=_axes, paddings=("same", "valid")))
 
 
-def _padded_cases(draw: Draw) -> Iterator[Case]:
+def _padded_cases(draw: InputGenerator) -> Iterator[Case]:
     for axes in _CASES:
         yield from (c for c in _cases(draw, axes) if not isinstance(c.arguments["padding"], str))
 
 
 @cases_of("convolution")
-def _convolution_cases(draw: Draw) -> Iterator[Case]:
+def _convolution_cases(draw: InputGenerator) -> Iterator[Case]:
     for case in _padded_cases(draw):
         zeros = [0] * len(case.arguments["stride"])
         yield Case(case.label, {**case.arguments, "transposed": False, "output_padding": zeros})
 
 
-def _padded_variation(draw: Vary) -> Case:
+def _padded_variation(draw: FuzzGenerator) -> Case:
     return _variation(draw, draw.option(*_CASES))
 
 
 @variation_of("convolution")
-def _convolution_variation(draw: Vary) -> Case:
+def _convolution_variation(draw: FuzzGenerator) -> Case:
     arguments = _padded_variation(draw).arguments
     zeros = [0] * len(arguments["stride"])
     return Case("", {**arguments, "transposed": False, "output_padding": zeros})

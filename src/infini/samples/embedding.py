@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from infini.core import dtypes
 from infini.samples import shapes
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, workloads_of
 
 
 @cases_of("embedding")
-def _embedding_cases(draw: Draw) -> Iterator[Case]:
+def _embedding_cases(draw: InputGenerator) -> Iterator[Case]:
     flags = {"scale_grad_by_freq": False, "sparse": False}
     for shape, dtype in (((), dtypes.int64), ((0,), dtypes.int64), ((3, 70), dtypes.int32)):
         ids = draw.indices(50, *shape, dtype=dtype)
@@ -25,8 +25,8 @@ def _embedding_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("embedding")
-def _embedding_workloads(draw: Draw) -> Iterator[Workload]:
-    def make(draw: Draw, rows: int, width: int) -> dict[str, object]:
+def _embedding_workloads(draw: InputGenerator) -> Iterator[Workload]:
+    def make(draw: InputGenerator, rows: int, width: int) -> dict[str, object]:
         return {"input": draw.indices(8192, rows), "weight": draw.normal(8192, width)}
 
     for rows in shapes.timed_rows(draw):

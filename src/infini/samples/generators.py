@@ -17,7 +17,7 @@ Array = NDArray[Any]
 Choice = TypeVar("Choice")
 
 
-class Draw:
+class InputGenerator:
     """Seeded random arrays, of the dtype under test unless another is given."""
 
     def __init__(self, dtype: DType, seed: str, more_rows: tuple[int, ...] = ()) -> None:
@@ -53,7 +53,7 @@ class Draw:
         return np.full(shape, np.nan if dtype.is_float else 91).astype(dtype.numpy)
 
 
-class Vary(Draw):
+class FuzzGenerator(InputGenerator):
     """Also draws the sizes and settings of a random call, for the property tests.
 
     Calls of one `style` get the same answers from `option`, and so share their compiled kernels.

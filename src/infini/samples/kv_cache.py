@@ -8,7 +8,7 @@ import numpy as np
 
 from infini.core import dtypes
 from infini.samples import shapes
-from infini.samples.generators import Array, Draw, Vary
+from infini.samples.generators import Array, FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
 # Tokens, heads, head size, blocks, and block size.
@@ -16,7 +16,7 @@ _SIZES = ((1, 3, 64, 2, 16), (0, 2, 8, 2, 4), (150, 8, 128, 12, 16), (9, 1, 46, 
 _TIMED_HEADS, _TIMED_SIZE = 8, 128
 
 
-def _slots(draw: Draw, tokens: int, blocks: int, block_size: int) -> Array:
+def _slots(draw: InputGenerator, tokens: int, blocks: int, block_size: int) -> Array:
     """A few tokens are of different sequences. Many are a prompt, which fills block after block."""
     if tokens <= 16:
         return draw.distinct(blocks * block_size, tokens)
@@ -25,7 +25,7 @@ def _slots(draw: Draw, tokens: int, blocks: int, block_size: int) -> Array:
 
 
 def _flash(
-    draw: Draw, tokens: int, heads: int, size: int, blocks: int, block_size: int
+    draw: InputGenerator, tokens: int, heads: int, size: int, blocks: int, block_size: int
 ) -> dict[str, Any]:
     return {
         "key": draw.normal(tokens, heads, size),
@@ -39,7 +39,7 @@ def _flash(
     }
 
 
-def _split(draw: Draw, *sizes: int, kind: str = "auto") -> dict[str, Any]:
+def _split(draw: InputGenerator, *sizes: int, kind: str = "auto") -> dict[str, Any]:
     _, heads, size, blocks, block_size = sizes
     dtype = draw.dtype if kind == "auto" else dtypes.uint8
     width = 23 if size == 46 else min(16 // dtype.size, size)
@@ -51,7 +51,7 @@ def _split(draw: Draw, *sizes: int, kind: str = "auto") -> dict[str, Any]:
     }
 
 
-def _head_major(draw: Draw, *sizes: int) -> dict[str, Any]:
+def _head_major(draw: InputGenerator, *sizes: int) -> dict[str, Any]:
     flash = _flash(draw, *sizes)
     return {
         "k": flash["key"],
@@ -62,7 +62,7 @@ def _head_major(draw: Draw, *sizes: int) -> dict[str, Any]:
     }
 
 
-def _slot_cases(make: Callable[..., dict[str, Any]], draw: Draw) -> Iterator[Case]:
+def _slot_cases(make: Callable[..., dict[str, Any]], draw: InputGenerator) -> Iterator[Case]:
     for sizes in _SIZES:
         yield Case(str(sizes), make(draw, *sizes))
     for label, slots in (("some skipped", [-1, 0, -7, 5]), ("all skipped", [-1, -1])):
@@ -75,13 +75,15 @@ cases_of("paged_caching_infinilm")(functools.partial(_slot_cases, _head_major))
 
 
 @cases_of("reshape_and_cache")
-def _split_cases(draw: Draw) -> Iterator[Case]:
+def _split_cases(draw: InputGenerator) -> Iterator[Case]:
     yield from _slot_cases(_split, draw)
     for kind in ("fp8", "fp8_e4m3", "fp8_e5m2"):
         yield Case(kind, _split(draw, 27, 2, 32, 3, 16, kind=kind), exact_dtypes=True)
 
 
-def _slot_variation(make: Callable[..., dict[str, Any]], draw: Vary, size: int = 0) -> Case:
+def _slot_variation(
+    make: Callable[..., dict[str, Any]], draw: FuzzGenerator, size: int = 0
+) -> Case:
     heads, block_size, blocks, drawn_size = draw.sizes(4, least=1, room=4 / (size or 4))
     size = size or drawn_size
     tokens = draw.between(0, blocks * block_size)
@@ -97,13 +99,16 @@ variation_of("paged_caching_infinilm")(functools.partial(_slot_variation, _head_
 
 
 @variation_of("reshape_and_cache")
-def _split_variation(draw: Vary) -> Case:
+def _split_variation(draw: FuzzGenerator) -> Case:
     make = functools.partial(_split, kind=draw.option("auto", "auto", "fp8", "fp8_e5m2"))
     return _slot_variation(make, draw, draw.option(1, 46, 16 * draw.between(1, 9)))
 
 
 def _timed(
-    draw: Draw, make: Callable[[int], dict[str, Any]], bytes_per_element: int, suffix: str = ""
+    draw: InputGenerator,
+    make: Callable[[int], dict[str, Any]],
+    bytes_per_element: int,
+    suffix: str = "",
 ) -> Iterator[Workload]:
     width = _TIMED_HEADS * _TIMED_SIZE
     for rows in shapes.timed_rows(draw):
@@ -112,25 +117,25 @@ def _timed(
 
 
 def _timed_slots(
-    make: Callable[..., dict[str, Any]], draw: Draw
+    make: Callable[..., dict[str, Any]], draw: InputGenerator
 ) -> Callable[[int], dict[str, Any]]:
     return lambda rows: make(draw, rows, _TIMED_HEADS, _TIMED_SIZE, 256, 16)
 
 
 @workloads_of("reshape_and_cache_flash")
-def _flash_workloads(draw: Draw) -> Iterator[Workload]:
+def _flash_workloads(draw: InputGenerator) -> Iterator[Workload]:
     return _timed(draw, _timed_slots(_flash, draw), 2 * draw.dtype.size)
 
 
 @workloads_of("reshape_and_cache")
-def _split_workloads(draw: Draw) -> Iterator[Workload]:
+def _split_workloads(draw: InputGenerator) -> Iterator[Workload]:
     yield from _timed(draw, _timed_slots(_split, draw), 2 * draw.dtype.size)
     quantised = _timed_slots(functools.partial(_split, kind="fp8"), draw)
     yield from _timed(draw, quantised, draw.dtype.size + 1, ", fp8")
 
 
 def _append(
-    draw: Draw, past: list[int], heads: int, tokens: int, size: int, capacity: int
+    draw: InputGenerator, past: list[int], heads: int, tokens: int, size: int, capacity: int
 ) -> dict[str, Any]:
     return {
         "k": draw.normal(len(past), heads, tokens, size),
@@ -142,7 +147,7 @@ def _append(
 
 
 @cases_of("kv_caching_infinilm")
-def _append_cases(draw: Draw) -> Iterator[Case]:
+def _append_cases(draw: InputGenerator) -> Iterator[Case]:
     yield Case("decode", _append(draw, [0, 8, 3], 2, 1, 46, 9))
     yield Case("no tokens", _append(draw, [4], 2, 0, 8, 4))
     yield Case("no sequences", _append(draw, [], 2, 1, 8, 4))
@@ -151,7 +156,7 @@ def _append_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("kv_caching_infinilm")
-def _append_variation(draw: Vary) -> Case:
+def _append_variation(draw: FuzzGenerator) -> Case:
     batch, heads, capacity, size = draw.sizes(4)
     tokens = draw.between(0, capacity)
     past = [draw.between(0, capacity - tokens) for _ in range(batch)]
@@ -159,7 +164,7 @@ def _append_variation(draw: Vary) -> Case:
 
 
 @workloads_of("kv_caching_infinilm")
-def _append_workloads(draw: Draw) -> Iterator[Workload]:
+def _append_workloads(draw: InputGenerator) -> Iterator[Workload]:
     return _timed(
         draw,
         lambda rows: _append(draw, [77], _TIMED_HEADS, rows, _TIMED_SIZE, max(4096, 2 * rows)),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from infini.core import dtypes
-from infini.samples.generators import Draw, Vary
+from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 from infini.samples.sampling import judge_draws, varied_filters
 
@@ -17,7 +17,7 @@ def _judge(after: dict[str, Any]) -> None:
     judge_draws(after["logits"], k, p, after["out"], joint=False)
 
 
-def _filter_cases(draw: Draw, **others: object) -> Iterator[Case]:
+def _filter_cases(draw: InputGenerator, **others: object) -> Iterator[Case]:
     for label, rows, k, p in (
         ("for each row", 4, [1, 5, 0, 40], [1.0, 0.0, 0.3, 0.6]),
         ("shared", 9, [7], [0.5]),
@@ -33,7 +33,7 @@ def _filter_cases(draw: Draw, **others: object) -> Iterator[Case]:
         yield Case(label, arguments, judge=_judge)
 
 
-def _filter_variation(draw: Vary, **others: object) -> Case:
+def _filter_variation(draw: FuzzGenerator, **others: object) -> Case:
     vocabulary, top_k, top_p = varied_filters(draw)
     k, p = draw.array(top_k, dtypes.int32), draw.array(top_p, dtypes.float32)
     filters = {"k": draw.option(None, k, k[:1]), "p": draw.option(None, p, p[:1])}
@@ -48,14 +48,19 @@ variation_of("top_k_top_p_sample_infinilm")(functools.partial(_filter_variation,
 
 
 def _ranked_arguments(
-    draw: Draw, vocabulary: int, random_val: float, topp: float, topk: int, temperature: float
+    draw: InputGenerator,
+    vocabulary: int,
+    random_val: float,
+    topp: float,
+    topk: int,
+    temperature: float,
 ) -> dict[str, Any]:
     numbers = {"random_val": random_val, "topp": topp, "topk": topk, "temperature": temperature}
     return {"logits": draw.normal(vocabulary, scale=3), **numbers}
 
 
 @cases_of("random_sample_infinilm")
-def _ranked_cases(draw: Draw) -> Iterator[Case]:
+def _ranked_cases(draw: InputGenerator) -> Iterator[Case]:
     for numbers in (
         (1, 0.5, 0.9, 3, 1.0),
         (7, 0.99, 1.0, 100, 4.0),
@@ -70,7 +75,7 @@ def _ranked_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("random_sample_infinilm")
-def _ranked_variation(draw: Vary) -> Case:
+def _ranked_variation(draw: FuzzGenerator) -> Case:
     (vocabulary,) = draw.sizes(1, least=1)
     topp, topk = draw.pick(0.0, 0.3, 0.9, 1.0), draw.between(1, vocabulary + 1)
     numbers = draw.random.random(), topp, topk, draw.pick(0.0, 0.05, 0.7, 1.0, 30.0)
@@ -78,7 +83,7 @@ def _ranked_variation(draw: Vary) -> Case:
 
 
 @workloads_of("random_sample_infinilm")
-def _ranked_workloads(draw: Draw) -> Iterator[Workload]:
+def _ranked_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for topk in (50, 128256):
         make = functools.partial(_ranked_arguments, draw, 128256, 0.6, 0.9, topk, 0.8)
         yield Workload(f"128256, k {topk}, p 0.9", make)

@@ -5,17 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from infini.core import dtypes
-from infini.samples.generators import Array, Draw, Vary
+from infini.samples.generators import Array, FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, variation_of, workloads_of
 from infini.samples.routing import TIMED_TOKENS
 
 
-def _ids(draw: Draw, low: int, limit: int, *shape: int) -> Array:
+def _ids(draw: InputGenerator, low: int, limit: int, *shape: int) -> Array:
     dtype = dtypes.int32 if draw.dtype.is_float else draw.dtype
     return draw.array(draw.random.integers(low, limit, shape), dtype)
 
 
-def _routes(draw: Draw, tokens: int, k: int, experts: int, /, **others: object) -> dict[str, Any]:
+def _routes(
+    draw: InputGenerator, tokens: int, k: int, experts: int, /, **others: object
+) -> dict[str, Any]:
     return {"topk_ids": _ids(draw, 0, experts, tokens, k), "num_experts": experts, **others}
 
 
@@ -24,7 +26,7 @@ _ROUTES = ((1, 8, 256), (0, 2, 4), (5, 1, 1), (32, 2, 8), (13, 5, 60), (2100, 8,
 
 
 @cases_of("moe_align_block_size")
-def _align_cases(draw: Draw) -> Iterator[Case]:
+def _align_cases(draw: InputGenerator) -> Iterator[Case]:
     for sizes, block_size in zip(_ROUTES, (16, 4, 1, 8, 3, 64), strict=True):
         yield Case(str(sizes), _routes(draw, *sizes, block_size=block_size))
     yield case(
@@ -39,7 +41,7 @@ def _align_cases(draw: Draw) -> Iterator[Case]:
 
 
 @cases_of("get_cutlass_moe_mm_data")
-def _grouped_product_cases(draw: Draw) -> Iterator[Case]:
+def _grouped_product_cases(draw: InputGenerator) -> Iterator[Case]:
     for sizes in _ROUTES:
         yield Case(str(sizes), _routes(draw, *sizes, n=96, k=40))
     dropping = {"topk_ids": _ids(draw, -1, 5, 9, 3), "num_experts": 5, "n": 96, "k": 40}
@@ -47,7 +49,7 @@ def _grouped_product_cases(draw: Draw) -> Iterator[Case]:
     yield case("block scales", **dropping, blockscale_offsets=draw.output(6, dtype=dtypes.int32))
 
 
-def _varied_routes(draw: Vary, low: int, excess: int) -> dict[str, Any]:
+def _varied_routes(draw: FuzzGenerator, low: int, excess: int) -> dict[str, Any]:
     """With ids from `low` to `excess` beyond the experts, at times."""
     experts = draw.sizes(2, least=1)[0]
     bounds = draw.pick((0, experts), (low, experts + excess), (experts - 1, experts))
@@ -55,7 +57,7 @@ def _varied_routes(draw: Vary, low: int, excess: int) -> dict[str, Any]:
 
 
 @variation_of("moe_align_block_size")
-def _align_variation(draw: Vary) -> Case:
+def _align_variation(draw: FuzzGenerator) -> Case:
     routes = _varied_routes(draw, -2, 2)
     experts = routes["num_experts"]
     expert_map = draw.option(None, _ids(draw, -2, experts + 2, experts))
@@ -63,19 +65,19 @@ def _align_variation(draw: Vary) -> Case:
 
 
 @variation_of("get_cutlass_moe_mm_data")
-def _grouped_product_variation(draw: Vary) -> Case:
+def _grouped_product_variation(draw: FuzzGenerator) -> Case:
     routes, (n, k) = _varied_routes(draw, -1, 0), draw.sizes(2)
     offsets = draw.output(routes["num_experts"] + 1, dtype=dtypes.int32)
     options = draw.option({}, {"blockscale_offsets": offsets})
     return case("", **routes, n=n, k=k, is_gated=draw.option(False, True), **options)
 
 
-def _terms(draw: Draw, *shape: int) -> dict[str, Any]:
+def _terms(draw: InputGenerator, *shape: int) -> dict[str, Any]:
     return {"input": draw.normal(*shape, scale=0.25)}
 
 
 @cases_of("moe_sum")
-def _sum_cases(draw: Draw) -> Iterator[Case]:
+def _sum_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in ((1, 8, 7168), (0, 2, 8), (2, 0, 5), (3, 1, 64), (21, 3, 1141)):
         yield Case(str(shape), _terms(draw, *shape))
     terms, ids = _terms(draw, 9, 4, 77), _ids(draw, -3, 10, 9, 4)
@@ -83,7 +85,7 @@ def _sum_cases(draw: Draw) -> Iterator[Case]:
     yield case("a map", **terms, topk_ids=ids, expert_map=_ids(draw, -2, 3, 8))
 
 
-def _route_workloads(draw: Draw, **others: object) -> Iterator[Workload]:
+def _route_workloads(draw: InputGenerator, **others: object) -> Iterator[Workload]:
     for experts, k in ((8, 2), (256, 8)):  # Mixtral, DeepSeek-V3.
         for tokens in TIMED_TOKENS:
             make = functools.partial(_routes, draw, tokens, k, experts, **others)
@@ -95,7 +97,7 @@ workloads_of("get_cutlass_moe_mm_data")(functools.partial(_route_workloads, n=20
 
 
 @workloads_of("moe_sum")
-def _sum_workloads(draw: Draw) -> Iterator[Workload]:
+def _sum_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for k, width in ((4, 2880), (8, 2048)):  # gpt-oss, Qwen3-30B-A3B.
         for tokens in (1, 16, 300, 2048):
             make = functools.partial(_terms, draw, tokens, k, width)

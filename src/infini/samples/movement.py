@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from infini.core import dtypes
 from infini.samples import shapes
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, workloads_of
 
 
 @cases_of("copy")
-def _copy_cases(draw: Draw) -> Iterator[Case]:
+def _copy_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in shapes.ELEMENTWISE:
         yield case(str(shape), src=draw.normal(*shape), non_blocking=False)
     yield case("broadcast", src=draw.normal(3, 1), non_blocking=True, out=draw.output(2, 3, 70))
@@ -25,7 +25,7 @@ cases_of("rearrange_infinilm")(shapes.unary_cases())
 
 
 @cases_of("cast")
-def _cast_cases(draw: Draw) -> Iterator[Case]:
+def _cast_cases(draw: InputGenerator) -> Iterator[Case]:
     values = draw.array(draw.random.random((3, 45)) * 100)
     for dtype in dtypes.REALS:
         yield Case(f"to {dtype}", {"input": values, "out": draw.output(3, 45, dtype=dtype)}, True)
@@ -35,13 +35,13 @@ def _cast_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("cast")
-def _cast_workloads(draw: Draw) -> Iterator[Workload]:
+def _cast_workloads(draw: InputGenerator) -> Iterator[Workload]:
     dtype = dtypes.bfloat16 if draw.dtype is dtypes.float32 else dtypes.float32
     return shapes.unary_workloads(dtype=dtype)(draw)
 
 
 @cases_of("fill")
-def _fill_cases(draw: Draw) -> Iterator[Case]:
+def _fill_cases(draw: InputGenerator) -> Iterator[Case]:
     def exact(label: str, shape: tuple[int, ...], value: object) -> Case:
         return Case(label, {"input": draw.normal(*shape), "value": value}, exact_dtypes=True)
 
@@ -53,7 +53,7 @@ def _fill_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("fill")
-def _fill_workloads(draw: Draw) -> Iterator[Workload]:
+def _fill_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for rows in shapes.timed_rows(draw):
         workload = shapes.workload(shapes.unary_arguments(value=1.5), draw, rows, 4096)
         yield workload._replace(moved_bytes=rows * 4096 * draw.dtype.size)
@@ -62,12 +62,12 @@ def _fill_workloads(draw: Draw) -> Iterator[Workload]:
 cases_of("zeros_infinilm")(shapes.unary_cases())
 
 
-def _cat_arguments(draw: Draw, dim: int, *members: tuple[int, ...]) -> dict[str, object]:
+def _cat_arguments(draw: InputGenerator, dim: int, *members: tuple[int, ...]) -> dict[str, object]:
     return {"tensors": [draw.normal(*shape) for shape in members], "dim": dim}
 
 
 @cases_of("cat")
-def _cat_cases(draw: Draw) -> Iterator[Case]:
+def _cat_cases(draw: InputGenerator) -> Iterator[Case]:
     for dim, *members in (
         (0, (13,)),
         (0, (2, 67), (0, 67), (5, 67)),
@@ -79,7 +79,7 @@ def _cat_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("cat")
-def _cat_workloads(draw: Draw) -> Iterator[Workload]:
+def _cat_workloads(draw: InputGenerator) -> Iterator[Workload]:
     # Rotated and plain channels of heads; a cache that grows by a token; image and text tokens.
     for dim, *members in (
         (-1, (1, 16, 128), (1, 16, 64)),

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from infini.core import dtypes
 from infini.samples import shapes
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Case, case, cases_of, workloads_of
 
 
 @cases_of("rms_norm")
-def _rms_norm_cases(draw: Draw) -> Iterator[Case]:
+def _rms_norm_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in shapes.ROWS:
         yield case(str(shape), input=draw.normal(*shape), weight=draw.normal(shape[-1]))
     for dtype in (dtypes.bfloat16, dtypes.float32):
@@ -26,17 +26,17 @@ workloads_of("rms_norm")(
 )
 
 
-def _residual_tensors(draw: Draw, *shape: int) -> dict[str, object]:
+def _residual_tensors(draw: InputGenerator, *shape: int) -> dict[str, object]:
     tensors = {"input": draw.normal(*shape), "residual": draw.normal(*shape)}
     return {**tensors, "weight": draw.normal(shape[-1])}
 
 
-def _fused_arguments(draw: Draw, *shape: int) -> dict[str, object]:
+def _fused_arguments(draw: InputGenerator, *shape: int) -> dict[str, object]:
     return {**_residual_tensors(draw, *shape), "epsilon": 1e-5}
 
 
 @cases_of("fused_add_rms_norm")
-def _fused_cases(draw: Draw) -> Iterator[Case]:
+def _fused_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in shapes.ROWS:
         yield Case(str(shape), _fused_arguments(draw, *shape))
     for weight in (None, draw.normal(150, dtype=dtypes.float32)):
@@ -48,7 +48,7 @@ workloads_of("fused_add_rms_norm")(shapes.row_workloads(4096, _fused_arguments, 
 
 
 @cases_of("add_rms_norm")
-def _add_rms_norm_cases(draw: Draw) -> Iterator[Case]:
+def _add_rms_norm_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in shapes.ROWS:
         yield Case(str(shape), _residual_tensors(draw, *shape))
     for eps, dtype in ((None, draw.dtype), (0.25, dtypes.float32)):
@@ -59,13 +59,13 @@ def _add_rms_norm_cases(draw: Draw) -> Iterator[Case]:
 workloads_of("add_rms_norm")(shapes.row_workloads(4096, _residual_tensors, *shapes.AWKWARD))
 
 
-def _layer_arguments(draw: Draw, *shape: int) -> dict[str, object]:
+def _layer_arguments(draw: InputGenerator, *shape: int) -> dict[str, object]:
     per_column = {"weight": draw.normal(shape[-1]), "bias": draw.normal(shape[-1])}
     return {"input": draw.normal(*shape), **per_column, "eps": 1e-5}
 
 
 @cases_of("layer_norm")
-def _layer_norm_cases(draw: Draw) -> Iterator[Case]:
+def _layer_norm_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in shapes.ROWS:
         yield Case(str(shape), _layer_arguments(draw, *shape))
     variants: dict[str, dict[str, object]] = {

@@ -11,7 +11,7 @@ from infini.core import dtypes
 from infini.formats.layout import PANEL, RECORD, Minimum
 from infini.formats.packed import PackedWeight
 from infini.formats.table import BY_GGUF_TYPE, FORMATS
-from infini.samples.generators import Array, Draw, Vary
+from infini.samples.generators import Array, FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, variation_of, workloads_of
 
 KINDS = (
@@ -22,7 +22,7 @@ KINDS = (
 """Formats that between them take every path of the kernels."""
 
 
-def random_weight(draw: Draw, format: str, rows: int, columns: int) -> PackedWeight:
+def random_weight(draw: InputGenerator, format: str, rows: int, columns: int) -> PackedWeight:
     """Has codes from their whole range, and scales that make a product's sums about 1."""
     layout = FORMATS[format].layout
     panels, size = shape = layout.data_shape(rows, columns)
@@ -55,7 +55,7 @@ def random_weight(draw: Draw, format: str, rows: int, columns: int) -> PackedWei
     return PackedWeight(data, None, format, rows, columns)
 
 
-def _on_the_grid(draw: Draw, *shape: int) -> Array:
+def _on_the_grid(draw: InputGenerator, *shape: int) -> Array:
     """Activations that rounding to int8 leaves as they are, so that all slots agree on them."""
     top = LARGEST_ACTIVATION_CODE
     codes = draw.random.integers(-top, top + 1, (*shape[:-1], -(-shape[-1] // RECORD), RECORD))
@@ -65,14 +65,14 @@ def _on_the_grid(draw: Draw, *shape: int) -> Array:
 
 
 def _linear_arguments(
-    draw: Draw, format: str, tokens: tuple[int, ...], rows: int, columns: int
+    draw: InputGenerator, format: str, tokens: tuple[int, ...], rows: int, columns: int
 ) -> dict[str, Any]:
     weight = random_weight(draw, format, rows, columns)
     return {"input": _on_the_grid(draw, *tokens, columns), "weight": weight}
 
 
 @cases_of("quantized_linear")
-def _linear_cases(draw: Draw) -> Iterator[Case]:
+def _linear_cases(draw: InputGenerator) -> Iterator[Case]:
     for tokens, rows, columns in (((), 5, 32), ((0,), 16, 64), ((3,), 9, 0), ((2, 11), 77, 1184)):
         arguments = _linear_arguments(draw, "q4_0", tokens, rows, columns)
         yield case(f"q4_0, {tokens} x {rows} x {columns}", **arguments)
@@ -88,7 +88,7 @@ def _linear_cases(draw: Draw) -> Iterator[Case]:
     )
 
 
-def _varied_weight(draw: Vary, rows: int, columns: int) -> PackedWeight:
+def _varied_weight(draw: FuzzGenerator, rows: int, columns: int) -> PackedWeight:
     format, is_reordered = draw.option(*KINDS), draw.option(False, False, False, True)
     layout = FORMATS[format].layout
     columns = columns if layout.floats else -(-columns // layout.block) * layout.block
@@ -97,7 +97,7 @@ def _varied_weight(draw: Vary, rows: int, columns: int) -> PackedWeight:
 
 
 @variation_of("quantized_linear")
-def _linear_variation(draw: Vary) -> Case:
+def _linear_variation(draw: FuzzGenerator) -> Case:
     tokens, rows, columns = draw.sizes(3, room=16)
     weight = _varied_weight(draw, rows, columns)
     leading = draw.option((tokens,), (tokens,), (2, tokens // 2))
@@ -111,7 +111,7 @@ def _linear_variation(draw: Vary) -> Case:
 
 
 @workloads_of("quantized_linear")
-def _linear_workloads(draw: Draw) -> Iterator[Workload]:
+def _linear_workloads(draw: InputGenerator) -> Iterator[Workload]:
     rows, columns = 8192, 2048
     for format in ("q4_0", "q4_k", "q6_k", "q8_0", "bf16"):
         for tokens in (1, 4, 16, 512):
@@ -121,7 +121,7 @@ def _linear_workloads(draw: Draw) -> Iterator[Workload]:
 
 
 @cases_of("quantized_embedding")
-def _embedding_cases(draw: Draw) -> Iterator[Case]:
+def _embedding_cases(draw: InputGenerator) -> Iterator[Case]:
     for format, shape, columns in (("q8_0", (), 96), ("q4_k", (3, 7), 512), ("f16", (0,), 5)):
         weight = random_weight(draw, format, 50, columns)
         yield case(f"{format}, {shape}", input=draw.indices(50, *shape), weight=weight)
@@ -132,7 +132,7 @@ def _embedding_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("quantized_embedding")
-def _embedding_variation(draw: Vary) -> Case:
+def _embedding_variation(draw: FuzzGenerator) -> Case:
     tokens, rows, columns = draw.sizes(3, room=4)
     weight = _varied_weight(draw, rows + 1, columns)
     out = draw.output(tokens, weight.columns)

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 
 from infini.core import dtypes
 from infini.core.tensor import Shape
-from infini.samples.generators import Array, Draw
+from infini.samples.generators import Array, InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, workloads_of
 
 
 def _linear_arguments(
-    draw: Draw, rows: tuple[int, ...], width: int, depth: int
+    draw: InputGenerator, rows: tuple[int, ...], width: int, depth: int
 ) -> dict[str, object]:
     weight = draw.normal(width, depth, scale=max(depth, 1) ** -0.5)
     return {"input": draw.normal(*rows, depth), "weight": weight}
 
 
 @cases_of("linear")
-def _linear_cases(draw: Draw) -> Iterator[Case]:
+def _linear_cases(draw: InputGenerator) -> Iterator[Case]:
     sizes = [
         ((), 5, 7),
         ((0,), 4, 8),
@@ -38,7 +38,7 @@ def _linear_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("linear")
-def _linear_workloads(draw: Draw) -> Iterator[Workload]:
+def _linear_workloads(draw: InputGenerator) -> Iterator[Workload]:
     sizes = [(rows, 4096, 4096) for rows in (1, 4, 16, 77, 128, 512)]
     for rows, width, depth in [*sizes, (1, 3072, 576), (512, 3072, 576), (300, 3420, 1280)]:
         make = functools.partial(_linear_arguments, draw, (rows,), width, depth)
@@ -46,12 +46,12 @@ def _linear_workloads(draw: Draw) -> Iterator[Workload]:
         yield Workload(f"{rows} x {width} x {depth}", make, flops, cold=("weight",))
 
 
-def _operands(draw: Draw, left: Shape, right: Shape, depth: int) -> list[Array]:
+def _operands(draw: InputGenerator, left: Shape, right: Shape, depth: int) -> list[Array]:
     return [draw.normal(*left), draw.normal(*right, scale=max(depth, 1) ** -0.5)]
 
 
 def _gemm_arguments(
-    draw: Draw, height: int, width: int, depth: int, trans_a: int = 0, trans_b: int = 0
+    draw: InputGenerator, height: int, width: int, depth: int, trans_a: int = 0, trans_b: int = 0
 ) -> dict[str, object]:
     left = (depth, height) if trans_a else (height, depth)
     a, b = _operands(draw, left, (width, depth) if trans_b else (depth, width), depth)
@@ -59,7 +59,7 @@ def _gemm_arguments(
 
 
 @cases_of("gemm")
-def _gemm_cases(draw: Draw) -> Iterator[Case]:
+def _gemm_cases(draw: InputGenerator) -> Iterator[Case]:
     shapes = [((0, 5), (5, 3)), ((20, 0), (0, 17)), ((2, 50), (50, 37)), ((3, 19, 40), (40, 23))]
     for left, right in shapes:
         a, b = _operands(draw, left, right, left[-1])
@@ -72,7 +72,7 @@ def _gemm_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("gemm")
-def _gemm_workloads(draw: Draw) -> Iterator[Workload]:
+def _gemm_workloads(draw: InputGenerator) -> Iterator[Workload]:
     sizes = [(1024, 1024, 1024, trans_a, trans_b) for trans_a in (0, 1) for trans_b in (0, 1)]
     for height, width, depth, trans_a, trans_b in [
         *sizes,
@@ -85,12 +85,12 @@ def _gemm_workloads(draw: Draw) -> Iterator[Workload]:
         yield Workload(label, make, 2 * height * width * depth, cold=("b",))
 
 
-def _matmul_arguments(draw: Draw, left: Shape, right: Shape) -> dict[str, object]:
+def _matmul_arguments(draw: InputGenerator, left: Shape, right: Shape) -> dict[str, object]:
     return dict(zip(("input", "other"), _operands(draw, left, right, left[-1]), strict=True))
 
 
 @cases_of("matmul")
-def _matmul_cases(draw: Draw) -> Iterator[Case]:
+def _matmul_cases(draw: InputGenerator) -> Iterator[Case]:
     shapes: list[tuple[Shape, Shape]] = [((37,), (37,)), ((3, 30), (30,)), ((30,), (2, 30, 41))]
     shapes += [((0, 4, 3), (3, 2)), ((2, 9, 35), (35, 18)), ((3, 1, 17, 20), (2, 20, 26))]
     for left, right in shapes:
@@ -98,7 +98,7 @@ def _matmul_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("matmul")
-def _matmul_workloads(draw: Draw) -> Iterator[Workload]:
+def _matmul_workloads(draw: InputGenerator) -> Iterator[Workload]:
     shapes: list[tuple[Shape, Shape]] = [((4, 77, 1280), (1280, 3420)), ((512, 4096), (4096, 4096))]
     shapes += [((32, 512, 128), (32, 128, 512)), ((32, 512, 512), (32, 512, 128))]
     for left, right in shapes:

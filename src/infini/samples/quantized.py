@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from infini.core import dtypes
-from infini.samples.generators import Array, Draw, Vary
+from infini.samples.generators import Array, FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
 
-def _scaled_arguments(draw: Draw, height: int, width: int, depth: int) -> dict[str, Any]:
+def _scaled_arguments(draw: InputGenerator, height: int, width: int, depth: int) -> dict[str, Any]:
     def scales(*shape: int) -> Array:
         values = (0.5 + draw.random.random(shape)) / (74 * max(depth, 1) ** 0.25)
         return draw.array(values, dtypes.float32)
@@ -27,7 +27,7 @@ def _scaled_arguments(draw: Draw, height: int, width: int, depth: int) -> dict[s
 
 
 @cases_of("cutlass_scaled_mm")
-def _scaled_cases(draw: Draw) -> Iterator[Case]:
+def _scaled_cases(draw: InputGenerator) -> Iterator[Case]:
     for sizes in ((1, 48, 64), (3, 21, 150), (0, 16, 16), (33, 80, 1040)):
         yield Case(str(sizes), _scaled_arguments(draw, *sizes))
     scales = {name: draw.array([0.004], dtypes.float32) for name in ("scale_a", "scale_b")}
@@ -35,14 +35,16 @@ def _scaled_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("cutlass_scaled_mm")
-def _scaled_workloads(draw: Draw) -> Iterator[Workload]:
+def _scaled_workloads(draw: InputGenerator) -> Iterator[Workload]:
     sizes = [(rows, 4096, 4096) for rows in (1, 16, 128, 512)]
     for rows, width, depth in [*sizes, (77, 3420, 1280)]:
         make = functools.partial(_scaled_arguments, draw, rows, width, depth)
         yield Workload(f"{rows} x {width} x {depth}", make, 2 * rows * width * depth, cold=("b",))
 
 
-def _routing_arguments(draw: Draw, choices: Array, experts: int, size: int) -> dict[str, Any]:
+def _routing_arguments(
+    draw: InputGenerator, choices: Array, experts: int, size: int
+) -> dict[str, Any]:
     entries = np.full(choices.size + experts * (size - 1), choices.size)
     owners, length = np.full(-(-entries.size // size), -1), 0
     for expert in range(experts):
@@ -59,7 +61,7 @@ def _routing_arguments(draw: Draw, choices: Array, experts: int, size: int) -> d
 
 
 def _expert_arguments(
-    draw: Draw,
+    draw: InputGenerator,
     tokens: int,
     top_k: int,
     weights: tuple[int, int, int],
@@ -88,7 +90,7 @@ def _expert_arguments(
 
 
 @cases_of("moe_wna16_gemm")
-def _expert_cases(draw: Draw) -> Iterator[Case]:
+def _expert_cases(draw: InputGenerator) -> Iterator[Case]:
     yield Case("no token", _expert_arguments(draw, 0, 2, (4, 8, 128), 128))
     yield Case("one token", _expert_arguments(draw, 1, 2, (4, 136, 384), 128))
     yield Case("8 bits", _expert_arguments(draw, 3, 2, (3, 20, 192), 64, 8, is_symmetric=True))
@@ -98,7 +100,7 @@ def _expert_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("moe_wna16_gemm")
-def _expert_variation(draw: Vary) -> Case:
+def _expert_variation(draw: FuzzGenerator) -> Case:
     bit, group = draw.option(4, 8), draw.option(8, 24, 32, 128)
     tokens, width, groups = draw.sizes(3, room=8 / group)
     experts, is_symmetric = draw.between(1, 4), draw.option(False, True)
@@ -112,7 +114,7 @@ def _expert_variation(draw: Vary) -> Case:
 
 
 @workloads_of("moe_wna16_gemm")
-def _expert_workloads(draw: Draw) -> Iterator[Workload]:
+def _expert_workloads(draw: InputGenerator) -> Iterator[Workload]:
     dense, sparse = (1, 4096, 4096), (32, 1536, 2048)
     sizes = [(tokens, 1, dense) for tokens in (1, 4, 128)]
     for tokens, top_k, weights in [*sizes, (1, 8, sparse), (16, 8, sparse), (300, 8, sparse)]:

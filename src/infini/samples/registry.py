@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from infini.samples.generators import Draw, Vary
+from infini.samples.generators import FuzzGenerator, InputGenerator
 
 Maker = TypeVar("Maker")
 
@@ -35,9 +35,9 @@ def case(label: str, **arguments: Any) -> Case:
     return Case(label, arguments)
 
 
-Cases = Callable[[Draw], Iterable[Case]]
-Workloads = Callable[[Draw], Iterable[Workload]]
-Variation = Callable[[Vary], Case]
+Cases = Callable[[InputGenerator], Iterable[Case]]
+Workloads = Callable[[InputGenerator], Iterable[Workload]]
+Variation = Callable[[FuzzGenerator], Case]
 
 
 class Table(Generic[Maker]):

@@ -7,12 +7,17 @@ import numpy as np
 
 from infini.core import dtypes
 from infini.samples import shapes
-from infini.samples.generators import Draw, Vary
+from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, cases_of, variation_of, workloads_of
 
 
 def _arguments(
-    draw: Draw, tokens: tuple[int, ...], heads: int, head_size: int, width: int, **changes: object
+    draw: InputGenerator,
+    tokens: tuple[int, ...],
+    heads: int,
+    head_size: int,
+    width: int,
+    **changes: object,
 ) -> dict[str, object]:
     angles = draw.random.random((64, width // 2)) * 7
     return {
@@ -27,7 +32,7 @@ def _arguments(
 
 
 @cases_of("rotary_embedding")
-def _cases(draw: Draw) -> Iterator[Case]:
+def _cases(draw: InputGenerator) -> Iterator[Case]:
     make = functools.partial(_arguments, draw)
     for is_neox in (True, False):
         style = "halves" if is_neox else "adjacent"
@@ -42,7 +47,7 @@ def _cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("rotary_embedding")
-def _variation(draw: Vary) -> Case:
+def _variation(draw: FuzzGenerator) -> Case:
     width, spare = draw.option(2, 6, 16, 46, 64, 72, 128), draw.pick(0, 0, 1, 24)
     heads, *tokens = draw.sizes(draw.option(1, 2, 2, 3), room=4 / (width + spare))
     arguments = _arguments(draw, tuple(tokens), heads, width + spare, width)
@@ -57,7 +62,7 @@ workloads_of("rotary_embedding")(
 
 
 def _legacy_arguments(
-    draw: Draw, shape: tuple[int, ...], is_neox: bool = False
+    draw: InputGenerator, shape: tuple[int, ...], is_neox: bool = False
 ) -> dict[str, object]:
     angles = draw.random.random((64, shape[-1] // 2)) * 7
     return {
@@ -70,7 +75,7 @@ def _legacy_arguments(
 
 
 @cases_of("rotary_embedding_infinilm")
-def _legacy_cases(draw: Draw) -> Iterator[Case]:
+def _legacy_cases(draw: InputGenerator) -> Iterator[Case]:
     make = functools.partial(_legacy_arguments, draw)
     for is_neox in (True, False):
         yield Case(f"is_neox={is_neox}", make((40, 8, 46), is_neox))
@@ -85,7 +90,7 @@ def _legacy_cases(draw: Draw) -> Iterator[Case]:
 
 
 @variation_of("rotary_embedding_infinilm")
-def _legacy_variation(draw: Vary) -> Case:
+def _legacy_variation(draw: FuzzGenerator) -> Case:
     size = draw.option(2, 6, 16, 46, 64, 128)
     shape = (*draw.sizes(draw.option(2, 3), room=4 / size), size)
     arguments = _legacy_arguments(draw, shape, draw.option(False, True))

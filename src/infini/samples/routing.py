@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from infini.core import dtypes
-from infini.samples.generators import Draw, Vary
+from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
 TIMED_TOKENS = (1, 16, 300, 4096)
 
 
-def _gating(draw: Draw, tokens: int, experts: int, k: int, /, **others: object) -> dict[str, Any]:
+def _gating(
+    draw: InputGenerator, tokens: int, experts: int, k: int, /, **others: object
+) -> dict[str, Any]:
     return {
         "gating_output": draw.normal(tokens, experts),
         "renormalize": True,
@@ -20,11 +22,13 @@ def _gating(draw: Draw, tokens: int, experts: int, k: int, /, **others: object) 
     }
 
 
-def _bias(draw: Draw, experts: int) -> object:
+def _bias(draw: InputGenerator, experts: int) -> object:
     return draw.normal(experts, scale=0.1, dtype=dtypes.float32)
 
 
-def _gating_cases(draw: Draw, bias: str, indices: str, **others: object) -> Iterator[Case]:
+def _gating_cases(
+    draw: InputGenerator, bias: str, indices: str, **others: object
+) -> Iterator[Case]:
     for sizes in ((1, 8, 2), (0, 8, 2), (3, 1, 1), (5, 7, 7), (77, 256, 8)):
         yield Case(str(sizes), _gating(draw, *sizes, **others))
     yield Case("not renormalised", _gating(draw, 19, 60, 4, renormalize=False, **others))
@@ -37,24 +41,30 @@ def _gating_cases(draw: Draw, bias: str, indices: str, **others: object) -> Iter
 
 
 @cases_of("topk_softmax")
-def _softmax_cases(draw: Draw) -> Iterator[Case]:
+def _softmax_cases(draw: InputGenerator) -> Iterator[Case]:
     return _gating_cases(draw, "bias", "topk_indices")
 
 
 @cases_of("topk_sigmoid")
-def _sigmoid_cases(draw: Draw) -> Iterator[Case]:
+def _sigmoid_cases(draw: InputGenerator) -> Iterator[Case]:
     return _gating_cases(draw, "e_score_correction_bias", "topk_ids", routed_scaling_factor=2.5)
 
 
 @cases_of("topksoftmax_infinilm")
-def _legacy_cases(draw: Draw) -> Iterator[Case]:
+def _legacy_cases(draw: InputGenerator) -> Iterator[Case]:
     for tokens, experts, k, norm in ((1, 10, 7, True), (0, 8, 2, True), (19, 67, 4, False)):
         arguments = {"input": draw.normal(tokens, experts), "topk": k, "norm": norm}
         yield Case(str((tokens, experts, k)), arguments)
 
 
 def _grouped(
-    draw: Draw, tokens: int, experts: int, groups: int, kept: int, k: int, **changes: object
+    draw: InputGenerator,
+    tokens: int,
+    experts: int,
+    groups: int,
+    kept: int,
+    k: int,
+    **changes: object,
 ) -> dict[str, Any]:
     return {
         "scores": draw.normal(tokens, experts),
@@ -70,20 +80,20 @@ def _grouped(
 
 
 @cases_of("grouped_topk")
-def _grouped_cases(draw: Draw) -> Iterator[Case]:
+def _grouped_cases(draw: InputGenerator) -> Iterator[Case]:
     for sizes in ((1, 2, 1, 1, 2), (0, 8, 2, 1, 2), (9, 35, 7, 2, 10), (41, 256, 8, 4, 8)):
         yield Case(str(sizes), _grouped(draw, *sizes), exact_dtypes=True)
     options = {"scoring_func": 0, "renormalize": False, "bias": draw.normal(160)}
     yield Case("plain scores", _grouped(draw, 19, 160, 8, 3, 6, **options), exact_dtypes=True)
 
 
-def _varied_choices(draw: Vary) -> tuple[int, int, int]:
+def _varied_choices(draw: FuzzGenerator) -> tuple[int, int, int]:
     tokens, experts = draw.sizes(2)
     experts = max(experts, 1)
     return tokens, experts, draw.between(1, min(experts, draw.pick(8, 70)))
 
 
-def _gating_variation(draw: Vary, bias: str, **others: object) -> Case:
+def _gating_variation(draw: FuzzGenerator, bias: str, **others: object) -> Case:
     tokens, experts, k = _varied_choices(draw)
     options = {
         bias: draw.option(None, _bias(draw, experts)),
@@ -100,13 +110,13 @@ variation_of("topk_sigmoid")(
 
 
 @variation_of("topksoftmax_infinilm")
-def _legacy_variation(draw: Vary) -> Case:
+def _legacy_variation(draw: FuzzGenerator) -> Case:
     *shape, k = _varied_choices(draw)
     return Case("", {"input": draw.normal(*shape), "topk": k, "norm": draw.option(False, True)})
 
 
 @variation_of("grouped_topk")
-def _grouped_variation(draw: Vary) -> Case:
+def _grouped_variation(draw: FuzzGenerator) -> Case:
     tokens, groups, size = draw.sizes(3)
     groups, size = max(groups, 1), max(size, 2)
     kept = draw.between(1, min(groups, 70))
@@ -117,7 +127,7 @@ def _grouped_variation(draw: Vary) -> Case:
 
 
 @workloads_of("topk_softmax")
-def _softmax_workloads(draw: Draw) -> Iterator[Workload]:
+def _softmax_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for experts, k in ((8, 2), (60, 4), (128, 8)):  # Mixtral, Qwen1.5-MoE, Qwen3.
         for tokens in TIMED_TOKENS:
             make = functools.partial(_gating, draw, tokens, experts, k)
@@ -125,7 +135,7 @@ def _softmax_workloads(draw: Draw) -> Iterator[Workload]:
 
 
 @workloads_of("topk_sigmoid")
-def _sigmoid_workloads(draw: Draw) -> Iterator[Workload]:
+def _sigmoid_workloads(draw: InputGenerator) -> Iterator[Workload]:
     options = {"e_score_correction_bias": _bias(draw, 256), "routed_scaling_factor": 1.0}
     for tokens in TIMED_TOKENS:  # MiniMax-M2.
         make = functools.partial(_gating, draw, tokens, 256, 8, **options)
@@ -133,7 +143,7 @@ def _sigmoid_workloads(draw: Draw) -> Iterator[Workload]:
 
 
 @workloads_of("grouped_topk")
-def _grouped_workloads(draw: Draw) -> Iterator[Workload]:
+def _grouped_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for experts, groups, kept in ((256, 8, 4), (384, 1, 1)):  # DeepSeek-V3, Kimi K2.
         for tokens in TIMED_TOKENS:
             make = functools.partial(_grouped, draw, tokens, experts, groups, kept, 8)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from infini.core import dtypes
-from infini.samples.generators import Array, Draw, Vary
+from infini.samples.generators import Array, FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
 
@@ -38,7 +38,7 @@ def judge_draws(rows: Array, top_k: Array, top_p: Array, tokens: Array, joint: b
 
 
 def _arguments(
-    draw: Draw, vocabulary: int, top_k: list[int], top_p: list[float], **changes: object
+    draw: InputGenerator, vocabulary: int, top_k: list[int], top_p: list[float], **changes: object
 ) -> dict[str, Any]:
     return {
         "logits": draw.normal(len(top_k), vocabulary, scale=3),
@@ -54,7 +54,7 @@ def _arguments(
 
 
 @cases_of("top_k_top_p_sampling_from_logits")
-def _cases(draw: Draw) -> Iterator[Case]:
+def _cases(draw: InputGenerator) -> Iterator[Case]:
     top_k, top_p = [1, 5, 0, 40, 10**6, -1, 3] * 3, [1.0, 1.0, 0.3, 0.6, 0.1, 0.0, 1e-9] * 3
     for vocabulary in (1, 7, 5003):
         yield Case(f"{vocabulary} tokens", _arguments(draw, vocabulary, top_k, top_p), judge=_judge)
@@ -64,7 +64,7 @@ def _cases(draw: Draw) -> Iterator[Case]:
     yield Case("no rows", _arguments(draw, 9, [], []), judge=_judge)
 
 
-def varied_filters(draw: Vary) -> tuple[int, list[int], list[float]]:
+def varied_filters(draw: FuzzGenerator) -> tuple[int, list[int], list[float]]:
     """The size of a vocabulary, and each row's `k` and `p`."""
     rows = draw.pick(0, *[1, 1, 2, 3, 9] * 4)
     (vocabulary,) = draw.sizes(1, least=1, room=1 / max(rows, 1))
@@ -75,7 +75,7 @@ def varied_filters(draw: Vary) -> tuple[int, list[int], list[float]]:
 
 
 @variation_of("top_k_top_p_sampling_from_logits")
-def _variation(draw: Vary) -> Case:
+def _variation(draw: FuzzGenerator) -> Case:
     vocabulary, top_k, top_p = varied_filters(draw)
     options = {
         "filter_apply_order": draw.option("top_k_first", "joint"),
@@ -87,7 +87,7 @@ def _variation(draw: Vary) -> Case:
 
 
 @workloads_of("top_k_top_p_sampling_from_logits")
-def _workloads(draw: Draw) -> Iterator[Workload]:
+def _workloads(draw: InputGenerator) -> Iterator[Workload]:
     for rows, k, p in ((1, 1, 1.0), (1, 50, 0.9), (1, 0, 0.9), (16, 50, 0.9)):
         make = functools.partial(_arguments, draw, 128256, [k] * rows, [p] * rows)
         yield Workload(f"{rows} x 128256, k {k}, p {p}", make)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Case, Workload
 
 # Rank 0, nothing, a tail alone, several tasks with a tail, and a high rank.
@@ -14,26 +14,26 @@ AWKWARD = ((77, 3420), (300, 576))
 """Timed rows and widths that are not powers of two, from small models."""
 
 
-def unary_cases(**attributes: object) -> Callable[[Draw], Iterator[Case]]:
-    def cases(draw: Draw) -> Iterator[Case]:
+def unary_cases(**attributes: object) -> Callable[[InputGenerator], Iterator[Case]]:
+    def cases(draw: InputGenerator) -> Iterator[Case]:
         for shape in ELEMENTWISE:
             yield Case(str(shape), {"input": draw.normal(*shape, scale=3), **attributes})
 
     return cases
 
 
-def timed_rows(draw: Draw) -> tuple[int, ...]:
+def timed_rows(draw: InputGenerator) -> tuple[int, ...]:
     return (1, 16, 128, 2048, *draw.more_rows)
 
 
-def workload(make: Callable[..., dict[str, Any]], draw: Draw, *shape: int) -> Workload:
+def workload(make: Callable[..., dict[str, Any]], draw: InputGenerator, *shape: int) -> Workload:
     """`make(draw, *shape)` gives the arguments."""
     return Workload(" x ".join(map(str, shape)), functools.partial(make, draw, *shape))
 
 
 def row_workloads(
-    width: int, make: Callable[[Draw, int, int], dict[str, Any]], *others: tuple[int, ...]
-) -> Callable[[Draw], Iterator[Workload]]:
+    width: int, make: Callable[[InputGenerator, int, int], dict[str, Any]], *others: tuple[int, ...]
+) -> Callable[[InputGenerator], Iterator[Workload]]:
     """`timed_rows` of this width, and then the other shapes."""
     return lambda draw: (
         workload(make, draw, *shape)
@@ -47,5 +47,5 @@ def unary_arguments(**attributes: object) -> Callable[..., dict[str, Any]]:
 
 def unary_workloads(
     width: int = 4096, **attributes: object
-) -> Callable[[Draw], Iterator[Workload]]:
+) -> Callable[[InputGenerator], Iterator[Workload]]:
     return row_workloads(width, unary_arguments(**attributes), *AWKWARD)

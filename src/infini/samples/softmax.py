@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from infini.core import dtypes
 from infini.samples import shapes
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, workloads_of
 
 _VOCABULARIES = ((1, 128256), (16, 128256))
@@ -12,7 +12,7 @@ _ATTENTION_SCORES = ((32, 1, 4096), (9, 77, 77), (32, 300, 300), (8, 512, 2048))
 
 
 @cases_of("softmax")
-def _softmax_cases(draw: Draw) -> Iterator[Case]:
+def _softmax_cases(draw: InputGenerator) -> Iterator[Case]:
     along_rows = [(shape, -1) for shape in ((), *shapes.ROWS, (2, 9001))]
     along_columns = [((5, 77), 0), ((3, 150, 2, 45), 1), ((2, 0, 9), -2), ((300, 3), 0)]
     for shape, dim in along_rows + along_columns:
@@ -24,7 +24,7 @@ def _softmax_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("softmax")
-def _softmax_workloads(draw: Draw) -> Iterator[Workload]:
+def _softmax_workloads(draw: InputGenerator) -> Iterator[Workload]:
     yield from shapes.unary_workloads(dim=-1)(draw)
     for shape in (*_VOCABULARIES, *_ATTENTION_SCORES[1:3]):
         yield shapes.workload(shapes.unary_arguments(dim=-1), draw, *shape)
@@ -35,7 +35,7 @@ def _softmax_workloads(draw: Draw) -> Iterator[Workload]:
 
 
 @cases_of("scaled_softmax")
-def _scaled_cases(draw: Draw) -> Iterator[Case]:
+def _scaled_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in (*shapes.ROWS, (2, 9001)):
         yield case(str(shape), input=draw.normal(*shape, scale=3), scale=1.25)
     for scale in (0, -0.7):
@@ -43,16 +43,16 @@ def _scaled_cases(draw: Draw) -> Iterator[Case]:
 
 
 @workloads_of("scaled_softmax")
-def _scaled_workloads(draw: Draw) -> Iterator[Workload]:
+def _scaled_workloads(draw: InputGenerator) -> Iterator[Workload]:
     return (shapes.workload(shapes.unary_arguments(scale=1.25), draw, *n) for n in _VOCABULARIES)
 
 
 @cases_of("causal_softmax")
-def _causal_cases(draw: Draw) -> Iterator[Case]:
+def _causal_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in ((1, 1), (0, 3, 3), (70, 70), (3, 5, 77), (2, 2, 3, 5), (4, 4098)):
         yield case(str(shape), input=draw.normal(*shape, scale=3))
 
 
 @workloads_of("causal_softmax")
-def _causal_workloads(draw: Draw) -> Iterator[Workload]:
+def _causal_workloads(draw: InputGenerator) -> Iterator[Workload]:
     return (shapes.workload(shapes.unary_arguments(), draw, *n) for n in _ATTENTION_SCORES)

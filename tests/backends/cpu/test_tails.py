@@ -6,7 +6,7 @@ import pytest
 from infini import ops
 from infini.conformance import assert_close
 from infini.core import dtypes
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.support.layouts import Guarded
 from tests.support.matrices import beside_protected_page
 from tests.support.operators import compiled_for, target_with_lanes
@@ -74,7 +74,7 @@ KERNELS = {
 
 def check(name, length, dtype, place):
     shapes, call, definition = KERNELS[name]
-    draw = Draw(dtype, name)
+    draw = InputGenerator(dtype, name)
     inputs = [draw.normal(*shape, scale=0.5) for shape in shapes(length)]
     expected = definition(*[x.astype(np.float64) for x in inputs])
     out = place(draw.output(*expected.shape))

@@ -8,7 +8,7 @@ import pytest
 
 from infini import ops
 from infini.core.dtypes import bfloat16, float16, float32, uint32
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.backends import test_attention as dot_product
 from tests.backends import test_flash_attention as flash
 from tests.backends import test_flash_attention_edges as edges
@@ -43,7 +43,7 @@ from tests.support.triton_workers import SLOT, compiling, interpreted
 )
 @interpreted
 def test_random_calls(make, dtype, group, sizes, options, layout):
-    draw, name = Draw(dtype, options), VARLEN if make is flash.random_varlen else KVCACHE
+    draw, name = InputGenerator(dtype, options), VARLEN if make is flash.random_varlen else KVCACHE
     with as_on_a_device():
         for _ in range(3):
             flash.check(name, dtype, *make(draw, group, sizes, options), layout, slots=[SLOT])
@@ -53,7 +53,7 @@ def test_random_calls(make, dtype, group, sizes, options, layout):
 @interpreted
 def test_packed_sequences_with_split_keys(queries):
     keys = [2100, 5, 0][: len(queries)]
-    draw = Draw(float16, "splits")
+    draw = InputGenerator(float16, "splits")
     while True:
         arguments, expected = flash.random_varlen(draw, 1, (16, 16), "lse", queries, keys)
         if arguments["window_size"][0] == -1:
@@ -88,7 +88,9 @@ def test_on_the_cpu_a_bad_index_is_still_refused():
 
 @interpreted
 def test_out_may_be_the_keys():
-    arguments, expected = flash.random_varlen(Draw(float16, "shared"), 1, (8, 8), "", [140], [140])
+    arguments, expected = flash.random_varlen(
+        InputGenerator(float16, "shared"), 1, (8, 8), "", [140], [140]
+    )
     ops.flash_attn_varlen_func(**{**arguments, "out": arguments["k"]}, implementation_index=SLOT)
     flash.assert_within_tolerance(VARLEN, arguments["k"], expected["out"])
 
@@ -103,13 +105,17 @@ def test_split_keys_leave_rows_outside_the_totals_unwritten():
 def test_the_lowest_float_in_a_mask_hides_keys_only_beside_others():
     mask = np.full((2, 300), np.finfo(np.float32).min)
     mask[0, 200] = 0
-    arguments = dot_product.plain(Draw(float32, "low"), (2, 8), (300, 8), (300, 8), (2, 8))
+    arguments = dot_product.plain(
+        InputGenerator(float32, "low"), (2, 8), (300, 8), (300, 8), (2, 8)
+    )
     dot_product.check({**arguments, "attn_mask": mask}, slots=[SLOT])
 
 
 @interpreted
 def test_a_huge_soft_cap_changes_nothing():
-    arguments, expected = flash.random_varlen(Draw(float32, "cap"), 2, (8, 8), "", [3], [40])
+    arguments, expected = flash.random_varlen(
+        InputGenerator(float32, "cap"), 2, (8, 8), "", [3], [40]
+    )
     flash.check(VARLEN, float32, {**arguments, "softcap": 1e30}, expected, slots=[SLOT])
 
 
@@ -168,7 +174,7 @@ def test_a_page_beyond_32_bit_offsets():
 
 
 def compiled_decode(queries, keys):
-    draw = Draw(bfloat16, "counts")
+    draw = InputGenerator(bfloat16, "counts")
     q, (k, v) = draw.normal(sum(queries), 8, 128), draw.normal(2, sum(keys), 2, 128)
     lse = {"return_attn_probs": True, "softmax_lse": draw.output(8, len(q), dtype=float32)}
     arguments = edges.varlen(queries, keys, q=q, k=k, v=v, out=q.copy(), **lse)

@@ -5,7 +5,7 @@ import pytest
 
 from infini import ops
 from infini.core.dtypes import bfloat16, float32
-from infini.samples.generators import Draw
+from infini.samples.generators import InputGenerator
 from tests.backends import test_marlin as marlin
 from tests.backends import test_moe_layout as layout
 from tests.backends import test_quantized as quantized
@@ -58,7 +58,9 @@ def test_sorting_drops_ids_outside_the_experts(ids, experts, block_size):
 @interpreted
 def test_scaled_mm_with_each_tile(sizes):
     with as_on_a_device():
-        quantized.check_scaled(quantized.scaled_arguments(Draw(float32, "tiles"), *sizes), SLOT)
+        quantized.check_scaled(
+            quantized.scaled_arguments(InputGenerator(float32, "tiles"), *sizes), SLOT
+        )
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_scaled_mm_with_each_tile(sizes):
 )
 @interpreted
 def test_experts_with_any_group_and_block_size(bit, group, size):
-    draw = Draw(bfloat16, "groups")
+    draw = InputGenerator(bfloat16, "groups")
     arguments = quantized.expert_arguments(draw, [1, 0, 68], 67, 3 * group, group, bit, 3, size)
     with as_on_a_device():
         quantized.check_experts(arguments, SLOT)
@@ -74,7 +76,7 @@ def test_experts_with_any_group_and_block_size(bit, group, size):
 
 @interpreted
 def test_experts_skip_routes_and_experts_that_do_not_exist():
-    arguments = quantized.expert_arguments(Draw(bfloat16, "broken"), [2, 2])
+    arguments = quantized.expert_arguments(InputGenerator(bfloat16, "broken"), [2, 2])
     broken = quantized.routed([(0, [-7, 1]), (2, [0]), (-(2**31), [2]), (1, [3])], 4, 4)
     broken["num_tokens_post_pad"][0] = 2**31 - 1
     with as_on_a_device():
@@ -97,6 +99,6 @@ def test_a_row_outside_the_matrix_is_repacked_as_zeros():
 
 @compiling
 def test_the_largest_tiles_fit_the_smallest_shared_memory():
-    draw = Draw(bfloat16, "largest")
+    draw = InputGenerator(bfloat16, "largest")
     compile_call("cutlass_scaled_mm", quantized.scaled_arguments(draw, 512, 256, 256), "gfx942")
     compile_call("moe_wna16_gemm", quantized.expert_arguments(draw, [64], 64, size=64), "gfx942")
