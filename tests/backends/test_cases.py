@@ -6,6 +6,7 @@ import pytest
 from infini import conformance, ops, samples
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
+from infini.samples import registry
 from infini.samples.generators import InputGenerator
 from tests.support.operators import (
     TESTED,
@@ -82,3 +83,8 @@ def test_positional_calls_and_returned_outputs_equal_keyword_calls(name):
 
 def test_every_contract_with_a_slot_has_cases():
     assert {name for name in CONTRACTS if cpu_slots(name)} == set(TESTED)
+
+
+def test_sample_calls_are_registered_under_the_names_of_operators():
+    for table in (registry.cases_of, registry.workloads_of, registry.variation_of):
+        assert set(table.by_operator) <= set(TESTED)

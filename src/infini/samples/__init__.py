@@ -7,8 +7,10 @@ from infini.core.dtypes import DType
 from infini.dispatch.registry import import_modules
 from infini.samples.generators import InputGenerator
 from infini.samples.registry import (
+    FAMILIES,
     Case,
     Cases,
+    Family,
     Variation,
     Workload,
     Workloads,
@@ -20,16 +22,23 @@ from infini.samples.registry import (
 import_modules(__name__)
 
 
+def _family(contract: Contract) -> Family | None:
+    if contract.name in cases_of.by_operator or contract.target:
+        return None
+    return FAMILIES.get(contract.check.__module__.removeprefix("infini.contracts."))
+
+
 def _case_maker(contract: Contract) -> Cases | None:
     if contract.name in cases_of.by_operator:
         return cases_of.by_operator[contract.name]
     if contract.target and contract.signatures is contract.target.signatures:  # An alias.
         return _case_maker(contract.target)
-    return None
+    return family.cases if (family := _family(contract)) else None
 
 
 def _workload_maker(contract: Contract) -> Workloads | None:
-    return workloads_of.by_operator.get(contract.name)
+    family = _family(contract)
+    return workloads_of.by_operator.get(contract.name, family.workloads if family else None)
 
 
 def has_cases(contract: Contract) -> bool:

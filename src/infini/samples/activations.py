@@ -4,14 +4,9 @@ from collections.abc import Iterator
 
 from infini.samples import shapes
 from infini.samples.generators import InputGenerator
-from infini.samples.registry import Case, Workload, case, cases_of, workloads_of
+from infini.samples.registry import FAMILIES, Case, Family, Workload, case, cases_of, workloads_of
 
-cases_of("relu")(shapes.unary_cases())
-workloads_of("relu")(shapes.unary_workloads())
-cases_of("sigmoid")(shapes.unary_cases())
-workloads_of("sigmoid")(shapes.unary_workloads())
-cases_of("silu")(shapes.unary_cases())
-workloads_of("silu")(shapes.unary_workloads())
+FAMILIES["activations"] = Family(shapes.unary_cases(), shapes.unary_workloads())
 
 
 def _cases_for_each(draw: InputGenerator, *approximations: str) -> Iterator[Case]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from infini.samples import shapes
 from infini.samples.generators import InputGenerator
-from infini.samples.registry import Case, case, cases_of, workloads_of
+from infini.samples.registry import FAMILIES, Case, Family, case, cases_of, workloads_of
 
 
 def _pair_cases(draw: InputGenerator) -> Iterator[Case]:
@@ -18,6 +18,7 @@ _pair_workloads = shapes.row_workloads(
     lambda draw, *shape: {"input": draw.normal(*shape), "other": draw.normal(*shape)},
     *shapes.AWKWARD,
 )
+FAMILIES["arithmetic"] = Family(_pair_cases, _pair_workloads)
 
 
 @cases_of("add")
@@ -28,7 +29,3 @@ def _add_cases(draw: InputGenerator) -> Iterator[Case]:
 
 
 workloads_of("add")(_pair_workloads)
-
-
-cases_of("mul")(_pair_cases)
-workloads_of("mul")(_pair_workloads)

@@ -57,3 +57,14 @@ workloads_of: Table[Workloads] = Table()
 variation_of: Table[Variation] = Table()
 """How to make a random call, where sizes or contents depend on one another. Other operators need
 none: the property tests give their cases new sizes."""
+
+
+class Family(NamedTuple):
+    """The sample calls of a family's operators that register no cases of their own."""
+
+    cases: Cases
+    workloads: Workloads
+
+
+FAMILIES: dict[str, Family] = {}
+"""By the name of the module in `contracts` that declares the operators."""
