@@ -23,7 +23,7 @@ from infini.core.allocation import aligned_empty
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 from infini.formats.layout import Layout
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Const, Span, Value
 
 Operand = DType | Layout
 """What is multiplied: plain tensors of a dtype, or a packed weight."""
@@ -143,7 +143,7 @@ def _read(program: Program, words: Tensor, sink: Tensor) -> None:
 
 
 @jit.kernel
-def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches) -> None:
+def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches[Value]) -> None:
     lanes, line = jit.lanes_of(words.dtype), 16
     seen = jit.Variable(jit.constant(0, words.dtype, line))
     for block in blocks.of(task):
@@ -170,7 +170,7 @@ def _multiplier(microkernel: Microkernel | PackedMicrokernel) -> Callable[..., o
 
 @jit.kernel
 def _fma_kernel(
-    task: Value, values: Array, *, microkernel: Microkernel | PackedMicrokernel
+    task: Value, values: Array, *, microkernel: Const[Microkernel | PackedMicrokernel]
 ) -> None:
     if isinstance(microkernel, Microkernel):
         sums, values = (

@@ -1,9 +1,10 @@
 """The one form in which every attention operator is handed to a back end."""
 
 import math
-from typing import NamedTuple
+from typing import Any, Generic, Protocol
 
 import numpy as np
+from typing_extensions import NamedTuple, TypeVar
 
 from infini.contracts import checks
 from infini.core import dtypes
@@ -15,67 +16,81 @@ MAX_LENGTH = 2**30
 """Of a sequence, so that positions and their differences fit 32 bits."""
 
 
-class Attention(NamedTuple):
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
+
+
+_Tensor = TypeVar("_Tensor", bound=_Shaped, default=Tensor, covariant=True)
+_Number = TypeVar("_Number", default=Number, covariant=True)
+_Int = TypeVar("_Int", default=int, covariant=True)
+
+
+class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
     """`out = softmax(scale * q k^T + bias) v` for B sequences. It is also the rule that the
     lengths and tables in it stay inside their tensors.
 
     Packed sequences, which lie end to end, are a view with stride 0 on the first axis. Where
-    there are no lengths, tables or slopes, B may be several axes.
+    there are no lengths, tables or slopes, B may be several axes. The type parameters are for a
+    kernel, in which tensors, numbers and ints have other types.
     """
 
-    q: Tensor
+    q: _Tensor
     """[B, length, H, D]"""
-    k: Tensor
+    k: _Tensor
     """[rows or pages, length or page size, Hkv, D]. Query head h reads head h // (H / Hkv)."""
-    v: Tensor
-    out: Tensor
+    v: _Tensor
+    out: _Tensor
     """[B, length, H, Dv]"""
-    scale: Number
-    lse: Tensor | None = None
+    scale: _Number
+    lse: _Tensor | None = None
     """[B, length, H]"""
-    query_begin: Tensor | None = None
+    query_begin: _Tensor | None = None
     """[B]: the part of the length axis that is this sequence's. All of it by default."""
-    query_end: Tensor | None = None
-    key_begin: Tensor | None = None
-    key_end: Tensor | Number | None = None
+    query_end: _Tensor | None = None
+    key_begin: _Tensor | None = None
+    key_end: _Tensor | _Number | None = None
     keys_start_at_zero: bool = False
     """Whether `key_begin` and `key_end` only give a length."""
     negative_is_empty: bool = False
     """Whether a negative `key_end` counts as 0."""
-    appended: int = 0
+    appended: _Int | int = 0
     """Keys after `key_end` that count too."""
-    cache_rows: Tensor | None = None
+    cache_rows: _Tensor | None = None
     """[B]: the row of `k`, or of `block_table`, that a sequence uses, if not its own."""
-    block_table: Tensor | None = None
+    block_table: _Tensor | None = None
     """[rows, pages]"""
-    window_left: int = MAX_LENGTH
-    window_right: int = MAX_LENGTH
+    window_left: _Int | int = MAX_LENGTH
+    window_right: _Int | int = MAX_LENGTH
     """The query at position p sees the keys from p - window_left to p + window_right."""
     top_left: bool = False
     """Whether query i is at position i. Otherwise the last query is at the last key."""
-    softcap: Number | None = None
-    alibi_slopes: Tensor | None = None
+    softcap: _Number | None = None
+    alibi_slopes: _Tensor | None = None
     """[B, H]"""
-    mask: Tensor | None = None
+    mask: _Tensor | None = None
     """[B, length, H, keys]: added if float, else the keys to keep."""
-    rotary_table: Tensor | None = None
+    rotary_table: _Tensor | None = None
     """Has a row for each position at which an appended key, or a query, is rotated."""
-    rotary_span: int = 0
+    rotary_span: _Int | int = 0
     """How many rows of it are used, from `key_end`."""
 
     @property
     def batch(self) -> int:
-        return math.prod(self.q.shape[:-3])
+        return int(math.prod(self.q.shape[:-3]))
 
     @property
-    def key_capacity(self) -> int:
-        return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
+    def key_capacity(self) -> _Int:
+        pages = 1 if self.block_table is None else self.block_table.shape[1]
+        capacity: _Int = self.k.shape[-3] * pages
+        return capacity
 
     @property
-    def row_count(self) -> int:
-        return (self.block_table or self.k).shape[0]
+    def row_count(self) -> _Int:
+        count: _Int = (self.block_table or self.k).shape[0]
+        return count
 
-    def verify(self, contents: Contents) -> None:
+    def verify(self: "Attention", contents: Contents) -> None:  # type: ignore[misc]
         def read(source: Tensor | Number | None, default: int) -> np.ndarray:
             if isinstance(source, Tensor):
                 return contents.array(source).astype(np.int64)

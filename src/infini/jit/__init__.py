@@ -29,6 +29,7 @@ from infini.jit.lanes import (
 )
 from infini.jit.math import erf, erfc, exp, log, sigmoid, tanh
 from infini.jit.memory import Array, Span, scratch
+from infini.jit.parameters import Const, Struct
 from infini.jit.targets import Target, current_target, using_target
 from infini.jit.trace import TraceError, lanes_of, target
 from infini.jit.values import (
@@ -49,9 +50,11 @@ from infini.jit.values import (
 __all__ = [
     "Array",
     "ArrayType",
+    "Const",
     "Index",
     "Kernel",
     "Span",
+    "Struct",
     "Sum",
     "Target",
     "TraceError",

@@ -11,6 +11,7 @@ from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.jit import compiler
 from infini.jit.memory import Array
+from infini.jit.parameters import check_arguments
 from infini.jit.targets import Target
 from infini.jit.trace import current, tracing
 from infini.jit.values import Index, Value, emit, index, maximum, minimum, select
@@ -30,7 +31,7 @@ class ArrayType(NamedTuple):
 
 
 class GroupType(NamedTuple):
-    """A named tuple of arguments."""
+    """A tuple or a `Struct` of arguments."""
 
     make: Callable[..., object]
     members: tuple[Type, ...]
@@ -57,7 +58,7 @@ class Compiled(NamedTuple):
 
 class Kernel:
     """The function takes the task's number, then run-time arguments, and as keyword-only
-    parameters what is compiled in."""
+    parameters what is compiled in. Those are annotated with `Const`."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -78,8 +79,9 @@ class Kernel:
         types, constants, flushes_denormals = variant
         with tracing(target, flushes_denormals) as trace:
             words = count()
-            arguments = [_unpack(kind, words) for kind in types]
-            self._function(Value(dtypes.int64, 1, "%task"), *arguments, **dict(constants))
+            arguments = [Value(dtypes.int64, 1, "%task"), *[_unpack(kind, words) for kind in types]]
+            check_arguments(self._function, arguments, dict(constants))
+            self._function(*arguments, **dict(constants))
             trace.variables.append(
                 f"  %rest = getelementptr i8, ptr %scratch, i64 {trace.scratch_bytes}"
             )

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic
 
 from infini import jit
+from infini.backends.cpu.drivers.generics import IntT
 from infini.backends.cpu.drivers.program import TASK_COST
 from infini.core.axes import mergeable_runs
 from infini.core.tensor import Tensor
+from infini.jit import Struct
 
 _STREAMED_BYTES = 32 << 20
 """An output of this size would push everything else out of the caches before it is read."""
@@ -39,11 +41,11 @@ def should_stream(out: Tensor) -> int:
     return int(out.size * out.dtype.size >= _STREAMED_BYTES)
 
 
-class Batches(NamedTuple):
+class Batches(Struct, Generic[IntT]):
     """`count` items, such as rows, in tasks of `size`."""
 
-    count: jit.Index  # type: ignore[assignment]
-    size: jit.Index
+    count: IntT
+    size: IntT
 
     def of(self, task: jit.Value) -> Iterator[jit.Value]:
         """In a kernel, loops over the items of one task."""
@@ -51,7 +53,7 @@ class Batches(NamedTuple):
         return jit.loop(first, jit.minimum(first + self.size, self.count))
 
 
-def batches(count: int, cost: float) -> tuple[int, Batches]:
+def batches(count: int, cost: float) -> tuple[int, Batches[int]]:
     """The number of tasks, and their sizes, for `count` items that together cost `cost`."""
     size = max(1, math.ceil(count * TASK_COST / max(cost, 1)))
     return jit.ceil_div(count, size), Batches(count, size)

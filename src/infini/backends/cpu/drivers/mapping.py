@@ -10,7 +10,7 @@ from infini.core import dtypes
 from infini.core.contract import named_parameters
 from infini.core.dtypes import DType
 from infini.core.tensor import Number, Tensor
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Const, Span, Value
 
 Formula = Callable[..., Value]
 _CHUNK_MULTIPLE = 256
@@ -85,14 +85,14 @@ def _map_elements(
     task: Value,
     out: Array,
     operands: Sequence[Array | Value | None],
-    rows: layout.Batches,
+    rows: layout.Batches[Value],
     chunk: Value,
     chunks: Value,
     streaming: Value,
     *,
-    formula: Formula,
-    fixed: Sequence[Hashable],
-    registers: int,
+    formula: Const[Formula],
+    fixed: Const[Sequence[Hashable]],
+    registers: Const[int],
 ) -> None:
     arrays = [out, *(x for x in operands if isinstance(x, Array))]
     lanes = min(jit.lanes_of(register_type(array.dtype)) for array in arrays)
@@ -155,7 +155,12 @@ def _long_dense_axis(tensor: Tensor) -> int | None:
 
 @jit.kernel
 def _transpose(
-    task: Value, source: Array, out: Array, down: Value, across: Value, blocks: layout.Batches
+    task: Value,
+    source: Array,
+    out: Array,
+    down: Value,
+    across: Value,
+    blocks: layout.Batches[Value],
 ) -> None:
     side = min(_TILE, jit.lanes_of(register_type(source.dtype)))
 

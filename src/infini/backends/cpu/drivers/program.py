@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from infini import jit
@@ -73,7 +73,7 @@ class Program:
         **constants: Hashable,
     ) -> None:
         """Adds a step. Tensors become arrays, ints int64, floats and `Number`s float64, and tuples
-        stay tuples. `None`, bools, functions and `constants` are compiled in.
+        and `Struct`s keep their form. `None`, bools, functions and `constants` are compiled in.
 
         Subnormal operands can make arithmetic a hundred times slower, so kernels whose results
         are sums ask to `flush_denormals` to zero. That also allows x86's bfloat16 instructions.
@@ -117,7 +117,7 @@ def _plain_tuple(*members: object) -> tuple[object, ...]:
     return members
 
 
-def _pack(arguments: tuple[Any, ...], words: list[int], patches: list[int]) -> tuple[Type, ...]:
+def _pack(arguments: Iterable[Any], words: list[int], patches: list[int]) -> tuple[Type, ...]:
     """Appends the arguments' words and their patches, and returns their types."""
     types: list[Type] = []
     for argument in arguments:
@@ -129,6 +129,8 @@ def _pack(arguments: tuple[Any, ...], words: list[int], patches: list[int]) -> t
             types.append(dtypes.int64)
         elif argument is None or kind is bool or callable(argument):
             types.append(argument)
+        elif isinstance(argument, jit.Struct):
+            types.append(_named(GroupType, (kind, _pack(vars(argument).values(), words, patches))))
         elif kind is not Int64Arg and isinstance(argument, tuple):
             make = _plain_tuple if kind is tuple else kind
             types.append(_named(GroupType, (make, _pack(argument, words, patches))))

@@ -1,35 +1,37 @@
 """The epilogue: what happens to a sum on its way to memory."""
 
+import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic
 
 from infini import jit
+from infini.backends.cpu.drivers.generics import NumberT, TensorT
 from infini.backends.cpu.gemm.tuning import STORE_AHEAD
 from infini.core import dtypes
-from infini.jit import Array, Index, Span, Value
+from infini.jit import Array, Const, Index, Span, Struct, Value
 
 
-class Epilogue(NamedTuple):
+class Epilogue(Struct, Generic[TensorT, NumberT]):
     """`out = activation(alpha * sums * factors + beta * addend) * gate + residual`.
 
-    All but `out` may be absent. It holds tensors when planned, and arrays when traced. With a
-    `beta` of 0, a NaN in `addend` does not show.
+    All but `out` may be absent. With a `beta` of 0, a NaN in `addend` does not show.
     """
 
-    out: Any
-    addend: Any = None
-    alpha: Any = None
-    beta: Any = None
-    factors: tuple[Any, ...] = ()
-    activation: Callable[[Value], Value] | None = None
-    gate: Any = None
-    residual: Any = None
+    out: TensorT
+    addend: TensorT | None = None
+    alpha: NumberT | None = None
+    beta: NumberT | None = None
+    factors: tuple[TensorT, ...] = ()
+    activation: Const[Callable[[Value], Value] | None] = None
+    gate: TensorT | None = None
+    residual: TensorT | None = None
 
     @property
-    def matrices(self) -> list[Any]:
-        return [self.out, *self.factors, *filter(None, (self.addend, self.gate, self.residual))]
+    def matrices(self) -> list[TensorT]:
+        others = filter(None, (self.addend, self.gate, self.residual))
+        return list(itertools.chain((self.out,), self.factors, others))
 
-    def with_matrices(self, matrices: list[Any]) -> "Epilogue":
+    def with_matrices(self, matrices: list[TensorT]) -> "Epilogue[TensorT, NumberT]":
         count = 1 + len(self.factors)
         factors, rest = tuple(matrices[1:count]), iter(matrices[count:])
         addend, gate, residual = [x and next(rest) for x in (self.addend, self.gate, self.residual)]
@@ -37,13 +39,13 @@ class Epilogue(NamedTuple):
             matrices[0], addend, self.alpha, self.beta, factors, self.activation, gate, residual
         )
 
-    def map(self, view: Callable[[Any], Any]) -> "Epilogue":
+    def map(self, view: Callable[[TensorT], TensorT]) -> "Epilogue[TensorT, NumberT]":
         return self.with_matrices([view(matrix) for matrix in self.matrices])
 
-    def of_batch(self, batch: Value) -> "Epilogue":
+    def of_batch(self: "Epilogue[Array, Value]", batch: Value) -> "Epilogue[Array, Value]":
         return self.map(lambda matrix: matrix.row(batch, 2))
 
-    def store(self, row: Index, span: Span, sums: Value) -> None:
+    def store(self: "Epilogue[Array, Value]", row: Index, span: Span, sums: Value) -> None:
         compute_dtype = dtypes.working_float(sums.dtype, self.out.dtype)
         sums = sums.to(compute_dtype)
         if self.alpha is not None:
@@ -66,7 +68,9 @@ class Epilogue(NamedTuple):
             sums += self.residual[row, span].to(compute_dtype)
         self.out[row, span] = sums
 
-    def store_line(self, row: Index, column: Index, count: Index, sums: Array) -> None:
+    def store_line(
+        self: "Epilogue[Array, Value]", row: Index, column: Index, count: Index, sums: Array
+    ) -> None:
         """Stores `count` sums from scratch memory, which has room for whole vectors."""
         for span in jit.spans(count, jit.lanes_of(sums.dtype)):
             self.out.prefetch(row + STORE_AHEAD, column + span.start, level=2)

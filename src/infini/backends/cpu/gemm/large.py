@@ -10,8 +10,8 @@ from infini.backends.cpu.gemm import blocked, tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.microkernels import Microkernel, tiles
 from infini.core import dtypes
-from infini.core.tensor import Tensor
-from infini.jit import Array, Span, Value
+from infini.core.tensor import Number, Tensor
+from infini.jit import Array, Const, Span, Value
 
 _TRANSPOSED_LINES = 64
 
@@ -24,7 +24,7 @@ def plan(
     program: Program,
     lhs: Tensor,
     rhs: Tensor,
-    epilogue: Epilogue,
+    epilogue: Epilogue[Tensor, Number],
     microkernel: Microkernel,
     cost: float,
 ) -> None:
@@ -40,14 +40,15 @@ def plan(
     cut = tuning.partition(sizes, batches, m, n, k, program.threads, is_packed)
     if is_packed:
         packed = _packed(program, packed, microkernel, sizes.kc)
-        cut = cut._replace(by_columns=tuning.goes_by_columns(m * k * broadcast.dtype.size))
+        cut.by_columns = tuning.goes_by_columns(m * k * broadcast.dtype.size)
     program.run(
         _blocked,
         cut.tasks(batches),
-        *(broadcast, packed, epilogue, cut, n, is_packed),
+        *(broadcast, packed, epilogue, cut, n),
         cost=cost,
         flush_denormals=True,
         microkernel=microkernel,
+        is_packed=is_packed,
         transposed=broadcasts_rhs,
         has_whole_words=k % microkernel.per_word == 0,
     )
@@ -58,14 +59,14 @@ def _blocked(
     task: Value,
     broadcast: Array,
     packed: Array,
-    epilogue: Epilogue,
-    cut: tuning.Partition,
+    epilogue: Epilogue[Array, Value],
+    cut: tuning.Partition[Value],
     n: Value,
-    is_packed: bool,
     *,
-    microkernel: Microkernel,
-    transposed: bool,
-    has_whole_words: bool,
+    microkernel: Const[Microkernel],
+    is_packed: Const[bool],
+    transposed: Const[bool],
+    has_whole_words: Const[bool],
 ) -> None:
     batch, row, column = cut.locate(task)
     broadcast, epilogue = broadcast.row(batch, 2), epilogue.of_batch(batch)
@@ -108,7 +109,7 @@ def _pack(
     chunk: tuple[Value, Value],
     chunks: tuple[Value, Value],
     *,
-    microkernel: Microkernel,
+    microkernel: Const[Microkernel],
 ) -> None:
     batch, nr = task // (chunks[0] * chunks[1]), microkernel.nr
     first, start = task // chunks[1] % chunks[0] * chunk[0], task % chunks[1] * chunk[1]

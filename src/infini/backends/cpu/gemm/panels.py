@@ -16,11 +16,11 @@ from infini.backends.cpu.gemm.records import Header, PackedRecord
 from infini.backends.cpu.microkernels.operands import Record
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.core.dtypes import float32
-from infini.core.tensor import Tensor
+from infini.core.tensor import Number, Tensor
 from infini.formats.layout import PANEL, Layout
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
-from infini.jit import Array, Index, Value
+from infini.jit import Array, Const, Index, Value
 from infini.jit.memory import CACHE_LINE
 
 
@@ -75,7 +75,9 @@ class Panels(NamedTuple):
         return prefetch
 
 
-def multiply(program: Program, input: Tensor, weight: PackedWeight, epilogue: Epilogue) -> None:
+def multiply(
+    program: Program, input: Tensor, weight: PackedWeight, epilogue: Epilogue[Tensor, Number]
+) -> None:
     """Gives the epilogue the sums `input[i, :] . weight[j, :]`. Its tensors are matrices."""
     count, layout = epilogue.out.shape[0], FORMATS[weight.format].layout
     in_tiles = count > tuning.MOST_GEMV_TOKENS
@@ -140,9 +142,9 @@ def _prepare(
     tokens: Array,
     count: Value,
     across: Value,
-    pieces: tasks.Batches,
+    pieces: tasks.Batches[Value],
     *,
-    microkernel: PackedMicrokernel,
+    microkernel: Const[PackedMicrokernel],
 ) -> None:
     _, records, height, _ = tokens.shape
     for piece in pieces.of(task):
@@ -159,13 +161,13 @@ def _gemv(
     task: Value,
     tokens: Array,
     data: Array,
-    epilogue: Epilogue,
+    epilogue: Epilogue[Array, Value],
     records: Value,
-    panels: tasks.Batches,
+    panels: tasks.Batches[Value],
     *,
-    microkernel: PackedMicrokernel,
-    height: int,
-    streams: int,
+    microkernel: Const[PackedMicrokernel],
+    height: Const[int],
+    streams: Const[int],
 ) -> None:
     """The panels of a pass come from different parts of the weight, because several sequential
     streams measured more bandwidth than one."""
@@ -187,13 +189,13 @@ def _gemm(
     task: Value,
     tokens: Array,
     data: Array,
-    epilogue: Epilogue,
+    epilogue: Epilogue[Array, Value],
     records: Value,
     mc: Value,
     nc: Value,
     across: Value,
     *,
-    microkernel: PackedMicrokernel,
+    microkernel: Const[PackedMicrokernel],
 ) -> None:
     row, first = task // across * mc, task % across * nc
     count = jit.minimum(mc, epilogue.out.shape[0] - row)

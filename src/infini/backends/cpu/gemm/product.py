@@ -11,17 +11,17 @@ from infini.backends.cpu.gemm import gemv_axpy, gemv_dot, large, tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.microkernels import Microkernel, tiles
 from infini.core.dtypes import DType
-from infini.core.tensor import Tensor
-from infini.jit import Array, Value
+from infini.core.tensor import Number, Tensor
+from infini.jit import Array, Const, Value
 
-_Algorithm = Callable[[Program, Tensor, Tensor, Epilogue, Microkernel, float], None]
+_Algorithm = Callable[[Program, Tensor, Tensor, Epilogue[Tensor, Number], Microkernel, float], None]
 
 
 def multiply(
     program: Program,
     lhs: Tensor,
     rhs: Tensor,
-    epilogue: Epilogue,
+    epilogue: Epilogue[Tensor, Number],
     microkernel: Microkernel | None = None,
 ) -> None:
     """Gives `epilogue` the sums `lhs[..., i, :] . rhs[..., j, :]`. All but its `out` broadcast.
@@ -86,7 +86,7 @@ def _plan_gemv_dot(
     program: Program,
     lhs: Tensor,
     rhs: Tensor,
-    epilogue: Epilogue,
+    epilogue: Epilogue[Tensor, Number],
     microkernel: Microkernel,
     cost: float,
 ) -> None:
@@ -106,7 +106,7 @@ def _plan_gemv_dot(
     ahead = gemv_dot.rows_ahead(k * rhs.dtype.size) * rhs.strides[-2]
     if rhs.strides[-2] == k and m <= tuning.dot_mr(program.target):
         ahead = tuning.PREFETCH_BYTES // rhs.dtype.size
-    groups = tiles.padded(min(int(share.size), int(share.count)), microkernel.accumulator_dtype)
+    groups = tiles.padded(min(share.size, share.count), microkernel.accumulator_dtype)
     sums = program.thread_buffer(microkernel.accumulator_dtype, (m, tuning.DOT_ROWS, groups))
     program.run(
         _gemv_dot,
@@ -120,7 +120,12 @@ def _plan_gemv_dot(
 
 @jit.kernel
 def _prepare(
-    batch: Value, lhs: Array, prepared: Array, *, rhs_dtype: DType, microkernel: Microkernel
+    batch: Value,
+    lhs: Array,
+    prepared: Array,
+    *,
+    rhs_dtype: Const[DType],
+    microkernel: Const[Microkernel],
 ) -> None:
     for line in jit.loop(prepared.shape[1]):
         source, out = lhs.row(batch, 2).at(line), prepared.at(batch, line)
@@ -132,19 +137,19 @@ def _gemv_dot(
     task: Value,
     lhs: Array,
     rhs: Array,
-    epilogue: Epilogue,
-    groups: layout.Batches,
+    epilogue: Epilogue[Array, Value],
+    groups: layout.Batches[Value],
     tasks_per_batch: Value,
     ahead: Value,
     sums: Array,
     *,
-    microkernel: Microkernel,
+    microkernel: Const[Microkernel],
 ) -> None:
     """The four rows of a group come from different quarters of `rhs`, because four sequential
     streams measured 10% more bandwidth than one."""
     batch, first = task // tasks_per_batch, task % tasks_per_batch * groups.size
     lhs, rhs, epilogue = lhs.at(batch), rhs.row(batch, 2), epilogue.of_batch(batch)
-    spacing, count = jit.index(groups.count), jit.minimum(groups.size, groups.count - first)
+    spacing, count = groups.count, jit.minimum(groups.size, groups.count - first)
     m, n = lhs.shape[0], rhs.shape[0]
     for group in jit.loop(count):
 
@@ -165,7 +170,7 @@ def _plan_gemv_axpy(
     program: Program,
     lhs: Tensor,
     rhs: Tensor,
-    epilogue: Epilogue,
+    epilogue: Epilogue[Tensor, Number],
     microkernel: Microkernel,
     cost: float,
 ) -> None:
@@ -180,7 +185,12 @@ def _plan_gemv_axpy(
 
 @jit.kernel
 def _gemv_axpy(
-    task: Value, lhs: Array, rhs: Array, epilogue: Epilogue, sums: Array, across: Value
+    task: Value,
+    lhs: Array,
+    rhs: Array,
+    epilogue: Epilogue[Array, Value],
+    sums: Array,
+    across: Value,
 ) -> None:
     batch, column = task // across, task % across * sums.shape[1]
     columns = jit.minimum(sums.shape[1], rhs.shape[-1] - column)

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from infini import jit
+from infini.backends.cpu.drivers.generics import IntT
 from infini.backends.cpu.microkernels import Microkernel
 from infini.backends.cpu.microkernels.tiles import Tile
 from infini.core.dtypes import DType
-from infini.jit import Index, Value
+from infini.jit import Struct, Value
 
 DOT_ROWS = 4
 """How many rows `gemv_dot` reads from `rhs` at once."""
@@ -73,19 +74,19 @@ def blocking(target: jit.Target, microkernel: Microkernel) -> Blocking:
     return Blocking(microkernel.tile, 384, nc, steps * microkernel.per_word)
 
 
-class Partition(NamedTuple):
+class Partition(Struct, Generic[IntT]):
     """Blocks of `mc` by `nc`, of which a matrix has `down` by `across`, in steps of `kc`."""
 
-    mc: Index
-    nc: Index
-    kc: Index
-    down: Index
-    across: Index
-    by_columns: Index = 0
+    mc: IntT
+    nc: IntT
+    kc: IntT
+    down: IntT
+    across: IntT
+    by_columns: IntT
     """Whether consecutive tasks share their columns, and not their rows."""
 
-    def tasks(self, batches: int) -> int:
-        return batches * int(self.down) * int(self.across)
+    def tasks(self, batches: int) -> IntT:
+        return batches * self.down * self.across
 
     def locate(self, task: Value) -> tuple[Value, Value, Value]:
         """In a kernel, a task's batch, first row and first column."""
@@ -109,7 +110,7 @@ def goes_by_columns(broadcast_bytes: int) -> int:
 
 def partition(
     sizes: Blocking, batches: int, m: int, n: int, k: int, threads: int, is_packed: bool = False
-) -> Partition:
+) -> Partition[int]:
     """Blocks as large as fit, cut further while sharing them out evenly could repay the packing.
 
     If the columns are packed already, blocks are whole panels, and many so that none ends late.
@@ -137,7 +138,7 @@ def partition(
             break
     (_, height, width), k = best, max(k, 1)
     kc = _even(k, jit.ceil_div(k, sizes.kc), DEPTH_MULTIPLE)
-    return Partition(height, width, kc, jit.ceil_div(m, height), jit.ceil_div(n, width))
+    return Partition(height, width, kc, jit.ceil_div(m, height), jit.ceil_div(n, width), 0)
 
 
 def _even(total: int, parts: int, multiple: int) -> int:

@@ -2,32 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Generic
 
 from infini import jit
+from infini.backends.cpu.drivers.generics import TensorT
 from infini.backends.cpu.drivers.program import Program
 from infini.core import dtypes
 from infini.core.dtypes import float64
 from infini.core.tensor import Tensor
-from infini.jit import Array, Span, Value, Variable
+from infini.jit import Array, Span, Struct, Value, Variable
 
 _TERMS_PER_SUM = 32  # In float32, before the sum goes to float64: a long tail must not round away.
 
 
-class Buffers(NamedTuple):
+class Buffers(Struct, Generic[TensorT]):
     """One thread's candidates, in order of id."""
 
-    logits: Array
-    weights: Array
-    ids: Array
+    logits: TensorT
+    weights: TensorT
+    ids: TensorT
 
 
-def candidate_buffers(program: Program, logits: Tensor) -> Buffers:
+def candidate_buffers(program: Program, logits: Tensor) -> Buffers[Tensor]:
     compute_dtype, padded = dtypes.working_float(logits.dtype), (logits.shape[-1] + 64,)
-    return Buffers._make(
-        program.thread_buffer(dtype, padded)
-        for dtype in (compute_dtype, compute_dtype, dtypes.int32)
-    )
+    kinds = compute_dtype, compute_dtype, dtypes.int32
+    return Buffers(*[program.thread_buffer(dtype, padded) for dtype in kinds])
 
 
 class Candidates:
@@ -36,8 +35,10 @@ class Candidates:
     Amounts of weight are float64.
     """
 
-    def __init__(self, row: Array, buffers: Buffers, inv_temperature: Value | None = None) -> None:
-        self.logits, self.weights, self.ids = buffers
+    def __init__(
+        self, row: Array, buffers: Buffers[Array], inv_temperature: Value | None = None
+    ) -> None:
+        self.logits, self.weights, self.ids = buffers.logits, buffers.weights, buffers.ids
         self.compute_dtype = self.logits.dtype
         self._inv_temperature = (
             1 if inv_temperature is None else inv_temperature.to(self.compute_dtype)

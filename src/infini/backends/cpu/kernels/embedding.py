@@ -9,7 +9,7 @@ from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.kernels.movement import copy_row
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
-from infini.jit import Array, Value
+from infini.jit import Array, Const, Value
 
 
 @implements("embedding")
@@ -38,7 +38,9 @@ def embedding(
 
 
 @jit.kernel
-def _gather(task: Value, ids: Array, weight: Array, out: Array, rows: layout.Batches) -> None:
+def _gather(
+    task: Value, ids: Array, weight: Array, out: Array, rows: layout.Batches[Value]
+) -> None:
     for row in rows.of(task):
         copy_row(weight.at(ids.row(row)[0]), out.row(row), out.shape[-1])
 
@@ -53,7 +55,7 @@ def _renormalise(
     max_norm: Value,
     order: Value,
     *,
-    kind: float | None,
+    kind: Const[float | None],
 ) -> None:
     for number in jit.loop(count):
         seen[ids.row(number)[0]] = 0

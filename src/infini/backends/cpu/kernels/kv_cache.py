@@ -11,7 +11,7 @@ from infini.backends.cpu.kernels.movement import copy_row
 from infini.contracts.kv_cache import FLOAT8_CACHES
 from infini.core.integers import power_of_two_within
 from infini.core.tensor import Tensor
-from infini.jit import Array, Span, Value, Variable
+from infini.jit import Array, Const, Span, Value, Variable
 
 _SLOTS_PER_RUN = 8
 _SQUARE = 8
@@ -117,7 +117,7 @@ def _scatter_split(
     value_arrays: tuple[Array, Array, Array | None],
     owners: Value,
     *,
-    width: int,
+    width: Const[int],
 ) -> None:
     """A task owns one head of some blocks, so the last token wins a repeated slot."""
     keys, values = (_Move(task // owners, *arrays) for arrays in (key_arrays, value_arrays))
@@ -184,7 +184,7 @@ def _append(
     task: Value,
     lengths: Array,
     moves: Sequence[tuple[Array, Array]],
-    tokens: layout.Batches,
+    tokens: layout.Batches[Value],
     tasks_per_head: Value,
 ) -> None:
     head = task // tasks_per_head

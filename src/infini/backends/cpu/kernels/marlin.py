@@ -15,7 +15,7 @@ from infini.backends.cpu.drivers.program import Program
 from infini.contracts.marlin import AWQ_FIELDS, BLOCK_VALUES, Block
 from infini.core.dtypes import uint32
 from infini.core.tensor import Tensor
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Const, Span, Value
 
 _RUNS = 8
 _BLOCK_COST = 60
@@ -86,11 +86,11 @@ def _repack(
     packed: Array,
     perm: Array | None,
     out: Array,
-    blocks: layout.Batches,
+    blocks: layout.Batches[Value],
     blocks_across: Value,
     *,
-    block: Block,
-    is_awq: bool,
+    block: Const[Block],
+    is_awq: Const[bool],
 ) -> None:
     bits, per_word = block.bits, 32 // block.bits
     run_words = BLOCK_VALUES // _RUNS // per_word

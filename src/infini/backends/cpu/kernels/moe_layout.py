@@ -6,41 +6,42 @@ result does not depend on how the tokens were cut into tasks.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Generic
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.generics import IntT, TensorT
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.contracts.moe_layout import MAX_SWAPPED_ROUTES, SCALE_BLOCK
 from infini.core import dtypes
 from infini.core.tensor import Tensor
-from infini.jit import Array, Value, Variable
+from infini.jit import Array, Struct, Value, Variable
 
 _ROUTES_PER_TASK = 4096
 """At least. With fewer, threads would mostly write to the same cache lines."""
 _COUNTS_PER_CACHE_LINE = 16
 
 
-class Sort(NamedTuple):
-    tokens: layout.Batches
-    experts: Array
+class Sort(Struct, Generic[TensorT, IntT]):
+    tokens: layout.Batches[IntT]
+    experts: TensorT
     """Of each route, `[T, k]`. A dropped route has `expert_count`."""
-    cursors: Array
+    cursors: TensorT
     """By task and expert: the number of its routes, and later the next place for one."""
-    expert_count: jit.Index
+    expert_count: IntT
 
-    def routes(self, task: Value) -> Iterator[tuple[Value, Value]]:
+    def routes(self: "Sort[Array, Value]", task: Value) -> Iterator[tuple[Value, Value]]:
         """Loops over the tokens of a task, and their choices."""
         k = self.experts.shape[1]
         return ((token, choice) for token in self.tokens.of(task) for choice in jit.loop(k))
 
-    def advance(self, task: Value, expert: Value) -> Value:
+    def advance(self: "Sort[Array, Value]", task: Value, expert: Value) -> Value:
         cursor = self.cursors[task, expert]
         self.cursors[task, expert] = cursor + 1
         return jit.index(cursor)
 
-    def allot(self, expert: Value, start: Value) -> Value:
+    def allot(self: "Sort[Array, Value]", expert: Value, start: Value) -> Value:
         """Gives the expert's routes the places from `start` on, and returns their number."""
         place = Variable(start)
         for task in jit.loop(self.cursors.shape[0]):
@@ -52,13 +53,13 @@ class Sort(NamedTuple):
 
 def _count_routes(
     program: Program, topk_ids: Tensor, expert_map: Tensor | None, num_experts: int
-) -> tuple[int, Sort]:
+) -> tuple[int, Sort[Tensor, int]]:
     """The first step. Returns the number of tasks of the last."""
     tokens = topk_ids.shape[0] if topk_ids.size else 0
     tasks = max(1, min(topk_ids.size // max(_ROUTES_PER_TASK, num_experts), program.threads))
     width = jit.ceil_div(num_experts + 1, _COUNTS_PER_CACHE_LINE) * _COUNTS_PER_CACHE_LINE
-    buffers = [program.buffer(dtypes.int32, shape) for shape in (topk_ids.shape, (tasks, width))]
-    sort = Sort._make((layout.Batches(tokens, jit.ceil_div(tokens, tasks)), *buffers, num_experts))
+    experts, cursors = [program.buffer(dtypes.int32, x) for x in (topk_ids.shape, (tasks, width))]
+    sort = Sort(layout.Batches(tokens, jit.ceil_div(tokens, tasks)), experts, cursors, num_experts)
     program.run(_count, tasks, sort, topk_ids, expert_map, cost=topk_ids.size)
     return tasks, sort
 
@@ -84,7 +85,7 @@ def expert_of(id: Value, expert_map: Array | None) -> Value:
 
 
 @jit.kernel
-def _count(task: Value, sort: Sort, ids: Array, expert_map: Array | None) -> None:
+def _count(task: Value, sort: Sort[Array, Value], ids: Array, expert_map: Array | None) -> None:
     _fill(sort.cursors.at(task), 0, 0)
     for route in sort.routes(task):
         expert = expert_of(ids[route], expert_map)
@@ -113,7 +114,12 @@ def moe_align_block_size(
 
 @jit.kernel
 def _allot_blocks(
-    task: Value, sort: Sort, block_size: Value, routes: Array, owners: Array, used: Array
+    task: Value,
+    sort: Sort[Array, Value],
+    block_size: Value,
+    routes: Array,
+    owners: Array,
+    used: Array,
 ) -> None:
     blocks = Variable(0)
     for expert in jit.loop(sort.expert_count):
@@ -127,7 +133,7 @@ def _allot_blocks(
 
 
 @jit.kernel
-def _list_routes(task: Value, sort: Sort, routes: Array) -> None:
+def _list_routes(task: Value, sort: Sort[Array, Value], routes: Array) -> None:
     for token, choice in sort.routes(task):
         expert = jit.index(sort.experts[token, choice])
         with jit.when(expert < sort.expert_count):
@@ -161,7 +167,7 @@ def get_cutlass_moe_mm_data(
 @jit.kernel
 def _describe_products(
     task: Value,
-    sort: Sort,
+    sort: Sort[Array, Value],
     problems: tuple[tuple[Array, Value, Value], ...],
     count_column: Value,
     offsets: Array,
@@ -190,7 +196,7 @@ def _describe_products(
 
 
 @jit.kernel
-def _permute(task: Value, sort: Sort, tokens: Array, places: Array) -> None:
+def _permute(task: Value, sort: Sort[Array, Value], tokens: Array, places: Array) -> None:
     for token, choice in sort.routes(task):
         expert = jit.index(sort.experts[token, choice])
         places[token * sort.experts.shape[1] + choice] = sort.cursors[task, expert]

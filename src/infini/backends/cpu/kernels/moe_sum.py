@@ -36,7 +36,7 @@ def _sum(
     input: Array,
     routes: tuple[Array, Array | None, Array] | None,
     out: Array,
-    pieces: layout.Batches,
+    pieces: layout.Batches[Value],
     chunks: Value,
     streaming: Value,
 ) -> None:

@@ -71,7 +71,7 @@ def _rms_norm(
     tensors: Sequence[Array],
     weight: Array | None,
     eps: Value,
-    rows: layout.Batches,
+    rows: layout.Batches[Value],
     streaming: Value,
 ) -> None:
     input, out, *residuals = tensors  # If there are any: the residual, and where the sum goes.
@@ -111,7 +111,7 @@ def _layer_norm(
     weight: Array | None,
     bias: Array | None,
     eps: Value,
-    rows: layout.Batches,
+    rows: layout.Batches[Value],
     streaming: Value,
 ) -> None:
     input, out = tensors

@@ -1,7 +1,6 @@
 """The operators on packed weights."""
 
 import functools
-from typing import Any
 
 from infini import jit
 from infini.backends.cpu.drivers import layout, mapping
@@ -16,7 +15,10 @@ from infini.core.tensor import Tensor
 from infini.formats.layout import PANEL, RECORD, Layout, Minimum
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Const, Span, Value
+
+_Weight = tuple[Tensor, Tensor | None, str, int, int]
+"""The fields of a `PackedWeight`."""
 
 _ACTIVATIONS = {
     None: None,
@@ -27,7 +29,7 @@ _ACTIVATIONS = {
 }
 
 
-def _with_dense_data(program: Program, weight: tuple[Any, ...]) -> PackedWeight:
+def _with_dense_data(program: Program, weight: _Weight) -> PackedWeight:
     packed = PackedWeight(*weight)
     if packed.data.strides[1] == 1 or not packed.data.size:
         return packed
@@ -38,7 +40,7 @@ def _with_dense_data(program: Program, weight: tuple[Any, ...]) -> PackedWeight:
 def quantized_linear(
     program: Program,
     input: Tensor,
-    weight: tuple[Any, ...],
+    weight: _Weight,
     bias: Tensor | None,
     activation: str | None,
     gate: Tensor | None,
@@ -67,9 +69,7 @@ def quantized_linear(
 
 
 @implements("quantized_embedding")
-def quantized_embedding(
-    program: Program, input: Tensor, weight: tuple[Any, ...], out: Tensor
-) -> None:
+def quantized_embedding(program: Program, input: Tensor, weight: _Weight, out: Tensor) -> None:
     data, order, format, _, columns = _with_dense_data(program, weight)
     ids, out = layout.as_rows(input.unsqueeze(-1), out)
     lines = program.thread_buffer(float32, (2, columns + FORMATS[format].layout.block))
@@ -86,9 +86,9 @@ def _look_up(
     order: Array | None,
     lines: Array,
     out: Array,
-    rows: layout.Batches,
+    rows: layout.Batches[Value],
     *,
-    form: Layout,
+    form: Const[Layout],
 ) -> None:
     columns, lanes = out.shape[-1], jit.lanes_of(float32)
     for row in rows.of(task):

@@ -10,7 +10,7 @@ from infini.core.dtypes import DType, uint32
 from infini.core.tensor import Tensor
 from infini.formats.layout import PANEL, QUAD, RECORD, Minimum
 from infini.formats.table import FORMATS
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Const, Span, Value
 
 _WINDOW = 16
 """The bytes of each row that are transposed at once. No block is shorter."""
@@ -53,7 +53,13 @@ class _Blocks:
 
 @jit.kernel
 def _pack(
-    task: Value, source: Array, rows: Array, out: Array, panels: tasks.Batches, *, format: str
+    task: Value,
+    source: Array,
+    rows: Array,
+    out: Array,
+    panels: tasks.Batches[Value],
+    *,
+    format: Const[str],
 ) -> None:
     row = FORMATS[format]
     layout, size, last = row.layout, row.block_bytes, rows.shape[0] - 1

@@ -39,7 +39,7 @@ def gemm(
     y: Tensor,
 ) -> None:
     left, right = a.transpose(-1, -2) if trans_a else a, b if trans_b else b.transpose(-1, -2)
-    multiply(program, left, right, Epilogue(y, c, alpha, c and beta))
+    multiply(program, left, right, Epilogue(y, c, alpha, beta if c else None))
 
 
 @implements("matmul")

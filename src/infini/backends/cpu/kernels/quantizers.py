@@ -11,7 +11,7 @@ from infini.core.dtypes import float16, float32, int32, uint32
 from infini.core.tensor import Tensor
 from infini.formats.layout import PANEL, QUAD, RECORD
 from infini.formats.table import FORMATS, Quantizer
-from infini.jit import Array, Index, Span, Value, Variable, conversions
+from infini.jit import Array, Const, Index, Span, Value, Variable, conversions
 
 _NANOSECONDS_FOR_A_WEIGHT = 0.5
 _IMMODERATE = 2.0**28
@@ -268,7 +268,7 @@ _QUANTIZERS = {
 
 @jit.kernel
 def _quantize(
-    task: Value, weight: Array, out: Array, panels: tasks.Batches, *, format: str
+    task: Value, weight: Array, out: Array, panels: tasks.Batches[Value], *, format: Const[str]
 ) -> None:
     layout, quantizer = FORMATS[format].layout, FORMATS[format].quantizer
     assert quantizer is not None

@@ -10,7 +10,7 @@ from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.contracts.rotary import rotated_channels
 from infini.core import dtypes
 from infini.core.tensor import Tensor
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Const, Span, Value
 
 
 @implements("rotary_embedding")
@@ -86,11 +86,11 @@ def _rotate_tokens(
     moves: Sequence[tuple[Array, Array]],
     cos: Array,
     sin: Array,
-    tokens: layout.Batches,
+    tokens: layout.Batches[Value],
     *,
-    pairs: int,
-    interleaved: bool,
-    inverse: bool,
+    pairs: Const[int],
+    interleaved: Const[bool],
+    inverse: Const[bool],
 ) -> None:
     for token in tokens.of(task):
         position = positions.row(token)[0]

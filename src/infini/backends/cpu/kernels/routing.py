@@ -6,30 +6,31 @@ depends on the scores, and a token's result depends neither on its batch nor on 
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Generic
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.generics import TensorT
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.kernels.movement import copy_row
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
-from infini.jit import Array, Span, Value, Variable
+from infini.jit import Array, Const, Span, Struct, Value, Variable
 
 # Nanoseconds for one vector of one expert's scores.
 _SCORING_COST = 4
 _SCAN_COST = 0.5
 
 
-class Buffers(NamedTuple):
+class Buffers(Struct, Generic[TensorT]):
     """One thread's scratch memory, each with a vector for every expert."""
 
-    rows: Array
-    scores: Array
-    keys: Array
-    group_keys: Array
-    picks: Array
+    rows: TensorT
+    scores: TensorT
+    keys: TensorT
+    group_keys: TensorT
+    picks: TensorT
 
 
 @implements("topk_softmax")
@@ -100,9 +101,8 @@ def _plan(
     )
     (tokens, experts), k = input.shape, weights.shape[1]
     size = (jit.ceil_div(experts, lanes) * lanes * lanes,)
-    buffers = Buffers._make(
-        program.thread_buffer(t, size) for t in (compute_dtype, compute_dtype, *[key_dtype] * 3)
-    )
+    kinds = compute_dtype, compute_dtype, key_dtype, key_dtype, key_dtype
+    buffers = Buffers(*[program.thread_buffer(dtype, size) for dtype in kinds])
     count = jit.ceil_div(tokens, lanes)
     cost = count * (experts + lanes) * (_SCORING_COST + k * _SCAN_COST)
     tasks, tiles = layout.batches(count, cost)
@@ -114,7 +114,7 @@ def _plan(
 class Tile:
     """As many tokens as a vector has lanes. `scores` starts as their input, `[experts, lanes]`."""
 
-    def __init__(self, number: Value, input: Array, buffers: Buffers) -> None:
+    def __init__(self, number: Value, input: Array, buffers: Buffers[Array]) -> None:
         self.compute_dtype = buffers.scores.dtype
         self.lanes = lanes = jit.lanes_of(self.compute_dtype)
         self.all = Span(0, lanes)
@@ -122,7 +122,8 @@ class Tile:
         self.first = number * lanes
         self.count = jit.minimum(input.shape[0] - self.first, lanes)
         self.scores, self.keys, self.group_keys, self.picks = (
-            buffer.restrided((self.experts, lanes), (lanes, 1)) for buffer in buffers[1:]
+            buffer.restrided((self.experts, lanes), (lanes, 1))
+            for buffer in (buffers.scores, buffers.keys, buffers.group_keys, buffers.picks)
         )
         self.taken = -(1 << self.compute_dtype.bits - 1)
         """The lowest key. One more than it is still below the key of any number."""
@@ -196,8 +197,8 @@ def _prepare_softmax(tile: Tile) -> Callable[[Value], Value]:
 @jit.kernel
 def _topk(
     task: Value,
-    tiles: layout.Batches,
-    buffers: Buffers,
+    tiles: layout.Batches[Value],
+    buffers: Buffers[Array],
     input: Array,
     weights: Array,
     indices: Array,
@@ -207,7 +208,7 @@ def _topk(
     factor: Value,
     sources: Array | None,
     *,
-    is_softmax: bool,
+    is_softmax: Const[bool],
 ) -> None:
     tokens, k = weights.shape
     for number in tiles.of(task):
@@ -235,8 +236,8 @@ def _topk(
 @jit.kernel
 def _grouped_topk(
     task: Value,
-    tiles: layout.Batches,
-    buffers: Buffers,
+    tiles: layout.Batches[Value],
+    buffers: Buffers[Array],
     input: Array,
     values: Array,
     indices: Array,
@@ -246,7 +247,7 @@ def _grouped_topk(
     renormalize: Value,
     factor: Value,
     *,
-    is_sigmoid: bool,
+    is_sigmoid: Const[bool],
 ) -> None:
     k, size = jit.index(values.shape[1]), input.shape[1] // groups
     for number in tiles.of(task):

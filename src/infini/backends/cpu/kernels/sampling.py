@@ -8,7 +8,7 @@ from infini.backends.cpu.kernels.candidates import Buffers, Candidates, candidat
 from infini.contracts.sampling import TEMPERATURES, HasNoNan
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
-from infini.jit import Array, Value, Variable
+from infini.jit import Array, Const, Value, Variable
 
 
 @implements("top_k_top_p_sampling_from_logits")
@@ -47,9 +47,9 @@ def _sample(
     seed: Value,
     offset: Value,
     out: Array,
-    buffers: Buffers,
+    buffers: Buffers[Array],
     *,
-    joint: bool,
+    joint: Const[bool],
 ) -> None:
     candidates = Candidates(logits.at(row if indices is None else indices[row]), buffers)
     k = jit.index(0 if top_k is None else top_k[row])
@@ -115,7 +115,7 @@ def _sample_by_rank(
     k: Value,
     temperature: Value,
     out: Array,
-    buffers: Buffers,
+    buffers: Buffers[Array],
 ) -> None:
     coldest, hottest = TEMPERATURES
     inv_temperature = 1 / jit.minimum(jit.maximum(temperature, coldest), hottest)
@@ -141,7 +141,7 @@ def _check_no_nan(rule: HasNoNan, program: Program) -> None:
 
 
 @jit.kernel
-def _has_no_nan(task: Value, logits: Array, rows: layout.Batches) -> None:
+def _has_no_nan(task: Value, logits: Array, rows: layout.Batches[Value]) -> None:
     for row in rows.of(task):
         for span in jit.spans(logits.shape[1], jit.lanes_of(dtypes.float32)):
             with jit.when(jit.bits_of(logits[row, span].is_nan()).differs(0)):

@@ -19,7 +19,7 @@ from infini.backends.cpu.drivers.program import Program
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.tensor import Number, Tensor
-from infini.jit import Array, Span, Value, Variable
+from infini.jit import Array, Const, Span, Value, Variable
 
 _EFFORT = 0.5  # Nanoseconds for one element.
 _WIDEST = 64  # Lanes in the widest span, to which scratch rows are padded.
@@ -96,7 +96,7 @@ def _plan_rows(program: Program, operands: Operands, queries: int | None) -> Non
         )
     summaries = program.buffer(compute_dtype, (rows, 2, pieces))
     run(_weigh_pieces, rows * pieces, common, weights, summaries, cost=cost)
-    run(_write_pieces, rows * pieces, common, weights, summaries, is_kept, cost=cost)
+    run(_write_pieces, rows * pieces, common, weights, summaries, cost=cost, is_kept=is_kept)
 
 
 class _Line:
@@ -205,7 +205,7 @@ _Common = tuple[Array, Array, Value | None, Value | None, Value, Value]
 
 @jit.kernel
 def _whole_rows(
-    task: Value, common: _Common, weights: Array, summary: Array, rows: layout.Batches
+    task: Value, common: _Common, weights: Array, summary: Array, rows: layout.Batches[Value]
 ) -> None:
     for number in rows.of(task):
         row = _Row(common, number, summary)
@@ -229,7 +229,7 @@ def _weigh_pieces(task: Value, common: _Common, weights: Array, summaries: Array
 
 @jit.kernel
 def _write_pieces(
-    task: Value, common: _Common, weights: Array, summaries: Array, is_kept: bool
+    task: Value, common: _Common, weights: Array, summaries: Array, *, is_kept: Const[bool]
 ) -> None:
     row, piece = _locate(task, common, summaries)
     if not is_kept:
@@ -259,7 +259,7 @@ def _columns(
     size: Value,
     blocks: Value,
     weights: Array,
-    batches: layout.Batches,
+    batches: layout.Batches[Value],
 ) -> None:
     length, columns = out.shape[-2:]
     factors = weights.at(length)

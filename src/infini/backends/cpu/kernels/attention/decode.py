@@ -21,7 +21,7 @@ from infini.backends.cpu.microkernels import tiles
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.integers import power_of_two
-from infini.jit import Array, Index, Span, Value, Variable
+from infini.jit import Array, Const, Index, Span, Value, Variable
 
 ROWS_PER_TASK = 16
 _KEYS = 64
@@ -72,7 +72,7 @@ class _Unit:
     ) -> None:
         chunks, kv_heads = jit.ceil_div(most_rows, ROWS_PER_TASK), problem.k.shape[-2]
         sequence = self.sequence = Sequence(problem, unit // (chunks * kv_heads))
-        self.kv_head: Value = unit // chunks % kv_heads
+        self.kv_head = unit // chunks % kv_heads
         self.first = unit % chunks * ROWS_PER_TASK
         self.count = jit.minimum(ROWS_PER_TASK, sequence.rows - self.first)
         with jit.when((self.count <= 0) | (sequence.rows > most_rows)):
@@ -133,9 +133,9 @@ def _decode(
     partial: Array | None,
     most_rows: Value,
     *,
-    key_size: int,
-    value_size: int,
-    height: int,
+    key_size: Const[int],
+    value_size: Const[int],
+    height: Const[int],
 ) -> None:
     # Splits come outermost, so that neighbouring tasks read the other heads of the same tokens.
     number, split = (
@@ -230,7 +230,7 @@ class _Rows:
             self.offsets[1, key] = self.offsets[1, known - 1]
 
     def _line(self, which: int, key: Index) -> Array:
-        cache: Array = (self.problem.k, self.problem.v)[which]
+        cache = (self.problem.k, self.problem.v)[which]
         return dataclasses.replace(
             cache.at(*[0] * (len(cache.shape) - 1)), offset=self.offsets[which, key]
         )
@@ -268,9 +268,10 @@ class _Rows:
         sequence, kv_head, row = self.sequence, self.unit.kv_head, self.unit.row(number)
         low, high = sequence.visible(row)
         low, high = low.to(dtypes.int32), jit.minimum(high, block + count).to(dtypes.int32)
-        biases = None if self.problem.mask is None else jit.scratch(self.compute_dtype, _KEYS)
-        if biases is not None:
-            sequence.load_biases(kv_head, row, block, count, biases)
+        biases = None
+        if self.problem.mask is not None:
+            biases = jit.scratch(self.compute_dtype, _KEYS)
+            sequence.load_biases(self.problem.mask, kv_head, row, block, count, biases)
         running = Variable(self.row_max[number].broadcast(self.lanes))
         for start in jit.loop(0, count, self.lanes):
             span = Span(start, self.lanes)
@@ -282,7 +283,7 @@ class _Rows:
                 distance = abs(keys - sequence.position(row).to(dtypes.int32)).to(
                     self.compute_dtype
                 )
-                scores = scores - sequence.slope(kv_head, row) * distance
+                scores = scores - sequence.slope(self.problem.alibi_slopes, kv_head, row) * distance
             if biases is not None:
                 scores += biases[span]
             self.scores[number, span] = scores = jit.select(

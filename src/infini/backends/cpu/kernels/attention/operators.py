@@ -1,7 +1,6 @@
 """The attention operators: checking their tables, appending to the cache, and choosing kernels."""
 
 import itertools
-from typing import Any
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
@@ -16,7 +15,7 @@ from infini.contracts.attention_problem import Attention
 from infini.contracts.flash_attention import queries_advance
 from infini.core.errors import NeedsTorch
 from infini.core.tensor import Number, Tensor
-from infini.jit import Array, Value
+from infini.jit import Array, Const, Value
 
 
 @implements("paged_attention_prefill_infinilm")
@@ -52,8 +51,8 @@ def scaled_dot_product_attention(
     problem = as_problem(query, key, value, attn_mask, is_causal, scale, out)
     tensors = [problem.out, problem.q, problem.k, problem.v, *filter(None, [problem.mask])]
     merged = layout.merge_axes(tensors, problem.out.rank - 3)
-    changes: dict[str, Any] = dict(zip(("out", "q", "k", "v", "mask"), merged, strict=False))
-    attend(program, (problem._replace(**changes),))
+    out, q, k, v = merged[:4]
+    attend(program, (problem._replace(out=out, q=q, k=k, v=v, mask=problem.mask and merged[4]),))
 
 
 @implements("flash_attn_with_kvcache")
@@ -77,7 +76,7 @@ def flash_attn_with_kvcache(
             cost=k.size,
             pairs=rotary_cos.shape[1] if rotary_cos else 0,
             interleaved=bool(rotary_interleaved),
-            advance=int(queries_advance(problem)),
+            advance=queries_advance(problem),
         )
         problem = problem._replace(q=rotated or problem.q)
     attend(program, (problem,))
@@ -93,9 +92,9 @@ def _append(
     sin: Array | None,
     rotated_q: Array | None,
     *,
-    pairs: int,
-    interleaved: bool,
-    advance: int,
+    pairs: Const[int],
+    interleaved: Const[bool],
+    advance: Const[bool],
 ) -> None:
     def move(source: Array, out: Array, position: Value | None) -> None:
         for head in jit.loop(source.shape[0]):

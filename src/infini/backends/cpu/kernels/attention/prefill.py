@@ -20,7 +20,7 @@ from infini.backends.cpu.microkernels.tiles import Tile
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.dtypes import DType
-from infini.jit import Span, Value, Variable
+from infini.jit import Array, Const, Span, Value, Variable
 
 _KEYS = 96
 """Keys in a block. Blocks start at multiples of it, so no result depends on how rows are cut."""
@@ -54,13 +54,13 @@ def plan(program: Program, problem: Attention, more_rows_than: int) -> None:
 
 def _find_rows(problem: Traced, place: Value, height: Value) -> tuple[Sequence, Value]:
     """The sequence, and the first of its rows, for one of a KV head's tasks."""
-    group: Value = problem.q.shape[-2] // problem.k.shape[-2]
-    if problem.query_begin is None:
+    group, starts = jit.index(problem.q.shape[-2] // problem.k.shape[-2]), problem.query_begin
+    if starts is None:
         per_sequence = jit.ceil_div(problem.q.shape[-3] * group, height)
         return Sequence(problem, place // per_sequence), place % per_sequence * height
 
     def first_task(number: Value) -> Value:
-        return jit.index(problem.query_begin[number]) * group // height + number
+        return jit.index(starts[number]) * group // height + number
 
     low, high = Variable(0), Variable(problem.q.shape[0] - 1)
     for _ in jit.loop_while(lambda: low.value < high.value):
@@ -79,8 +79,8 @@ def _prefill(
     per_head: Value,
     more_rows_than: Value,
     *,
-    key_size: int,
-    value_size: int,
+    key_size: Const[int],
+    value_size: Const[int],
 ) -> None:
     # Late rows see the most keys under a causal mask, so they go first.
     sequence, first = _find_rows(problem, per_head - 1 - task % per_head, height)
@@ -152,7 +152,9 @@ class _Rows:
                 self.low[place], self.seen[place] = low, high - low
                 if self.problem.alibi_slopes is not None:
                     self.positions[place] = sequence.position(row)
-                    self.slopes[place] = sequence.slope(self.kv_head, row)
+                    self.slopes[place] = sequence.slope(
+                        self.problem.alibi_slopes, self.kv_head, row
+                    )
             for word in jit.loop(0, self.microkernel.words(self.key_size), lanes):
                 transposed = self.queries.at(panel).shifted(word, column)
                 tiles.transpose_square(lines.shifted(0, word), transposed)
@@ -177,19 +179,19 @@ class _Rows:
         )
         with jit.when(low < high):
             if self.problem.mask is not None:
-                self._load_mask(first, block, high)
+                self._load_mask(self.problem.mask, first, block, high)
             low, high = low & -self.step, high + (self.step - 1) & -self.step
             row_max = self._score(panel, block, low, high)
             rescales = self._exponentiate(panel, row_max, low, high)
             self._add_values(panel, rescales, low, high)
 
-    def _load_mask(self, first: Value, block: Value, high: Value) -> None:
+    def _load_mask(self, mask: Array, first: Value, block: Value, high: Value) -> None:
         """Leaves the mask's biases in `scores`."""
         lanes = self.tile.lanes
         for column in jit.loop(0, self.tile.nr, lanes):
             for line in jit.loop(lanes):
                 row = self._row(first + column + line)
-                self.sequence.load_biases(self.kv_head, row, block, high, self.lines.at(line))
+                self.sequence.load_biases(mask, self.kv_head, row, block, high, self.lines.at(line))
             for key in jit.loop(0, high, lanes):
                 tiles.transpose_square(self.lines.shifted(0, key), self.scores.shifted(key, column))
 

@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from infini import jit
 from infini.backends.cpu import microkernels
 from infini.backends.cpu.drivers.program import Int64Arg
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
-from infini.core.tensor import Number
+from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Index, Value
 
-Traced = Any
-"""An `Attention` inside a kernel, with arrays for tensors and values for numbers."""
+Traced = Attention[Array, Value, Value]
 
 
-def packed_for_kernel(problem: Attention) -> Attention:
-    end: Any = problem.key_end
-    return problem._replace(key_end=Int64Arg(end) if isinstance(end, Number) else end)  # type: ignore[arg-type]
+def packed_for_kernel(problem: Attention) -> Attention[Tensor, Number | Int64Arg]:
+    packed: Attention[Tensor, Number | Int64Arg] = problem
+    end = problem.key_end
+    return packed._replace(key_end=Int64Arg(end)) if isinstance(end, Number) else packed
 
 
 class Sequence:
@@ -32,7 +31,7 @@ class Sequence:
         self.microkernel = microkernels.select(
             jit.target(), *(x.dtype for x in (problem.q, problem.k, problem.out))
         )
-        self.group: Value = problem.q.shape[-2] // problem.k.shape[-2]
+        self.group = jit.index(problem.q.shape[-2] // problem.k.shape[-2])
         self.query_begin = read(problem.query_begin, 0)
         self.query_end = read(problem.query_end, problem.q.shape[-3])
         self.rows = (self.query_end - self.query_begin) * self.group
@@ -69,15 +68,14 @@ class Sequence:
         high = jit.minimum(position + self.problem.window_right + 1, self.key_count)
         return low, jit.maximum(high, low)
 
-    def slope(self, kv_head: Value, row: Index) -> Value:
-        slopes: Array = self.problem.alibi_slopes
+    def slope(self, slopes: Array, kv_head: Value, row: Index) -> Value:
         return slopes[self.number, self.locate_row(kv_head, row)[1]].to(self.compute_dtype)
 
     def each_key(
         self, low: Index, high: Index, visit: Callable[[Value, Value, Value], None]
     ) -> None:
         """Calls `visit(key, page, slot)`, where the key is at `k.row(page, 3)[slot]`."""
-        table: Array | None = self.problem.block_table
+        table = self.problem.block_table
         if table is None:
             for key in jit.loop(low, high):
                 visit(key, self.cache_row, self.first_key + key)
@@ -94,14 +92,14 @@ class Sequence:
     def capped(self, scores: Value) -> Value:
         if self.problem.softcap is None:
             return scores
-        cap: Value = self.problem.softcap.to(self.compute_dtype)
+        cap = self.problem.softcap.to(self.compute_dtype)
         return cap * jit.tanh(scores * (1 / cap))
 
     def load_biases(
-        self, kv_head: Value, row: Index, first: Value, count: Value, biases: Array
+        self, mask: Array, kv_head: Value, row: Index, first: Value, count: Value, biases: Array
     ) -> None:
         """Fills a line of scratch memory with what `mask` adds to the scores of `count` keys."""
-        mask = self.line(self.problem.mask, kv_head, row).shifted(first)
+        mask = self.line(mask, kv_head, row).shifted(first)
         for span in jit.spans(count, jit.lanes_of(self.compute_dtype)):
             bias = mask[span]
             if not mask.dtype.is_float:

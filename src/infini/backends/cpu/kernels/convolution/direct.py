@@ -8,36 +8,37 @@ in the margins between rows is dropped.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.generics import IntT
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.kernels.convolution.geometry import Axis, Problem, unravel
 from infini.backends.cpu.microkernels import tiles
 from infini.core.dtypes import DType, int64
-from infini.jit import Array, Index, Span, Value
+from infini.jit import Array, Const, Index, Span, Struct, Value
 
 _VECTORS = 8
 """Sums in flight: enough to hide the latency of two FMA units."""
 
 
-class Side(NamedTuple):
-    """A window along one axis. It holds ints when planned, and values when traced."""
+class Side(Struct, Generic[IntT]):
+    """A window along one axis."""
 
-    outputs: Any
-    phases: Any
+    outputs: IntT
+    phases: IntT
     """How many remainders over the stride the taps reach."""
-    extent: Any
+    extent: IntT
     """Of each phase."""
 
 
-Window = tuple[Side, ...]
+Window = tuple[Side[IntT], ...]
 
 
-def window_for(problem: Problem, target: jit.Target, compute_dtype: DType) -> Window | None:
+def window_for(problem: Problem, target: jit.Target, compute_dtype: DType) -> Window[int] | None:
     """A window that about fills L1, or `None` if the matrix core serves the problem better."""
     channels, axes = problem.input.shape[2], problem.axes
     if problem.weight.shape[1] > tuning.MOST_DIRECT_FILTERS:
@@ -57,13 +58,14 @@ def window_for(problem: Problem, target: jit.Target, compute_dtype: DType) -> Wi
     return window if staged_bytes <= target.tuning.level2_bytes // 2 else None
 
 
-def _size(window: Window) -> Any:
+def _size(window: Window[IntT]) -> IntT:
     """Of one channel."""
-    return math.prod(side.phases * side.extent for side in window)
+    z, y, x = (side.phases * side.extent for side in window)
+    return z * y * x
 
 
 def plan(
-    program: Program, problem: Problem, window: Window, compute_dtype: DType, cost: float
+    program: Program, problem: Problem, window: Window[int], compute_dtype: DType, cost: float
 ) -> None:
     input, axes, k = problem.input, problem.axes, problem.weight.shape[2]
     distances = program.buffer(int64, (k,))
@@ -86,7 +88,9 @@ def plan(
 
 
 @jit.kernel
-def _list_distances(task: Value, distances: Array, axes: Sequence[Axis], window: Window) -> None:
+def _list_distances(
+    task: Value, distances: Array, axes: Sequence[Axis[Value]], window: Window[Value]
+) -> None:
     """The window is `[channel, *phases, *extents]`."""
     for k in jit.loop(distances.shape[0]):
         place, *taps = unravel(k, [axis.taps for axis in axes])
@@ -103,16 +107,16 @@ def _convolve(
     task: Value,
     input: Array,
     weight: Array,
-    epilogue: Epilogue,
-    axes: Sequence[Axis],
-    window: Window,
+    epilogue: Epilogue[Array, Value],
+    axes: Sequence[Axis[Value]],
+    window: Window[Value],
     blocks: Sequence[Value],
-    items: layout.Batches,
+    items: layout.Batches[Value],
     distances: Array,
     staged: Array,
     sums: Array,
     *,
-    step: int | None,
+    step: Const[int | None],
 ) -> None:
     """`step` is the stride along a dense last axis, where that is compiled in."""
     pitch = window[2].extent
@@ -127,7 +131,7 @@ def _convolve(
                 weight.at(group, number), distances, staged, (rows - 1) * pitch + columns, sums
             )
             bias = epilogue.addend and epilogue.addend.at(group, number).restrided((1, 1), (0, 0))
-            plane = Epilogue(epilogue.out.at(batch, group, number, z), bias)
+            plane = Epilogue[Array, Value](epilogue.out.at(batch, group, number, z), bias)
             for row in jit.loop(rows):
                 plane.store_line(y + row, x, columns, sums.shifted(row * pitch))
 
@@ -153,7 +157,7 @@ class _Phase(NamedTuple):
     start: Value
 
 
-def _phases(axis: Axis, side: Side, corner: Value) -> Iterator[_Phase]:
+def _phases(axis: Axis[Value], side: Side[Value], corner: Value) -> Iterator[_Phase]:
     for phase in jit.loop(side.phases):
         origin = corner * axis.stride - axis.padding + phase
         low = jit.ceil_div(jit.maximum(-origin, 0), axis.stride)
@@ -164,8 +168,8 @@ def _phases(axis: Axis, side: Side, corner: Value) -> Iterator[_Phase]:
 
 def _stage(
     input: Array,
-    axes: Sequence[Axis],
-    window: Window,
+    axes: Sequence[Axis[Value]],
+    window: Window[Value],
     corner: Sequence[Value],
     staged: Array,
     step: int | None,

@@ -1,25 +1,23 @@
 """What the two convolution kernels share."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
+from infini.backends.cpu.drivers.generics import IntT
 from infini.backends.cpu.gemm.epilogue import Epilogue
-from infini.core.tensor import Tensor
-from infini.jit import Index, Value
+from infini.core.tensor import Number, Tensor
+from infini.jit import Index, Struct, Value
 
 
-class Axis(NamedTuple):
-    """One spatial axis: output `i` reads the input at `i * stride + tap * dilation - padding`.
+class Axis(Struct, Generic[IntT]):
+    """One spatial axis: output `i` reads the input at `i * stride + tap * dilation - padding`."""
 
-    It holds ints when planned, and values when traced.
-    """
-
-    inputs: Any = 1
-    outputs: Any = 1
-    taps: Any = 1
-    stride: Any = 1
-    padding: Any = 0
-    dilation: Any = 1
+    inputs: IntT
+    outputs: IntT
+    taps: IntT
+    stride: IntT
+    padding: IntT
+    dilation: IntT
 
 
 class Problem(NamedTuple):
@@ -31,9 +29,9 @@ class Problem(NamedTuple):
     """`[groups, filters, 1]`."""
     out: Tensor
     """`[N, groups, filters, D, H, W]`."""
-    axes: tuple[Axis, ...]
+    axes: tuple[Axis[int], ...]
 
-    def epilogue(self, out: Tensor) -> Epilogue:
+    def epilogue(self, out: Tensor) -> Epilogue[Tensor, Number]:
         """For a view of `out`. The bias gets a last axis long enough for its stride of 0 to be
         compiled in."""
         bias = self.bias and self.bias.broadcast_to((*self.bias.shape[:2], 2))

@@ -8,29 +8,30 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.generics import IntT, TensorT
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import blocked, tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.kernels.convolution.geometry import Axis, Problem, unravel
 from infini.backends.cpu.microkernels import Microkernel
 from infini.core.dtypes import int64, uint64, working_float
-from infini.jit import Array, Index, Span, Value, conversions
+from infini.jit import Array, Const, Index, Span, Struct, Value, conversions
 
 # The rows of the tables of positions and of taps, after one coordinate for each spatial axis.
 _OFFSET, _CHANNEL = 3, 4
 
 
-class _Image(NamedTuple):
+class _Image(Struct, Generic[TensorT, IntT]):
     """The input as plain memory, so that one compiled kernel serves every layout."""
 
-    memory: Array
-    origin: Index
-    strides: Sequence[Index]
-    solid: Index
+    memory: TensorT
+    origin: IntT
+    strides: Sequence[IntT]
+    solid: IntT
     """The size of `memory` if it has no gaps, else 0: where a vector may be read blindly."""
 
 
@@ -39,7 +40,7 @@ def plan(program: Program, problem: Problem, microkernel: Microkernel, cost: flo
     low, high = input.reach()
     memory = input.view((high - low + 1,), (1,), low)
     is_solid = memory.size == input.size and min(input.strides) >= 0
-    image = _Image(memory, -low, input.strides, memory.size if is_solid else 0)  # type: ignore[arg-type]
+    image = _Image(memory, -low, input.strides, memory.size if is_solid else 0)
     (out,) = layout.merge_axes([problem.out.permute(0, 3, 4, 5, 1, 2)], 4, minimum=4)
     positions, sizes = math.prod(out.shape[:4]), tuning.blocking(program.target, microkernel)
     cut = tuning.partition(sizes, groups, filters, positions, k, program.threads)
@@ -58,27 +59,27 @@ def plan(program: Program, problem: Problem, microkernel: Microkernel, cost: flo
 @jit.kernel
 def _convolve(
     task: Value,
-    image: _Image,
+    image: _Image[Array, Value],
     weight: Array,
-    epilogue: Epilogue,
-    axes: Sequence[Axis],
+    epilogue: Epilogue[Array, Value],
+    axes: Sequence[Axis[Value]],
     positions: Value,
-    cut: tuning.Partition,
+    cut: tuning.Partition[Value],
     *,
-    microkernel: Microkernel,
-    has_whole_words: bool,
+    microkernel: Const[Microkernel],
+    has_whole_words: Const[bool],
 ) -> None:
     group, row, column = cut.locate(task)
     rows = jit.minimum(cut.mc, weight.shape[1] - row)
     columns = jit.minimum(cut.nc, positions - column)
     block = blocked.Block(microkernel, rows, columns)
-    image = image._replace(origin=image.origin + group * image.strides[1])
+    image.origin += group * image.strides[1]
     patches = _Patches(image, axes, column, columns, block.sizes)
     filters = blocked.Plain(weight.at(group).shifted(row), has_whole_words)
     block.multiply(filters, patches, weight.shape[2], cut.kc)
     bias = epilogue.addend and epilogue.addend.at(group)
     for done, line, along, count in _runs(column, columns, epilogue.out.shape[-1]):
-        run = Epilogue(epilogue.out.row(line, 3).at(group), bias)
+        run = Epilogue[Array, Value](epilogue.out.row(line, 3).at(group), bias)
         for number in jit.loop(rows):
             run.store_line(row + number, along, count, block.sums.at(number).shifted(done))
 
@@ -97,8 +98,8 @@ class _Patches:
 
     def __init__(
         self,
-        image: _Image,
-        axes: Sequence[Axis],
+        image: _Image[Array, Value],
+        axes: Sequence[Axis[Value]],
         first: Value,
         count: Value,
         sizes: tuning.Blocking,

@@ -10,6 +10,8 @@ from infini.backends.cpu.kernels.convolution.geometry import Axis, Problem
 from infini.core import dtypes
 from infini.core.tensor import Shape, Tensor, constant
 
+_UNIT_AXIS = Axis(inputs=1, outputs=1, taps=1, stride=1, padding=0, dilation=1)
+
 
 @implements("convolution")
 def convolution(
@@ -29,7 +31,7 @@ def convolution(
     columns = input.shape[2:], out.shape[2:], weight.shape[2:], stride, padding, dilation
     axes = [Axis(*map(int, row)) for row in zip(*columns, strict=True)]
     while input.rank < 5:
-        input, out, axes = input.unsqueeze(2), out.unsqueeze(2), [Axis(), *axes]
+        input, out, axes = input.unsqueeze(2), out.unsqueeze(2), [_UNIT_AXIS, *axes]
 
     def grouped(tensor: Tensor, axis: int) -> Tensor:
         return tensor.unflatten(axis, (groups, tensor.shape[axis] // groups))

@@ -7,11 +7,12 @@ each leaves those that suit the other.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic
 
 from infini import jit
 from infini.backends.cpu import microkernels
 from infini.backends.cpu.drivers import layout, mapping
+from infini.backends.cpu.drivers.generics import IntT, TensorT
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import packed, packed_tuning
@@ -25,30 +26,32 @@ from infini.contracts.quantized import Routing
 from infini.core.dtypes import int64, working_float
 from infini.core.tensor import Tensor
 from infini.formats.layout import RECORD, Layout, Minimum
-from infini.jit import Array, Value
+from infini.jit import Array, Const, Struct, Value
 
 
-class _Call(NamedTuple):
-    """It holds tensors when planned, and arrays when traced."""
+class _Call(Struct, Generic[TensorT, IntT]):
+    tokens: TensorT
+    records: IntT
+    bytes: TensorT
+    scales: TensorT
+    zeros: TensorT | None
+    factors: TensorT
+    route_weights: TensorT | None
+    out: TensorT
+    schedule: routing.Schedule[TensorT]
 
-    tokens: Any
-    records: Any
-    bytes: Any
-    scales: Any
-    zeros: Any
-    factors: Any
-    route_weights: Any
-    out: Any
-    schedule: routing.Schedule
-
-    def expert(self, number: Value, microkernel: PackedMicrokernel) -> Expert:
+    def expert(
+        self: "_Call[Array, Value]", number: Value, microkernel: PackedMicrokernel
+    ) -> Expert:
         codes, scales = self.bytes.at(number), self.scales.at(number)
         zeros = self.zeros and self.zeros.at(number)
         return Expert(codes, scales, zeros, microkernel.layout, self.factors)
 
-    def store(self, route: Value, first: Value, count: jit.Index, sums: Array) -> None:
+    def store(
+        self: "_Call[Array, Value]", route: Value, first: Value, count: jit.Index, sums: Array
+    ) -> None:
         token, choice = route // self.out.shape[1], route % self.out.shape[1]
-        factor = self.route_weights and self.route_weights[token, choice]
+        factor = self.route_weights[token, choice] if self.route_weights else None
         count = jit.minimum(count, self.out.shape[2] - first)
         Epilogue(self.out.at(token), alpha=factor).store_line(choice, first, count, sums)
 
@@ -99,7 +102,9 @@ def moe_wna16_gemm(
 
 
 @jit.kernel
-def _clear_unreached(task: Value, out: Array, is_reached: Array, routes: layout.Batches) -> None:
+def _clear_unreached(
+    task: Value, out: Array, is_reached: Array, routes: layout.Batches[Value]
+) -> None:
     for route in routes.of(task):
         with jit.when(is_reached[route].equals(0)):
             for span in jit.spans(out.shape[2], jit.lanes_of(out.dtype)):
@@ -109,13 +114,13 @@ def _clear_unreached(task: Value, out: Array, is_reached: Array, routes: layout.
 @jit.kernel
 def _gemv(
     task: Value,
-    call: _Call,
+    call: _Call[Array, Value],
     nc: Value,
     across: Value,
     *,
-    microkernel: PackedMicrokernel,
-    height: int,
-    nr: int,
+    microkernel: Const[PackedMicrokernel],
+    height: Const[int],
+    nr: Const[int],
 ) -> None:
     expert, routes, count = call.schedule.job(task // across)
     with jit.when(count.equals(0) | (count > packed_tuning.MOST_GEMV_TOKENS)):
@@ -132,7 +137,12 @@ def _gemv(
 
 @jit.kernel
 def _gemm(
-    task: Value, call: _Call, nc: Value, across: Value, *, microkernel: PackedMicrokernel
+    task: Value,
+    call: _Call[Array, Value],
+    nc: Value,
+    across: Value,
+    *,
+    microkernel: Const[PackedMicrokernel],
 ) -> None:
     expert, routes, count = call.schedule.job(task // across)
     with jit.when(count <= packed_tuning.MOST_GEMV_TOKENS):

@@ -1,31 +1,31 @@
 """Turns blocks of routes into jobs, each of which is a list of routes to one expert."""
 
-from typing import Any, NamedTuple
+from typing import Generic
 
 from infini import jit
+from infini.backends.cpu.drivers.generics import TensorT
 from infini.backends.cpu.drivers.planners import check_rule
 from infini.backends.cpu.drivers.program import Program
 from infini.contracts.quantized import Routing
 from infini.core.dtypes import int64, uint8
-from infini.jit import Array, Value
+from infini.core.tensor import Tensor
+from infini.jit import Array, Struct, Value
 
 
-class Schedule(NamedTuple):
-    """It holds scratch tensors when planned, and arrays when traced."""
-
-    jobs: Any
+class Schedule(Struct, Generic[TensorT]):
+    jobs: TensorT
     """Rows of an expert, a start in `routes`, and a count, which is 0 in the unused ones."""
-    routes: Any
-    is_reached: Any
+    routes: TensorT
+    is_reached: TensorT
     """For each route, whether a job has it."""
 
-    def job(self, number: Value) -> tuple[Value, Array, Value]:
+    def job(self: "Schedule[Array]", number: Value) -> tuple[Value, Array, Value]:
         """In a kernel, a job's expert, its routes and their count."""
         start = self.jobs[number, 1]
         return self.jobs[number, 0], self.routes.shifted(start), self.jobs[number, 2]
 
 
-def schedule(program: Program, routing: Routing, job_size: int) -> Schedule:
+def schedule(program: Program, routing: Routing, job_size: int) -> Schedule[Tensor]:
     """Adds a step that fails if the rule is broken. Neighbouring blocks of one expert join, so that
     its weights are read once for up to `job_size` routes."""
     size, count = routing.block_size, routing.routes
@@ -35,7 +35,7 @@ def schedule(program: Program, routing: Routing, job_size: int) -> Schedule:
         program.buffer(int64, (count,)),
         program.buffer(uint8, (count,)),
     )
-    program.run(_schedule, 1, routing, made, job_size, cost=count + blocks)
+    program.run(_schedule, 1, *routing, made, job_size, cost=count + blocks)
     return made
 
 
@@ -45,8 +45,17 @@ def _check_routing(rule: Routing, program: Program) -> None:
 
 
 @jit.kernel
-def _schedule(task: Value, routing: Any, made: Schedule, job_size: Value) -> None:
-    entries, block_experts, lengths, size, routes, experts = routing
+def _schedule(
+    task: Value,
+    entries: Array,
+    block_experts: Array,
+    lengths: Array,
+    size: Value,
+    routes: Value,
+    experts: Value,
+    made: Schedule[Array],
+    job_size: Value,
+) -> None:
     length = jit.index(lengths[0])
     capacity = jit.minimum(entries.shape[0], block_experts.shape[0] * size)
     _require((length >= 0) & (length <= capacity))
