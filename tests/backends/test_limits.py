@@ -90,6 +90,56 @@ def test_routes_are_numbered_in_32_bits(slot):
         ops.moe_align_block_size(ids, None, 8, 1, implementation_index=slot)
 
 
+def torch_blank(*shape, dtype=np.float32):
+    return torch.from_numpy(np.zeros((), dtype)).expand(shape)
+
+
+def differentiable_blank(*shape, dtype=np.float32):
+    return torch_blank(*shape, dtype=dtype).requires_grad_(dtype is np.float32)
+
+
+SQUARE_OUTPUTS = {
+    "add": lambda blank, n: [blank(n, 1), blank(1, n)],
+    "mul": lambda blank, n: [blank(n, 1), blank(1, n)],
+    "linear": lambda blank, n: [blank(n, 1), blank(n, 1)],
+    "matmul": lambda blank, n: [blank(n, 0), blank(0, n)],
+    "embedding": lambda blank, n: [blank(n, dtype=np.int64), blank(1, n)],
+}
+
+
+@pytest.mark.parametrize("slot", [None, 0, 8])
+@pytest.mark.parametrize("make", [blank, torch_blank, differentiable_blank])
+@pytest.mark.parametrize("name", SQUARE_OUTPUTS)
+@pytest.mark.parametrize(
+    ("size", "error", "message"),
+    [
+        (
+            2**40,
+            ValueError,
+            r"`out` needs at most 2\^48 elements, would have shape \(1099511627776, ",
+        ),
+        (2**24, MemoryError, r"cannot allocate `out`, which is float32\[16777216, 16777216\]"),
+    ],
+)
+def test_an_impossible_output_is_named(size, error, message, name, make, slot):
+    with pytest.raises(error, match=f"^{name}: {message}"):
+        getattr(ops, name)(*SQUARE_OUTPUTS[name](make, size), implementation_index=slot)
+
+
+@pytest.mark.parametrize("make", [blank, torch_blank])
+def test_an_impossible_input_is_not_read_for_ever(make):
+    row, out = make(1, 2**55), np.zeros((1, 1), np.float32)
+    for operator, arguments in ((ops.linear, (row, row, None)), (ops.sum, (row, [1], True, None))):
+        with pytest.raises(ValueError, match=rf"^{operator.__name__}: `input` needs at most 2\^48"):
+            operator(*arguments, out)
+
+
+@pytest.mark.parametrize("make", [blank, torch_blank])
+def test_an_empty_output_may_be_impossible_too(make):
+    with pytest.raises(MemoryError, match=r"^add: cannot allocate `out`"):
+        ops.add(make(0, 2**40, 1), make(0, 1, 2**40))
+
+
 @pytest.mark.parametrize(
     ("name", "make"),
     [

@@ -1,5 +1,8 @@
 """Every operator in every awkward situation, on CPU slot 0, slot 8 and Triton's interpreter."""
 
+import sys
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -32,6 +35,28 @@ def unwritable(array):
     yield read_only
     if array.size > 1:
         yield np.ndarray(array.shape, array.dtype, array.copy(), strides=[0] * array.ndim)
+
+
+class JaxArray:
+    """Like JAX's, its capsule does not say that it is immutable."""
+
+    def __init__(self, array):
+        self.__dlpack__ = to_torch(array).__dlpack__
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("name", TESTED)
+def test_a_jax_array_is_read_and_never_written(name, slot, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", types.SimpleNamespace(Array=JaxArray))
+    samples = samples_of(name, dtypes.bfloat16, slot)
+    arguments = map_tensors(np.copy, samples.fullest.arguments)
+    written, arrays = samples.written(samples.fullest), arrays_of(arguments)
+    inputs = {key: JaxArray(array) for key, array in arrays.items() if key not in written}
+    samples.call({**arguments, **inputs}, slot)
+    samples.compare(samples.fullest, arguments)
+    for key in written:
+        immutable = {**arguments, **inputs, key: JaxArray(arguments[key])}
+        assert_refused(name, immutable, slot, ValueError, f"`{key}` needs to be writable")
 
 
 def unreadable(array):

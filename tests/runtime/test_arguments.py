@@ -129,6 +129,25 @@ def test_a_bad_output_is_named(make, error, message, slot):
     assert not np.from_dlpack(out).any()
 
 
+@each_cpu_slot
+@pytest.mark.parametrize("shape", [(1,), (1, 4), (4, 1), (0, 4), (4, 0)], ids=str)
+def test_a_stride_that_is_never_taken_may_be_odd(shape, slot):
+    memory = np.zeros((2, 32), np.uint8)
+    strides = [4 if size > 1 and all(shape) else 5 for size in shape]
+    x, out = (np.ndarray(shape, "f4", row, 1, strides) for row in memory)
+    x[...] = np.arange(1, x.size + 1).reshape(shape)
+    ops.add(x, x, out, implementation_index=slot)
+    np.testing.assert_array_equal(out, 2 * x)
+    assert not memory[1, 1 + out.nbytes :].any()
+
+
+def test_a_field_of_one_packed_record_is_a_tensor():
+    record = np.ones(1, [("tag", "u1"), ("row", "f4", 4)])
+    ops.softmax(record["row"], -1, None, record["row"])
+    ops.neg(record["row"], record["row"])
+    assert (record["tag"].tolist(), record["row"].tolist()) == ([1], [[-0.25] * 4])
+
+
 def test_tensors_on_two_devices_are_refused():
     with pytest.raises(ValueError, match="`other` needs to be on cpu like `input`, got mlu:0"):
         ops.add(torch.ones(4), Duck(torch.ones(4), "mlu"), torch.ones(4))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,6 +15,11 @@ from infini.core.signatures import Match, Parameter
 from infini.core.tensor import Argument, Integer, Library, Number, Tensor, Unreadable, constant
 from infini.dispatch import overlap
 from infini.runtime import readers
+
+_MAX_ELEMENTS = 2**48
+"""More than an address space holds. A broadcast view can have more, and would be read for ever."""
+_SMALL_OUTPUT = 2**20
+"""Up to this many elements, an output is allocated with no Python in between."""
 
 
 class Call:
@@ -53,6 +59,8 @@ class Call:
         if self.pending:
             self._number_pending_outputs(operand_count)
         self.written = [tensor for tensor in self.tensors if tensor.argument.is_written]
+        for tensor in (*self.pending, *self.tensors):
+            _check_size(tensor)
         self._judge_overlap()
 
     def _judge_overlap(self) -> None:
@@ -155,12 +163,36 @@ class Call:
         call.arguments = {**dict.fromkeys(contract.parameter_names), **implied, **arguments}
         return call
 
+    def allocator(self, output: Tensor) -> Callable[[], object]:
+        """Makes a pending output. If a large one cannot be had, the error names the operator."""
+        allocate = readers.allocator(output)
+        # The libraries also refuse an empty shape whose other sizes overflow.
+        if math.prod(filter(None, output.shape)) <= _SMALL_OUTPUT or self.device != platforms.HOST:
+            return allocate
+        message = f"{self.name}: cannot allocate `{output.name}`, which is {output}"
+
+        def allocate_or_explain() -> object:
+            try:
+                return allocate()
+            except (MemoryError, RuntimeError, ValueError) as error:
+                raise MemoryError(message) from error
+
+        return allocate_or_explain
+
     def verifier(self) -> Verifier:
         return Verifier(self.name, self.rules if self.device == platforms.HOST else [])
 
 
 UNDEFINED = (-1,)
 """The shape of a pending output until the contract's check gives it one."""
+
+
+def _check_size(tensor: Tensor) -> None:
+    # To compare torch's symbolic sizes would add guards. The call is checked again when it runs.
+    if all(type(size) is int for size in tensor.shape) and tensor.size > _MAX_ELEMENTS:
+        got = "would have" if tensor.argument.is_pending else "got"
+        message = f"`{tensor.name}` needs at most 2^48 elements, {got} shape {tensor.shape}"
+        raise InvalidArgument(ValueError, message)
 
 
 class Verifier:

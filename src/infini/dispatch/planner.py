@@ -10,7 +10,7 @@ from infini.core.signatures import Match
 from infini.core.tensor import Unreadable
 from infini.dispatch.call import Call
 from infini.dispatch.registry import Registry
-from infini.runtime import _launcher, plan, readers
+from infini.runtime import _launcher, plan
 
 _MAX_MATCHES = 256
 
@@ -95,7 +95,7 @@ def _assemble(call: Call, work: plan.Work, trace: bytes | None) -> _launcher.Pla
                 if number.operand is not None and number.is_narrowed
             ]
         ),
-        tuple([(readers.allocator(out), out.size * out.dtype.size) for out in call.pending]),
+        tuple([(call.allocator(out), out.size * out.dtype.size) for out in call.pending]),
         trace,
         *work,
     )

@@ -209,7 +209,8 @@ def _read_numpy(array: NDArray[Any]) -> _Reading:
     if not array.dtype.isnative:
         raise ValueError(f"it is byte-swapped ({array.dtype.str})")
     dtype = _dtype_code(array.dtype)
-    if any(step % array.itemsize for step in array.strides):
+    used = (step for size, step in zip(array.shape, array.strides, strict=True) if size > 1)
+    if array.size and any(step % array.itemsize for step in used):
         raise ValueError(f"its strides {array.strides} are not multiples of its item size")
     strides = tuple(step // array.itemsize for step in array.strides)
     address, is_writable = array.ctypes.data, array.flags.writeable
@@ -229,8 +230,11 @@ def _read_dlpack(producer: Any) -> _Reading:
     device = _device_code(_DLPACK_DEVICES.get(device, f"DLPack device {device}"))
     shape, strides = _checked_layout(shape, dense_strides(shape) if strides is None else strides)
     number = 0 if device == 1 else number
+    # JAX's arrays are immutable, but its capsules have no flag that says so.
+    is_immutable = isinstance(producer, getattr(sys.modules.get("jax"), "Array", ()))
+    is_writable = bool(is_writable) and not is_immutable
     return _Reading(
-        Library.OTHER, dtype, device, number, address, shape, strides, bool(is_writable), capsule
+        Library.OTHER, dtype, device, number, address, shape, strides, is_writable, capsule
     )
 
 
