@@ -108,7 +108,7 @@ def _worst(weight: Any) -> str:
 def pack_blocks(blocks: Array, out: PackedWeight, rows: Array | None = None) -> None:
     """Fills `out` from the bytes of a file. Its row i is `blocks[rows[i]]`."""
     format = FORMATS[out.format]
-    rows = np.arange(out.rows) if rows is None else np.asarray(rows, np.int64)
+    rows = np.arange(out.rows) if rows is None else np.array(rows, np.int64)
     width = -(-out.columns // format.block) * format.block_bytes
     _require(blocks.dtype == np.uint8 and blocks.shape[1:] == (width,), out)
     _require(rows.shape == (out.rows,) and ((rows >= 0) & (rows < len(blocks))).all(), out)

@@ -143,6 +143,13 @@ class Array:
             value = select(span.mask(), value, fill)
         return _evens_first(value) if span.paired else value
 
+    def load_once(self, *indices: Index) -> Value:
+        """An integer that another thread may be changing. LLVM may not read it again for a later
+        use, so what is checked is what is used."""
+        line, _ = self._locate(indices)
+        kind = ir_type(self.dtype, 1)
+        return emit(self.dtype, 1, f"load volatile {kind}, ptr {line.pointer()}, align 1")
+
     def store(self, where: Where, value: Value | float, streaming: Value | None = None) -> None:
         """Where `streaming` holds, a whole and aligned vector is written around the caches."""
         line, span = self._locate(where)

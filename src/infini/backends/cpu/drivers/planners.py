@@ -1,8 +1,8 @@
 """Registers planners, and does for all of them what comes before their kernels."""
 
 import functools
-from collections.abc import Callable, Collection
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
 
 from infini.backends.cpu.drivers import mapping
 from infini.backends.cpu.drivers.program import Program
@@ -17,12 +17,18 @@ from infini.runtime.plan import Operands, Work
 
 PLANNERS: dict[str, Callable[[Call], Work]] = {}
 Planner = TypeVar("Planner", bound=Callable[..., None])
+Copies = dict[Tensor, Tensor]
+"""For tensors of indices, the scratch memory that holds their checked values."""
 _COMPLEX = (dtypes.complex32, dtypes.complex64, dtypes.complex128)
 
 
 @functools.singledispatch
-def check_rule(rule: Rule, program: Program) -> None:
-    """Adds a step that calls `jit.fail` if the rule is broken. The rule itself words the error."""
+def check_rule(rule: Rule, program: Program) -> Copies | None:
+    """Adds a step that calls `jit.fail` if the rule is broken. The rule itself words the error.
+
+    Another thread may change a tensor after that step. So the step copies the indices that it
+    checks, and the planner is given the copies. Kernels check any others again as they use them.
+    """
     raise NotImplementedError(f"no kernel checks {type(rule).__name__}")
 
 
@@ -64,10 +70,13 @@ def _plan(
             raise Declined(f"`{tensor.name}` is {tensor.dtype}")
         overlaps = overlaps or tensor.argument.overlap > Overlap.NONE
     program = Program()
+    copies: Copies = {}
     for rule in call.rules:
-        check_rule(rule, program)
+        copies.update(check_rule(rule, program) or ())
     if [tensor for tensor in call.written + call.pending if 0 not in tensor.shape]:
         values = [tuple(call.rules) if name == "rules" else call.arguments[name] for name in names]
+        if copies:
+            values = with_copies(values, copies)
         if overlaps:
             copied = functools.partial(mapping.staged, program)
             values = [
@@ -76,6 +85,18 @@ def _plan(
             ]
         planner(program, *values)
     return program.work(functools.partial(_explain_fault, call.verifier()))
+
+
+def with_copies(values: Iterable[Any], copies: Copies) -> list[Any]:
+    """Replaces the tensors that have copies, also within tuples."""
+    replaced = []
+    for value in values:
+        if type(value) is Tensor:
+            value = copies.get(value, value)
+        elif isinstance(value, tuple):
+            value = tuple.__new__(type(value), with_copies(value, copies))
+        replaced.append(value)
+    return replaced
 
 
 def _explain_fault(verify: Verifier, operands: Operands, status: int) -> None:

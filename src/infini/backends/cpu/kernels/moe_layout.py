@@ -80,7 +80,7 @@ def expert_of(id: Value, expert_map: Array | None) -> Value:
         return jit.index(id)
     expert = Variable(-1)
     with jit.when(_is_within(jit.index(id), expert_map.shape[0])):
-        expert.value = jit.index(expert_map[id])
+        expert.value = jit.index(expert_map.load_once(id))
     return expert.value
 
 
@@ -88,7 +88,7 @@ def expert_of(id: Value, expert_map: Array | None) -> Value:
 def _count(task: Value, sort: Sort[Array, Value], ids: Array, expert_map: Array | None) -> None:
     _fill(sort.cursors.at(task), 0, 0)
     for route in sort.routes(task):
-        expert = expert_of(ids[route], expert_map)
+        expert = expert_of(ids.load_once(*route), expert_map)
         expert = jit.select(_is_within(expert, sort.expert_count), expert, sort.expert_count)
         sort.experts[route] = expert
         sort.advance(task, expert)

@@ -59,5 +59,5 @@ def _list_terms(token: Value, ids: Array, expert_map: Array | None, choices: Arr
     count = Variable(0)
     for choice in jit.loop(ids.shape[1]):
         choices[count.value] = choice
-        count.value += jit.index(expert_of(ids[token, choice], expert_map) >= 0)
+        count.value += jit.index(expert_of(ids.load_once(token, choice), expert_map) >= 0)
     return count.value

@@ -4,7 +4,7 @@ import itertools
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
-from infini.backends.cpu.drivers.planners import check_rule, implements
+from infini.backends.cpu.drivers.planners import Copies, check_rule, implements, with_copies
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.kernels.attention import decode, prefill
 from infini.backends.cpu.kernels.attention.sequence import Sequence, Traced, packed_for_kernel
@@ -13,6 +13,7 @@ from infini.backends.cpu.kernels.rotary import rotate
 from infini.contracts.attention import as_problem
 from infini.contracts.attention_problem import Attention
 from infini.contracts.flash_attention import queries_advance
+from infini.core import dtypes
 from infini.core.errors import NeedsTorch
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Value
@@ -124,27 +125,36 @@ def _append(
 
 
 @check_rule.register
-def _check_tables(problem: Attention, program: Program) -> None:
-    tables = (
-        problem.query_begin,
-        problem.key_begin,
-        problem.key_end,
-        problem.cache_rows,
-        problem.block_table,
-    )
-    if any(tables) and (batch := problem.q.shape[0]):
-        program.run(_tables_are_valid, 1, packed_for_kernel(problem), cost=20 * batch)
+def _check_tables(problem: Attention, program: Program) -> Copies:
+    """The block table is not copied, as it may be far wider than what is in use."""
+    batch = problem.q.shape[0]
+    fields = problem.query_begin, problem.query_end, problem.key_begin, problem.key_end
+    tables = [x for x in (*fields, problem.cache_rows) if type(x) is Tensor]
+    if not batch or not (tables or problem.block_table):
+        return {}
+    copies = {table: program.buffer(dtypes.int64, table.shape) for table in tables}
+    checked = packed_for_kernel(Attention._make(with_copies(problem, copies)))
+    program.run(_tables_are_valid, 1, checked, tuple(copies.items()), cost=20 * batch)
+    return copies
 
 
 @jit.kernel
-def _tables_are_valid(task: Value, problem: Traced) -> None:
+def _tables_are_valid(
+    task: Value, problem: Traced, copies: tuple[tuple[Array, Array], ...]
+) -> None:
     def require_order(*values: jit.Index) -> None:
         for earlier, later in itertools.pairwise(values):
             with jit.when(jit.index(earlier) > later):
                 jit.fail()
 
     for number in jit.loop(problem.q.shape[0]):
+        for table, copy in copies:
+            copy[number] = table.load_once(number)
         sequence = Sequence(problem, number)
+        if problem.query_end is not None:
+            with jit.when(number > 0):  # One running total has been read for each of these.
+                previous = problem.query_end[number - 1]
+                require_order(previous, sequence.query_begin, previous)
         begin, end = sequence.key_begin, sequence.key_end
         require_order(0, sequence.query_begin, sequence.query_end, problem.q.shape[1])
         require_order(0, begin, end)
@@ -158,5 +168,4 @@ def _tables_are_valid(task: Value, problem: Traced) -> None:
                 for entry in jit.loop(
                     first // page_size, jit.ceil_div(first + sequence.key_count, page_size)
                 ):
-                    page = jit.index(problem.block_table[sequence.cache_row, entry])
-                    require_order(0, page, problem.k.shape[0] - 1)
+                    sequence.page(problem.block_table, entry)

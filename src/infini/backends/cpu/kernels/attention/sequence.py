@@ -71,6 +71,13 @@ class Sequence:
     def slope(self, slopes: Array, kv_head: Value, row: Index) -> Value:
         return slopes[self.number, self.locate_row(kv_head, row)[1]].to(self.compute_dtype)
 
+    def page(self, table: Array, entry: Value) -> Value:
+        """Reads the block table, which another thread may change, and fails beyond the cache."""
+        page = jit.index(table.load_once(self.cache_row, entry))
+        with jit.when((page < 0) | (page >= self.problem.k.shape[0])):
+            jit.fail()
+        return page
+
     def each_key(
         self, low: Index, high: Index, visit: Callable[[Value, Value, Value], None]
     ) -> None:
@@ -84,7 +91,7 @@ class Sequence:
         entry = jit.Variable((self.first_key + low) // page_size)
         slot = jit.Variable((self.first_key + low) % page_size)
         for key in jit.loop(low, high):
-            visit(key, jit.index(table[self.cache_row, entry.value]), slot.value)
+            visit(key, self.page(table, entry.value), slot.value)
             is_last = (slot.value + 1).equals(page_size)
             entry.value += jit.index(is_last)
             slot.value = jit.select(is_last, 0, slot.value + 1)

@@ -56,7 +56,7 @@ def _schedule(
     made: Schedule[Array],
     job_size: Value,
 ) -> None:
-    length = jit.index(lengths[0])
+    length = jit.index(lengths.load_once(0))
     capacity = jit.minimum(entries.shape[0], block_experts.shape[0] * size)
     _require((length >= 0) & (length <= capacity))
     for route in jit.loop(routes):
@@ -80,12 +80,12 @@ def _schedule(
         listed.value += 1
 
     for block in jit.loop(jit.ceil_div(length, size)):
-        expert = jit.index(block_experts[block])
+        expert = jit.index(block_experts.load_once(block))
         _require((expert >= -1) & (expert < experts))
         place = jit.Variable(block * size)
         end = jit.select(expert < 0, 0, jit.minimum(place.value + size, entries.shape[0]))
         for _ in jit.loop_while(lambda: place.value < end):  # noqa: B023 - Called at once.
-            route = jit.index(entries[place.value])
+            route = jit.index(entries.load_once(place.value))
             with jit.when(route < routes):
                 add(route, expert)
             place.value = jit.select(route < routes, place.value + 1, end)
