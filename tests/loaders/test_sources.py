@@ -1,48 +1,17 @@
-import hashlib
-import http.server
-import json
 import os
-import threading
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_api
 
 from infini.loaders.files import ModelError, ModelFiles
 from infini.loaders.gguf import GgufFile
 from infini.loaders.sources import open_model
 from tests.support.gguf_files import write_gguf
+from tests.support.hub import serving
 
 TENSORS = {name: np.zeros(8, np.float32) for name in "abc"}
 SPLIT = "Q6_K/m-Q6_K-0000{}-of-00003.gguf"
 NAMES = ["a-mmproj-F16", "m-BF16", "m-IQ4_XS-imat", "m-Q2_K", "m-Q4_K_M", "m.f16", "m.q8_0"]
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves the folder `server.folder` as the repository owner/name."""
-
-    def do_GET(self):
-        folder, commit = self.server.folder, self.server.commit
-        self.server.requests.append(self.path)
-        files = {str(path.relative_to(folder)): path for path in folder.rglob("*.*")}
-        name = self.path.removeprefix("/owner/name/resolve/").partition("/")[2]
-        if self.path.partition("?")[0] == "/api/models/owner/name":
-            siblings = [{"rfilename": name} for name in [*files, *self.server.extra_names]]
-            info = {"id": "owner/name", "sha": commit, "siblings": siblings}
-            status, body = 200, json.dumps(info).encode()
-        else:
-            status, body = (200, files[name].read_bytes()) if name in files else (404, b"")
-        self.send_response(status)
-        self.send_header("Content-Length", len(body))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", commit)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
@@ -55,22 +24,9 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.commit, server.requests, server.extra_names = folder, "1" * 40, [], []
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
-        monkeypatch.setenv("NO_PROXY", "*")
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+def hub(folder, tmp_path):
+    with serving(folder, tmp_path / "cache") as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(params=["folder", "hub"])
@@ -79,11 +35,6 @@ def source(request, folder):
         return str(folder)
     request.getfixturevalue("hub")
     return "owner/name"
-
-
-def go_offline(hub):
-    hub.shutdown()
-    hub.server_close()
 
 
 def chosen(source):
@@ -140,22 +91,35 @@ def test_a_missing_shard_is_named(number, source, folder):
 
 def test_only_the_chosen_files_are_downloaded(hub):
     chosen("owner/name:Q6_K")
-    fetched = {path.partition(f"{hub.commit}/")[2] for path in hub.requests if ".gguf" in path}
+    fetched = {path.partition("/main/")[2] for path in hub.requests if ".gguf" in path}
     assert fetched == {SPLIT.format(number) for number in (1, 2, 3)}
 
 
-def test_a_cached_model_is_opened_with_no_request(hub, folder):
+def test_a_cached_file_is_replaced_by_a_newer_one(hub, folder):
+    assert chosen("owner/name:Q2_K") == "m-Q2_K"
+    write_gguf(folder / "m-Q2_K.gguf", {"name": "mended"}, TENSORS)
+    hub.commit = "2" * 40
+    assert chosen("owner/name:Q2_K") == "mended"
+
+
+def test_with_no_network_the_files_of_every_cached_commit_serve(hub, folder):
     (folder / "model.safetensors").touch()
     open_model("owner/name").path("model.safetensors")
     link = open_model("owner/name:Q6_K").tensors["c"].path
-    hub.commit = "2" * 40  # An earlier commit's files stay of use.
+    hub.commit = "2" * 40
     chosen("owner/name:F16")
-    hub.requests.clear()
+    hub.go_offline()
     assert (chosen("owner/name:q6_k"), chosen("owner/name:F16")) == ("split", "m.f16")
     assert isinstance(open_model("owner/name"), ModelFiles)
     assert os.path.islink(link)
     assert chosen(link) == "split"
-    assert not hub.requests
+
+
+@pytest.mark.parametrize("source", ["owner/name", "owner/name:Q4_K_M"])
+def test_a_listing_that_is_rate_limited_once_is_retried(source, hub):
+    hub.faults = {"/api/": [(429, None)]}
+    assert chosen(source) == "m-Q4_K_M"
+    assert hub.waits == [1]
 
 
 def test_an_interrupted_download_goes_on(hub):
@@ -166,7 +130,7 @@ def test_an_interrupted_download_goes_on(hub):
 def test_with_no_network_the_cache_is_all_there_is(hub):
     chosen("owner/name:Q8_0")
     chosen("owner/name:Q2_K")
-    go_offline(hub)
+    hub.go_offline()
     assert chosen("owner/name") == "m.q8_0"
     assert refusal("owner/name:F16").startswith("owner/name: its files cannot be listed: ")
 

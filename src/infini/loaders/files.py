@@ -22,23 +22,23 @@ class ModelError(Exception):
 class ModelFiles:
     """Downloads each file when it is first asked for, so a model that we lack is refused early."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, repository: hub.Repository | None = None) -> None:
         self.source = source
         self._folder = Path(os.path.realpath(os.path.expanduser(source)))
         self._is_local = bool(source) and os.path.isdir(self._folder)
-        self._repository = hub.Repository(source)
+        self._repository = repository or hub.Repository(source)
         if not self._is_local and not hub.ID.fullmatch(source):
             raise ModelError(f"{source} is neither a folder nor a model id like 'owner/name'")
 
     def error(self, name: str, problem: object) -> ModelError:
         return ModelError(f"{self.source}: {name}: {problem}")
 
-    def find(self, name: str, may_download: bool = True) -> Path | None:
+    def find(self, name: str) -> Path | None:
         if Path(name).name != name or name == ".." or "\0" in name:
             raise self.error(repr(name), "needs to be a file in the model's own folder")
         if not self._is_local:
             try:
-                return self._repository.find(name, may_download)
+                return self._repository.find(name)
             except hub.HubError as error:
                 raise ModelError(str(error)) from None
         if not os.path.isfile(self._folder / name):
@@ -51,7 +51,11 @@ class ModelFiles:
     def path(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        raise self.error(name, "there is no such file")
+        raise self.error(name, self.doubt(name) or "there is no such file")
+
+    def doubt(self, name: str) -> str | None:
+        """Why a file that was not found may exist all the same."""
+        return self._repository.doubt(name)
 
     def read_text(self, name: str) -> str:
         path = self.path(name)
@@ -75,6 +79,5 @@ class ModelFiles:
 
 def _places(folder: Path) -> list[Path]:
     """Where a folder's files may lie. Those of a snapshot in the Hub's cache are links to blobs."""
-    if folder.parent.name != "snapshots":
-        return [folder]
-    return [folder, *(parent / "blobs" for parent in folder.parents[1:3])]
+    snapshots = [parent for parent in folder.parents if parent.name == "snapshots"]
+    return [folder, *(owner / "blobs" for each in snapshots for owner in each.parents[:2])]

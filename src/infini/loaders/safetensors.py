@@ -78,8 +78,7 @@ class Safetensors:
             del self.unread[name]
 
     def _shards(self) -> list[str]:
-        has_index = self.files.find(_INDEX, may_download=False)  # Then no network is needed.
-        if self.files.find(_SINGLE, may_download=not has_index) or not self.files.find(_INDEX):
+        if self.files.find(_SINGLE) or not self.files.find(_INDEX):
             return [_SINGLE]
         places = self.files.read_json(_INDEX).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):

@@ -29,8 +29,7 @@ def open_model(source: str) -> ModelFiles | GgufFile:
         return _from_folder(place, tag)
     try:
         if hub.ID.fullmatch(place):
-            repository = hub.Repository(place)
-            return _cached(repository, tag) or _download(repository, repository.names(), tag)
+            return _tagged_from_hub(place, tag)
         return _from_hub(source) if hub.ID.fullmatch(source) else ModelFiles(source)
     except hub.HubError as error:
         raise ModelError(str(error)) from None
@@ -45,18 +44,30 @@ def _from_folder(source: str, tag: str | None) -> ModelFiles | GgufFile:
 
 
 def _from_hub(id: str) -> ModelFiles | GgufFile:
-    """The cache cannot say which file is the default, so for GGUF it serves only with no Hub."""
     repository = hub.Repository(id)
-    if any(_has_safetensors(_names_in(snapshot)) for snapshot in repository.snapshots()):
-        return ModelFiles(id)
+    has_safetensors = any(_has_safetensors(_names_in(each)) for each in repository.snapshots())
+    cached = None if has_safetensors else _cached(repository, None)
     try:
-        names = repository.names()
+        names = repository.names(is_cached=has_safetensors or bool(cached))
+    except hub.HubError:  # A mirror may serve files and list none.
+        return GgufFile(cached) if cached else ModelFiles(id, repository)
+    if _has_only_gguf(names):
+        return _download(repository, names, None)
+    return ModelFiles(id, repository)
+
+
+def _tagged_from_hub(id: str, tag: str) -> GgufFile:
+    repository = hub.Repository(id)
+    cached = _cached(repository, tag)
+    try:
+        return _download(repository, repository.names(is_cached=bool(cached)), tag)
     except hub.HubError:
-        return _cached(repository, None) or ModelFiles(id)
-    return _download(repository, names, None) if _has_only_gguf(names) else ModelFiles(id)
+        if cached:
+            return GgufFile(cached)
+        raise
 
 
-def _cached(repository: hub.Repository, tag: str | None) -> GgufFile | None:
+def _cached(repository: hub.Repository, tag: str | None) -> Path | None:
     paths = {
         name: snapshot / name
         for snapshot in reversed(repository.snapshots())
@@ -64,7 +75,7 @@ def _cached(repository: hub.Repository, tag: str | None) -> GgufFile | None:
         if all((snapshot / shard).exists() for shard in shard_names(name))
     }
     name = _choose(sorted(paths), tag)
-    return GgufFile(paths[name]) if name else None
+    return paths[name] if name else None
 
 
 def _download(repository: hub.Repository, names: list[str], tag: str | None) -> GgufFile:

@@ -1,6 +1,7 @@
 """Between text and tokens: the tokenizer and the chat template."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -81,8 +82,11 @@ def _chat_template(model: ModelFiles | GgufFile) -> tuple[str, object, dict[str,
         return _GGUF_TEMPLATE, source, gguf_tokenizer.special_tokens(model)
     settings = model.read_json(_SETTINGS, required=False)
     name, source = _SETTINGS, settings.get("chat_template")
-    if model.find(_TEMPLATE, may_download=not source):  # It wins, as in transformers.
+    if model.find(_TEMPLATE):  # It wins, as in transformers.
         name, source = _TEMPLATE, model.read_text(_TEMPLATE)
+    elif not source and (doubt := model.doubt(_TEMPLATE)):
+        problem = f"{doubt}; going on with no chat template"
+        warnings.warn(str(model.error(_TEMPLATE, problem)), stacklevel=2)
     return name, source, _special_tokens(settings)
 
 
