@@ -137,6 +137,8 @@ FOR_EVER = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{%
         (config(vocab_size=2**30), r"embed_tokens.weight of shape \(1073741824, 48\), but"),
         (config(num_hidden_layers=3), "calls for model.layers.2.* which the weights lack"),
         (config(num_hidden_layers=1), "has no place for the weights' model.layers.1"),
+        (config(is_causal=False), "'is_causal' needs true, got False"),
+        (config(dtype="int8"), "'dtype' needs one of .*, got 'int8'"),
         (config(max_position_embeddings=4), "the prompt has 8 tokens"),
         (truncated("config.json"), "config.json: cannot be read"),
         (truncated("tokenizer.json"), "tokenizer.json: cannot be read"),
@@ -174,13 +176,47 @@ def test_a_bad_model_gets_one_line(damage, message, generate, folder, monkeypatc
     assert re.fullmatch(f"infini: .*{message}.*\n", errors)
 
 
-def test_a_snapshot_in_the_cache_of_the_hub_may_link_to_its_blobs(generate, folder):
+@pytest.mark.parametrize("subfolder", ["", "chat", "models/chat"])
+def test_a_snapshot_in_the_cache_of_the_hub_may_link_to_its_blobs(subfolder, generate, folder):
     blobs = shutil.copytree(folder, folder.parent / "blobs")
-    (snapshot := folder.parent / "snapshots/main").mkdir(parents=True)
+    (snapshot := folder.parent / "snapshots/main" / subfolder).mkdir(parents=True)
     for path in blobs.iterdir():
-        (snapshot / path.name).symlink_to(f"../../blobs/{path.name}")
+        (snapshot / path.name).symlink_to(os.path.relpath(path, snapshot))
     flags = ("--seed=1", "--max-tokens=9")
     assert generate(*flags, "--model", str(snapshot)).out == generate(*flags).out
+
+
+def test_linear_rope_scaling_lengthens_the_context(generate, folder):
+    rope = {"rope_type": "linear", "factor": 4.0}
+    edit_json(folder / "config.json", rope_parameters=rope, max_position_embeddings=16)
+    errors = generate("--raw", "--ignore-eos", prompt="a" * 36).err
+    assert "decode: 27 tokens" in errors
+    assert "context of 64 tokens" in errors
+
+
+@pytest.mark.parametrize(
+    ("grown", "flags", "part"),
+    [
+        ("mlp", ["--dtype=float16"], "activations"),
+        ("v_proj", ["--dtype=float16"], "activations"),
+        ("v_proj", ["--quantize=q8_0"], "queries, keys or values"),
+    ],
+)
+def test_a_model_that_overflows_float16_is_told_which_dtype_to_use(
+    grown, flags, part, generate, tmp_path
+):
+    save_model(folder := tmp_path / "loud", dtype=torch.float16, hidden_size=64)
+    weights = load_file(path := folder / "model.safetensors")
+    for name in weights:
+        if f".{grown}." in name:
+            weights[name] *= 50_000 if grown == "v_proj" else 100
+    save_file(weights, path)
+    edit_json(folder / "config.json", dtype="float32")
+    usual = ("--model", str(folder), "--max-tokens=3")
+    assert "; float32, " in generate(*usual).err
+    errors = generate(*usual, *flags, status=1).err
+    assert re.fullmatch(f"infini: .*{part} overflow float16.*--dtype float32.*\n", errors)
+    generate(*usual, *flags, "--dtype=float32")
 
 
 def test_a_tied_head_may_be_stored_as_well(generate, folder):

@@ -113,18 +113,21 @@ def test_a_head_in_the_last_shard_is_not_taken_for_a_tied_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("keys", "factor"),
+    ("keys", "factor", "context"),
     [
-        ({"scaling.type": "linear", "scaling.factor": 4.0}, 4.0),
-        ({"scale_linear": 4.0}, 4.0),
-        ({"scaling.type": "none", "scaling.factor": 4.0}, 1.0),
+        ({"scaling.type": "linear", "scaling.factor": 4.0}, 4.0, 4096),
+        ({"scale_linear": 4.0}, 4.0, 4096),
+        ({"scaling.factor": 4.0, "scaling.original_context_length": 256}, 4.0, 1024),
+        ({"scaling.type": "none", "scaling.factor": 4.0}, 1.0, 1024),
     ],
 )
-def test_linear_scaling(keys, factor, tmp_path):
+def test_linear_scaling(keys, factor, context, tmp_path):
     rope = {"rope_type": "linear", "factor": factor}
     model, metadata, tensors = convert(tmp_path, rope_parameters=rope)
     metadata |= {f"llama.rope.{key}": value for key, value in keys.items()}
-    assert_agrees(load(write_gguf(tmp_path / "model.gguf", metadata, tensors)[0], 35), model)
+    decoder = load(write_gguf(tmp_path / "model.gguf", metadata, tensors)[0], 35)
+    assert decoder.config.context == context
+    assert_agrees(decoder, model)
 
 
 def test_the_rotary_factors_of_llama_3(tmp_path):

@@ -24,7 +24,6 @@ _WITHOUT_EFFECT = (
     "tensor_data_layout",
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
-    "rope.scaling.original_context_length",
 )
 
 
@@ -53,16 +52,19 @@ def read_gguf_config(file: GgufFile) -> Config:
     fields.require(head_size % 2 == 0, key("attention.key_length"), "to be even")
     fields.fixed(key("attention.value_length"), head_size)
     fields.fixed(key("rope.dimension_count"), head_size)
-    context = fields.size(key("context_length"))
-    # The file would not say which layers slide.
-    window = fields.size(key("attention.sliding_window"), 0, least=0)
-    fields.require(not 0 < window < context, key("attention.sliding_window"), "to span the context")
 
     theta, slowdown = fields.real(key("rope.freq_base"), 10000), 1.0
     scaling = fields.choice(key("rope.scaling.type"), ("none", "linear"), "linear")
     for factor in (key("rope.scale_linear"), key("rope.scaling.factor")):
         if scaling == "linear" and fields.get(factor, 0) != 0:
             slowdown = fields.real(factor)
+    context = fields.size(key("context_length"))
+    # The file would not say which layers slide.
+    window = fields.size(key("attention.sliding_window"), 0, least=0)
+    fields.require(not 0 < window < context, key("attention.sliding_window"), "to span the context")
+    # The converter copies the context from before linear scaling, unless the file states both.
+    original = fields.size(key("rope.scaling.original_context_length"), 0, least=0) or context
+    context = max(context, int(original * slowdown))
     config = Config(
         architecture=architecture,
         vocabulary=_vocabulary(file),
@@ -71,7 +73,7 @@ def read_gguf_config(file: GgufFile) -> Config:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        context=context,
+        context=min(context, window or context),
         eps=fields.real(key("attention.layer_norm_rms_epsilon")),
         windows=[-1] * fields.size(key("block_count"), most=MAX_LAYERS),
         frequencies=_frequencies(file, theta, head_size) / slowdown,

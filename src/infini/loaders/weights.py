@@ -15,6 +15,7 @@ from infini.core.dtypes import DType
 from infini.formats.mixtures import format_for
 from infini.formats.packed import PANEL, PackedWeight
 from infini.loaders.checkpoint import Checkpoint, Floats, Name, Quantized
+from infini.loaders.config import read_dtype
 from infini.loaders.files import ModelError, ModelFiles
 from infini.loaders.gguf import GgufFile
 from infini.loaders.gguf_checkpoint import GgufCheckpoint
@@ -33,8 +34,8 @@ def read_weights(
     quantize: str | None = None,
     keep_narrower: bool = True,
 ) -> Weights:
-    """Without a `dtype`, a float model computes in its embedding's. A quantised one computes in
-    float32, with a float16 KV cache. `quantize` names a mixture.
+    """Without a `dtype`, a float model computes in its configuration's, or else its embedding's. A
+    quantised one computes in float32, with a float16 KV cache. `quantize` names a mixture.
 
     Widening a weight changes no result and costs bandwidth, so one that is stored in fewer bits
     stays so if `keep_narrower`.
@@ -54,7 +55,7 @@ def read_weights(
 
     embedding = stored[_EMBEDDING]
     if isinstance(embedding, Floats) and not _formats(stored):
-        dtype = cache_dtype = dtype or embedding.dtype
+        dtype = cache_dtype = dtype or read_dtype(model) or embedding.dtype
     else:
         dtype, cache_dtype = dtype or dtypes.float32, dtype or dtypes.float16
     reader = _Reader(stored, dtype, keep_narrower)

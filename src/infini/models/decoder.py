@@ -50,6 +50,7 @@ class Decoder:
         ops.fused_add_rms_norm(x, residual, self.weights.norm, self.config.eps)
         logits = np.empty((kept, self.config.vocabulary), np.float32)
         self.linear_for(self.weights.head)(x, self.weights.head, None, logits)
+        self.weights.check_for_overflow(logits)
         return logits
 
     def linear_for(self, weight: Matrix) -> Any:

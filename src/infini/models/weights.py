@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from infini.core.dtypes import DType
+from infini.core.dtypes import DType, float16
 from infini.formats.packed import PackedWeight
 
 Array = NDArray[Any]
@@ -39,3 +40,12 @@ class Weights(NamedTuple):
         for layer in self.layers:
             for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down):
                 yield from (weight for weight, _ in projection)
+
+    def check_for_overflow(self, logits: Array) -> None:
+        """An activation that became infinite anywhere makes the logits infinite or NaN."""
+        if self.cache_dtype is float16 and not np.isfinite(logits).all():
+            part = "activations" if self.dtype is float16 else "queries, keys or values"
+            raise ValueError(
+                f"the logits are not finite: the model's {part} overflow float16, whose limit is "
+                "65504, or a weight is damaged; use the dtype float32 (--dtype float32)"
+            )

@@ -114,6 +114,20 @@ def test_other_masks_are_obeyed(keywords, calls):
     assert calls[SDPA] + calls[FLASH] == 2
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("mask", [None, padding(right=(0, 4))], ids=["no mask", "padded"])
+def test_a_model_whose_configuration_is_not_causal(architecture, implementation, mask):
+    settings = {"attn_implementation": implementation}
+    stock, ours = make_pair(architecture, is_causal=False, **settings)
+    causal = make_model(architecture, **settings)(tokens(), attention_mask=mask).logits
+    expected, actual = (model(tokens(), attention_mask=mask) for model in (stock.float(), ours))
+    assert_close(actual.logits, expected.logits)
+    assert (actual.logits - causal).abs().max() > 0.1
+    expected, actual = (model.generate(tokens(), max_new_tokens=8) for model in (stock, ours))
+    assert torch.equal(actual, expected)
+
+
 def test_a_mask_of_biases_takes_the_original_path(calls):
     stock, ours = make_pair()
     biases = torch.randn(2, 1, 13, 13)

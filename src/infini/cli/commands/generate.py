@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     sources = "a folder, a GGUF file, a Hub id, or ID:TYPE for a GGUF file on the Hub"
     add("--model", sources, default=shared.DEFAULT_MODEL, metavar="MODEL")
     add("--quantize", "quantise float weights while loading them", choices=MIXTURES)
-    auto = "auto is the checkpoint's, or float32 with a float16 KV cache for quantised weights"
+    auto = "auto is the model's own, or float32 with a float16 KV cache for quantised weights"
     add("--dtype", auto, choices=("auto", *shared.FLOAT_NAMES), default="auto")
     add(
         "--max-tokens", "the most to generate", type=number(int, 1, 2**30), default=256, metavar="N"

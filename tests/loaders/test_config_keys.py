@@ -1,0 +1,185 @@
+"""Each key of `config.json` that transformers reads is honoured, or refused by name.
+
+The keys come from watching the installed transformers load and run a model, so a release that reads
+a new one has it tried here.
+"""
+
+import dataclasses
+import inspect
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from transformers import modeling_rope_utils
+from transformers.activations import ACT2CLS
+
+from infini.loaders.config import ARCHITECTURES
+from infini.loaders.files import ModelError
+from tests.support.calls import on_threads
+from tests.support.models import LLAMA3, edit_json, load, save_model
+
+PROMPT, STEPS = [5, 200, 31, 9, 77, 140, 3, 18, 250, 64], [[12], [99]]
+FULL, SLIDING = "full_attention", "sliding_attention"
+WINDOW = {"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1}
+MODELS = {"llama": {}, "mistral": {"sliding_window": 7}, "qwen2": WINDOW, "qwen3": WINDOW}
+ABSENT = object()
+"""Stands for leaving the key out."""
+OF_ANY_TYPE = [True, False, 4, "other", [SLIDING, FULL], {"1": {"rms_norm_eps": 0.5}}]
+CHOICES = {
+    "hidden_act": list(ACT2CLS),
+    "model_type": [*ARCHITECTURES, "gemma"],
+    "rope_type": ["default", *modeling_rope_utils.ROPE_INIT_FUNCTIONS],
+    "layer_types": [[SLIDING, FULL], [FULL, FULL], [FULL, "chunked_attention"]],
+    "rope_scaling": [{"type": "linear", "factor": 3.0}, {FULL: LLAMA3, SLIDING: LLAMA3}],
+}
+
+
+def their_logits(folder):
+    """`None` if the weights do not fit the configuration."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    if any(report.values()):
+        return None
+    cache = transformers.DynamicCache(config=model.config)
+    with torch.no_grad():
+        outputs = [model(torch.tensor([piece]), cache=cache) for piece in (PROMPT, *STEPS)]
+    return np.vstack([output[0][0, -1] for output in outputs])
+
+
+def keys_read(folder):
+    """The attributes that are sought on a configuration, and the keys that its reader spells."""
+    base, sought = transformers.PreTrainedConfig, set()
+    lookup = base.__getattribute__
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(base, "__getattribute__", lambda c, key: sought.add(key) or lookup(c, key))
+        their_logits(folder)
+    kind = type(transformers.AutoConfig.from_pretrained(folder))
+    source = inspect.getsource(base.__post_init__) + inspect.getsource(base.get_config_dict)
+    source += inspect.getsource(base.convert_rope_params_to_dict)
+    spelt = re.findall(r'(?:pop|get)\("(\w+)"|"(\w+)" in ', source)
+    attributes = {key for key in sought if not hasattr(kind, key) and not key.startswith("_")}
+    return attributes | set(map("".join, spelt))
+
+
+def declared_keys(*kinds):
+    return {field.name for kind in kinds for field in dataclasses.fields(kind)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """For hundreds of tiny models, more threads only wait for each other."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with on_threads(1):
+        yield
+    torch.set_num_threads(count)
+
+
+@pytest.fixture(scope="module")
+def shared_keys(tmp_path_factory):
+    """Those that are read for Llama and no architecture declares. One model will do for them."""
+    save(folder := tmp_path_factory.mktemp("llama"), "llama")
+    keys = keys_read(folder) | declared_keys(transformers.PreTrainedConfig)
+    assert keys >= {"is_causal", "rope_scaling", "transformers_weights", "configuration_files"}
+    return keys - own_keys()
+
+
+def own_keys():
+    kinds = [transformers.CONFIG_MAPPING[architecture] for architecture in ARCHITECTURES]
+    return (declared_keys(*kinds) - declared_keys(transformers.PreTrainedConfig)) | {"model_type"}
+
+
+def other_values(key, value):
+    if key in CHOICES:
+        return CHOICES[key]
+    if isinstance(value, bool):
+        return [not value, ABSENT]
+    if isinstance(value, int):
+        return [value // 2, ABSENT, None]
+    return [value * 100 + 0.5, ABSENT] if isinstance(value, float) else OF_ANY_TYPE
+
+
+def changed(values, key, value):
+    return {name: each for name, each in {**values, key: value}.items() if each is not ABSENT}
+
+
+def fault(folder, key, config):
+    """What is wrong with our answer to this configuration, if anything."""
+    (folder / "config.json").write_text(json.dumps(config))
+    try:
+        decoder, refusal = load(folder, 16), None
+    except ModelError as error:
+        # Another architecture gives the other keys other meanings.
+        blamed, refusal = config if key == "model_type" else [key], str(error)
+        if any(repr(name) in refusal for name in blamed):
+            return None
+    try:
+        expected = their_logits(folder)
+    except Exception:  # Then transformers computes nothing that we could differ from.
+        return None
+    if expected is None:
+        return None if refusal else "runs with weights that do not fit"
+    if refusal:
+        return None if "the two differ" in refusal else f"is refused, not by name: {refusal}"
+    return None if agrees(decoder, expected) else "is ignored"
+
+
+def agrees(decoder, expected):
+    actual = np.vstack([decoder.feed(piece) for piece in (PROMPT, *STEPS)])
+    return np.allclose(actual, expected, rtol=0, atol=1e-4 * abs(expected).max())
+
+
+def save(folder, architecture, **changes):
+    save_model(folder, architecture, head_dim=12, **{**MODELS[architecture], **changes})
+    config = json.loads((folder / "config.json").read_text())
+    assert agrees(load(folder, 16), their_logits(folder))
+    return config
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_key(architecture, shared_keys, tmp_path):
+    config = save(tmp_path, architecture)
+    keys = keys_read(tmp_path) | own_keys()
+    keys = keys | shared_keys if architecture == "llama" else keys - shared_keys
+    faults = [
+        f"{key}={value!r} {found}"
+        for key in sorted(keys)
+        for value in other_values(key, config.get(key))
+        if (found := fault(tmp_path, key, changed(config, key, value)))
+    ]
+    assert not faults
+
+
+@pytest.mark.parametrize("kind", ["default", "linear", "llama3"])
+def test_every_key_of_the_rope(kind, tmp_path):
+    config = save(tmp_path, "llama", rope_parameters=LLAMA3)
+    rope, faults = {**LLAMA3, "rope_type": kind}, []
+    for key in modeling_rope_utils.RopeParameters.__annotations__:
+        for value in other_values(key, rope[key]) if key in rope else [0.5]:
+            inside = {**config, "rope_parameters": changed(rope, key, value)}
+            beside = changed({**config, "rope_parameters": rope}, key, value)
+            for place, each in (("inside", inside), ("beside", beside)):
+                if found := fault(tmp_path, key, each):
+                    faults.append(f"{key}={value!r} {place} {found}")
+    assert not faults
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"dtype": "float32"},
+        {"dtype": "bfloat16", "torch_dtype": "float32"},
+        {"dtype": None, "torch_dtype": "float"},
+        {"dtype": None},
+    ],
+    ids=str,
+)
+def test_the_automatic_dtype_is_that_of_transformers(stated, tmp_path):
+    save_model(tmp_path, dtype=torch.float16)
+    edit_json(tmp_path / "config.json", **stated)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="auto").dtype
+    assert f"torch.{load(tmp_path, 16, dtype=None).weights.dtype}" == str(theirs)
