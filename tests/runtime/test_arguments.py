@@ -282,7 +282,7 @@ def test_offsets_beyond_32_bits(slot, tmp_path):
 def test_negation_is_seen_whether_or_not_torchs_layout_is_found(is_found):
     code = f"""
         import torch, infini
-        from infini.core import torch_layout
+        from infini.runtime import torch_layout
         if not {is_found}:
             del torch._C._set_neg
         print(bool(torch_layout.find(torch).mask), infini.ops.relu(torch.ones(2)).tolist())
