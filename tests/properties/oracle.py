@@ -17,6 +17,7 @@ from tests.properties.drawing import arrays_in, dtype_of, replaced
 from tests.properties.unspecified import UNSPECIFIED
 
 _ROUNDINGS = 8
+_ROW_ROUNDINGS = 4
 _NUDGES = 24
 
 
@@ -116,16 +117,29 @@ class Oracle:
         return self._case._replace(arguments=replaced(self._case.arguments, changes))
 
     def _nudged(self, seed):
-        """Equal values move alike, so that a tie stays one."""
-        factor = np.random.default_rng(seed).integers(2**63, dtype=np.uint64) | np.uint64(1)
+        """Moves each value a little, and each row as a whole, as the rounding of its sum would.
+
+        Equal values in a row move alike, and so do equal rows, so that a tie stays one. Rows that
+        differ move apart however many values they share, because their sums round apart too.
+        """
+        random = np.random.default_rng(seed)
+        factor = random.integers(2**63, dtype=np.uint64) | np.uint64(1)
         changes = {}
         for name in self._floats:
             values = self._arrays[name].astype(np.float64)
-            mixed = (values.view(np.uint64) ^ values.view(np.uint64) >> np.uint64(29)) * factor
-            noise = np.asarray(mixed).view(np.int64) / 2.0**63
+            bits = np.atleast_1d(values).view(np.uint64)
+            hashes = (bits ^ bits >> np.uint64(29)) * factor
+            places = random.integers(2**63, size=bits.shape[-1], dtype=np.uint64) | np.uint64(1)
+            row_hashes = (hashes * places).sum(-1, keepdims=True)
+            noise = _signed(hashes) * _ROUNDINGS + _signed(row_hashes) * _ROW_ROUNDINGS
             drift = max(values.shape, default=0) ** 0.5 * (seed % 3 - 1)  # As in a long sum.
-            roundings = noise * _ROUNDINGS + drift
+            roundings = noise.reshape(values.shape) + drift
             values = np.asarray(values * (1 + roundings * self._epsilon))
             is_kept = self._case.exact_dtypes
             changes[name] = values.astype(self._arrays[name].dtype) if is_kept else values
         return self._case._replace(arguments=replaced(self._case.arguments, changes))
+
+
+def _signed(hashes):
+    """Maps 64-bit hashes to floats from -1 to 1."""
+    return hashes.view(np.int64) / 2.0**63
