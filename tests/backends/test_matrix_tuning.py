@@ -1,5 +1,6 @@
 """Block sizes and the cutting of products into tasks, as arithmetic, for machines of any size."""
 
+import collections
 import heapq
 import itertools
 
@@ -26,11 +27,16 @@ def pieces(total, size, count):
 
 
 def busy_share(costs, cores):
-    """Of the time until the last task ends, when a free core takes the next task."""
-    ends = [0] * cores
-    for cost in costs:
-        heapq.heapreplace(ends, ends[0] + cost)
-    return sum(costs) / (cores * max(ends))
+    """Of the time until the last task ends. As in the runtime, each thread starts on its own
+    contiguous share of the tasks, and then takes what is left of the next threads' shares."""
+    edges = [len(costs) * thread // cores for thread in range(cores + 1)]
+    shares = [collections.deque(costs[a:b]) for a, b in itertools.pairwise(edges)]
+    free = [(0, thread) for thread in range(cores)]
+    for _ in costs:
+        time, thread = free[0]
+        share = shares[thread] or next(filter(None, shares[thread:] + shares[:thread]))
+        heapq.heapreplace(free, (time + share.popleft(), thread))
+    return sum(costs) / (cores * max(free)[0])
 
 
 def float32_blocking(target):
