@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from infini import conformance, ops, samples
-from infini.core import dtypes
+from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
 from infini.samples import registry
 from infini.samples.generators import InputGenerator
+from tests.properties.drawing import arrays_in
+from tests.support.accelerators import installed
 from tests.support.operators import (
     TESTED,
     cases_with_references,
@@ -16,6 +18,7 @@ from tests.support.operators import (
     own_slots,
     usual_dtype,
 )
+from tests.support.triton_workers import needs_triton
 
 SMOKE = ("silu_and_mul", "rms_norm", "linear")
 EACH_DTYPE = [
@@ -30,6 +33,12 @@ EACH_DTYPE = [
 ]
 
 
+def may_decline(platform, case):
+    """An accelerator's kernels need not have float64, nor a dtype that its platform lacks."""
+    used = {array.dtype.name for array in arrays_in(case.arguments).values()}
+    return platform is not platforms.CPU and bool(used & {"float64", *platform.limits.lacks})
+
+
 @pytest.mark.parametrize(("name", "dtype"), EACH_DTYPE)
 def test_torch_tensors(name, dtype, platform):
     contract = CONTRACTS[name]
@@ -39,11 +48,27 @@ def test_torch_tensors(name, dtype, platform):
         for slot in slots:
             try:
                 actual = conformance.run_on_device(contract, case, slot, platform.device_type)
-            except NotImplementedError as error:  # An accelerator's kernels may lack a dtype.
-                if platform.name == "cpu" or not conformance.is_declined(error):
-                    raise
-                continue
+            except NotImplementedError as error:
+                if slot == 0 and conformance.is_declined(error) and may_decline(platform, case):
+                    continue
+                raise
             conformance.compare(contract, case, dtype, actual, expected)
+
+
+@needs_triton
+def test_an_accelerator_whose_kernels_decline_everything_fails(monkeypatch):
+    run, nvidia = conformance.run_on_device, platforms.PLATFORMS["nvidia"]
+
+    def declining(contract, case, slot, device):
+        if slot == 0:
+            raise NotImplementedError("silu: no slot accepts this call")
+        return run(contract, case, slot, "cpu")
+
+    monkeypatch.setattr(conformance, "run_on_device", declining)
+    with installed("nvidia"):
+        test_torch_tensors("silu", dtypes.float64, nvidia)
+        with pytest.raises(NotImplementedError, match="no slot accepts"):
+            test_torch_tensors("silu", dtypes.float32, nvidia)
 
 
 @pytest.mark.parametrize(

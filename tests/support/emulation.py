@@ -67,11 +67,11 @@ class _Amx:
 
 
 @contextlib.contextmanager
-def running_as(name):
+def running_as(name, checked=False):
     """Natively if this processor has the target."""
     hosts, wanted = host_targets(), TARGETS[name]
     if native := [host for host in hosts if host.name == name]:
-        with compiled_for(native[0]):
+        with compiled_for(native[0]._replace(checked=checked)):
             yield
         return
     host, load = hosts[0], compiler.load
@@ -86,6 +86,6 @@ def running_as(name):
         mock.patch.object(dots, "_register_bytes", return_value=host.vector_bytes),
         mock.patch.object(conversions, "_rounds_natively", return_value=False),
         mock.patch.object(compiler, "load", lambda name, module, _: load(name, module, host)),
-        compiled_for(target),
+        compiled_for(target._replace(checked=checked)),
     ):
         yield

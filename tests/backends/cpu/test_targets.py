@@ -1,4 +1,4 @@
-"""Every kernel compiles for every instruction set, and runs on each that this processor has."""
+"""Every kernel compiles for every instruction set, and the cores run on each, or on stand-ins."""
 
 import collections
 import re
@@ -21,7 +21,8 @@ from infini.jit import compiler
 from infini.jit.kernel import Compiled
 from infini.jit.targets import TARGETS, host_targets
 from infini.runtime import readers
-from tests.support.operators import TESTED, check_on_arrays, compiled_for, usual_dtype
+from tests.support.emulation import running_as
+from tests.support.operators import TESTED, check_on_arrays, usual_dtype
 
 VECTOR_INSTRUCTIONS = {
     "avx512-amx": r"%zmm",
@@ -149,16 +150,18 @@ def test_the_tile_of_a_packed_product_spills_no_vector(name, instruction, format
 
 DOTS = ["cutlass_scaled_mm", "quantized_linear"]
 CORES = ["linear", "moe_wna16_gemm", "scaled_dot_product_attention"]
+# Every x86 target with dot instructions runs, on stand-ins where this processor lacks them.
+RUNS = {target.name: DOTS for target in host_targets()} | {
+    "avx512-amx": DOTS,
+    "avx512-bf16": [*CORES, "conv2d", "quantized_linear"],
+    "avx512-vnni": DOTS,
+    "avx2": DOTS + CORES,
+}
+if "neon" in RUNS:
+    RUNS["neon"] = DOTS + CORES
 
 
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        pytest.param(name, target, id=f"{name}-{target.name}")
-        for target in host_targets()
-        for name in DOTS + CORES * (target.name in ("avx512-bf16", "avx2", "neon"))
-    ],
-)
-def test_the_cores_stay_in_bounds_with_each_set_of_dot_instructions(name, target):
-    with compiled_for(target._replace(checked=True)):
+@pytest.mark.parametrize(("name", "target"), [(n, target) for target in RUNS for n in RUNS[target]])
+def test_the_cores_are_right_and_in_bounds_with_each_set_of_dot_instructions(name, target):
+    with running_as(target, checked=True):
         check_on_arrays(name, dtypes.bfloat16)
