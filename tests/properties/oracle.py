@@ -26,7 +26,10 @@ class Oracle:
         self._contract, self._case = contract, case
         self._arrays = arrays_in(case.arguments)
         self._floats = {n: dtype_of(x) for n, x in self._arrays.items() if dtype_of(x).is_float}
-        self._epsilon = 2.0 ** (-52 if set(self._floats.values()) == {dtypes.float64} else -23)
+        # An operator that computes in float32 whatever its inputs says so by its tolerance.
+        can_be_wide = max(contract.tolerance.of(dtypes.float64)) < 2.0**-23
+        is_wide = can_be_wide and set(self._floats.values()) == {dtypes.float64}
+        self._epsilon = 2.0 ** (-52 if is_wide else -23)
         self._verdicts = {}
 
     def judge(self, results):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from infini import conformance, jit, ops
+from infini import conformance, jit, ops, quantize
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.samples.generators import InputGenerator
@@ -86,3 +86,12 @@ def test_a_tie_has_to_go_to_the_lower_expert():
     assert oracle.judge({"indices": np.int32([[1], [0]])}) == "right"
     with pytest.raises(AssertionError, match="`indices` is wrong in 2 of 2"):
         oracle.judge({"indices": np.int32([[2], [2]])})
+
+
+def test_float64_is_excused_a_float32_rounding_only_where_the_operator_sums_in_float32():
+    input, bias = np.tile([1000.0, -1000.0], (1, 16)), np.zeros(1)
+    weight, out = np.ones((1, 32), np.float32), np.full((1, 1), 1e-4)
+    packed = {"input": input, "weight": quantize(weight, "q8_0"), "bias": bias}
+    assert oracle_for("quantized_linear", packed).judge({"out": out}) == "ill-conditioned"
+    with pytest.raises(AssertionError, match="`out` is wrong"):
+        oracle_for("linear", packed | {"weight": weight.astype(np.float64)}).judge({"out": out})
