@@ -120,11 +120,24 @@ def compare(
             # A result is no more accurate than the inputs' dtype, or than its own.
             bounds = map(contract.tolerance.of, (dtype, stored) if stored.is_float else (stored,))
             rtol, atol = map(max, zip((0.0, 0.0), *bounds, strict=True))
+            atol *= _scale_of(expected[name]) if atol else 1
             assert_close(f"{case.label}: `{name}`", actual[name], expected[name], rtol, atol)
         elif name not in written and isinstance(before, np.ndarray):
             assert_close(f"{case.label}: the input `{name}`", actual[name], before, 0, 0)
     if case.judge is not None:
         case.judge(actual)
+
+
+def _scale_of(result: Array) -> float:
+    """Returns the result's largest finite magnitude, up to 1, by which `atol` is multiplied.
+
+    A fixed `atol` would pass any result that is smaller than itself, such as a long softmax. A
+    single value does not show a scale, since it may be small by cancellation.
+    """
+    if result.size == 1:
+        return 1
+    sizes = abs(result.astype(np.float64))
+    return min(float(np.max(sizes, initial=0, where=np.isfinite(sizes))), 1)
 
 
 def assert_close(what: str, actual: Array, expected: Array, rtol: float, atol: float) -> None:

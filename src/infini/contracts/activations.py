@@ -34,7 +34,7 @@ sigmoid.formula(lambda torch, input: torch.sigmoid(input))
 alias("sigmoid_infinilm", sigmoid, tolerance=Tolerance(1e-7, 1e-3, 1e-2))
 
 
-@contract("input, out", tolerance=Tolerance(1e-5, 1e-3, (1e-2, 5e-3)))
+@contract("input, out", tolerance=Tolerance(2e-6, 1e-3, (1e-2, 5e-3)))
 def silu(input: Tensor, out: Tensor) -> None:
     """`out = input * sigmoid(input)`."""
     checks.float_like(input, out)

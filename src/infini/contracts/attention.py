@@ -18,7 +18,7 @@ from infini.core.tensor import Number, Shape, Tensor
     "query, key, value, attn_mask?, dropout_p: float = 0.0, is_causal: bool = False, "
     "scale: float?, enable_gqa: bool = False, out",
     implied={"dropout_p": 0.0, "is_causal": False, "enable_gqa": False},
-    tolerance=Tolerance(1e-5, 1e-3, (2e-2, 1e-2)),
+    tolerance=Tolerance(1e-5, 1e-3, (1.5e-2, 1e-2)),
 )
 def scaled_dot_product_attention(
     query: Tensor,

@@ -12,7 +12,7 @@ from infini.core.tensor import Number, Tensor
     "input, weight: inout, padding_idx: int?, max_norm: float?, norm_type: float, "
     "scale_grad_by_freq: bool, sparse: bool, out",
     "input, weight, padding_idx: int, scale_grad_by_freq: bool, sparse: bool, out",
-    tolerance=Tolerance((1e-3, 0), (1e-2, 0), (5e-2, 0)),
+    tolerance=Tolerance((2e-6, 0), (2e-3, 0), (2e-2, 0)),
 )
 def embedding(
     input: Tensor,

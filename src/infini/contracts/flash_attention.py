@@ -18,7 +18,7 @@ from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
 from infini.core.tensor import Number, Tensor
 
-_TOLERANCE = Tolerance(1e-5, 2e-3, 2e-2)
+_TOLERANCE = Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2))
 _NO_MASK = {"causal": False, "window_size": (-1, -1), "softcap": 0.0}
 _SCORES = """
 The last query of a sequence stands at its last key. The query at position `p` sees the keys from

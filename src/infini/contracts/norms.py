@@ -6,7 +6,7 @@ from infini.contracts import checks
 from infini.core.contract import Tolerance, contract
 from infini.core.tensor import Tensor
 
-_TOLERANCE = Tolerance(1e-4, 1e-2, (2e-2, 1e-2))
+_TOLERANCE = Tolerance((1e-5, 2e-5), (2e-3, 1e-3), (1.5e-2, 1e-2))
 
 
 def _check_rows(input: Tensor, *per_column: Tensor | None) -> None:

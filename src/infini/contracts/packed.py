@@ -38,7 +38,7 @@ def _check_weight(weight: PackedWeight) -> list[Rule]:
 @contract(
     "input, weight: packed, bias?, out",
     "input, weight: packed, bias?, activation: str?, gate?, residual?, out",
-    tolerance=Tolerance(2e-5, (6e-4, 2e-5), (4e-3, 2e-5), float64=2e-5),
+    tolerance=Tolerance(1e-5, (6e-4, 2e-5), (4e-3, 2e-5), float64=1e-5),
 )
 def quantized_linear(
     input: Tensor,

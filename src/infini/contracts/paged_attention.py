@@ -43,7 +43,7 @@ def _check_paged(
 
 @contract(
     "q, k_cache, v_cache, block_tables, seq_lens, alibi_slopes?, scale: float, out",
-    tolerance=Tolerance(1e-5, (1e-2, 1e-3), (5e-2, 5e-3)),
+    tolerance=Tolerance(1e-5, (2e-3, 1e-3), (2e-2, 5e-3)),
     replacement="flash_attn_with_kvcache",
 )
 def paged_attention_infinilm(
@@ -100,7 +100,7 @@ def _as_flash_attention(
 # Not an adapter, as no view turns lengths into running totals. Back ends meet it as an `Attention`.
 @contract(
     "q, k_cache, v_cache, block_tables, seq_lens, cum_seq_lens_q, alibi_slopes?, scale: float, out",
-    tolerance=Tolerance(1e-5, 1e-2, 2e-2),
+    tolerance=Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2)),
     replacement="flash_attn_varlen_func",
 )
 def paged_attention_prefill_infinilm(

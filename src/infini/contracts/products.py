@@ -9,7 +9,7 @@ from infini.core.contract import Tolerance, contract
 from infini.core.dtypes import DType
 from infini.core.tensor import Shape, Tensor
 
-_TOLERANCE = Tolerance(1e-4, 1e-2, 1e-2)
+_TOLERANCE = Tolerance(1e-5, (2e-3, 1e-3), 1e-2)
 _INTEGERS = (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64, dtypes.uint8)
 _NUMBERS = (*dtypes.FLOATS, *_INTEGERS, dtypes.complex64, dtypes.complex128)
 

@@ -13,7 +13,7 @@ from infini.core.tensor import Tensor
 
 @contract(
     "a, b, scale_a, scale_b, bias?, out_dtype: dtype, out",
-    tolerance=Tolerance(1e-5, 1e-2, 1e-2),
+    tolerance=Tolerance(1e-5, (2e-3, 1e-3), 1e-2),
     tested_dtypes=dtypes.HALVES,
 )
 def cutlass_scaled_mm(
@@ -86,7 +86,7 @@ class Routing(NamedTuple):
     "input, b_qweight, b_scales, b_qzeros?, topk_weights?, sorted_token_ids, expert_ids, "
     "num_tokens_post_pad, top_k: int, block_size_m: int, block_size_n: int, block_size_k: int, "
     "bit: int, output: out",
-    tolerance=Tolerance(1e-4, 2e-2, 5e-2),
+    tolerance=Tolerance(1e-4, (2e-3, 1e-3), (1.5e-2, 1e-2)),
     tested_dtypes=dtypes.HALVES,
     has_strict_instances=True,
 )

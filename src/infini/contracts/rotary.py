@@ -17,7 +17,7 @@ def rotated_channels(
 @contract(
     "positions, query: inout, key: inout?, cos_sin_cache, head_size: int, is_neox: bool, "
     "rope_dim_offset: int = 0, inverse: bool = False",
-    tolerance=Tolerance(1e-5, 1e-3, (2e-2, 1e-2)),
+    tolerance=Tolerance(2e-6, 1e-3, (1.5e-2, 1e-2)),
 )
 def rotary_embedding(
     positions: Tensor,
@@ -58,7 +58,7 @@ def rotary_embedding(
 
 @contract(
     "input, pos_ids, sin_table, cos_table, is_neox: bool, out",
-    tolerance=Tolerance(1e-5, 1e-2, (5e-2, 2e-2)),
+    tolerance=Tolerance(2e-6, (2e-3, 1e-3), (1.5e-2, 1e-2)),
     replacement="rotary_embedding",
 )
 def rotary_embedding_infinilm(

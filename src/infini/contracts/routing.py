@@ -103,7 +103,7 @@ def topk_sigmoid(
 
 @contract(
     "input, topk: int, norm: bool, values: out, indices: out",
-    tolerance=Tolerance(1e-6, 1e-3, 1e-2),
+    tolerance=_TOLERANCE,
     replacement="topk_softmax",
 )
 def topksoftmax_infinilm(input: Tensor, topk: int, values: Tensor, indices: Tensor) -> None:
@@ -126,7 +126,7 @@ def _as_topk_softmax(input: Tensor, norm: bool, values: Tensor, indices: Tensor)
 @contract(
     "scores, bias, num_expert_group: int, topk_group: int, topk: int, renormalize: bool, "
     "routed_scaling_factor: float, scoring_func: int, topk_values: out, topk_indices: out",
-    tolerance=Tolerance(1e-6, 3e-3, 3e-3),
+    tolerance=Tolerance(1e-6, (2e-3, 1e-3), 3e-3),
     has_strict_instances=True,
 )
 def grouped_topk(

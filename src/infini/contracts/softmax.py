@@ -8,12 +8,10 @@ from infini.core.contract import Tolerance, alias, contract
 from infini.core.dtypes import DType
 from infini.core.tensor import Number, Tensor
 
-_TOLERANCE = Tolerance(1e-5, 1e-2, 1e-2)
+_TOLERANCE = Tolerance((1e-5, 1e-6), (2e-3, 1e-4), (1e-2, 1e-3))
 
 
-@contract(
-    "input, dim: int, dtype: dtype?, out", tolerance=Tolerance((1e-5, 3e-5), (1e-2, 1e-3), 1e-2)
-)
+@contract("input, dim: int, dtype: dtype?, out", tolerance=_TOLERANCE)
 def softmax(input: Tensor, dim: int, dtype: DType | None, out: Tensor) -> None:
     """`out = exp(input) / sum(exp(input))` along `dim`, without overflow.
 
