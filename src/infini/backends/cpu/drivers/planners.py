@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from infini.backends.cpu.drivers import mapping
 from infini.backends.cpu.drivers.program import Program
@@ -17,8 +17,8 @@ from infini.runtime.plan import Operands, Work
 
 PLANNERS: dict[str, Callable[[Call], Work]] = {}
 Planner = TypeVar("Planner", bound=Callable[..., None])
-Copies = dict[Tensor, Tensor]
-"""For tensors of indices, the scratch memory that holds their checked values."""
+Copies = dict[int, object]
+"""By the `id` of a tensor or of a rule, the like of it whose indices are the checked copies."""
 _COMPLEX = (dtypes.complex32, dtypes.complex64, dtypes.complex128)
 
 
@@ -76,7 +76,7 @@ def _plan(
     if [tensor for tensor in call.written + call.pending if 0 not in tensor.shape]:
         values = [tuple(call.rules) if name == "rules" else call.arguments[name] for name in names]
         if copies:
-            values = with_copies(values, copies)
+            values = _with_copies(values, copies)
         if overlaps:
             copied = functools.partial(mapping.staged, program)
             values = [
@@ -87,16 +87,11 @@ def _plan(
     return program.work(functools.partial(_explain_fault, call.verifier()))
 
 
-def with_copies(values: Iterable[Any], copies: Copies) -> list[Any]:
-    """Replaces the tensors that have copies, also within tuples."""
-    replaced = []
-    for value in values:
-        if type(value) is Tensor:
-            value = copies.get(value, value)
-        elif isinstance(value, tuple):
-            value = tuple.__new__(type(value), with_copies(value, copies))
-        replaced.append(value)
-    return replaced
+def _with_copies(values: Iterable[object], copies: Copies) -> list[object]:
+    """Also replaces the members of plain tuples: the rules, and the parts of a packed weight."""
+    return [
+        tuple(_with_copies(x, copies)) if type(x) is tuple else copies.get(id(x), x) for x in values
+    ]
 
 
 def _explain_fault(verify: Verifier, operands: Operands, status: int) -> None:

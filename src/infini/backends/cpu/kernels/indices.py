@@ -12,17 +12,20 @@ from infini.jit import Array, Value
 def _check_indices(rule: IndicesWithin, program: Program) -> Copies:
     tensor = rule.tensor
     distinct = tensor.unbroadcast() if 0 in tensor.strides else tensor
-    copy, count = program.buffer(tensor.dtype, distinct.shape), distinct.size
-    if count:
-        (merged,) = layout.merge_axes([distinct], distinct.rank)
-        arguments = merged.unsqueeze(-1), copy.view((count,), (1,)), rule.low, rule.limit
-        program.run(_indices_within, 1, *arguments, cost=count)
-    return {tensor: copy.broadcast_to(tensor.shape)}
+    copy = program.buffer(tensor.dtype, distinct.shape)
+    if count := distinct.size:
+        merged = distinct if distinct.rank == 1 else layout.merge_axes([distinct], distinct.rank)[0]
+        program.run(_indices_within, 1, merged, copy, count, rule.low, rule.limit, cost=count)
+    return {id(tensor): copy if distinct is tensor else copy.broadcast_to(tensor.shape)}
 
 
 @jit.kernel
-def _indices_within(task: Value, indices: Array, copy: Array, low: Value, limit: Value) -> None:
-    for number in jit.loop(copy.shape[0]):
+def _indices_within(
+    task: Value, indices: Array, copy: Array, count: Value, low: Value, limit: Value
+) -> None:
+    indices = indices.restrided((*indices.shape, 1), (*indices.strides, 1))
+    copy = copy.restrided((count,), (1,))
+    for number in jit.loop(count):
         copy[number] = value = jit.index(indices.row(number).load_once(0))
         with jit.when((value < low) | (value >= limit)):
             jit.fail()

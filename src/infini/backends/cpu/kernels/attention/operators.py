@@ -1,10 +1,11 @@
 """The attention operators: checking their tables, appending to the cache, and choosing kernels."""
 
 import itertools
+from typing import Any
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
-from infini.backends.cpu.drivers.planners import Copies, check_rule, implements, with_copies
+from infini.backends.cpu.drivers.planners import Copies, check_rule, implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.kernels.attention import decode, prefill
 from infini.backends.cpu.kernels.attention.sequence import Sequence, Traced, packed_for_kernel
@@ -17,6 +18,8 @@ from infini.core import dtypes
 from infini.core.errors import NeedsTorch
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Value
+
+_COPIED_TABLES = ("query_begin", "query_end", "key_begin", "key_end", "cache_rows")
 
 
 @implements("paged_attention_prefill_infinilm")
@@ -128,14 +131,13 @@ def _append(
 def _check_tables(problem: Attention, program: Program) -> Copies:
     """The block table is not copied, as it may be far wider than what is in use."""
     batch = problem.q.shape[0]
-    fields = problem.query_begin, problem.query_end, problem.key_begin, problem.key_end
-    tables = [x for x in (*fields, problem.cache_rows) if type(x) is Tensor]
+    tables = {name: x for name in _COPIED_TABLES if type(x := getattr(problem, name)) is Tensor}
     if not batch or not (tables or problem.block_table):
         return {}
-    copies = {table: program.buffer(dtypes.int64, table.shape) for table in tables}
-    checked = packed_for_kernel(Attention._make(with_copies(problem, copies)))
-    program.run(_tables_are_valid, 1, checked, tuple(copies.items()), cost=20 * batch)
-    return copies
+    copies: dict[str, Any] = {name: program.buffer(dtypes.int64, (batch,)) for name in tables}
+    checked, moves = problem._replace(**copies), zip(tables.values(), copies.values(), strict=True)
+    program.run(_tables_are_valid, 1, packed_for_kernel(checked), tuple(moves), cost=20 * batch)
+    return {id(problem): checked}
 
 
 @jit.kernel
