@@ -3,7 +3,7 @@
 It knows no operator. docs/vector-language.md is the guide.
 """
 
-from infini.jit.control import Sum, Variable, fail, loop, loop_while, otherwise, spans, stop, when
+from infini.jit.control import Variable, fail, loop, loop_while, otherwise, spans, stop, when
 from infini.jit.conversions import rounded
 from infini.jit.dots import (
     dot_bytes,
@@ -30,6 +30,7 @@ from infini.jit.lanes import (
 from infini.jit.math import erf, erfc, exp, log, sigmoid, tanh
 from infini.jit.memory import Array, Span, scratch
 from infini.jit.parameters import Const, Struct
+from infini.jit.sums import Cell, Stretch, Sum, Total, stretches, summed_spans, summing
 from infini.jit.targets import Target, current_target, using_target
 from infini.jit.trace import TraceError, lanes_of, target
 from infini.jit.values import (
@@ -50,13 +51,16 @@ from infini.jit.values import (
 __all__ = [
     "Array",
     "ArrayType",
+    "Cell",
     "Const",
     "Index",
     "Kernel",
     "Span",
+    "Stretch",
     "Struct",
     "Sum",
     "Target",
+    "Total",
     "TraceError",
     "Value",
     "Variable",
@@ -100,7 +104,10 @@ __all__ = [
     "split",
     "sqrt",
     "stop",
+    "stretches",
     "sum_each",
+    "summed_spans",
+    "summing",
     "tanh",
     "target",
     "trailing_zeros",

@@ -4,15 +4,11 @@ Python's own `for`, `if` and lists act at trace time: they unroll and specialise
 """
 
 import contextlib
-import functools
-import operator
 from collections.abc import Callable, Iterator
 
-from infini.core.dtypes import DType
-from infini.jit.lanes import reduce_sum, split
 from infini.jit.memory import Span
-from infini.jit.trace import TraceError, current, lanes_of
-from infini.jit.values import Index, Value, constant, emit, fma, index, unify
+from infini.jit.trace import TraceError, current
+from infini.jit.values import Index, Value, emit, index, unify
 
 
 class Variable:
@@ -36,26 +32,6 @@ class Variable:
         if like.lanes != self._like.lanes:
             raise TraceError(f"a variable of {self._like.lanes} lanes cannot hold {new.lanes}")
         current().emit(f"store {new.type} {new.ref}, ptr {self._slot}")
-
-
-class Sum:
-    """Adds up vectors of one to `registers` registers, each register on a chain of its own."""
-
-    def __init__(self, dtype: DType, registers: int = 4) -> None:
-        self._lanes = lanes_of(dtype)
-        self._parts = [Variable(constant(0, dtype, self._lanes)) for _ in range(registers)]
-
-    def add(self, vector: Value) -> None:
-        for number, piece in enumerate(split(vector, self._lanes)):
-            self._parts[number].value += piece
-
-    def add_product(self, left: Value, right: Value) -> None:
-        pieces = zip(split(left, self._lanes), split(right, self._lanes), strict=True)
-        for number, (a, b) in enumerate(pieces):
-            self._parts[number].value = fma(a, b, self._parts[number].value)
-
-    def total(self) -> Value:
-        return reduce_sum(functools.reduce(operator.add, (part.value for part in self._parts)))
 
 
 def loop_while(condition: Callable[[], Value]) -> Iterator[None]:

@@ -10,6 +10,7 @@ A "line" is one such run along the depth `k`. `blocked` multiplies two large ope
 A microkernel does the arithmetic and owns the register tile. Other sizes are in `tuning` and
 `packed_tuning`.
 
-A sum is added up in an order that depends on the shapes and the target, never on the tasks.
-In `packed` it does not depend on the number of tokens either.
+A sum is added up in an order that depends on the shapes and the target, never on the tasks. A
+long one is cut into stretches, as in `jit.sums`. In `packed` the order does not depend on the
+number of tokens either.
 """

@@ -11,7 +11,7 @@ from infini import jit
 from infini.backends.cpu.gemm import tuning
 from infini.backends.cpu.microkernels import Microkernel, tiles
 from infini.backends.cpu.microkernels.base import UNROLL
-from infini.jit import Array, Index, Span, Value
+from infini.jit import Array, Index, Span, Stretch, Value
 
 Prefetch = Callable[[Value], None]
 
@@ -99,6 +99,16 @@ class Block:
 
     def multiply(self, broadcast: Broadcast, packed: Packed | Array, k: Index, kc: Index) -> None:
         """`packed` may be the panels of the whole depth."""
+        for stretch in jit.stretches(0, k, kc * tuning.PASSES_IN_A_STRETCH):
+            self._add_stretch(broadcast, packed, stretch, kc)
+            with stretch.carrying():
+                banks = jit.scratch(self.sums.dtype, self.sizes.mc, self.sizes.nc)
+                for row in jit.loop(self.rows):
+                    stretch.carry_lines(self.sums.at(row), banks.at(row), self.columns)
+
+    def _add_stretch(
+        self, broadcast: Broadcast, packed: Packed | Array, stretch: Stretch, kc: Index
+    ) -> None:
         microkernel, sizes, tile = self.microkernel, self.sizes, self.sizes.tile
         word_dtype, words = microkernel.word_dtype, sizes.kc // microkernel.per_word
         scratch = jit.scratch(word_dtype, tile.mr, tiles.padded(words, word_dtype))
@@ -107,8 +117,8 @@ class Block:
             compensation = jit.scratch(microkernel.accumulator_dtype, sizes.nc)
         vectors = jit.ceil_div(self.columns, tile.lanes)
         # A depth of 0 takes one empty step, which zeroes the sums.
-        for start in jit.loop(0, jit.maximum(k, 1), kc):
-            count = jit.minimum(kc, k - start)
+        for start in jit.loop(stretch.start, jit.maximum(stretch.stop, 1), kc):
+            count = jit.minimum(kc, stretch.stop - start)
             if isinstance(packed, Array):
                 panels = packed.shifted(0, microkernel.words(start))
             else:

@@ -10,8 +10,8 @@ from infini.backends.cpu.microkernels import tiles
 from infini.jit import Array, Span, Value
 
 
-def multiply(lhs: Array, rhs: Array, n: Value, sums: Array) -> None:
-    """`sums[i, j] = lhs[i, :] . rhs[:, j]`, for `j` below `n`."""
+def multiply(lhs: Array, rhs: Array, n: Value, sums: Array, banks: Array) -> None:
+    """`sums[i, j] = lhs[i, :] . rhs[:, j]`, for `j` below `n`. `banks` is like `sums`."""
     (m, k), compute_dtype, step = lhs.shape, sums.dtype, tuning.AXPY_ROWS
     lanes = jit.lanes_of(compute_dtype)
 
@@ -29,7 +29,11 @@ def multiply(lhs: Array, rhs: Array, n: Value, sums: Array) -> None:
 
     for line in jit.loop(m):
         tiles.clear_line(sums.at(line), n)
-    for first in jit.loop(0, k & -step, step):
-        add_rows(first, step)
-    for first in jit.loop(k & -step, k):
-        add_rows(first, 1)
+    for stretch in jit.stretches(0, k, tuning.GEMV_STRETCH):
+        for first in jit.loop(stretch.start, stretch.stop & -step, step):
+            add_rows(first, step)
+        for first in jit.loop(stretch.stop & -step, stretch.stop):
+            add_rows(first, 1)
+        with stretch.carrying():
+            for line in jit.loop(m):
+                stretch.carry_lines(sums.at(line), banks.at(line), n)

@@ -7,7 +7,7 @@ from infini import jit
 from infini.backends.cpu.gemm import tuning
 from infini.backends.cpu.microkernels import Microkernel, tiles
 from infini.core.dtypes import DType, bfloat16
-from infini.jit import Array, Index, Span, Value
+from infini.jit import Array, Index, Span, Stretch, Value
 from infini.jit.memory import CACHE_LINE
 
 
@@ -24,10 +24,12 @@ def multiply(
     for first in jit.loop(0, m, most):
         used = jit.minimum(m - first, most)
         for height in tiles.each_case(used, range(1, most + 1)):
-            sums = microkernel.zeros(height, width)
-            rows.add_products(sums, lhs.shifted(first))
-            totals = jit.sum_each([total.value for line in sums for total in line])
-            results[Span(0, totals.lanes)] = totals
+            for stretch in rows.stretches():
+                sums = microkernel.zeros(height, width)
+                rows.add_products(sums, lhs.shifted(first), stretch)
+                totals = jit.sum_each([total.value for line in sums for total in line])
+                span = Span(0, totals.lanes)
+                results[span] = totals + jit.select(stretch.is_first, 0, results[span])
         for line in jit.loop(used):
             finish(first + line, results[Span(line * width, width)])
 
@@ -96,20 +98,28 @@ class Rows:
                 tail = Span(self._whole, step, self._rest)
                 self._tails[number, self._tail] = _read(row, tail, rhs.dtype, microkernel)
 
-    def add_products(self, sums: tiles.Accumulators, lhs: Array) -> None:
-        """Adds to the lanes of `sums[line][row]` all terms of that line's product with that row."""
+    def stretches(self) -> Iterator[Stretch]:
+        microkernel = self._microkernel
+        size = tuning.GEMV_STRETCH * microkernel.lanes * microkernel.per_word
+        return jit.stretches(0, self._whole, size)
+
+    def add_products(self, sums: tiles.Accumulators, lhs: Array, stretch: Stretch) -> None:
+        """Adds to the lanes of `sums[line][row]` the stretch of that line's product with that row.
+        The last stretch brings the tail."""
         if not self._microkernel.needs_compensation:
-            self._add_steps(sums, lhs, [])
+            self._add_steps(sums, lhs, stretch, [])
             return
         # The compensation is summed like one more row, of zeros.
         (compensations,) = self._microkernel.zeros(1, len(sums))
         wider = [[*totals, extra] for totals, extra in zip(sums, compensations, strict=True)]
-        self._add_steps(wider, lhs, [jit.constant(0, lhs.dtype, self._tail.lanes)])
+        self._add_steps(wider, lhs, stretch, [jit.constant(0, lhs.dtype, self._tail.lanes)])
         for totals, compensation in zip(sums, compensations, strict=True):
             for total in totals:
                 total.value -= compensation.value
 
-    def _add_steps(self, sums: tiles.Accumulators, lhs: Array, more_rows: list[Value]) -> None:
+    def _add_steps(
+        self, sums: tiles.Accumulators, lhs: Array, stretch: Stretch, more_rows: list[Value]
+    ) -> None:
         microkernel = self._microkernel
 
         def add(start: Value, rows: Iterable[Value]) -> None:
@@ -120,17 +130,17 @@ class Rows:
             span = Span(start, self._step)
             return (_read(row, span, row.dtype, microkernel) for row in self._rows)
 
-        lines_end = self._whole & -self._line
-        for start in jit.loop(0, lines_end, self._line):
+        lines_end = stretch.stop & -self._line
+        for start in jit.loop(stretch.start, lines_end, self._line):
             for row in self._rows:
                 row.prefetch(self._asked.value, level=2)
             self._asked.value += self._asking
             for offset in range(0, self._line, self._step):
                 add(start + offset, read(start + offset))
         if self._line > self._step:
-            for start in jit.loop(lines_end, self._whole, self._step):
+            for start in jit.loop(lines_end, stretch.stop, self._step):
                 add(start, read(start))
-        with jit.when(self._rest > 0):
+        with jit.when(stretch.is_last & (self._rest > 0)):
             add(self._whole, (self._tails[n, self._tail] for n in range(len(self._rows))))
 
 

@@ -1,7 +1,8 @@
 """The product of tokens and a weight whose records have a channel in each lane.
 
 `gemv` serves a few tokens, and unpacks the weight in registers. `gemm` serves many, and unpacks
-each cache block once, into L1. Both add the same terms in the same order.
+each cache block once, into L1. Both add the same terms in the same order, and in the same
+stretches.
 """
 
 import math
@@ -11,10 +12,13 @@ from typing import Protocol
 from infini import jit
 from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.backends.cpu.microkernels import operands, tiles
-from infini.backends.cpu.microkernels.operands import Cell, Record
+from infini.backends.cpu.microkernels.operands import Record
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.formats.layout import RECORD
-from infini.jit import Array, Index, Span, Value, Variable
+from infini.jit import Array, Cell, Index, Span, Value, Variable
+
+_STRETCH = 128
+"""In records, which is whole blocks of any layout. Another value would change results."""
 
 
 class Weight(Protocol):
@@ -82,11 +86,12 @@ def gemv(
         for row in range(len(tokens))
     ]
     totals = [[Variable(zero) for _ in row] for row in cells]
-    for number, found in weight.records(firsts, vectors, 0, records, streams=True):
-        lines = [line.at(number) for line in tokens]
-        for height in tiles.each_case(count, heights) if len(tokens) > 1 else heights:
-            weights = [_Unpacking(microkernel, record) for record in found]
-            microkernel.accumulate(weights, lines[:height], totals)
+    for start, stop, _, _ in jit.summing([x for row in totals for x in row], records, _STRETCH):
+        for number, found in weight.records(firsts, vectors, start, stop, streams=True):
+            lines = [line.at(number) for line in tokens]
+            for height in tiles.each_case(count, heights) if len(tokens) > 1 else heights:
+                weights = [_Unpacking(microkernel, record) for record in found]
+                microkernel.accumulate(weights, lines[:height], totals)
     operands.copy(totals, cells)
 
 
@@ -111,12 +116,12 @@ def gemm(
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
     # Even passes over the depth. No block has more than 8 records, so each starts on a block.
-    unit, passes = math.gcd(most, 8), jit.maximum(jit.ceil_div(records, most), 1)
-    step = jit.ceil_div(records, passes * unit) * unit
+    unit, longest = math.gcd(most, 8), jit.minimum(records, _STRETCH)
+    step = jit.ceil_div(longest, jit.maximum(jit.ceil_div(longest, most), 1) * unit) * unit
     # The tokens that are left over get a whole tile if lower ones would come to as much.
     whole = (count + last - 1) // mr * mr
-    for start in jit.loop(0, records, step):
-        stop = jit.minimum(start + step, records)
+
+    def add_pass(start: Value, stop: Value) -> None:
         for column in jit.loop(0, channels, nr):
             for number, found in weight.records([first + column], nr // lanes, start, stop, False):
                 for vector, record in enumerate(found):
@@ -136,4 +141,12 @@ def gemm(
                     tokens = [token.shifted(start) for token in tokens_of(row, height)]
                     cells = sums.shifted(row, column)
                     microkernel.multiply_tile(unpacked, stop - start, tokens, cells)
+
+    for stretch in jit.stretches(0, records, _STRETCH):
+        for start in jit.loop(stretch.start, stretch.stop, step):
+            add_pass(start, jit.minimum(start + step, stretch.stop))
+        with stretch.carrying():
+            banks = jit.scratch(dtype, mc, nc)
+            for row in jit.loop(count):
+                stretch.carry_lines(sums.at(row), banks.at(row), channels)
     return sums

@@ -178,7 +178,7 @@ def _plan_gemv_axpy(
     batches, compute_dtype = math.prod(batch), microkernel.accumulator_dtype
     threads = jit.ceil_div(program.threads, batches)
     columns = tuning.axpy_columns(program.target, compute_dtype, m, n, threads)
-    sums, across = program.thread_buffer(compute_dtype, (m, columns)), jit.ceil_div(n, columns)
+    sums, across = program.thread_buffer(compute_dtype, (2, m, columns)), jit.ceil_div(n, columns)
     arguments = (lhs, rhs.transpose(-1, -2), epilogue, sums, across)
     program.run(_gemv_axpy, batches * across, *arguments, cost=cost, flush_denormals=True)
 
@@ -192,9 +192,11 @@ def _gemv_axpy(
     sums: Array,
     across: Value,
 ) -> None:
+    sums, banks = sums.at(0), sums.at(1)
     batch, column = task // across, task % across * sums.shape[1]
     columns = jit.minimum(sums.shape[1], rhs.shape[-1] - column)
-    gemv_axpy.multiply(lhs.row(batch, 2), rhs.row(batch, 2).shifted(0, column), columns, sums)
+    lhs, rhs = lhs.row(batch, 2), rhs.row(batch, 2).shifted(0, column)
+    gemv_axpy.multiply(lhs, rhs, columns, sums, banks)
     epilogue = epilogue.of_batch(batch)
     for line in jit.loop(sums.shape[0]):
         epilogue.store_line(line, column, columns, sums.at(line))

@@ -26,6 +26,12 @@ STORE_AHEAD = 8
 """How many rows ahead a result's lines are asked for."""
 DEPTH_MULTIPLE = 32
 """Steps of depth start at multiples of this: whole vectors."""
+GEMV_STRETCH = 1024
+"""How many terms a GEMV adds in one chain."""
+PASSES_IN_A_STRETCH = 32
+"""How many steps of `kc` the blocked algorithm adds in one chain."""
+CONVOLUTION_STRETCH = 384
+"""The longest chain that keeps float32 within a convolution's tolerance, a tenth of a product's."""
 MOST_DIRECT_FILTERS = 8
 """With more filters in a group, a convolution repays packing its input for the tile."""
 _PACKING_LINES = 4

@@ -80,7 +80,7 @@ def _norm(row: Array, order: Value, kind: float | None) -> Value:
         extreme = jit.select(order > 0, _extreme_size(row, True), _extreme_size(row, False))
         unit = jit.select((extreme > 0) & (extreme < math.inf), extreme, unit)
     total = jit.Sum(dtypes.float64, registers=1)
-    for span in jit.spans(row.shape[0], jit.lanes_of(dtypes.float64)):
+    for span in jit.summed_spans([total], row.shape[0]):
         size = abs(row[span].to(dtypes.float64)) / unit
         if kind is None:
             size = jit.select(span.mask(), jit.exp(order * jit.log(size)), 0)

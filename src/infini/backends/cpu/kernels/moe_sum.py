@@ -11,6 +11,8 @@ from infini.core.tensor import Tensor
 from infini.jit import Array, Value, Variable
 
 _SUMMED_COLUMNS = 2048
+_STRETCH = 32
+"""A longer chain could miss the float32 tolerance of 1e-6."""
 
 
 @implements("moe_sum")
@@ -49,8 +51,9 @@ def _sum(
         width = jit.minimum(out.shape[1] - first, _SUMMED_COLUMNS)
         for span in jit.spans(width, jit.lanes_of(compute_dtype), unroll, all_bfloat16(input, out)):
             total = Variable(jit.constant(0, compute_dtype, span.lanes))
-            for number in jit.loop(count):
-                total.value += terms[number if routes is None else routes[2][number], span]
+            for stretch in jit.summing([total], count, _STRETCH):
+                for number in jit.loop(stretch.start, stretch.stop):
+                    total.value += terms[number if routes is None else routes[2][number], span]
             results.store(span, total.value, streaming > 0)
 
 

@@ -82,8 +82,8 @@ def _rms_norm(
         source = input.row(row)
         residual_rows = [residual.row(row) for residual in residuals]
         squares = jit.Sum(compute_dtype)
-        for span in jit.spans(
-            width, lanes, 4 if has_unit_stride else 1, all_bfloat16(input, *residuals)
+        for span in jit.summed_spans(
+            [squares], width, 4 if has_unit_stride else 1, all_bfloat16(input, *residuals)
         ):
             x = source[span]
             if residuals:
@@ -143,8 +143,8 @@ def _moments(row: Array) -> tuple[Value, Value, Value]:
     for _ in jit.loop_while(lambda: passes_left.value > 0):
         centre.value += mean.value
         distances, squares = jit.Sum(compute_dtype), jit.Sum(compute_dtype)
-        for span in jit.spans(
-            width, jit.lanes_of(compute_dtype), 4 if row.has_unit_stride else 1, all_bfloat16(row)
+        for span in jit.summed_spans(
+            [distances, squares], width, 4 if row.has_unit_stride else 1, all_bfloat16(row)
         ):
             distance = jit.select(span.mask(), row[span] - centre.value, 0)
             distances.add(distance)

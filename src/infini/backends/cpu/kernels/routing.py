@@ -21,6 +21,9 @@ from infini.jit import Array, Const, Span, Struct, Value, Variable
 # Nanoseconds for one vector of one expert's scores.
 _SCORING_COST = 4
 _SCAN_COST = 0.5
+_STRETCH = 16
+"""A longer chain of float32 scores could miss the tolerance of 1e-6."""
+_FLOAT64_STRETCH = 1024
 
 
 class Buffers(Struct, Generic[TensorT]):
@@ -171,8 +174,9 @@ class Tile:
 
     def total(self, lane: Value, k: jit.Index) -> Value:
         total = Variable(jit.constant(0, self.compute_dtype))
-        for _, _, score in self.choices(lane, k):
-            total.value += score
+        for stretch in jit.summing([total], k, _STRETCH):
+            for rank in jit.loop(stretch.start, stretch.stop):
+                total.value += self.scores[self.picks[rank, lane], lane]
         return total.value
 
 
@@ -186,10 +190,11 @@ def _prepare_softmax(tile: Tile) -> Callable[[Value], Value]:
     for expert in jit.loop(tile.experts):
         row_max.value = jit.maximum(row_max.value, tile.scores[expert, tile.all])
     total = tile.filled(0, dtypes.float64)  # One chain of float32 sums would lose too much.
-    for expert in jit.loop(tile.experts):
-        numerator = jit.exp(tile.scores[expert, tile.all] - row_max.value, never_positive=True)
-        tile.scores[expert, tile.all] = numerator
-        total.value += numerator.to(dtypes.float64)
+    for stretch in jit.summing([total], tile.experts, _FLOAT64_STRETCH):
+        for expert in jit.loop(stretch.start, stretch.stop):
+            numerator = jit.exp(tile.scores[expert, tile.all] - row_max.value, never_positive=True)
+            tile.scores[expert, tile.all] = numerator
+            total.value += numerator.to(dtypes.float64)
     scale = 1 / total.value.to(tile.compute_dtype)
     return lambda numerator: numerator * scale
 

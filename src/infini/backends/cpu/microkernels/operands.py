@@ -6,7 +6,7 @@ from typing import Protocol
 
 from infini import jit
 from infini.formats.layout import Layout, Minimum
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Cell, Span, Total, Value
 
 
 class Record(Protocol):
@@ -62,32 +62,8 @@ class Unpacked:
         return self.step(self._steps + self._layout.groups + group)
 
 
-class Total(Protocol):
-    """An accumulator, in a register or in memory."""
-
-    @property
-    def value(self) -> Value: ...
-    @value.setter
-    def value(self, new: Value) -> None: ...
-
-
 Totals = Sequence[Sequence[Total]]
 """For each token, and each vector of channels."""
-
-
-class Cell:
-    """A `Total` in memory."""
-
-    def __init__(self, line: Array, span: Span) -> None:
-        self._line, self._span = line, span
-
-    @property
-    def value(self) -> Value:
-        return self._line[self._span]
-
-    @value.setter
-    def value(self, new: Value) -> None:
-        self._line[self._span] = new
 
 
 def cells_of(sums: Array, rows: int, vectors: int) -> Totals:

@@ -4,7 +4,7 @@ Both operands are cut into records of `RECORD` depths. A token's record is scrat
 for each step, the words that its sums start from, the negated sum of each group, and its scale.
 
 The float steps are fixed, which gives a row the same bits in any tile. For each group in rising
-order, and with one accumulator for each output:
+order, and with one accumulator for each output, which is carried after each stretch:
 
     total = fma(weight minimum, -(token scale * sum of activations), total)
     total = fma(sum of code * activation, weight scale * token scale, total)

@@ -11,17 +11,19 @@ from collections.abc import Iterator
 from infini import jit
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.kernels.attention.sequence import (
+    BLOCKS_IN_A_STRETCH,
     Sequence,
     Traced,
     normaliser,
     packed_for_kernel,
     reference_point,
+    shrinkage,
 )
 from infini.backends.cpu.microkernels import tiles
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.integers import power_of_two
-from infini.jit import Array, Const, Index, Span, Value, Variable
+from infini.jit import Array, Cell, Const, Index, Span, Stretch, Value, Variable
 
 ROWS_PER_TASK = 16
 _KEYS = 64
@@ -147,14 +149,17 @@ def _decode(
     rows = _Rows(unit, key_size, value_size, height)
     low = unit.low + split * unit.split_keys
     high = jit.minimum(low + unit.split_keys, unit.high)
-    for block in jit.loop(low, high, _KEYS):
-        count = jit.minimum(_KEYS, high - block)
-        rows.locate_keys(block, high)
-        for first in jit.loop(0, unit.count, height):
-            rows.score(first, count)
-            for row in jit.loop(height):
-                rows.exponentiate(first + row, block, count)
-            rows.add_values(first, count)
+    for stretch in jit.stretches(low, high, BLOCKS_IN_A_STRETCH * _KEYS):
+        for block in jit.loop(stretch.start, stretch.stop, _KEYS):
+            count = jit.minimum(_KEYS, high - block)
+            rows.locate_keys(block, high)
+            for first in jit.loop(0, unit.count, height):
+                rows.score(first, count)
+                for row in jit.loop(height):
+                    rows.exponentiate(first + row, block, count)
+                rows.add_values(first, count)
+        with stretch.carrying():
+            rows.carry(stretch)
 
     for row in jit.loop(unit.count):
         row_max, row_sum = rows.row_max[row], rows.row_sum[row]
@@ -299,7 +304,7 @@ class _Rows:
             )
             self.scores[number, span] = weights
             total.add(weights)
-        self.rescales[number] = rescale = jit.exp(self.row_max[number] - point, never_positive=True)
+        self.rescales[number] = rescale = shrinkage(self.row_max[number], row_max)
         self.row_max[number], self.row_sum[number] = (
             row_max,
             jit.fma(self.row_sum[number], rescale, total.total()),
@@ -309,11 +314,8 @@ class _Rows:
         vectors = self._sums_per_row()
         for spans in _in_groups(self.value_spans, vectors * self.lanes):
             sums = [
-                [
-                    Variable(self.results[first + row, _plain(span)] * self.rescales[first + row])
-                    for span in spans
-                ]
-                for row in range(self.height)
+                [Variable(jit.constant(0, self.compute_dtype, span.lanes)) for span in spans]
+                for _ in range(self.height)
             ]
             for key in jit.loop(count):
                 line, upcoming = self._line(1, key), self._line(0, key + _KEYS)
@@ -327,8 +329,18 @@ class _Rows:
                     for total, value in zip(totals, values, strict=True):
                         total.value = jit.fma(weight, value, total.value)
             for row, totals in enumerate(sums):
-                for span, total in zip(spans, totals, strict=True):
-                    self.results[first + row, _plain(span)] = total.value
+                results, rescale = self.results.at(first + row), self.rescales[first + row]
+                for span, total in zip(map(_plain, spans), totals, strict=True):
+                    results[span] = jit.fma(results[span], rescale, total.value)
+
+    def carry(self, stretch: Stretch) -> None:
+        banks = jit.scratch(self.compute_dtype, ROWS_PER_TASK, int(self.results.shape[1]))
+        maxima, sums = (jit.scratch(self.compute_dtype, ROWS_PER_TASK) for _ in range(2))
+        for row in jit.loop(self.unit.count):
+            rescale = shrinkage(maxima[row], self.row_max[row])
+            maxima[row] = self.row_max[row]
+            stretch.carry(Cell(self.row_sum, row), Cell(sums, row), rescale)
+            stretch.carry_lines(self.results.at(row), banks.at(row), self.value_size, rescale)
 
 
 @jit.kernel

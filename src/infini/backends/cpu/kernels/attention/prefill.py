@@ -9,21 +9,24 @@ import math
 from infini import jit
 from infini.backends.cpu.drivers.program import FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.kernels.attention.sequence import (
+    BLOCKS_IN_A_STRETCH,
     Sequence,
     Traced,
     normaliser,
     packed_for_kernel,
     reference_point,
+    shrinkage,
 )
 from infini.backends.cpu.microkernels import tiles
 from infini.backends.cpu.microkernels.tiles import Tile
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.dtypes import DType
-from infini.jit import Array, Const, Span, Value, Variable
+from infini.jit import Array, Cell, Const, Span, Stretch, Value, Variable
 
 _KEYS = 96
-"""Keys in a block. Blocks start at multiples of it, so no result depends on how rows are cut."""
+"""Keys in a block. Blocks and stretches start at multiples of their size, so no result depends
+on how rows are cut."""
 _MOST_ROWS = 288
 
 
@@ -90,10 +93,14 @@ def _prefill(
     rows = _Rows(sequence, task // per_head, first, count, key_size, value_size)
     rows.load_queries()
     low, high = sequence.visible(first)[0], sequence.visible(first + count - 1)[1]
-    for block in jit.loop(low - low % _KEYS, high, _KEYS):
-        rows.load_block(block, jit.maximum(block, low), jit.minimum(block + _KEYS, high))
-        for panel in jit.loop(jit.ceil_div(count, rows.tile.nr)):
-            rows.attend(panel, block)
+    panels, size = jit.ceil_div(count, rows.tile.nr), BLOCKS_IN_A_STRETCH * _KEYS
+    for stretch in jit.stretches(low - low % size, high, size):
+        for block in jit.loop(jit.maximum(stretch.start, low - low % _KEYS), stretch.stop, _KEYS):
+            rows.load_block(block, jit.maximum(block, low), jit.minimum(block + _KEYS, high))
+            for panel in jit.loop(panels):
+                rows.attend(panel, block)
+        with stretch.carrying():
+            rows.carry(stretch, panels)
     rows.store_results()
 
 
@@ -248,8 +255,8 @@ class _Rows:
                 self.weights[self.microkernel.words(key), span] = word
                 total.value = self.microkernel.add_word(word, total.value)
         rescales = []
-        for span, new, point, total in zip(self.spans, row_max, points, totals, strict=True):
-            rescales.append(jit.exp(self.row_max[panel, span] - point, never_positive=True))
+        for span, new, total in zip(self.spans, row_max, totals, strict=True):
+            rescales.append(shrinkage(self.row_max[panel, span], new))
             self.row_max[panel, span] = new
             self.row_sum[panel, span] = jit.fma(
                 self.row_sum[panel, span], rescales[-1], total.value
@@ -260,18 +267,28 @@ class _Rows:
         first, count = self.microkernel.words(low), self.microkernel.words(high - low)
         for channel in jit.loop(0, self.value_size, self.tile.mr):
             results = self.results.at(panel).shifted(channel)
-            sums = [
-                [
-                    Variable(results[offset, span] * rescale)
-                    for span, rescale in zip(self.spans, rescales, strict=True)
-                ]
-                for offset in range(self.tile.mr)
-            ]
+            sums = self.microkernel.zeros(self.tile.mr, self.tile.vectors)
             values = tiles.lines_of(self.values.shifted(first, channel).transposed, len(sums))
             self.microkernel.accumulate(sums, values, self.weights.shifted(first), count)
             for offset, totals in enumerate(sums):
-                for span, total in zip(self.spans, totals, strict=True):
-                    results[offset, span] = total.value
+                for span, rescale, total in zip(self.spans, rescales, totals, strict=True):
+                    results[offset, span] = jit.fma(results[offset, span], rescale, total.value)
+
+    def carry(self, stretch: Stretch, panels: Value) -> None:
+        """A row's bank has its results, then its sum, and then the maximum that they belong to."""
+        size, (_, width, lanes) = self.value_size, self.tile
+        banks = jit.scratch(self.compute_dtype, _MOST_ROWS // width, size + 2, width)
+        for panel in jit.loop(panels):
+            for column in jit.loop(0, width, lanes):
+                span, bank = Span(column, lanes), banks.at(panel)
+                rescale = shrinkage(bank[size + 1, span], self.row_max[panel, span])
+                bank[size + 1, span] = self.row_max[panel, span]
+                stretch.carry(
+                    Cell(self.row_sum.at(panel), span), Cell(bank.at(size), span), rescale
+                )
+                for channel in jit.loop(size):
+                    results = self.results.at(panel, channel)
+                    stretch.carry(Cell(results, span), Cell(bank.at(channel), span), rescale)
 
     def store_results(self) -> None:
         lanes, width = self.tile.lanes, self.tile.nr

@@ -12,6 +12,8 @@ from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Index, Value
 
 Traced = Attention[Array, Value, Value]
+BLOCKS_IN_A_STRETCH = 128
+"""A block of keys is summed from zero, and so many blocks in one chain."""
 
 
 def packed_for_kernel(problem: Attention) -> Attention[Tensor, Number | Int64Arg]:
@@ -88,13 +90,13 @@ class Sequence:
                 visit(key, self.cache_row, self.first_key + key)
             return
         page_size = self.problem.k.shape[1]
-        entry = jit.Variable((self.first_key + low) // page_size)
-        slot = jit.Variable((self.first_key + low) % page_size)
-        for key in jit.loop(low, high):
-            visit(key, self.page(table, entry.value), slot.value)
-            is_last = (slot.value + 1).equals(page_size)
-            entry.value += jit.index(is_last)
-            slot.value = jit.select(is_last, 0, slot.value + 1)
+        entry, done = jit.Variable((self.first_key + low) // page_size), jit.Variable(low)
+        for _ in jit.loop_while(lambda: done.value < high):
+            page, origin = self.page(table, entry.value), entry.value * page_size - self.first_key
+            end = jit.minimum(origin + page_size, high)
+            for key in jit.loop(done.value, end):
+                visit(key, page, key - origin)
+            entry.value, done.value = entry.value + 1, end
 
     def capped(self, scores: Value) -> Value:
         if self.problem.softcap is None:
@@ -123,6 +125,11 @@ def reference_point(row_max: Value) -> Value:
     """Returns the row maximum for softmax to subtract, or 0 if all keys are masked, since
     `-inf - -inf` is NaN."""
     return jit.select(row_max.equals(-math.inf), 0, row_max)
+
+
+def shrinkage(old_max: Value, row_max: Value) -> Value:
+    """Returns the factor for sums that were weighed against an earlier maximum."""
+    return jit.exp(old_max - reference_point(row_max), never_positive=True)
 
 
 def normaliser(row_sum: Value) -> Value:

@@ -140,10 +140,11 @@ def _correlate(filter: Array, distances: Array, staged: Array, count: Value, sum
     lanes = jit.lanes_of(sums.dtype)
     for first in jit.loop(0, count, _VECTORS * lanes):
         (totals,) = tiles.zeros(sums.dtype, 1, _VECTORS)
-        for k in jit.loop(filter.shape[0]):
-            factor, source = filter[k].to(sums.dtype), staged.shifted(first + distances[k])
-            for n, total in enumerate(totals):
-                total.value = jit.fma(source[Span(n * lanes, lanes)], factor, total.value)
+        for stretch in jit.summing(totals, filter.shape[0], tuning.CONVOLUTION_STRETCH):
+            for k in jit.loop(stretch.start, stretch.stop):
+                factor, source = filter[k].to(sums.dtype), staged.shifted(first + distances[k])
+                for n, total in enumerate(totals):
+                    total.value = jit.fma(source[Span(n * lanes, lanes)], factor, total.value)
         for n, total in enumerate(totals):
             sums[Span(first + n * lanes, lanes)] = total.value
 

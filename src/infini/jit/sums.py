@@ -1,0 +1,129 @@
+"""Sums whose error does not grow with their length.
+
+A chain of n additions in float32 can be off by a relative 2e-8 n, and is when its terms are alike.
+So a long sum is cut into stretches at fixed positions, and their sums are added with compensation.
+"""
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from infini.core.dtypes import DType
+from infini.jit.control import Variable, loop, spans, when
+from infini.jit.lanes import reduce_sum, split
+from infini.jit.memory import Array, Span, scratch
+from infini.jit.trace import lanes_of
+from infini.jit.values import Index, Value, constant, fma, index, maximum, minimum, select
+
+_SPANS_IN_A_STRETCH = 256
+
+
+class Total(Protocol):
+    """An accumulator, in a register or in memory."""
+
+    @property
+    def value(self) -> Value: ...
+    @value.setter
+    def value(self, new: Value) -> None: ...
+
+
+class Cell:
+    """A `Total` in memory."""
+
+    def __init__(self, line: Array, place: Span | Index) -> None:
+        self._line, self._place = line, place
+
+    @property
+    def value(self) -> Value:
+        return self._line[self._place]
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._line[self._place] = new
+
+
+class Stretch(NamedTuple):
+    """The terms from `start` to `stop`."""
+
+    start: Value
+    stop: Value
+    is_first: Value
+    is_last: Value
+
+    def carrying(self) -> contextlib.AbstractContextManager[None]:
+        """Stands around the calls of `carry`, which a sum of one stretch skips."""
+        return when(~(self.is_first & self.is_last))
+
+    def carry(self, total: Total, bank: Total, rescale: Value | None = None) -> None:
+        """Adds `total` to `bank`, which holds the earlier stretches and needs no first value.
+
+        `total` is left with what that addition rounded away, for the next stretch to go on from.
+        After the last it has the whole sum. The earlier stretches shrink by `rescale` first.
+        """
+        recent = total.value
+        earlier = select(self.is_first, 0, bank.value if rescale is None else bank.value * rescale)
+        bank.value = both = earlier + recent
+        added = both - earlier
+        lost = (earlier - (both - added)) + (recent - added)  # Knuth's two-sum, which is exact.
+        if lost.dtype.is_float:
+            lost = select(abs(lost) < math.inf, lost, 0)
+        total.value = select(self.is_last, both, lost)
+
+    def carry_lines(
+        self, totals: Array, banks: Array, count: Index, rescale: Value | None = None
+    ) -> None:
+        """`carry` for `count` sums in scratch memory, which has room for whole vectors."""
+        lanes = lanes_of(totals.dtype)
+        for start in loop(0, count, lanes):
+            span = Span(start, lanes)
+            self.carry(Cell(totals, span), Cell(banks, span), rescale)
+
+
+def stretches(start: Index, stop: Index, size: Index) -> Iterator[Stretch]:
+    """Loops over stretches of `size` terms. An empty sum has one."""
+    for first in loop(start, maximum(stop, start + 1), size):
+        end = first + size
+        yield Stretch(first, minimum(end, stop), first.equals(start), end >= stop)
+
+
+def summing(totals: Sequence[Total], count: Index, size: int) -> Iterator[Stretch]:
+    """Loops over the stretches of `count` terms, and carries the totals after each."""
+    for stretch in stretches(0, index(count), size):
+        yield stretch
+        with stretch.carrying():
+            for total in totals:
+                like = total.value
+                stretch.carry(total, Cell(scratch(like.dtype, like.lanes), Span(0, like.lanes)))
+
+
+class Sum:
+    """Adds up vectors of one to `registers` registers, each register on a chain of its own."""
+
+    def __init__(self, dtype: DType, registers: int = 4) -> None:
+        self.lanes = lanes_of(dtype)
+        self.chains = [Variable(constant(0, dtype, self.lanes)) for _ in range(registers)]
+
+    def add(self, vector: Value) -> None:
+        for number, piece in enumerate(split(vector, self.lanes)):
+            self.chains[number].value += piece
+
+    def add_product(self, left: Value, right: Value) -> None:
+        pieces = zip(split(left, self.lanes), split(right, self.lanes), strict=True)
+        for number, (a, b) in enumerate(pieces):
+            self.chains[number].value = fma(a, b, self.chains[number].value)
+
+    def total(self) -> Value:
+        return reduce_sum(functools.reduce(operator.add, (chain.value for chain in self.chains)))
+
+
+def summed_spans(
+    sums: Sequence[Sum], count: Index, unroll: int = 1, paired: bool = False
+) -> Iterator[Span]:
+    """`spans` for a loop of any length that adds to `sums`."""
+    lanes, chains = sums[0].lanes, [chain for each in sums for chain in each.chains[:unroll]]
+    for stretch in summing(chains, count, _SPANS_IN_A_STRETCH * lanes * unroll):
+        for span in spans(stretch.stop - stretch.start, lanes, unroll, paired):
+            yield span.moved(stretch.start)
