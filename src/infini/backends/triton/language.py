@@ -108,6 +108,15 @@ def fma(x, y, z):
 
 
 @triton.jit
+def two_sum(total, part):
+    """Their sum, and what its rounding lost. A long sum starts its next part from the latter."""
+    both = total + part
+    added = both - total
+    lost = (total - (both - added)) + (part - added)
+    return both, tl.where(lost == lost, lost, 0)
+
+
+@triton.jit
 def divide(x, y):
     """Correctly rounded, where `/` on float32 may be two steps off."""
     if y.dtype == tl.float32:

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from infini.backends.triton.language import kernel, load, store, this_task, widen
+from infini.backends.triton.language import kernel, load, store, this_task, two_sum, widen
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program
 from infini.core.integers import ceil_div, power_of_two
@@ -49,6 +49,7 @@ def _sum_terms(
     column = task % tiles * TILE + tl.arange(0, TILE)
     input += token * input_stride0 + column * input_stride2
     total = widen(tl.zeros((TILE,), input.dtype.element_ty))
+    part = tl.zeros_like(total)
     for first in range(0, terms, UNROLLED):
         for step in tl.static_range(UNROLLED):  # So that the loads are in flight together.
             term = tl.full((), step, INDEX) + first
@@ -60,6 +61,7 @@ def _sum_terms(
                     is_kept = is_kept & (expert < map_size)
                     mapped = tl.load(expert_map + expert.to(INDEX) * expert_map_stride0, is_kept)
                     is_kept = is_kept & (mapped >= 0)
-            total += load(input + term * input_stride1, column < tl.where(is_kept, width, 0))
+            part += load(input + term * input_stride1, column < tl.where(is_kept, width, 0))
+        total, part = two_sum(total, part)
     store(out + token * out_stride0 + column * out_stride1, total, column < width)
 # fmt: on

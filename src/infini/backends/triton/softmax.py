@@ -11,6 +11,7 @@ from infini.backends.triton.language import (
     rounded,
     store,
     this_task,
+    two_sum,
 )
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program, exactly
@@ -96,13 +97,16 @@ def _softmax(
         end = tl.minimum((tl.max(seen) + 15) // 16 * 16, width) if CAUSAL else width
         peak = tl.full((ROWS, 1), float("-inf"), WORK)
         total = tl.zeros((ROWS, 1), WORK)
+        lost = tl.zeros((ROWS, 1), WORK)
         for start in range(0, end, COLUMNS):
             column = start + columns
             mask = is_row & (column < end)
             scores = _scores(x + column * x_stride3, mask, column < seen, factor, out)
             new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
             shift = tl.where(new_peak == float("-inf"), 0, new_peak)
-            total = total * tl.exp(peak - shift) + tl.sum(tl.exp(scores - shift), 1)[:, None]
+            rescale = tl.exp(peak - shift)
+            part = lost * rescale + tl.sum(tl.exp(scores - shift), 1)[:, None]
+            total, lost = two_sum(total * rescale, part)
             peak = new_peak
         share = 1 / total
         for start in range(0, width, COLUMNS):

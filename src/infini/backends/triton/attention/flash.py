@@ -7,7 +7,16 @@ see. Row `r` is query `r // GROUP` of head `r % GROUP`, so a group's heads share
 import triton
 import triton.language as tl
 
-from infini.backends.triton.language import dot, kernel, load, narrow, store, this_task, widen
+from infini.backends.triton.language import (
+    dot,
+    kernel,
+    load,
+    narrow,
+    store,
+    this_task,
+    two_sum,
+    widen,
+)
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LN_2 = tl.constexpr(0.6931471805599453)
@@ -103,6 +112,11 @@ def attend(
     largest = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     sums = tl.zeros((ROWS, V_BLOCK), tl.float32)
+    # Only float32 results show the drift of a long sum, and compensation takes registers.
+    COMPENSATED: tl.constexpr = v.dtype.element_ty == tl.float32
+    if COMPENSATED:
+        lost_total = tl.zeros_like(total)
+        lost_sums = tl.zeros_like(sums)
     # First the blocks that every row sees whole, and then those on either side of them.
     for AT_EDGE in tl.static_range(2):
         for step in range(blocks - inner_blocks if AT_EDGE else inner_blocks):
@@ -148,9 +162,16 @@ def attend(
             weights = _power(scores - reference[:, None], IN_BITS)
             decay = _power(largest - reference, IN_BITS)
             largest = raised
-            total = total * decay + tl.sum(weights, 1)
+            if COMPENSATED:
+                total, lost_total = two_sum(total * decay, lost_total * decay + tl.sum(weights, 1))
+            else:
+                total = total * decay + tl.sum(weights, 1)
             values = _load_heads(v_rows, is_stored, v_stride3, 0, V_BLOCK, V_SIZE, INDEX)
-            sums = dot(narrow(weights, values.dtype), values, sums * decay[:, None])
+            if COMPENSATED:
+                block_sums = dot(weights, values, lost_sums * decay[:, None])
+                sums, lost_sums = two_sum(sums * decay[:, None], block_sums)
+            else:
+                sums = dot(narrow(weights, values.dtype), values, sums * decay[:, None])
 
     if IN_BITS:
         largest *= _LN_2
