@@ -2,10 +2,15 @@
 
 import typing as _typing
 
+from infini.core import command as _command
 from infini.core import errors as _errors
-from infini.formats.packed import PackedWeight
-from infini.runtime import _launcher
-from infini.runtime.threads import get_num_threads, set_num_threads
+
+with _command.one_line_errors():
+    _command.prepare_for_numpy()
+    from infini.formats.packed import PackedWeight
+    from infini.runtime import _launcher
+    from infini.runtime.forking import delays_fork as _delays_fork
+    from infini.runtime.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
     import torch
@@ -14,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from infini.quantization import dequantize, quantize
 else:
     # This precedes the import of `ops`, whose check of the selected slots can load providers.
+    @_delays_fork
     def __getattr__(name: str) -> object:
         if name in ("Library", "link"):
             from infini.backends.linked import providers as home
@@ -27,7 +33,7 @@ else:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
 
-with _errors.one_line_in_the_command():  # The import checks INFINI_OPS_OPS.
+with _command.one_line_errors():  # The import checks INFINI_OPS_OPS.
     from infini import ops
     from infini.integrations import hooks as _hooks
 
@@ -60,6 +66,7 @@ def run_calls(calls: list[tuple[_typing.Any, ...]]) -> None:
     _launcher.run_calls(calls)
 
 
+@_delays_fork
 def accelerate(model: _Model, *, quantize: str | None = None) -> _Model:
     """Makes the recognised layers of a torch model use our CPU kernels. Returns the same model.
 
@@ -77,6 +84,7 @@ def accelerate(model: _Model, *, quantize: str | None = None) -> _Model:
     return model
 
 
+@_delays_fork
 def restore(model: _Model) -> _Model:
     """Undoes `accelerate`. Returns the same model.
 
@@ -90,6 +98,7 @@ def restore(model: _Model) -> _Model:
     return model
 
 
+@_delays_fork
 def register_device() -> None:
     """Experimental: adds the torch device `"infini"`, which is host memory and our CPU kernels.
 

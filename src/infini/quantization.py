@@ -18,11 +18,13 @@ from infini.core.tensor import Library, Tensor, Unreadable
 from infini.formats.packed import MOST_ROWS, PackedWeight
 from infini.formats.table import FORMATS
 from infini.runtime import readers
+from infini.runtime.forking import delays_fork
 
 Array = NDArray[Any]
 _TARGETS = [name for name, row in FORMATS.items() if row.quantizer]
 
 
+@delays_fork
 def quantize(weight: Any, format: str) -> PackedWeight:
     """Rounds a float weight of `[N, K]` to `format`, and packs it for `ops.quantized_linear`.
 
@@ -64,6 +66,7 @@ def _checked(weight: object, format: object) -> Tensor:
     return described
 
 
+@delays_fork
 def dequantize(weight: PackedWeight) -> Any:
     """Returns the values of a packed weight, as a float32 tensor of `[N, K]`."""
     if not isinstance(weight, PackedWeight):

@@ -15,6 +15,7 @@ from infini.core import settings
 
 _DIGEST_BYTES = 32
 _warned = False
+_open = open  # Python takes it out of the built-ins before the last finalisers run.
 
 
 def key_of(*facts: object) -> str:
@@ -26,7 +27,7 @@ def read(key: str) -> bytes | None:
     try:
         with _opened_directory() as directory:
             opener = functools.partial(os.open, dir_fd=directory)
-            with open(key, "rb", opener=opener) as file:
+            with _open(key, "rb", opener=opener) as file:
                 entry = file.read() if _is_trusted(file.fileno()) else b""
     except OSError:
         return None
@@ -40,7 +41,7 @@ def write(key: str, code: bytes) -> None:
         with _opened_directory() as directory:
             try:
                 opener = functools.partial(os.open, mode=0o644, dir_fd=directory)
-                with open(partial, "xb", opener=opener) as file:
+                with _open(partial, "xb", opener=opener) as file:
                     file.write(_digest(key, code) + code)
                 os.replace(partial, key, src_dir_fd=directory, dst_dir_fd=directory)
             finally:

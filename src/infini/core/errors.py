@@ -1,10 +1,7 @@
 """How checks and back ends say no."""
 
-import contextlib
 import importlib.util
-import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 
@@ -36,20 +33,6 @@ def missing_extra(what: str, extra: str, error: ImportError) -> ImportError:
         f"{what} needs the package {error.name}: in a clone of InfiniOps, "
         f'run `pip install ".[{extra}]"`'
     )
-
-
-@contextlib.contextmanager
-def one_line_in_the_command() -> Iterator[None]:
-    """For the package's import, which precedes all of the `infini` command's own code."""
-    try:
-        yield
-    except ValueError as error:
-        program = sys.argv[0] if sys.argv else ""
-        if program == "-m":  # Python is still looking for the module to run.
-            program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
-        if os.path.basename(program) == "infini":
-            sys.exit(f"infini: {error}")
-        raise
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

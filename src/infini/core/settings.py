@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
 
@@ -67,11 +68,16 @@ def trace_calls() -> bool:
     return _switch("TRACE_CALLS")
 
 
-def cache_directory() -> Path:
+@functools.cache  # At shutdown an import fails, even of a module that is loaded.
+def _user_cache_dir() -> Callable[[str], str]:
     import platformdirs
 
+    return platformdirs.user_cache_dir
+
+
+def cache_directory() -> Path:
     try:
-        path = _text("CACHE_DIR") or platformdirs.user_cache_dir("infini-ops")
+        path = _text("CACHE_DIR") or _user_cache_dir()("infini-ops")
     except RuntimeError:  # There is no home directory.
         path = "~/.cache/infini-ops"
     return Path(os.path.expanduser(path))

@@ -2,10 +2,15 @@
 
 from typing import Any, NoReturn
 
+from infini.core import memory
 from infini.core.contract import class_name
 from infini.core.errors import suggestion
 from infini.dispatch import surface
 from infini.dispatch.registry import Registry
+from infini.runtime.forking import delays_fork
+
+_IMPORT_BYTES = 16 * memory.MIB
+"""Twice what the CPU back end takes. An import that fails halfway may not be repeatable."""
 
 
 def _no_profiler(*arguments: object) -> NoReturn:
@@ -27,7 +32,16 @@ class Namespace:
         self._members = members
         members.update(_PROFILING_HOOKS)
 
+    @delays_fork
     def get(self, name: str) -> object:
+        try:
+            if not name.startswith("_"):
+                memory.require(_IMPORT_BYTES, "to load the operator")
+            return self._get(name)
+        except memory.SYMPTOMS as error:
+            memory.blame(name, error)
+
+    def _get(self, name: str) -> object:
         if name == "__all__":
             return self._operator_names()
         operator = name
@@ -47,6 +61,7 @@ class Namespace:
         self._members.setdefault(contract.class_name, prepared)
         return self._members[name]
 
+    @delays_fork
     def names(self) -> list[str]:
         dunders = [name for name in self._members if name.startswith("__")]
         return [*dunders, *_PROFILING_HOOKS, *self._operator_names()]

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from infini.core import settings, signatures
+from infini.core import memory, settings, signatures
 from infini.core.contract import Contract, class_name
 from infini.core.errors import Declined, InvalidArgument, NeedsTorch
 from infini.core.signatures import Match
@@ -11,6 +11,7 @@ from infini.core.tensor import Unreadable
 from infini.dispatch.call import Call
 from infini.dispatch.registry import Registry
 from infini.runtime import _launcher, plan
+from infini.runtime.forking import delays_fork
 
 _MAX_MATCHES = 256
 
@@ -21,15 +22,18 @@ class Planner:
         self.contract = contract
         self._matches: dict[object, Match] = {}
 
+    @delays_fork
     def __call__(
         self, values: tuple[Any, ...], keywords: tuple[str, ...] | None, operand_count: int
     ) -> _launcher.Plan:
         try:
             call = self.bind(values, keywords or (), operand_count)
             slot, work = self.choose(call)
+            return _assemble(call, work, self.trace_line(call, slot))
         except InvalidArgument as refusal:
             raise refusal.for_operator(self.contract.name) from None
-        return _assemble(call, work, self.trace_line(call, slot))
+        except memory.SYMPTOMS as error:
+            memory.blame(self.contract.name, error)
 
     def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], operand_count: int) -> Call:
         contract = self.contract

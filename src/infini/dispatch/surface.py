@@ -13,6 +13,7 @@ from infini.dispatch.call import Call
 from infini.dispatch.planner import Planner
 from infini.dispatch.registry import Registry
 from infini.runtime import _launcher
+from infini.runtime.forking import delays_fork
 from infini.runtime.plan import Work
 
 MODULE = "infini.ops"
@@ -124,6 +125,7 @@ class Prepared:
         self._run(*arguments)
 
     @classmethod
+    @delays_fork
     def active_implementation_indices(cls, device: str, /) -> list[int]:
         """The slots present on a platform or torch device type, in ascending order."""
         if not isinstance(device, str):

@@ -8,6 +8,7 @@ from infini.dispatch.planner import Planner
 from infini.integrations import traceable
 from infini.integrations.imports import when_imported
 from infini.runtime import _launcher, readers
+from infini.runtime.forking import delays_fork
 
 # Beneath a function that it has given up on, Dynamo would compile the planner's frames one by one.
 _NOT_FOR_DYNAMO = (
@@ -34,24 +35,28 @@ def _give_detour(function: _launcher.Operator) -> None:
     function._detour = functools.partial(_detour, function)
 
 
+@delays_fork
 def _detour(function: _launcher.Operator, /, *arguments: Any, **keywords: Any) -> Any:
     from infini.integrations.dispatcher import detour
 
     return detour.call(function, arguments, keywords)
 
 
+@delays_fork
 def _add_namespace() -> None:
     from infini.integrations.dispatcher import namespace
 
     namespace.install()
 
 
+@delays_fork
 def _mend_inductor() -> None:
     from infini.integrations.dispatcher import inductor
 
     inductor.install()
 
 
+@delays_fork
 def _introduce_to_dynamo() -> None:
     """Dynamo then calls an operator with fake tensors, which take the detour."""
     import torch

@@ -1,12 +1,13 @@
 """LLVM IR to machine code in this process. The one module that imports LLVM's compiler."""
 
+import ctypes
 import functools
 import itertools
 import sys
 import time
 from typing import Any
 
-from infini.core import cache, settings
+from infini.core import cache, memory, settings
 from infini.core.settings import Debug
 from infini.jit.exclusive import exclusive
 from infini.jit.targets import Target
@@ -14,7 +15,10 @@ from infini.jit.trace import ENTRY_POINT
 
 _PIPELINE = "O2 without loop transformations"  # Part of the cache key: change it with `_optimised`.
 
-_libraries: dict[str, Any] = {}
+_BYTES_PER_CHARACTER = 64
+"""Twice the memory that LLVM takes for each character of a large module."""
+
+_addresses: dict[str, int] = {}
 _library_numbers = itertools.count()
 
 
@@ -28,18 +32,26 @@ def _llvm() -> Any:
     return binding
 
 
+def _immortal(resource: Any) -> Any:
+    """llvmlite would free the resource at shutdown, while finalisers may still call kernels."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
+    return resource
+
+
 @functools.cache
 def _machine(triple: str, cpu: str, features: str) -> Any:
     target = _llvm().Target.from_triple(triple)
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    machine = target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    return _immortal(machine)
 
 
 @functools.cache
 def _linker() -> Any:
-    return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return _immortal(_llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True))
 
 
 def _optimised(module: str, target: Target) -> tuple[Any, Any]:
+    memory.require(len(module) * _BYTES_PER_CHARACTER, "to compile a kernel")
     llvm, machine = _llvm(), _machine(target.triple, target.llvm_cpu, target.llvm_features)
     parsed = llvm.parse_assembly(module, llvm.create_context())
     parsed.data_layout = str(machine.target_data)
@@ -70,16 +82,16 @@ def load(name: str, module: str, target: Target) -> int:
     """The address of the module's entry point, which stays valid as long as the process."""
     version = _llvm().llvm_version_info
     key = cache.key_of(version, _PIPELINE, target.llvm_cpu, target.llvm_features, module)
-    if key not in _libraries:
+    if key not in _addresses:
         started = time.perf_counter()
         code = cached = cache.read(key)
         if code is None:
             code = object_code(module, target)
             cache.write(key, code)
-        _libraries[key] = _link(name, code)
+        _addresses[key] = int(_immortal(_link(name, code))[ENTRY_POINT])
         verb = "loaded" if cached else "compiled"
         _report(f"{verb} {name} in {(time.perf_counter() - started) * 1e3:.0f} ms", module, target)
-    return int(_libraries[key][ENTRY_POINT])
+    return _addresses[key]
 
 
 def _link(name: str, code: bytes) -> Any:

@@ -1,75 +1,107 @@
-"""LLVM is used by one thread at a time, and never where an interrupt can land.
+"""LLVM is used by one thread at a time, with memory to spare, and not where an interrupt can land.
 
 llvmlite takes its lock, and hands objects over to LLVM, in Python code. An exception from a signal
 handler in the midst of that leaves the lock held, or an object with two owners. Only the main
 thread runs signal handlers, so this work gets a thread of its own. That also gives LLVM a large
-stack, whatever the caller's is.
+stack, whatever the caller's is. Where no thread can be had, the caller does the work.
 """
 
 import _thread
-import atexit
 import functools
 import os
-import threading
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
+
+from infini.core import memory
+from infini.core.memory import MIB
+from infini.runtime.forking import delays_fork, llvm_lock
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-_STACK_BYTES = 8 << 20
+_STACK_BYTES = 8 * MIB
+_HEAP_BYTES = 128 * MIB
+"""What glibc maps to give a thread a heap. Without one, each allocation takes a whole page."""
+_LIBRARY_BYTES = 192 * MIB
+"""To load LLVM, which maps 153 MiB on x86-64."""
+_WORKING_BYTES = 32 * MIB
+_START_SECONDS = 2.0
 
-_lock = threading.RLock()
-# A child must not inherit the lock, or LLVM's state, from the middle of a compile.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
-
-
-@atexit.register
-def _wait_for_llvm() -> None:
-    """Its static objects must not be destroyed under a compile that an interrupt left running."""
-    with _lock:
-        pass
+# Callers take turns, so that they do not all count on the same free memory.
+_turn = _thread.RLock()
+os.register_at_fork(after_in_child=_turn._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def exclusive(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     @functools.wraps(function)
     def run(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
         def locked() -> _Result:
-            with _lock:
+            with llvm_lock:
                 return function(*arguments, **keywords)
 
-        is_nested = _lock._is_owned()  # type: ignore[attr-defined]
-        return locked() if is_nested else _on_another_thread(locked)
+        if sys.is_finalizing():  # No other thread will ever run again.
+            if not llvm_lock.acquire(blocking=False):
+                raise RuntimeError("Python is shutting down, and has stopped a thread inside LLVM")
+            _require_room()
+            return locked()
+        is_nested = llvm_lock._is_owned()  # type: ignore[attr-defined]
+        return locked() if is_nested else _in_turn(locked)
 
     return run
 
 
+def _bytes_needed(on_main_thread: bool) -> int:
+    library = 0 if "llvmlite.binding" in sys.modules else _LIBRARY_BYTES
+    return _WORKING_BYTES + library + (0 if on_main_thread else _STACK_BYTES + _HEAP_BYTES)
+
+
+def _require_room() -> None:
+    on_main_thread = _thread.get_native_id() == os.getpid()
+    memory.require(_bytes_needed(on_main_thread), "for the kernel compiler")
+
+
+@delays_fork
+def _in_turn(function: Callable[[], _Result]) -> _Result:
+    with _turn:
+        if memory.has_room(_bytes_needed(on_main_thread=False)):
+            return _on_another_thread(function)
+        _require_room()
+        return function()
+
+
 def _on_another_thread(function: Callable[[], _Result]) -> _Result:
     """With bare locks, since `threading` has the same weakness as llvmlite."""
-    results: list[_Result] = []
-    errors: list[BaseException] = []
-    running = _thread.allocate_lock()
+    result: _Result
+    error: BaseException | None = None
+    running, claim = _thread.allocate_lock(), _thread.allocate_lock()
 
     def run() -> None:
-        try:
-            results.append(function())
-        except BaseException as error:
-            errors.append(error)
-        running.release()
+        nonlocal result, error
+        with llvm_lock:  # So that a finaliser on this thread never waits for the caller's turn.
+            if claim.acquire(blocking=False):
+                try:
+                    result = function()
+                except BaseException as raised:
+                    error = raised
+                running.release()
 
     running.acquire()
     if not _start(run):
         return function()
-    running.acquire()
-    if errors:
-        raise errors.pop()
-    return results[0]
+    while not running.acquire(timeout=_START_SECONDS):
+        if claim.acquire(blocking=False):  # A thread with no memory for a frame dies unseen.
+            return function()
+    if error is None:
+        return result
+    try:
+        raise error
+    finally:
+        error = None  # Its traceback holds this frame.
 
 
 def _start(function: Callable[[], None]) -> bool:
-    with _lock:
+    with llvm_lock:
         usual_bytes = _thread.stack_size(_STACK_BYTES)
         try:
             _thread.start_new_thread(function, ())

@@ -1,11 +1,13 @@
 """Slot 0 on CPU: kernels in the vector language, compiled on first use."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from infini.core.contract import Contract
 from infini.core.platforms import CPU, Platform
+from infini.dispatch.call import Call
 from infini.dispatch.registry import Implementation, import_modules
+from infini.runtime.plan import Work
 
 
 def first_slot(platform: Platform) -> int | None:
@@ -13,13 +15,13 @@ def first_slot(platform: Platform) -> int | None:
 
 
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
-    from infini.backends.cpu.drivers.planners import PLANNERS
-
-    _load_kernels()
-    if contract.name in PLANNERS:
-        yield Implementation(0, "native", PLANNERS[contract.name])
+    if plan := _planners().get(contract.name):
+        yield Implementation(0, "native", plan)
 
 
 @functools.cache
-def _load_kernels() -> None:
+def _planners() -> Mapping[str, Callable[[Call], Work]]:
+    from infini.backends.cpu.drivers.planners import PLANNERS
+
     import_modules(f"{__name__}.kernels")
+    return PLANNERS

@@ -6,11 +6,13 @@ import torch
 
 from infini.backends import REGISTRY
 from infini.integrations.dispatcher import NAME, TWINS
+from infini.runtime.forking import delays_fork
 
 
 class _Namespace(torch._ops._OpNamespace):
     __module__ = torch._ops.__name__  # torch names each operator's module after this.
 
+    @delays_fork
     def __getattr__(self, name: str) -> Any:
         if name == "byte_offset":
             import infini.integrations.dispatcher.views  # noqa: F401
@@ -20,6 +22,7 @@ class _Namespace(torch._ops._OpNamespace):
             library.register(name)
         return super().__getattr__(name)
 
+    @delays_fork
     def __dir__(self) -> list[str]:
         return REGISTRY.names()
 

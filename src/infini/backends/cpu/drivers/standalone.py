@@ -5,6 +5,7 @@ from typing import Any
 
 from infini.backends.cpu.drivers.program import Program
 from infini.runtime import _launcher
+from infini.runtime.forking import delays_fork
 from infini.runtime.plan import Operands
 
 
@@ -15,6 +16,7 @@ class KernelFailed(RuntimeError):
 def standalone(planner: Callable[..., None]) -> _launcher.Operator:
     """A function that passes its arguments, unchecked, to `planner(program, ...)`."""
 
+    @delays_fork
     def plan(values: tuple[Any, ...], keywords: object, operand_count: int) -> _launcher.Plan:
         program = Program()
         planner(program, *values)

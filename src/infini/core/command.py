@@ -1,0 +1,46 @@
+"""What the `infini` command needs during the package's import, which precedes its own code."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from infini.core import memory
+
+_START_BYTES = 128 * memory.MIB
+"""For NumPy with one BLAS thread, and the command's other imports."""
+
+
+def _is_running() -> bool:
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # Python is still looking for the module to run.
+        program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    return os.path.basename(program) == "infini"
+
+
+def prepare_for_numpy() -> None:
+    """OpenBLAS maps 40 MiB for each core as it loads, and ends the process if it cannot."""
+    if memory.limit() is not None and _is_running():
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        memory.require(_START_BYTES, "to start")
+
+
+def lack_of_resources(error: BaseException) -> str | None:
+    """The line to print if a lack of memory or of threads led to `error`."""
+    cause = memory.shortage(error)
+    if isinstance(error, RuntimeError) and str(error) == "can't start new thread":
+        cause = "cannot start a thread"
+    if cause and (limit := memory.limit()) is not None:
+        return f"{cause}; ulimit allows {limit // memory.MIB} MiB of memory"
+    return cause
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, *memory.SYMPTOMS) as error:
+        cause = error if isinstance(error, ValueError) else lack_of_resources(error)
+        if cause and _is_running():
+            sys.exit(f"infini: {cause}")
+        raise

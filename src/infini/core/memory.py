@@ -1,0 +1,59 @@
+"""The end of memory. Native libraries abort there, so we look for room before entering one."""
+
+import errno
+import mmap
+import resource
+from typing import NoReturn
+
+MIB = 1 << 20
+
+SYMPTOMS = (MemoryError, ImportError, OSError, SystemError)
+"""What a lack of memory can be raised as. `shortage` tells whether it was the cause."""
+
+# The dynamic loader's words, which come with no error number.
+_LOADER_FAILURES = ("failed to map segment", "cannot map zero-fill", "cannot allocate memory")
+
+
+def has_room(size: int) -> bool:
+    """Whether the process may map `size` more bytes. No page is touched."""
+    try:
+        mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE).close()
+    except (OSError, MemoryError):
+        return False
+    return True
+
+
+def require(size: int, purpose: str) -> None:
+    if not has_room(size):
+        raise MemoryError(f"cannot allocate {-(-size // MIB)} MiB {purpose}")
+
+
+def limit() -> int | None:
+    """The bytes that `ulimit -v` or `ulimit -d` allows, whichever is less."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min((size for size in limits if size != resource.RLIM_INFINITY), default=None)
+
+
+def blame(operator: str, error: Exception) -> NoReturn:
+    """Raises a `MemoryError` that names the operator, or `error` if it has another cause."""
+    if cause := shortage(error):
+        raise MemoryError(f"{operator}: {cause}") from None
+    raise error
+
+
+def shortage(error: BaseException | None) -> str | None:
+    """Describes the lack of memory that led to `error`, or returns `None` if none did."""
+    while error is not None:
+        if isinstance(error, MemoryError):
+            return str(error) or "out of memory"
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            return "out of memory"
+        # Python itself loses the exception in some places where an allocation fails.
+        if isinstance(error, SystemError) and not has_room(16 * MIB):
+            return "out of memory"
+        if isinstance(error, ImportError | OSError) and limit() is not None:
+            for line in reversed(str(error).splitlines()):
+                if any(words in line.lower() for words in _LOADER_FAILURES):
+                    return f"out of memory: {line}"
+        error = error.__context__
+    return None
