@@ -12,6 +12,7 @@ from typing import Any
 from infini import ops
 from infini.cli.options import CommandError
 from infini.core import platforms, settings
+from infini.core.command import lack_of_resources
 from infini.dispatch.registry import import_modules
 from infini.loaders.files import ModelError
 
@@ -49,19 +50,20 @@ def _show_warning(message: Warning | str, *origin: object) -> None:
     print(f"infini: warning: {message}", file=sys.stderr)
 
 
+def _is_for_the_user(error: Exception) -> bool:
+    if isinstance(error, AttributeError):
+        return error.obj is ops
+    return isinstance(error, CommandError | ModelError | ValueError)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
     try:
+        options = make_parser().parse_args(arguments)
         _check_variables()
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
             status = int(options.run(options))
         sys.stdout.flush()
-    except (CommandError, ModelError, ValueError, MemoryError, AttributeError) as error:
-        if isinstance(error, AttributeError) and error.obj is not ops:
-            raise
-        print(f"infini: {error}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 128 + signal.SIGINT
@@ -69,4 +71,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python flushes standard output again at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except Exception as error:
+        cause = lack_of_resources(error)
+        if not cause and not _is_for_the_user(error):
+            raise
+        print(f"infini: {cause or error}", file=sys.stderr)
+        return 1
     return status

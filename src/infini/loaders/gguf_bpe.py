@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
+from infini.core import memory
 from infini.loaders.gguf import GgufFile
 from infini.loaders.gguf_tokenizer import TokenizerKeys
 
@@ -68,6 +69,7 @@ def read_tokenizer(file: GgufFile) -> Tokenizer:
     lengths = list(map(len, keys.tokens))
     _limit(keys, "all tokens together have", sum(lengths), MAX_CHARACTERS)
     _limit(keys, "a token has", max(lengths), MAX_TOKEN_CHARACTERS)
+    memory.require(len(lengths) << 10, "for the tokenizer")  # The library would abort.
     tokenizer: Tokenizer = build(keys, keys.for_each_token("token_type"))
     return tokenizer
 

@@ -25,11 +25,14 @@ class TemplateError(Exception):
 
 def render(source: str, variables: Mapping[str, object]) -> str:
     job = {"path": list(map(str, sys.path)), "seconds": CPU_SECONDS}
-    child = subprocess.run(
-        [sys.executable, "-I", __file__],
-        input=json.dumps({**job, "source": source, "variables": variables}).encode(),
-        capture_output=True,
-    )
+    try:
+        child = subprocess.run(
+            [sys.executable, "-I", __file__],
+            input=json.dumps({**job, "source": source, "variables": variables}).encode(),
+            capture_output=True,
+        )
+    except OSError as error:
+        raise TemplateError(f"no process can be started for it: {error.strerror}") from None
     if child.returncode == -signal.SIGKILL:
         raise TemplateError(f"it ran for more than {CPU_SECONDS} s")
     if child.returncode:

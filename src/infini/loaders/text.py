@@ -8,12 +8,15 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from infini.core import memory
 from infini.loaders import gguf_bpe, gguf_tokenizer, template
 from infini.loaders.files import ModelFiles
 from infini.loaders.gguf import GgufFile
 
 _TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _GGUF_TOKENIZER, _GGUF_TEMPLATE = "tokenizer.ggml", "tokenizer.chat_template"
+# The library aborts when memory runs out. These are twice what it takes for each character.
+_BYTES_TO_READ, _BYTES_TO_ENCODE = 24, 400
 
 
 class Text:
@@ -23,6 +26,7 @@ class Text:
             self._tokenizer = gguf_bpe.read_tokenizer(model)
             return
         source = model.read_text(_TOKENIZER)
+        memory.require(len(source) * _BYTES_TO_READ, "for the tokenizer")
         with self._blaming_tokenizer("cannot be read"):
             self._tokenizer = Tokenizer.from_str(source)
         self._tokenizer.no_truncation()
@@ -31,6 +35,7 @@ class Text:
     def encode(self, prompt: str, as_chat: bool) -> list[int]:
         """A model that has no chat template gets the prompt as it is."""
         chat = self._render_chat(prompt) if as_chat else None
+        memory.require(len(chat or prompt) * _BYTES_TO_ENCODE, "to encode the prompt")
         with self._blaming_tokenizer("cannot encode the prompt"):
             return list(self._tokenizer.encode(chat or prompt, add_special_tokens=not chat).ids)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from infini.cli import options as shared
 from infini.cli.options import CommandError, number
-from infini.core import dtypes
+from infini.core import dtypes, memory
 from infini.formats.mixtures import MIXTURES
 from infini.formats.packed import PackedWeight
 from infini.models.config import Config
@@ -46,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     shared.require_extra("infini generate", "models")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    memory.require(128 * memory.MIB, "to load the libraries that read a model")
     from infini.engine.sampler import Sampler, generate
     from infini.loaders.config import read_config
     from infini.loaders.sources import open_model
