@@ -1,6 +1,6 @@
 """Sums whose error does not grow with their length.
 
-A chain of n additions in float32 can be off by a relative 2e-8 n, and is when its terms are alike.
+A chain of n equal terms in float32 is off by up to a relative 2e-8 n, as all round the same way.
 So a long sum is cut into stretches at fixed positions, and their sums are added with compensation.
 """
 
@@ -18,7 +18,7 @@ from infini.jit.memory import Array, Span, scratch
 from infini.jit.trace import lanes_of
 from infini.jit.values import Index, Value, constant, fma, index, maximum, minimum, select
 
-_SPANS_IN_A_STRETCH = 256
+_SPANS_IN_A_STRETCH = 128
 
 
 class Total(Protocol):

@@ -1,6 +1,6 @@
 """Long sums keep the contracts' tolerances.
 
-Equal terms are the worst case, since each addition then rounds the same way. Most lengths end in
+Equal terms are a hard case, since each addition then rounds the same way. Most lengths end in
 a part of a stretch and a part of a vector.
 """
 

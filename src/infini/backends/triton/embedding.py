@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from infini.backends.triton import mapping, rows
-from infini.backends.triton.language import from_bits, kernel, load, store, this_task
+from infini.backends.triton.language import from_bits, kernel, load, store, this_task, two_sum
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program, exactly
 from infini.backends.triton.rows import Tile, locate_across
@@ -120,6 +120,7 @@ def _norm(row, stride, width, columns, order, KIND: tl.constexpr, LARGEST: tl.co
             unit = _extreme_size(row, stride, width, columns, order, LARGEST)
             unit = tl.where((unit > 0) & (unit < float("inf")), unit, 1)
         partial = tl.zeros(columns.shape, order.dtype)
+        lost = tl.zeros_like(partial)
         for start in range(0, width, columns.shape[0]):
             mask = start + columns < width
             size = tl.abs(load(row + (start + columns) * stride, mask))
@@ -128,7 +129,7 @@ def _norm(row, stride, width, columns, order, KIND: tl.constexpr, LARGEST: tl.co
             elif KIND == "power":
                 power = tl.where(size == unit, 1, tl.exp(order * (tl.log(size) - tl.log(unit))))
                 size = tl.where(mask, power, 0)
-            partial += size
+            partial, lost = two_sum(partial, size + lost)
         norm = tl.sum(partial, 0)
         if KIND == "power":
             norm = unit * tl.exp(tl.log(norm) / order)

@@ -29,7 +29,7 @@ def multiply(lhs: Array, rhs: Array, n: Value, sums: Array, banks: Array) -> Non
 
     for line in jit.loop(m):
         tiles.clear_line(sums.at(line), n)
-    for stretch in jit.stretches(0, k, tuning.GEMV_STRETCH):
+    for stretch in jit.stretches(0, k, tuning.LONGEST_CHAIN):
         for first in jit.loop(stretch.start, stretch.stop & -step, step):
             add_rows(first, step)
         for first in jit.loop(stretch.stop & -step, stretch.stop):

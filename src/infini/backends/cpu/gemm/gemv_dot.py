@@ -20,7 +20,7 @@ def multiply(
 ) -> None:
     """Calls `finish(line, sums)` for `m` prepared lines, with a lane for each of `rows`."""
     most, width = tuning.dot_mr(jit.target()), tuning.DOT_ROWS
-    results = jit.scratch(microkernel.accumulator_dtype, most * width)
+    results, banks = (jit.scratch(microkernel.accumulator_dtype, most * width) for _ in range(2))
     for first in jit.loop(0, m, most):
         used = jit.minimum(m - first, most)
         for height in tiles.each_case(used, range(1, most + 1)):
@@ -30,6 +30,8 @@ def multiply(
                 totals = jit.sum_each([total.value for line in sums for total in line])
                 span = Span(0, totals.lanes)
                 results[span] = totals + jit.select(stretch.is_first, 0, results[span])
+                with stretch.carrying():
+                    stretch.carry(jit.Cell(results, span), jit.Cell(banks, span))
         for line in jit.loop(used):
             finish(first + line, results[Span(line * width, width)])
 
@@ -100,7 +102,7 @@ class Rows:
 
     def stretches(self) -> Iterator[Stretch]:
         microkernel = self._microkernel
-        size = tuning.GEMV_STRETCH * microkernel.lanes * microkernel.per_word
+        size = tuning.LONGEST_CHAIN * microkernel.lanes * microkernel.per_word
         return jit.stretches(0, self._whole, size)
 
     def add_products(self, sums: tiles.Accumulators, lhs: Array, stretch: Stretch) -> None:

@@ -35,6 +35,7 @@ def plan(
         broadcast = _with_dense_lines(program, broadcast)
     *batch, m, k = broadcast.shape
     batches, sizes = math.prod(batch), tuning.blocking(program.target, microkernel)
+    sizes = tuning.for_output(sizes, microkernel, epilogue.out.dtype)
     n, words = packed.shape[-2], jit.ceil_div(k, microkernel.per_word)
     is_packed = tuning.packs_once(sizes, m, n, batches * n * words * microkernel.word_dtype.size)
     cut = tuning.partition(sizes, batches, m, n, k, program.threads, is_packed)

@@ -9,7 +9,7 @@ from infini import jit
 from infini.backends.cpu.drivers.generics import IntT
 from infini.backends.cpu.microkernels import Microkernel
 from infini.backends.cpu.microkernels.tiles import Tile
-from infini.core.dtypes import DType
+from infini.core.dtypes import DType, float32
 from infini.jit import Struct, Value
 
 DOT_ROWS = 4
@@ -26,12 +26,10 @@ STORE_AHEAD = 8
 """How many rows ahead a result's lines are asked for."""
 DEPTH_MULTIPLE = 32
 """Steps of depth start at multiples of this: whole vectors."""
-GEMV_STRETCH = 1024
-"""How many terms a GEMV adds in one chain."""
+LONGEST_CHAIN = 384
+"""So many equal terms, added in a row in float32, stay within the tolerance of 1e-5."""
 PASSES_IN_A_STRETCH = 32
 """How many steps of `kc` the blocked algorithm adds in one chain."""
-CONVOLUTION_STRETCH = 384
-"""The longest chain that keeps float32 within a convolution's tolerance, a tenth of a product's."""
 MOST_DIRECT_FILTERS = 8
 """With more filters in a group, a convolution repays packing its input for the tile."""
 _PACKING_LINES = 4
@@ -78,6 +76,13 @@ def blocking(target: jit.Target, microkernel: Microkernel) -> Blocking:
     steps = min(max(words // _FEWEST_COLUMNS & -DEPTH_MULTIPLE, DEPTH_MULTIPLE), 768)
     nc = max(words // steps, _FEWEST_COLUMNS) // microkernel.nr * microkernel.nr
     return Blocking(microkernel.tile, 384, nc, steps * microkernel.per_word)
+
+
+def for_output(sizes: Blocking, microkernel: Microkernel, out: DType) -> Blocking:
+    """Shortens `kc` if the output is precise enough to show the error of a longer chain."""
+    if out is float32 and microkernel.accumulator_dtype is float32:
+        return Blocking(sizes.tile, sizes.mc, sizes.nc, min(sizes.kc, LONGEST_CHAIN))
+    return sizes
 
 
 class Partition(Struct, Generic[IntT]):

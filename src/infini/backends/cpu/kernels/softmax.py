@@ -29,7 +29,7 @@ _MOST_KEPT = 1 << 20  # Weights in one buffer. Beyond that they are computed twi
 _FEWEST_COLUMNS = 8  # With fewer, gathering along the axis wastes less than idle lanes do.
 _LONGEST_COLUMN = 1 << 14
 _BLOCK_WEIGHTS = 1 << 14
-_TERMS_PER_SUM = 128  # A float32 sum of many more would lose the small ones.
+_STRETCH = 64  # A float32 chain of many more would lose the small terms.
 
 
 @implements("softmax", in_place=["input"])
@@ -155,7 +155,7 @@ class _Row:
             greatest = functools.reduce(jit.maximum, jit.split(values, line.lanes))
             running.value = jit.maximum(running.value, greatest)
         row_max, row_sum = jit.reduce_max(running.value), jit.Sum(line.compute_dtype)
-        for place in jit.spans(line.count + (line.lanes - 1) & -line.lanes, line.lanes, 4):
+        for place in jit.summed_spans([row_sum], line.count + (line.lanes - 1) & -line.lanes, 4):
             weights[place] = values = line.weight(weights[place], row_max)
             row_sum.add(values)
             # Memory would idle through this loop, so it fetches what the next two will touch.
@@ -280,12 +280,10 @@ def _columns(
             for row in jit.loop(length):
                 running.value = jit.maximum(running.value, weights[row, place])
             row_max, row_sum = running.value, Variable(jit.constant(0, first.compute_dtype, lanes))
-            for top in jit.loop(0, length, _TERMS_PER_SUM):
-                part = Variable(jit.constant(0, first.compute_dtype, lanes))
-                for row in jit.loop(top, jit.minimum(top + _TERMS_PER_SUM, length)):
+            for stretch in jit.summing([row_sum], length, _STRETCH):
+                for row in jit.loop(stretch.start, stretch.stop):
                     weights[row, place] = values = first.weight(weights[row, place], row_max)
-                    part.value += values
-                row_sum.value += part.value
+                    row_sum.value += values
             factors[place] = 1 / row_sum.value
 
         for row in jit.loop(length):

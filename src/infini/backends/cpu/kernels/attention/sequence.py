@@ -12,7 +12,7 @@ from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Index, Value
 
 Traced = Attention[Array, Value, Value]
-BLOCKS_IN_A_STRETCH = 128
+BLOCKS_IN_A_STRETCH = 64
 """A block of keys is summed from zero, and so many blocks in one chain."""
 
 

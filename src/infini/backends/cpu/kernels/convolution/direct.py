@@ -140,7 +140,7 @@ def _correlate(filter: Array, distances: Array, staged: Array, count: Value, sum
     lanes = jit.lanes_of(sums.dtype)
     for first in jit.loop(0, count, _VECTORS * lanes):
         (totals,) = tiles.zeros(sums.dtype, 1, _VECTORS)
-        for stretch in jit.summing(totals, filter.shape[0], tuning.CONVOLUTION_STRETCH):
+        for stretch in jit.summing(totals, filter.shape[0], tuning.LONGEST_CHAIN):
             for k in jit.loop(stretch.start, stretch.stop):
                 factor, source = filter[k].to(sums.dtype), staged.shifted(first + distances[k])
                 for n, total in enumerate(totals):

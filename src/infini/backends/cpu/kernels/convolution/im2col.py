@@ -18,7 +18,7 @@ from infini.backends.cpu.gemm import blocked, tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.kernels.convolution.geometry import Axis, Problem, unravel
 from infini.backends.cpu.microkernels import Microkernel
-from infini.core.dtypes import float32, int64, uint64, working_float
+from infini.core.dtypes import int64, uint64, working_float
 from infini.jit import Array, Const, Index, Span, Struct, Value, conversions
 
 # The rows of the tables of positions and of taps, after one coordinate for each spatial axis.
@@ -43,8 +43,7 @@ def plan(program: Program, problem: Problem, microkernel: Microkernel, cost: flo
     image = _Image(memory, -low, input.strides, memory.size if is_solid else 0)
     (out,) = layout.merge_axes([problem.out.permute(0, 3, 4, 5, 1, 2)], 4, minimum=4)
     positions, sizes = math.prod(out.shape[:4]), tuning.blocking(program.target, microkernel)
-    if out.dtype is float32:
-        sizes = sizes._replace(kc=min(sizes.kc, tuning.CONVOLUTION_STRETCH))
+    sizes = tuning.for_output(sizes, microkernel, out.dtype)
     cut = tuning.partition(sizes, groups, filters, positions, k, program.threads)
     epilogue = problem.epilogue(out.permute(0, 1, 2, 4, 5, 3))
     program.run(
