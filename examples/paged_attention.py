@@ -11,28 +11,17 @@ lengths = np.array([40, 7], np.int32)
 block_table = np.array([[5, 0, 3], [6, -1, -1]], np.int32)  # Entries past the end are not read.
 
 keys, values = [], []
-no_scale = np.ones(1, np.float32)
 for pages, length in zip(block_table, lengths, strict=True):
     k, v = random.standard_normal((2, length, KV_HEADS, SIZE), np.float32)
     positions = np.arange(length)
     slots = pages[positions // PAGE] * PAGE + positions % PAGE
-    ops.reshape_and_cache_flash(k, v, slots, no_scale, no_scale, "auto", k_cache, v_cache)
+    ops.reshape_and_cache_flash(k, v, slots, key_cache=k_cache, value_cache=v_cache)
     keys.append(k)
     values.append(v)
 
 q = random.standard_normal((2, 1, HEADS, SIZE), np.float32)
 out = ops.flash_attn_with_kvcache(
-    q,
-    k_cache,
-    v_cache,
-    cache_seqlens=lengths,
-    block_table=block_table,
-    causal=True,
-    window_size=(-1, -1),
-    softcap=0.0,
-    rotary_interleaved=False,
-    num_splits=0,
-    return_softmax_lse=False,
+    q, k_cache, v_cache, cache_seqlens=lengths, block_table=block_table, causal=True
 )
 
 for query, k, v, result in zip(q[:, 0], keys, values, out[:, 0], strict=True):

@@ -15,7 +15,9 @@ from infini import cli
 from infini.backends import REGISTRY
 from infini.backends.linked import providers
 from infini.core import signatures
+from infini.core.contract import CONTRACTS
 from infini.dispatch import surface
+from infini.integrations.dispatcher import schemas
 
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = ROOT / "tests/public_surface.txt"
@@ -23,7 +25,7 @@ _NO_DEFAULTS = ("", argparse.SUPPRESS)
 
 
 def lines() -> set[str]:
-    return {*_names(), *_operators(), *_command(), *_variables(), *_packaging()}
+    return {*_names(), *_operators(), *_schemas(), *_command(), *_variables(), *_packaging()}
 
 
 def recorded() -> set[str]:
@@ -50,10 +52,17 @@ def _operators() -> Iterator[str]:
         keywords = ", ".join(parameter.name for parameter in contract.keyword_only)
         keywords = "" if contract.keyword_only == signatures.KEYWORD_ONLY else f", *, {keywords}"
         returns = ", may return its outputs" * contract.returns_outputs
-        for form in contract.signatures:
+        spelled_out = [tuple(p.spelled_out() for p in form) for form in contract.signatures]
+        for form in (*contract.signatures, *spelled_out):
             call = f"{contract.name}({signatures.show(form)}{keywords})"
             yield f"ops.{call}, {contract.class_name}{returns}"
     yield f"keywords of every operator: {signatures.show(signatures.KEYWORD_ONLY)}"
+
+
+def _schemas() -> Iterator[str]:
+    """Saved `torch.export` programs name these overloads and their parameters."""
+    for contract in CONTRACTS.values():
+        yield from (f"torch.ops.infini.{each.schema()}" for each in schemas.overloads(contract))
 
 
 def _command(parser: argparse.ArgumentParser | None = None) -> Iterator[str]:

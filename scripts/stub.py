@@ -83,8 +83,9 @@ def _python_forms(signature: Signature, keywords: str) -> Iterator[str]:
     yield ", ".join([*(_show(p, n > last) for n, p in enumerate(signature)), "*", keywords])
     first = next((place for place in range(last) if place not in required), None)
     if first is not None:
+        named = next(place for place in required if place > first)
         parts = [_show(parameter, True) for parameter in signature]
-        yield ", ".join([*parts[:first], "*", *parts[first:], keywords])
+        yield ", ".join([*parts[:named], "*", *parts[named:], keywords])
 
 
 def _show(parameter: Parameter, with_default: bool) -> str:

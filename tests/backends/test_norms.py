@@ -204,7 +204,7 @@ HALVES = X.astype(np.float16)
         ("add_rms_norm", (X, RESIDUAL, WEIGHT, OUT, OUT), ValueError, "must not overlap"),
         ("add_rms_norm", (X, X, WEIGHT, OUT, OTHER[0]), ValueError, "`residual_out` needs shape"),
         ("layer_norm", (X, None, X, 0.1, OUT), ValueError, "`bias` needs shape (6,)"),
-        ("layer_norm", (X, WEIGHT, WEIGHT), TypeError, "`eps` is missing"),
+        ("layer_norm", (X, WEIGHT, WEIGHT, OUT), TypeError, "`eps` needs a float"),
     ],
 )
 def test_bad_input(name, arguments, kind, message, slot):

@@ -1,11 +1,13 @@
 """The samplers, against a sort of the whole row."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from infini import ops
+from infini.dispatch.call import Call
 from tests.support.calls import BFLOAT16, assert_refused, normal, on_threads
 from tests.support.operators import each_cpu_slot
 
@@ -127,6 +129,34 @@ def test_each_output_has_its_own_row_and_filters(slot):
 )
 def test_ties_and_special_values(row, k, p, expected, slot):
     assert set(sample(repeated(row, 300), k, p, slot=slot).tolist()) == expected
+
+
+@each_cpu_slot
+@pytest.mark.parametrize(
+    ("k", "p"),
+    [(5, 0.7), (None, 0.7), (5, None), (None, None), (-3, 1), (2**64 + 1, 1e-300), (9, math.nan)],
+)
+def test_numbers_filter_as_tensors_of_them_do(k, p, slot):
+    logits, options = normal(6, 40), {"seed": 1, "implementation_index": slot}
+    tensors = np.full(6, min(k or 0, 40)), np.full(6, 1 if p is None else p, np.float64)
+    expected = sample(logits, *tensors, slot=slot).tolist()
+    for filters in ((k, p), (k, tensors[1]), (tensors[0], p)):
+        current = ops.top_k_top_p_sampling_from_logits(logits, *filters, **options)
+        assert current.tolist() == expected
+    assert ops.top_k_top_p_sample_infinilm(logits, k, p, offset=0, **options).tolist() == expected
+
+
+@each_cpu_slot
+def test_other_numbers_need_no_new_plan(slot):
+    logits = repeated([0, 0.1, 0.2, 0.3], 60)
+
+    def drawn(k, p):
+        options = {"seed": 1, "implementation_index": slot}
+        return set(ops.top_k_top_p_sampling_from_logits(logits, k, p, **options).tolist())
+
+    assert drawn(2, 0.9) == {2, 3}
+    with mock.patch.object(Call, "__init__", side_effect=AssertionError("a new plan")):
+        assert [drawn(1, 1.0), drawn(0, 0.7), drawn(2**70, 0.0)] == [{3}, {1, 2, 3}, {0, 1, 2, 3}]
 
 
 @each_cpu_slot

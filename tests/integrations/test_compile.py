@@ -128,6 +128,21 @@ def test_two_draws_without_a_seed_are_not_merged():
     assert differs.any()
 
 
+def test_numbers_for_the_filters_may_change_between_compiled_calls():
+    def function(logits, k, p):
+        return ops.top_k_top_p_sampling_from_logits(logits, top_k=k, top_p=p, seed=1)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    fast, logits = compiled(function, counter, dynamic=True), torch.randn(50, 30)
+    fast(logits, 3, 0.9)
+    compiles = counter.frame_count
+    for k in (2, 7, 30):
+        assert torch.equal(fast(logits, k, 0.9), function(logits, k, 0.9))
+    assert counter.frame_count == compiles
+    for k, p in ((7, 0.2), (None, 0.5), (3, None)):
+        assert torch.equal(fast(logits, k, p), function(logits, k, p))
+
+
 def test_a_bad_call_is_named_when_it_is_traced_or_run():
     with pytest.raises(RuntimeError, match=r"rms_norm: `weight` needs shape \(8,\)"):
         compiled(lambda x: ops.rms_norm(x, x[0, 1:]))(torch.ones(2, 8))

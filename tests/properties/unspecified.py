@@ -24,7 +24,7 @@ def _shares_a_slot(slot_mapping, **others):
     return len(np.unique(slots)) < len(slots)
 
 
-def _saturates(key, value, k_scale, v_scale, kv_cache_dtype, **others):
+def _saturates(key, value, k_scale=None, v_scale=None, kv_cache_dtype="auto", **others):
     """There the native slot and the reference are documented to differ. NaN has many bytes."""
     float8 = FLOAT8_CACHES.get(kv_cache_dtype)
     return float8 and not all(

@@ -43,7 +43,7 @@ def silu(input: Tensor, out: Tensor) -> None:
 silu.formula(lambda torch, input: torch.nn.functional.silu(input))
 
 
-@contract("input, approximate: str, out", tolerance=_GELU_TOLERANCE)
+@contract("input, approximate: str = 'none', out", tolerance=_GELU_TOLERANCE)
 def gelu(input: Tensor, approximate: str, out: Tensor) -> None:
     """`out = x * (1 + erf(x / sqrt(2))) / 2` for `x = input`, if `approximate` is `"none"`.
 

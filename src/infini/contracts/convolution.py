@@ -112,8 +112,13 @@ def _declare(axes: int) -> Contract:
     `padding` may also be "valid", for none, or "same", which needs a stride of 1 and keeps the
     spatial sizes. Where that takes an odd number of zeros, the odd one goes behind.
     """
-    text = "input, weight, bias?, stride: [int], padding: {}, dilation: [int], groups: int, out"
-    declared = contract(text.format("[int]"), text.format("str"), tolerance=_TOLERANCE)(check)
+    ones = f"[int] = {(1,) * axes}"
+    forms = (
+        f"input, weight, bias?, stride: {ones}, padding: {padding}, dilation: {ones}, "
+        "groups: int = 1, out"
+        for padding in (f"[int] = {(0,) * axes}", "str")
+    )
+    declared = contract(*forms, tolerance=_TOLERANCE)(check)
     declared.adapts_to(convolution)(_as_convolution)
     return declared
 

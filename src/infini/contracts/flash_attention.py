@@ -20,6 +20,10 @@ from infini.core.tensor import Number, Tensor
 
 _TOLERANCE = Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2))
 _NO_MASK = {"causal": False, "window_size": (-1, -1), "softcap": 0.0}
+_SCORING = (
+    "softmax_scale: float?, causal: bool = False, window_size: [int] = (-1, -1), "
+    "softcap: float = 0.0"
+)
 _SCORES = """
 The last query of a sequence stands at its last key. The query at position `p` sees the keys from
 `p - window_size[0]` to `p + window_size[1]`, where -1 lifts a bound and `causal` makes the second
@@ -71,9 +75,8 @@ def _lse(
 @contract(
     "q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q: ~int, max_seqlen_k: ~int, out",
     "q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes?, block_table?, max_seqlen_q: ~int, "
-    "max_seqlen_k: ~int, dropout_p: float, softmax_scale: float?, causal: bool, "
-    "window_size: [int], softcap: float, deterministic: bool, return_attn_probs: bool, out, "
-    "softmax_lse: out?, s_dmask: out?",
+    f"max_seqlen_k: ~int, dropout_p: float = 0.0, {_SCORING}, deterministic: bool = False, "
+    "return_attn_probs: bool = False, out, softmax_lse: out?, s_dmask: out?",
     implied={**_NO_MASK, "dropout_p": 0.0, "return_attn_probs": False},
     tolerance=_TOLERANCE,
 )
@@ -122,9 +125,9 @@ def flash_attn_varlen_func(**given: Any) -> list[Attention]:
 def _kvcache_signature(lengths: str) -> str:
     return (
         f"q, k_cache: inout, v_cache: inout, k?, v?, rotary_cos?, rotary_sin?, {lengths}, "
-        "cache_batch_idx?, cache_leftpad?, block_table?, alibi_slopes?, softmax_scale: float?, "
-        "causal: bool, window_size: [int], softcap: float, rotary_interleaved: bool, "
-        "num_splits: ~int, return_softmax_lse: bool, out, softmax_lse: out?"
+        f"cache_batch_idx?, cache_leftpad?, block_table?, alibi_slopes?, {_SCORING}, "
+        "rotary_interleaved: bool = True, num_splits: ~int = 0, return_softmax_lse: bool = False, "
+        "out, softmax_lse: out?"
     )
 
 
@@ -146,6 +149,8 @@ def flash_attn_with_kvcache(**given: Any) -> list[Attention]:
     position `n + i`, and query `i` likewise if there is a causal mask or a window, else for `n`.
     Pairs are adjacent if `rotary_interleaved`, else the two halves of the first `R` channels.
     `softmax_lse`, `[B, H, Lq]`, goes with `return_softmax_lse`. `num_splits` is only a hint.
+
+    A fourth positional tensor is `out` if the call has no other argument, and otherwise `k`.
     """
     q, k_cache, v_cache, out = (given[name] for name in ("q", "k_cache", "v_cache", "out"))
     lengths, rows, table = given["cache_seqlens"], given["cache_batch_idx"], given["block_table"]

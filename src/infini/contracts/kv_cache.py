@@ -10,6 +10,12 @@ FLOAT8_CACHES = {
     "fp8_e4m3": dtypes.float8_e4m3fn,
     "fp8_e5m2": dtypes.float8_e5m2,
 }
+_CACHES = "key_cache: inout, value_cache: inout"
+# Saved programs name the torch overload of the first, which the second would otherwise replace.
+_SCALINGS = (
+    "k_scale, v_scale, kv_cache_dtype: str",
+    "k_scale?, v_scale?, kv_cache_dtype: str = 'auto'",
+)
 _SLOTS = """
 Slot `s` is place `s % block_size` of block `s // block_size`. A negative slot is skipped, as are
 tokens beyond the end of `slot_mapping`. If tokens share a slot, slot 0 on CPU keeps the last of
@@ -31,25 +37,22 @@ def _slots_within(slot_mapping: Tensor, blocks: int, block_size: int) -> list[Ru
     return [checks.indices(slot_mapping, blocks * block_size, low=checks.ANY_NEGATIVE)]
 
 
-@contract(
-    "key, value, key_cache: inout, value_cache: inout, slot_mapping, k_scale, v_scale, "
-    "kv_cache_dtype: str"
-)
+@contract(*(f"key, value, {_CACHES}, slot_mapping, {scaling}" for scaling in _SCALINGS))
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
     slot_mapping: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
     kv_cache_dtype: str,
 ) -> list[Rule]:
     """Writes token `t` of `key` and `value`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of
     `key_cache`, `[blocks, heads, D / x, block_size, x]`, and `value_cache`,
     `[blocks, heads, D, block_size]`.
 
-    `kv_cache_dtype` `"auto"` copies, and ignores the scales. With `"fp8"` or `"fp8_e4m3"` (both
+    `kv_cache_dtype` `"auto"` copies, and needs no scales. With `"fp8"` or `"fp8_e4m3"` (both
     are e4m3fn) or `"fp8_e5m2"`, the caches are uint8 or of that type, and get each element divided
     by its scale, a tensor of one element. Slot 0 saturates at the largest finite value, and the
     PyTorch slots use torch's cast.
@@ -60,7 +63,13 @@ def reshape_and_cache(
     if kv_cache_dtype == "auto":
         checks.same_dtype(key, key_cache, value_cache)
     else:
-        for cache, scale in ((key_cache, k_scale), (value_cache, v_scale)):
+        for cache, name, scale in (
+            (key_cache, "k_scale", k_scale),
+            (value_cache, "v_scale", v_scale),
+        ):
+            if scale is None:
+                rule = f"to be given with the `kv_cache_dtype` {kv_cache_dtype!r}"
+                checks.refuse(name, rule, None, TypeError)
             checks.dtype_in(cache, (dtypes.uint8, FLOAT8_CACHES[kv_cache_dtype]))
             checks.require(scale.size == 1, scale.name, "one element", f"shape {scale.shape}")
     _, heads, size = key.shape
@@ -72,16 +81,13 @@ def reshape_and_cache(
     return _slots_within(slot_mapping, blocks, block_size)
 
 
-@contract(
-    "key, value, slot_mapping, k_scale, v_scale, kv_cache_dtype: str, "
-    "key_cache: inout, value_cache: inout"
-)
+@contract(*(f"key, value, slot_mapping, {scaling}, {_CACHES}" for scaling in _SCALINGS))
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
     slot_mapping: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
     kv_cache_dtype: str,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -89,7 +95,7 @@ def reshape_and_cache_flash(
     """Copies token `t` of `key` and `value`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of
     the caches, `[blocks, block_size, heads, D]`.
 
-    `kv_cache_dtype` is `"auto"`, which ignores the scales.
+    `kv_cache_dtype` is `"auto"`, which needs no scales and ignores any that are passed.
     """
     _check_new_tokens(key, value, slot_mapping)
     checks.one_of("kv_cache_dtype", kv_cache_dtype, ("auto",))

@@ -3,38 +3,47 @@
 import numpy as np
 
 from infini.contracts import checks
-from infini.contracts.sampling import check_logits, top_k_top_p_sampling_from_logits
+from infini.contracts.sampling import (
+    Filter,
+    check_logits,
+    filter_tensors,
+    top_k_top_p_sampling_from_logits,
+)
 from infini.core import dtypes
 from infini.core.contract import Arguments, contract
 from infini.core.tensor import Number, Tensor
 
 _REPLACEMENT = top_k_top_p_sampling_from_logits.name
+# Every later form needs a number, so that a call without one takes the first.
+_FILTERS = ("k?, p?", "k: ~int, p: float", "k?, p: float", "k: ~int, p?")
 
 
-def _check_filters(logits: Tensor, k: Tensor | None, p: Tensor | None, out: Tensor) -> None:
+def _check_filters(logits: Tensor, k: Filter, p: Filter, out: Tensor) -> None:
     checks.rank(logits, 2)
     check_logits(logits)
-    if k is not None:
-        checks.dtype_in(k, dtypes.INDICES)
-    checks.floats(p)
-    checks.broadcasts_to(k, logits.shape[:1])
-    checks.broadcasts_to(p, logits.shape[:1])
+    for tensor in filter_tensors(k, p):
+        checks.broadcasts_to(tensor, logits.shape[:1])
     checks.output(out, logits.shape[:1], dtypes.int32, dtypes.INDICES)
 
 
 def _as_sampling_from_logits(
-    logits: Tensor, k: Tensor | None, p: Tensor | None, out: Tensor, **others: object
+    logits: Tensor, k: Filter, p: Filter, out: Tensor, **others: object
 ) -> Arguments:
-    top_k, top_p = (x and x.broadcast_to(out.shape) for x in (k, p))
+    top_k, top_p = (x.broadcast_to(out.shape) if isinstance(x, Tensor) else x for x in (k, p))
     filters = {"top_k": top_k, "top_p": top_p, "filter_apply_order": "top_k_first"}
     return {"logits": logits, **filters, **others, "out": out}
 
 
-@contract("logits, k?, p?, out", on_host=("k", "p"), replacement=_REPLACEMENT)
-def top_k_top_p_sampler(logits: Tensor, k: Tensor | None, p: Tensor | None, out: Tensor) -> None:
+@contract(
+    *(f"logits, {filters}, out" for filters in _FILTERS),
+    on_host=("k", "p"),
+    replacement=_REPLACEMENT,
+)
+def top_k_top_p_sampler(logits: Tensor, k: Filter, p: Filter, out: Tensor) -> None:
     """`top_k_top_p_sampling_from_logits` with `"top_k_first"` and a fresh seed.
 
-    `k` and `p` have one entry for each row, or one for all. `None` turns that filter off.
+    `k` and `p` are numbers, or tensors with one entry for each row or one for all. `None` turns
+    that filter off.
     """
     _check_filters(logits, k, p, out)
 
@@ -43,10 +52,12 @@ top_k_top_p_sampler.adapts_to(top_k_top_p_sampling_from_logits)(_as_sampling_fro
 
 
 @contract(
-    "logits, k?, p?, seed: ~int, offset: ~int, out", on_host=("k", "p"), replacement=_REPLACEMENT
+    *(f"logits, {filters}, seed: ~int, offset: ~int, out" for filters in _FILTERS),
+    on_host=("k", "p"),
+    replacement=_REPLACEMENT,
 )
 def top_k_top_p_sample_infinilm(
-    logits: Tensor, k: Tensor | None, p: Tensor | None, seed: Number, offset: Number, out: Tensor
+    logits: Tensor, k: Filter, p: Filter, seed: Number, offset: Number, out: Tensor
 ) -> None:
     """`top_k_top_p_sampler` with a `seed` and an `offset`, neither of them negative."""
     _check_filters(logits, k, p, out)

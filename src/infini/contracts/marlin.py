@@ -58,7 +58,7 @@ def _check_tensor(tensor: Tensor | None, dtype: DType, *shape: int | None) -> No
 
 
 @contract(
-    "b_q_weight, perm, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool, out",
+    "b_q_weight, perm, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool = False, out",
     tested_dtypes=(int32,),
     has_strict_instances=True,
 )
@@ -98,7 +98,7 @@ def gptq_marlin_repack(
 
 
 @contract(
-    "b_q_weight, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool, out",
+    "b_q_weight, size_k: int, size_n: int, num_bits: int, is_a_8bit: bool = False, out",
     tested_dtypes=(int32,),
     has_strict_instances=True,
 )
@@ -157,7 +157,7 @@ def _check_row_order(g_idx: Tensor | None, perm: Tensor | None, size_k: int) -> 
     "num_tokens_past_padded, topk_weights, moe_block_size: int, top_k: int, "
     "mul_topk_weights: bool, b_type_id: int, size_m: int, size_n: int, size_k: int, "
     "is_full_k: bool, use_atomic_add: bool, use_fp32_reduce: bool, is_zp_float: bool, "
-    "thread_k: int, thread_n: int, blocks_per_sm: int, out",
+    "thread_k: int = -1, thread_n: int = -1, blocks_per_sm: int = -1, out",
     tolerance=Tolerance(float16=2e-2, bfloat16=5e-2),
     tested_dtypes=dtypes.HALVES,
     has_strict_instances=True,

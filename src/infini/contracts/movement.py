@@ -11,7 +11,7 @@ from infini.core.dtypes import DType
 from infini.core.tensor import Number, Tensor
 
 
-@contract("src, non_blocking: bool, out", tested_dtypes=dtypes.REALS)
+@contract("src, non_blocking: bool = False, out", tested_dtypes=dtypes.REALS)
 def copy(src: Tensor, out: Tensor) -> None:
     """`out = src`, broadcast to the shape of `out`. `non_blocking` has no effect."""
     checks.output(out, out.shape if checks.is_given(out) else src.shape, src.dtype)
@@ -73,7 +73,7 @@ def fill(input: Tensor, value: Tensor | Number, out: Tensor) -> None:
 alias("zeros_infinilm", fill, "input, out", implied={"value": 0.0}, doc="`fill` with 0.")
 
 
-@contract("tensors: [T], dim: int, out", tested_dtypes=dtypes.REALS)
+@contract("tensors: [T], dim: int = 0, out", tested_dtypes=dtypes.REALS)
 def cat(tensors: tuple[Tensor, ...], dim: int, out: Tensor) -> None:
     """Joins one or more `tensors` along `dim`. They agree in dtype and in every other axis."""
     if not tensors:

@@ -65,7 +65,7 @@ def add_rms_norm(
     checks.output(residual_out, input.shape, input.dtype)
 
 
-@contract("input, weight?, bias?, eps: float, out", tolerance=_TOLERANCE)
+@contract("input, weight?, bias?, eps: float = 1e-5, out", tolerance=_TOLERANCE)
 def layer_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
     """`out = (input - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
 

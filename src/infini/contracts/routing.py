@@ -51,7 +51,7 @@ def _check_gating(
 
 
 @contract(
-    "gating_output, bias?, is_padding?, renormalize: bool, "
+    "gating_output, bias?, is_padding?, renormalize: bool = False, "
     "topk_weights: out, topk_indices: out, token_expert_indices: out",
     tolerance=_TOLERANCE,
     has_strict_instances=True,
@@ -78,8 +78,9 @@ def topk_softmax(
 
 
 @contract(
-    "gating_output, e_score_correction_bias?, is_padding?, renormalize: bool, "
-    "routed_scaling_factor: float, topk_weights: out, topk_ids: out, token_expert_indices: out",
+    "gating_output, e_score_correction_bias?, is_padding?, renormalize: bool = False, "
+    "routed_scaling_factor: float = 1.0, "
+    "topk_weights: out, topk_ids: out, token_expert_indices: out",
     tolerance=_TOLERANCE,
     has_strict_instances=True,
 )
@@ -125,7 +126,7 @@ def _as_topk_softmax(input: Tensor, norm: bool, values: Tensor, indices: Tensor)
 
 @contract(
     "scores, bias, num_expert_group: int, topk_group: int, topk: int, renormalize: bool, "
-    "routed_scaling_factor: float, scoring_func: int, topk_values: out, topk_indices: out",
+    "routed_scaling_factor: float, scoring_func: int = 0, topk_values: out, topk_indices: out",
     tolerance=Tolerance(1e-6, (2e-3, 1e-3), 3e-3),
     has_strict_instances=True,
 )

@@ -10,8 +10,13 @@ from infini.core import dtypes
 from infini.core.contract import Contents, Rule, contract
 from infini.core.tensor import Number, Tensor
 
+Filter = Tensor | Number | None
+"""A `top_k` or a `top_p`."""
+
 MAX_VOCABULARY = 2**24
 """So that counts of tokens are exact in float32."""
+SMALLEST_P = 1e-30
+"""A smaller positive `top_p` acts as this, since one that was flushed to 0 would filter nothing."""
 TEMPERATURES = (1e-37, 1e37)
 """Others act as the nearer of these, whose reciprocals are normal float32 numbers."""
 
@@ -32,15 +37,34 @@ def check_logits(logits: Tensor) -> None:
     checks.require(1 <= logits.shape[-1] <= MAX_VOCABULARY, "logits", rule, f"shape {logits.shape}")
 
 
+def filter_tensors(k: Filter, p: Filter) -> Iterator[Tensor]:
+    """Yields those of the two filters that are tensors, with their dtypes checked."""
+    for given, allowed in ((k, dtypes.INDICES), (p, dtypes.FLOATS)):
+        if isinstance(given, Tensor):
+            checks.dtype_in(given, allowed)
+            yield given
+
+
+_FILTERS = (
+    "top_k, top_p",
+    "top_k: ~int?, top_p: float?",
+    "top_k, top_p: float?",
+    "top_k: ~int?, top_p",
+)
+
+
 @contract(
-    "logits, top_k, top_p, indices?, filter_apply_order: str, deterministic: bool, "
-    "check_nan: bool, seed: ~int?, offset: ~int?, out",
+    *(
+        f"logits, {filters}, indices?, filter_apply_order: str = 'top_k_first', "
+        "deterministic: bool = True, check_nan: bool = False, seed: ~int?, offset: ~int?, out"
+        for filters in _FILTERS
+    ),
     on_host=("top_k", "top_p"),
 )
 def top_k_top_p_sampling_from_logits(
     logits: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
+    top_k: Filter,
+    top_p: Filter,
     indices: Tensor | None,
     filter_apply_order: str,
     check_nan: bool,
@@ -49,11 +73,12 @@ def top_k_top_p_sampling_from_logits(
 ) -> Iterator[Rule]:
     """Draws a token id for each row of `logits`, `[B, V]`, or for the rows that `indices` names.
 
-    `top_k` and `top_p` have an entry for each output, and may be on the CPU. First the `k` largest
-    logits are kept, all if `k <= 0`. Then, if `0 < p < 1`, the fewest of the largest whose
-    probability reaches `p`: among those kept for `"top_k_first"`, and in the whole row for
-    `"joint"`. Among equal logits the lower ids are kept. The draw follows the softmax of what
-    remains; scale the logits first for a temperature.
+    `top_k` and `top_p` are each a number for all outputs, a tensor with an entry for each, which
+    may be on the CPU, or `None` for no filter. First the `k` largest logits are kept, all if
+    `k <= 0`. Then, if `0 < p < 1`, the fewest of the largest whose probability reaches `p`: among
+    those kept for `"top_k_first"`, and in the whole row for `"joint"`. Among equal logits the lower
+    ids are kept. The draw follows the softmax of what remains; scale the logits first for a
+    temperature.
 
     A NaN logit is never drawn, or is an error with `check_nan`. Equal `seed` and `offset` give
     equal results, with output `r` using random number `offset + r`; no seed means a fresh one.
@@ -65,10 +90,8 @@ def top_k_top_p_sampling_from_logits(
         checks.rank(indices, 1)
         yield checks.indices(indices, logits.shape[0])
     rows = indices or logits
-    checks.dtype_in(top_k, dtypes.INDICES)
-    checks.floats(top_p)
-    checks.shape(top_k, rows.shape[:1], like=rows)
-    checks.shape(top_p, rows.shape[:1], like=rows)
+    for tensor in filter_tensors(top_k, top_p):
+        checks.shape(tensor, rows.shape[:1], like=rows)
     checks.one_of("filter_apply_order", filter_apply_order, ("top_k_first", "joint"))
     if offset is not None:
         checks.within(offset, 0)

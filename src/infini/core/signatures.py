@@ -5,10 +5,15 @@ The tensor types `out` (written; the default for a parameter of that name) and `
 written) say what an operator changes. A `?` after the name or type admits `None` and makes it
 the default. A `~` before `int` marks a number that may change without a new plan, as every
 `float` may. The type `packed` is a `PackedWeight`, which the launcher reads as any other tuple.
+
+A call takes a default other than `None` only if no overload fits without one. So giving a parameter
+a default never changes the overload of a call that worked before.
 """
 
 import ast
 import functools
+import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +31,10 @@ class Parameter(NamedTuple):
     is_optional: bool = False
     default: Any = REQUIRED
 
+    def spelled_out(self) -> "Parameter":
+        """Returns the parameter without its default, unless it admits `None`."""
+        return self if self.is_optional else self._replace(default=REQUIRED)
+
 
 Signature = tuple[Parameter, ...]
 
@@ -36,7 +45,8 @@ KEYWORD_ONLY = (
 
 
 def parse(text: str) -> Signature:
-    return tuple(_parse_parameter(part) for part in text.split(","))
+    parts = re.split(r",(?![^(]*\))", text)  # A default may be a tuple.
+    return tuple(map(_parse_parameter, parts))
 
 
 def _parse_parameter(text: str) -> Parameter:
@@ -125,16 +135,14 @@ def match(
 ) -> Match:
     """The first signature that fits. The last `len(keywords)` values are passed by name."""
     mismatches: list[_Mismatch] = []
-    for omit_outputs in (False, True) if may_omit_outputs else (False,):
-        for convert in (False, True):
-            mismatches.clear()
-            for signature in signatures:
-                try:
-                    return _match_one(
-                        signature, keyword_only, values, keywords, omit_outputs, convert
-                    )
-                except _Mismatch as mismatch:
-                    mismatches.append(mismatch)
+    both = (False, True)
+    for leniency in itertools.product(both, both if may_omit_outputs else (False,), both):
+        mismatches.clear()
+        for signature in signatures:
+            try:
+                return _match_one(signature, keyword_only, values, keywords, *leniency)
+            except _Mismatch as mismatch:
+                mismatches.append(mismatch)
     closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
     accepted = "".join(f"\n  ({show(signature)})" for signature in signatures)
     raise InvalidArgument(TypeError, f"{closest}{closest.hint() or '.'} It accepts:{accepted}")
@@ -145,6 +153,7 @@ def _match_one(
     keyword_only: Signature,
     values: Sequence[object],
     keywords: Sequence[str],
+    use_defaults: bool,
     omit_outputs: bool,
     convert: bool,
 ) -> Match:
@@ -168,7 +177,7 @@ def _match_one(
         if omit_outputs and parameter.type == "out" and (place is None or values[place] is None):
             place = None
         elif place is None:
-            if parameter.default is REQUIRED:
+            if parameter.default is REQUIRED or not (use_defaults or parameter.is_optional):
                 problems.append(f"`{parameter.name}` is missing")
         elif not _fits(parameter, values[place], convert):
             wanted = _TYPES[parameter.type].description

@@ -50,10 +50,11 @@ def documentation(contract: Contract) -> str:
 
 
 def _python_signature(contract: Contract) -> inspect.Signature:
-    """The longest overload. The docstring lists them all."""
+    """The longest overload, or the one of those with most optional. The docstring lists all."""
+    shown_form = max(contract.signatures, key=lambda s: (len(s), sum(p.is_optional for p in s)))
     kind = inspect.Parameter
     parameters = []
-    for name, type_name, _, default in max(contract.signatures, key=len):
+    for name, type_name, _, default in shown_form:
         if type_name == "out" and contract.returns_outputs:
             default = None
         shown = kind.empty if default is signatures.REQUIRED else default

@@ -68,6 +68,8 @@ def _slot_cases(make: Callable[..., dict[str, Any]], draw: InputGenerator) -> It
     for label, slots in (("some skipped", [-1, 0, -7, 5]), ("all skipped", [-1, -1])):
         mapping = draw.array(slots, dtypes.int64)
         yield Case(label, {**make(draw, 5, 2, 16, 2, 4), "slot_mapping": mapping})
+    if "k_scale" in (arguments := make(draw, 5, 2, 16, 2, 4)):
+        yield Case("no scales", {**arguments, "k_scale": None, "v_scale": None})
 
 
 cases_of("reshape_and_cache_flash")(functools.partial(_slot_cases, _flash))

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from infini.core import dtypes
 from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
@@ -13,8 +11,7 @@ from infini.samples.sampling import judge_draws, varied_filters
 
 
 def _judge(after: dict[str, Any]) -> None:
-    k, p = (np.broadcast_to(0 if after[n] is None else after[n], len(after["out"])) for n in "kp")
-    judge_draws(after["logits"], k, p, after["out"], joint=False)
+    judge_draws(after["logits"], after.get("k"), after.get("p"), after["out"], joint=False)
 
 
 def _filter_cases(draw: InputGenerator, **others: object) -> Iterator[Case]:
@@ -24,10 +21,13 @@ def _filter_cases(draw: InputGenerator, **others: object) -> Iterator[Case]:
         ("no p", 3, [1, 2, 3], None),
         ("no k", 3, None, [0.1, 0.2, 0.3]),
         ("no rows", 0, None, None),
+        ("numbers", 3, 7, 0.5),
+        ("a number for p", 3, [1, 2, 3], 0.5),
+        ("a number for k", 3, 7, [0.1, 0.2, 0.3]),
     ):
         filters = {
-            "k": None if k is None else draw.array(k, dtypes.int32),
-            "p": None if p is None else draw.array(p, dtypes.float32),
+            "k": draw.array(k, dtypes.int32) if isinstance(k, list) else k,
+            "p": draw.array(p, dtypes.float32) if isinstance(p, list) else p,
         }
         arguments = {"logits": draw.normal(rows, 301, scale=3), **filters, **others}
         yield Case(label, arguments, judge=_judge)

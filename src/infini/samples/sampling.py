@@ -26,13 +26,15 @@ def allowed_tokens(logits: Array, k: int, p: float, joint: bool = False) -> Arra
 
 
 def _judge(after: dict[str, Any]) -> None:
-    rows = after["logits"] if after["indices"] is None else after["logits"][after["indices"]]
-    joint = after["filter_apply_order"] == "joint"
-    judge_draws(rows, after["top_k"], after["top_p"], after["out"], joint)
+    logits, indices = after["logits"], after.get("indices")
+    rows = logits if indices is None else logits[indices]
+    joint = after.get("filter_apply_order") == "joint"
+    judge_draws(rows, after.get("top_k"), after.get("top_p"), after["out"], joint)
 
 
-def judge_draws(rows: Array, top_k: Array, top_p: Array, tokens: Array, joint: bool) -> None:
-    for row, k, p, token in zip(rows, top_k, top_p, tokens, strict=True):
+def judge_draws(rows: Array, top_k: Any, top_p: Any, tokens: Array, joint: bool) -> None:
+    filters = (np.broadcast_to(0 if x is None else x, len(tokens)) for x in (top_k, top_p))
+    for row, k, p, token in zip(rows, *filters, tokens, strict=True):
         if token not in allowed_tokens(row, int(k), float(p), joint):
             raise AssertionError(f"token {token} should have been filtered out by k={k}, p={p}")
 
@@ -62,6 +64,9 @@ def _cases(draw: InputGenerator) -> Iterator[Case]:
     joint = _arguments(draw, 300, top_k, top_p, indices=draw.indices(21, 21), **options)
     yield Case("joint, indices", joint, judge=_judge)
     yield Case("no rows", _arguments(draw, 9, [], []), judge=_judge)
+    for numbers in ({"top_k": 5, "top_p": 0.6}, {"top_p": 0.3}, {"top_k": 2}):
+        arguments = _arguments(draw, 300, top_k[:7], top_p[:7]) | numbers
+        yield Case(str(numbers), arguments, judge=_judge)
 
 
 def varied_filters(draw: FuzzGenerator) -> tuple[int, list[int], list[float]]:
@@ -83,7 +88,10 @@ def _variation(draw: FuzzGenerator) -> Case:
         "seed": draw.between(0, 2**64 - 1),
         "offset": draw.pick(None, draw.between(0, 2**64 - 1)),
     }
-    return Case("", _arguments(draw, vocabulary, top_k, top_p, **options), judge=_judge)
+    arguments = _arguments(draw, vocabulary, top_k, top_p, **options)
+    for name, values in (("top_k", top_k), ("top_p", top_p)):
+        arguments[name] = draw.option(arguments[name], None, values[0] if values else 0)
+    return Case("", arguments, judge=_judge)
 
 
 @workloads_of("top_k_top_p_sampling_from_logits")

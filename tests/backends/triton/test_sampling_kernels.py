@@ -80,7 +80,12 @@ def test_random_sample_walks_the_ranking():
             assert out.item() == ranked_pick(logits, *numbers), numbers
 
 
-@borrowing(shared.test_random_sample_at_the_edges, shared.test_a_k_of_1_is_argmax_for_any_seed)
+@borrowing(
+    shared.test_random_sample_at_the_edges,
+    shared.test_a_k_of_1_is_argmax_for_any_seed,
+    shared.test_numbers_filter_as_tensors_of_them_do,
+    shared.test_other_numbers_need_no_new_plan,
+)
 @interpreted
 def test_edges(test):
     run_borrowed(test)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infini.backends.aten.formulas import formula, widened
-from infini.contracts.sampling import TEMPERATURES
+from infini.contracts.sampling import SMALLEST_P, TEMPERATURES
 
 _MASK = 2**64 - 1
 
@@ -28,11 +28,19 @@ def _ranked(logits: Tensor) -> tuple[Tensor, Tensor]:
     return ranked, ids
 
 
+def _share(top_p: Tensor | float, rows: Tensor) -> Tensor | float:
+    """Returns `top_p` as a factor for each row. One that filters nothing becomes infinite."""
+    if not isinstance(top_p, Tensor):
+        return max(top_p, SMALLEST_P) if 0 < top_p < 1 else math.inf
+    p = torch.where((top_p > 0) & (top_p < 1), widened(top_p).clamp(min=SMALLEST_P), math.inf)
+    return p.to(rows.device, rows.dtype)[:, None]
+
+
 @formula()
 def top_k_top_p_sampling_from_logits(
     logits: Tensor,
-    top_k: Tensor | None,
-    top_p: Tensor | None,
+    top_k: Tensor | int | None,
+    top_p: Tensor | float | None,
     indices: Tensor | None,
     filter_apply_order: str,
     seed: int | None,
@@ -42,15 +50,14 @@ def top_k_top_p_sampling_from_logits(
     ranked, ids = _ranked(rows)
     weights = (ranked - ranked[:, :1]).exp()
     whole_row = weights.sum(-1, keepdim=True)
-    if top_k is not None:
+    if isinstance(top_k, Tensor):
         k = top_k.to(rows.device, torch.int64)[:, None]
         weights = weights * ((torch.arange(rows.shape[1], device=rows.device) < k) | (k <= 0))
+    elif top_k is not None and 0 < top_k < rows.shape[1]:
+        weights = weights * (torch.arange(rows.shape[1], device=rows.device) < top_k)
     if top_p is not None:
-        # A `p` that filters nothing becomes infinite, and a tiny one must not round to 0.
-        p = torch.where((top_p > 0) & (top_p < 1), widened(top_p).clamp(min=1e-30), math.inf)
-        p = p.to(rows.device, rows.dtype)[:, None]
         total = whole_row if filter_apply_order == "joint" else weights.sum(-1, keepdim=True)
-        weights = weights * (weights.cumsum(-1) - weights < p * total)
+        weights = weights * (weights.cumsum(-1) - weights < _share(top_p, rows) * total)
     running = torch.zeros_like(weights).scatter_(1, ids, weights).cumsum(-1)
     seed = int.from_bytes(os.urandom(8), "little") if seed is None else seed
     draws = [_uniform(seed, (offset or 0) + row) for row in range(len(rows))]

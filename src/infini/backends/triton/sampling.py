@@ -16,7 +16,7 @@ from infini.backends.triton.launch import Computed
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program, exactly
 from infini.backends.triton.ranking import ABSENT, INFINITY, MINUS_INFINITY, key_of, value_of
-from infini.contracts.sampling import TEMPERATURES
+from infini.contracts.sampling import SMALLEST_P, TEMPERATURES, Filter
 from infini.core import dtypes
 from infini.core.errors import Declined
 from infini.core.integers import power_of_two
@@ -32,15 +32,16 @@ _LISTED = 1024
 def top_k_top_p_sampling_from_logits(
     program: Program,
     logits: Tensor,
-    top_k: Tensor | None,
-    top_p: Tensor | None,
+    top_k: Filter,
+    top_p: Filter,
     indices: Tensor | None,
     filter_apply_order: str,
     seed: Number | None,
     offset: Number | None,
     out: Tensor,
 ) -> None:
-    programs = min(out.size, _MOST_CANDIDATES // logits.shape[1])
+    size = logits.shape[1]
+    programs = min(out.size, _MOST_CANDIDATES // size)
     fresh = Computed(constant(0), lambda _: int.from_bytes(os.urandom(8), "little", signed=True))
     program.launch(
         _sample,
@@ -51,12 +52,19 @@ def top_k_top_p_sampling_from_logits(
         row_count=logits.shape[0],
         seed=fresh if seed is None else exactly(seed, dtypes.int64),
         offset=exactly(offset or constant(0), dtypes.int64),
-        top_k=top_k and program.on_device(top_k),
-        top_p=top_p and program.on_device(top_p),
+        top_k=program.on_device(top_k) if isinstance(top_k, Tensor) else None,
+        top_p=program.on_device(top_p) if isinstance(top_p, Tensor) else None,
+        shared_k=Computed(_shared(top_k), lambda k: int(k) if 0 < k < size else size),
+        shared_p=Computed(_shared(top_p), lambda p: max(p, SMALLEST_P) if 0 < p < 1 else 1.0),
         indices=indices,
         out=out,
         JOINT=filter_apply_order == "joint",
     )
+
+
+def _shared(given: Filter) -> Number:
+    """Returns the filter for all rows, which is 0 if there is none."""
+    return given if isinstance(given, Number) else constant(0)
 
 
 @implements("random_sample_infinilm")
@@ -101,12 +109,12 @@ def _row_arguments(program: Program, logits: Tensor, programs: int) -> dict[str,
 
 
 # fmt: off
-@kernel("programs", "count", "row_count", "seed", "offset")
+@kernel("programs", "count", "row_count", "seed", "offset", "shared_k")
 def _sample(
     first_task, programs, count, row_count, size, seed: tl.int64, offset: tl.int64, keys, ids,
     logits, logits_stride0, logits_stride1,
-    top_k, top_k_stride0,
-    top_p, top_p_stride0,
+    top_k, top_k_stride0, shared_k,
+    top_p, top_p_stride0, shared_p,
     indices, indices_stride0,
     out, out_stride0,
     JOINT: tl.constexpr, BLOCK: tl.constexpr, LISTED: tl.constexpr, INDEX: tl.constexpr,
@@ -119,11 +127,11 @@ def _sample(
         source = number if indices is None else tl.load(indices + number * indices_stride0)
         has_row = (source >= 0) & (source < row_count)
         row = logits + tl.where(has_row, source, 0).to(INDEX) * logits_stride0
-        k = size
+        k = shared_k
         if top_k is not None:
             given = tl.load(top_k + number * top_k_stride0)
             k = tl.where((given > 0) & (given < size), given, size).to(tl.int32)
-        p = 1.0
+        p = shared_p
         if top_p is not None:
             share = load(top_p + number * top_p_stride0, True)
             p = tl.where((share > 0) & (share < 1), share, 1.0).to(tl.float32)

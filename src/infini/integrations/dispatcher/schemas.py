@@ -29,6 +29,10 @@ _TYPES = {
 }
 _PACKED = signatures.parse("data, order?, format: str, rows: int, columns: int")
 _KEYWORDS = "*, SymInt? stream=None, int? implementation_index=None"
+_WITH_DEFAULTS = ("rotary_embedding", "scaled_dot_product_attention")
+"""Saved programs rely on these operators' defaults. Other schemas have none but `None`, since torch
+takes the first overload that fits: with defaults, a long one would read a short one's `out` as an
+optional input."""
 
 
 class Outputs(Enum):
@@ -60,6 +64,8 @@ class Overload(NamedTuple):
     def parameters(self) -> Signature:
         """torch has no type for a packed weight, so each of its fields is a parameter."""
         flat = tuple(field for parameter in self.signature for field in _fields(parameter))
+        if self.contract.name not in _WITH_DEFAULTS:
+            flat = tuple(parameter.spelled_out() for parameter in flat)
         if self.outputs is Outputs.GIVEN:
             return flat
         if self.outputs is Outputs.RETURNED:

@@ -5,7 +5,7 @@ from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.planners import check_rule, implements
 from infini.backends.cpu.drivers.program import Entropy, Int64Arg, Program
 from infini.backends.cpu.kernels.candidates import Buffers, Candidates, candidate_buffers
-from infini.contracts.sampling import TEMPERATURES, HasNoNan
+from infini.contracts.sampling import MAX_VOCABULARY, SMALLEST_P, TEMPERATURES, Filter, HasNoNan
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Value, Variable
@@ -15,8 +15,8 @@ from infini.jit import Array, Const, Value, Variable
 def top_k_top_p_sampling_from_logits(
     program: Program,
     logits: Tensor,
-    top_k: Tensor | None,
-    top_p: Tensor | None,
+    top_k: Filter,
+    top_p: Filter,
     indices: Tensor | None,
     filter_apply_order: str,
     seed: Number | None,
@@ -41,8 +41,8 @@ def top_k_top_p_sampling_from_logits(
 def _sample(
     row: Value,
     logits: Array,
-    top_k: Array | None,
-    top_p: Array | None,
+    top_k: Array | Value | None,
+    top_p: Array | Value | None,
     indices: Array | None,
     seed: Value,
     offset: Value,
@@ -52,8 +52,9 @@ def _sample(
     joint: Const[bool],
 ) -> None:
     candidates = Candidates(logits.at(row if indices is None else indices[row]), buffers)
-    k = jit.index(0 if top_k is None else top_k[row])
-    p = jit.constant(1, dtypes.float64) if top_p is None else _still_positive(top_p[row])
+    # A plain `top_k` arrives as a float, so that an int of any size keeps its meaning.
+    k = jit.index(jit.minimum(jit.maximum(_filter_of(row, top_k), 0), MAX_VOCABULARY))
+    p = _still_positive(_filter_of(row, top_p))
     with jit.when(k.equals(1) | ~candidates.has_softmax):
         out[row] = candidates.first_largest()
         jit.stop()
@@ -68,10 +69,17 @@ def _sample(
     out[row] = candidates.pick(_uniform(seed, offset + row) * total.value)
 
 
+def _filter_of(row: Value, given: Array | Value | None) -> Value:
+    """Returns the row's `k` or `p`. Either filters nothing if it is 0."""
+    if given is None:
+        return jit.constant(0, dtypes.float64)
+    return given[row] if isinstance(given, Array) else given
+
+
 def _still_positive(p: Value) -> Value:
     """As float64. Flushed to 0, a subnormal `p` would keep every token instead of one."""
     bits = p.view(dtypes.SIGNED_OF_BITS[p.dtype.bits])
-    return jit.select((bits > 0) & (p < 1e-30), 1e-30, p).to(dtypes.float64)
+    return jit.select((bits > 0) & (p < SMALLEST_P), SMALLEST_P, p).to(dtypes.float64)
 
 
 def _uniform(seed: Value, counter: Value) -> Value:
