@@ -74,6 +74,18 @@ def test_loaded_and_new_kernels_work(stage, tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+def test_torch_tensors_are_still_known_as_such():
+    code = """
+        import torch
+        from infini import ops
+        x = torch.arange(-3.0, 4.0)
+        attempt(ops, "relu", x)
+        new = Finaliser(attempt, ops, "mul", x)
+        negated = Finaliser(attempt, ops, "relu", torch._neg_view(-x))
+    """
+    assert sorted(outcomes(code)) == ["raised", "right", "right"]
+
+
 def test_a_first_call_raises_once_python_can_import_nothing():
     found = outcomes("from infini import ops; ops.relu", STAGES["generator"])
     assert found == ["raised"] * 3

@@ -30,7 +30,7 @@ MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN = range(4)
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
 _KEY_TEST = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
-_torch_adopted = False
+_adopted_torch: Any = None
 
 
 class _Reading(NamedTuple):
@@ -81,10 +81,15 @@ def _dtype_name(value: object) -> str:
     return str(value).rpartition(".")[2] if "type" in type(value).__name__.lower() else ""
 
 
+def _loaded_torch() -> Any:
+    """Or `None`. Python empties `sys.modules` before the last finalisers run."""
+    return _adopted_torch or sys.modules.get("torch")
+
+
 def _tensor_reader(value: object) -> Callable[[Any], _Reading] | None:
     if isinstance(value, type):
         return None
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if isinstance(value, getattr(_loaded_torch(), "Tensor", ())):
         return _read_torch
     if isinstance(value, np.ndarray):
         return _read_numpy
@@ -148,7 +153,7 @@ def is_stand_in(tensor: Any) -> bool:
 
 def is_wrapper(tensor: Any) -> bool:
     """Fake, functional and zero tensors, which have no memory, count as wrappers."""
-    torch = sys.modules["torch"]
+    torch = _loaded_torch()
     return bool(
         type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -158,8 +163,8 @@ def is_wrapper(tensor: Any) -> bool:
 
 
 def _read_torch(tensor: Any) -> _Reading:
-    torch = sys.modules["torch"]
-    if not _torch_adopted:
+    torch = _loaded_torch()
+    if _adopted_torch is None:
         _adopt_torch(torch)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"it is {'nested' if tensor.is_nested else tensor.layout}, not strided")
@@ -176,7 +181,7 @@ def _read_torch(tensor: Any) -> _Reading:
 
 
 def _adopt_torch(torch: Any) -> None:
-    global _torch_adopted
+    global _adopted_torch
     # This comes first, so that if it fails no later call goes unwatched.
     _launcher.watch_torch(
         torch._C._len_torch_dispatch_stack,
@@ -193,7 +198,7 @@ def _adopt_torch(torch: Any) -> None:
         torch._C._increment_version,
         torch_layout.find(torch),
     )
-    _torch_adopted = True
+    _adopted_torch = torch
 
 
 def _address_of_key_test(torch: Any) -> int:
@@ -313,7 +318,7 @@ def allocator(output: Tensor) -> Callable[[], object]:
     device = output.argument.device
     if output.argument.library == Library.NUMPY:
         return functools.partial(np.empty, output.shape, output.dtype.numpy)
-    torch = sys.modules["torch"]
+    torch = _loaded_torch()
     dtype = getattr(torch, output.dtype.name)
     return functools.partial(
         torch.empty, output.shape, dtype=dtype, device=torch.device(str(device))
