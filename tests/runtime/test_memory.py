@@ -91,3 +91,15 @@ ops.relu
 on_this_thread(40)
 """
     assert run_python(SWEEP + code) == ("refused", "")
+
+
+def test_torch_is_not_half_imported():
+    code = """
+import sys
+limited(100)
+try:
+    ops.abs
+except MemoryError as error:
+    print(str(error).startswith("abs: "), [name for name in sys.modules if name[:5] == "torch"])
+"""
+    assert run_python(SWEEP + code) == ("True []", "")

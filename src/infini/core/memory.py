@@ -1,8 +1,11 @@
 """The end of memory. Native libraries abort there, so we look for room before entering one."""
 
 import errno
+import importlib.util
 import mmap
 import resource
+import sys
+from pathlib import Path
 from typing import NoReturn
 
 MIB = 1 << 20
@@ -26,6 +29,15 @@ def has_room(size: int) -> bool:
 def require(size: int, purpose: str) -> None:
     if not has_room(size):
         raise MemoryError(f"cannot allocate {-(-size // MIB)} MiB {purpose}")
+
+
+def require_for_torch() -> None:
+    """Its import can abort when memory runs out, and cannot be repeated after it has failed."""
+    if "torch" in sys.modules or limit() is None:
+        return
+    if (spec := importlib.util.find_spec("torch")) and spec.origin:
+        libraries = Path(spec.origin).parent.glob("lib/*.so")
+        require(sum(path.stat().st_size for path in libraries) + 128 * MIB, "to import torch")
 
 
 def limit() -> int | None:

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from infini.core import settings
+from infini.core import memory, settings
 
 
 class Toolchain(NamedTuple):
@@ -108,6 +108,7 @@ def find(name: str) -> Platform | None:
     rows = [row for row in PLATFORMS.values() if row.device_type == device_type]
     if not rows or not all(importlib.util.find_spec(m) for m in ("torch", rows[0].plugin) if m):
         return None
+    memory.require_for_torch()
     torch = importlib.import_module("torch")
     if rows[0].plugin:
         importlib.import_module(rows[0].plugin)

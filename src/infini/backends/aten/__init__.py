@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Collection, Iterator
 
 from infini.backends.aten import derived
+from infini.core import memory
 from infini.core.contract import Contract
 from infini.core.platforms import Platform
 from infini.dispatch.registry import Implementation, import_modules
@@ -20,6 +21,7 @@ def first_slot(platform: Platform) -> int | None:
 
 
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
+    memory.require_for_torch()
     if contract.name in derived.names():
         from infini.backends.aten.derived import operators
 
@@ -46,6 +48,7 @@ def derived_names() -> Collection[str]:
 def derive(name: str) -> Contract | None:
     if not _has_torch():
         return None
+    memory.require_for_torch()
     from infini.backends.aten.derived import operators
 
     return operators.derive(name)
