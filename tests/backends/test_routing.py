@@ -151,11 +151,11 @@ def grouped(row, bias, groups, kept, k, renormalize, factor, scoring_func):
         return np.asarray(values).astype(row.dtype).astype(np.float64)
 
     raw, size = rounded(row), len(row) // groups
-    scores = rounded((1 + np.tanh(raw / 2)) / 2) if scoring_func else raw
+    scores = rounded(sigmoid(raw)) if scoring_func else raw
     keys = rounded(scores + rounded(bias))
     best = largest([rounded(sum(sorted(group)[-2:])) for group in keys.reshape(groups, size)], kept)
     experts = largest(keys, k, [e for e in range(len(row)) if e // size in best])
-    total = scores[experts].sum() + 1e-20 if renormalize else 1
+    total = scores[experts].sum() if renormalize else 1
     return scores[experts] / total * factor, experts
 
 
@@ -194,6 +194,53 @@ def test_grouped_topk_special_rows(row, indices, values, slot):
     actual = ops.grouped_topk(scores, bias, 3, 2, 3, False, 2.0, 0, implementation_index=slot)
     assert actual[1].tolist() == [indices]
     np.testing.assert_allclose(actual[0], [values], rtol=1e-6)
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("largest_logit", [-12, -20, -50, -87])
+@pytest.mark.parametrize(
+    ("dtype", "rtol"), [(np.float32, 1e-6), (np.float16, 1e-3), (BFLOAT16, 8e-3)], ids=str
+)
+def test_sigmoid_routers_keep_very_negative_logits(dtype, rtol, largest_logit, slot):
+    logits = (largest_logit - np.array([[7, 6, 4, 5, 3, 1, 0, 2]])).astype(dtype)
+    expected, _ = routed(logits, 2, sigmoid, renormalize=True)
+    options = {"renormalize": True, "routed_scaling_factor": 1.0, "implementation_index": slot}
+    for weights, experts, *_ in (
+        ops.grouped_topk(logits, np.zeros(8, dtype), 2, 1, 2, scoring_func=1, **options),
+        gate("topk_sigmoid", logits, 2, slot, renormalize=True),
+    ):
+        assert experts.tolist() == [[6, 5]]
+        np.testing.assert_allclose(weights, expected, rtol=rtol)
+
+
+@each_cpu_slot
+@pytest.mark.parametrize(
+    ("row", "values"),
+    [([1e-30, 3e-30], [0.75, 0.25]), ([2.0**-149] * 2, [0.5, 0.5]), ([0, 0], [0, 0])],
+)
+def test_grouped_topk_adds_nothing_to_a_small_sum(row, values, slot):
+    scores, bias = np.array([row], np.float32), np.zeros(2, np.float32)
+    actual, _ = ops.grouped_topk(scores, bias, 1, 1, 2, True, 1.0, implementation_index=slot)
+    np.testing.assert_allclose(actual, [values], rtol=1e-6)
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("gap", [30, 60, 86, 88])
+def test_a_bias_may_choose_tiny_softmax_scores(gap, renormalize, slot):
+    logits = np.array([[5, 4 - gap, 5 - gap, 3]], np.float32)
+    bias = np.array([0, 2, 3, 0], np.float32)
+    weights, experts, _ = gate("topk_softmax", logits, 2, slot, bias, renormalize=renormalize)
+    assert experts.tolist() == [[2, 1]]
+    np.testing.assert_allclose(weights, routed(logits, 2, softmax, bias, renormalize)[0], rtol=1e-6)
+
+
+@each_cpu_slot
+def test_subnormal_softmax_scores_keep_their_order(slot):
+    logits = np.array([[-100, -inf, 0, -90, -95]], np.float32)
+    assert gate("topk_softmax", logits, 4, slot)[1].tolist() == [[2, 3, 4, 0]]
+    _, legacy = ops.topksoftmax_infinilm(logits, 4, True, implementation_index=slot)
+    assert legacy.tolist() == [[2, 3, 4, 0]]
 
 
 def valid_arguments(name):

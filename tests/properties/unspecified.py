@@ -51,7 +51,7 @@ def _attends_to_infinity(**given):
 
 
 def _scores_underflow(logits):
-    """Scores that are subnormal in float32 tie at 0."""
+    """Scores that are subnormal in float32 have few digits, and each slot ties other ones."""
     values = logits.astype(np.float64)
     gaps = values.max(-1, keepdims=True, initial=-np.inf) - values
     return ((gaps > 87) & (gaps < 105)).any()

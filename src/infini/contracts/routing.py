@@ -9,6 +9,9 @@ MAX_EXPERTS = 2**20
 """Scratch memory grows with the number of experts."""
 INT32_MAX = 2**31 - 1
 
+SMALLEST_ROUNDED = {dtypes.float16: 2.0**-14, dtypes.bfloat16: 2.0**-126}
+"""`grouped_topk` does not round a score below these, the dtypes' smallest normal numbers."""
+
 _TOLERANCE = Tolerance(1e-6, 1e-6, 1e-6)
 
 
@@ -142,16 +145,17 @@ def grouped_topk(
 ) -> None:
     """Chooses `topk` experts for each row of `scores`, `[T, E]`, from its best groups of experts.
 
-    `s` is `scores` for `scoring_func` 0, and `(1 + tanh(scores / 2)) / 2` for 1. `c = s + bias`,
+    `s` is `scores` for `scoring_func` 0, and `sigmoid(scores)` for 1. `c = s + bias`,
     with NaN counting as `-inf`. The experts form `num_expert_group` equal, consecutive groups,
     each of which scores the sum of its two largest `c`. `s`, the bias, `c` and that sum are each
-    rounded to the dtype of `scores`.
+    rounded to the dtype of `scores`. An `s`, `c` or sum that would be subnormal in float16 or
+    bfloat16 stays float32, so that very negative logits keep their order and their weights.
 
     The experts with the largest `c` in the best `topk_group` groups are listed in descending
     order. Ties go to the lower index at both levels. An expert whose entry in `scores` is not
     finite is listed only when no other is left, and then has the value 0. The values are `s`,
-    divided by their sum plus 1e-20 if `renormalize`, times `routed_scaling_factor`. If fewer than
-    `topk_group` groups score above `-inf`, the row is experts 0 to `topk - 1`, each of value
+    divided by their sum if `renormalize` and that is not 0, times `routed_scaling_factor`. If fewer
+    than `topk_group` groups score above `-inf`, the row is experts 0 to `topk - 1`, each of value
     `1 / topk`. The outputs are `[T, topk]`, with the dtypes of `topk_softmax`'s.
     """
     _, experts = _check_scores(scores, bias)

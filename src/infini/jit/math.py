@@ -52,11 +52,11 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _reduce(x: Value, fast_math: bool) -> tuple[Value, Value, Sequence[float]]:
-    """Writes x as n ln(2) + r. Returns 2^(n - 1), r, and the table for r."""
+def _reduce(x: Value, fast_math: bool, shift: int = 0) -> tuple[Value, Value, Sequence[float]]:
+    """Writes x as n ln(2) + r. Returns 2^(n + shift - 1), r, and the table for r."""
     bits = x.dtype.bits
     # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
-    magic = 1.5 * 2.0 ** _MANTISSA_BITS[bits] + _BIAS[bits] - 1
+    magic = 1.5 * 2.0 ** _MANTISSA_BITS[bits] + _BIAS[bits] + shift - 1
     shifted = fma(x, math.log2(math.e), magic)
     n = shifted - magic
     half_scale = (shifted.view(SIGNED_OF_BITS[bits]) << _MANTISSA_BITS[bits]).view(x.dtype)
@@ -65,13 +65,14 @@ def _reduce(x: Value, fast_math: bool) -> tuple[Value, Value, Sequence[float]]:
     return half_scale, fma(n, -_LN2[bits][1], fma(n, -_LN2[bits][0], x)), _EXP[bits]
 
 
-def exp(x: Value, fast_math: bool = False, never_positive: bool = False) -> Value:
-    """Results within twice the smallest normal number become 0, as subnormals are slow."""
+def exp(x: Value, fast_math: bool = False, never_positive: bool = False, shift: int = 0) -> Value:
+    """Returns `e^x * 2^shift`. Results within twice the smallest normal number become 0, as
+    subnormals are slow."""
     bias = _BIAS[x.dtype.bits]
-    x = maximum(x, (1 - bias) * math.log(2))
+    x = maximum(x, (1 - bias - shift) * math.log(2))
     if not never_positive:
-        x = minimum(x, (bias + 1.25) * math.log(2))
-    half_scale, r, table = _reduce(x, fast_math)
+        x = minimum(x, (bias + 1.25 - shift) * math.log(2))
+    half_scale, r, table = _reduce(x, fast_math, shift)
     return polynomial(r, [2 * term for term in (1, 1, *table)]) * half_scale
 
 

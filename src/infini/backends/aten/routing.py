@@ -17,6 +17,14 @@ def _largest(keys: Tensor, count: int) -> Tensor:
     return keys.neg().argsort(stable=True)[:, :count]
 
 
+def _rounded(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds widened scores to `dtype`, except those that would be subnormal there."""
+    if scores.dtype == dtype:
+        return scores
+    is_tiny = scores.abs() < torch.finfo(dtype).smallest_normal
+    return torch.where(is_tiny, scores, widened(scores.to(dtype)))
+
+
 def _route(
     scores: Tensor, bias: Tensor | None, is_padding: Tensor | None, renormalize: bool, k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,20 +76,21 @@ def grouped_topk(
     routed_scaling_factor: float,
     scoring_func: int,
 ) -> tuple[Tensor, Tensor]:
-    size = scores.shape[1] // num_expert_group
-    unbiased = ((1 + (widened(scores) / 2).tanh()) / 2).to(scores.dtype) if scoring_func else scores
-    keys = _nan_lowest(unbiased + bias.to(scores.dtype))
+    size, dtype = scores.shape[1] // num_expert_group, scores.dtype
+    unbiased = _rounded(widened(scores).sigmoid(), dtype) if scoring_func else widened(scores)
+    keys = _nan_lowest(_rounded(unbiased + bias.to(dtype), dtype))
     first, second = keys.reshape(-1, num_expert_group, size).topk(2).values.unbind(-1)
-    group_keys = _nan_lowest(first + second)
+    group_keys = _nan_lowest(_rounded(first + second, dtype))
     groups = _largest(group_keys, topk_group).sort().values
     candidates = (groups[..., None] * size + torch.arange(size, device=scores.device)).flatten(1)
 
     is_left_out = ~scores.isfinite()
     ranked = _largest(keys.masked_fill(is_left_out, math.nan).gather(1, candidates), topk)
     experts = candidates.gather(1, ranked)
-    values = widened(unbiased.masked_fill(is_left_out, 0).gather(1, experts))
+    values = unbiased.masked_fill(is_left_out, 0).gather(1, experts)
     if renormalize:
-        values = values / (values.sum(-1, keepdim=True) + 1e-20)
+        total = values.sum(-1, keepdim=True)
+        values = values / torch.where(total != 0, total, 1)
     has_groups = (group_keys > -math.inf).sum(-1, keepdim=True) >= topk_group
     return (
         torch.where(has_groups, values * float(routed_scaling_factor), 1 / topk),

@@ -16,6 +16,7 @@ from infini.backends.triton.language import (
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program
 from infini.backends.triton.ranking import ABSENT, MINUS_INFINITY, key_of, value_of
+from infini.contracts.routing import SMALLEST_ROUNDED
 from infini.core import dtypes
 from infini.core.errors import Declined
 from infini.core.integers import ceil_div, power_of_two
@@ -97,6 +98,7 @@ def grouped_topk(
         groups=num_expert_group,
         size=size,
         kept_groups=topk_group,
+        SMALLEST=SMALLEST_ROUNDED.get(scores.dtype, 0.0),
         SIGMOID=bool(scoring_func),
         RENORMALIZE=renormalize,
         GROUPS=groups,
@@ -180,7 +182,8 @@ def _gate_by_groups(
     weights, weights_stride0, weights_stride1,
     indices, indices_stride0, indices_stride1,
     K: tl.constexpr, CHOICES: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, INDEX: tl.constexpr,
+    SMALLEST: tl.constexpr, ROWS: tl.constexpr,
+    GROUPS: tl.constexpr, MEMBERS: tl.constexpr, INDEX: tl.constexpr,
 ):
     STORED: tl.constexpr = scores.dtype.element_ty
     token = this_task(first_task, INDEX) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -192,15 +195,14 @@ def _gate_by_groups(
     raw = load(rows + expert * scores_stride1, (token[:, :, None] < tokens) & is_expert)
     x = raw
     if SIGMOID:
-        tanh_of_half = 2 * _sigmoid(raw) - 1
-        x = rounded((1 + tanh_of_half) / 2, STORED)
+        x = _rounded(_sigmoid(raw), STORED, SMALLEST)
     shift = rounded(load(bias + expert * bias_stride0, is_expert), STORED)
-    keys = tl.where(is_expert, key_of(rounded(x + shift, STORED)), ABSENT)
+    keys = tl.where(is_expert, key_of(_rounded(x + shift, STORED, SMALLEST)), ABSENT)
 
     best = tl.max(keys, 2)
     holder = tl.min(tl.where(keys == best[:, :, None], member, MEMBERS), 2)
     second = tl.max(tl.where(member == holder[:, :, None], ABSENT, keys), 2)
-    group_keys = key_of(rounded(value_of(best) + value_of(second), STORED))
+    group_keys = key_of(_rounded(value_of(best) + value_of(second), STORED, SMALLEST))
     has_groups = tl.sum((group_keys > MINUS_INFINITY).to(tl.int32), 1)[:, None] >= kept_groups
     for _ in range(kept_groups):
         group_keys = tl.where(group == _first_largest(group_keys), ABSENT, group_keys)
@@ -214,7 +216,8 @@ def _gate_by_groups(
         K, CHOICES,
     )
     if RENORMALIZE:
-        values = divide(values, tl.sum(values, 1)[:, None] + 1e-20)
+        total = tl.sum(values, 1)[:, None]
+        values = divide(values, tl.where(total != 0, total, 1.0))
     choice = tl.arange(0, CHOICES).to(INDEX)[None, :]
     values = tl.where(has_groups, values * factor, 1 / K)
     chosen = tl.where(has_groups, chosen // MEMBERS * size + chosen % MEMBERS, choice)
@@ -227,6 +230,11 @@ def _gate_by_groups(
 @triton.jit
 def _sigmoid(x):
     return divide(tl.full(x.shape, 1, tl.float32), 1 + tl.exp(-x))
+
+
+@triton.jit
+def _rounded(score, dtype: tl.constexpr, SMALLEST: tl.constexpr):
+    return tl.where(tl.abs(score) < SMALLEST, score, rounded(score, dtype))
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from infini.backends.cpu.drivers.generics import TensorT
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.kernels.movement import copy_row
+from infini.contracts.routing import SMALLEST_ROUNDED
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Span, Struct, Value, Variable
@@ -24,6 +25,9 @@ _SCAN_COST = 0.5
 _STRETCH = 16
 """A longer chain of float32 scores could miss the tolerance of 1e-6."""
 _FLOAT64_STRETCH = 1024
+_SOFTMAX_SHIFT = 64
+"""Softmax scores are held times 2 to this power. A bias can choose experts whose scores would be
+subnormal, and renormalising needs all their digits."""
 
 
 class Buffers(Struct, Generic[TensorT]):
@@ -185,17 +189,18 @@ def _nan_lowest(score: Value) -> Value:
 
 
 def _prepare_softmax(tile: Tile) -> Callable[[Value], Value]:
-    """Leaves the numerators in `scores`, and returns the function that finishes one."""
+    """Leaves the numerators in `scores`, and returns the function that finishes one, shifted."""
     row_max = tile.filled(-math.inf)
     for expert in jit.loop(tile.experts):
         row_max.value = jit.maximum(row_max.value, tile.scores[expert, tile.all])
     total = tile.filled(0, dtypes.float64)  # One chain of float32 sums would lose too much.
     for stretch in jit.summing([total], tile.experts, _FLOAT64_STRETCH):
         for expert in jit.loop(stretch.start, stretch.stop):
-            numerator = jit.exp(tile.scores[expert, tile.all] - row_max.value, never_positive=True)
+            gap = tile.scores[expert, tile.all] - row_max.value
+            numerator = jit.exp(gap, never_positive=True, shift=_SOFTMAX_SHIFT)
             tile.scores[expert, tile.all] = numerator
             total.value += numerator.to(dtypes.float64)
-    scale = 1 / total.value.to(tile.compute_dtype)
+    scale = 2.0**_SOFTMAX_SHIFT / total.value.to(tile.compute_dtype)
     return lambda numerator: numerator * scale
 
 
@@ -216,19 +221,21 @@ def _topk(
     is_softmax: Const[bool],
 ) -> None:
     tokens, k = weights.shape
+    unit = 2.0**_SOFTMAX_SHIFT if is_softmax else 1.0
     for number in tiles.of(task):
         tile = Tile(number, input, buffers)
         finish = _prepare_softmax(tile) if is_softmax else jit.sigmoid
         for expert in jit.loop(tile.experts):
             score = jit.maximum(0, finish(tile.scores[expert, tile.all]))  # NaN becomes 0.
             tile.scores[expert, tile.all] = score
+            score *= 1 / unit
             biased = score if bias is None else score + bias[expert].to(tile.compute_dtype)
             tile.keys[expert, tile.all] = tile.key(biased)
         tile.pick(tile.keys, tile.experts, k)
 
         for lane, token in tile.tokens():
             total = tile.total(lane, k)
-            divisor = jit.select((renormalize > 0) & (total > 0), total, 1)
+            divisor = jit.select((renormalize > 0) & (total > 0), total, unit)
             for rank, expert, score in tile.choices(lane, k):
                 weights[token, rank] = score / divisor * factor.to(tile.compute_dtype)
                 if is_padding is not None:
@@ -269,12 +276,19 @@ def _grouped_topk(
         tile.pick(tile.keys, tile.experts, k)
 
         for lane, token in tile.tokens():
-            divisor = jit.select(renormalize > 0, tile.total(lane, k) + 1e-20, 1)
+            total = tile.total(lane, k)
+            divisor = jit.select((renormalize > 0) & total.differs(0), total, 1)
             is_routed, even_share = jit.lane(has_groups, lane), 1 / k.to(tile.compute_dtype)
             for rank, expert, score in tile.choices(lane, k):
                 value = score / divisor * factor.to(tile.compute_dtype)
                 values[token, rank] = jit.select(is_routed, value, even_share)
                 indices[token, rank] = expert
+
+
+def _rounded(score: Value, dtype: dtypes.DType) -> Value:
+    if dtype not in SMALLEST_ROUNDED:
+        return score
+    return jit.select(abs(score) < SMALLEST_ROUNDED[dtype], score, jit.rounded(score, dtype))
 
 
 def _score_groups(
@@ -286,15 +300,15 @@ def _score_groups(
         first, second = tile.filled(-math.inf), tile.filled(-math.inf)
         for expert in jit.loop(group * size, (group + 1) * size):
             raw = tile.scores[expert, tile.all]
-            score = jit.rounded((1 + jit.tanh(raw / 2)) / 2, dtype) if is_sigmoid else raw
+            score = _rounded(jit.sigmoid(raw), dtype) if is_sigmoid else raw
             offset = bias[expert] if bias.dtype is dtype else jit.rounded(bias[expert], dtype)
-            biased = _nan_lowest(jit.rounded(score + offset.to(tile.compute_dtype), dtype))
+            biased = _nan_lowest(_rounded(score + offset.to(tile.compute_dtype), dtype))
             second.value = jit.maximum(second.value, jit.minimum(first.value, biased))
             first.value = jit.maximum(first.value, biased)
             is_finite = abs(raw) < math.inf
             tile.scores[expert, tile.all] = jit.select(is_finite, score, 0)
             tile.keys[expert, tile.all] = jit.select(is_finite, tile.key(biased), tile.taken + 1)
-        group_score = jit.rounded(first.value + second.value, dtype)
+        group_score = _rounded(first.value + second.value, dtype)
         tile.group_keys[group, tile.all] = tile.key(group_score)
         usable.value += (group_score > -math.inf).to(tile.keys.dtype)
     return usable.value
