@@ -31,11 +31,15 @@ UPSTREAM = {
     # flash-attn
     "flash_attn_varlen_func": {
         **_SCORING,
-        "dropout_p": 0.0, "deterministic": False, "return_attn_probs": False,
+        "dropout_p": 0.0,
+        "deterministic": False,
+        "return_attn_probs": False,
     },
     "flash_attn_with_kvcache": {
         **_SCORING,
-        "rotary_interleaved": True, "num_splits": 0, "return_softmax_lse": False,
+        "rotary_interleaved": True,
+        "num_splits": 0,
+        "return_softmax_lse": False,
     },
     # vLLM
     "awq_marlin_repack": {"is_a_8bit": False},

@@ -45,6 +45,22 @@ def spy(**others):
     return seen
 
 
+def test_an_adapter_gets_the_defaults_and_each_calls_numbers():
+    seen = []
+
+    @link("top_k_top_p_sampling_from_logits")
+    def adapter(unused, top_k, top_p, filter_apply_order, deterministic, out):
+        seen.append((top_k, top_p, filter_apply_order, deterministic))
+        out.zero_()
+
+    filters = (5, 0.5), (7, 0.25), (None, None)
+    for logits in (torch.ones(2, 9), np.ones((2, 9))):
+        seen.clear()
+        for k, p in filters:
+            ops.top_k_top_p_sampling_from_logits(logits, k, p, **SLOT)
+        assert seen == [(k, p, "top_k_first", True) for k, p in filters]
+
+
 def test_the_example_of_the_docs():
     page = (Path(__file__).parents[3] / "docs/linking.md").read_text()
     example, declining = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
