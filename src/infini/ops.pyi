@@ -3229,7 +3229,7 @@ class TopKTopPSampleInfinilm(_Prepared): ...
 
 @_t.overload
 def top_k_top_p_sampler(logits: _Tensor, k: _Tensor | None, p: _Tensor | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """`top_k_top_p_sampling_from_logits` with `"top_k_first"` and a fresh seed."""
+    """`top_k_top_p_sampling_from_logits` with `"top_k_first"`, a fresh seed and no `check_nan`."""
 @_t.overload
 def top_k_top_p_sampler(logits: _Tensor, k: _Tensor | None = None, p: _Tensor | None = None, *, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 @_t.overload

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from infini import ops
 from infini.dispatch.call import Call
@@ -181,6 +182,41 @@ def test_check_nan(slot):
     operator(*arguments, implementation_index=slot)
     logits[2, 66] = np.nan
     assert_refused(ValueError, "one at [2, 66]", operator, *arguments, implementation_index=slot)
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16], ids=str)
+def test_check_nan_refuses_a_row_with_no_token(dtype, slot):
+    operator, logits = ops.top_k_top_p_sampling_from_logits, np.full((3, 67), -np.inf, dtype)
+    logits[0, 66], logits[2, 3] = -3e38, np.inf
+    options = {"check_nan": True, "out": np.full(3, 7, np.int32), "implementation_index": slot}
+    for indices in (None, np.array([2, 2, 1])):
+        assert_refused(ValueError, "-inf in row 1", operator, logits, indices=indices, **options)
+    operator(logits, indices=np.array([2, 0, 0]), **options)
+    assert options["out"].tolist() == [3, 66, 66]
+    assert operator(logits, implementation_index=slot).tolist() == [66, 0, 3]
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("allowed", [[-3e38], [3e38, -3e38], [0, -100, -200], [1e-45, 0, 0]])
+def test_a_masked_token_is_never_drawn(allowed, slot):
+    row, ids = np.full(70, -np.inf, np.float32), [69, 17, 33][: len(allowed)]
+    row[ids], row[1] = allowed, np.nan
+    for k, p, order in ((0, 1.0, "joint"), (5, 1 - 1e-7, "top_k_first"), (2, 1e-300, "joint")):
+        assert set(sample(repeated(row, 4), k, p, order, slot=slot).tolist()) <= set(ids)
+    for numbers in ((1.0, 1.0, 70, 1.0), (1.0, 2.0, 5, math.inf), (1e-300, 1e-300, 70, 1e-300)):
+        assert ops.random_sample_infinilm(row, *numbers, implementation_index=slot) in ids
+
+
+def test_a_scan_that_rounds_upwards_does_not_draw_a_masked_token():
+    cumsum, row = torch.Tensor.cumsum, np.array([0, -np.inf, 0, -np.inf], np.float32)
+
+    def drifting(weights, axis):
+        return cumsum(weights, axis) + torch.arange(weights.shape[-1]) / 10
+
+    with mock.patch.object(torch.Tensor, "cumsum", drifting):
+        assert set(sample(repeated(row, 200), slot=8).tolist()) == {0, 2}
+        assert ops.random_sample_infinilm(row, 1.0, 1.0, 4, 1.0, implementation_index=8) == 2
 
 
 FILTERS = [([5], [0.7]), ([5], None), (None, [0.7]), (None, None), ([1, 5] * 300, [0.7])]

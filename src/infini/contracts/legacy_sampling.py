@@ -40,7 +40,7 @@ def _as_sampling_from_logits(
     replacement=_REPLACEMENT,
 )
 def top_k_top_p_sampler(logits: Tensor, k: Filter, p: Filter, out: Tensor) -> None:
-    """`top_k_top_p_sampling_from_logits` with `"top_k_first"` and a fresh seed.
+    """`top_k_top_p_sampling_from_logits` with `"top_k_first"`, a fresh seed and no `check_nan`.
 
     `k` and `p` are numbers, or tensors with one entry for each row or one for all. `None` turns
     that filter off.
@@ -80,7 +80,8 @@ def random_sample_infinilm(
     Rank the row by descending logit, lower ids first among equals, and let `C` be the running total
     of `softmax(logits / temperature)` over the whole row. The result is the first entry with
     `C >= random_val * min(topp, C[min(topk, V) - 1])`. It is the argmax if `topk` is 1, or if
-    `random_val`, `topp` or `temperature` is 0. A NaN logit is never picked.
+    `random_val`, `topp` or `temperature` is 0. A logit of `-inf` or NaN is never picked, except
+    that a row with nothing else gives id 0.
 
     `out` is one element of an integer dtype that can hold every id, and int32 when returned.
     """

@@ -31,6 +31,21 @@ class HasNoNan(NamedTuple):
             )
 
 
+class HasTokens(NamedTuple):
+    """The rule that each row to draw from has a logit above `-inf`."""
+
+    logits: Tensor
+    indices: Tensor | None
+
+    def verify(self, contents: Contents) -> None:
+        empty = np.flatnonzero(~(contents.array(self.logits) > -np.inf).any(-1))
+        if self.indices is not None:
+            empty = empty[np.isin(empty, contents.array(self.indices))]
+        if empty.size:
+            rule = "a token to draw in each row, as `check_nan` is set"
+            checks.refuse(self.logits.name, rule, f"only -inf in row {empty[0]}")
+
+
 def check_logits(logits: Tensor) -> None:
     checks.floats(logits)
     rule = f"1 to {MAX_VOCABULARY} columns"
@@ -80,9 +95,13 @@ def top_k_top_p_sampling_from_logits(
     ids are kept. The draw follows the softmax of what remains; scale the logits first for a
     temperature.
 
-    A NaN logit is never drawn, or is an error with `check_nan`. Equal `seed` and `offset` give
-    equal results, with output `r` using random number `offset + r`; no seed means a fresh one.
-    `out` is int32, or has the dtype of `indices`.
+    A logit of `-inf` or NaN is never drawn while its row has another, and the first `inf` always
+    is. A row with nothing else has no token to draw. With `check_nan`, such a row among those drawn
+    from, or a NaN anywhere, raises `ValueError` with its place before anything is written. Without
+    `check_nan`, or on an accelerator, where checking would wait for the device, the row gives id 0.
+
+    Equal `seed` and `offset` give equal results, with output `r` using random number `offset + r`;
+    no seed means a fresh one. `out` is int32, or has the dtype of `indices`.
     """
     checks.rank(logits, 2)
     check_logits(logits)
@@ -98,3 +117,4 @@ def top_k_top_p_sampling_from_logits(
     checks.output(out, rows.shape[:1], indices.dtype if indices else dtypes.int32, dtypes.INDICES)
     if check_nan:
         yield HasNoNan(logits)
+        yield HasTokens(logits, indices)

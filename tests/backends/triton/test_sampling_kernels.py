@@ -85,10 +85,16 @@ def test_random_sample_walks_the_ranking():
     shared.test_a_k_of_1_is_argmax_for_any_seed,
     shared.test_numbers_filter_as_tensors_of_them_do,
     shared.test_other_numbers_need_no_new_plan,
+    shared.test_a_masked_token_is_never_drawn,
 )
 @interpreted
 def test_edges(test):
     run_borrowed(test)
+
+
+@interpreted
+def test_check_nan_refuses_a_row_with_no_token():
+    shared.test_check_nan_refuses_a_row_with_no_token(np.float32, SLOT)
 
 
 @compiling

@@ -58,11 +58,14 @@ def top_k_top_p_sampling_from_logits(
     if top_p is not None:
         total = whole_row if filter_apply_order == "joint" else weights.sum(-1, keepdim=True)
         weights = weights * (weights.cumsum(-1) - weights < _share(top_p, rows) * total)
-    running = torch.zeros_like(weights).scatter_(1, ids, weights).cumsum(-1)
+    weights = torch.zeros_like(weights).scatter_(1, ids, weights)
+    # A device's parallel scan can round upwards at a token that has no weight.
+    running = weights.cumsum(-1).masked_fill(weights == 0, 0)
+    last = running.amax(-1, keepdim=True)
     seed = int.from_bytes(os.urandom(8), "little") if seed is None else seed
     draws = [_uniform(seed, (offset or 0) + row) for row in range(len(rows))]
-    points = rows.new_tensor(draws)[:, None] * running[:, -1:]
-    chosen = ((running > points) | (running == running[:, -1:])).int().argmax(-1)
+    points = rows.new_tensor(draws)[:, None] * last
+    chosen = ((running > points) | (running == last)).int().argmax(-1)
     return torch.where(ranked[:, 0].isfinite(), chosen, ids[:, 0])
 
 
@@ -78,4 +81,4 @@ def random_sample_infinilm(
     running = weights.cumsum(0)
     point = random_val * torch.minimum(running[min(topk, len(ids)) - 1], topp * running[-1])
     # With no finite maximum every comparison is false, which leaves the argmax.
-    return ids.gather(0, (running < point).sum())
+    return ids.gather(0, ((running[:-1] < point) & (weights[1:] > 0)).sum())

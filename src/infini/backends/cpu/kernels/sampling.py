@@ -1,11 +1,20 @@
 """Drawing tokens from logits."""
 
+import math
+
 from infini import jit
 from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.planners import check_rule, implements
 from infini.backends.cpu.drivers.program import Entropy, Int64Arg, Program
 from infini.backends.cpu.kernels.candidates import Buffers, Candidates, candidate_buffers
-from infini.contracts.sampling import MAX_VOCABULARY, SMALLEST_P, TEMPERATURES, Filter, HasNoNan
+from infini.contracts.sampling import (
+    MAX_VOCABULARY,
+    SMALLEST_P,
+    TEMPERATURES,
+    Filter,
+    HasNoNan,
+    HasTokens,
+)
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Value, Variable
@@ -154,3 +163,22 @@ def _has_no_nan(task: Value, logits: Array, rows: layout.Batches[Value]) -> None
         for span in jit.spans(logits.shape[1], jit.lanes_of(dtypes.float32)):
             with jit.when(jit.bits_of(logits[row, span].is_nan()).differs(0)):
                 jit.fail()
+
+
+@check_rule.register
+def _check_tokens(rule: HasTokens, program: Program) -> None:
+    count = (rule.indices or rule.logits).shape[0]
+    # The search usually ends in a row's first vector.
+    program.run(_has_token, count, rule.logits, rule.indices, cost=count * 10)
+
+
+@jit.kernel
+def _has_token(task: Value, logits: Array, indices: Array | None) -> None:
+    row = task if indices is None else jit.index(indices.load_once(task))
+    with jit.when((row < 0) | (row >= logits.shape[0])):  # It has changed since its own check.
+        jit.fail()
+    for span in jit.spans(logits.shape[1], jit.lanes_of(dtypes.float32)):
+        values = logits.at(row).load(span, fill=-math.inf)
+        with jit.when(jit.bits_of(values > -math.inf).differs(0)):
+            jit.stop()
+    jit.fail()
