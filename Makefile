@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
-BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/runtime/extension/*)
+BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/runtime/*/*.[ch])
 
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE

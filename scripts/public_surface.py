@@ -18,6 +18,7 @@ from infini.core import signatures
 from infini.core.contract import CONTRACTS
 from infini.dispatch import surface
 from infini.integrations.dispatcher import schemas
+from infini.runtime.reports import Row
 
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = ROOT / "tests/public_surface.txt"
@@ -42,6 +43,12 @@ def _names() -> Iterator[str]:
     for name, value in inspect.getmembers(infini):
         if not name.startswith("_"):
             yield f"infini.{name}{_parameters(value) if callable(value) else ''}"
+    for function in (infini.record, infini.profile):
+        members = [name for name in dir(function()) if not name.startswith("_")]
+        yield from (f"infini.{function.__name__}().{name}" for name in members)
+    yield from (
+        f"field {place} of a profile's row: {name}" for place, name in enumerate(Row._fields)
+    )
     for name in vars(surface.Prepared):
         if not name.startswith("_") or name in ("__init__", "__call__"):
             yield f"method {name}{_parameters(getattr(surface.Prepared, name))}"

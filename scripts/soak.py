@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from infini import ops, run_calls
+from infini import ops, profile, record, run_calls
 
 ALLOWED = {
     "resident KiB": 4096,
@@ -77,6 +77,15 @@ def kinds_for(library: str, wrap: Callable[[Any], Any], watched: list[object]) -
         rows, columns = divmod(next(steps) % 999**2, 999)
         ops.relu(pool[:: rows + 1, :: columns + 1][:2, :2], corner)
 
+    def recorded(calls: list[tuple[Any, ...]]) -> Any:
+        with record() as step:
+            run_calls(calls)
+        return step
+
+    def profiled() -> None:
+        with profile():
+            run_calls(queued)
+
     kinds = [
         Kind("into an output", 1000, lambda: ops.add(x, x, out)),
         Kind("with keywords", 500, lambda: ops.rms_norm(x, weight, eps=eps, out=out)),
@@ -95,6 +104,10 @@ def kinds_for(library: str, wrap: Callable[[Any], Any], watched: list[object]) -
         Kind("after clear_cache", 5, lambda: (ops.Mul.clear_cache(), ops.mul(x, x))),
         Kind("from a new thread", 1, lambda: on_a_new_thread(lambda: ops.silu(large, large))),
         Kind("in run_calls", 40, lambda: run_calls(queued)),
+        Kind("recording", 10, lambda: recorded(queued).replay()),
+        Kind("replaying", 40, recorded([*queued, (ops.silu, large, large)]).replay),
+        Kind("profiled", 10, profiled),
+        Kind("failing: in a replay", 20, failing(IndexError, recorded(faulty).replay)),
         Kind("failing: in run_calls", 20, failing(IndexError, run_calls, faulty)),
         Kind("failing: a shape", 60, failing(ValueError, ops.add, x, x, square)),
         Kind("failing: a type", 30, failing(TypeError, ops.add, x, "text", many)),

@@ -41,19 +41,14 @@ def check_files() -> None:
         sys.exit("this needs an installation outside the checkout, without torch")
     for path in (ROOT / "src/infini").rglob("*.*"):
         name = path.relative_to(ROOT / "src/infini")
-        is_shipped = path.suffix not in (".pyc", ".so") and path.parent.name != "launcher"
+        is_shipped = path.suffix not in (".pyc", ".so") and name.parts[:-2] != ("runtime",)
         if is_shipped and not (package / name).exists():
             sys.exit(f"the installation lacks {name}")
 
 
-def check_numpy(folder: Path) -> None:
+def check_numpy() -> None:
     operator = (sys.executable, "-c", OPERATOR)
     expect(["2 threads"], *operator, INFINI_OPS_THREADS="2")
-    # The loader finds this empty file first and gives up, unless Python brings its own, as conda's.
-    if not Path(sys.base_prefix, "lib/libgomp.so.1").exists():
-        (folder / "libgomp.so.1").touch()
-        without_openmp = {"LD_LIBRARY_PATH": str(folder), "INFINI_OPS_THREADS": "2"}
-        expect(["1 threads", "libgomp.so.1 is not installed"], *operator, **without_openmp)
     expect(["float32 lanes", "rms_norm"], COMMAND, "info")
     expect(['pip install ".[models]"'], COMMAND, "generate", "one", status=1)
 
@@ -95,11 +90,11 @@ def check_models(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", action="store_true", help="the `models` extra is installed")
-    check = check_models if parser.parse_args().models else check_numpy
+    has_models = parser.parse_args().models
     check_files()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["INFINI_OPS_CACHE_DIR"] = f"{folder}/cache"
-        check(Path(folder))
+        check_models(Path(folder)) if has_models else check_numpy()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ with _command.one_line_errors():
     from infini.formats.packed import PackedWeight
     from infini.runtime import _launcher
     from infini.runtime.forking import delays_fork as _delays_fork
+    from infini.runtime.profiler import profile
+    from infini.runtime.recording import record
     from infini.runtime.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
@@ -45,7 +47,9 @@ __all__ = [
     "get_num_threads",
     "link",
     "ops",
+    "profile",
     "quantize",
+    "record",
     "register_device",
     "restore",
     "run_calls",
@@ -61,7 +65,7 @@ def run_calls(calls: list[tuple[_typing.Any, ...]]) -> None:
     """Does what `for function, *arguments in calls: function(*arguments)` does, sooner.
 
     CPU operators that are given their outputs then run without Python between them, on threads
-    that stay together. That pays where calls are short and many, as in decoding a token.
+    that stay together. Where the same calls recur, `record` is quicker still.
     """
     _launcher.run_calls(calls)
 

@@ -17,7 +17,7 @@ from infini.core.errors import InvalidArgument
 from infini.core.tensor import Library, Tensor, Unreadable
 from infini.formats.packed import MOST_ROWS, PackedWeight
 from infini.formats.table import FORMATS
-from infini.runtime import readers
+from infini.runtime import readers, recording
 from infini.runtime.forking import delays_fork
 
 Array = NDArray[Any]
@@ -67,6 +67,7 @@ def _checked(weight: object, format: object) -> Tensor:
 
 
 @delays_fork
+@recording.paused()
 def dequantize(weight: PackedWeight) -> Any:
     """Returns the values of a packed weight, as a float32 tensor of `[N, K]`."""
     if not isinstance(weight, PackedWeight):
@@ -87,6 +88,7 @@ def empty(format: str, rows: int, columns: int, order: Array | None = None) -> P
     return PackedWeight(data, order, format, rows, columns)
 
 
+@recording.paused()
 def quantize_into(weight: Any, out: PackedWeight) -> None:
     _require(tuple(weight.shape) == out.shape, out)
     try:
@@ -108,6 +110,7 @@ def _worst(weight: Any) -> str:
     return f"{found[0]:.3g} at {found[1:]}"
 
 
+@recording.paused()
 def pack_blocks(blocks: Array, out: PackedWeight, rows: Array | None = None) -> None:
     """Fills `out` from the bytes of a file. Its row i is `blocks[rows[i]]`."""
     format = FORMATS[out.format]

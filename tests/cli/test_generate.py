@@ -65,6 +65,13 @@ def test_the_end_token_stops_unless_it_is_ignored(generate, original, folder):
     assert "decode: 11 tokens" in generate(*flags, "--ignore-eos").err
 
 
+def test_a_profile_goes_to_standard_error(generate):
+    plain, profiled = (generate("--temperature=0", *flags) for flags in ([], ["--profile"]))
+    assert profiled.out == plain.out
+    assert re.search(r"^flash_attn_with_kvcache +0 +\d+ ", profiled.err, re.MULTILINE)
+    assert "planning" not in plain.err
+
+
 def test_a_seed_repeats_the_draws(generate):
     def text(*flags):
         return generate("--ignore-eos", "--max-tokens", "30", "--temperature", "2", *flags).out

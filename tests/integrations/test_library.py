@@ -119,8 +119,8 @@ def test_arrays_stay_arrays_under_a_mode():
     assert not recorder.calls
 
 
-def test_plain_eager_calls_do_not_take_the_detour(monkeypatch):
-    monkeypatch.setattr(ops.silu, "_detour", lambda *arguments: "detour")
+def test_plain_eager_calls_do_not_go_through_torch(monkeypatch):
+    monkeypatch.setattr(ops.silu, "_call_through_torch", lambda *arguments: "detour")
     x, out = torch.nn.Parameter(torch.ones(3)), torch.empty(3)
     assert ops.silu(x, out) is None
     assert torch.equal(ops.silu(x.detach()), out)

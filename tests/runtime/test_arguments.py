@@ -212,7 +212,7 @@ def test_a_storage_that_is_freed_while_a_later_argument_is_read(kind):
         return out.data_ptr()
 
     ops.relu(WRAPPERS[kind](x), Duck(out))
-    with pytest.raises(RuntimeError, match="storage was resized during the call"):
+    with pytest.raises(ValueError, match=r"`input` cannot be used: it has no data"):
         ops.relu(WRAPPERS[kind](x), Duck(out, data_ptr=address))
 
 

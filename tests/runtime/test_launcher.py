@@ -13,13 +13,11 @@ import torch
 
 from infini import ops
 from infini.runtime import _launcher
-from infini.runtime.plan import Work
+from infini.runtime.plan import Plan, Work
 
 
 def operator_running(function):
-    return _launcher.Operator(
-        lambda *_: _launcher.Plan("test", (), (), (), None, *Work(function=function))
-    )
+    return _launcher.Operator(lambda *_: Plan("test", Work(function=function)))
 
 
 def duck(array, on_read):
@@ -42,9 +40,7 @@ def test_more_tensors_than_a_call_has_room_for_at_first(count, wrap):
 
 def test_keys_of_every_length_tell_their_last_character():
     plans = []
-    function = _launcher.Operator(
-        lambda values, *_: plans.append(values) or _launcher.Plan("test", (), (), (), None, *Work())
-    )
+    function = _launcher.Operator(lambda values, *_: plans.append(values) or Plan("test", Work()))
     lengths = (*range(17), *range(2020, 2060), 100_000)
     calls = [("a" * length + last,) for length in lengths for last in "ab\0é\u0101\ud800\U0001f600"]
     for arguments in calls * 2:
@@ -103,14 +99,15 @@ def test_a_plan_that_is_being_freed_may_call_its_operator():
 
         if values != ("again",):
             weakref.finalize(run, lambda: freed.append(function("again"))).atexit = False
-        return _launcher.Plan("test", (), (), (), None, *Work(function=run))
+        return Plan("test", Work(function=run))
 
     function = _launcher.Operator(plan)
-    for number in range(1500):
+    count = _launcher.CACHED_PLANS + 500
+    for number in range(count):
         function(str(number))
-    assert len(freed) == 1024
+    assert 500 <= len(freed) < 520  # The plan for "again" has taken a place too.
     _launcher.clear_plans(function)
-    assert len(freed) == 1500
+    assert len(freed) == count
 
 
 def test_an_instance_is_freed_with_its_plans():

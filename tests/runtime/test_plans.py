@@ -4,6 +4,7 @@ import gc
 import itertools
 import math
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from infini import ops
 from infini.dispatch.planner import Planner
 from infini.jit import compiler
 from infini.runtime import _launcher
-from infini.runtime.plan import Work
+from infini.runtime.plan import Plan, Work
+from tests.support.calls import on_threads
 from tests.support.operators import each_cpu_slot
 
 
@@ -57,7 +59,7 @@ def test_an_int_too_large_for_a_double_keeps_its_sign():
     def plan(values, keywords, operand_count):
         if values[0].example < 0:
             raise ValueError("negative")
-        return _launcher.Plan("test", (), ((0, 0, np.inf, False),), (), None, *Work())
+        return Plan("test", Work(), guards=((0, 0, np.inf, False),))
 
     function = _launcher.Operator(plan)
     function(1)
@@ -116,9 +118,48 @@ def test_many_shapes_neither_compile_nor_grow(monkeypatch):
         gc.collect()
         return sys.getallocatedblocks()
 
-    before = blocks_after(2 * 1024)  # An operator keeps 1024 plans.
+    before = blocks_after(2 * _launcher.CACHED_PLANS)
     monkeypatch.delattr(compiler, "load")
-    assert blocks_after(98 * 1024) < before + 1000
+    assert blocks_after(100_000 - 2 * _launcher.CACHED_PLANS) < before + 1000
+
+
+@pytest.mark.parametrize(("shapes", "most_misses"), [(5000, 0), (9000, 2500)])
+def test_a_cycle_of_shapes_mostly_hits_even_if_it_does_not_fit(shapes, most_misses):
+    misses = []
+    function = _launcher.Operator(lambda *_: misses.append(1) or Plan("test", Work()))
+    arrays = [np.broadcast_to(0.0, size) for size in range(shapes)]
+    for _ in range(4):
+        misses.clear()
+        for array in arrays:
+            function(array)
+    assert len(misses) <= most_misses
+
+
+def test_plans_that_share_a_key_or_have_long_keys_are_bounded():
+    alive = weakref.WeakSet()
+
+    def plan(values, keywords, operand_count):
+        alive.add(run := lambda operands: None)
+        guards = ((0, values[0].example, values[0].example, False),) * operand_count
+        return Plan("test", Work(function=run), guards=guards)
+
+    function = _launcher.Operator(plan)
+    for number in range(3000):
+        function(number)
+    assert len(alive) == 1024
+    for number in range(50):
+        function(number, "x" * (1 << 20) + str(number))
+    assert len(alive) < 1024
+
+
+def test_a_plan_that_was_cut_for_the_threads_serves_that_count_only(planned):
+    x, weight = np.ones((200, 64), np.float32), np.ones((300, 64), np.float32)
+    ops.Linear.clear_cache()
+    ops.Relu.clear_cache()
+    for count in (2, 2, 5, 2):
+        with on_threads(count):
+            ops.relu(ops.linear(x, weight))
+    assert planned == ["linear", "relu", "linear"]
 
 
 def test_calls_keep_no_reference_to_their_arguments():

@@ -10,10 +10,19 @@ import numpy as np
 from tests.support.processes import run_python
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parents[1] / "src/infini/runtime/extension"
+SOURCES = HERE.parents[1] / "src/infini/runtime"
 TESTS = [
     str(HERE / f"test_{name}.py")
-    for name in ("launcher", "arguments", "plans", "run_calls", "threads")
+    for name in (
+        "launcher",
+        "arguments",
+        "plans",
+        "run_calls",
+        "record",
+        "profiler",
+        "lifetimes",
+        "threads",
+    )
 ]
 
 CHILD = """
@@ -46,7 +55,7 @@ def test_the_launcher_under_sanitisers(tmp_path):
         *("-std=gnu11", "-O1", "-g", "-shared", "-fPIC", "-fvisibility=hidden"),
         *("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"),
         *("-I", sysconfig.get_path("include"), "-I", np.get_include()),
-        *("-o", launcher, *SOURCES.glob("*.c"), "-ldl", "-lm", "-lpthread"),
+        *("-o", launcher, *SOURCES.glob("*/*.c"), "-ldl", "-lm", "-lpthread"),
     )
     # The runtime wraps the throwing of C++ exceptions only if that library is there as it starts.
     runtimes = [cc(f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6")]

@@ -16,6 +16,13 @@ def is_right():
     from infini import ops
     ops.add(x, x, out := np.zeros_like(x))
     return bool((out == 2 * x).all())
+def helpers():
+    def name(thread):
+        try:
+            return open(f"/proc/self/task/{thread}/comm").read().strip()
+        except OSError:  # It has just ended.
+            return None
+    return [thread for thread in os.listdir("/proc/self/task") if name(thread) == "infini"]
 def in_child():
     if not (child := os.fork()):
         os._exit(0 if is_right() else 1)
@@ -74,14 +81,107 @@ print(os.waitpid(child, 0)[1])
     assert run_python(PRELUDE + code, INFINI_OPS_THREADS=2)[0].split() == ["2", "2", "0"]
 
 
+def test_every_child_has_threads_even_if_it_is_the_first_to_import_us():
+    code = """
+import torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()
+for _ in range(4):
+    if not (child := os.fork()):
+        os._exit(is_right() and len(helpers()))
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    import infini
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_THREADS=3)[0].split() == ["2"] * 4
+
+
+def test_no_thread_is_made_after_the_first_pair_where_torch_has_more_than_there_are_cpus():
+    code = """
+import torch
+from infini import ops
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+torch.set_num_threads(16)
+x, seen = torch.ones(64, 2048), []
+for _ in range(50):
+    torch.add(x, x)
+    ops.rms_norm(x, x[0], 1e-6)
+    seen.append(frozenset(os.listdir("/proc/self/task")))
+print(len(set(seen)))
+"""
+    assert run_python(PRELUDE + code, OMP_WAIT_POLICY="")[0] == "1"
+
+
+def test_a_thread_takes_its_helpers_with_it_and_a_fork_finds_none():
+    code = """
+import threading, time
+def settled():
+    for _ in range(1000):
+        if not helpers(): return 0
+        time.sleep(0.01)
+for _ in range(2):
+    thread = threading.Thread(target=lambda: print(is_right(), len(helpers())))
+    thread.start(); thread.join()
+    print(settled())
+is_right(), in_child()
+print(settled())
+"""
+    assert run_python(PRELUDE + code, INFINI_OPS_THREADS=4)[0].split() == ["True", "3", "0"] * 2 + [
+        "0"
+    ]
+
+
+@pytest.mark.parametrize(("first", "count", "room"), [("", 64, 4), ("import torch", None, 2)])
+def test_threads_that_cannot_be_started_are_done_without(first, count, room):
+    code = f"""
+{first}
+import infini, resource
+infini.set_num_threads(1)
+infini.ops.add(x, x, out := np.zeros_like(x))
+out[:] = 0
+infini.set_num_threads({count})
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + ({room} << 20), resource.RLIM_INFINITY))
+infini.ops.add(x, x, out)
+resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+print((out == 2 * x).all(), len(helpers()) < 63)
+"""
+    assert run_python(PRELUDE + code, OMP_WAIT_POLICY="")[0] == "True True"
+
+
+@pytest.mark.parametrize(("variable", "expected"), [("1,4", 1), ("", None), ("many", None)])
+def test_omp_num_threads_holds_without_openmp(variable, expected):
+    code = """
+        import infini
+        print(infini.get_num_threads(), "libgomp" in open("/proc/self/maps").read())
+    """
+    count = expected or threads.allowed_cpus()
+    assert run_python(code, OMP_NUM_THREADS=variable)[0] == f"{count} False"
+
+
+@pytest.mark.parametrize("binding", ["false", "close"])
+@pytest.mark.parametrize("first", ["", "import ctypes; ctypes.CDLL('libgomp.so.1')"])
+@pytest.mark.parametrize("cpus", [1, 2])
+def test_binding_neither_widens_nor_narrows_the_mask(cpus, first, binding):
+    mask = sorted(os.sched_getaffinity(0))[:cpus]
+    code = f"""
+os.sched_setaffinity(0, {mask})
+{first}
+import infini
+is_right()
+print(infini.get_num_threads(), all(os.sched_getaffinity(int(h)) == {set(mask)} for h in helpers()))
+"""
+    expected = f"{min(len(mask), threads.allowed_cpus())} True"
+    assert run_python(PRELUDE + code, OMP_NUM_THREADS=8, OMP_PROC_BIND=binding)[0] == expected
+
+
 @pytest.mark.parametrize("variable", [{"OMP_THREAD_LIMIT": 1}, {"OMP_DYNAMIC": "true"}], ids=str)
 def test_every_row_is_computed_by_a_smaller_team(variable):
     code = """
+import ctypes; ctypes.CDLL("libgomp.so.1")
 from infini import ops
 ops.linear(np.ones((300, 200), "f"), np.ones((500, 200), "f"), None, y := np.zeros((300, 500), "f"))
 print(is_right(), (y == 200).all())
 """
-    assert run_python(PRELUDE + code, INFINI_OPS_THREADS=8, **variable)[0] == "True True"
+    variables = {"OMP_NUM_THREADS": 2, "OMP_WAIT_POLICY": "", **variable}
+    assert run_python(PRELUDE + code, INFINI_OPS_THREADS=2, **variables)[0] == "True True"
 
 
 def test_torch_may_be_imported_after_us_and_shares_the_pool():
@@ -142,11 +242,15 @@ def test_an_affinity_mask_limits_the_count():
         ({"pod/cpu.max": "400000 100000", "pod/job/cpu.max": "max 100000"}, 4),
         ({"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, 2),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/batch/cpu.cfs_quota_us": "100000", "cpu/batch/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/own/cpu.cfs_quota_us": "300000", "cpu/own/cpu.cfs_period_us": "100000"}, 3),
+        ({"batch/cpu.max": "100000 100000", "own/cpu.max": "100000 100000"}, 64),
     ],
 )
 def test_a_container_limits_the_count(files, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)))
-    for name, text in {**files, "membership": "0::/pod/job"}.items():
+    groups = "5:cpuset:/batch\n4:memory:/batch\n3:cpu,cpuacct:/own/task\n0::/pod/job"
+    for name, text in {**files, "membership": groups}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert threads.allowed_cpus(tmp_path, tmp_path / "membership") == expected

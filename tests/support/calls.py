@@ -8,7 +8,6 @@ import pytest
 import infini
 from infini import conformance
 from infini.core import dtypes
-from tests.support.operators import forget_plans
 
 BFLOAT16 = dtypes.bfloat16.numpy
 each_float = pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=str)
@@ -36,11 +35,8 @@ def assert_refused(kind, message, operator, *arguments, **keywords):
 
 @contextlib.contextmanager
 def on_threads(count):
-    """With new plans, since a planner may cut the work to suit the count."""
-    forget_plans()
     infini.set_num_threads(count)
     try:
         yield
     finally:
         infini.set_num_threads(None)
-        forget_plans()

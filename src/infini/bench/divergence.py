@@ -3,8 +3,8 @@
 The text is drawn from the model itself at temperature 1, so it is the kind that the model meets.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -28,12 +28,14 @@ class Engine(Protocol):
 
 
 class _Dequantized(Decoder):
-    """It holds the floats of one weight at a time."""
+    """It holds the floats of one weight at a time, where a recording would keep them all."""
 
-    def linear_for(self, weight: Matrix) -> Any:
-        if not isinstance(weight, PackedWeight):
-            return ops.linear
-        return lambda input, packed, *rest: ops.linear(input, dequantize(packed), *rest)
+    def prepare(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return forward
+
+    def linear(self, input: Array, weight: Matrix, bias: Array | None, out: Array) -> None:
+        floats = dequantize(weight) if isinstance(weight, PackedWeight) else weight
+        ops.linear(input, floats, bias, out=out)
 
 
 def measure(config: Config, weights: Weights, engines: Mapping[str, Engine]) -> dict[str, float]:

@@ -205,18 +205,19 @@ class Verifier:
     def __call__(self, operands: Sequence[Any]) -> None:
         try:
             for rule in self.rules:
-                rule.verify(_Contents(operands))
+                rule.verify(RunningContents(operands))
         except InvalidArgument as refusal:
             raise refusal.for_operator(self.operator) from None
 
 
-class _Contents:
+class RunningContents:
+    """The `Contents` of a call, given its operands."""
+
     def __init__(self, operands: Sequence[Any]) -> None:
         self._operands = operands
 
     def array(self, tensor: Tensor) -> NDArray[Any]:
-        address = readers.address_of(self._operands[tensor.argument.operand])
-        return readers.numpy_view(tensor, address)
+        return readers.contents(tensor, self._operands[tensor.argument.operand])
 
     def number(self, number: Number) -> float:
         return number.read(self._operands)

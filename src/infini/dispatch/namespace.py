@@ -14,7 +14,7 @@ _IMPORT_BYTES = 16 * memory.MIB
 
 
 def _no_profiler(*arguments: object) -> NoReturn:
-    raise RuntimeError("host range profiling is not compiled in")
+    raise RuntimeError("host range profiling is not compiled in; use `infini.profile`")
 
 
 # The C++ InfiniOps' private hooks, as in its ordinary builds.

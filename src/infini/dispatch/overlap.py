@@ -52,14 +52,8 @@ def read_first(value: Any, may_be_output: bool, copied: Callable[[Tensor], Tenso
 
 
 def _byte_range(tensor: Tensor) -> tuple[int, int]:
-    low = high = 0
-    for size, stride in zip(tensor.shape, tensor.strides):  # noqa: B905
-        if stride < 0:
-            low += (size - 1) * stride
-        else:
-            high += (size - 1) * stride
-    address, item = tensor.argument.address, tensor.dtype.size
-    return address + low * item, address + (high + 1) * item
+    low, high = tensor.byte_range()
+    return tensor.argument.address + low, tensor.argument.address + high
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Plans a call that the launcher has not seen: matches, checks, and picks a slot."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -10,10 +11,13 @@ from infini.core.signatures import Match
 from infini.core.tensor import Unreadable
 from infini.dispatch.call import Call
 from infini.dispatch.registry import Registry
-from infini.runtime import _launcher, plan
+from infini.dispatch.summary import CallSummary
+from infini.runtime import profiler
 from infini.runtime.forking import delays_fork
+from infini.runtime.plan import Plan, Summary, Work
 
 _MAX_MATCHES = 256
+_UNTIMED = contextlib.nullcontext()
 
 
 class Planner:
@@ -25,15 +29,31 @@ class Planner:
     @delays_fork
     def __call__(
         self, values: tuple[Any, ...], keywords: tuple[str, ...] | None, operand_count: int
-    ) -> _launcher.Plan:
-        try:
-            call = self.bind(values, keywords or (), operand_count)
-            slot, work = self.choose(call)
-            return _assemble(call, work, self.trace_line(call, slot))
-        except InvalidArgument as refusal:
-            raise refusal.for_operator(self.contract.name) from None
-        except memory.SYMPTOMS as error:
-            memory.blame(self.contract.name, error)
+    ) -> Plan:
+        with profiler.span("planning", self.contract.name) if profiler.ACTIVE else _UNTIMED:
+            try:
+                return self.plan(self.bind(values, keywords or (), operand_count))
+            except InvalidArgument as refusal:
+                raise refusal.for_operator(self.contract.name) from None
+            except memory.SYMPTOMS as error:
+                memory.blame(self.contract.name, error)
+
+    def plan(self, call: Call) -> Plan:
+        slot, work = self.choose(call)
+        written = [tensor.argument.operand for tensor in call.written]
+        guards = [
+            (number.operand, number.low, number.high, number.must_be_whole)
+            for number in call.numbers
+            if number.operand is not None and number.is_narrowed
+        ]
+        allocators = [(call.allocator(out), out.size * out.dtype.size) for out in call.pending]
+        uses = tuple(written), tuple(guards), tuple(allocators), self.trace_line(call, slot)
+        return tuple.__new__(Plan, (call.name, work, *uses, slot, self.summarize))
+
+    def summarize(
+        self, values: tuple[Any, ...], keywords: tuple[str, ...] | None, operands: int, slot: int
+    ) -> Summary:
+        return CallSummary(self.bind(values, keywords or (), operands), slot, self.plan)
 
     def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], operand_count: int) -> Call:
         contract = self.contract
@@ -52,7 +72,7 @@ class Planner:
                 self._matches[types, keywords] = match
         return Call(contract, match, values, operand_count)
 
-    def choose(self, call: Call) -> tuple[int, plan.Work]:
+    def choose(self, call: Call) -> tuple[int, Work]:
         reasons, needs_torch = [], False
         for slot, name, make_work, _ in self.registry.implementations(self.contract, call.platform):
             if call.slot in (None, slot) or (needs_torch and name == "torch"):
@@ -86,20 +106,3 @@ class Planner:
             f'[INFINI_OPS_TRACE_CALLS] {{"operator_name": "{scoped_name}", '
             f'"device_type": "{call.platform.name}", "implementation": {slot}}}\n'
         ).encode()
-
-
-def _assemble(call: Call, work: plan.Work, trace: bytes | None) -> _launcher.Plan:
-    return _launcher.Plan(
-        call.name,
-        tuple([tensor.argument.operand for tensor in call.written]),
-        tuple(
-            [
-                (number.operand, number.low, number.high, number.must_be_whole)
-                for number in call.numbers
-                if number.operand is not None and number.is_narrowed
-            ]
-        ),
-        tuple([(call.allocator(out), out.size * out.dtype.size) for out in call.pending]),
-        trace,
-        *work,
-    )

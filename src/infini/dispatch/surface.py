@@ -12,9 +12,9 @@ from infini.core.tensor import Number, Tensor
 from infini.dispatch.call import Call
 from infini.dispatch.planner import Planner
 from infini.dispatch.registry import Registry
-from infini.runtime import _launcher
+from infini.runtime import _launcher, recording
 from infini.runtime.forking import delays_fork
-from infini.runtime.plan import Work
+from infini.runtime.plan import Plan, Work
 
 MODULE = "infini.ops"
 _functions: list[_launcher.Operator] = []
@@ -96,6 +96,10 @@ class _InstancePlanner(Planner):
         call.written.clear()
         return slot, Work()
 
+    def plan(self, call: Call) -> Plan:
+        is_first = self.recorded is None
+        return super().plan(call)._replace(summarize=None) if is_first else super().plan(call)
+
     def trace_line(self, call: Call, slot: int) -> None:
         return None
 
@@ -119,7 +123,8 @@ class Prepared:
     def __init__(self, *arguments: object) -> None:
         contract = dataclasses.replace(self._contract, returns_outputs=False)
         self._run = _launcher.Operator(_InstancePlanner(self._registry, contract))
-        self._run(*arguments)
+        with recording.paused():
+            self._run(*arguments)
         _launcher.clear_plans(self._run)
 
     def __call__(self, *arguments: object) -> None:

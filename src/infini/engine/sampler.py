@@ -26,10 +26,8 @@ class Sampler(NamedTuple):
             ops.mul(logits, np.array(1 / self.temperature, np.float32), logits)
         chosen = ops.top_k_top_p_sampling_from_logits(
             logits,
-            top_k=np.array([1 if is_greedy else self.top_k]),
-            top_p=np.array([self.top_p]),
-            filter_apply_order="top_k_first",
-            deterministic=True,
+            top_k=1 if is_greedy else self.top_k,
+            top_p=self.top_p,
             check_nan=True,
             seed=self.seed,
             offset=step,

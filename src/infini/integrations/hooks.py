@@ -7,7 +7,7 @@ from infini.dispatch import surface
 from infini.dispatch.planner import Planner
 from infini.integrations import traceable
 from infini.integrations.imports import when_imported
-from infini.runtime import _launcher, readers
+from infini.runtime import _launcher, readers, threads
 from infini.runtime.forking import delays_fork
 
 # Beneath a function that it has given up on, Dynamo would compile the planner's frames one by one.
@@ -25,28 +25,31 @@ _NOT_FOR_DYNAMO = (
 
 
 def install() -> None:
-    surface.for_each_function(_give_detour)
-    when_imported("torch", _add_namespace)
+    surface.for_each_function(_connect_to_dispatcher)
+    when_imported("torch", _connect)
     when_imported("torch._dynamo", _introduce_to_dynamo)
     when_imported("torch._inductor.fx_passes.post_grad", _mend_inductor)
 
 
-def _give_detour(function: _launcher.Operator) -> None:
-    function._detour = functools.partial(_detour, function)
+def _connect_to_dispatcher(function: _launcher.Operator) -> None:
+    function._call_through_torch = functools.partial(_call_through_torch, function)
 
 
 @delays_fork
-def _detour(function: _launcher.Operator, /, *arguments: Any, **keywords: Any) -> Any:
-    from infini.integrations.dispatcher import detour
+def _call_through_torch(function: _launcher.Operator, /, *arguments: Any, **keywords: Any) -> Any:
+    from infini.integrations.dispatcher import calls
 
-    return detour.call(function, arguments, keywords)
+    return calls.call(function, arguments, keywords)
 
 
 @delays_fork
-def _add_namespace() -> None:
+def _connect() -> None:
+    from infini.integrations import profiling
     from infini.integrations.dispatcher import namespace
 
     namespace.install()
+    profiling.install()
+    threads.reconsider()
 
 
 @delays_fork
@@ -58,7 +61,7 @@ def _mend_inductor() -> None:
 
 @delays_fork
 def _introduce_to_dynamo() -> None:
-    """Dynamo then calls an operator with fake tensors, which take the detour."""
+    """Dynamo then calls an operator with fake tensors, which go through torch."""
     import torch
     from torch._dynamo import trace_rules
 
@@ -71,5 +74,5 @@ def _introduce_to_dynamo() -> None:
     if not hasattr(frames, "_FrameExecStrategy"):  # An error here would fail torch's own import.
         return
     with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for entry in (Planner.__call__, readers._convert, _detour):
+    for entry in (Planner.__call__, readers._convert, _call_through_torch):
         frames.set_code_exec_strategy(entry.__code__, with_callees)

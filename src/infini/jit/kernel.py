@@ -15,6 +15,7 @@ from infini.jit.parameters import check_arguments
 from infini.jit.targets import Target
 from infini.jit.trace import current, tracing
 from infini.jit.values import Index, Value, emit, index, maximum, minimum, select
+from infini.runtime import profiler
 
 
 class ArrayType(NamedTuple):
@@ -69,8 +70,9 @@ class Kernel:
         key = (variant, target)
         found = self._compiled.get(key)
         if found is None:
-            module, scratch_bytes = self.trace(variant, target)
-            address = compiler.load(self.name, module, target)
+            with profiler.span("compiling", self.name):
+                module, scratch_bytes = self.trace(variant, target)
+                address = compiler.load(self.name, module, target)
             found = self._compiled[key] = Compiled(address, scratch_bytes)
         return found
 

@@ -1,28 +1,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
+from infini.runtime.plan import Operands, Plan, Summary
+
+CACHED_PLANS: int
+MAX_THREADS: int
+
 @final
-class Plan:
-    def __new__(
-        cls,
-        name: str,
-        written: tuple[int, ...],
-        guards: tuple[tuple[int, float, float, bool], ...],
-        allocators: tuple[tuple[Callable[[], object], int], ...],
-        trace: bytes | None,
-        steps: tuple[tuple[int, int, int, tuple[int, ...], tuple[int, ...]], ...],
-        shared_scratch: int,
-        thread_scratch: int,
-        release_gil: bool,
-        function: Callable[[tuple[Any, ...]], None] | None,
-        on_fault: Callable[[tuple[Any, ...], int], None] | None,
-        /,
-    ) -> Plan: ...
+class Recording:
+    _is_paused: bool
+    def __enter__(self) -> Recording: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+    def replay(self) -> None: ...
 
 @final
 class Operator:
     __name__: str
-    _detour: Callable[..., Any]
+    _call_through_torch: Callable[..., Any]
     """If set, it gets the calls that torch has to see: traced ones, and those for autograd."""
     def __new__(
         cls, planner: Callable[[tuple[Any, ...], tuple[str, ...] | None, int], Plan], /
@@ -34,15 +28,16 @@ def set_hooks(
     convert: Callable[[Any], tuple[int, object]],
     describe_tensor: Callable[..., object],
     describe_number: Callable[[int, float], object],
-    on_new_thread: Callable[[], None],
     /,
 ) -> None: ...
 def adopt_torch(
     tensor: type,
     parameter: type,
+    storage: type,
     exchange_api: object,
     bump_versions: Callable[[Any], None],
-    layout: tuple[int, int, int, int, int, int],
+    get_storage: Callable[[Any], object],
+    layout: tuple[int, ...],
     /,
 ) -> None: ...
 def watch_torch(
@@ -59,5 +54,14 @@ def read_capsule(
 ) -> tuple[int, int, int, int, tuple[int, ...], tuple[int, ...] | None, int]: ...
 def run_calls(calls: Sequence[tuple[Any, ...]], /) -> None: ...
 def clear_plans(operator: Operator, /) -> None: ...
-def configure_threads(chosen: int, allowed: int, pool_lost: bool, /) -> bool: ...
+def current_recording() -> Recording | None: ...
+def set_profiler(on_call: Callable[[Summary, Operands, int, int], None] | None, /) -> None: ...
+def watch_torch_profiler(
+    flags: dict[str, Any], name: str, open_range: Callable[[str, Operands], object], /
+) -> None: ...
+def set_greeter(greet: Callable[[], None], /) -> None: ...
+def configure_threads(
+    chosen: int, fallback: int, allowed: int, is_passive: bool, may_borrow: bool, /
+) -> None: ...
+def find_openmp() -> int: ...
 def thread_count() -> int: ...

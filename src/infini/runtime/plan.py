@@ -1,8 +1,8 @@
-"""What a back end answers with, and how that becomes the launcher's plan."""
+"""What a back end answers with, and the plan that the launcher makes of it."""
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 THREADED = 1
 FLUSH_DENORMALS = 2
@@ -40,6 +40,44 @@ class Work(NamedTuple):
     steps: tuple[Step, ...] = ()
     shared_scratch: int = 0
     thread_scratch: int = 0
-    release_gil: bool = False
+    is_long: bool = False
+    """Whether it takes microseconds or more, which makes releasing the GIL worth while."""
+    threads: int = 0
+    """The number of threads for which its tasks were cut, or 0 if they suit any."""
     function: Callable[[Operands], None] | None = None
     on_fault: FaultHandler | None = None
+
+
+class Plan(NamedTuple):
+    """What a planner returns to the launcher."""
+
+    name: str
+    work: Work
+    written: tuple[int, ...] = ()
+    """The indices of the operands that it writes."""
+    guards: tuple[tuple[int, float, float, bool], ...] = ()
+    """For a number: its operand, the range that the plan serves, and whether it must be whole."""
+    allocators: tuple[tuple[Callable[[], object], int], ...] = ()
+    """For each output that the call returns, a function that makes it, and its bytes."""
+    trace: bytes | None = None
+    """A line for standard error in each call."""
+    slot: int = 0
+    summarize: "Callable[[tuple[Any, ...], tuple[str, ...] | None, int, int], Summary] | None" = (
+        None
+    )
+    """Takes the planner's arguments and the slot, when the plan is first recorded or profiled."""
+
+
+class Summary(Protocol):
+    name: str
+    slot: int
+    shapes: str
+
+    def name_of(self, operand: int) -> str:
+        """Returns the parameter that this tensor was passed for."""
+
+    def plan(self) -> Plan:
+        """Plans the call again, for the present number of threads."""
+
+    def work(self, operands: Operands) -> tuple[int, int]:
+        """Returns the bytes and the FLOPs of a call that has just run, or 0 for the unknown."""

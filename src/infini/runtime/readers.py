@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infini.core import dtypes, platforms
+from infini.core.errors import InvalidArgument
 from infini.core.tensor import (
     Argument,
     Integer,
@@ -24,7 +25,7 @@ from infini.core.tensor import (
     Unreadable,
     dense_strides,
 )
-from infini.runtime import _launcher, threads, torch_layout
+from infini.runtime import _launcher, torch_layout
 
 MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN = range(4)
@@ -170,14 +171,19 @@ def _read_torch(tensor: Any) -> _Reading:
         raise TypeError(f"it is {'nested' if tensor.is_nested else tensor.layout}, not strided")
     if tensor.is_neg():
         raise ValueError("it is lazily negated; call resolve_neg() first")
-    reading = _read_duck(tensor, Library.TORCH)
-    if reading.address and 0 not in reading.shape:
-        start = tensor.storage_offset() * tensor.element_size()
-        end = start + _span(reading.shape, reading.strides) * tensor.element_size()
-        size = tensor.untyped_storage().nbytes() if reading.address != start else 0
-        if size < end:
-            raise ValueError(f"it needs {end} bytes of its storage, which was resized to {size}")
-    return reading
+    # Another thread may assign to the tensor's `data` between two of its attributes, but not
+    # while this one reads an alias. That is made beneath every mode, which would trace it.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        alias = torch.Tensor.data.__get__(tensor)
+    reading = _read_duck(alias, Library.TORCH)
+    if not reading.address or 0 in reading.shape:
+        return reading
+    storage, start = alias.untyped_storage(), alias.storage_offset() * alias.element_size()
+    end = start + _span(reading.shape, reading.strides) * alias.element_size()
+    size = storage.nbytes() if reading.address != start else 0
+    if size < end:
+        raise ValueError(f"it needs {end} bytes of its storage, which was resized to {size}")
+    return reading._replace(owner=storage)
 
 
 def _adopt_torch(torch: Any) -> None:
@@ -194,8 +200,10 @@ def _adopt_torch(torch: Any) -> None:
     _launcher.adopt_torch(
         torch.Tensor,
         torch.nn.Parameter,
+        torch.UntypedStorage,
         getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
         torch._C._increment_version,
+        torch._C.TensorBase.untyped_storage,
         torch_layout.find(torch),
     )
     _adopted_torch = torch
@@ -294,11 +302,21 @@ def address_of(tensor: object) -> int:
 
 
 class _Memory:
-    def __init__(self, interface: dict[str, object]) -> None:
-        self.__array_interface__ = interface
+    def __init__(self, interface: dict[str, object], owner: object) -> None:
+        self.__array_interface__, self.owner = interface, owner
 
 
-def numpy_view(view: Tensor, address: int) -> NDArray[Any]:
+def contents(view: Tensor, tensor: object) -> NDArray[Any]:
+    """`view` of a running call's tensor, which another thread may have given new memory."""
+    reading = _read(tensor)
+    now = Tensor(view.argument, dtypes.BY_CODE[reading.dtype], reading.shape, reading.strides)
+    (low, high), (first, last) = now.byte_range(), view.byte_range()
+    if view.size and not (now.size and low <= first and last <= high):
+        raise InvalidArgument(RuntimeError, f"`{view.name}` was resized during the call")
+    return numpy_view(view, reading.address, reading.owner)
+
+
+def numpy_view(view: Tensor, address: int, owner: object = None) -> NDArray[Any]:
     """`view` as a read-only array, given the address of its argument."""
     size = view.dtype.size
     interface = {
@@ -310,7 +328,7 @@ def numpy_view(view: Tensor, address: int) -> NDArray[Any]:
     }
     if view.size == 0:
         return np.empty(view.shape, view.dtype.numpy)
-    return np.asarray(_Memory(interface)).view(view.dtype.numpy)
+    return np.asarray(_Memory(interface, owner)).view(view.dtype.numpy)
 
 
 def allocator(output: Tensor) -> Callable[[], object]:
@@ -325,4 +343,4 @@ def allocator(output: Tensor) -> Callable[[], object]:
     )
 
 
-_launcher.set_hooks(_convert, _describe_tensor, _describe_number, threads.on_new_thread)
+_launcher.set_hooks(_convert, _describe_tensor, _describe_number)

@@ -3,14 +3,13 @@
 import operator
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from infini.core import settings
 from infini.runtime import _launcher
 
-MAX_THREADS = 1024
+MAX_THREADS = _launcher.MAX_THREADS
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
 
 _chosen = 0
@@ -35,8 +34,15 @@ def get_num_threads() -> int:
     return _launcher.thread_count()
 
 
-def on_new_thread() -> None:
-    """Called by the launcher before a Python thread's first threaded work."""
+def reconsider() -> None:
+    """Has the count settled again before the next threaded work, as after torch is imported."""
+    global _configured
+    _configured = False
+    _launcher.set_greeter(_greet)
+
+
+def _greet() -> None:
+    """The launcher calls this before each thread's first threaded work."""
     if not _configured:
         _configure()
     # OpenMP's count is per thread, and torch hands its own to a new thread only when asked.
@@ -46,44 +52,45 @@ def on_new_thread() -> None:
 
 def _configure() -> None:
     global _configured
-    chosen = _chosen or min(settings.threads(), MAX_THREADS)
-    if not _launcher.configure_threads(chosen, allowed_cpus(), _POOL_MAY_BE_DEAD):
-        warnings.warn("libgomp.so.1 is not installed, so CPU kernels use one thread", stacklevel=2)
+    _launcher.configure_threads(
+        _chosen or min(settings.threads(), MAX_THREADS),
+        _openmp_count("OMP_NUM_THREADS"),
+        min(allowed_cpus(), _openmp_count("OMP_THREAD_LIMIT")),
+        os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive",
+        not _OPENMP_MAY_BE_DEAD,
+    )
     _configured = True
 
 
-def _forget_configuration() -> None:
-    global _configured
-    _configured = False
-
-
-# Workers often narrow their affinity mask as they start.
-os.register_at_fork(after_in_child=_forget_configuration)
+def _openmp_count(variable: str) -> int:
+    """As OpenMP does, this takes the first of a list, and passes over what is no count."""
+    text = os.environ.get(variable, "").partition(",")[0].strip()
+    count = int(text) if text.isdecimal() and len(text) < 10 else 0
+    return min(count or MAX_THREADS, MAX_THREADS)
 
 
 def allowed_cpus(
     cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:
     """The CPUs in the affinity mask, or the container's quota, rounded down, if that is less."""
-    # With OMP_PROC_BIND, OpenMP has narrowed this thread's mask to its own place.
-    pinned = os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
-    cpus = (os.cpu_count() or 1) if pinned else len(os.sched_getaffinity(0))
+    cpus = _launcher.find_openmp() or len(os.sched_getaffinity(0))
     return max(1, min([cpus, *_quotas(cgroups, membership)]))
 
 
 def _quotas(cgroups: Path, membership: Path) -> Iterator[int]:
-    groups = {Path()}
+    """Yields the quotas of the process's group and of those above it, in cgroup v2 and v1."""
+    groups = {"": Path(), "cpu": Path()}
     for line in _read(membership).splitlines():
-        group = Path(line.split(":", 2)[-1].lstrip("/"))
-        groups |= {group, *group.parents}
-    for group in groups:
-        old = cgroups / "cpu" / group
-        limit = _read(cgroups / group / "cpu.max").split() or [
-            _read(old / "cpu.cfs_quota_us").strip(),
-            _read(old / "cpu.cfs_period_us").strip(),
-        ]
-        if len(limit) == 2 and all(map(str.isdecimal, limit)):
-            yield int(limit[0]) // int(limit[1])
+        controllers, _, group = line.partition(":")[2].partition(":")
+        groups |= dict.fromkeys(controllers.split(","), Path(group.lstrip("/")))
+    for controller, files in (
+        ("", ["cpu.max"]),
+        ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
+    ):
+        for level in (groups[controller], *groups[controller].parents):
+            limit = " ".join(_read(cgroups / controller / level / name) for name in files).split()
+            if len(limit) == 2 and all(map(str.isdecimal, limit)):
+                yield int(limit[0]) // int(limit[1])
 
 
 def _read(path: Path) -> str:
@@ -94,10 +101,12 @@ def _read(path: Path) -> str:
 
 
 def _imported_after_fork_with_openmp() -> bool:
-    """The launcher releases the pool before a fork, but only once it has been imported."""
+    """The runtime releases OpenMP's threads before a fork, but only once it has been imported."""
     fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
     forked = len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
-    return forked and "/libgomp.so" in _read(Path("/proc/self/maps"))
+    return forked and "/libgomp" in _read(Path("/proc/self/maps"))
 
 
-_POOL_MAY_BE_DEAD = _imported_after_fork_with_openmp()
+_OPENMP_MAY_BE_DEAD = _imported_after_fork_with_openmp()
+reconsider()
+os.register_at_fork(after_in_child=reconsider)  # Workers often narrow their affinity as they start.

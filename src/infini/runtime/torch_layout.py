@@ -1,8 +1,8 @@
-"""Finds where torch keeps what DLPack cannot express: lazy negation, and the size of a storage.
+"""Finds where torch keeps what DLPack cannot express: lazy negation, storages and versions.
 
-Asking Python for either would cost more than the rest of a tiny call. So each field is located by
-its value in sample tensors, with no assumption about torch's version. If that fails, the launcher
-has no fast path for torch.
+Asking Python for any of them would cost more than the rest of a tiny call. So each field is located
+by its value in sample tensors, with no assumption about torch's version. If that fails, the
+launcher has no fast path for torch.
 
 The test for negation catches two marks beside it. Those tensors have no memory, yet DLPack gives a
 view of one its offset for an address.
@@ -12,9 +12,11 @@ import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 _MARKS = ("Negative", "Functionalize", "ZeroTensor")
 _IMPL_BYTES = 176  # Of a `TensorImpl`, whose size torch pins with static assertions.
+_COUNTER_BYTES = 24  # Of a `VersionCounter`: its counts of references, and then the version.
 _STORAGE_BYTES = 64  # Of the start of a `StorageImpl`.
 
 
@@ -30,11 +32,20 @@ class Layout(NamedTuple):
     """In a `TensorImpl`, of the pointer to its `StorageImpl`, which holds the next two."""
     data: int = 0
     size: int = 0
+    wrapped: int = 0
+    """In a storage's Python object, of the pointer to its `StorageImpl`."""
+    counter: int = 0
+    """In a `TensorImpl`, of the pointer to its version counter, which holds the next."""
+    version: int = 0
 
 
 def find(torch: Any) -> Layout:
     try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with (
+            torch.inference_mode(False),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+        ):
             samples = [torch.from_numpy(np.ones(shape)) for shape in ((), (7, 13))]
             samples.append(torch.nn.Parameter(samples[1].clone()[2:], requires_grad=False))
             (layout,) = {_examine(torch, sample) for sample in samples}
@@ -51,12 +62,34 @@ def _examine(torch: Any, tensor: Any) -> Layout:
         _offset(storage._cdata, tensor._cdata, _IMPL_BYTES),
         _offset(storage.data_ptr(), storage._cdata, _STORAGE_BYTES),
         _offset(storage.nbytes(), storage._cdata, _STORAGE_BYTES),
+        _offset(storage._cdata, id(storage), torch._C.StorageBase.__basicsize__),
+        *_find_version(torch, tensor),
     )
+
+
+def _words(address: int, size: int) -> NDArray[np.uint64]:
+    return np.frombuffer(ctypes.string_at(address, size), np.uint64)
 
 
 def _offset(value: int, address: int, size: int) -> int:
     """Of the first word with this value."""
-    return 8 * memoryview(ctypes.string_at(address, size)).cast("Q").tolist().index(value)
+    return 8 * int(_words(address, size).tolist().index(value))
+
+
+def _find_version(torch: Any, tensor: Any) -> tuple[int, int]:
+    """`detach` shares the counter and `data` does not, though both share the storage."""
+    aliases = tensor, tensor.detach(), tensor.detach(), tensor.data, tensor.data
+    words = np.array([_words(alias._cdata, _IMPL_BYTES) for alias in aliases])
+    is_shared = (words[:3] == words[0]).all(0)
+    are_distinct = (words[2:] != words[[3, 4, 2]]).all(0)
+    (place,) = np.flatnonzero(
+        is_shared & are_distinct & (words > 0xFFFF).all(0) & (words % 8 == 0).all(0)
+    )
+    before = _words(int(words[0, place]), _COUNTER_BYTES).view(np.uint32)
+    torch._C._increment_version([tensor])
+    after = _words(int(words[0, place]), _COUNTER_BYTES).view(np.uint32)
+    (field,) = np.flatnonzero((after == before + 1) & (after == tensor._version))
+    return 8 * int(place), 4 * int(field)
 
 
 def _find_marks(torch: Any, tensor: Any) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import itertools
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 
+from infini import profile
 from infini.cli import options as shared
 from infini.cli.options import CommandError, number
 from infini.core import dtypes, memory
@@ -40,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", "makes the draws repeatable", type=number(int, 0, 2**63 - 1), metavar="N")
     add("--raw", "skip the chat template", action="store_true")
     add("--ignore-eos", "go on past the end-of-text token", action="store_true")
+    add("--profile", "print where the time went, by operator", action="store_true")
     shared.add_threads(parser)
 
 
@@ -67,10 +70,13 @@ def run(options: argparse.Namespace) -> int:
     tokens: Iterable[int] = _timed(generate(decoder, prompt, sampler), count, seconds)
     if not options.ignore_eos:
         tokens = itertools.takewhile(lambda token: token not in config.end_tokens, tokens)
-    for piece in text.stream(prompt, tokens):
-        print(_printable(piece), end="", flush=True)
+    with profile() if options.profile else contextlib.nullcontext() as timings:
+        for piece in text.stream(prompt, tokens):
+            print(_printable(piece), end="", flush=True)
     print(flush=True)
 
+    if timings is not None:
+        print(timings, file=sys.stderr)
     rates = [_rate("prefill", len(prompt), seconds[0])]
     if seconds[1:]:
         rates.append(_rate("decode", len(seconds[1:]), sum(seconds[1:])))

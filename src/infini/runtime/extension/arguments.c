@@ -19,10 +19,10 @@ static PyObject *convert, *describe_tensor, *describe_number;
 
 int arguments_init(void) { return _import_array(); }
 
-void call_init(Call *call) {
-  call->key = call->inline_key;
-  call->operands = call->inline_operands;
-  call->key_length = call->operand_count = 0;
+void call_init(Call *call, bool holds_storages) {
+  call->holds_storages = holds_storages;
+  call->parts = (InfiniCall){call->inline_key, call->inline_operands, 0, 0};
+  call->holders = call->inline_holders;
   call->key_capacity = INLINE_KEY_WORDS;
   call->operand_capacity = INLINE_OPERANDS;
   call->kept = NULL;
@@ -30,8 +30,9 @@ void call_init(Call *call) {
 }
 
 void call_release(Call *call) {
-  if (call->key != call->inline_key) PyMem_Free(call->key);
-  if (call->operands != call->inline_operands) PyMem_Free(call->operands);
+  if (call->has_torch) holders_release(call->holders, call->parts.operand_count);
+  if (call->key_capacity > INLINE_KEY_WORDS) PyMem_Free(call->parts.key);
+  if (call->operand_capacity > INLINE_OPERANDS) PyMem_Free(call->parts.operands);
   Py_XDECREF(call->kept);
 }
 
@@ -41,25 +42,21 @@ static int keep(Call *call, PyObject *object) {
   return PyList_Append(call->kept, object);
 }
 
-static void *grown(void *items, void *inline_items, size_t used_bytes, size_t new_bytes) {
-  void *larger = PyMem_Malloc(new_bytes);
-  if (!larger) return PyErr_NoMemory();
-  memcpy(larger, items, used_bytes);
-  if (items != inline_items) PyMem_Free(items);
-  return larger;
+static int grow_key(Call *call, size_t capacity) {
+  int64_t *key = PyMem_Malloc(capacity * sizeof(int64_t));
+  if (!key) return PyErr_NoMemory(), -1;
+  memcpy(key, call->parts.key, call->parts.key_length * sizeof(int64_t));
+  if (call->key_capacity > INLINE_KEY_WORDS) PyMem_Free(call->parts.key);
+  call->parts.key = key;
+  call->key_capacity = capacity;
+  return 0;
 }
 
 static inline int64_t *extend_key(Call *call, size_t words) {
-  size_t length = call->key_length;
-  if (length + words > call->key_capacity) {
-    size_t capacity = 2 * (length + words);
-    int64_t *key = grown(call->key, call->inline_key, length * 8, capacity * 8);
-    if (!key) return NULL;
-    call->key = key;
-    call->key_capacity = capacity;
-  }
-  call->key_length += words;
-  return call->key + length;
+  size_t length = call->parts.key_length;
+  if (length + words > call->key_capacity && grow_key(call, 2 * (length + words)) < 0) return NULL;
+  call->parts.key_length += words;
+  return call->parts.key + length;
 }
 
 static inline int push_key(Call *call, enum Tag tag, uint64_t payload) {
@@ -69,20 +66,32 @@ static inline int push_key(Call *call, enum Tag tag, uint64_t payload) {
   return 0;
 }
 
-static inline Operand *push_operand(Call *call, PyObject *object, enum Library library) {
-  size_t count = call->operand_count;
-  if (count == call->operand_capacity) {
-    size_t bytes = count * sizeof(Operand);
-    Operand *operands = grown(call->operands, call->inline_operands, bytes, 2 * bytes);
-    if (!operands) return NULL;
-    call->operands = operands;
-    call->operand_capacity *= 2;
-  }
-  Operand *operand = &call->operands[call->operand_count++];
-  operand->object = object;
-  operand->library = library;
-  operand->is_watched = false;
-  return operand;
+/* The holders follow the operands in one allocation. */
+static int grow_operands(Call *call) {
+  size_t count = call->operand_capacity;
+  InfiniOperand *operands = PyMem_Malloc(2 * count * (sizeof(InfiniOperand) + sizeof(Holder)));
+  if (!operands) return PyErr_NoMemory(), -1;
+  memcpy(operands, call->parts.operands, count * sizeof(InfiniOperand));
+  call->holders = memcpy(operands + 2 * count, call->holders, count * sizeof(Holder));
+  if (count > INLINE_OPERANDS) PyMem_Free(call->parts.operands);
+  call->parts.operands = operands;
+  call->operand_capacity = 2 * count;
+  return 0;
+}
+
+/* The caller then sets the operand itself. */
+static inline Holder *push_operand(Call *call, PyObject *object, enum Library library) {
+  if (call->parts.operand_count == call->operand_capacity && grow_operands(call) < 0) return NULL;
+  Holder *holder = &call->holders[call->parts.operand_count++];
+  holder->object = holder->source = object;
+  holder->storage = NULL;
+  holder->library = library;
+  holder->is_watched = false;
+  return holder;
+}
+
+static inline InfiniOperand *last_operand(const Call *call) {
+  return &call->parts.operands[call->parts.operand_count - 1];
 }
 
 static PyObject *to_tuple(const int64_t *values, int count, int step) {
@@ -102,41 +111,41 @@ static int from_tuple(PyObject *tuple, int64_t *values) {
   return 0;
 }
 
-static inline size_t key_words(const Geometry *g) { return 2 + 2 * (size_t)g->rank; }
+static inline size_t key_words(int rank) { return 2 + 2 * (size_t)rank; }
+
+size_t tensor_key_length(const int64_t *key) { return key_words(key[0] >> 16 & 0xFFFF); }
 
 /* Inlined, so that the geometry stays in registers. */
-__attribute__((always_inline)) static inline Operand *push_tensor(Call *call, PyObject *object,
-                                                                  const Geometry *g) {
-  int64_t *key = extend_key(call, key_words(g));
-  Operand *operand = key ? push_operand(call, object, g->library) : NULL;
-  if (!operand) return NULL;
+__attribute__((always_inline)) static inline Holder *push_tensor(Call *call, PyObject *object,
+                                                                 const Geometry *g) {
+  size_t key_start = call->parts.key_length;
+  int64_t *key = extend_key(call, key_words(g->rank));
+  Holder *holder = key ? push_operand(call, object, g->library) : NULL;
+  if (!holder) return NULL;
+  holder->key_start = key_start;
   key[0] = TAG_TENSOR | g->library << 8 | g->writable << 12 | (g->address == 0) << 13 |
            g->rank << 16 | (int64_t)g->dtype << 32;
   key[1] = (int64_t)((uint64_t)g->device_type << 32 | (uint32_t)g->device_index);
-  uintptr_t item_size = (uintptr_t)g->dtype >> 11, low = g->address, high = low + item_size;
-  bool empty = false;
-  for (int axis = 0; axis < g->rank; axis++) {
-    int64_t size = key[2 + 2 * axis] = g->shape[axis];
-    int64_t stride = key[3 + 2 * axis] = g->strides[axis];
-    uintptr_t span = ((uintptr_t)size - 1) * (uintptr_t)stride * item_size;
-    if (stride < 0) low += span;
-    else high += span;
-    empty |= size == 0;
-  }
   call->has_torch |= g->library == TORCH;
-  operand->address = g->address;
-  operand->low = empty ? 0 : low;
-  operand->high = empty ? 0 : high;
-  return operand;
+  uintptr_t item_size = (uintptr_t)g->dtype >> 11;
+  infini_set_tensor(last_operand(call), g->address, item_size, g->rank, g->shape, g->strides,
+                    key + 2);
+  return holder;
+}
+
+/* Starts to watch the storage of the torch tensor just pushed, unless the tensor reaches past it.
+ */
+static inline bool watch_storage(const Call *call, Holder *holder) {
+  return holder->is_watched = torch_storage_holds(holder, last_operand(call));
 }
 
 /* Of the tensor just pushed. Its shape is taken from the key, which no finaliser can free. */
 static int describe(const Call *call, Geometry g, PyObject **description) {
-  const int64_t *axes = call->key + call->key_length - 2 * g.rank;
+  const int64_t *axes = call->parts.key + call->parts.key_length - 2 * g.rank;
   PyObject *shape = to_tuple(axes, g.rank, 2);
   *description = PyObject_CallFunction(
-      describe_tensor, "niiiiKNNi", (Py_ssize_t)call->operand_count - 1, (int)g.library, g.dtype,
-      g.device_type, g.device_index, (unsigned long long)g.address, shape,
+      describe_tensor, "niiiiKNNi", (Py_ssize_t)call->parts.operand_count - 1, (int)g.library,
+      g.dtype, g.device_type, g.device_index, (unsigned long long)g.address, shape,
       shape ? to_tuple(axes + 1, g.rank, 2) : NULL, g.writable);
   return *description ? 0 : -1;
 }
@@ -200,13 +209,11 @@ static int read_number(Call *call, PyObject *object, int depth, PyObject **descr
     if (description) *description = Py_NewRef(object);
     return 0;
   }
-  Operand *operand = push_operand(call, object, NUMBER);
-  if (!operand) return -1;
-  operand->real = real;
-  operand->whole = whole;
+  if (!push_operand(call, object, NUMBER)) return -1;
+  infini_set_number(last_operand(call), real, whole);
   if (!description) return 0;
-  *description =
-      PyObject_CallFunction(describe_number, "nO", (Py_ssize_t)call->operand_count - 1, object);
+  *description = PyObject_CallFunction(describe_number, "nO",
+                                       (Py_ssize_t)call->parts.operand_count - 1, object);
   return *description ? 0 : -1;
 }
 
@@ -228,7 +235,8 @@ static int read_any(Call *call, PyObject *object, int depth, PyObject **descript
 
 static int read_list(Call *call, PyObject *list, int depth, PyObject **description) {
   /* A snapshot, since another thread may change a list while the GIL is released. */
-  PyObject *items = PyTuple_Check(list) ? Py_NewRef(list) : PySequence_Tuple(list), *described = NULL;
+  PyObject *items = PyTuple_Check(list) ? Py_NewRef(list) : PySequence_Tuple(list),
+           *described = NULL;
   if (!items) return -1;
   Py_ssize_t count = PyTuple_GET_SIZE(items);
   int status = items == list ? 0 : keep(call, items);
@@ -274,28 +282,29 @@ static int read_converted(Call *call, PyObject *object, int depth, PyObject **de
   g.address = address;
   g.rank = (int)PyTuple_GET_SIZE(shape);
   if (from_tuple(shape, sizes) < 0 || from_tuple(strides, steps) < 0) return -1;
+  Holder *holder = push_tensor(call, object, &g);
+  if (!holder) return -1;
   /* A producer may export other memory each time, so back ends get this reading, which owns it. */
-  Operand *operand = push_tensor(call, library == OTHER_LIBRARY ? payload : object, &g);
-  if (!operand) return -1;
-  operand->is_watched = library == TORCH && torch.tensor &&
-                        PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor) &&
-                        torch_storage_holds(operand);
+  if (library == OTHER_LIBRARY) holder->object = payload;
+  if (library == TORCH && torch.tensor && PyObject_TypeCheck(owner, torch.storage_type)) {
+    holder->storage = Py_NewRef(owner);
+    watch_storage(call, holder);
+  }
   return description ? describe(call, g, description) : 0;
 }
 
 static int read_any(Call *call, PyObject *object, int depth, PyObject **description) {
-  PyObject *type = (PyObject *)Py_TYPE(object);
   Geometry geometry;
   int64_t strides[MAX_RANK];
   int status;
-  if (type == torch.tensor || type == torch.parameter) {
-    if (read_torch(object, &geometry)) {
-      Operand *operand = push_tensor(call, object, &geometry);
-      if (!operand) return -1;
-      operand->is_watched = torch_storage_holds(operand);
-      if (operand->is_watched) return description ? describe(call, geometry, description) : 0;
-      call->operand_count--;
-      call->key_length -= key_words(&geometry);
+  if (torch_is_plain(object)) {
+    if (!call->holds_storages && read_torch(object, &geometry)) {
+      Holder *holder = push_tensor(call, object, &geometry);
+      if (!holder) return -1;
+      if (watch_storage(call, holder))
+        return description ? describe(call, geometry, description) : 0;
+      call->parts.operand_count--;
+      call->parts.key_length -= key_words(geometry.rank);
     }
     return read_converted(call, object, depth, description);
   } else if (PyLong_CheckExact(object) || PyFloat_CheckExact(object)) {
@@ -318,20 +327,32 @@ static int read_any(Call *call, PyObject *object, int depth, PyObject **descript
   return status;
 }
 
-/* With `description`, also makes what the planner is given for this argument. */
-int call_read(Call *call, PyObject *argument, PyObject **description) {
-  return read_any(call, argument, 0, description);
+int call_read(Call *call, PyObject *argument) { return read_any(call, argument, 0, NULL); }
+
+/* With `descriptions`, also makes the tuple that the planner is given. */
+int call_read_all(Call *call, const Arguments *arguments, PyObject **descriptions) {
+  Py_ssize_t count = arguments->positional;
+  if (arguments->keywords) count += PyTuple_GET_SIZE(arguments->keywords);
+  call->ran_python |= descriptions != NULL;
+  if (descriptions && !(*descriptions = PyTuple_New(count))) return -1;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyObject *description = NULL;
+    if (read_any(call, arguments->values[i], 0, descriptions ? &description : NULL) < 0) return -1;
+    if (descriptions) PyTuple_SET_ITEM(*descriptions, i, description);
+  }
+  /* The keywords follow as one more argument; None stands in, so that keys stay unambiguous. */
+  return arguments->keywords ? read_any(call, arguments->keywords, 0, NULL)
+                             : push_key(call, TAG_NONE, 0);
 }
 
 /* Whether what was read since the key had this length is one writable tensor. */
 bool call_ends_with_tensor(const Call *call, size_t key_start, bool on_host) {
-  const int64_t *key = call->key + key_start;
+  const int64_t *key = call->parts.key + key_start;
   return (key[0] & 0xFF) == TAG_TENSOR && key[0] >> 12 & 1 && (!on_host || key[1] >> 32 == DL_CPU);
 }
 
 PyObject *set_hooks(PyObject *module, PyObject *arguments) {
-  if (!PyArg_ParseTuple(arguments, "OOOO", &convert, &describe_tensor, &describe_number,
-                        &on_new_thread))
+  if (!PyArg_ParseTuple(arguments, "OOO", &convert, &describe_tensor, &describe_number))
     return NULL;
   Py_INCREF(arguments); /* The hooks live as long as the process. */
   Py_RETURN_NONE;

@@ -1,46 +1,62 @@
 /* Connects to torch, and does for a call what torch's own operators would. */
 #include "torch.h"
 
-Torch torch;
-static PyObject *bump_versions;
+#include <stdatomic.h>
 
-/* Reading a later argument, planning and allocating all run Python code, and let other threads. */
-int jobs_check_storages(const Job *jobs, size_t count) {
-  for (const Job *job = jobs; job < jobs + count; job++)
-    for (const Operand *each = job->operands; each < job->operands + job->operand_count; each++)
-      if (each->is_watched && !torch_storage_holds(each)) {
-        PyErr_Format(PyExc_RuntimeError, "%U: a tensor's storage was resized during the call",
-                     job->plan->name);
-        return -1;
-      }
+Torch torch;
+static PyObject *bump_versions, *get_storage;
+
+/* Assigning to a tensor's `data` frees its old storage unless another holds that. */
+int jobs_hold_storages(const InfiniJob *jobs, size_t count) {
+  for (const InfiniJob *job = jobs; job < jobs + count; job++) {
+    Holder *holders = holders_of(job);
+    for (Holder *each = holders; each < holders + objects_of(job->plan)->operand_count; each++) {
+      if (!each->is_watched || each->storage) continue;
+      PyObject *storage = PyObject_CallOneArg(get_storage, each->object);
+      if (!storage) return -1;
+      if (PyObject_TypeCheck(storage, torch.storage_type)) each->storage = storage;
+      else Py_DECREF(storage); /* A torch mode can return anything. */
+    }
+  }
   return 0;
 }
 
-/* Tells autograd which torch tensors were written. */
-int jobs_mark_written(const Job *jobs, size_t job_count) {
-  Py_ssize_t count = 0;
-  for (const Job *job = jobs; job < jobs + job_count; job++)
-    for (Py_ssize_t i = 0; i < job->plan->written_count; i++)
-      count += job->operands[job->plan->written[i]].library == TORCH;
-  if (count == 0) return 0;
-  PyObject *tensors = PyTuple_New(count);
-  if (!tensors) return -1;
-  for (const Job *job = jobs; job < jobs + job_count; job++)
-    for (Py_ssize_t i = 0; i < job->plan->written_count; i++) {
-      const Operand *operand = &job->operands[job->plan->written[i]];
-      if (operand->library == TORCH) PyTuple_SET_ITEM(tensors, --count, Py_NewRef(operand->object));
+/* Returns the first job with a tensor whose memory has gone, or NULL. Reading a later argument,
+   planning and allocating all run Python code, and let other threads. */
+const InfiniJob *jobs_find_stale(const InfiniJob *jobs, size_t count) {
+  for (const InfiniJob *job = jobs; job < jobs + count; job++)
+    for (size_t i = 0; i < objects_of(job->plan)->operand_count; i++) {
+      const Holder *holder = &holders_of(job)[i];
+      if (holder->is_watched && !torch_storage_holds(holder, &job->operands[i])) return job;
     }
-  PyObject *result = PyObject_CallOneArg(bump_versions, tensors);
-  Py_DECREF(tensors);
-  Py_XDECREF(result);
-  return result ? 0 : -1;
+  return NULL;
+}
+
+/* Tells autograd that the tensor was written. An inference tensor has no counter. */
+int torch_mark_written(PyObject *tensor) {
+  if (!torch_is_plain(tensor))
+    return status_of(PyObject_CallFunction(bump_versions, "[O]", tensor));
+  const uint8_t *impl = pointer_at(tensor, torch.impl);
+  const uint8_t *counter = impl ? pointer_at(impl, torch.counter) : NULL;
+  if (counter) atomic_fetch_add((_Atomic uint32_t *)(counter + torch.version), 1);
+  return 0;
+}
+
+int jobs_mark_written(const InfiniJob *jobs, size_t count) {
+  for (const InfiniJob *job = jobs; job < jobs + count; job++)
+    for (size_t i = 0; i < job->plan->written_count; i++) {
+      const Holder *holder = &holders_of(job)[job->plan->written[i]];
+      if (holder->library == TORCH && torch_mark_written(holder->object) < 0) return -1;
+    }
+  return 0;
 }
 
 PyObject *adopt_torch(PyObject *module, PyObject *arguments) {
   PyObject *tensor, *parameter, *capsule;
-  if (!PyArg_ParseTuple(arguments, "O!O!OO(iiiiii)", &PyType_Type, &tensor, &PyType_Type,
-                        &parameter, &capsule, &bump_versions, &torch.impl, &torch.marks,
-                        &torch.mask, &torch.storage, &torch.data, &torch.size))
+  if (!PyArg_ParseTuple(arguments, "O!O!O!OOO(iiiiiiiii)", &PyType_Type, &tensor, &PyType_Type,
+                        &parameter, &PyType_Type, &torch.storage_type, &capsule, &bump_versions,
+                        &get_storage, &torch.impl, &torch.marks, &torch.mask, &torch.storage,
+                        &torch.data, &torch.size, &torch.wrapped, &torch.counter, &torch.version))
     return NULL;
   Py_INCREF(arguments);
   torch.tensor = torch.parameter = NULL;

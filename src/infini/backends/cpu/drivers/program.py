@@ -47,11 +47,13 @@ class Program:
         self._shared_bytes = 0
         self._per_thread_bytes = 0
         self._kernel_bytes = 0
+        self._threads = 0
 
     @property
     def threads(self) -> int:
-        """For sizing tasks. No result may depend on it."""
-        return threads.get_num_threads()
+        """For sizing tasks. No result may depend on it, and the plan serves this count only."""
+        self._threads = self._threads or threads.get_num_threads()
+        return self._threads
 
     def buffer(self, dtype: DType, shape: Shape) -> Tensor:
         """Dense scratch memory that all steps and threads share."""
@@ -99,9 +101,9 @@ class Program:
             raise InvalidArgument(
                 MemoryError, f"cannot allocate {shared + per_thread} bytes of scratch memory"
             )
-        release_gil = self.cost >= _WORTH_THREADS
+        steps, is_long = tuple(self.steps), self.cost >= _WORTH_THREADS
         return _named(
-            plan.Work, (tuple(self.steps), shared, per_thread, release_gil, None, on_fault)
+            plan.Work, (steps, shared, per_thread, is_long, self._threads, None, on_fault)
         )
 
 

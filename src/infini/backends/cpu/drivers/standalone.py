@@ -6,7 +6,7 @@ from typing import Any
 from infini.backends.cpu.drivers.program import Program
 from infini.runtime import _launcher
 from infini.runtime.forking import delays_fork
-from infini.runtime.plan import Operands
+from infini.runtime.plan import Operands, Plan
 
 
 class KernelFailed(RuntimeError):
@@ -17,10 +17,10 @@ def standalone(planner: Callable[..., None]) -> _launcher.Operator:
     """A function that passes its arguments, unchecked, to `planner(program, ...)`."""
 
     @delays_fork
-    def plan(values: tuple[Any, ...], keywords: object, operand_count: int) -> _launcher.Plan:
+    def plan(values: tuple[Any, ...], keywords: object, operand_count: int) -> Plan:
         program = Program()
         planner(program, *values)
-        return _launcher.Plan("standalone", (), (), (), None, *program.work(_raise))
+        return Plan("standalone", program.work(_raise))
 
     return _launcher.Operator(plan)
 

@@ -1,4 +1,4 @@
-/* Finds the calls that torch has to see. They go to their operator's `detour`, not to a plan. */
+/* Finds the calls that torch has to see. They go through its dispatcher, not to a plan. */
 #include "launcher.h"
 
 static PyObject *count_modes, *is_jit_tracing, *is_grad_enabled, *forward_ad;
@@ -14,13 +14,13 @@ static int truth(PyObject *value) {
 }
 
 /* Whether a tensor stands for data that is elsewhere, or a dispatch mode or `torch.jit.trace` is
-   watching. With no detour to take, a call fails rather than go missing from the trace. */
-int call_is_traced(const Call *call, bool may_detour) {
-  if (call->has_stand_in) return may_detour;
+   watching. With no way through torch, a call fails rather than go missing from the trace. */
+int call_is_traced(const Call *call, bool may_go_through_torch) {
+  if (call->has_stand_in) return may_go_through_torch;
   if (!call->has_torch || !count_modes) return 0;
   int result =
       thread_has_key ? thread_has_key(tracer_key) : truth(PyObject_CallNoArgs(is_jit_tracing));
-  if (may_detour) return result ? result : truth(PyObject_CallNoArgs(count_modes));
+  if (may_go_through_torch) return result ? result : truth(PyObject_CallNoArgs(count_modes));
   if (result > 0)
     PyErr_SetString(PyExc_RuntimeError,
                     "torch.jit.trace cannot record an operator's instance; call its function");
@@ -36,7 +36,7 @@ int call_needs_gradients(const Call *call) {
   if (depth >= 0) return 1;
   int result = PyErr_Occurred() ? -1 : truth(PyObject_CallNoArgs(is_grad_enabled));
   if (result <= 0) return result;
-  for (const Operand *each = call->operands; each < call->operands + call->operand_count; each++)
+  for (const Holder *each = call->holders; each < call->holders + call->parts.operand_count; each++)
     if (each->library == TORCH && (result = truth(PyObject_GetAttr(each->object, requires_grad))))
       return result;
   return 0;

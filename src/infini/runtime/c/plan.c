@@ -1,0 +1,66 @@
+/* A plan is one block of memory with a count of references. */
+#include "internal.h"
+
+typedef struct {
+  InfiniPlan plan;
+  _Atomic size_t references;
+} CountedPlan;
+
+/* Copies to `*free_space`, and moves that on. Every item's size is a multiple of 8. */
+static void *append(char **free_space, const void *items, size_t bytes) {
+  void *copy = *free_space;
+  if (bytes) memcpy(copy, items, bytes);
+  *free_space += bytes;
+  return copy;
+}
+
+InfiniPlan *infini_plan_new(const InfiniPlan *draft) {
+  size_t step_bytes = draft->step_count * sizeof(InfiniStep);
+  size_t guard_bytes = draft->guard_count * sizeof(InfiniGuard);
+  size_t written_bytes = draft->written_count * sizeof(int64_t);
+  size_t bytes = sizeof(CountedPlan) + step_bytes + guard_bytes + written_bytes;
+  for (size_t i = 0; i < draft->step_count; i++)
+    bytes += draft->steps[i].word_count * sizeof(int64_t) +
+             draft->steps[i].patch_count * sizeof(InfiniPatch);
+  CountedPlan *counted = malloc(bytes);
+  if (!counted) return NULL;
+  atomic_init(&counted->references, 1);
+  InfiniPlan *plan = &counted->plan;
+  *plan = *draft;
+  plan->is_threaded = plan->needs_entropy = false;
+
+  char *free_space = (char *)(counted + 1);
+  plan->guards = append(&free_space, draft->guards, guard_bytes);
+  plan->written = append(&free_space, draft->written, written_bytes);
+  InfiniStep *steps = append(&free_space, draft->steps, step_bytes);
+  plan->steps = steps;
+  for (InfiniStep *step = steps; step < steps + plan->step_count; step++) {
+    step->words = append(&free_space, step->words, step->word_count * sizeof(int64_t));
+    step->patches = append(&free_space, step->patches, step->patch_count * sizeof(InfiniPatch));
+    plan->is_threaded |= step->flags & INFINI_THREADED;
+    for (size_t i = 0; i < step->patch_count; i++)
+      plan->needs_entropy |= step->patches[i].source == INFINI_ENTROPY;
+  }
+  return plan;
+}
+
+/* Returns the new count. */
+static inline size_t add_references(const InfiniPlan *plan, size_t change) {
+  _Atomic size_t *references = &((CountedPlan *)plan)->references;
+  if (!plan->is_serialized) return *references += change;
+  size_t count = atomic_load_explicit(references, memory_order_relaxed) + change;
+  atomic_store_explicit(references, count, memory_order_relaxed);
+  return count;
+}
+
+void infini_plan_retain(const InfiniPlan *plan) { add_references(plan, 1); }
+
+void infini_plan_release(const InfiniPlan *plan) {
+  if (add_references(plan, -1)) return;
+  if (plan->free_context) plan->free_context(plan->context);
+  free((CountedPlan *)plan);
+}
+
+bool infini_plan_is_current(const InfiniPlan *plan) {
+  return !plan->threads || plan->threads == infini_thread_count();
+}

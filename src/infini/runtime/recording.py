@@ -1,0 +1,29 @@
+"""Recording calls once, to replay them many times."""
+
+import contextlib
+from collections.abc import Iterator
+
+from infini.runtime import _launcher
+
+
+def record() -> _launcher.Recording:
+    """Returns a recording, whose `with` block keeps this thread's operator calls and runs none.
+
+    Its `replay()` runs them on what their tensors hold at that time, with no Python between CPU
+    kernels. Shapes and numbers are fixed, so whatever changes between replays lives in tensors.
+    """
+    return _launcher.Recording()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Runs calls at once, for our own code that needs their results."""
+    recording = _launcher.current_recording()
+    if recording is None:
+        yield
+        return
+    try:
+        recording._is_paused = True
+        yield
+    finally:
+        recording._is_paused = False
