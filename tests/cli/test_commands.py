@@ -119,7 +119,8 @@ def test_bench_counts_bytes_and_times_the_peers(bench, tmp_path):
     assert result["moved_bytes"] == 3 * 14336 * 2
     assert result["speedup"] == result["peer_seconds"]["eager"] / result["seconds"]
     groups = report["limits"].pop("dot_flops_per_second"), report["limits"], report["overhead"]
-    assert all(figure > 0 for group in groups for figure in group.values())
+    assert {"beside 0", "beside 1"} <= report["neighbours"].keys()
+    assert all(figure > 0 for group in (*groups, report["neighbours"]) for figure in group.values())
     assert "silu_and_mul" in chart.read_text()
 
 

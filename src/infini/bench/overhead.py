@@ -1,5 +1,6 @@
 """What a call costs apart from its work."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -8,11 +9,12 @@ from typing import Any
 
 import torch
 
-from infini import ops
+from infini import ops, record, run_calls
 from infini.bench import timing
 from infini.core.contract import class_name
 
 _BATCH = 100
+_SHAPES = 5000
 
 
 def measure(rounds: int) -> dict[str, float]:
@@ -33,9 +35,38 @@ def measure(rounds: int) -> dict[str, float]:
         for _ in batch:
             torch_mul(a, b, out=c)
 
-    rivals = {"ours": [ours], "ours, NumPy": [ours_on_arrays], "torch.mul(out=)": [theirs]}
+    calls = [(our_mul, a, b, c)] * _BATCH
+    with record() as step:
+        ours()
+    with record() as apart:
+        for _ in batch:
+            our_mul(a.clone(), b.clone(), c.clone())
+    rivals: dict[str, list[timing.Call]] = {
+        "ours": [ours],
+        "ours, NumPy": [ours_on_arrays],
+        "torch.mul(out=)": [theirs],
+        "in run_calls": [lambda: run_calls(calls)],
+        "in a replay": [step.replay],
+        "in a replay, no tensor twice": [apart.replay],
+        f"among {_SHAPES} shapes": _rotating(),
+    }
     seconds = {name: total / _BATCH for name, total in timing.race(rivals, rounds).items()}
     return seconds | {f"new shape, {name}": _new_shape(name, rounds) for name in _TINY_CALLS}
+
+
+def _rotating() -> list[timing.Call]:
+    """Batches of calls whose rows lie at different distances, so that each has its own plan."""
+    memory, out = torch.ones(_SHAPES + 4), torch.ones(2, 4)
+    views = [memory.as_strided((2, 4), (step, 1)) for step in range(_SHAPES)]
+
+    def multiply(start: int) -> None:
+        for view in views[start : start + _BATCH]:
+            ops.mul(view, view, out)
+
+    batches = [functools.partial(multiply, start) for start in range(0, _SHAPES, _BATCH)]
+    for batch in batches:
+        batch()
+    return list(batches)
 
 
 _TINY_CALLS: dict[str, Callable[[int, int], list[Any]]] = {

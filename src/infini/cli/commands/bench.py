@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cpu", help="such as nvidia, mlu or cuda:1 (default: cpu)")
     add("--workloads", type=_pattern, default="", metavar="REGEX", help="only those of such labels")
     add("--model", metavar="MODEL", help="time a language model instead of operators")
-    add("--overhead", action="store_true", help="time a tiny call instead of operators")
+    add("--overhead", action="store_true", help="time tiny calls and threads instead of operators")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     add(
         "--rounds",
@@ -113,6 +113,7 @@ def _on_cpu(names: list[str], options: argparse.Namespace, say: Say) -> Findings
         report["model"] = _time_model(options, say)
     if options.overhead:
         report["overhead"] = _time_overhead(options, say)
+        report["neighbours"] = _time_neighbours(options, say)
         report["linked"] = _time_linked(options, say)
     measure = functools.partial(operators.measure, rounds=options.rounds or _ROUNDS)
     return report, _time_operators(names, options, say, measure) if names else []
@@ -240,8 +241,18 @@ def _time_overhead(options: argparse.Namespace, say: Say) -> dict[str, float]:
     seconds = overhead.measure(options.rounds or _ROUNDS)
     say("\nmicroseconds for a product of 8 floats")
     for name, value in seconds.items():
-        say(f"  {name:<20}{value * 1e6:8.2f}")
+        say(f"  {name:<30}{value * 1e6:8.2f}")
     return seconds
+
+
+def _time_neighbours(options: argparse.Namespace, say: Say) -> dict[str, float]:
+    from infini.bench import neighbours
+
+    ratios = neighbours.measure(options.rounds or _ROUNDS, options.threads)
+    say("\nall threads over one, for 1 x 576 by 1536 x 576 beside busy processes")
+    for name, ratio in ratios.items():
+        say(f"  {name:<30}{ratio:8.2f}")
+    return ratios
 
 
 def _time_linked(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
