@@ -105,7 +105,7 @@ def kinds_for(library: str, wrap: Callable[[Any], Any], watched: list[object]) -
         Kind("from a new thread", 1, lambda: on_a_new_thread(lambda: ops.silu(large, large))),
         Kind("in run_calls", 40, lambda: run_calls(queued)),
         Kind("recording", 10, lambda: recorded(queued).replay()),
-        Kind("replaying", 40, recorded([*queued, (ops.silu, large, large)]).replay),
+        Kind("replaying", 40, recorded([*queued, (ops.sigmoid, large, large)]).replay),
         Kind("profiled", 10, profiled),
         Kind("failing: in a replay", 20, failing(IndexError, recorded(faulty).replay)),
         Kind("failing: in run_calls", 20, failing(IndexError, run_calls, faulty)),

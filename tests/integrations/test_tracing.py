@@ -47,7 +47,7 @@ def test_a_jit_trace_is_seen_in_the_first_call_and_without_torchs_symbol():
     run_python("""
         import torch
         from infini import ops
-        from infini.core import readers
+        from infini.runtime import readers
         readers._KEY_TEST = "absent"
         traced = torch.jit.trace(lambda x: ops.relu(x), torch.ones(2), check_trace=False)
         assert traced(torch.tensor([-1.0, 3.0])).tolist() == [0, 3]

@@ -20,7 +20,7 @@
 enum { MOST_TASKS = 50 };
 static _Atomic int live_plans;
 
-/* Words: an array, and its length. Each task needs what another wrote in the step before. */
+/* Words: two arrays, and their length. Each task needs what another wrote in the step before. */
 static int32_t shift(const int64_t *words, int64_t task, char *scratch) {
   int64_t *from = (int64_t *)words[0], *to = (int64_t *)words[1], *own = (int64_t *)scratch;
   if (from[task] < 0) return 7;
@@ -29,7 +29,7 @@ static int32_t shift(const int64_t *words, int64_t task, char *scratch) {
   return 0;
 }
 
-/* Words: a counter, and how many threads have to be in a task at once. */
+/* Words: a counter, one unused, and how many threads have to be in a task at once. */
 static int32_t meet(const int64_t *words, int64_t task, char *scratch) {
   _Atomic int64_t *arrived = (_Atomic int64_t *)words[0];
   for (++*arrived; *arrived < words[2];) usleep(100);
@@ -160,8 +160,7 @@ static void shared_cache(bool forks) {
   infini_cache_free(cache);
 }
 
-/* A stand-in for OpenMP. Its other threads never come, and it has nothing to pause, as LLVM's says.
- */
+/* A stand-in for OpenMP. Its other threads never come, and like LLVM's it has nothing to pause. */
 static int regions, barrier_microseconds;
 int omp_get_max_threads(void) { return 3; }
 int omp_get_thread_num(void) { return 0; }

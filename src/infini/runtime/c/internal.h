@@ -20,8 +20,7 @@ enum { CACHE_LINE = 64, MICROSECOND = 1000, MILLISECOND = 1000 * MICROSECOND };
    middle of one. */
 enum { WORK_BEFORE_YIELD = 400 * MICROSECOND };
 
-/* A step of a running job. Thread `n` has `thread_scratch` bytes of its own after the shared ones.
- */
+/* A step of a running job. Each thread's own scratch memory follows the shared part. */
 typedef struct {
   const InfiniPlan *plan;
   const InfiniStep *step;

@@ -26,7 +26,7 @@ enum {
   INFINI_ENTROPY,
 };
 
-/* Returns 0, or a positive status that ends the run. */
+/* Returns 0, or a status other than INFINI_NO_MEMORY, which ends the run. */
 typedef int32_t (*InfiniKernel)(const int64_t *words, int64_t task, char *thread_scratch);
 
 /* Each call adds the value of `source`, for this operand, to a copy of `words[word]`. A word has
@@ -90,7 +90,7 @@ typedef struct {
 
 typedef struct { int64_t start, end; } InfiniSpan; /* As `infini_now` counts. */
 
-enum { INFINI_NO_MEMORY = -1 };
+enum { INFINI_NO_MEMORY = INT32_MIN };
 typedef struct {
   size_t finished;      /* The jobs that ran to their end. */
   int32_t status;       /* If not 0, why the next job failed: a kernel's, or INFINI_NO_MEMORY. */

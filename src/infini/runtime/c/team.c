@@ -135,8 +135,7 @@ static void wait_for_tasks(Team *team, int64_t count) {
   }
 }
 
-/* Borrowed threads are sent off with the last step, so that they need not wait to hear of its end.
- */
+/* Borrowed threads are sent off with the last step, so that they need not wait for its end. */
 int32_t team_run_step(Team *team, const StepContext *context, bool is_last, uint64_t *mode) {
   int64_t first = team->end;
   Tasks tasks = {first, first + context->step->tasks, team->size};

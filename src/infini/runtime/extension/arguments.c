@@ -133,8 +133,7 @@ __attribute__((always_inline)) static inline Holder *push_tensor(Call *call, PyO
   return holder;
 }
 
-/* Starts to watch the storage of the torch tensor just pushed, unless the tensor reaches past it.
- */
+/* Watches the storage of the torch tensor just pushed, unless the tensor reaches past it. */
 static inline bool watch_storage(const Call *call, Holder *holder) {
   return holder->is_watched = torch_storage_holds(holder, last_operand(call));
 }

@@ -1,5 +1,4 @@
-/* `infini.record`: keeps the jobs of a thread's calls in place of running them, and replays them.
- */
+/* `infini.record`: keeps a thread's calls in place of running them, and replays them. */
 #include "torch.h"
 
 #include <stddef.h>
@@ -197,8 +196,7 @@ static InfiniPlan *plan_again(const InfiniPlan *old) {
   return plan;
 }
 
-/* No result depends on the number of threads, so the old plans serve while a replay is using them.
- */
+/* No result depends on the number of threads, so the old plans serve while another replay runs. */
 static int fit_to_threads(Recording *self) {
   int threads = infini_thread_count();
   for (size_t i = 0; self->threads != threads && i < self->job_count; i++) {
