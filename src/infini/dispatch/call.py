@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from numpy.typing import NDArray
 
@@ -60,7 +60,10 @@ class Call:
             self._number_pending_outputs(operand_count)
         self.written = [tensor for tensor in self.tensors if tensor.argument.is_written]
         for tensor in (*self.pending, *self.tensors):
-            _check_size(tensor)
+            size = math.prod(tensor.shape)
+            # To compare torch's symbolic sizes would add guards. The call is checked when it runs.
+            if type(size) is int and size > _MAX_ELEMENTS:
+                _refuse_size(tensor)
         self._judge_overlap()
 
     def _judge_overlap(self) -> None:
@@ -187,12 +190,10 @@ UNDEFINED = (-1,)
 """The shape of a pending output until the contract's check gives it one."""
 
 
-def _check_size(tensor: Tensor) -> None:
-    # To compare torch's symbolic sizes would add guards. The call is checked again when it runs.
-    if all(type(size) is int for size in tensor.shape) and tensor.size > _MAX_ELEMENTS:
-        got = "would have" if tensor.argument.is_pending else "got"
-        message = f"`{tensor.name}` needs at most 2^48 elements, {got} shape {tensor.shape}"
-        raise InvalidArgument(ValueError, message)
+def _refuse_size(tensor: Tensor) -> NoReturn:
+    got = "would have" if tensor.argument.is_pending else "got"
+    message = f"`{tensor.name}` needs at most 2^48 elements, {got} shape {tensor.shape}"
+    raise InvalidArgument(ValueError, message)
 
 
 class Verifier:

@@ -24,11 +24,11 @@ def judge(written: list[Tensor], tensors: list[Tensor]) -> None:
         if _overlaps_itself(output):
             got = f"shape {output.shape} with strides {output.strides}"
             raise InvalidArgument(ValueError, f"`{output.name}` must not overlap itself, got {got}")
-        low, high = _byte_range(output)
+        low, high = output.byte_range(output.argument.address)
         for other in tensors:
             if other is output or 0 in other.shape:
                 continue
-            other_low, other_high = _byte_range(other)
+            other_low, other_high = other.byte_range(other.argument.address)
             if other_low >= high or low >= other_high:
                 continue
             relation = _relation(output, other)
@@ -49,11 +49,6 @@ def read_first(value: Any, may_be_output: bool, copied: Callable[[Tensor], Tenso
     if not isinstance(value, Tensor) or value.argument.overlap <= harmless:
         return value
     return copied(value.unbroadcast()).broadcast_to(value.shape)
-
-
-def _byte_range(tensor: Tensor) -> tuple[int, int]:
-    low, high = tensor.byte_range()
-    return tensor.argument.address + low, tensor.argument.address + high
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:

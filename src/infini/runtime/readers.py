@@ -310,7 +310,7 @@ def contents(view: Tensor, tensor: object) -> NDArray[Any]:
     """`view` of a running call's tensor, which another thread may have given new memory."""
     reading = _read(tensor)
     now = Tensor(view.argument, dtypes.BY_CODE[reading.dtype], reading.shape, reading.strides)
-    (low, high), (first, last) = now.byte_range(), view.byte_range()
+    (low, high), (first, last) = now.byte_range(0), view.byte_range(0)
     if view.size and not (now.size and low <= first and last <= high):
         raise InvalidArgument(RuntimeError, f"`{view.name}` was resized during the call")
     return numpy_view(view, reading.address, reading.owner)
