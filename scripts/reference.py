@@ -20,7 +20,8 @@ tensor, `?` admits `None`, `[int]` is a list or tuple, and `[T]` is one of tenso
 "Slots" lists what each platform has once torch is installed; slots from 16 also need their
 [library](linking.md). "Tolerance" is what the tests and `infini check` hold every slot to, as
 `rtol/atol` against float64. For a result of several values that are all below 1, `atol` shrinks in
-proportion to the largest.
+proportion to the largest. The bounds have not been tried on an accelerator, and for
+[very long sums](reliability.md#long-sums) they hold on CPU slot 0 only.
 """
 
 

@@ -1,5 +1,6 @@
 """Operators for neural-network inference. The operators themselves are in `infini.ops`."""
 
+import sys as _sys
 import typing as _typing
 
 from infini.core import command as _command
@@ -57,6 +58,11 @@ __all__ = [
 ]
 
 _hooks.install()
+
+# Pickles name these functions by this module, and older ones name two of them by another.
+for _function in (get_num_threads, profile, record, set_num_threads):
+    _function.__module__ = __name__
+_sys.modules["infini.core.threads"] = _sys.modules[__name__]
 
 _Model = _typing.TypeVar("_Model", bound="torch.nn.Module")
 

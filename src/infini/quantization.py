@@ -100,8 +100,7 @@ def quantize_into(weight: Any, out: PackedWeight) -> None:
 
 def _worst(weight: Any) -> str:
     """Returns the first NaN or else the value of the largest magnitude, with its place."""
-    described: Any = readers.describe(weight, 0)
-    rows, found = readers.numpy_view(described, described.argument.address), (0.0, 0, 0)
+    rows, found = readers.as_array(weight), (0.0, 0, 0)
     for number, row in enumerate(rows):
         values = row.astype(np.float64)
         column = int(abs(values).argmax())

@@ -52,7 +52,7 @@ static InfiniPlan *make_plan(InfiniKernel kernel, int64_t tasks) {
 }
 
 static void use_threads(int count) {
-  infini_threads_configure((InfiniThreadSettings){count, 1, 64, false, true});
+  infini_threads_configure((InfiniThreadSettings){count, 1, 64, false, 0});
 }
 
 static void check_shifts(const InfiniPlan *plan, size_t count) {
@@ -138,10 +138,9 @@ static void *call_many_shapes(void *seed) {
     InfiniCall call = {&key, NULL, 1, 0};
     InfiniPlan *plan = infini_cache_find(cache, &call);
     if (!plan) infini_cache_store(cache, &call, plan = make_plan(shift, 1 + key % MOST_TASKS));
-    if (turn == 11000) infini_cache_clear(cache); /* The plan has to outlive this. */
+    if (turn == 500) infini_cache_clear(cache); /* The plan has to outlive this. */
     CHECK(plan->steps->tasks == 1 + key % MOST_TASKS);
     if (turn % 100 == 0) check_shifts(plan, 2);
-    CHECK(live_plans <= INFINI_CACHED_PLANS * 2);
     infini_plan_release(plan);
   }
   return NULL;
@@ -157,20 +156,42 @@ static void shared_cache(bool forks) {
     CHECK(wait(&status) > 0 && status == 0);
   }
   for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
+  CHECK(0 < live_plans && live_plans <= INFINI_CACHED_PLANS);
   infini_cache_free(cache);
 }
 
-/* A stand-in for OpenMP. Its other threads never come, and like LLVM's it has nothing to pause. */
+/* A stand-in for OpenMP. Like LLVM's, it has nothing to pause. */
 static int regions, barrier_microseconds;
+static _Thread_local int thread_number;
+typedef struct { void (*work)(void *); void *data; int number; } Part;
+
+static void *take_part(void *argument) {
+  Part *part = argument;
+  thread_number = part->number;
+  part->work(part->data);
+  return NULL;
+}
+
 int omp_get_max_threads(void) { return 3; }
-int omp_get_thread_num(void) { return 0; }
+int omp_get_thread_num(void) { return thread_number; }
 int omp_in_parallel(void) { return 0; }
 int omp_pause_resource_all(int kind) { return 1; }
-void GOMP_parallel(void (*work)(void *), void *data, unsigned threads, unsigned flags) {
-  CHECK(threads == 3);
+void GOMP_parallel(void (*work)(void *), void *data, unsigned count, unsigned flags) {
+  CHECK(count == 3);
   regions++;
+  pthread_t threads[2];
+  Part parts[] = {{work, data, 1}, {work, data, 2}};
+  for (int i = 0; i < 2; i++) CHECK(!pthread_create(&threads[i], NULL, take_part, &parts[i]));
   work(data);
+  for (int i = 0; i < 2; i++) pthread_join(threads[i], NULL);
   if (barrier_microseconds) usleep(barrier_microseconds);
+}
+
+/* Each new caller borrows at least once, however busy the machine is. */
+static void *borrow_once(void *plan) {
+  if (plan) check_shifts(plan, 20);
+  else check_threads_meet(3);
+  return NULL;
 }
 
 static void borrowing(void) {
@@ -180,11 +201,15 @@ static void borrowing(void) {
   check_shifts(plan, 3);
   CHECK(regions == 0);
   use_threads(0);
-  check_shifts(plan, 3);
-  CHECK(regions == 1);
+  for (int i = 0; i < 40; i++) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, borrow_once, i % 4 ? plan : NULL);
+    pthread_join(thread, NULL);
+  }
+  CHECK(regions == 40);
   barrier_microseconds = 50000;
   for (int i = 0; i < 100; i++) check_shifts(plan, 1);
-  CHECK(regions < 10);
+  CHECK(40 < regions && regions < 50);
   infini_plan_release(plan);
 }
 

@@ -1,12 +1,14 @@
 """The memory that a call uses lives until it ends, whatever another thread assigns to a tensor."""
 
+import functools
 import types
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
-from infini import ops, run_calls
+from infini import ops, quantize, run_calls
 from tests.support.processes import run_python
 
 RACE = """
@@ -31,21 +33,21 @@ RACE = """
             swaps += 1
 
     def replay():
-        with infini.record() as step:
-            ops.linear(x, weight, out=out)
-        try:
-            while True:
+        while True:
+            with infini.record() as step:
+                ops.linear(x, weight, out=out.zero_())
+            try:
                 step.replay()
-        except RuntimeError as error:
-            assert "`weight` was resized, moved" in str(error)
-        return out
+                return out
+            except RuntimeError as error:
+                assert "`weight` was resized, moved" in str(error)
 
     ways = [
         lambda: layer(x),
         lambda: ops.linear(x, weight),
         lambda: ops.linear(x, special),
         lambda: ops.embedding(ids, weight) * 4096,
-        lambda: infini.run_calls([(ops.linear, x, weight, None, out)] * 4) or out,
+        lambda: infini.run_calls([(ops.linear, x, weight, None, out.zero_())] * 4) or out,
         replay,
     ]
     sys.setswitchinterval(1e-5)
@@ -65,28 +67,68 @@ def test_weights_are_replaced_while_calls_run():
     assert run_python(RACE)[0] == "survived"
 
 
-def replacing(tensor, values):
-    """An array whose every reading gives `tensor` new memory, as another thread could then."""
-    array = np.ones(len(values), np.float32)
-
-    def export(**options):
-        tensor.data = torch.tensor(values)
-        return array.__dlpack__(**options)
-
-    return types.SimpleNamespace(__dlpack__=export)
+def convert_twice(tensor):
+    """The tensor ends with another dtype, and usually at the address that it had."""
+    tensor.data = tensor.data.float()
+    tensor.data = tensor.data.half()
 
 
-def test_a_tensor_that_gets_new_memory_after_it_was_read():
-    x = torch.zeros(2)
+def running(action):
+    """Ones, whose reading runs Python code, during which another thread could act."""
+    array = np.ones(4096, np.float32)
+    return types.SimpleNamespace(__dlpack__=lambda **how: (action(), array.__dlpack__(**how))[1])
+
+
+class Acting(TorchFunctionMode):
+    def __init__(self, name, action):
+        self.name, self.actions = name, [action]
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function.__name__ == self.name and self.actions:
+            self.actions.pop()()
+        return function(*arguments, **keywords or {})
+
+
+def threes():
+    return torch.full((4096,), 3, dtype=torch.bfloat16)
+
+
+def test_a_tensor_is_converted_while_a_later_argument_is_read_or_its_call_is_queued():
+    out, last = np.zeros((2, 4096), np.float32)
+    ops.rms_norm(threes(), running(lambda: None), 7.0, threes())  # Planning reads a call twice.
     for _ in range(3):
-        assert ops.add(x, replacing(x, [3.0, 4.0])).tolist() == [4, 5]
+        x, y = threes(), threes()
+        ops.rms_norm(x, running(functools.partial(convert_twice, x)), 7.0, normed := threes())
+        later = running(functools.partial(convert_twice, y))
+        run_calls([(ops.cast, y, out), (ops.relu, later, last)])
+        assert (normed[0], out[0]) == (0.75, 3)
 
 
-def test_a_tensor_that_gets_new_memory_while_its_call_is_queued():
-    x, out, last = torch.zeros(2), torch.zeros(2), np.zeros(2, np.float32)
-    for value in (3.0, 5.0):
-        run_calls([(ops.relu, x, out), (ops.relu, replacing(x, [value] * 2), last)])
-    assert out.tolist() == [5, 5]
+@pytest.mark.parametrize("during", ["empty", "untyped_storage"])
+def test_a_tensor_is_converted_while_the_output_is_allocated_or_its_storage_is_held(during):
+    for x in (threes(), threes()):
+        act = convert_twice if during == "empty" else lambda x: setattr(x, "data", x.data.float())
+        with Acting(during, functools.partial(act, x)) as mode:
+            result = ops.relu(x)
+        assert (result == 3).all()
+        assert not mode.actions
+
+
+def test_slot_8_refuses_a_tensor_that_was_converted_after_it_was_read():
+    x, out = threes(), threes()
+    ops.rms_norm(x, running(lambda: None), 0.1, out, implementation_index=8)
+    with pytest.raises(RuntimeError, match=r"^rms_norm: `input` was given another dtype"):
+        ops.rms_norm(x, running(lambda: convert_twice(x)), 0.1, out, implementation_index=8)
+
+
+def test_quantize_words_its_error_from_memory_that_it_holds():
+    weight = np.ones((4096, 4096), np.float32)
+    weight[-1, -1] = np.nan
+    copying = types.SimpleNamespace(
+        __dlpack__=lambda **how: weight.copy().__dlpack__(**how), shape=weight.shape
+    )
+    with pytest.raises(ValueError, match=r"got nan at \(4095, 4095\)"):
+        quantize(copying, "q8_0")
 
 
 def test_indices_that_shrink_before_their_error_is_worded(monkeypatch):
@@ -99,5 +141,5 @@ def test_indices_that_shrink_before_their_error_is_worded(monkeypatch):
         verify(rule, contents)
 
     monkeypatch.setattr(IndicesWithin, "verify", shrink_first)
-    with pytest.raises(RuntimeError, match=r"^embedding: `input` was resized during the call"):
+    with pytest.raises(RuntimeError, match=r"^embedding: `input` was given another dtype or shape"):
         ops.embedding(ids, torch.ones(2, 2))

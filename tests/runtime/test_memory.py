@@ -103,3 +103,14 @@ except MemoryError as error:
     print(str(error).startswith("abs: "), [name for name in sys.modules if name[:5] == "torch"])
 """
     assert run_python(SWEEP + code) == ("True []", "")
+
+
+def test_a_limit_on_data_leaves_out_the_code_of_libraries():
+    code = """
+        import re, resource, numpy as np
+        from infini import ops
+        used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+        resource.setrlimit(resource.RLIMIT_DATA, (used + (120 << 20), resource.RLIM_INFINITY))
+        print(ops.relu(np.ones(1)).item())
+    """
+    assert run_python(code)[0] == "1.0"

@@ -204,6 +204,9 @@ def test_a_call_on_another_slot_is_replayed_in_its_turn():
 
 def test_calls_that_go_through_torch_are_refused():
     x = torch.ones(3)
+    step = recorded(ops.relu, x)
+    with FlopCounterMode(display=False), pytest.raises(RuntimeError, match="would not see"):
+        step.replay()
     with infini.record():
         with pytest.raises(RuntimeError, match=r"^relu: .* cannot be recorded"):
             torch.ops.infini.relu(x)
@@ -228,9 +231,24 @@ def test_run_calls_instances_and_replays_are_recorded_too():
 
 
 def test_quantizing_is_not_recorded():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 16))
+    torch.nn.init.constant_(model[0].weight, -8)
     with infini.record():
         values = infini.dequantize(infini.quantize(np.full((16, 32), -8, np.float32), "q4_0"))
+        weight = infini.accelerate(model, quantize="q4_0")[0].weight.clone()
     assert (values == -8).all()
+    assert (weight == -8).all()
+
+
+def test_a_child_that_is_forked_in_a_block_runs_its_calls():
+    code = """
+        import os, numpy as np, infini
+        with infini.record(), infini.profile() as timings:
+            if not (child := os.fork()):
+                os._exit(int(infini.ops.add(np.ones(1), np.ones(1))[0]) + 10 * len(timings.rows))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_python(code)[0] == "2"
 
 
 def test_other_threads_are_not_recorded_and_may_replay_together():

@@ -31,7 +31,8 @@ def in_child():
 
 
 @pytest.fixture(autouse=True)
-def default_threads():
+def default_threads(monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)  # A passive child would never borrow.
     torch_threads = torch.get_num_threads()
     yield
     infini.set_num_threads(None)
@@ -81,6 +82,35 @@ print(os.waitpid(child, 0)[1])
     assert run_python(PRELUDE + code, INFINI_OPS_THREADS=2)[0].split() == ["2", "2", "0"]
 
 
+def test_a_child_that_is_the_first_to_import_us_may_fork_at_once():
+    code = """
+import signal, torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()
+if not (child := os.fork()):
+    signal.alarm(100)
+    import infini
+    os._exit(in_child())
+print(os.waitpid(child, 0)[1])
+"""
+    assert run_python(PRELUDE + code)[0] == "0"
+
+
+def test_openmp_is_borrowed_where_its_count_is_ours():
+    """OpenMP starts its threads for the first region, and a later caller then needs no pool."""
+    code = """
+import ctypes, threading, infini
+ctypes.CDLL("libgomp.so.1")
+count = lambda: len(os.listdir("/proc/self/task"))
+def second():
+    before = count()
+    print(is_right(), count() - before > 0, len(helpers()))
+is_right()
+thread = threading.Thread(target=second)
+thread.start(); thread.join()
+"""
+    expected = "True True 1" if threads.allowed_cpus() > 1 else "True False 0"
+    assert run_python(PRELUDE + code, OMP_NUM_THREADS=2)[0] == expected
+
+
 def test_every_child_has_threads_even_if_it_is_the_first_to_import_us():
     code = """
 import torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()
@@ -104,9 +134,9 @@ for _ in range(50):
     torch.add(x, x)
     ops.rms_norm(x, x[0], 1e-6)
     seen.append(frozenset(os.listdir("/proc/self/task")))
-print(len(set(seen)))
+print(len(set().union(*seen) - seen[0]))
 """
-    assert run_python(PRELUDE + code, OMP_WAIT_POLICY="")[0] == "1"
+    assert run_python(PRELUDE + code)[0] == "0"
 
 
 def test_a_thread_takes_its_helpers_with_it_and_a_fork_finds_none():
@@ -128,7 +158,17 @@ print(settled())
     ]
 
 
-@pytest.mark.parametrize(("first", "count", "room"), [("", 64, 4), ("import torch", None, 2)])
+OPENMP = "import ctypes; ctypes.CDLL('libgomp.so.1')"
+
+
+@pytest.mark.parametrize(
+    ("first", "count", "room"),
+    [
+        ("", 64, 4),
+        (OPENMP, None, 2),
+        (f"os.environ['OMP_STACKSIZE'] = '256M'; {OPENMP}", None, 100),
+    ],
+)
 def test_threads_that_cannot_be_started_are_done_without(first, count, room):
     code = f"""
 {first}
@@ -143,7 +183,7 @@ infini.ops.add(x, x, out)
 resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
 print((out == 2 * x).all(), len(helpers()) < 63)
 """
-    assert run_python(PRELUDE + code, OMP_WAIT_POLICY="")[0] == "True True"
+    assert run_python(PRELUDE + code, OMP_NUM_THREADS=2)[0] == "True True"
 
 
 @pytest.mark.parametrize(("variable", "expected"), [("1,4", 1), ("", None), ("many", None)])
@@ -157,7 +197,7 @@ def test_omp_num_threads_holds_without_openmp(variable, expected):
 
 
 @pytest.mark.parametrize("binding", ["false", "close"])
-@pytest.mark.parametrize("first", ["", "import ctypes; ctypes.CDLL('libgomp.so.1')"])
+@pytest.mark.parametrize("first", ["", OPENMP])
 @pytest.mark.parametrize("cpus", [1, 2])
 def test_binding_neither_widens_nor_narrows_the_mask(cpus, first, binding):
     mask = sorted(os.sched_getaffinity(0))[:cpus]
@@ -180,7 +220,7 @@ from infini import ops
 ops.linear(np.ones((300, 200), "f"), np.ones((500, 200), "f"), None, y := np.zeros((300, 500), "f"))
 print(is_right(), (y == 200).all())
 """
-    variables = {"OMP_NUM_THREADS": 2, "OMP_WAIT_POLICY": "", **variable}
+    variables = {"OMP_NUM_THREADS": 2, **variable}
     assert run_python(PRELUDE + code, INFINI_OPS_THREADS=2, **variables)[0] == "True True"
 
 
@@ -217,6 +257,12 @@ compiling.wait()
 print(in_child(), is_right())
 """
     assert run_python(PRELUDE + code, INFINI_OPS_CACHE_DIR=tmp_path)[0] == "0 True"
+
+
+def test_a_pickle_of_the_first_release_finds_the_functions():
+    stored = b"cinfini.core.threads\nset_num_threads\n."
+    code = f"import pickle; print(pickle.dumps(pickle.loads({stored!r}), 0))"
+    assert run_python(code)[0].startswith(r"b'cinfini\nset_num_threads\n")
 
 
 def test_an_affinity_mask_limits_the_count():

@@ -17,18 +17,22 @@ SYMPTOMS = (MemoryError, ImportError, OSError, SystemError)
 _LOADER_FAILURES = ("failed to map segment", "cannot map zero-fill", "cannot allocate memory")
 
 
-def has_room(size: int) -> bool:
-    """Whether the process may map `size` more bytes. No page is touched."""
+def has_room(size: int, unwritten: int = 0) -> bool:
+    """Whether the process may map `size` more bytes to write, and `unwritten` more, as for the code
+    of a library, which `ulimit -d` does not count. No page is touched."""
     try:
-        mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE).close()
+        with (
+            mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE),
+            mmap.mmap(-1, max(unwritten, 1), mmap.MAP_PRIVATE, mmap.PROT_READ),
+        ):
+            return True
     except (OSError, MemoryError):
         return False
-    return True
 
 
-def require(size: int, purpose: str) -> None:
-    if not has_room(size):
-        raise MemoryError(f"cannot allocate {-(-size // MIB)} MiB {purpose}")
+def require(size: int, purpose: str, unwritten: int = 0) -> None:
+    if not has_room(size, unwritten):
+        raise MemoryError(f"cannot allocate {-(-(size + unwritten) // MIB)} MiB {purpose}")
 
 
 def require_for_torch() -> None:
@@ -37,7 +41,7 @@ def require_for_torch() -> None:
         return
     if (spec := importlib.util.find_spec("torch")) and spec.origin:
         libraries = Path(spec.origin).parent.glob("lib/*.so")
-        require(sum(path.stat().st_size for path in libraries) + 128 * MIB, "to import torch")
+        require(128 * MIB, "to import torch", sum(path.stat().st_size for path in libraries))
 
 
 def limit() -> int | None:

@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from infini.core.dtypes import DType
+from infini.core.errors import InvalidArgument
 from infini.core.platforms import Device
 
 Shape = tuple[int, ...]
@@ -33,6 +34,7 @@ class Argument:
     __slots__ = (
         "address",
         "device",
+        "form",
         "is_pending",
         "is_read",
         "is_writable",
@@ -52,10 +54,17 @@ class Argument:
         self.device = device
         self.address = address  # In the call being planned only: never put it in a plan.
         self.is_writable = is_writable
+        self.form: tuple[DType, Shape] | None = None  # Of the whole, if the caller passed it.
         self.is_read = True
         self.is_written = False
         self.is_pending = False  # An output that the caller left out and will get back.
         self.overlap = Overlap.NONE
+
+    def require_form(self, dtype: DType | None, shape: Shape) -> None:
+        """For a running call, whose tensor another thread may have assigned other `data`."""
+        if self.form and self.form != (dtype, shape):
+            message = f"`{self.name}` was given another dtype or shape during the call"
+            raise InvalidArgument(RuntimeError, message)
 
 
 class Tensor:

@@ -1,7 +1,7 @@
 """Plans a call that the launcher has not seen: matches, checks, and picks a slot."""
 
-import contextlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 from infini.core import memory, settings, signatures
@@ -17,7 +17,6 @@ from infini.runtime.forking import delays_fork
 from infini.runtime.plan import Plan, Summary, Work
 
 _MAX_MATCHES = 256
-_UNTIMED = contextlib.nullcontext()
 
 
 class Planner:
@@ -26,19 +25,24 @@ class Planner:
         self.contract = contract
         self._matches: dict[object, Match] = {}
 
-    @delays_fork
     def __call__(
         self, values: tuple[Any, ...], keywords: tuple[str, ...] | None, operand_count: int
     ) -> Plan:
-        with profiler.span("planning", self.contract.name) if profiler.ACTIVE else _UNTIMED:
-            try:
-                return self.plan(self.bind(values, keywords or (), operand_count))
-            except InvalidArgument as refusal:
-                raise refusal.for_operator(self.contract.name) from None
-            except memory.SYMPTOMS as error:
-                memory.blame(self.contract.name, error)
+        return self.plan(lambda: self.bind(values, keywords or (), operand_count))
 
-    def plan(self, call: Call) -> Plan:
+    @delays_fork
+    def plan(self, bind: Callable[[], Call]) -> Plan:
+        try:
+            if not profiler.ACTIVE:
+                return self.assemble(bind())
+            with profiler.span("planning", self.contract.name):
+                return self.assemble(bind())
+        except InvalidArgument as refusal:
+            raise refusal.for_operator(self.contract.name) from None
+        except memory.SYMPTOMS as error:
+            memory.blame(self.contract.name, error)
+
+    def assemble(self, call: Call) -> Plan:
         slot, work = self.choose(call)
         written = [tensor.argument.operand for tensor in call.written]
         guards = [
@@ -53,7 +57,8 @@ class Planner:
     def summarize(
         self, values: tuple[Any, ...], keywords: tuple[str, ...] | None, operands: int, slot: int
     ) -> Summary:
-        return CallSummary(self.bind(values, keywords or (), operands), slot, self.plan)
+        call = self.bind(values, keywords or (), operands)
+        return CallSummary(call, slot, lambda: self.plan(lambda: call))
 
     def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], operand_count: int) -> Call:
         contract = self.contract

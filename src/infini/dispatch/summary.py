@@ -9,7 +9,6 @@ from infini.core.contract import call_by_name
 from infini.core.errors import InvalidArgument
 from infini.core.tensor import Tensor
 from infini.dispatch.call import Call, RunningContents
-from infini.runtime.forking import delays_fork
 from infini.runtime.plan import Operands, Plan
 
 _MOST_SHAPES = 8
@@ -18,7 +17,7 @@ _MOST_SHAPES = 8
 class CallSummary:
     """A `plan.Summary`. It is made only for plans that are recorded or profiled."""
 
-    def __init__(self, call: Call, slot: int, plan: Callable[[Call], Plan]) -> None:
+    def __init__(self, call: Call, slot: int, plan: Callable[[], Plan]) -> None:
         self.name, self.slot, self.shapes = call.name, slot, _show_shapes(call)
         self._call, self._plan = call, plan
         # On an accelerator, the time of a call is only that of launching it.
@@ -31,9 +30,8 @@ class CallSummary:
         tensors = self._call.tensors + self._call.pending
         return next(tensor.name for tensor in tensors if tensor.argument.operand == operand)
 
-    @delays_fork
     def plan(self) -> Plan:
-        return self._plan(self._call)
+        return self._plan()
 
     def work(self, operands: Operands) -> tuple[int, int]:
         if self._attention is None:

@@ -96,9 +96,10 @@ class _InstancePlanner(Planner):
         call.written.clear()
         return slot, Work()
 
-    def plan(self, call: Call) -> Plan:
+    def assemble(self, call: Call) -> Plan:
         is_first = self.recorded is None
-        return super().plan(call)._replace(summarize=None) if is_first else super().plan(call)
+        plan = super().assemble(call)
+        return plan._replace(summarize=None) if is_first else plan
 
     def trace_line(self, call: Call, slot: int) -> None:
         return None

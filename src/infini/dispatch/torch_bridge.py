@@ -21,6 +21,9 @@ def torch_dtype(dtype: dtypes.DType) -> torch.dtype:
     return result
 
 
+_DTYPES = {getattr(torch, name, None): dtype for name, dtype in dtypes.BY_NAME.items()}
+
+
 class Running:
     """Turns a planned call's descriptions into torch tensors and Python values."""
 
@@ -62,6 +65,8 @@ class Running:
         if not view.size:
             return torch.empty(view.shape, dtype=dtype, device=device)
         if argument.library == Library.TORCH:
+            source = source.data  # No other thread can change this alias.
+            argument.require_form(_DTYPES.get(source.dtype), source.shape)
             if source.element_size() != view.dtype.size:  # Scratch memory is bytes.
                 source = source.view(dtype)
             start = source.storage_offset() + view.offset // view.dtype.size
@@ -164,6 +169,8 @@ def work(call: Call, function: Callable[[Running], None]) -> Work:
             running = Running(operands)
             try:
                 function(running)
+            except InvalidArgument as refusal:
+                raise refusal.for_operator(name) from None
             except RuntimeError as error:
                 if wanted := _NO_HOST_MEMORY.search(str(error)):
                     message = f"{name}: cannot allocate {wanted[1]} bytes of scratch memory"

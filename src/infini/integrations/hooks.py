@@ -5,9 +5,10 @@ from typing import Any
 
 from infini.dispatch import surface
 from infini.dispatch.planner import Planner
+from infini.dispatch.summary import CallSummary
 from infini.integrations import traceable
 from infini.integrations.imports import when_imported
-from infini.runtime import _launcher, readers, threads
+from infini.runtime import _launcher, profiler, readers, threads
 from infini.runtime.forking import delays_fork
 
 # Beneath a function that it has given up on, Dynamo would compile the planner's frames one by one.
@@ -21,6 +22,7 @@ _NOT_FOR_DYNAMO = (
     "integrations.dispatcher",
     "integrations.device",
     "integrations.hooks",
+    "integrations.profiling",
 )
 
 
@@ -65,6 +67,8 @@ def _introduce_to_dynamo() -> None:
     import torch
     from torch._dynamo import trace_rules
 
+    from infini.integrations import profiling
+
     surface.for_each_function(torch.compiler.allow_in_graph)
     substitute = torch.compiler.substitute_in_graph(_launcher.run_calls, skip_signature_check=True)
     substitute(traceable.run_calls)
@@ -74,5 +78,6 @@ def _introduce_to_dynamo() -> None:
     if not hasattr(frames, "_FrameExecStrategy"):  # An error here would fail torch's own import.
         return
     with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for entry in (Planner.__call__, readers._convert, _call_through_torch):
+    planning = Planner.__call__, Planner.summarize, CallSummary.plan, readers._convert
+    for entry in (*planning, profiler.on_call, profiling.open_range, _call_through_torch):
         frames.set_code_exec_strategy(entry.__code__, with_callees)

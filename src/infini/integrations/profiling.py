@@ -9,10 +9,12 @@ from infini.runtime.plan import Operands
 
 
 def install() -> None:
-    _launcher.watch_torch_profiler(vars(torch.autograd.profiler), "_is_profiler_enabled", _open)
+    _launcher.watch_torch_profiler(
+        vars(torch.autograd.profiler), "_is_profiler_enabled", open_range
+    )
 
 
-def _open(name: str, operands: Operands) -> object:
+def open_range(name: str, operands: Operands) -> object:
     """The name is the one that the call would have in torch's dispatcher."""
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
     profiler: Any = torch._C._profiler

@@ -51,20 +51,22 @@ def exclusive(function: Callable[_Parameters, _Result]) -> Callable[_Parameters,
     return run
 
 
-def _bytes_needed(on_main_thread: bool) -> int:
+def _bytes_needed(on_main_thread: bool) -> tuple[int, int]:
+    """Those that will be written, and those that will only be mapped."""
     library = 0 if "llvmlite.binding" in sys.modules else _LIBRARY_BYTES
-    return _WORKING_BYTES + library + (0 if on_main_thread else _STACK_BYTES + _HEAP_BYTES)
+    stack, heap = (0, 0) if on_main_thread else (_STACK_BYTES, _HEAP_BYTES)
+    return _WORKING_BYTES + stack, library + heap
 
 
 def _require_room() -> None:
-    on_main_thread = _thread.get_native_id() == os.getpid()
-    memory.require(_bytes_needed(on_main_thread), "for the kernel compiler")
+    written, mapped = _bytes_needed(on_main_thread=_thread.get_native_id() == os.getpid())
+    memory.require(written, "for the kernel compiler", mapped)
 
 
 @delays_fork
 def _in_turn(function: Callable[[], _Result]) -> _Result:
     with _turn:
-        if memory.has_room(_bytes_needed(on_main_thread=False)):
+        if memory.has_room(*_bytes_needed(on_main_thread=False)):
             return _on_another_thread(function)
         _require_room()
         return function()

@@ -30,14 +30,15 @@ class Profile:
         if self in ACTIVE:
             raise RuntimeError("profile: this profile is already running")
         ACTIVE.append(self)
-        _launcher.set_profiler(_on_call)
+        _launcher.set_profiler(on_call)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        ACTIVE.remove(self)
+        with contextlib.suppress(ValueError):  # A fork has ended it.
+            ACTIVE.remove(self)
         _launcher.set_profiler(None)
         if ACTIVE:  # Asked afterwards, since another thread may be starting one.
-            _launcher.set_profiler(_on_call)
+            _launcher.set_profiler(on_call)
 
     def __str__(self) -> str:
         return reports.table(self.rows, self.planning, self.compiling)
@@ -97,6 +98,14 @@ def profile() -> Profile:
     return Profile()
 
 
+def _end_all() -> None:
+    for each in ACTIVE.copy():
+        each.__exit__()
+
+
+os.register_at_fork(after_in_child=_end_all)
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.overhead = 0  # The nanoseconds that its spans have accounted for.
@@ -105,7 +114,7 @@ class _Thread(threading.local):
 _this_thread = _Thread()
 
 
-def _on_call(summary: Summary, operands: Operands, start: int, end: int) -> None:
+def on_call(summary: Summary, operands: Operands, start: int, end: int) -> None:
     facts = summary.slot, summary.shapes, *summary.work(operands)
     event = Event("call", summary.name, threading.get_native_id(), start, end, *facts)
     for each in ACTIVE.copy():

@@ -270,7 +270,8 @@ def _describe_tensor(
     if device_type != 1:
         device = platforms.Device(platforms.DEVICE_TYPES[device_type], device_number)
     argument = Argument(operand, library, device, address, is_writable)
-    return Tensor(argument, dtypes.BY_CODE[dtype], shape, strides)
+    argument.form = dtypes.BY_CODE[dtype], shape
+    return Tensor(argument, *argument.form, strides)
 
 
 def _describe_number(operand: int, value: float) -> Number:
@@ -310,10 +311,20 @@ def contents(view: Tensor, tensor: object) -> NDArray[Any]:
     """`view` of a running call's tensor, which another thread may have given new memory."""
     reading = _read(tensor)
     now = Tensor(view.argument, dtypes.BY_CODE[reading.dtype], reading.shape, reading.strides)
+    view.argument.require_form(now.dtype, now.shape)
     (low, high), (first, last) = now.byte_range(0), view.byte_range(0)
     if view.size and not (now.size and low <= first and last <= high):
-        raise InvalidArgument(RuntimeError, f"`{view.name}` was resized during the call")
+        raise InvalidArgument(
+            RuntimeError, f"`{view.name}` was given other strides during the call"
+        )
     return numpy_view(view, reading.address, reading.owner)
+
+
+def as_array(tensor: object) -> NDArray[Any]:
+    """Any tensor on the host, as a read-only array that keeps its memory alive."""
+    reading = _read(tensor)
+    described: Any = _describe_tensor(0, *reading[:-1])
+    return numpy_view(described, reading.address, (tensor, reading.owner))
 
 
 def numpy_view(view: Tensor, address: int, owner: object = None) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Recording calls once, to replay them many times."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from infini.runtime import _launcher
@@ -27,3 +28,12 @@ def paused() -> Iterator[None]:
         yield
     finally:
         recording._is_paused = False
+
+
+def _abandon() -> None:
+    """A worker that is forked in a block never leaves it, and would never run a call."""
+    if recording := _launcher.current_recording():
+        recording.__exit__(ChildProcessError, None, None)
+
+
+os.register_at_fork(after_in_child=_abandon)

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,7 +58,7 @@ def _configure() -> None:
         _openmp_count("OMP_NUM_THREADS"),
         min(allowed_cpus(), _openmp_count("OMP_THREAD_LIMIT")),
         os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive",
-        not _OPENMP_MAY_BE_DEAD,
+        _openmp_stack(),
     )
     _configured = True
 
@@ -67,6 +68,13 @@ def _openmp_count(variable: str) -> int:
     text = os.environ.get(variable, "").partition(",")[0].strip()
     count = int(text) if text.isdecimal() and len(text) < 10 else 0
     return min(count or MAX_THREADS, MAX_THREADS)
+
+
+def _openmp_stack() -> int:
+    """In bytes, or 0. A size with no unit is in KiB."""
+    text = os.environ.get("OMP_STACKSIZE") or os.environ.get("GOMP_STACKSIZE", "")
+    size = re.fullmatch(r"\s*(\d{1,12})\s*([bkmg]?)\s*", text.lower())
+    return int(size[1]) << 10 * "bkmg".index(size[2] or "k") if size else 0
 
 
 def allowed_cpus(
@@ -107,6 +115,7 @@ def _imported_after_fork_with_openmp() -> bool:
     return forked and "/libgomp" in _read(Path("/proc/self/maps"))
 
 
-_OPENMP_MAY_BE_DEAD = _imported_after_fork_with_openmp()
+if _imported_after_fork_with_openmp():
+    _launcher.openmp_is_lost()
 reconsider()
 os.register_at_fork(after_in_child=reconsider)  # Workers often narrow their affinity as they start.

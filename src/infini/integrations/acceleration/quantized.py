@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from infini import ops
 from infini.formats.packed import PackedWeight
+from infini.runtime import recording
 
 _ATEN: Any = torch.ops.aten
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -141,7 +142,8 @@ class QuantizedWeight(_ReadOnly):
 
     def _look_up(self, ids: Tensor) -> Tensor:
         out = torch.empty((*ids.shape, self.form[2]), dtype=self.dtype, device=ids.device)
-        ops.quantized_embedding(ids, packed_form(self), out)
+        with recording.paused():
+            ops.quantized_embedding(ids, packed_form(self), out)
         return out
 
     def dequantize(self) -> Tensor:

@@ -56,6 +56,7 @@ typedef struct {
   char *scratch;
   size_t scratch_bytes;
   Pool *pool;
+  bool is_first; /* Of the threads to run a threaded job. */
   int probed_threads; /* So many threads could be started, which OpenMP takes for granted. */
   int64_t stalled, stalled_at, borrow_after, yielded_at; /* See openmp.c. */
 } Caller;
@@ -67,7 +68,7 @@ void cache_after_fork(bool in_child);
 /* openmp.c */
 int openmp_thread_count(void);
 bool openmp_places(cpu_set_t *cpus);
-void openmp_stop_borrowing(void);
+void openmp_set_stack(size_t bytes);
 bool openmp_lead(Caller *caller, int threads, void (*lead)(Team *, void *), void *data);
 void openmp_before_fork(void);
 void openmp_in_child(void);

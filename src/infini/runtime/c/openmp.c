@@ -25,6 +25,7 @@ static OpenMp functions;
 static const OpenMp *_Atomic openmp; /* NULL until `functions` is filled. */
 static atomic_flag is_filling = ATOMIC_FLAG_INIT;
 static _Atomic bool is_lost;
+static _Atomic size_t stack_bytes;
 static bool was_paused;
 
 /* torch puts its library's symbols in the global scope, whatever the file is called. */
@@ -71,7 +72,9 @@ int openmp_thread_count(void) {
   return omp ? omp->max_threads() : 0;
 }
 
-void openmp_stop_borrowing(void) { is_lost = true; }
+void openmp_set_stack(size_t bytes) { stack_bytes = bytes; }
+
+void infini_openmp_is_lost(void) { is_lost = true; }
 
 /* A child would wait for ever on its parent's threads, in torch's operators as in ours, so they are
    released before a fork. */
@@ -88,8 +91,13 @@ static void *do_nothing(void *unused) { return unused; }
 /* libgomp ends the process if it cannot start a thread. */
 static bool can_start(int count) {
   pthread_t threads[count];
+  pthread_attr_t attributes;
+  if (pthread_attr_init(&attributes)) return false;
+  if (stack_bytes) pthread_attr_setstacksize(&attributes, stack_bytes);
   int started = 0;
-  while (started < count && !pthread_create(&threads[started], NULL, do_nothing, NULL)) started++;
+  while (started < count && !pthread_create(&threads[started], &attributes, do_nothing, NULL))
+    started++;
+  pthread_attr_destroy(&attributes);
   for (int i = 0; i < started; i++) pthread_join(threads[i], NULL);
   return started == count;
 }

@@ -75,12 +75,19 @@ static inline bool run_jobs(Run *run, Team *team) {
 static void lead(Team *team, void *run) { run_jobs(run, team); }
 
 static void run_with_team(Run *run) {
-  run->threads = infini_thread_count();
-  /* The pool is started even if OpenMP serves this run, so that no later one starts a thread. */
-  Team *team = run->threads > 1 ? pool_team(&run->caller->pool, run->threads) : NULL;
-  if (team && team->size == run->threads && openmp_lead(run->caller, run->threads, lead, run))
+  static _Atomic bool has_first;
+  Caller *caller = run->caller;
+  if ((run->threads = infini_thread_count()) == 1) {
+    lead(NULL, run);
     return;
-  if (team) run->threads = team->size;
+  }
+  /* The first caller starts its pool even if OpenMP serves it, so that none of its later calls
+     starts a thread. To do so for every caller would double a server's threads. */
+  if (!has_first) caller->is_first = !atomic_exchange(&has_first, true);
+  if (caller->is_first) pool_team(&caller->pool, run->threads);
+  if (openmp_lead(caller, run->threads, lead, run)) return;
+  Team *team = pool_team(&caller->pool, run->threads);
+  run->threads = team ? team->size : 1;
   lead(team, run);
 }
 

@@ -112,10 +112,10 @@ typedef struct {
   int fallback;    /* What to follow in a process without OpenMP. */
   int allowed;     /* The CPUs that the process may use, which bound a count that is followed. */
   bool is_passive; /* Whether idle threads sleep at once. */
-  bool may_borrow; /* False, for good, if OpenMP's threads may have been lost in a fork. */
+  size_t openmp_stack; /* The bytes that OpenMP was told to give each thread, or 0. */
 } InfiniThreadSettings;
 
-/* Is called once, before any other function. Returns 0 or an `errno`. */
+/* Each client calls this before any other function. Returns 0 or an `errno`. */
 int infini_init(void);
 void infini_threads_configure(InfiniThreadSettings settings);
 /* The threads that a large job, run by this thread, would use. */
@@ -123,5 +123,7 @@ int infini_thread_count(void);
 /* Looks for an OpenMP library that another has loaded. Returns the number of CPUs in its places if
    it binds threads, since it has then narrowed this thread's affinity to one place, or else 0. */
 int infini_find_openmp(void);
+/* Tells the runtime that OpenMP's threads were lost in a fork that preceded `infini_init`. */
+void infini_openmp_is_lost(void);
 
 #endif

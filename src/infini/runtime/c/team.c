@@ -7,9 +7,10 @@
 #include "internal.h"
 
 #include <limits.h>
-#include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+enum { FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE = 129 }; /* musl has no header for these. */
 
 enum {
   SPINS_PER_LOOK_AT_THE_CLOCK = 32,

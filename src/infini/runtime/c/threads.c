@@ -16,7 +16,7 @@ void infini_threads_configure(InfiniThreadSettings settings) {
   fallback = settings.fallback;
   allowed = settings.allowed;
   is_passive = settings.is_passive;
-  if (!settings.may_borrow) openmp_stop_borrowing();
+  openmp_set_stack(settings.openmp_stack);
 }
 
 int threads_allowed(void) { return allowed; }
@@ -86,7 +86,15 @@ static void in_child(void) {
   openmp_in_child();
 }
 
+static int init_error;
+
+static void init(void) {
+  init_error = pthread_key_create(&caller_key, free_caller);
+  if (!init_error) init_error = pthread_atfork(before_fork, in_parent, in_child);
+}
+
 int infini_init(void) {
-  int error = pthread_key_create(&caller_key, free_caller);
-  return error ? error : pthread_atfork(before_fork, in_parent, in_child);
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, init);
+  return init_error;
 }

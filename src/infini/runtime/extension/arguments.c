@@ -23,6 +23,7 @@ void call_init(Call *call, bool holds_storages) {
   call->holds_storages = holds_storages;
   call->parts = (InfiniCall){call->inline_key, call->inline_operands, 0, 0};
   call->holders = call->inline_holders;
+  call->held_count = call->queued_count = 0;
   call->key_capacity = INLINE_KEY_WORDS;
   call->operand_capacity = INLINE_OPERANDS;
   call->kept = NULL;
@@ -36,8 +37,18 @@ void call_release(Call *call) {
   Py_XDECREF(call->kept);
 }
 
-static int keep(Call *call, PyObject *object) {
+/* Python code lets other threads run, so the storages of the tensors read so far are held first. To
+   check them afterwards would not do, since new memory can have the address of the old. */
+int call_let_python_run(Call *call) {
   call->ran_python = true;
+  size_t count = call->parts.operand_count, start = call->held_count;
+  call->held_count = count;
+  if (call->queued_count && holders_hold_storages(call->queued, call->queued_count) < 0) return -1;
+  call->queued_count = 0;
+  return holders_hold_storages(call->holders + start, count - start);
+}
+
+static int keep(Call *call, PyObject *object) {
   if (!call->kept && !(call->kept = PyList_New(0))) return -1;
   return PyList_Append(call->kept, object);
 }
@@ -139,7 +150,8 @@ static inline bool watch_storage(const Call *call, Holder *holder) {
 }
 
 /* Of the tensor just pushed. Its shape is taken from the key, which no finaliser can free. */
-static int describe(const Call *call, Geometry g, PyObject **description) {
+static int describe(Call *call, Geometry g, PyObject **description) {
+  if (call_let_python_run(call) < 0) return -1;
   const int64_t *axes = call->parts.key + call->parts.key_length - 2 * g.rank;
   PyObject *shape = to_tuple(axes, g.rank, 2);
   *description = PyObject_CallFunction(
@@ -237,6 +249,7 @@ static int read_list(Call *call, PyObject *list, int depth, PyObject **descripti
   PyObject *items = PyTuple_Check(list) ? Py_NewRef(list) : PySequence_Tuple(list),
            *described = NULL;
   if (!items) return -1;
+  call->ran_python |= items != list; /* Allocating can start a collection. */
   Py_ssize_t count = PyTuple_GET_SIZE(items);
   int status = items == list ? 0 : keep(call, items);
   if (status == 0) status = push_key(call, TAG_LIST, count);
@@ -253,6 +266,7 @@ static int read_list(Call *call, PyObject *list, int depth, PyObject **descripti
 }
 
 static int read_converted(Call *call, PyObject *object, int depth, PyObject **description) {
+  if (call_let_python_run(call) < 0) return -1;
   PyObject *result = PyObject_CallOneArg(convert, object), *payload, *shape, *strides, *owner;
   if (!result) return -1;
   int conversion, library, kept = keep(call, result);

@@ -33,6 +33,9 @@ enum { INLINE_KEY_WORDS = 256, INLINE_OPERANDS = 32 };
 typedef struct {
   InfiniCall parts;
   Holder *holders;
+  size_t held_count; /* So many of those have had their storages held. */
+  Holder *queued;    /* Of the calls that wait to run with this one. */
+  size_t queued_count;
   size_t key_capacity, operand_capacity;
   PyObject *kept; /* Objects that must outlive the call, or NULL. */
   bool holds_storages; /* Whether to take the slow path, which holds each storage as it reads. */
@@ -67,6 +70,7 @@ extern PyTypeObject OperatorType, RecordingType;
 int arguments_init(void);
 void call_init(Call *call, bool holds_storages);
 void call_release(Call *call);
+int call_let_python_run(Call *call);
 int call_read(Call *call, PyObject *argument);
 int call_read_all(Call *call, const Arguments *arguments, PyObject **descriptions);
 bool call_ends_with_tensor(const Call *call, size_t key_start, bool on_host);
@@ -111,9 +115,11 @@ int threads_greet(void);
 PyObject *set_greeter(PyObject *module, PyObject *function);
 PyObject *configure_threads(PyObject *module, PyObject *arguments);
 PyObject *find_openmp(PyObject *module, PyObject *unused);
+PyObject *openmp_is_lost(PyObject *module, PyObject *unused);
 PyObject *thread_count(PyObject *module, PyObject *unused);
 
 /* torch.c */
+int holders_hold_storages(Holder *holders, size_t count);
 int jobs_hold_storages(const InfiniJob *jobs, size_t count);
 const InfiniJob *jobs_find_stale(const InfiniJob *jobs, size_t count);
 int jobs_mark_written(const InfiniJob *jobs, size_t count);
@@ -121,6 +127,7 @@ int torch_mark_written(PyObject *tensor);
 PyObject *adopt_torch(PyObject *module, PyObject *arguments);
 
 /* tracing.c */
+int torch_is_tracing(void);
 int call_is_traced(const Call *call, bool may_go_through_torch);
 int call_needs_gradients(const Call *call);
 PyObject *watch_torch(PyObject *module, PyObject *arguments);

@@ -7,6 +7,7 @@ static PyMethodDef functions[] = {
     {"configure_threads", configure_threads, METH_VARARGS},
     {"current_recording", current_recording, METH_NOARGS},
     {"find_openmp", find_openmp, METH_NOARGS},
+    {"openmp_is_lost", openmp_is_lost, METH_NOARGS},
     {"read_capsule", read_capsule, METH_O},
     {"run_calls", run_calls, METH_O},
     {"set_greeter", set_greeter, METH_O},

@@ -107,8 +107,8 @@ static inline int attempt(Operator *self, Call *call, const Arguments *arguments
   return status;
 }
 
-/* Holding each torch tensor's storage would slow tiny calls, so a call first tries without. It
-   starts again if another thread has meanwhile given a tensor new memory. */
+/* Asking for a tensor's storage runs Python under a torch mode. If another thread gives a tensor
+   new memory just then, the call starts again on the slow path. */
 static inline PyObject *run(Operator *self, const Arguments *arguments, bool is_dispatched) {
   PyObject *outputs = NULL;
   int status = STALE;

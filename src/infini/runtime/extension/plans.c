@@ -116,8 +116,7 @@ InfiniPlan *plan_from_fields(PyObject *fields, size_t operand_count) {
 PyObject *plan_allocate_outputs(const InfiniPlan *plan, Call *call) {
   const PlanObjects *objects = objects_of(plan);
   Py_ssize_t count = PyTuple_GET_SIZE(objects->allocators);
-  PyObject *outputs = PyTuple_New(count);
-  call->ran_python = true;
+  PyObject *outputs = call_let_python_run(call) < 0 ? NULL : PyTuple_New(count);
   for (Py_ssize_t i = 0; outputs && i < count; i++) {
     PyObject *allocator = PyTuple_GET_ITEM(objects->allocators, i);
     PyObject *output = PyObject_CallNoArgs(PyTuple_GET_ITEM(allocator, 0));

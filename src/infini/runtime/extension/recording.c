@@ -18,6 +18,7 @@ struct Recording {
   PyObject_HEAD
   enum State state;
   char is_paused;
+  bool has_torch;
   uint64_t thread; /* The one that has opened it. */
   Recording *next_open;
   InfiniJob *jobs;
@@ -120,6 +121,7 @@ int recording_add(Recording *self, const InfiniJob *job, const Call *call) {
     return -1;
   infini_plan_retain(copy.plan);
   self->jobs[self->job_count++] = copy;
+  self->has_torch |= call->has_torch;
   int status = 0;
   for (size_t i = 0; status == 0 && i < count; i++)
     if (call->holders[i].library != NUMBER) status = add_watch(self, call, i);
@@ -138,6 +140,7 @@ static int add_recording(Recording *self, Recording *other) {
     return -1;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(other->written); i++)
     if (add_written(self, PyTuple_GET_ITEM(other->written, i)) < 0) return -1;
+  self->has_torch |= other->has_torch;
   for (size_t i = 0; i < other->watch_count; i++) {
     self->watches[self->watch_count] = other->watches[i];
     self->watches[self->watch_count++].job += self->job_count;
@@ -218,7 +221,9 @@ static int fit_to_threads(Recording *self) {
 }
 
 static int replay_jobs(Recording *self) {
-  if (threads_greet() < 0 || fit_to_threads(self) < 0) return -1;
+  int is_traced = self->has_torch ? torch_is_tracing() : 0;
+  if (is_traced > 0) refuse("replay: torch.jit.trace and dispatch modes would not see the calls");
+  if (is_traced || threads_greet() < 0 || fit_to_threads(self) < 0) return -1;
   bool ran_python = false;
   for (size_t i = 0; i < self->watch_count; i++)
     if (check_watch(self, &self->watches[i], &ran_python) < 0) return -1;

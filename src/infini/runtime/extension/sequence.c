@@ -73,6 +73,8 @@ static int enqueue(Queue *queue, PyObject *tuple) {
   call_init(&call, false);
   call.parts.operands = &queue->operands[queue->operand_count];
   call.holders = &queue->holders[queue->operand_count];
+  call.queued = queue->holders;
+  call.queued_count = queue->has_torch ? queue->operand_count : 0;
   Arguments arguments = arguments_of(tuple);
   InfiniPlan *plan = operator_known_plan(function, &call, &arguments);
   int status = plan ? can_wait(plan, &call) : PyErr_Occurred() ? -1 : 0;

@@ -31,16 +31,22 @@ int threads_greet(void) {
 }
 
 PyObject *configure_threads(PyObject *module, PyObject *arguments) {
-  int chosen, fallback, allowed, is_passive, may_borrow;
-  if (!PyArg_ParseTuple(arguments, "iiipp", &chosen, &fallback, &allowed, &is_passive, &may_borrow))
+  int chosen, fallback, allowed, is_passive;
+  unsigned long long stack;
+  if (!PyArg_ParseTuple(arguments, "iiipK", &chosen, &fallback, &allowed, &is_passive, &stack))
     return NULL;
   infini_threads_configure(
-      (InfiniThreadSettings){chosen, fallback, allowed, is_passive, may_borrow});
+      (InfiniThreadSettings){chosen, fallback, allowed, is_passive, stack});
   Py_RETURN_NONE;
 }
 
 PyObject *find_openmp(PyObject *module, PyObject *unused) {
   return PyLong_FromLong(infini_find_openmp());
+}
+
+PyObject *openmp_is_lost(PyObject *module, PyObject *unused) {
+  infini_openmp_is_lost();
+  Py_RETURN_NONE;
 }
 
 PyObject *thread_count(PyObject *module, PyObject *unused) {

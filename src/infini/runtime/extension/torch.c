@@ -7,17 +7,20 @@ Torch torch;
 static PyObject *bump_versions, *get_storage;
 
 /* Assigning to a tensor's `data` frees its old storage unless another holds that. */
-int jobs_hold_storages(const InfiniJob *jobs, size_t count) {
-  for (const InfiniJob *job = jobs; job < jobs + count; job++) {
-    Holder *holders = holders_of(job);
-    for (Holder *each = holders; each < holders + objects_of(job->plan)->operand_count; each++) {
-      if (!each->is_watched || each->storage) continue;
-      PyObject *storage = PyObject_CallOneArg(get_storage, each->object);
-      if (!storage) return -1;
-      if (PyObject_TypeCheck(storage, torch.storage_type)) each->storage = storage;
-      else Py_DECREF(storage); /* A torch mode can return anything. */
-    }
+int holders_hold_storages(Holder *holders, size_t count) {
+  for (Holder *each = holders; each < holders + count; each++) {
+    if (!each->is_watched || each->storage) continue;
+    PyObject *storage = PyObject_CallOneArg(get_storage, each->object);
+    if (!storage) return -1;
+    if (PyObject_TypeCheck(storage, torch.storage_type)) each->storage = storage;
+    else Py_DECREF(storage); /* A torch mode can return anything. */
   }
+  return 0;
+}
+
+int jobs_hold_storages(const InfiniJob *jobs, size_t count) {
+  for (const InfiniJob *job = jobs; job < jobs + count; job++)
+    if (holders_hold_storages(holders_of(job), objects_of(job->plan)->operand_count) < 0) return -1;
   return 0;
 }
 

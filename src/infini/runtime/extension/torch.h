@@ -2,8 +2,9 @@
 #ifndef INFINI_TORCH_H
 #define INFINI_TORCH_H
 
+#include "launcher.h" /* Python.h has to come first. */
+
 #include "../c/dlpack.h"
-#include "launcher.h"
 
 typedef struct {
   PyObject *tensor, *parameter; /* The types. NULL while there is no fast path. */

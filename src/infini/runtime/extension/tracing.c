@@ -13,14 +13,24 @@ static int truth(PyObject *value) {
   return result;
 }
 
-/* Whether a tensor stands for data that is elsewhere, or a dispatch mode or `torch.jit.trace` is
-   watching. With no way through torch, a call fails rather than go missing from the trace. */
+static int jit_is_tracing(void) {
+  return thread_has_key ? thread_has_key(tracer_key) : truth(PyObject_CallNoArgs(is_jit_tracing));
+}
+
+/* Whether a dispatch mode or `torch.jit.trace` is watching. */
+int torch_is_tracing(void) {
+  if (!count_modes) return 0;
+  int result = jit_is_tracing();
+  return result ? result : truth(PyObject_CallNoArgs(count_modes));
+}
+
+/* Whether torch is tracing, or a tensor stands for data that is elsewhere. With no way through
+   torch, a call fails rather than go missing from the trace. */
 int call_is_traced(const Call *call, bool may_go_through_torch) {
   if (call->has_stand_in) return may_go_through_torch;
   if (!call->has_torch || !count_modes) return 0;
-  int result =
-      thread_has_key ? thread_has_key(tracer_key) : truth(PyObject_CallNoArgs(is_jit_tracing));
-  if (may_go_through_torch) return result ? result : truth(PyObject_CallNoArgs(count_modes));
+  if (may_go_through_torch) return torch_is_tracing();
+  int result = jit_is_tracing();
   if (result > 0)
     PyErr_SetString(PyExc_RuntimeError,
                     "torch.jit.trace cannot record an operator's instance; call its function");
