@@ -13,8 +13,8 @@ def in_one_dtype(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
     """Those present, widened if they or `out` differ in dtype."""
     present = [tensor for tensor in tensors if tensor is not None]
     kinds = {tensor.dtype for tensor in (out, *present)}
-    work = torch.float64 if torch.float64 in kinds else torch.float32
-    return present if len(kinds) == 1 else [tensor.to(work) for tensor in present]
+    compute_dtype = torch.float64 if torch.float64 in kinds else torch.float32
+    return present if len(kinds) == 1 else [tensor.to(compute_dtype) for tensor in present]
 
 
 def _operands(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:

@@ -19,8 +19,8 @@ def cutlass_scaled_mm(
     for start in range(0, len(b), _EXACT_DEPTH):
         part = slice(start, start + _EXACT_DEPTH)
         sums += (a[:, part].float() @ b[part].float()).long()
-    work = torch.promote_types(out.dtype, torch.float32)
-    result = sums.to(work) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
+    compute_dtype = torch.promote_types(out.dtype, torch.float32)
+    result = sums.to(compute_dtype) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
     return result if bias is None else result + bias
 
 

@@ -85,7 +85,9 @@ def random_sample_infinilm(
         point=random_val,
         p=Computed(topp, lambda p: float(min(p, 1))),
         k=Computed(topk, lambda k: int(min(k, size))),
-        sharpness=Computed(temperature, lambda t: 1 / min(max(t, coldest), hottest) if t else 0.0),
+        inv_temperature=Computed(
+            temperature, lambda t: 1 / min(max(t, coldest), hottest) if t else 0.0
+        ),
         out=out,
     )
 
@@ -160,20 +162,20 @@ def _sample(
 
 @kernel("k")
 def _sample_by_rank(
-    first_task, size, point, p, k, sharpness, keys, ids, logits, logits_stride1, out,
+    first_task, size, point, p, k, inv_temperature, keys, ids, logits, logits_stride1, out,
     BLOCK: tl.constexpr, LISTED: tl.constexpr, INDEX: tl.constexpr,
 ):
     maxima, top, token = _survey(logits, logits_stride1, size, BLOCK, INDEX)
-    if (k > 1) & (point > 0) & (p > 0) & (sharpness > 0) & (tl.abs(top) < INFINITY):
-        kept = _weigh_row(logits, logits_stride1, size, top, sharpness, BLOCK, INDEX)
-        floor = _floor(maxima, top, k, point * p, kept, size, sharpness)
+    if (k > 1) & (point > 0) & (p > 0) & (inv_temperature > 0) & (tl.abs(top) < INFINITY):
+        kept = _weigh_row(logits, logits_stride1, size, top, inv_temperature, BLOCK, INDEX)
+        floor = _floor(maxima, top, k, point * p, kept, size, inv_temperature)
         listed = _list_row(logits, logits_stride1, size, floor, keys, ids, BLOCK, INDEX)
         kept *= p
         if k < size:
             listed = _keep_largest(keys, ids, listed, k, floor, top, None, LISTED)
-            kept = tl.minimum(kept, _weigh_list(keys, listed, top, sharpness, LISTED))
+            kept = tl.minimum(kept, _weigh_list(keys, listed, top, inv_temperature, LISTED))
         # The entry at which the running total reaches a point is the last of the fewest that do.
-        listed = _keep_largest(keys, ids, listed, point * kept, floor, top, sharpness, LISTED)
+        listed = _keep_largest(keys, ids, listed, point * kept, floor, top, inv_temperature, LISTED)
         token = tl.load(ids + _last_smallest(keys, listed, LISTED))
     tl.store(out, token.to(out.dtype.element_ty))
 # fmt: on
@@ -193,8 +195,8 @@ def _listed_keys(keys, listed, first, LISTED: tl.constexpr):
 
 
 @triton.jit
-def _weight(key, top, sharpness):
-    return tl.exp((value_of(key) - value_of(top)) * sharpness)
+def _weight(key, top, inv_temperature):
+    return tl.exp((value_of(key) - value_of(top)) * inv_temperature)
 
 
 @triton.jit
@@ -211,11 +213,11 @@ def _survey(row, stride, size, BLOCK: tl.constexpr, INDEX: tl.constexpr):
 
 
 @triton.jit
-def _weigh_row(row, stride, size, top, sharpness, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+def _weigh_row(row, stride, size, top, inv_temperature, BLOCK: tl.constexpr, INDEX: tl.constexpr):
     totals = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, size, BLOCK):
         _, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
-        totals += _weight(key, top, sharpness)
+        totals += _weight(key, top, inv_temperature)
     return tl.sum(totals, 0)
 
 
@@ -226,7 +228,7 @@ def _middle(low, high):
 
 
 @triton.jit
-def _floor(maxima, top, k, p, whole_row, size, sharpness):
+def _floor(maxima, top, k, p, whole_row, size, inv_temperature):
     """A key that the `k` largest reach, or if that is all, those that make up the share `p`."""
     floor = tl.full((), MINUS_INFINITY + 1, tl.int32)
     if k < size:
@@ -240,7 +242,7 @@ def _floor(maxima, top, k, p, whole_row, size, sharpness):
     elif p < 1:
         # All the tokens that weigh less than this make up half of what is cut off, at most.
         least_weight = (1 - p) * whole_row / (2 * size)
-        floor = tl.maximum(floor, key_of(value_of(top) + tl.log(least_weight) / sharpness))
+        floor = tl.maximum(floor, key_of(value_of(top) + tl.log(least_weight) / inv_temperature))
     return floor
 
 
@@ -266,18 +268,18 @@ def _list_row(row, stride, size, floor, keys, ids, BLOCK: tl.constexpr, INDEX: t
 
 
 @triton.jit
-def _weigh_list(keys, listed, top, sharpness, LISTED: tl.constexpr):
+def _weigh_list(keys, listed, top, inv_temperature, LISTED: tl.constexpr):
     totals = tl.zeros((LISTED,), tl.float32)
     for first in range(0, listed, LISTED):
         _, key = _listed_keys(keys, listed, first, LISTED)
-        totals += _weight(key, top, sharpness)
+        totals += _weight(key, top, inv_temperature)
     return tl.sum(totals, 0)
 
 
 @triton.jit
-def _keep_largest(keys, ids, listed, wanted, floor, top, sharpness, LISTED: tl.constexpr):
-    """Keeps the fewest of the largest whose weight reaches `wanted`, or without a `sharpness`,
-    whose count does. Among equals these are the first. Returns their number."""
+def _keep_largest(keys, ids, listed, wanted, floor, top, inv_temperature, LISTED: tl.constexpr):
+    """Keeps the fewest of the largest whose weight reaches `wanted`, or without an
+    `inv_temperature`, whose count does. Among equals these are the first. Returns their number."""
     low, high = floor, top
     above = tl.zeros((), tl.float32)  # The weight of the keys beyond `high`.
     while low < high:
@@ -287,7 +289,7 @@ def _keep_largest(keys, ids, listed, wanted, floor, top, sharpness, LISTED: tl.c
         next_down = tl.zeros((LISTED,), tl.int32) + low
         for first in range(0, listed, LISTED):
             _, key = _listed_keys(keys, listed, first, LISTED)
-            weight = 1.0 if sharpness is None else _weight(key, top, sharpness)
+            weight = 1.0 if inv_temperature is None else _weight(key, top, inv_temperature)
             totals += tl.where(key >= middle, weight, 0.0)
             next_up = tl.where(key >= middle, tl.minimum(next_up, key), next_up)
             next_down = tl.where(key < middle, tl.maximum(next_down, key), next_down)
@@ -300,8 +302,8 @@ def _keep_largest(keys, ids, listed, wanted, floor, top, sharpness, LISTED: tl.c
             above = total
 
     missing = wanted - above
-    if sharpness is not None:
-        missing /= _weight(low, top, sharpness)
+    if inv_temperature is not None:
+        missing /= _weight(low, top, inv_temperature)
     kept = tl.zeros((), tl.int32)
     ties = tl.zeros((), tl.int32)
     for first in range(0, listed, LISTED):

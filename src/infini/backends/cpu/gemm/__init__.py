@@ -1,6 +1,6 @@
 """The matrix core: `out[i, j] = lhs[i, :] . rhs[j, :]`, for operands of `[m, k]` and `[n, k]`.
 
-A "line" is one such run along the depth `k`. `blocked` multiplies two large operands, and
+A "line" is one such run along `k`. `blocked` multiplies two large operands, and
 `gemv_dot` and `gemv_axpy` a few lines by a large `rhs`, row-major or column-major. `product` and
 `large` plan them for plain tensors; convolutions bring operands of their own.
 

@@ -48,7 +48,7 @@ class Packed(Protocol):
 def pack_by_transposing(
     line_at: Callable[[Value], Array], n: Value, k: Value, panels: Array, microkernel: Microkernel
 ) -> None:
-    """`Packed.pack` for lines that are read along their depth."""
+    """`Packed.pack` for lines that are read along `k`."""
     lanes, nr = microkernel.lanes, microkernel.nr
     step, tails = lanes * microkernel.per_word, jit.scratch(panels.dtype, lanes, lanes)
     whole = k & -step
@@ -98,7 +98,7 @@ class Block:
         self.sums = jit.scratch(dtype, self.sizes.mc, tiles.padded(width, dtype))
 
     def multiply(self, broadcast: Broadcast, packed: Packed | Array, k: Index, kc: Index) -> None:
-        """`packed` may be the panels of the whole depth."""
+        """`packed` may be the panels of all of `k`."""
         for stretch in jit.stretches(0, k, kc * tuning.PASSES_IN_A_STRETCH):
             self._add_stretch(broadcast, packed, stretch, kc)
             with stretch.carrying():
@@ -116,7 +116,7 @@ class Block:
         if microkernel.needs_compensation:
             compensation = jit.scratch(microkernel.accumulator_dtype, sizes.nc)
         vectors = jit.ceil_div(self.columns, tile.lanes)
-        # A depth of 0 takes one empty step, which zeroes the sums.
+        # A `k` of 0 takes one empty step, which zeroes the sums.
         for start in jit.loop(stretch.start, jit.maximum(stretch.stop, 1), kc):
             count = jit.minimum(kc, stretch.stop - start)
             if isinstance(packed, Array):

@@ -1,6 +1,6 @@
 """The product of a few lines with a large `rhs` that is stored as `[k, n]`.
 
-Each step of depth adds a multiple of one stored row to sums that stay in L1, so `rhs` is read once
+Each step along `k` adds a multiple of one stored row to sums that stay in L1, so `rhs` is read once
 and in order. Bandwidth is the limit.
 """
 

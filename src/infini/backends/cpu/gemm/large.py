@@ -28,7 +28,7 @@ def plan(
     microkernel: Microkernel,
     cost: float,
 ) -> None:
-    # The broadcast operand is read along its depth. Tokens are packed, as weights are the larger.
+    # The broadcast operand is read along `k`. Tokens are packed, as weights are the larger.
     broadcasts_rhs = has_unit_stride(rhs) or (not has_unit_stride(lhs) and rhs.size < lhs.size)
     broadcast, packed = (rhs, lhs) if broadcasts_rhs else (lhs, rhs)
     if not has_unit_stride(broadcast):
@@ -93,7 +93,7 @@ def _packed(program: Program, operand: Tensor, microkernel: Microkernel, kc: int
     padded_k = jit.ceil_div(k, lanes * microkernel.per_word) * lanes
     shape = math.prod(batch), jit.ceil_div(n, nr), padded_k, nr
     panels = program.buffer(microkernel.word_dtype, shape)
-    # A task reads long runs: a panel's lines, or else some steps of depth of every line.
+    # A task reads long runs: a panel's lines, or else some steps along `k` of every line.
     chunk = (nr, kc) if has_unit_stride(operand) else (n, tuning.DEPTH_MULTIPLE)
     chunks = jit.ceil_div(n, chunk[0]), jit.ceil_div(k, chunk[1])
     tasks = shape[0] * math.prod(chunks)

@@ -115,7 +115,7 @@ def gemm(
     for row in jit.loop(jit.ceil_div(count, last) * last):
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
-    # Even passes over the depth. No block has more than 8 records, so each starts on a block.
+    # Even passes over `k`. No block has more than 8 records, so each starts on a block.
     unit, longest = math.gcd(most, 8), jit.minimum(records, _STRETCH)
     step = jit.ceil_div(longest, jit.maximum(jit.ceil_div(longest, most), 1) * unit) * unit
     # The tokens that are left over get a whole tile if lower ones would come to as much.
@@ -127,7 +127,7 @@ def gemm(
                 for vector, record in enumerate(found):
                     place = microkernel.unpacked(unpacked.at(number - start, vector))
                     place.fill(_Unpacking(microkernel, record))
-            # What comes next is the next panel, the next depths, or else the next task's start.
+            # What comes next is the next panel, the rest of `k`, or else the next task's start.
             is_last, is_deepest = column + nr >= channels, stop.equals(records)
             upcoming = first + jit.select(is_last & ~is_deepest, 0, column + nr)
             begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start)

@@ -140,7 +140,7 @@ class RecordWriter:
             self._header.store(self._start + offset, word)
 
     def store_floats(self, pair: Index, low: Value, high: Value) -> None:
-        """Rounds two depths to the layout's floats."""
+        """Rounds two steps along `k` to the layout's floats."""
         dtype = self._layout.floats
         assert dtype is not None
         start = self._start + pair * (2 * PANEL * dtype.size)

@@ -15,17 +15,17 @@ from infini.jit import Struct, Value
 DOT_ROWS = 4
 """How many rows `gemv_dot` reads from `rhs` at once."""
 AXPY_ROWS = 4
-"""How many steps of depth `gemv_axpy` reads at once."""
+"""How many steps along `k` `gemv_axpy` reads at once."""
 PREFETCH_BYTES = 3072
 """How far `gemv_dot` asks ahead for each of them."""
 PACK_AHEAD = 16
-"""How many steps of depth ahead `blocked` asks for an operand that is stored depth first."""
+"""How many steps along `k` ahead `blocked` asks for an operand that is stored as `[k, n]`."""
 TRANSPOSE_AHEAD = 256
 """How many bytes ahead it asks along each line that it transposes."""
 STORE_AHEAD = 8
 """How many rows ahead a result's lines are asked for."""
 DEPTH_MULTIPLE = 32
-"""Steps of depth start at multiples of this: whole vectors."""
+"""Steps along `k` start at multiples of this: whole vectors."""
 LONGEST_CHAIN = 384
 """So many equal terms, added in a row in float32, stay within the tolerance of 1e-5."""
 PASSES_IN_A_STRETCH = 32
@@ -61,7 +61,7 @@ def axpy_columns(target: jit.Target, compute_dtype: DType, m: int, n: int, threa
 
 
 class Blocking(NamedTuple):
-    """The register tile, and the most rows, columns and depth that a task holds in scratch."""
+    """The register tile, and the most of `m`, `n` and `k` that a task holds in scratch."""
 
     tile: Tile
     mc: int
