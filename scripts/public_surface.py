@@ -54,13 +54,19 @@ def _names() -> Iterator[str]:
             yield f"method {name}{_parameters(getattr(surface.Prepared, name))}"
 
 
+def _with_lists_only(form: signatures.Signature) -> signatures.Signature:
+    """A parameter that takes an int or a list keeps the promise of one that takes a list."""
+    return tuple(p._replace(type=p.type.removeprefix("int | ")) for p in form)
+
+
 def _operators() -> Iterator[str]:
     for contract in filter(None, map(REGISTRY.contract, REGISTRY.known_names())):
         keywords = ", ".join(parameter.name for parameter in contract.keyword_only)
         keywords = "" if contract.keyword_only == signatures.KEYWORD_ONLY else f", *, {keywords}"
         returns = ", may return its outputs" * contract.returns_outputs
         spelled_out = [tuple(p.spelled_out() for p in form) for form in contract.signatures]
-        for form in (*contract.signatures, *spelled_out):
+        forms = [*contract.signatures, *spelled_out]
+        for form in (*forms, *map(_with_lists_only, forms)):
             call = f"{contract.name}({signatures.show(form)}{keywords})"
             yield f"ops.{call}, {contract.class_name}{returns}"
     yield f"keywords of every operator: {signatures.show(signatures.KEYWORD_ONLY)}"

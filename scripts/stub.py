@@ -97,6 +97,8 @@ def _show(parameter: Parameter, with_default: bool) -> str:
 
 
 def _annotation(kind: str) -> str:
+    if " | " in kind:
+        return " | ".join(map(_annotation, kind.split(" | ")))
     if kind.startswith("["):
         return f"_abc.Sequence[{_annotation(kind[1:-1])}]"
     return _ANNOTATIONS.get(kind, kind)

@@ -115,6 +115,11 @@ def test_every_overload_gives_the_same_by_position_by_keyword_and_as_an_instance
         exact = [form for form in contract.signatures if {p.name for p in form} == set(full)]
         for signature in (conformance.bound(contract, full).signature, *exact * (len(exact) == 1)):
             cases.setdefault(signature, case._replace(arguments=full))
+        # So may a fallback, when another form has its keywords in another order.
+        if contract.fallback in exact and any(
+            set(form) == set(contract.fallback) for form in exact if form != contract.fallback
+        ):
+            cases.setdefault(contract.fallback, case._replace(arguments=full))
     assert set(cases) == set(contract.signatures)
 
     for signature, case in cases.items():

@@ -109,14 +109,15 @@ def _declare(axes: int) -> Contract:
     check.__name__ = f"conv{axes}d"
     check.__doc__ = f"""`convolution` of an `input` of rank {axes + 2}.
 
+    An int for `stride`, `padding` or `dilation` applies to every spatial axis.
     `padding` may also be "valid", for none, or "same", which needs a stride of 1 and keeps the
     spatial sizes. Where that takes an odd number of zeros, the odd one goes behind.
     """
-    ones = f"[int] = {(1,) * axes}"
+    ones = f"int | [int] = {(1,) * axes}"
     forms = (
         f"input, weight, bias?, stride: {ones}, padding: {padding}, dilation: {ones}, "
         "groups: int = 1, out"
-        for padding in (f"[int] = {(0,) * axes}", "str")
+        for padding in (f"int | [int] = {(0,) * axes}", "str")
     )
     declared = contract(*forms, tolerance=_TOLERANCE)(check)
     declared.adapts_to(convolution)(_as_convolution)

@@ -77,6 +77,9 @@ def _lse(
     "q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes?, block_table?, max_seqlen_q: ~int, "
     f"max_seqlen_k: ~int, dropout_p: float = 0.0, {_SCORING}, deterministic: bool = False, "
     "return_attn_probs: bool = False, out, softmax_lse: out?, s_dmask: out?",
+    fallback="q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q: ~int, max_seqlen_k: ~int, "
+    f"dropout_p: float = 0.0, {_SCORING}, alibi_slopes?, deterministic: bool = False, "
+    "return_attn_probs: bool = False, block_table?, out, softmax_lse: out?, s_dmask: out?",
     implied={**_NO_MASK, "dropout_p": 0.0, "return_attn_probs": False},
     tolerance=_TOLERANCE,
 )
@@ -87,7 +90,7 @@ def flash_attn_varlen_func(**given: Any) -> list[Attention]:
     The `cu_seqlens`, `[B + 1]`, are running totals of the lengths, also for paged keys; rows of
     `out` that they leave out are not written. The maxima are only hints. `dropout_p` must be 0,
     and results are always deterministic. With `return_attn_probs` there are also `softmax_lse`,
-    `[H, Tq]`, and an empty `s_dmask`.
+    `[H, Tq]`, and an empty `s_dmask`. The third form has the order of flash-attn.
     """
     q, k, v, out, table = (given[name] for name in ("q", "k", "v", "out", "block_table"))
     starts_q, starts_k = given["cu_seqlens_q"], given["cu_seqlens_k"]

@@ -3,6 +3,7 @@
 import math
 
 from infini.contracts import checks
+from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
 from infini.core.tensor import Tensor
 
@@ -16,16 +17,28 @@ def _check_rows(input: Tensor, *per_column: Tensor | None) -> None:
         checks.shape(tensor, input.shape[-1:], like=input)
 
 
+def _machine_epsilon(input: Tensor) -> float:
+    """Returns the epsilon of the dtype that the norm computes in, which is torch's default."""
+    return 2.0**-52 if input.dtype is dtypes.float64 else 2.0**-23
+
+
 @contract(
     "input, weight, out",
     "input, weight, eps: float, out",
+    fallback="input, weight?, eps: float?, out",
     implied={"eps": 1e-6},
+    computed={"eps": _machine_epsilon},
     tolerance=_TOLERANCE,
 )
-def rms_norm(input: Tensor, weight: Tensor, out: Tensor) -> None:
+def rms_norm(input: Tensor, weight: Tensor | None, out: Tensor) -> None:
     """`out = input / sqrt(mean(input ** 2) + eps) * weight`, over the last axis, rounded once.
 
-    `eps` is 1e-6 in the short form. `weight` may have another float dtype.
+    No `weight` means 1, and a `weight` may have another float dtype.
+
+    A call with a `weight` and no `eps` is the first form, where `eps` is 1e-6. So is
+    `rms_norm(input, weight, None)`, whose `None` is `out`. In the third form, as in
+    `rms_norm(input)` or with `eps=None`, no `eps` means what it does in torch: the machine epsilon
+    of float32, or of float64 for such an `input`.
     """
     _check_rows(input, weight)
     checks.output(out, input.shape, input.dtype)

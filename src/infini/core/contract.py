@@ -61,6 +61,10 @@ class Contract:
     tolerance: Tolerance = EXACT
     implied: Mapping[str, object] = field(default_factory=dict)
     """What a shorter overload means by a parameter that it lacks, where that is not `None`."""
+    computed: Mapping[str, Callable[..., float]] = field(default_factory=dict)
+    """What `None` means for a number, as a function of the earlier arguments that it names."""
+    fallback: Signature | None = None
+    """The one of `signatures` that is tried last, so that it takes no call from the others."""
     keyword_only: Signature = KEYWORD_ONLY
     tested_dtypes: Sequence[DType] = dtypes.FLOATS
     on_host: Sequence[str] = ()
@@ -78,7 +82,8 @@ class Contract:
 
     @functools.cached_property
     def matching_order(self) -> list[Signature]:
-        return signatures.in_matching_order(self.signatures)
+        ordered = signatures.in_matching_order(self.signatures)
+        return sorted(ordered, key=lambda signature: signature == self.fallback)
 
     @functools.cached_property
     def parameter_names(self) -> list[str]:
@@ -127,12 +132,15 @@ def class_name(operator: str) -> str:
 
 
 def contract(
-    *overloads: str, **fields: Any
+    *overloads: str, fallback: str = "", **fields: Any
 ) -> Callable[[Callable[..., Iterable[Rule] | None]], Contract]:
     """Declares an operator. The function gives its name, its documentation and its checks."""
 
     def declare(check: Callable[..., Iterable[Rule] | None]) -> Contract:
         parsed = [signatures.parse(text) for text in overloads]
+        if fallback:
+            fields["fallback"] = signatures.parse(fallback)
+            parsed.append(fields["fallback"])
         doc = "\n".join(line.removeprefix("    ") for line in (check.__doc__ or "").splitlines())
         CONTRACTS[check.__name__] = Contract(check.__name__, parsed, check, doc.strip(), **fields)
         return CONTRACTS[check.__name__]
@@ -150,6 +158,8 @@ def alias(name: str, operator: Contract, *overloads: str, **fields: Any) -> Cont
         **{
             "doc": f"The same as `{operator.name}`.",
             "tolerance": operator.tolerance,
+            "computed": operator.computed,
+            "fallback": operator.fallback,
             "tested_dtypes": operator.tested_dtypes,
             "replacement": operator.replacement or operator.name,
             **fields,

@@ -5,6 +5,7 @@ The tensor types `out` (written; the default for a parameter of that name) and `
 written) say what an operator changes. A `?` after the name or type admits `None` and makes it
 the default. A `~` before `int` marks a number that may change without a new plan, as every
 `float` may. The type `packed` is a `PackedWeight`, which the launcher reads as any other tuple.
+An int for an `int | [int]` stands for a list of that int, as long as the parameter's default.
 
 A call takes a default other than `None` only if no overload fits without one. So giving a parameter
 a default never changes the overload of a call that worked before.
@@ -101,6 +102,7 @@ _TYPES = {
     "packed": _Type("a packed weight, from `infini.quantize`", _is_packed),
     "dict": _Type("a dict", lambda value: type(value) is Options),
     "[int]": _Type("a list of ints", _INTS),
+    "int | [int]": _Type("an int or a list of ints", lambda v: type(v) is Integer or _INTS(v)),
     "[[int]]": _Type("a list of lists of ints", _list_of(_INTS)),
     "[float]": _Type("a list of floats", _list_of(lambda item: type(item) in (int, float))),
     "[T]": _Type("a list of tensors", _list_of(_is_tensor)),

@@ -47,6 +47,8 @@ class Call:
                 value = parameter.default if place is None else values[place]
                 if value is not None:
                     self.arguments[parameter.name] = self._bind(parameter, value)
+                elif compute := contract.computed.get(parameter.name):
+                    self.arguments[parameter.name] = constant(call_by_name(compute, self.arguments))
                 else:
                     self.arguments.setdefault(parameter.name)
         self.stream: Number | None = self.arguments.pop("stream")
@@ -89,7 +91,10 @@ class Call:
                 self._bind(Parameter(f"{name}.{part}", "tensor"), item)
         elif kind in ("int", "~int", "float", "bool"):
             return self._bind_number(name, kind, value)
-        elif kind == "[int]" and any(abs(item) >= 2**63 for item in value):
+        elif kind == "int | [int]" and type(value) is Integer:
+            self._bind_number(name, "int", value)
+            return (int(value.pinned()),) * len(parameter.default)
+        elif kind in ("[int]", "int | [int]") and any(abs(item) >= 2**63 for item in value):
             raise InvalidArgument(ValueError, f"`{name}` needs ints that fit 64 bits, got {value}")
         return value
 

@@ -15,6 +15,7 @@ def _rms_norm_cases(draw: InputGenerator) -> Iterator[Case]:
     for dtype in (dtypes.bfloat16, dtypes.float32):
         weight = draw.normal(150, dtype=dtype)
         yield case(f"{dtype} weight", input=draw.normal(3, 150), weight=weight, eps=0.25)
+    yield case("no weight", input=draw.normal(3, 150), weight=None, eps=0.25)
 
 
 workloads_of("rms_norm")(

@@ -39,15 +39,23 @@ def test_vllm_ports(port, dtype):
             for case, expected in cases_with_references(name, dtype):
                 guarded = Guarded(layout)
                 arguments = conformance.map_tensors(guarded, case.arguments)
-                if arguments.get("weight", arguments["input"]).dtype != dtype.numpy:
-                    with pytest.raises(NotImplementedError, match="`weight` needs the dtype"):
-                        ops.rms_norm(**arguments, **SLOT)
+                weight = arguments.get("weight", arguments["input"])
+                if weight is None or weight.dtype != dtype.numpy:
+                    rule = "to be a tensor, got None" if weight is None else "the dtype"
+                    declined(ops.rms_norm, f"`weight` needs {rule}", **arguments)
                     continue
                 getattr(ops, name)(**arguments, **SLOT)
                 conformance.compare(CONTRACTS[name], case, dtype, arguments, expected)
                 guarded.check()
     with pytest.raises(NotImplementedError, match=r"`input` needs the dtype .* got float64"):
         ops.silu_and_mul(np.ones(2), **SLOT)
+
+
+def test_an_adapter_gets_the_machine_epsilon_as_a_number():
+    support.move_to_cpu("metax")
+    x = torch.full((2, 8), 2.0**-12)
+    expected = x.double() / (2.0**-24 + 2.0**-23) ** 0.5
+    torch.testing.assert_close(ops.rms_norm(x, torch.ones(8), eps=None, **SLOT), expected.float())
 
 
 @pytest.fixture
@@ -138,6 +146,10 @@ def test_flash_attn_varlen_func(kernel):
     assert all(map(torch.equal, returned, results[:3]))
     assert len(returned) == 3
     assert_passed(received, **long, **fixed, causal=True, left=7, right=2)
+
+    ops.flash_attn_varlen_func(*short.values(), causal=True, **SLOT)
+    causal = {**plain, "causal": True}
+    assert_passed(received, **short, **fixed, **causal, softmax_scale=0.25, left=-1, right=-1)
 
     for message, changes in {
         "page size": {"k": half(2, 16, 2, 16), "v": half(2, 16, 2, 16)},

@@ -20,7 +20,9 @@ from infini.core.tensor import Number, Tensor
 
 
 @implements("rms_norm", in_place=["input"])
-def rms_norm(program: Program, input: Tensor, weight: Tensor, eps: Number, out: Tensor) -> None:
+def rms_norm(
+    program: Program, input: Tensor, weight: Tensor | None, eps: Number, out: Tensor
+) -> None:
     _plan(program, input, weight, eps, out)
 
 

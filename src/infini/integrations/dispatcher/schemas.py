@@ -22,6 +22,7 @@ _TYPES = {
     "str": "str",
     "dtype": "ScalarType",
     "[int]": "int[]",
+    "int | [int]": "int[]",  # `int[2]` would take an int, but saved programs hold this schema.
     "[[int]]": "int[][]",
     "[float]": "float[]",
     "[T]": "Tensor[]",
@@ -32,7 +33,7 @@ _KEYWORDS = "*, SymInt? stream=None, int? implementation_index=None"
 _WITH_DEFAULTS = ("rotary_embedding", "scaled_dot_product_attention")
 """Saved programs rely on these operators' defaults. Other schemas have none but `None`, since torch
 takes the first overload that fits: with defaults, a long one would read a short one's `out` as an
-optional input."""
+optional input. A contract's fallback keeps its defaults too, because torch tries it last."""
 
 
 class Outputs(Enum):
@@ -61,10 +62,14 @@ class Overload(NamedTuple):
         return ".".join(filter(None, (self.contract.name, self.name)))
 
     @property
+    def is_fallback(self) -> bool:
+        return self.signature == self.contract.fallback
+
+    @property
     def parameters(self) -> Signature:
         """torch has no type for a packed weight, so each of its fields is a parameter."""
         flat = tuple(field for parameter in self.signature for field in _fields(parameter))
-        if self.contract.name not in _WITH_DEFAULTS:
+        if self.contract.name not in _WITH_DEFAULTS and not self.is_fallback:
             flat = tuple(parameter.spelled_out() for parameter in flat)
         if self.outputs is Outputs.GIVEN:
             return flat
@@ -138,7 +143,8 @@ class Overload(NamedTuple):
             elif kind == "inout" and self.is_read_only:
                 # torch aborts at exit if two overloads differ only in their marks.
                 name = f"readonly_{name}"
-            suffix = f"={default!r}" if index > max(required, default=-1) else ""
+            shown = list(default) if isinstance(default, tuple) else default
+            suffix = f"={shown!r}" if index > max(required, default=-1) else ""
             parts.append(f"{declared}{mark}{'?' * is_optional} {name}{suffix}")
         return ", ".join(parts)
 
@@ -152,9 +158,10 @@ def _fields(parameter: Parameter) -> Signature:
 def overloads(contract: Contract) -> list[Overload]:
     """In the order for torch to try them. It would take a tensor of one element for a number."""
 
-    def order(overload: Overload) -> tuple[bool, bool, int]:
+    def order(overload: Overload) -> tuple[bool, bool, bool, int]:
         tensors = sum(p.type in signatures.TENSOR_TYPES for p in overload.parameters)
-        return overload.outputs is Outputs.MIXED, overload.is_read_only, -tensors
+        is_mixed = overload.outputs is Outputs.MIXED
+        return overload.is_fallback, is_mixed, overload.is_read_only, -tensors
 
     return sorted((o for s in contract.signatures for o in _overloads_of(contract, s)), key=order)
 

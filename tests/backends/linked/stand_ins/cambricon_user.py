@@ -83,6 +83,8 @@ def check_other_forms():
     torch.testing.assert_close(ops.silu_and_mul(duck).cpu(), expected)
     with pytest.raises(NotImplementedError, match=r"slot 16 \(apex_fused_layer_norm\): `weight`"):
         ops.rms_norm(input, torch.ones(8).half().to("mlu"))
+    with pytest.raises(NotImplementedError, match="`weight` needs to be a tensor, got None"):
+        ops.rms_norm(input, eps=1e-6)
 
 
 def check_that_the_stand_in_rejects_a_wrong_bias():

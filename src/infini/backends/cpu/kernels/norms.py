@@ -16,7 +16,9 @@ _MOST_PASSES = 3  # For the moments. The third is for a spread of a few units in
 
 
 @implements("rms_norm", in_place=["input"])
-def rms_norm(program: Program, input: Tensor, weight: Tensor, eps: Number, out: Tensor) -> None:
+def rms_norm(
+    program: Program, input: Tensor, weight: Tensor | None, eps: Number, out: Tensor
+) -> None:
     _run_on_rows(program, _rms_norm, (input, out), weight, eps)
 
 

@@ -20,5 +20,7 @@ def declines_activation(input: Tensor) -> str | None:
     return other_dtype(FLOATS, input=input)
 
 
-def declines_norm(input: Tensor, weight: Tensor) -> str | None:
+def declines_norm(input: Tensor, weight: Tensor | None) -> str | None:
+    if weight is None:
+        return "`weight` needs to be a tensor, got None"
     return other_dtype(FLOATS, input=input) or other_dtype((input.dtype,), weight=weight)
