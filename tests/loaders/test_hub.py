@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
 from infini.cli import main
 from infini.loaders import hub as client
@@ -58,11 +59,97 @@ def test_the_template_is_found_when_the_cached_commit_is_gone(generate, hub):
     assert IN_CHAT in generate()
 
 
-def test_a_cached_file_takes_one_request(generate, hub):
+def test_a_cached_commit_takes_only_the_listing(generate, hub):
     generate()
     hub.requests.clear()
     generate()
-    assert len(hub.requests) == len(set(hub.requests)) > 5
+    assert hub.requests == ["/api/models/owner/name"]
+
+
+def test_only_listed_names_are_requested(generate, hub):
+    generate()
+    requested = {path.rpartition("/")[2] for path in hub.requests[1:]}
+    assert "config.json" in requested
+    assert requested <= {path.name for path in hub.folder.iterdir()}
+
+
+def test_other_users_of_the_cache_find_the_main_branch(generate, hub):
+    for commit in "121":
+        hub.commit = commit * 40
+        generate()
+        assert hub.commit in try_to_load_from_cache("owner/name", "tokenizer.json")
+
+
+@pytest.mark.parametrize("is_bare", [False, True], ids=["hub", "mirror"])
+def test_a_push_during_a_load_is_not_mixed_in(is_bare, generate, hub, original, monkeypatch):
+    answer, hub.is_bare = hub.answer, is_bare
+
+    def answer_after_a_push(path):
+        if path.endswith("tokenizer.json"):
+            hub.history["1" * 40] = original
+            upload_template(hub)
+        return answer(path)
+
+    monkeypatch.setattr(hub, "answer", answer_after_a_push)
+    assert RAW in generate()
+    assert [each.name for each in client.Repository("owner/name").snapshots()] == ["1" * 40]
+    assert IN_CHAT in generate()
+
+
+def test_a_commit_that_vanishes_during_a_load_is_an_error(generate, hub):
+    upload_template(hub)
+    hub.faults = {TEMPLATE: [(404, "RevisionNotFound")]}
+    assert f"owner/name: {TEMPLATE}: cannot be downloaded: " in generate(status=1)
+
+
+@pytest.mark.parametrize("is_bare", [False, True], ids=["hub", "mirror"])
+@pytest.mark.parametrize("lacking", ["tokenizer.json", "-00002-", TEMPLATE])
+def test_with_no_network_a_complete_snapshot_beats_a_newer_part(lacking, is_bare, generate, hub):
+    hub.is_bare = is_bare
+    upload_template(hub)
+    generate()
+    hub.commit = "3" * 40
+    if lacking == TEMPLATE:
+        generate("--raw")
+    else:
+        edit_json(hub.folder / "config.json", max_position_embeddings=3)
+        hub.faults = {lacking: [(503, None)] * 20}
+        assert "cannot be downloaded" in generate("--raw", status=1)
+    hub.go_offline()
+    assert generate().startswith(IN_CHAT)
+
+
+def test_with_no_network_the_newest_complete_snapshot_serves(generate, hub):
+    upload_template(hub)
+    generate()
+    (hub.folder / TEMPLATE).unlink()
+    hub.commit = "3" * 40
+    generate()
+    hub.go_offline()
+    assert generate().startswith(RAW)
+
+
+@pytest.mark.parametrize("commit", ["same", "newer", "partly cached"])
+@pytest.mark.parametrize(("path", "status"), [("/", 429), ("/resolve/", 429), ("/resolve/", 503)])
+def test_a_cached_model_does_not_wait_for_a_failing_hub(path, status, commit, generate, hub):
+    upload_template(hub)
+    generate()
+    if commit != "same":
+        hub.commit = "3" * 40
+    if commit == "partly cached":
+        generate("--raw")
+    hub.faults = {path: [(status, None)] * 99}
+    assert generate().startswith(IN_CHAT)
+    assert sum(hub.waits) <= 1
+
+
+@pytest.mark.parametrize("path", ["/api/", "/config.json"])
+def test_one_429_does_not_hide_a_newer_commit(path, generate, hub):
+    generate()
+    upload_template(hub)
+    hub.faults = {path: [(429, None)]}
+    assert IN_CHAT in generate()
+    assert hub.waits == [1]
 
 
 @pytest.mark.parametrize("path", ["/api/", "/config.json", TEMPLATE, "-00002-"])

@@ -91,7 +91,7 @@ def test_a_missing_shard_is_named(number, source, folder):
 
 def test_only_the_chosen_files_are_downloaded(hub):
     chosen("owner/name:Q6_K")
-    fetched = {path.partition("/main/")[2] for path in hub.requests if ".gguf" in path}
+    fetched = {path.split("/", 5)[5] for path in hub.requests if ".gguf" in path}
     assert fetched == {SPLIT.format(number) for number in (1, 2, 3)}
 
 
@@ -120,6 +120,16 @@ def test_a_listing_that_is_rate_limited_once_is_retried(source, hub):
     hub.faults = {"/api/": [(429, None)]}
     assert chosen(source) == "m-Q4_K_M"
     assert hub.waits == [1]
+
+
+@pytest.mark.parametrize("source", ["owner/name", "owner/name:Q4_K_M"])
+@pytest.mark.parametrize("commit", "12", ids=["same", "newer"])
+@pytest.mark.parametrize(("path", "status"), [("/", 429), ("/resolve/", 503)])
+def test_a_cached_file_does_not_wait_for_a_failing_hub(path, status, commit, source, hub):
+    chosen(source)
+    hub.commit, hub.faults = commit * 40, {path: [(status, None)] * 99}
+    assert chosen(source) == "m-Q4_K_M"
+    assert sum(hub.waits) <= 1
 
 
 def test_an_interrupted_download_goes_on(hub):

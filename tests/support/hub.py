@@ -21,12 +21,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.server.is_silent:
             self.server.closing.wait()
             return
-        status, error_code, body = self.server.answer(self.path.partition("?")[0])
+        path = self.path.partition("?")[0]
+        status, error_code, body = self.server.answer(path)
+        commit = next((each for each in self.server.history if each in path), self.server.commit)
         self.send_response(status)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         if status == 200 or error_code == "EntryNotFound":
-            self.send_header("X-Repo-Commit", self.server.commit)
+            self.send_header("X-Repo-Commit", commit)
         if error_code:
             self.send_header("X-Error-Code", error_code)
         self.end_headers()
@@ -39,11 +41,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """Serves `folder` as the repository owner/name, whose only commit is `commit`."""
+    """Serves `folder` as the repository owner/name, whose main branch is at `commit`."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.commit, self.extra_names = folder, "1" * 40, []
+        self.history = {}
+        """The folders of the earlier commits that still exist."""
         self.faults = {}
         """For a part of a path, the statuses and error codes of the next answers."""
         self.is_bare = False
@@ -55,15 +59,16 @@ class Hub(http.server.ThreadingHTTPServer):
         for part, faults in self.faults.items():
             if part in path and faults:
                 return *faults.pop(0), b""
-        files = {str(file.relative_to(self.folder)): file for file in self.folder.rglob("*.*")}
+        revision, _, name = path.removeprefix("/owner/name/resolve/").partition("/")
+        folder = self.history.get(revision, self.folder)
+        files = {str(file.relative_to(folder)): file for file in folder.rglob("*.*")}
         if path == "/api/models/owner/name" and not self.is_bare:
             siblings = [{"rfilename": name} for name in [*files, *self.extra_names]]
             info = {"id": "owner/name", "sha": self.commit, "siblings": siblings}
             return 200, None, json.dumps(info).encode()
-        revision, _, name = path.removeprefix("/owner/name/resolve/").partition("/")
         if not path.startswith("/owner/name/"):
             missing = "Repo"
-        elif revision not in ("main", self.commit):
+        elif revision not in ("main", self.commit, *self.history):
             missing = "Revision"
         elif name not in files:
             missing = "Entry"

@@ -25,10 +25,10 @@ class ModelFiles:
     def __init__(self, source: str, repository: hub.Repository | None = None) -> None:
         self.source = source
         self._folder = Path(os.path.realpath(os.path.expanduser(source)))
-        self._is_local = bool(source) and os.path.isdir(self._folder)
-        self._repository = repository or hub.Repository(source)
-        if not self._is_local and not hub.ID.fullmatch(source):
+        is_local = bool(source) and os.path.isdir(self._folder)
+        if not is_local and not hub.ID.fullmatch(source):
             raise ModelError(f"{source} is neither a folder nor a model id like 'owner/name'")
+        self._repository = None if is_local else repository or hub.Repository(source)
 
     def error(self, name: str, problem: object) -> ModelError:
         return ModelError(f"{self.source}: {name}: {problem}")
@@ -36,7 +36,7 @@ class ModelFiles:
     def find(self, name: str) -> Path | None:
         if Path(name).name != name or name == ".." or "\0" in name:
             raise self.error(repr(name), "needs to be a file in the model's own folder")
-        if not self._is_local:
+        if self._repository:
             try:
                 return self._repository.find(name)
             except hub.HubError as error:
@@ -55,7 +55,7 @@ class ModelFiles:
 
     def doubt(self, name: str) -> str | None:
         """Why a file that was not found may exist all the same."""
-        return self._repository.doubt(name)
+        return self._repository.doubt(name) if self._repository else None
 
     def read_text(self, name: str) -> str:
         path = self.path(name)

@@ -1,14 +1,18 @@
 """A model's repository on the Hugging Face Hub, and what the local cache holds of it."""
 
+import contextlib
 import glob
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _TIMEOUT_SECONDS = 30
 _TIMEOUT_SECONDS_IF_CACHED = 3
+_T = TypeVar("_T")
 
 
 class HubError(Exception):
@@ -16,41 +20,59 @@ class HubError(Exception):
 
 
 class Repository:
-    """Its main branch. `huggingface_hub` sees to commits, retries and the cache."""
+    """One commit of its main branch. `huggingface_hub` sees to retries and the cache."""
 
     def __init__(self, id: str) -> None:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
         self.id = id
+        self._cache = Path(HF_HUB_CACHE, f"models--{id.replace('/', '--')}")
+        self._commit: str | None = None
+        """Where every file comes from. If it is not known, the first download sets it."""
+        self._listed_commit: str | None = None
+        self._listed: list[str] | None = None
         self._paths: dict[str, Path | None] = {}
         self._outage: BaseException | None = None
         """Why the Hub could not be reached. Only the cache is then used."""
 
     def snapshots(self) -> list[Path]:
-        """The cache's folders of its commits, newest first. Each may hold only some files."""
-        from huggingface_hub.constants import HF_HUB_CACHE
+        """The cache's folders of its commits: main's, then the newest. Each may lack files."""
+        folders = glob.glob(os.path.join(glob.escape(str(self._cache)), "snapshots", "*", ""))
+        snapshots, main = map(Path, folders), self._cached_main()
+        return sorted(snapshots, key=lambda s: (s.name == main, s.stat().st_mtime), reverse=True)
 
-        folder = os.path.join(HF_HUB_CACHE, f"models--{self.id.replace('/', '--')}", "snapshots")
-        snapshots = map(Path, glob.glob(os.path.join(glob.escape(folder), "*", "")))
-        return sorted(snapshots, key=os.path.getmtime, reverse=True)
-
-    def names(self, is_cached: bool, may_retry: bool = True) -> list[str]:
+    def names(self, is_cached: bool) -> list[str]:
         """Asks the Hub for the paths of all its files, and gives up soon if the model is cached."""
         import huggingface_hub as hub
 
         timeout = _TIMEOUT_SECONDS_IF_CACHED if is_cached else _TIMEOUT_SECONDS
         try:
-            info = hub.model_info(self.id, timeout=timeout)
+            info = _retrying_one_429(lambda: hub.model_info(self.id, timeout=timeout))
         except Exception as error:  # Each HTTP library that the Hub's client may use has its own.
             status = _http_status(error)
-            if status == 429 and may_retry:  # The client retries downloads only.
-                time.sleep(1)
-                return self.names(is_cached, may_retry=False)
             is_unanswered = status is None and not isinstance(error, ValueError)
-            if is_unanswered or (is_cached and (status or 0) >= 500):
-                # The client would retry each file that the model lacks for 23 s or more.
+            if is_unanswered or (is_cached and (status == 429 or (status or 0) >= 500)):
+                # The client would retry each file that the cache lacks for 23 s or more.
                 self._outage = error
             raise self._failure("its files cannot be listed", error) from None
-        names = (str(file.rfilename) for file in info.siblings or ())
-        return [name for name in names if not {"", ".."} & set(name.split("/"))]
+        listed = (str(file.rfilename) for file in info.siblings or ())
+        names = [name for name in listed if not {"", ".."} & set(name.split("/"))]
+        self._listed_commit, self._listed = info.sha, names or None
+        if any(snapshot.name == info.sha for snapshot in self.snapshots()):
+            self._commit = info.sha
+        return names
+
+    def fall_back_on(self, snapshot: Path, is_runnable: bool) -> None:
+        """Settles whether the load uses this snapshot, since it cannot change commits midway."""
+        if not self._outage and snapshot.name != (self._listed_commit or self._cached_main()):
+            try:
+                # A forced download neither retries for long nor quietly takes the cached file.
+                _retrying_one_429(lambda: self._fetch("config.json", None, is_forced=True))
+            except Exception as error:
+                if is_runnable and not _is_absent(error):
+                    self._outage = error.__cause__ or error
+        if self._outage:
+            self._commit, self._listed = snapshot.name, None
 
     def find(self, name: str) -> Path | None:
         """`None` for a file that the model lacks, or during an outage one that the cache lacks."""
@@ -60,33 +82,53 @@ class Repository:
 
     def doubt(self, name: str) -> str | None:
         """Why a file that was not found may exist all the same."""
-        if self._outage is None or self._is_known_absent(name):
+        if self._outage is None or self.is_known_absent(name, self._commit):
             return None
         return f"cannot be downloaded: {self._outage}"
 
-    def _download(self, name: str) -> Path | None:
-        import huggingface_hub as hub
-        from huggingface_hub import errors
+    def is_known_absent(self, name: str, commit: str | None) -> bool:
+        return commit is not None and os.path.isfile(self._cache / ".no_exist" / commit / name)
 
-        is_offline = self._outage is not None
+    def _download(self, name: str) -> Path | None:
+        if self._listed and name not in self._listed:
+            self._note_absence(name)
+            return None
+        if not self._listed and self.is_known_absent(name, self._commit):
+            return None
         try:
-            return Path(hub.hf_hub_download(self.id, name, local_files_only=is_offline))
+            return self._fetch(name, self._commit)
         except Exception as error:
-            # A mirror may answer with a bare 404, where the Hub says what is missing.
-            wider = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
-            is_absent = _http_status(error) == 404 and not isinstance(error, wider)
-            if is_absent or is_offline or self._is_known_absent(name):
+            if self._outage or (_is_absent(error) and not self._listed):
                 return None
             raise self._failure(f"{name}: cannot be downloaded", error) from None
 
-    def _is_known_absent(self, name: str) -> bool:
+    def _fetch(self, name: str, commit: str | None, is_forced: bool = False) -> Path:
         import huggingface_hub as hub
 
-        try:
-            cached = hub.try_to_load_from_cache(self.id, name)
-        except (OSError, ValueError):  # The cache is unreadable, or the id is not a valid one.
-            return False
-        return cached is not None and not isinstance(cached, str)
+        found = hub.hf_hub_download(
+            self.id,
+            name,
+            revision=commit,
+            force_download=is_forced,
+            local_files_only=self._outage is not None,
+        )
+        self._commit = Path(found).parents[name.count("/")].name
+        if self._commit != self._listed_commit:
+            self._listed = None
+        return Path(found)
+
+    def _note_absence(self, name: str) -> None:
+        """Leaves the mark that the client leaves after a 404, for a later start with no network."""
+        if self._commit:
+            mark = self._cache / ".no_exist" / self._commit / name
+            with contextlib.suppress(OSError):  # The cache may be read-only.
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+
+    def _cached_main(self) -> str | None:
+        with contextlib.suppress(OSError, ValueError):
+            return (self._cache / "refs" / "main").read_text()
+        return None
 
     def _failure(self, problem: str, error: Exception) -> HubError:
         from huggingface_hub import constants, errors
@@ -94,11 +136,30 @@ class Repository:
         if isinstance(error, errors.GatedRepoError):
             remedy = f"accept its licence at {constants.ENDPOINT}/{self.id}"
             return HubError(f"{self.id} is gated: {remedy}, and run `hf auth login`")
-        if (status := _http_status(error)) in (401, 403, 404):
+        if (status := _http_status(error)) in (401, 403) or (status == 404 and not self._commit):
             problem = "is neither a folder nor an open model on the Hub"
             hint = "a private one needs `hf auth login`"
             return HubError(f"{self.id} {problem} (status {status}); {hint}")
         return HubError(f"{self.id}: {problem}: {error.__cause__ or error}")
+
+
+def _retrying_one_429(request: Callable[[], _T]) -> _T:
+    """For the requests that the client does not retry."""
+    try:
+        return request()
+    except Exception as error:
+        if _http_status(error) != 429:
+            raise
+    time.sleep(1)
+    return request()
+
+
+def _is_absent(error: Exception) -> bool:
+    """A mirror may answer with a bare 404, where the Hub says what is missing."""
+    from huggingface_hub import errors
+
+    wider = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
+    return _http_status(error) == 404 and not isinstance(error, wider)
 
 
 def _http_status(error: BaseException | None) -> int | None:

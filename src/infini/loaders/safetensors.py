@@ -48,11 +48,20 @@ class Tensor(NamedTuple):
         return self.files.error(self.file, f"{self.name} {problem}")
 
 
+def shard_files(files: ModelFiles) -> list[str]:
+    if files.find(_SINGLE) or not files.find(_INDEX):
+        return [_SINGLE]
+    places = files.read_json(_INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
+        raise files.error(_INDEX, "'weight_map' needs to map tensors to file names")
+    return sorted(set(places.values()))
+
+
 class Safetensors:
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
         self.unread: dict[str, Tensor] = {}
-        for file in self._shards():
+        for file in shard_files(files):
             for tensor in self._list(file):
                 if twin := self.unread.get(tensor.name):
                     raise files.error(file, f"has {tensor.name}, as {twin.file} does")
@@ -76,14 +85,6 @@ class Safetensors:
         tensor = self.unread.get(name)
         if tensor and tensor.type in _DTYPES and not tensor.map().any():
             del self.unread[name]
-
-    def _shards(self) -> list[str]:
-        if self.files.find(_SINGLE) or not self.files.find(_INDEX):
-            return [_SINGLE]
-        places = self.files.read_json(_INDEX).get("weight_map")
-        if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
-            raise self.files.error(_INDEX, "'weight_map' needs to map tensors to file names")
-        return sorted(set(places.values()))
 
     def _list(self, file: str) -> list[Tensor]:
         """The library checks the header against the file. It gives NumPy no float8 and copies

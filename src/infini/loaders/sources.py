@@ -11,11 +11,17 @@ from pathlib import Path
 from infini.loaders import hub
 from infini.loaders.files import ModelError, ModelFiles
 from infini.loaders.gguf import GgufFile, shard_names
+from infini.loaders.safetensors import shard_files
 
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _COMPANIONS = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
 """GGUF files that come with a model, and are none themselves."""
 _TYPE = re.compile(r"[IT]?Q\d\w*|B?F16|FP?(16|32)|MXFP4\w*", re.IGNORECASE)
+_OPTIONAL = (
+    *("tokenizer_config.json", "chat_template.jinja"),
+    *("generation_config.json", "quantize_config.json"),
+)
+"""The files that a model in safetensors may lack, with the most important first."""
 
 
 def open_model(source: str) -> ModelFiles | GgufFile:
@@ -45,15 +51,39 @@ def _from_folder(source: str, tag: str | None) -> ModelFiles | GgufFile:
 
 def _from_hub(id: str) -> ModelFiles | GgufFile:
     repository = hub.Repository(id)
-    has_safetensors = any(_has_safetensors(_names_in(each)) for each in repository.snapshots())
+    snapshots = repository.snapshots()
+    has_safetensors = any(_has_safetensors(_names_in(each)) for each in snapshots)
     cached = None if has_safetensors else _cached(repository, None)
+    best = max(snapshots, key=lambda each: _completeness(repository, each), default=None)
+    is_runnable = best is not None and _is_runnable(best)
+    names = []
     try:
-        names = repository.names(is_cached=has_safetensors or bool(cached))
-    except hub.HubError:  # A mirror may serve files and list none.
-        return GgufFile(cached) if cached else ModelFiles(id, repository)
-    if _has_only_gguf(names):
-        return _download(repository, names, None)
+        names = repository.names(is_cached=is_runnable or bool(cached))
+        if _has_only_gguf(names):
+            return _download(repository, names, None)
+    except hub.HubError:
+        if cached:
+            return GgufFile(cached)
+        if names:  # A mirror may serve files and list none, so only a failed download is fatal.
+            raise
+    if best:
+        repository.fall_back_on(best, is_runnable)
     return ModelFiles(id, repository)
+
+
+def _is_runnable(snapshot: Path) -> bool:
+    try:
+        files = ModelFiles(str(snapshot))
+        return all(map(files.find, ["config.json", *shard_files(files)]))
+    except ModelError:
+        return False
+
+
+def _completeness(repository: hub.Repository, snapshot: Path) -> list[bool]:
+    """A run that ends early, or needs no chat template, leaves only some of a commit's files."""
+    names = _names_in(snapshot)
+    known = [name in names or repository.is_known_absent(name, snapshot.name) for name in _OPTIONAL]
+    return [_is_runnable(snapshot), "tokenizer.json" in names, *known]
 
 
 def _tagged_from_hub(id: str, tag: str) -> GgufFile:
