@@ -145,7 +145,8 @@ FOR_EVER = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{%
         (config(num_hidden_layers=3), "calls for model.layers.2.* which the weights lack"),
         (config(num_hidden_layers=1), "has no place for the weights' model.layers.1"),
         (config(is_causal=False), "'is_causal' needs true, got False"),
-        (config(dtype="int8"), "'dtype' needs one of .*, got 'int8'"),
+        (config(sliding_window=6), "holds 6 tokens, the 'sliding_window' of its config.json"),
+        (config(sliding_window="6"), "'sliding_window' needs a whole number .*, got '6'"),
         (config(max_position_embeddings=4), "the prompt has 8 tokens"),
         (truncated("config.json"), "config.json: cannot be read"),
         (truncated("tokenizer.json"), "tokenizer.json: cannot be read"),
@@ -191,6 +192,13 @@ def test_a_snapshot_in_the_cache_of_the_hub_may_link_to_its_blobs(subfolder, gen
         (snapshot / path.name).symlink_to(os.path.relpath(path, snapshot))
     flags = ("--seed=1", "--max-tokens=9")
     assert generate(*flags, "--model", str(snapshot)).out == generate(*flags).out
+
+
+def test_generation_ends_with_the_window_of_a_llama(generate, folder):
+    edit_json(folder / "config.json", sliding_window=16)
+    errors = generate("--raw", "--ignore-eos").err
+    assert "decode: 10 tokens" in errors
+    assert "context of 16 tokens, the 'sliding_window' of its config.json" in errors
 
 
 def test_linear_rope_scaling_lengthens_the_context(generate, folder):

@@ -6,6 +6,7 @@ a new one has it tried here.
 
 import dataclasses
 import inspect
+import itertools
 import json
 import re
 
@@ -37,7 +38,7 @@ CHOICES = {
 }
 
 
-def their_logits(folder):
+def their_logits(folder, pieces=(PROMPT, *STEPS)):
     """`None` if the weights do not fit the configuration."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
@@ -46,8 +47,14 @@ def their_logits(folder):
         return None
     cache = transformers.DynamicCache(config=model.config)
     with torch.no_grad():
-        outputs = [model(torch.tensor([piece]), cache=cache) for piece in (PROMPT, *STEPS)]
+        outputs = [model(torch.tensor([piece]), cache=cache) for piece in pieces]
     return np.vstack([output[0][0, -1] for output in outputs])
+
+
+def their_logits_with_no_past(folder):
+    """With a window below 1, transformers' cache loses its first tokens at every step."""
+    texts = itertools.accumulate([PROMPT, *STEPS])
+    return np.vstack([their_logits(folder, [text]) for text in texts])
 
 
 def keys_read(folder):
@@ -125,11 +132,17 @@ def fault(folder, key, config):
         return None if refusal else "runs with weights that do not fit"
     if refusal:
         return None if "the two differ" in refusal else f"is refused, not by name: {refusal}"
+    if decoder.config.context_key and key in (decoder.config.context_key, "model_type"):
+        # A longer text is refused by name.
+        pieces = [[token] for token in PROMPT[: decoder.config.context]]
+        return None if agrees(decoder, their_logits(folder, pieces), pieces) else "is cut too late"
+    if key == "sliding_window" and config.get(key) is False:
+        expected = their_logits_with_no_past(folder)
     return None if agrees(decoder, expected) else "is ignored"
 
 
-def agrees(decoder, expected):
-    actual = np.vstack([decoder.feed(piece) for piece in (PROMPT, *STEPS)])
+def agrees(decoder, expected, pieces=(PROMPT, *STEPS)):
+    actual = np.vstack([decoder.feed(piece) for piece in pieces])
     return np.allclose(actual, expected, rtol=0, atol=1e-4 * abs(expected).max())
 
 
@@ -169,12 +182,54 @@ def test_every_key_of_the_rope(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("stated", "context"),
+    [
+        ({"sliding_window": 12}, 12),
+        ({"sliding_window": 12, "use_sliding_window": False}, 12),
+        ({"sliding_window": 16, "rope_parameters": {"rope_type": "linear", "factor": 4.0}}, 16),
+        ({"sliding_window": 4096}, 16),
+        ({"sliding_window": 4, "layer_types": [FULL, FULL]}, 16),
+        ({"sliding_window": 1}, 16),
+    ],
+    ids=str,
+)
+def test_a_llama_runs_until_transformers_would_slide_its_cache(stated, context, tmp_path):
+    save_model(tmp_path, max_position_embeddings=16)
+    edit_json(tmp_path / "config.json", **stated)
+    decoder = load(tmp_path, 16)
+    assert decoder.config.context == context
+    assert agrees(decoder, their_logits(tmp_path))
+
+
+@pytest.mark.parametrize("window", [0, -1, False], ids=str)
+def test_a_llama_with_a_window_below_one_has_none(window, tmp_path):
+    save_model(tmp_path, max_position_embeddings=16)
+    edit_json(tmp_path / "config.json", sliding_window=window)
+    decoder = load(tmp_path, 16)
+    assert decoder.config.context == 16
+    assert agrees(decoder, their_logits_with_no_past(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("stated", "dtype"),
+    [("auto", "float16"), ("int8", "float16"), ("other", "float16"), ("torch.float32", "float32")],
+)
+def test_a_dtype_that_transformers_rejects_does_not_stop_a_model(stated, dtype, tmp_path):
+    save_model(tmp_path, dtype=torch.float16)
+    edit_json(tmp_path / "config.json", dtype=None, torch_dtype=stated)
+    with pytest.raises((AttributeError, ValueError), match=stated):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="auto")
+    assert load(tmp_path, 16, dtype=None).weights.dtype.name == dtype
+
+
+@pytest.mark.parametrize(
     "stated",
     [
         {"dtype": "float32"},
         {"dtype": "bfloat16", "torch_dtype": "float32"},
         {"dtype": None, "torch_dtype": "float"},
         {"dtype": None},
+        {"dtype": {"": "bfloat16"}},
     ],
     ids=str,
 )

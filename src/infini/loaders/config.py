@@ -33,12 +33,14 @@ def read_config(model: ModelFiles | GgufFile) -> Config:
 
 
 def read_dtype(model: ModelFiles | GgufFile) -> dtypes.DType | None:
-    """The dtype that `config.json` asks to compute in."""
+    """The dtype that `config.json` asks to compute in. A name of no float type asks for none."""
     if isinstance(model, GgufFile):
         return None
     fields = Fields(model, "config.json", model.read_json("config.json"))
-    key = "dtype" if fields.get("dtype") else "torch_dtype"
-    return _DTYPES[fields.choice(key, tuple(_DTYPES))] if fields.get(key) else None
+    name = fields.get("dtype", fields.get("torch_dtype"))
+    if isinstance(name, dict):  # Of a dtype for each module, transformers takes the root's.
+        name = name.get("", "float32")
+    return _DTYPES.get(str(name).removeprefix("torch."))
 
 
 def _read_json_config(files: ModelFiles) -> Config:
@@ -63,6 +65,10 @@ def _read_json_config(files: ModelFiles) -> Config:
     if architecture == "llama" and fields.flag("mlp_bias"):
         biased |= {"gate", "up", "down"}
     frequencies, context = _rope(fields, head_size)
+    window = _cache_window(fields) if architecture == "llama" else None
+    context_key = None
+    if window and window < context:
+        context, context_key = window, "sliding_window"
     name = "generation_config.json"
     generation = Fields(files, name, files.read_json(name, required=False))
     return Config(
@@ -75,16 +81,28 @@ def _read_json_config(files: ModelFiles) -> Config:
         head_size=head_size,
         context=context,
         eps=fields.real("rms_norm_eps", 1e-6),
-        windows=_windows(fields, architecture, context),
+        windows=_windows(fields, architecture),
         frequencies=frequencies,
         biased=biased,
         normalises_heads=architecture == "qwen3",
         ties_embeddings=fields.flag("tie_word_embeddings"),
         end_tokens=generation.tokens("eos_token_id") or fields.tokens("eos_token_id"),
+        context_key=context_key,
     )
 
 
-def _windows(fields: Fields, architecture: str, context: int) -> list[int]:
+def _cache_window(fields: Fields) -> int | None:
+    """Past this, transformers' Llama slides its KV cache and not its mask, which matches no model.
+
+    It does so whatever `use_sliding_window` says. It ignores 1, and a smaller value is no window.
+    """
+    window = fields.get("sliding_window", 0)
+    if fields.get("layer_types") or (isinstance(window, int | float) and window <= 1):
+        return None
+    return fields.size("sliding_window", most=1 << 63)
+
+
+def _windows(fields: Fields, architecture: str) -> list[int]:
     layers = fields.size("num_hidden_layers", most=MAX_LAYERS)
     is_qwen = architecture.startswith("qwen")
     slides = fields.flag("use_sliding_window") if is_qwen else architecture == "mistral"
@@ -95,10 +113,6 @@ def _windows(fields: Fields, architecture: str, context: int) -> list[int]:
     known = (_FULL,) if architecture == "llama" else (_FULL, _SLIDING)
     is_valid = isinstance(kinds, list) and len(kinds) == layers and all(k in known for k in kinds)
     fields.require(is_valid, "layer_types", f"{' or '.join(known)} for each layer")
-    if architecture == "llama" and not fields.get("layer_types"):
-        # transformers' Llama would slide its KV cache and not its mask, which matches no model.
-        spans = fields.size("sliding_window", context) >= context
-        fields.require(spans, "sliding_window", "to be absent or to span the context, in a Llama")
     window = fields.size("sliding_window", 4096) - 1 if slides else -1
     return [window if kind == _SLIDING else -1 for kind in kinds]
 

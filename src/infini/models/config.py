@@ -27,3 +27,5 @@ class Config:
     normalises_heads: bool
     ties_embeddings: bool
     end_tokens: frozenset[int]
+    context_key: str | None = None
+    """The key of `config.json` that cuts the context short, if one does."""

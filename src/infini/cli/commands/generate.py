@@ -85,8 +85,13 @@ def run(options: argparse.Namespace) -> int:
         file=sys.stderr,
     )
     if len(seconds) == count < options.max_tokens:
-        print(f"stopped at the model's context of {config.context} tokens", file=sys.stderr)
+        print(f"stopped at the model's context of {_context(config)}", file=sys.stderr)
     return 0
+
+
+def _context(config: Config) -> str:
+    cause = f", the {config.context_key!r} of its config.json" if config.context_key else ""
+    return f"{config.context} tokens{cause}"
 
 
 def _tokens_that_fit(config: Config, prompt: list[int], wanted: int) -> int:
@@ -94,7 +99,7 @@ def _tokens_that_fit(config: Config, prompt: list[int], wanted: int) -> int:
         raise CommandError("the prompt is empty")
     if len(prompt) >= config.context:
         raise CommandError(
-            f"the prompt has {len(prompt)} tokens, and the model's context holds {config.context}"
+            f"the prompt has {len(prompt)} tokens, and the model's context holds {_context(config)}"
         )
     if max(prompt) >= config.vocabulary:
         raise CommandError(
