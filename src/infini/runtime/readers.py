@@ -349,9 +349,8 @@ def allocator(output: Tensor) -> Callable[[], object]:
         return functools.partial(np.empty, output.shape, output.dtype.numpy)
     torch = _loaded_torch()
     dtype = getattr(torch, output.dtype.name)
-    return functools.partial(
-        torch.empty, output.shape, dtype=dtype, device=torch.device(str(device))
-    )
+    sizes = output.shape or [()]  # torch parses separate sizes sooner than a tuple.
+    return functools.partial(torch.empty, *sizes, dtype=dtype, device=torch.device(str(device)))
 
 
 _launcher.set_hooks(_convert, _describe_tensor, _describe_number)
