@@ -65,7 +65,8 @@ def to_torch(array: Array) -> Any:
 def to_numpy(tensor: Any) -> Array:
     import torch
 
-    dtype = dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")]
+    dtype = dtypes.from_torch(tensor.dtype)
+    assert dtype is not None
     bits = tensor if tensor.is_complex() else tensor.view(getattr(torch, f"int{dtype.bits}"))
     array: Array = bits.cpu().numpy().view(dtype.numpy)
     return array

@@ -1,5 +1,6 @@
 """Element types, independent of any tensor library."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -58,3 +59,8 @@ SIGNED_OF_BITS = {8: int8, 16: int16, 32: int32, 64: int64}
 def working_float(*dtypes: DType) -> DType:
     """The type in which values stored as `dtypes` are computed."""
     return float64 if float64 in dtypes else float32
+
+
+@functools.cache
+def from_torch(dtype: object) -> DType | None:
+    return BY_NAME.get(str(dtype).removeprefix("torch."))

@@ -152,17 +152,17 @@ class Tensor:
 
     def reach(self) -> tuple[int, int]:
         """The lowest and highest element index of a view that is not empty, from its start."""
-        spans = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
-        return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
-
-    def byte_range(self, address: int) -> tuple[int, int]:
-        """Where a view that is not empty begins and ends, given the address of its argument."""
         low = high = 0
         for size, stride in zip(self.shape, self.strides):  # noqa: B905
             if stride < 0:
                 low += (size - 1) * stride
             else:
                 high += (size - 1) * stride
+        return low, high
+
+    def byte_range(self, address: int) -> tuple[int, int]:
+        """Where a view that is not empty begins and ends, given the address of its argument."""
+        low, high = self.reach()
         start, item = address + self.offset, self.dtype.size
         return start + low * item, start + (high + 1) * item
 

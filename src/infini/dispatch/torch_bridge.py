@@ -21,9 +21,6 @@ def torch_dtype(dtype: dtypes.DType) -> torch.dtype:
     return result
 
 
-_DTYPES = {getattr(torch, name, None): dtype for name, dtype in dtypes.BY_NAME.items()}
-
-
 class Running:
     """Turns a planned call's descriptions into torch tensors and Python values."""
 
@@ -66,7 +63,7 @@ class Running:
             return torch.empty(view.shape, dtype=dtype, device=device)
         if argument.library == Library.TORCH:
             source = source.data  # No other thread can change this alias.
-            argument.require_form(_DTYPES.get(source.dtype), source.shape)
+            argument.require_form(dtypes.from_torch(source.dtype), source.shape)
             if source.element_size() != view.dtype.size:  # Scratch memory is bytes.
                 source = source.view(dtype)
             start = source.storage_offset() + view.offset // view.dtype.size

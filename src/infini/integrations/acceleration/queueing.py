@@ -192,7 +192,7 @@ class Queue:
         """NumPy arrays are the quickest for the launcher to read."""
         key = size, queries, keys, inner
         if key not in self._buffers:
-            dtype = dtypes.BY_NAME.get(str(self._dtype).removeprefix("torch."))
+            dtype = dtypes.from_torch(self._dtype)
             if dtype is None or queries % size or keys % size or not self._batch:
                 raise _Unusual
             widths = self._out.shape[2], inner, inner, queries, keys, keys, queries
