@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
-BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/infini/runtime/*/*.[ch])
+BUILD_INPUTS = pyproject.toml setup.py src/infini/cpp/generated_headers.txt \
+	$(wildcard src/infini/runtime/*/*.[ch] src/infini/cpp/*/*.[ch])
 
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -17,6 +17,7 @@ LAYERS = [
     "models",
     "__init__",
     "integrations",
+    "cpp",
     "conformance",
     "quantization",
     "samples",

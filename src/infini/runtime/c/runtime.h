@@ -14,6 +14,8 @@
 
 #include "call.h"
 
+#pragma GCC visibility push(default)
+
 /* Plans. The constants and the fields are mirrored in plan.py. */
 
 enum { INFINI_MAX_STEP_WORDS = 256, INFINI_MAX_THREADS = 1024 };
@@ -125,5 +127,7 @@ int infini_thread_count(void);
 int infini_find_openmp(void);
 /* Tells the runtime that OpenMP's threads were lost in a fork that preceded `infini_init`. */
 void infini_openmp_is_lost(void);
+
+#pragma GCC visibility pop
 
 #endif
