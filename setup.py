@@ -78,6 +78,7 @@ def write_headers(package: Path) -> None:
 setup(
     ext_modules=[
         library("libinfini_runtime", "runtime/c"),
+        library("libinfinirt", "cpp/rt"),
         binary(
             "infini.runtime._launcher",
             "runtime/extension",
