@@ -8,11 +8,14 @@ import metadata
 import reference
 import stub
 
+from infini.cpp import headers
+
 ROOT = Path(__file__).parent.parent
 FILES = {
     "src/infini/ops.pyi": stub.text,
     "src/infini/torch_ops_metadata.json": metadata.text,
     "docs/operators.md": reference.text,
+    "src/infini/cpp/generated_headers.txt": lambda: headers.text(stub.contracts()),
 }
 
 

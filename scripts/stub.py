@@ -48,9 +48,12 @@ _ANNOTATIONS = {
 }
 
 
+def contracts() -> list[Contract]:
+    return list(filter(None, map(REGISTRY.contract, sorted(REGISTRY.known_names()))))
+
+
 def text() -> str:
-    contracts = filter(None, map(REGISTRY.contract, sorted(REGISTRY.known_names())))
-    return "\n".join([_HEADER, *map(_operator, contracts)])
+    return "\n".join([_HEADER, *map(_operator, contracts())])
 
 
 def _operator(contract: Contract) -> str:

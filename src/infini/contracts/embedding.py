@@ -11,7 +11,7 @@ from infini.core.tensor import Number, Tensor
     "input, weight, out",
     "input, weight: inout, padding_idx: int?, max_norm: float?, norm_type: float = 2.0, "
     "scale_grad_by_freq: bool = False, sparse: bool = False, out",
-    "input, weight, padding_idx: int, scale_grad_by_freq: bool, sparse: bool, out",
+    deprecated="input, weight, padding_idx: int, scale_grad_by_freq: bool, sparse: bool, out",
     tolerance=Tolerance((2e-6, 0), (2e-3, 0), (2e-2, 0)),
 )
 def embedding(

@@ -136,7 +136,7 @@ def _as_token_major(
     }
 
 
-@contract("k, v, past_kv_lengths, k_cache: inout, v_cache: inout")
+@contract(deprecated="k, v, past_kv_lengths, k_cache: inout, v_cache: inout")
 def kv_caching_infinilm(
     k: Tensor, v: Tensor, past_kv_lengths: Tensor, k_cache: Tensor, v_cache: Tensor
 ) -> list[Rule]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -79,6 +80,8 @@ class Contract:
     """Gives the arguments with which `target` does the same as this operator."""
     torch_formula: Callable[..., Any] | None = None
     round_inputs: Callable[..., Arguments] | None = None
+    deprecated_signatures: Sequence[Signature] = ()
+    """Those of `signatures` that C++ marks as deprecated. Python gives no warning."""
 
     @functools.cached_property
     def matching_order(self) -> list[Signature]:
@@ -92,6 +95,10 @@ class Contract:
     @property
     def class_name(self) -> str:
         return class_name(self.name)
+
+    @property
+    def is_deprecated(self) -> bool:
+        return bool(self.replacement) or set(self.signatures) <= set(self.deprecated_signatures)
 
     def match(self, values: Sequence[object], keywords: Sequence[str]) -> Match:
         """The overload that fits. The last `len(keywords)` values are passed by name."""
@@ -131,13 +138,22 @@ def class_name(operator: str) -> str:
     return "".join(piece[:1].upper() + piece[1:] for piece in operator.split("_"))
 
 
+def scoped_class_name(operator: str) -> list[str]:
+    """Returns the namespaces of the operator's C++ class, and then its name in them."""
+    *scopes, name = re.split(r"(?<=^internal)_|(?<=linalg)_|(?<=^special)_|(?<=fft)_", operator)
+    return [*scopes, class_name(name)]
+
+
 def contract(
-    *overloads: str, fallback: str = "", **fields: Any
+    *overloads: str, deprecated: str = "", fallback: str = "", **fields: Any
 ) -> Callable[[Callable[..., Iterable[Rule] | None]], Contract]:
     """Declares an operator. The function gives its name, its documentation and its checks."""
 
     def declare(check: Callable[..., Iterable[Rule] | None]) -> Contract:
         parsed = [signatures.parse(text) for text in overloads]
+        if deprecated:
+            fields["deprecated_signatures"] = [signatures.parse(deprecated)]
+            parsed += fields["deprecated_signatures"]
         if fallback:
             fields["fallback"] = signatures.parse(fallback)
             parsed.append(fields["fallback"])

@@ -1,11 +1,10 @@
 """Plans a call that the launcher has not seen: matches, checks, and picks a slot."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 from infini.core import memory, settings, signatures
-from infini.core.contract import Contract, class_name
+from infini.core.contract import Contract, scoped_class_name
 from infini.core.errors import Declined, InvalidArgument, NeedsTorch
 from infini.core.signatures import Match
 from infini.core.tensor import Unreadable
@@ -103,10 +102,7 @@ class Planner:
     def trace_line(self, call: Call, slot: int) -> bytes | None:
         if not settings.trace_calls():
             return None
-        *scopes, name = re.split(
-            r"(?<=^internal)_|(?<=linalg)_|(?<=^special)_|(?<=fft)_", call.name
-        )
-        scoped_name = "::".join([*scopes, class_name(name)])
+        scoped_name = "::".join(scoped_class_name(call.name))
         return (
             f'[INFINI_OPS_TRACE_CALLS] {{"operator_name": "{scoped_name}", '
             f'"device_type": "{call.platform.name}", "implementation": {slot}}}\n'

@@ -30,7 +30,16 @@ def derive(name: str) -> Contract | None:
     if not forms:
         return None
     doc = _documentation(name, list(forms.values()))
-    return Contract(name, list(forms), _check, doc, _TOLERANCE, returns_outputs=False)
+    deprecated = [signature for signature, form in forms.items() if form.is_deprecated]
+    return Contract(
+        name,
+        list(forms),
+        _check,
+        doc,
+        _TOLERANCE,
+        returns_outputs=False,
+        deprecated_signatures=deprecated,
+    )
 
 
 def _check(**arguments: Any) -> None:

@@ -1,0 +1,2 @@
+// Gives `infini::ops::Cloneable`.
+#include "infini/ops/cloneable.h"

@@ -1,0 +1,2 @@
+// Gives `infini::ops::Config`.
+#include "infini/ops/config.h"

@@ -1,0 +1,2 @@
+// Gives `infini::ops::DataType`, with its tables and lists.
+#include "infini/ops/types.h"

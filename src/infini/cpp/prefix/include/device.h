@@ -1,0 +1,2 @@
+// Gives `infini::ops::Device`, with the lists of its types.
+#include "infini/ops/types.h"

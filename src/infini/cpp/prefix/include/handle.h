@@ -1,0 +1,2 @@
+// Gives `infini::ops::Handle`.
+#include "infini/ops/handle.h"

@@ -1,0 +1,2 @@
+// Gives `infini::ops::Runtime`.
+#include "infini/ops/types.h"

@@ -1,0 +1,2 @@
+// Gives `infini::ops::Tensor`.
+#include "infini/ops/types.h"
