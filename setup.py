@@ -22,7 +22,7 @@ COUPLED = sorted(
     for pattern in ("runtime/*/*.[ch]", "cpp/ops/*.[ch]", "cpp/*.py")
     for path in PACKAGE.glob(pattern)
 )
-BUILD = hashlib.sha256(b"".join(map(Path.read_bytes, COUPLED))).hexdigest()[:16]
+BUILD = hashlib.sha256(b"".join(map(Path.read_bytes, COUPLED))).hexdigest()[:15]
 FLAGS = ["-std=gnu11", "-O3", "-Wall", "-fwrapv", "-fno-plt", "-fvisibility=hidden"]
 
 
@@ -32,7 +32,7 @@ def binary(name: str, folder: str, *link_flags: str) -> Extension:
         sources=sorted(map(str, PACKAGE.glob(f"{folder}/*.c"))),
         depends=list(map(str, [*COUPLED, *PACKAGE.glob("cpp/prefix/include/infini/*_c.h")])),
         include_dirs=[numpy.get_include(), str(PACKAGE / "cpp/prefix/include")],
-        define_macros=[("INFINI_BUILD", f"0x{BUILD}u")],
+        define_macros=[("INFINI_BUILD", f"0x{BUILD}")],
         libraries=["dl", "m", "pthread"],
         extra_compile_args=FLAGS,
         extra_link_args=list(link_flags),
@@ -79,6 +79,7 @@ setup(
     ext_modules=[
         library("libinfini_runtime", "runtime/c"),
         library("libinfinirt", "cpp/rt"),
+        library("libinfiniops", "cpp/ops", *runtime_in("$ORIGIN")),
         binary(
             "infini.runtime._launcher",
             "runtime/extension",

@@ -45,6 +45,15 @@ def quantize(weight: Any, format: str) -> PackedWeight:
     return packed
 
 
+def data_shape(weight: object, format: Any) -> tuple[int, ...]:
+    """Refuses what `quantize` would, and returns the shape of the packed data."""
+    try:
+        rows, columns = _checked(weight, format).shape
+    except InvalidArgument as refusal:
+        raise refusal.for_operator("quantize") from None
+    return FORMATS[format].layout.data_shape(rows, columns)
+
+
 def _checked(weight: object, format: object) -> Tensor:
     described = readers.describe(weight, 0)
     if isinstance(described, Unreadable) and described.is_tensor:

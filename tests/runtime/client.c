@@ -141,7 +141,8 @@ static void *call_many_shapes(void *seed) {
     if (turn == 500) infini_cache_clear(cache); /* The plan has to outlive this. */
     CHECK(plan->steps->tasks == 1 + key % MOST_TASKS);
     if (turn % 100 == 0) check_shifts(plan, 2);
-    infini_plan_release(plan);
+    if (turn % 3) infini_plan_release_later(plan);
+    else infini_plan_release(plan), infini_plans_collect();
   }
   return NULL;
 }
@@ -156,8 +157,10 @@ static void shared_cache(bool forks) {
     CHECK(wait(&status) > 0 && status == 0);
   }
   for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
+  infini_plans_collect();
   CHECK(0 < live_plans && live_plans <= INFINI_CACHED_PLANS);
   infini_cache_free(cache);
+  infini_plans_collect();
 }
 
 /* A stand-in for OpenMP. Like LLVM's, it has nothing to pause. */
@@ -224,7 +227,7 @@ static void children(void) {
 
 int main(int count, char **arguments) {
   const char *name = arguments[1];
-  CHECK(infini_init() == 0);
+  CHECK(!infini_init(INFINI_BUILD));
   if (!strcmp(name, "teams")) teams();
   else if (!strcmp(name, "stopping")) stopping();
   else if (!strcmp(name, "absent_helpers")) absent_helpers();

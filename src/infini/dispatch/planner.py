@@ -99,11 +99,11 @@ class Planner:
         message = f"`implementation_index` needs one of {slots} for {where}, got {call.slot}"
         raise InvalidArgument(ValueError, message + note)
 
-    def trace_line(self, call: Call, slot: int) -> bytes | None:
+    def trace_line(self, call: Call, slot: int) -> str | None:
         if not settings.trace_calls():
             return None
         scoped_name = "::".join(scoped_class_name(call.name))
         return (
             f'[INFINI_OPS_TRACE_CALLS] {{"operator_name": "{scoped_name}", '
             f'"device_type": "{call.platform.name}", "implementation": {slot}}}\n'
-        ).encode()
+        )

@@ -5,6 +5,7 @@ import functools
 import itertools
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from infini.core import cache, memory, settings
@@ -88,18 +89,23 @@ def load(name: str, module: str, target: Target) -> int:
         if code is None:
             code = object_code(module, target)
             cache.write(key, code)
-        _addresses[key] = int(_immortal(_link(name, code))[ENTRY_POINT])
+        _addresses[key] = link(name, code)
         verb = "loaded" if cached else "compiled"
         _report(f"{verb} {name} in {(time.perf_counter() - started) * 1e3:.0f} ms", module, target)
     return _addresses[key]
 
 
-def _link(name: str, code: bytes) -> Any:
+def _link_here(name: str, code: bytes) -> int:
     library = _llvm().JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY_POINT)
     try:
-        return library.link(_linker(), f"{name}-{next(_library_numbers)}")
+        linked = library.link(_linker(), f"{name}-{next(_library_numbers)}")
     except RuntimeError as error:
         raise RuntimeError(f"the kernel {name} has an unresolved symbol: {error}") from None
+    return int(_immortal(linked)[ENTRY_POINT])
+
+
+link: Callable[[str, bytes], int] = _link_here
+"""Gives object code an address. A process that plans for another replaces it."""
 
 
 def _report(event: str, module: str, target: Target) -> None:

@@ -1,8 +1,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-from infini.runtime.plan import Operands, Plan, Summary
+from infini.runtime.plan import FaultHandler, Operands, Plan, Summary
 
+BUILD: int
 CACHED_PLANS: int
 MAX_THREADS: int
 
@@ -54,6 +55,16 @@ def read_capsule(
 ) -> tuple[int, int, int, int, tuple[int, ...], tuple[int, ...] | None, int]: ...
 def run_calls(calls: Sequence[tuple[Any, ...]], /) -> None: ...
 def clear_plans(operator: Operator, /) -> None: ...
+def share_plan(
+    operator: Operator, values: tuple[object, ...], keywords: tuple[str, ...], /
+) -> tuple[int, int] | None:
+    """Plans a call for the runtime's other client, and runs nothing. Returns the addresses of the
+    operator's cache and of a new reference to the plan, or `None` if an output is left out."""
+
+def plan_functions(address: int, /) -> tuple[Callable[[Operands], None], FaultHandler]: ...
+def take_plan(address: int, /) -> bytes | None:
+    """Gives up the reference. Returns the plan's bytes, unless it needs Python to run."""
+
 def current_recording() -> Recording | None: ...
 def set_profiler(on_call: Callable[[Summary, Operands, int, int], None] | None, /) -> None: ...
 def watch_torch_profiler(

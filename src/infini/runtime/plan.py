@@ -59,7 +59,7 @@ class Plan(NamedTuple):
     """For a number: its operand, the range that the plan serves, and whether it must be whole."""
     allocators: tuple[tuple[Callable[[], object], int], ...] = ()
     """For each output that the call returns, a function that makes it, and its bytes."""
-    trace: bytes | None = None
+    trace: str | None = None
     """A line for standard error in each call."""
     slot: int = 0
     summarize: "Callable[[tuple[Any, ...], tuple[str, ...] | None, int, int], Summary] | None" = (

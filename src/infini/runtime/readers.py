@@ -28,7 +28,7 @@ from infini.core.tensor import (
 from infini.runtime import _launcher, torch_layout
 
 MAX_RANK = 64
-_TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN = range(4)
+_TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN, _TO_DTYPE = range(5)
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
 _KEY_TEST = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
 _adopted_torch: Any = None
@@ -70,7 +70,7 @@ def _convert(value: Any) -> tuple[int, object]:
     if isinstance(value, dict):
         return _TO_OPAQUE, Options(value)
     if dtype := dtypes.BY_NAME.get(_dtype_name(value)):
-        return _TO_OPAQUE, dtype
+        return _TO_DTYPE, dtype
     return _TO_OPAQUE, Unreadable(TypeError, type(value).__name__, is_tensor=False)
 
 

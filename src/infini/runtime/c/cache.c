@@ -14,7 +14,7 @@ enum {
 
 typedef struct Entry {
   struct Entry *next;
-  uint64_t hash, overlaps;
+  uint64_t hash, overlaps, origins;
   const InfiniPlan *plan;
   size_t place, key_length;
   int64_t key[];
@@ -111,7 +111,8 @@ InfiniPlan *infini_cache_find(InfiniCache *cache, const InfiniCall *call) {
   for (Entry *entry = cache->count ? *chain_of(cache, hash) : NULL; entry; entry = entry->next) {
     const InfiniPlan *plan = entry->plan;
     if (entry->hash != hash || !has_key(entry, call) || !guards_hold(plan, call) ||
-        entry->overlaps != hash_overlaps(plan, call))
+        entry->overlaps != hash_overlaps(plan, call) ||
+        (plan->needs_client && entry->origins != call->origins))
       continue;
     if (plan->threads && !threads) threads = infini_thread_count();
     if (plan->threads && plan->threads != threads) continue;
@@ -170,19 +171,30 @@ static bool grow(InfiniCache *cache) {
   return true;
 }
 
-/* No lock is held here, since freeing a plan's context may call the operator again. */
 static void free_entries(Entry *entry) {
   for (Entry *next; entry; entry = next) {
     next = entry->next;
-    infini_plan_release(entry->plan);
+    infini_plan_release_later(entry->plan);
     free(entry);
   }
 }
 
+static void share(const InfiniPlan *plan) {
+  if (plan->is_serialized) ((InfiniPlan *)plan)->is_serialized = false;
+}
+
+void infini_cache_share(InfiniCache *cache) {
+  if (!cache->is_serialized) return;
+  for (size_t i = 0; i < cache->count; i++) share(cache->entries[i]->plan);
+  cache->is_serialized = false;
+}
+
 void infini_cache_store(InfiniCache *cache, const InfiniCall *call, const InfiniPlan *plan) {
+  if (!cache->is_serialized) share(plan);
   Entry *entry = malloc(sizeof(Entry) + call->key_length * sizeof(int64_t)), *evicted = NULL;
   if (!entry) return;
-  *entry = (Entry){NULL, hash_key(call), hash_overlaps(plan, call), plan, 0, call->key_length};
+  *entry = (Entry){
+      NULL, hash_key(call), hash_overlaps(plan, call), call->origins, plan, 0, call->key_length};
   memcpy(entry->key, call->key, call->key_length * sizeof(int64_t));
   pthread_mutex_lock(&changing);
   lock(cache);

@@ -1,8 +1,6 @@
 /* The runtime's own threads. Each calling thread has a pool, which inherits its affinity. */
 #include "internal.h"
 
-#include <signal.h>
-
 enum { STACK_BYTES = 512 << 10 }; /* Kernels keep their arrays in scratch memory. */
 
 typedef struct {
@@ -24,8 +22,8 @@ static void *help(void *argument) {
   return NULL;
 }
 
-/* The program's own threads get its signals, apart from those that an instruction raises. */
-static void block_signals(sigset_t *before) {
+/* Those that an instruction raises stay open. */
+void infini_block_signals(sigset_t *before) {
   sigset_t blocked;
   sigfillset(&blocked);
   const int faults[] = {SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
@@ -41,7 +39,7 @@ static void start_helpers(Pool *pool, int count) {
   cpu_set_t cpus;
   bool is_bound = openmp_places(&cpus);
   sigset_t signals;
-  block_signals(&signals);
+  infini_block_signals(&signals);
   for (; pool->helper_count < count; pool->helper_count++) {
     Helper *helper = &pool->helpers[pool->helper_count];
     *helper = (Helper){.team = &pool->team, .number = pool->helper_count + 1};

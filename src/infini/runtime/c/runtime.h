@@ -4,15 +4,21 @@
    (call.h), has a plan made on a miss, and words the errors. Any thread may call any function.
 
    A client that holds a lock of its own whenever it uses a cache, or takes or gives up a reference
-   to a plan, may mark those `is_serialized`. That spares a tiny call three atomic instructions. */
+   to a plan, may mark those `is_serialized`, until it shares them with another client. That spares
+   a tiny call three atomic instructions. */
 #ifndef INFINI_RUNTIME_H
 #define INFINI_RUNTIME_H
 
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #include "call.h"
+
+#ifndef INFINI_BUILD
+#define INFINI_BUILD 0 /* setup.py gives a digest of the sources. */
+#endif
 
 #pragma GCC visibility push(default)
 
@@ -55,26 +61,39 @@ typedef struct {
   size_t shared_scratch, thread_scratch;
   int threads;  /* The count for which its tasks were cut, or 0 if they suit any. */
   bool is_long; /* Whether it takes microseconds or more. */
+  bool needs_client; /* Whether Python runs the call or allocates for it. */
   bool is_serialized;
+  int slot;
+  const char *trace; /* NULL, or a line that the client writes to standard error in each call. */
   void *context;
-  void (*free_context)(void *); /* Called by the thread that gives up the last reference. */
-  bool is_threaded, needs_entropy; /* `infini_plan_new` derives these from the steps. */
+  void (*free_context)(void *);
+  /* `infini_plan_new` derives these. */
+  bool is_threaded, needs_entropy;
+  size_t bytes;
 } InfiniPlan;
 
 /* Returns a deep copy with one reference, which owns the context, or NULL for lack of memory. */
 InfiniPlan *infini_plan_new(const InfiniPlan *draft);
+/* The same for the `bytes` of another process's plan, without its context. They are changed. */
+InfiniPlan *infini_plan_from_bytes(void *bytes);
 void infini_plan_retain(const InfiniPlan *plan);
 void infini_plan_release(const InfiniPlan *plan);
+/* For a thread that may not free a context. The next `infini_plans_collect` does that instead. */
+void infini_plan_release_later(const InfiniPlan *plan);
+void infini_plans_collect(void);
 /* Whether the plan's tasks suit the number of threads that this thread would use now. */
 bool infini_plan_is_current(const InfiniPlan *plan);
 
-/* The plans of one operator. A full cache evicts one plan at a time, chosen at random. */
+/* The plans of one operator. A full cache evicts one plan at a time, chosen at random. What
+   it evicts or clears is released later. */
 
 enum { INFINI_CACHED_PLANS = 8192 };
 typedef struct InfiniCache InfiniCache;
 
 InfiniCache *infini_cache_new(bool is_serialized);
 void infini_cache_free(InfiniCache *cache);
+/* Ends `is_serialized` for the cache and its plans. The client holds its lock. */
+void infini_cache_share(InfiniCache *cache);
 void infini_cache_clear(InfiniCache *cache);
 /* Returns a new reference to a plan for this key, these numbers and these overlaps, or NULL. */
 InfiniPlan *infini_cache_find(InfiniCache *cache, const InfiniCall *call);
@@ -117,11 +136,16 @@ typedef struct {
   size_t openmp_stack; /* The bytes that OpenMP was told to give each thread, or 0. */
 } InfiniThreadSettings;
 
-/* Each client calls this before any other function. Returns 0 or an `errno`. */
-int infini_init(void);
+/* Each client calls this with INFINI_BUILD before any other function. Returns NULL, or the reason
+   why it failed. */
+const char *infini_init(uint64_t build);
 void infini_threads_configure(InfiniThreadSettings settings);
 /* The threads that a large job, run by this thread, would use. */
 int infini_thread_count(void);
+/* Fixes that count for this thread, which makes plans for another. 0 leaves it free. */
+void infini_threads_stand_in(int count);
+/* Blocks the signals that a thread of ours leaves to the program's, before one is started. */
+void infini_block_signals(sigset_t *before);
 /* Looks for an OpenMP library that another has loaded. Returns the number of CPUs in its places if
    it binds threads, since it has then narrowed this thread's affinity to one place, or else 0. */
 int infini_find_openmp(void);

@@ -24,12 +24,18 @@ int threads_allowed(void) { return allowed; }
 bool threads_are_passive(void) { return is_passive; }
 
 int infini_thread_count(void) {
-  int threads = chosen;
+  const Caller *caller = pthread_getspecific(caller_key);
+  int threads = caller && caller->fixed_threads ? caller->fixed_threads : chosen;
   if (!threads) {
     if (!(threads = openmp_thread_count())) threads = fallback;
     if (threads > allowed) threads = allowed;
   }
   return threads < INFINI_MAX_THREADS ? threads : INFINI_MAX_THREADS;
+}
+
+void infini_threads_stand_in(int count) {
+  Caller *caller = this_caller();
+  if (caller) caller->fixed_threads = count;
 }
 
 /* Returns NULL for lack of memory. */
@@ -93,8 +99,11 @@ static void init(void) {
   if (!init_error) init_error = pthread_atfork(before_fork, in_parent, in_child);
 }
 
-int infini_init(void) {
+const char *infini_init(uint64_t build) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (build != INFINI_BUILD)
+    return "this process has loaded parts of two versions of InfiniOps; have it link the prefix "
+           "that `infini config --prefix` prints for the Python in use";
   pthread_once(&once, init);
-  return init_error;
+  return init_error ? strerror(init_error) : NULL;
 }

@@ -4,16 +4,8 @@
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
 
-enum { MAX_RANK = 64, MAX_NESTING = 2 };
-enum Tag { TAG_NONE, TAG_BOOL, TAG_INT, TAG_FLOAT, TAG_STR, TAG_LIST, TAG_TENSOR, TAG_OPAQUE };
-enum Conversion { TO_TENSOR, TO_PLAIN, TO_OPAQUE, TO_STAND_IN }; /* Mirrored in readers.py. */
-
-typedef struct {
-  enum Library library;
-  int dtype, device_type, device_index, writable, rank; /* dtype is DLPack's code | bits << 8. */
-  uintptr_t address;
-  const int64_t *shape, *strides;
-} Geometry;
+/* Mirrored in readers.py. */
+enum Conversion { TO_TENSOR, TO_PLAIN, TO_OPAQUE, TO_STAND_IN, TO_DTYPE };
 
 static PyObject *convert, *describe_tensor, *describe_number;
 
@@ -21,7 +13,7 @@ int arguments_init(void) { return _import_array(); }
 
 void call_init(Call *call, bool holds_storages) {
   call->holds_storages = holds_storages;
-  call->parts = (InfiniCall){call->inline_key, call->inline_operands, 0, 0};
+  call->parts = (InfiniCall){call->inline_key, call->inline_operands, 0, 0, 0};
   call->holders = call->inline_holders;
   call->held_count = call->queued_count = 0;
   call->key_capacity = INLINE_KEY_WORDS;
@@ -70,10 +62,10 @@ static inline int64_t *extend_key(Call *call, size_t words) {
   return call->parts.key + length;
 }
 
-static inline int push_key(Call *call, enum Tag tag, uint64_t payload) {
+static inline int push_key(Call *call, enum InfiniTag tag, uint64_t payload) {
   int64_t *word = extend_key(call, 1);
   if (!word) return -1;
-  *word = (int64_t)(tag | payload << 8);
+  *word = infini_tagged(tag, payload);
   return 0;
 }
 
@@ -122,25 +114,19 @@ static int from_tuple(PyObject *tuple, int64_t *values) {
   return 0;
 }
 
-static inline size_t key_words(int rank) { return 2 + 2 * (size_t)rank; }
-
-size_t tensor_key_length(const int64_t *key) { return key_words(key[0] >> 16 & 0xFFFF); }
+size_t tensor_key_length(const int64_t *key) { return infini_tensor_words(key[0] >> 16 & 0xFFFF); }
 
 /* Inlined, so that the geometry stays in registers. */
 __attribute__((always_inline)) static inline Holder *push_tensor(Call *call, PyObject *object,
-                                                                 const Geometry *g) {
+                                                                 enum Library library,
+                                                                 const InfiniGeometry *g) {
   size_t key_start = call->parts.key_length;
-  int64_t *key = extend_key(call, key_words(g->rank));
-  Holder *holder = key ? push_operand(call, object, g->library) : NULL;
+  int64_t *key = extend_key(call, infini_tensor_words(g->rank));
+  Holder *holder = key ? push_operand(call, object, library) : NULL;
   if (!holder) return NULL;
   holder->key_start = key_start;
-  key[0] = TAG_TENSOR | g->library << 8 | g->writable << 12 | (g->address == 0) << 13 |
-           g->rank << 16 | (int64_t)g->dtype << 32;
-  key[1] = (int64_t)((uint64_t)g->device_type << 32 | (uint32_t)g->device_index);
-  call->has_torch |= g->library == TORCH;
-  uintptr_t item_size = (uintptr_t)g->dtype >> 11;
-  infini_set_tensor(last_operand(call), g->address, item_size, g->rank, g->shape, g->strides,
-                    key + 2);
+  call->has_torch |= library == TORCH;
+  infini_set_tensor(last_operand(call), key, g);
   return holder;
 }
 
@@ -150,25 +136,26 @@ static inline bool watch_storage(const Call *call, Holder *holder) {
 }
 
 /* Of the tensor just pushed. Its shape is taken from the key, which no finaliser can free. */
-static int describe(Call *call, Geometry g, PyObject **description) {
+static int describe(Call *call, InfiniGeometry g, PyObject **description) {
+  Py_ssize_t operand = call->parts.operand_count - 1;
   if (call_let_python_run(call) < 0) return -1;
   const int64_t *axes = call->parts.key + call->parts.key_length - 2 * g.rank;
   PyObject *shape = to_tuple(axes, g.rank, 2);
   *description = PyObject_CallFunction(
-      describe_tensor, "niiiiKNNi", (Py_ssize_t)call->parts.operand_count - 1, (int)g.library,
-      g.dtype, g.device_type, g.device_index, (unsigned long long)g.address, shape,
-      shape ? to_tuple(axes + 1, g.rank, 2) : NULL, g.writable);
+      describe_tensor, "niiiiKNNi", operand, (int)call->holders[operand].library, g.dtype,
+      g.device_type, g.device_index, (unsigned long long)g.address, shape,
+      shape ? to_tuple(axes + 1, g.rank, 2) : NULL, g.is_writable);
   return *description ? 0 : -1;
 }
 
-static bool read_torch(PyObject *object, Geometry *g) {
+static bool read_torch(PyObject *object, InfiniGeometry *g) {
   DLTensor t;
   if (!torch_borrow(object, &t)) return false;
   if (t.device_type == DL_ROCM) t.device_type = DL_CUDA;
-  if (t.device_type > DL_CUDA || t.rank > MAX_RANK || t.type_lanes != 1) return false;
-  *g = (Geometry){TORCH, t.type_code | t.type_bits << 8, t.device_type,
-                  t.device_type == DL_CPU ? 0 : t.device_index, true, t.rank,
-                  (uintptr_t)t.data + t.byte_offset, t.shape, t.strides};
+  if (t.device_type > DL_CUDA || t.rank > INFINI_MAX_RANK || t.type_lanes != 1) return false;
+  *g = (InfiniGeometry){t.type_code | t.type_bits << 8, t.device_type,
+                        t.device_type == DL_CPU ? 0 : t.device_index, true, t.rank,
+                        (uintptr_t)t.data + t.byte_offset, t.shape, t.strides};
   return t.rank == 0 || t.strides;
 }
 
@@ -178,7 +165,7 @@ static bool is_bfloat16(const PyArray_Descr *type) {
   return PyTypeNum_ISUSERDEF(type->type_num) && !strcmp(dot ? dot + 1 : name, "bfloat16");
 }
 
-static bool read_numpy(PyArrayObject *array, Geometry *g, int64_t *strides) {
+static bool read_numpy(PyArrayObject *array, InfiniGeometry *g, int64_t *strides) {
   PyArray_Descr *type = PyArray_DESCR(array);
   int code, rank = PyArray_NDIM(array);
   if (PyTypeNum_ISFLOAT(type->type_num)) code = DL_FLOAT;
@@ -188,14 +175,20 @@ static bool read_numpy(PyArrayObject *array, Geometry *g, int64_t *strides) {
   else if (is_bfloat16(type)) code = DL_BFLOAT;
   else return false;
   int item_size = (int)PyArray_ITEMSIZE(array);
-  if (!PyArray_ISNBO(type->byteorder) || item_size > 8 || rank > MAX_RANK) return false;
+  if (!PyArray_ISNBO(type->byteorder) || item_size > 8 || rank > INFINI_MAX_RANK) return false;
   for (int axis = 0; axis < rank; axis++) {
     int64_t bytes = PyArray_STRIDE(array, axis);
     if (bytes & (item_size - 1)) return false;
     strides[axis] = bytes >> __builtin_ctz(item_size);
   }
-  *g = (Geometry){NUMPY, code | item_size << 11, DL_CPU, 0, PyArray_ISWRITEABLE(array) != 0, rank,
-                  (uintptr_t)PyArray_DATA(array), (const int64_t *)PyArray_DIMS(array), strides};
+  *g = (InfiniGeometry){code | item_size << 11,
+                        DL_CPU,
+                        0,
+                        PyArray_ISWRITEABLE(array) != 0,
+                        rank,
+                        (uintptr_t)PyArray_DATA(array),
+                        (const int64_t *)PyArray_DIMS(array),
+                        strides};
   return true;
 }
 
@@ -208,10 +201,8 @@ static int read_number(Call *call, PyObject *object, int depth, PyObject **descr
     PyLong_AsLongAndOverflow(object, &sign);
     real = copysign(INFINITY, sign);
   }
-  int64_t whole = is_int                ? (int64_t)PyLong_AsUnsignedLongLongMask(object)
-                  : fabs(real) < 0x1p63 ? (int64_t)real
-                                        : 0;
-  if (push_key(call, is_int ? TAG_INT : TAG_FLOAT, 0) < 0) return -1;
+  int64_t whole = is_int ? (int64_t)PyLong_AsUnsignedLongLongMask(object) : infini_whole_part(real);
+  if (push_key(call, is_int ? INFINI_TAG_INT : INFINI_TAG_FLOAT, 0) < 0) return -1;
   if (depth > 0) { /* The numbers in a list are part of the key. */
     int64_t *key = extend_key(call, 2);
     if (!key) return -1;
@@ -234,11 +225,9 @@ static int read_string(Call *call, PyObject *string) {
   if (length < 0) return -1;
   int width = PyUnicode_KIND(string);
   size_t size = (size_t)length * width;
-  if (push_key(call, TAG_STR, size << 3 | width) < 0) return -1;
-  int64_t *key = extend_key(call, size / 8 + 1);
+  int64_t *key = extend_key(call, infini_string_words(size));
   if (!key) return -1;
-  key[size / 8] = 0;
-  memcpy(key, PyUnicode_DATA(string), size);
+  infini_set_string(key, PyUnicode_DATA(string), size, width);
   return 0;
 }
 
@@ -252,7 +241,7 @@ static int read_list(Call *call, PyObject *list, int depth, PyObject **descripti
   call->ran_python |= items != list; /* Allocating can start a collection. */
   Py_ssize_t count = PyTuple_GET_SIZE(items);
   int status = items == list ? 0 : keep(call, items);
-  if (status == 0) status = push_key(call, TAG_LIST, count);
+  if (status == 0) status = push_key(call, INFINI_TAG_LIST, count);
   if (status == 0 && description && !(described = PyTuple_New(count))) status = -1;
   for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
     PyObject *item = NULL;
@@ -265,6 +254,13 @@ static int read_list(Call *call, PyObject *list, int depth, PyObject **descripti
   return status;
 }
 
+static Py_ssize_t dtype_code(PyObject *dtype) {
+  PyObject *number = PyObject_GetAttrString(dtype, "code");
+  Py_ssize_t code = number ? PyLong_AsSsize_t(number) : -1;
+  Py_XDECREF(number);
+  return code;
+}
+
 static int read_converted(Call *call, PyObject *object, int depth, PyObject **description) {
   if (call_let_python_run(call) < 0) return -1;
   PyObject *result = PyObject_CallOneArg(convert, object), *payload, *shape, *strides, *owner;
@@ -275,27 +271,29 @@ static int read_converted(Call *call, PyObject *object, int depth, PyObject **de
   if (conversion == TO_PLAIN) return read_any(call, payload, depth, description);
   if (conversion != TO_TENSOR) {
     call->has_stand_in |= conversion == TO_STAND_IN;
-    Py_hash_t hash = PyObject_Hash(payload);
-    if (hash == -1 || push_key(call, TAG_OPAQUE, (uint64_t)hash) < 0) return -1;
+    bool is_dtype = conversion == TO_DTYPE;
+    Py_ssize_t code = is_dtype ? dtype_code(payload) : PyObject_Hash(payload);
+    if (code == -1 || push_key(call, is_dtype ? INFINI_TAG_DTYPE : INFINI_TAG_OPAQUE, code) < 0)
+      return -1;
     if (description) *description = Py_NewRef(payload);
     return 0;
   }
-  int64_t sizes[MAX_RANK], steps[MAX_RANK];
+  int64_t sizes[INFINI_MAX_RANK], steps[INFINI_MAX_RANK];
   unsigned long long address;
-  Geometry g = {.shape = sizes, .strides = steps};
+  InfiniGeometry g = {.shape = sizes, .strides = steps};
   if (!PyArg_ParseTuple(payload, "iiiiKO!O!pO", &library, &g.dtype, &g.device_type,
                         &g.device_index, &address, &PyTuple_Type, &shape, &PyTuple_Type, &strides,
-                        &g.writable, &owner))
+                        &g.is_writable, &owner))
     return -1;
-  if (PyTuple_GET_SIZE(shape) > MAX_RANK || PyTuple_GET_SIZE(strides) != PyTuple_GET_SIZE(shape)) {
+  if (PyTuple_GET_SIZE(shape) > INFINI_MAX_RANK ||
+      PyTuple_GET_SIZE(strides) != PyTuple_GET_SIZE(shape)) {
     PyErr_SetString(PyExc_SystemError, "a reader returned an impossible shape");
     return -1;
   }
-  g.library = library;
   g.address = address;
   g.rank = (int)PyTuple_GET_SIZE(shape);
   if (from_tuple(shape, sizes) < 0 || from_tuple(strides, steps) < 0) return -1;
-  Holder *holder = push_tensor(call, object, &g);
+  Holder *holder = push_tensor(call, object, library, &g);
   if (!holder) return -1;
   /* A producer may export other memory each time, so back ends get this reading, which owns it. */
   if (library == OTHER_LIBRARY) holder->object = payload;
@@ -307,31 +305,31 @@ static int read_converted(Call *call, PyObject *object, int depth, PyObject **de
 }
 
 static int read_any(Call *call, PyObject *object, int depth, PyObject **description) {
-  Geometry geometry;
-  int64_t strides[MAX_RANK];
+  InfiniGeometry geometry;
+  int64_t strides[INFINI_MAX_RANK];
   int status;
   if (torch_is_plain(object)) {
     if (!call->holds_storages && read_torch(object, &geometry)) {
-      Holder *holder = push_tensor(call, object, &geometry);
+      Holder *holder = push_tensor(call, object, TORCH, &geometry);
       if (!holder) return -1;
       if (watch_storage(call, holder))
         return description ? describe(call, geometry, description) : 0;
       call->parts.operand_count--;
-      call->parts.key_length -= key_words(geometry.rank);
+      call->parts.key_length -= infini_tensor_words(geometry.rank);
     }
     return read_converted(call, object, depth, description);
   } else if (PyLong_CheckExact(object) || PyFloat_CheckExact(object)) {
     return read_number(call, object, depth, description);
   } else if (object == Py_None) {
-    status = push_key(call, TAG_NONE, 0);
+    status = push_key(call, INFINI_TAG_NONE, 0);
   } else if (PyBool_Check(object)) {
-    status = push_key(call, TAG_BOOL, object == Py_True);
+    status = push_key(call, INFINI_TAG_BOOL, object == Py_True);
   } else if (PyUnicode_Check(object)) {
     status = read_string(call, object);
-  } else if ((PyTuple_Check(object) || PyList_Check(object)) && depth < MAX_NESTING) {
+  } else if ((PyTuple_Check(object) || PyList_Check(object)) && depth < INFINI_MAX_NESTING) {
     return read_list(call, object, depth, description);
   } else if (PyArray_Check(object) && read_numpy((PyArrayObject *)object, &geometry, strides)) {
-    if (!push_tensor(call, object, &geometry)) return -1;
+    if (!push_tensor(call, object, NUMPY, &geometry)) return -1;
     return description ? describe(call, geometry, description) : 0;
   } else {
     return read_converted(call, object, depth, description);
@@ -341,6 +339,13 @@ static int read_any(Call *call, PyObject *object, int depth, PyObject **descript
 }
 
 int call_read(Call *call, PyObject *argument) { return read_any(call, argument, 0, NULL); }
+
+static inline uint64_t hash_origins(const Call *call) {
+  uint64_t hash = 0;
+  for (const Holder *each = call->holders; each < call->holders + call->parts.operand_count; each++)
+    hash = (hash ^ hash >> 29) * 0x9E3779B97F4A7C15u + (uint64_t)(each->library + 2);
+  return hash;
+}
 
 /* With `descriptions`, also makes the tuple that the planner is given. */
 int call_read_all(Call *call, const Arguments *arguments, PyObject **descriptions) {
@@ -353,15 +358,17 @@ int call_read_all(Call *call, const Arguments *arguments, PyObject **description
     if (read_any(call, arguments->values[i], 0, descriptions ? &description : NULL) < 0) return -1;
     if (descriptions) PyTuple_SET_ITEM(*descriptions, i, description);
   }
+  call->parts.origins = hash_origins(call);
   /* The keywords follow as one more argument; None stands in, so that keys stay unambiguous. */
   return arguments->keywords ? read_any(call, arguments->keywords, 0, NULL)
-                             : push_key(call, TAG_NONE, 0);
+                             : push_key(call, INFINI_TAG_NONE, 0);
 }
 
 /* Whether what was read since the key had this length is one writable tensor. */
 bool call_ends_with_tensor(const Call *call, size_t key_start, bool on_host) {
   const int64_t *key = call->parts.key + key_start;
-  return (key[0] & 0xFF) == TAG_TENSOR && key[0] >> 12 & 1 && (!on_host || key[1] >> 32 == DL_CPU);
+  return (key[0] & 0xFF) == INFINI_TAG_TENSOR && key[0] >> 12 & 1 &&
+         (!on_host || key[1] >> 32 == DL_CPU);
 }
 
 PyObject *set_hooks(PyObject *module, PyObject *arguments) {

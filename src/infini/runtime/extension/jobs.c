@@ -55,15 +55,14 @@ static int run_function(const InfiniJob *job, InfiniSpan *span) {
 }
 
 static inline bool runs_alone(const InfiniJob *job) {
-  const PlanObjects *objects = objects_of(job->plan);
-  return objects->function != Py_None || objects->trace != Py_None;
+  return objects_of(job->plan)->function != Py_None || job->plan->trace;
 }
 
 /* Runs as many of the jobs as can go together, and adds those that finish to `*finished`. */
 static inline int run_batch(const InfiniJob *jobs, size_t most, InfiniSpan *spans,
                             size_t *finished) {
   const PlanObjects *objects = objects_of(jobs->plan);
-  if (objects->trace != Py_None) fputs(PyBytes_AS_STRING(objects->trace), stderr);
+  if (jobs->plan->trace) fputs(jobs->plan->trace, stderr);
   if (objects->function != Py_None) return run_function(jobs, spans) < 0 ? -1 : (++*finished, 0);
   bool is_long = jobs->plan->is_long;
   size_t count = 1;

@@ -48,7 +48,7 @@ typedef struct {
 
 /* The Python side of a plan. See plan.py for the objects, which `fields` owns. */
 typedef struct {
-  PyObject *fields, *name, *slot, *allocators, *trace, *summarize, *function, *on_fault;
+  PyObject *fields, *name, *allocators, *summarize, *function, *on_fault;
   PyObject *summary; /* NULL until the plan is first recorded or profiled. */
   size_t operand_count;
 } PlanObjects;
@@ -87,10 +87,13 @@ PyObject *job_operands(const InfiniJob *job);
 /* operator.c */
 InfiniPlan *operator_known_plan(PyObject *operator, Call *call, const Arguments *arguments);
 PyObject *clear_plans(PyObject *module, PyObject *arguments);
+PyObject *share_plan(PyObject *module, PyObject *arguments);
 
 /* plans.c */
 InfiniPlan *plan_from_fields(PyObject *fields, size_t operand_count);
 PyObject *plan_allocate_outputs(const InfiniPlan *plan, Call *call);
+PyObject *plan_functions(PyObject *module, PyObject *address);
+PyObject *take_plan(PyObject *module, PyObject *address);
 
 /* profiling.c */
 extern PyObject *profiler __attribute__((visibility("hidden")));

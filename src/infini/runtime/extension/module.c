@@ -8,11 +8,14 @@ static PyMethodDef functions[] = {
     {"current_recording", current_recording, METH_NOARGS},
     {"find_openmp", find_openmp, METH_NOARGS},
     {"openmp_is_lost", openmp_is_lost, METH_NOARGS},
+    {"plan_functions", plan_functions, METH_O},
     {"read_capsule", read_capsule, METH_O},
     {"run_calls", run_calls, METH_O},
     {"set_greeter", set_greeter, METH_O},
     {"set_hooks", set_hooks, METH_VARARGS},
     {"set_profiler", set_profiler, METH_O},
+    {"share_plan", share_plan, METH_VARARGS},
+    {"take_plan", take_plan, METH_O},
     {"thread_count", thread_count, METH_NOARGS},
     {"watch_torch", watch_torch, METH_VARARGS},
     {"watch_torch_profiler", watch_torch_profiler, METH_VARARGS},
@@ -27,6 +30,7 @@ PyMODINIT_FUNC PyInit__launcher(void) {
   PyObject *module = PyModule_Create(&definition);
   if (module && (PyModule_AddType(module, &OperatorType) < 0 ||
                  PyModule_AddType(module, &RecordingType) < 0 ||
+                 PyModule_AddIntConstant(module, "BUILD", INFINI_BUILD) < 0 ||
                  PyModule_AddIntConstant(module, "CACHED_PLANS", INFINI_CACHED_PLANS) < 0 ||
                  PyModule_AddIntConstant(module, "MAX_THREADS", INFINI_MAX_THREADS) < 0))
     Py_CLEAR(module);

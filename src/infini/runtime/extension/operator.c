@@ -19,8 +19,8 @@ static PyObject *keywords_of(const Arguments *arguments) {
 static int summarize(const InfiniPlan *plan, PyObject *descriptions, const Arguments *arguments,
                      Py_ssize_t operand_count) {
   PlanObjects *objects = objects_of(plan);
-  PyObject *summary = PyObject_CallFunction(objects->summarize, "OOnO", descriptions,
-                                            keywords_of(arguments), operand_count, objects->slot);
+  PyObject *summary = PyObject_CallFunction(objects->summarize, "OOni", descriptions,
+                                            keywords_of(arguments), operand_count, plan->slot);
   if (!summary) return -1;
   if (objects->summary) Py_DECREF(summary); /* Another thread was quicker. */
   else objects->summary = summary;
@@ -45,6 +45,7 @@ static InfiniPlan *ask_planner(Operator *self, Call *call, const Arguments *argu
         PyObject_CallFunction(self->planner, "OOn", descriptions, keywords_of(arguments), count);
     if ((plan = plan_from_fields(fields, count)))
       infini_cache_store(self->cache, &call->parts, plan);
+    infini_plans_collect();
   }
   if (plan && is_observed && lacks_summary(plan) &&
       summarize(plan, descriptions, arguments, count)) {
@@ -178,6 +179,7 @@ static void operator_dealloc(Operator *self) {
   PyObject_GC_UnTrack(self);
   if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
   if (self->cache) infini_cache_free(self->cache);
+  infini_plans_collect();
   Py_XDECREF(self->planner);
   Py_XDECREF(self->attributes);
   Py_XDECREF(self->call_through_torch);
@@ -204,6 +206,32 @@ PyObject *clear_plans(PyObject *module, PyObject *arguments) {
   Operator *operator;
   if (!PyArg_ParseTuple(arguments, "O!", &OperatorType, &operator)) return NULL;
   infini_cache_clear(operator->cache);
+  infini_plans_collect();
+  Py_RETURN_NONE;
+}
+
+PyObject *share_plan(PyObject *module, PyObject *given) {
+  Operator *self;
+  PyObject *values, *keywords;
+  if (!PyArg_ParseTuple(given, "O!O!O!", &OperatorType, &self, &PyTuple_Type, &values,
+                        &PyTuple_Type, &keywords))
+    return NULL;
+  Py_INCREF(self); /* The other client may use the cache until the process ends. */
+  infini_cache_share(self->cache);
+  Py_ssize_t named = PyTuple_GET_SIZE(keywords);
+  Arguments arguments = {&PyTuple_GET_ITEM(values, 0), PyTuple_GET_SIZE(values) - named,
+                         named ? keywords : NULL};
+  Call call;
+  call_init(&call, false);
+  InfiniPlan *plan = NULL;
+  if (call_read_all(&call, &arguments, NULL) == 0 &&
+      !(plan = infini_cache_find(self->cache, &call.parts)))
+    plan = ask_planner(self, &call, &arguments, false);
+  call_release(&call);
+  if (!plan) return NULL;
+  if (!PyTuple_GET_SIZE(objects_of(plan)->allocators))
+    return Py_BuildValue("NN", PyLong_FromVoidPtr(self->cache), PyLong_FromVoidPtr(plan));
+  infini_plan_release(plan);
   Py_RETURN_NONE;
 }
 

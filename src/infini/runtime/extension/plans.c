@@ -50,15 +50,16 @@ static int parse_plan(PyObject *fields, InfiniPlan *draft, PlanObjects *objects)
   PyObject *steps, *written, *guards;
   Py_ssize_t shared_scratch, thread_scratch;
   int is_long;
-  if (!PyArg_ParseTuple(fields, "U(O!nnpiOO)O!O!O!OOO", &objects->name, &PyTuple_Type, &steps,
+  if (!PyArg_ParseTuple(fields, "U(O!nnpiOO)O!O!O!ziO", &objects->name, &PyTuple_Type, &steps,
                         &shared_scratch, &thread_scratch, &is_long, &draft->threads,
                         &objects->function, &objects->on_fault, &PyTuple_Type, &written,
                         &PyTuple_Type, &guards, &PyTuple_Type, &objects->allocators,
-                        &objects->trace, &objects->slot, &objects->summarize))
+                        &draft->trace, &draft->slot, &objects->summarize))
     return -1;
   draft->shared_scratch = shared_scratch;
   draft->thread_scratch = thread_scratch;
   draft->is_long = is_long;
+  draft->needs_client = objects->function != Py_None || PyTuple_GET_SIZE(objects->allocators);
   InfiniStep *new_steps = PyMem_Calloc(PyTuple_GET_SIZE(steps), sizeof(InfiniStep));
   InfiniGuard *new_guards = PyMem_Calloc(PyTuple_GET_SIZE(guards), sizeof(InfiniGuard));
   draft->steps = new_steps;
@@ -83,7 +84,7 @@ static void free_draft(InfiniPlan *draft) {
   PyMem_Free((void *)draft->written);
 }
 
-/* The launcher gives up references to plans only while it has the GIL. */
+/* Only the launcher releases or collects plans, and it has the GIL. */
 static void free_objects(void *context) {
   PlanObjects *objects = context;
   Py_XDECREF(objects->fields);
@@ -99,9 +100,8 @@ InfiniPlan *plan_from_fields(PyObject *fields, size_t operand_count) {
   InfiniPlan *plan = NULL;
   /* A tuple of their own keeps the objects alive, and lets the steps' words go. */
   if (objects && parse_plan(fields, &draft, objects) == 0 &&
-      (objects->fields = PyTuple_Pack(7, objects->name, objects->slot, objects->allocators,
-                                      objects->trace, objects->summarize, objects->function,
-                                      objects->on_fault))) {
+      (objects->fields = PyTuple_Pack(5, objects->name, objects->allocators, objects->summarize,
+                                      objects->function, objects->on_fault))) {
     objects->operand_count = operand_count + PyTuple_GET_SIZE(objects->allocators);
     plan = infini_plan_new(&draft);
   }
@@ -137,4 +137,18 @@ PyObject *plan_allocate_outputs(const InfiniPlan *plan, Call *call) {
     }
   }
   return outputs;
+}
+
+PyObject *plan_functions(PyObject *module, PyObject *address) {
+  const InfiniPlan *plan = PyLong_AsVoidPtr(address);
+  return plan ? PyTuple_Pack(2, objects_of(plan)->function, objects_of(plan)->on_fault) : NULL;
+}
+
+PyObject *take_plan(PyObject *module, PyObject *address) {
+  const InfiniPlan *plan = PyLong_AsVoidPtr(address);
+  if (!plan) return NULL;
+  PyObject *bytes = plan->needs_client ? Py_NewRef(Py_None)
+                                       : PyBytes_FromStringAndSize((const char *)plan, plan->bytes);
+  infini_plan_release(plan);
+  return bytes;
 }

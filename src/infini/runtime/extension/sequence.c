@@ -50,9 +50,7 @@ static int flush(Queue *queue) {
 static bool can_wait(const InfiniPlan *plan, const Call *call) {
   for (size_t i = 0; i < call->parts.operand_count; i++)
     if (call->holders[i].library == OTHER_LIBRARY) return false;
-  const PlanObjects *objects = objects_of(plan);
-  return objects->function == Py_None && !PyTuple_GET_SIZE(objects->allocators) &&
-         call->operand_capacity == INLINE_OPERANDS;
+  return !plan->needs_client && call->operand_capacity == INLINE_OPERANDS;
 }
 
 /* The call was read into the queue, which now takes over the plan and the storages. */

@@ -8,8 +8,10 @@ static uintptr_t greeter_number;
 static pthread_key_t greeted_by; /* The number of the last greeter that this thread has called. */
 
 int threads_init(void) {
-  if (!(errno = pthread_key_create(&greeted_by, NULL)) && !(errno = infini_init())) return 0;
-  PyErr_SetFromErrno(PyExc_OSError);
+  int error = pthread_key_create(&greeted_by, NULL);
+  const char *failure = error ? strerror(error) : infini_init(INFINI_BUILD);
+  if (!failure) return 0;
+  PyErr_SetString(PyExc_ImportError, failure);
   return -1;
 }
 

@@ -1,0 +1,103 @@
+/* Finds the package and the Python that this library was installed with, from its own path.
+
+   A wheel runs no code as it is installed, so nothing can be written down then. Each `path` has
+   room for PATH_MAX bytes. */
+#include <Python.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/socket.h>
+
+#include "internal.h"
+
+#define PYTHON "python" Py_STRINGIFY(PY_MAJOR_VERSION) "." Py_STRINGIFY(PY_MINOR_VERSION)
+#ifndef INFINI_PYTHON
+#define INFINI_PYTHON "" /* setup.py names the interpreter of an editable installation. */
+#endif
+
+enum { CHANNEL = 3, SHARED_FILE = 4 }; /* The descriptors that a child is given. */
+
+static char parent[PATH_MAX];
+
+/* The library's path may be relative, and the program may change its directory later. */
+__attribute__((constructor)) static void find_package(void) {
+  static const char INSIDE[] = "/infini/cpp/prefix/lib/libinfiniops.so";
+  Dl_info info;
+  char path[PATH_MAX];
+  if (!dladdr((void *)find_package, &info) || !realpath(info.dli_fname, path)) return;
+  size_t length = strlen(path), inside = sizeof INSIDE - 1;
+  if (length > inside && !strcmp(path + length - inside, INSIDE))
+    memcpy(parent, path, length - inside);
+}
+
+/* Such as a `site-packages`. It is empty if the prefix has been copied out of the package. */
+const char *package_parent(void) { return parent; }
+
+static bool in_bin(char *path, int levels_up, const char *program) {
+  int length = strlen(parent);
+  for (; levels_up && length; levels_up--)
+    while (parent[--length] != '/') continue;
+  return *parent && snprintf(path, PATH_MAX, "%.*s/bin/%s", length, parent, program) < PATH_MAX &&
+         !access(path, X_OK);
+}
+
+/* An installer names the interpreter in a script's first line, unless its path has a space. */
+static bool behind_command(char *path, int levels_up) {
+  FILE *script = in_bin(path, levels_up, "infini") ? fopen(path, "re") : NULL;
+  if (!script) return false;
+  char line[256];
+  bool is_named = fgets(line, sizeof line, script) && sscanf(line, "#!%s", path) == 1;
+  fclose(script);
+  return is_named && strstr(path, "/python") && !access(path, X_OK);
+}
+
+/* The result may be a name for the PATH to find. */
+void python_executable(char *path) {
+  const char *chosen = secure_getenv("INFINI_OPS_PYTHON");
+  if (!chosen || !*chosen) {
+    /* These suit `<environment>/lib/python3.x/site-packages`, `--user` and `--target`. */
+    if (access(INFINI_PYTHON, X_OK) &&
+        (in_bin(path, 3, PYTHON) || behind_command(path, 3) || behind_command(path, 0)))
+      return;
+    chosen = access(INFINI_PYTHON, X_OK) ? PYTHON : INFINI_PYTHON;
+  }
+  snprintf(path, PATH_MAX, "%s", chosen);
+}
+
+/* Runs `code`, and returns a socket that is the child's descriptor 3, or -1 with `errno` set.
+   The child has a process group of its own, so that Ctrl-C is the program's alone to handle. */
+int python_spawn(const char *executable, const char *flags, const char *code, const char *argument,
+                 int shared_file, pid_t *pid) {
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return -1;
+  int channel = fcntl(ends[1], F_DUPFD_CLOEXEC, SHARED_FILE + 1);
+  posix_spawn_file_actions_t actions;
+  posix_spawnattr_t attributes;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  const char *arguments[] = {executable, flags, "-c", code, argument, NULL};
+  int error = channel < 0 ? errno : 0;
+  if (!error && shared_file >= 0)
+    error = posix_spawn_file_actions_adddup2(&actions, shared_file, SHARED_FILE);
+  if (!error) error = posix_spawn_file_actions_adddup2(&actions, channel, CHANNEL);
+  if (!error)
+    error = posix_spawnp(pid, executable, &actions, &attributes, (char **)arguments, environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  close(channel);
+  close(ends[1]);
+  if (!error) return ends[0];
+  close(ends[0]);
+  errno = error;
+  return -1;
+}
+
+/* Returns fewer than `count` at the end of the data, or after an error. */
+size_t read_fully(int file, void *bytes, size_t count) {
+  size_t total = 0;
+  for (ssize_t got; total < count; total += got)
+    if ((got = TEMP_FAILURE_RETRY(read(file, (char *)bytes + total, count - total))) <= 0) break;
+  return total;
+}

@@ -1,0 +1,86 @@
+/* libinfiniops is the runtime's client for C. It runs a call whose plan is known, and asks Python
+   for the rest. It is not linked with Python, which the process may or may not have. */
+#ifndef INFINI_OPS_INTERNAL_H
+#define INFINI_OPS_INTERNAL_H
+
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <infini/ops_c.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/types.h>
+
+#include "../../runtime/c/runtime.h"
+
+enum { INLINE_KEY_WORDS = 256, INLINE_OPERANDS = 32 };
+
+typedef struct {
+  InfiniCall parts;
+  const char *name;
+  size_t key_capacity, operand_capacity;
+  bool is_on_host;
+  bool may_lack_data;
+  int64_t inline_key[INLINE_KEY_WORDS];
+  InfiniOperand inline_operands[INLINE_OPERANDS];
+} Call;
+
+/* What Python is asked, and what it answers. These are mirrored in requests.py. */
+
+enum Command { PLAN, RUN, EXPLAIN, SLOTS, QUANTIZE };
+
+typedef struct {
+  int64_t bytes, build, command;
+  int64_t threads; /* The caller's count, or 0 if Python has yet to configure the runtime. */
+  int64_t plan, fault;
+  int64_t key_length, operand_count;
+  int64_t words[]; /* The key, the operands, and the operator's name. */
+} Request;
+
+enum { NOT_ANSWERED = -1 }; /* A status that only the standby planner gives. */
+
+typedef struct {
+  int64_t bytes, status;
+  int64_t words[]; /* The results, or after a failure its message. */
+} Reply;
+
+/* arguments.c */
+InfiniOpsStatus call_read(Call *call, const InfiniOpsValue *arguments, size_t count,
+                          const InfiniOpsOptions *options);
+static inline void call_release(Call *call) {
+  if (call->parts.key != call->inline_key) free(call->parts.key);
+}
+
+/* errors.c */
+InfiniOpsStatus fail(InfiniOpsStatus status, const char *format, ...)
+    __attribute__((format(printf, 2, 3), cold));
+Reply *reply_failure(InfiniOpsStatus status, const char *format, ...)
+    __attribute__((format(printf, 2, 3), cold));
+
+/* interpreter.c. A function that returns a reply returns NULL for lack of memory. */
+Reply *interpreter_ask(const Request *request);
+bool interpreter_is_held(void);
+bool interpreter_has_ended(void);
+bool interpreter_is_ours(void);
+
+/* installation.c */
+const char *package_parent(void);
+void python_executable(char *path);
+int python_spawn(const char *executable, const char *flags, const char *code, const char *argument,
+                 int shared_file, pid_t *pid);
+size_t read_fully(int file, void *bytes, size_t count);
+
+/* requests.c */
+InfiniOpsStatus ask_python(const Call *call, enum Command command, const InfiniPlan *plan,
+                           int32_t fault, Reply **reply);
+
+/* standby.c */
+Reply *standby_plan(const Request *request);
+void standby_stop(void);
+
+/* startup.c */
+const char *python_start(void);
+
+#endif

@@ -1,0 +1,94 @@
+/* The standby planner is a second Python, in a child process, for when ours cannot be entered. It
+   makes plans for CPU slot 0, and puts their code in a file that this process has mapped. See
+   standby.py. It ends when its socket closes. */
+#include "internal.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { CODE_BYTES = 256 << 20 }; /* Only the pages that are written take memory. */
+
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+static int channel = -1;
+static pid_t child;
+
+/* The current directory is taken off the path, as it is not on that of an embedded Python. */
+static const char MAIN[] =
+    "import sys\n"
+    "address, parent = sys.argv[1].split(':', 1)\n"
+    "sys.path[:] = filter(None, [*sys.path, parent])\n"
+    "from infini.cpp import standby\n"
+    "standby.serve(int(address))\n";
+
+static void in_child(void) {
+  pthread_mutex_init(&turn, NULL);
+  if (channel >= 0) close(channel);
+  channel = -1;
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, in_child); }
+
+/* The code stays mapped for good, since plans may outlive the child. */
+static bool start(void) {
+  char executable[PATH_MAX], argument[PATH_MAX + 32];
+  int file = memfd_create("infini-kernels", MFD_CLOEXEC);
+  if (file < 0) return false;
+  void *code = ftruncate(file, CODE_BYTES)
+                   ? MAP_FAILED
+                   : mmap(NULL, CODE_BYTES, PROT_READ | PROT_EXEC, MAP_SHARED, file, 0);
+  if (code != MAP_FAILED) {
+    python_executable(executable);
+    snprintf(argument, sizeof argument, "%zu:%s", (size_t)code, package_parent());
+    if ((channel = python_spawn(executable, "-u", MAIN, argument, file, &child)) < 0)
+      munmap(code, CODE_BYTES);
+  }
+  close(file);
+  return channel >= 0;
+}
+
+static void stop(void) {
+  if (channel < 0) return;
+  shutdown(channel, SHUT_RDWR);
+  close(channel);
+  channel = -1;
+  TEMP_FAILURE_RETRY(waitpid(child, NULL, 0));
+}
+
+static Reply *exchange(const Request *request) {
+  for (ssize_t sent = 0, more; sent < request->bytes; sent += more) {
+    const char *rest = (const char *)request + sent;
+    more = TEMP_FAILURE_RETRY(send(channel, rest, request->bytes - sent, MSG_NOSIGNAL));
+    if (more < 0) return NULL;
+  }
+  Reply head;
+  if (read_fully(channel, &head, sizeof head) < sizeof head) return NULL;
+  Reply *reply = malloc(head.bytes);
+  size_t rest = head.bytes - sizeof head;
+  if (!reply || read_fully(channel, reply->words, rest) < rest) return free(reply), NULL;
+  *reply = head;
+  return reply;
+}
+
+/* Returns a reply as Python's own, with no cache in it, or NULL if it has none. */
+Reply *standby_plan(const Request *request) {
+  pthread_mutex_lock(&turn);
+  Reply *reply = channel >= 0 || start() ? exchange(request) : NULL;
+  if (!reply) stop();
+  pthread_mutex_unlock(&turn);
+  if (reply && !reply->status) {
+    InfiniPlan *plan = infini_plan_from_bytes(reply->words);
+    reply->words[0] = 0;
+    if (!(reply->words[1] = (intptr_t)plan)) reply->status = NOT_ANSWERED;
+  }
+  return reply && reply->status == NOT_ANSWERED ? (free(reply), NULL) : reply;
+}
+
+void standby_stop(void) {
+  pthread_mutex_lock(&turn);
+  stop();
+  pthread_mutex_unlock(&turn);
+}

@@ -1,0 +1,68 @@
+"""The standby planner: a child process that plans CPU slot 0 for a libinfiniops that cannot get the
+GIL. Nothing runs here. Its kernels go into a file that the parent has mapped. See `ops/standby.c`.
+"""
+
+import mmap
+import os
+import socket
+import sys
+
+from infini import jit
+from infini.core.contract import CONTRACTS
+from infini.cpp import answers, requests
+from infini.cpp.requests import Request
+from infini.jit import compiler, images, targets
+from infini.runtime import _launcher, threads
+
+_CHANNEL, _CODE = 3, 4
+_NO_ANSWER = requests.reply(requests.NOT_ANSWERED, b"")
+
+
+class _CodeFile:
+    def __init__(self, address: int) -> None:
+        self._address = address
+        self._used = 0
+
+    def link(self, name: str, code: bytes) -> int:
+        """Each kernel starts on a new page, which no processor's instruction cache has seen."""
+        image, entry = images.flatten(code)
+        start = self._used
+        if start + len(image) > os.fstat(_CODE).st_size:
+            raise MemoryError("the standby planner has no room for another kernel")
+        with open(_CODE, "wb", closefd=False) as file:
+            file.seek(start)
+            file.write(image)
+        self._used += jit.ceil_div(len(image), mmap.PAGESIZE) * mmap.PAGESIZE
+        return self._address + start + entry
+
+
+def _answer(request: Request) -> bytes:
+    """Other slots, and the providers that a program has linked, exist only in the parent."""
+    names_other_slot = request.keywords and request.values[-1] != 0
+    if request.build != _launcher.BUILD or request.name not in CONTRACTS or names_other_slot:
+        return _NO_ANSWER
+    threads.set_num_threads(request.threads or 1)
+    try:
+        plan = _launcher.take_plan(answers.plan(request)[1])
+    except (ValueError, TypeError, IndexError) as refusal:
+        return requests.failure(request.name, refusal)
+    except (NotImplementedError, MemoryError):
+        return _NO_ANSWER
+    return requests.reply(0, plan) if plan else _NO_ANSWER
+
+
+def serve(code_address: int) -> None:
+    # The parent's pipes must not stay open on our account.
+    os.closerange(_CODE + 1, os.sysconf("SC_OPEN_MAX"))
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(nothing.fileno(), 1)
+    compiler.link = _CodeFile(code_address).link
+    target = jit.current_target()
+    if target.has("amx-tile"):  # Linux grants AMX to a process, and the parent may not have asked.
+        target = targets.host_targets()[1]._replace(checked=target.checked)
+    with jit.using_target(target), socket.socket(fileno=_CHANNEL).makefile("rwb") as channel:
+        while head := channel.read(8):
+            rest = channel.read(int.from_bytes(head, sys.byteorder) - len(head))
+            channel.write(_answer(Request(head + rest)))
+            channel.flush()
