@@ -141,8 +141,11 @@ static void *call_many_shapes(void *seed) {
     if (turn == 500) infini_cache_clear(cache); /* The plan has to outlive this. */
     CHECK(plan->steps->tasks == 1 + key % MOST_TASKS);
     if (turn % 100 == 0) check_shifts(plan, 2);
+    const InfiniPlan *borrowed = infini_cache_borrow(cache, &call);
     if (turn % 3) infini_plan_release_later(plan);
     else infini_plan_release(plan), infini_plans_collect();
+    if (turn == 700) infini_cache_clear(cache);
+    CHECK(!borrowed || borrowed->steps->tasks == 1 + key % MOST_TASKS);
   }
   return NULL;
 }

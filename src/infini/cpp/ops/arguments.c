@@ -52,7 +52,8 @@ static inline int dtype_code(InfiniOpsDataType dtype) {
   return dtype.lanes == 1 ? dtype.code | dtype.bits << 8 : 0;
 }
 
-static inline int push_tensor(Call *call, const InfiniOpsTensor *tensor) {
+__attribute__((always_inline)) static inline int push_tensor(Call *call,
+                                                             const InfiniOpsTensor *tensor) {
   int rank = tensor->ndim;
   if ((unsigned)rank > INFINI_MAX_RANK || (rank && !tensor->shape))
     return push_key(call, INFINI_TAG_OPAQUE, (uint32_t)rank);

@@ -45,6 +45,8 @@ typedef struct {
   int64_t bytes, status;
   int64_t words[]; /* The results, or after a failure its message. */
 } Reply;
+/* The results of PLAN are the addresses of Python's cache, or 0 if the standby planner made the
+   plan, and of a new reference to the plan. */
 
 /* arguments.c */
 InfiniOpsStatus call_read(Call *call, const InfiniOpsValue *arguments, size_t count,

@@ -42,9 +42,8 @@ InfiniOpsStatus infini_ops_find(const char *name, InfiniOpsOperator **op) {
   }
 }
 
-/* The reply has the addresses of Python's cache, if Python made the plan, and of the plan. */
-__attribute__((cold)) static InfiniOpsStatus make_plan(InfiniOpsOperator *op, const Call *call,
-                                                       InfiniPlan **plan) {
+/* Gives a new reference. */
+static InfiniOpsStatus make_plan(InfiniOpsOperator *op, const Call *call, const InfiniPlan **plan) {
   if ((*plan = infini_cache_find(op->standby, &call->parts))) return 0;
   Reply *reply;
   InfiniOpsStatus status = ask_python(call, PLAN, NULL, 0, &reply);
@@ -53,17 +52,19 @@ __attribute__((cold)) static InfiniOpsStatus make_plan(InfiniOpsOperator *op, co
   *plan = (InfiniPlan *)reply->words[1];
   free(reply);
   if (shared) op->shared = shared;
+  else infini_cache_store(op->standby, &call->parts, *plan);
   /* Python has stored it too, but under its own names for the device and the tensors' origins. */
-  if (!shared || (*plan)->needs_client)
-    infini_cache_store(shared ?: op->standby, &call->parts, *plan);
+  if (shared && (*plan)->needs_client) infini_cache_store(shared, &call->parts, *plan);
   return 0;
 }
 
-static inline InfiniOpsStatus find_plan(InfiniOpsOperator *op, const Call *call,
-                                        InfiniPlan **plan) {
-  InfiniCache *shared = atomic_load_explicit(&op->shared, memory_order_acquire);
-  return shared && (*plan = infini_cache_find(shared, &call->parts)) ? 0
-                                                                     : make_plan(op, call, plan);
+/* Python may make other calls on this thread, which would end the loan of the plan. */
+static InfiniOpsStatus hand_to_python(const Call *call, enum Command command,
+                                      const InfiniPlan *plan, int32_t fault) {
+  infini_plan_retain(plan);
+  InfiniOpsStatus status = ask_python(call, command, plan, fault, NULL);
+  infini_plan_release_later(plan);
+  return status;
 }
 
 __attribute__((cold)) static InfiniOpsStatus explain(const Call *call, const InfiniPlan *plan,
@@ -72,7 +73,7 @@ __attribute__((cold)) static InfiniOpsStatus explain(const Call *call, const Inf
     return fail(INFINI_OPS_OUT_OF_MEMORY, "%s: cannot allocate %zu bytes of scratch memory",
                 call->name, outcome.scratch_bytes);
   if (plan->context && !interpreter_has_ended())
-    return ask_python(call, EXPLAIN, plan, outcome.status, NULL);
+    return hand_to_python(call, EXPLAIN, plan, outcome.status);
   return fail(INFINI_OPS_INDEX_ERROR,
               "%s: a tensor holds an index or a length that is out of range; Python, which would "
               "say which, cannot be reached", call->name);
@@ -80,7 +81,7 @@ __attribute__((cold)) static InfiniOpsStatus explain(const Call *call, const Inf
 
 static inline InfiniOpsStatus run(const Call *call, const InfiniPlan *plan, uint64_t flags) {
   if (plan->trace && !(flags & INFINI_OPS_UNTRACED)) fputs(plan->trace, stderr);
-  if (plan->needs_client) return ask_python(call, RUN, plan, 0, NULL);
+  if (plan->needs_client) return hand_to_python(call, RUN, plan, 0);
   InfiniOutcome outcome = infini_run(&(InfiniJob){plan, call->parts.operands, NULL}, 1, 0, NULL);
   return outcome.status ? explain(call, plan, outcome) : 0;
 }
@@ -91,12 +92,14 @@ static inline InfiniOpsStatus serve(InfiniOpsOperator *op, const InfiniOpsValue 
   Call call;
   call.name = op->name;
   call.may_lack_data = slot;
-  InfiniPlan *plan;
   InfiniOpsStatus status = call_read(&call, arguments, count, options);
-  if (!status && !(status = find_plan(op, &call, &plan))) {
+  InfiniCache *shared = atomic_load_explicit(&op->shared, memory_order_acquire);
+  const InfiniPlan *plan = shared && !status ? infini_cache_borrow(shared, &call.parts) : NULL;
+  bool is_known = plan;
+  if (is_known || (!status && !(status = make_plan(op, &call, &plan)))) {
     if (slot) *slot = plan->slot;
     else status = run(&call, plan, options->flags);
-    infini_plan_release_later(plan);
+    if (!is_known) infini_plan_release_later(plan);
   }
   call_release(&call);
   return status;

@@ -16,6 +16,8 @@ typedef struct Entry {
   struct Entry *next;
   uint64_t hash, overlaps, origins;
   const InfiniPlan *plan;
+  InfiniCache *_Atomic cache; /* NULL once it is evicted. */
+  _Atomic size_t references;  /* The cache's, and those of threads that have borrowed it. */
   size_t place, key_length;
   int64_t key[];
 } Entry;
@@ -98,29 +100,64 @@ static inline Entry **chain_of(const InfiniCache *cache, uint64_t hash) {
 
 static inline bool has_key(const Entry *entry, const InfiniCall *call) {
   if (entry->key_length != call->key_length) return false;
-  int64_t differences = 0; /* `memcmp` would stall on wide loads of words that were just stored. */
-  for (size_t i = 0; i < call->key_length; i++) differences |= entry->key[i] ^ call->key[i];
-  return !differences;
+  /* `memcmp` or a vectorised loop would stall on wide loads of words that were just stored. */
+  for (size_t i = 0; i < call->key_length; i++)
+    if (entry->key[i] != call->key[i]) return false;
+  return true;
+}
+
+__attribute__((always_inline)) static inline bool serves(const Entry *entry, const InfiniCall *call,
+                                                         uint64_t hash) {
+  const InfiniPlan *plan = entry->plan;
+  return entry->hash == hash && has_key(entry, call) && guards_hold(plan, call) &&
+         entry->overlaps == hash_overlaps(plan, call) &&
+         (!plan->needs_client || entry->origins == call->origins) &&
+         (!plan->threads || infini_plan_is_current(plan));
+}
+
+static inline Entry *find_entry(const InfiniCache *cache, const InfiniCall *call, uint64_t hash) {
+  Entry *entry = cache->count ? *chain_of(cache, hash) : NULL;
+  while (entry && !serves(entry, call, hash)) entry = entry->next;
+  return entry;
 }
 
 InfiniPlan *infini_cache_find(InfiniCache *cache, const InfiniCall *call) {
   uint64_t hash = hash_key(call);
-  int threads = 0;
-  const InfiniPlan *found = NULL;
   lock(cache);
-  for (Entry *entry = cache->count ? *chain_of(cache, hash) : NULL; entry; entry = entry->next) {
-    const InfiniPlan *plan = entry->plan;
-    if (entry->hash != hash || !has_key(entry, call) || !guards_hold(plan, call) ||
-        entry->overlaps != hash_overlaps(plan, call) ||
-        (plan->needs_client && entry->origins != call->origins))
-      continue;
-    if (plan->threads && !threads) threads = infini_thread_count();
-    if (plan->threads && plan->threads != threads) continue;
-    infini_plan_retain(found = plan);
-    break;
-  }
+  const Entry *entry = find_entry(cache, call, hash);
+  const InfiniPlan *plan = entry ? entry->plan : NULL;
+  if (plan) infini_plan_retain(plan);
   unlock(cache);
-  return (InfiniPlan *)found;
+  return (InfiniPlan *)plan;
+}
+
+static void release_entry(Entry *entry) {
+  if (!entry || --entry->references) return;
+  infini_plan_release_later(entry->plan);
+  free(entry);
+}
+
+/* A thread keeps the entries that it has used last, so that to use one again it writes no memory
+   that other threads read. */
+const InfiniPlan *infini_cache_borrow(InfiniCache *cache, const InfiniCall *call) {
+  Caller *caller = this_caller();
+  if (!caller) return NULL;
+  uint64_t hash = hash_key(call);
+  Entry **place = &caller->borrowed[mix(hash, (uintptr_t)cache) % BORROWED_ENTRIES];
+  Entry *entry = *place;
+  if (entry && atomic_load_explicit(&entry->cache, memory_order_relaxed) == cache &&
+      serves(entry, call, hash))
+    return entry->plan;
+  lock(cache);
+  if ((entry = find_entry(cache, call, hash))) entry->references++;
+  unlock(cache);
+  if (!entry) return NULL;
+  release_entry(*place);
+  return (*place = entry)->plan;
+}
+
+void cache_return_borrowed(Caller *caller) {
+  for (size_t i = 0; i < BORROWED_ENTRIES; i++) release_entry(caller->borrowed[i]);
 }
 
 static void link_entry(InfiniCache *cache, Entry *entry) {
@@ -136,6 +173,7 @@ static void evict(InfiniCache *cache, Entry *entry, Entry **evicted) {
   *link = entry->next;
   cache->entries[last->place = entry->place] = last;
   cache->key_words -= entry->key_length;
+  entry->cache = NULL;
   entry->next = *evicted;
   *evicted = entry;
 }
@@ -174,8 +212,7 @@ static bool grow(InfiniCache *cache) {
 static void free_entries(Entry *entry) {
   for (Entry *next; entry; entry = next) {
     next = entry->next;
-    infini_plan_release_later(entry->plan);
-    free(entry);
+    release_entry(entry);
   }
 }
 
@@ -193,8 +230,9 @@ void infini_cache_store(InfiniCache *cache, const InfiniCall *call, const Infini
   if (!cache->is_serialized) share(plan);
   Entry *entry = malloc(sizeof(Entry) + call->key_length * sizeof(int64_t)), *evicted = NULL;
   if (!entry) return;
-  *entry = (Entry){
-      NULL, hash_key(call), hash_overlaps(plan, call), call->origins, plan, 0, call->key_length};
+  *entry = (Entry){.hash = hash_key(call), .overlaps = hash_overlaps(plan, call),
+                   .origins = call->origins, .plan = plan, .cache = cache, .references = 1,
+                   .key_length = call->key_length};
   memcpy(entry->key, call->key, call->key_length * sizeof(int64_t));
   pthread_mutex_lock(&changing);
   lock(cache);

@@ -51,6 +51,8 @@ typedef struct {
 
 typedef struct Pool Pool;
 
+enum { BORROWED_ENTRIES = 256 };
+
 /* What the runtime keeps for each thread that calls it. */
 typedef struct {
   char *scratch;
@@ -60,9 +62,11 @@ typedef struct {
   bool is_first; /* Of the threads to run a threaded job. */
   int probed_threads; /* So many threads could be started, which OpenMP takes for granted. */
   int64_t stalled, stalled_at, borrow_after, yielded_at; /* See openmp.c. */
+  struct Entry *borrowed[BORROWED_ENTRIES];
 } Caller;
 
 /* cache.c */
+void cache_return_borrowed(Caller *caller);
 void cache_before_fork(void);
 void cache_after_fork(bool in_child);
 

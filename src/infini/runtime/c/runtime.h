@@ -97,6 +97,9 @@ void infini_cache_share(InfiniCache *cache);
 void infini_cache_clear(InfiniCache *cache);
 /* Returns a new reference to a plan for this key, these numbers and these overlaps, or NULL. */
 InfiniPlan *infini_cache_find(InfiniCache *cache, const InfiniCall *call);
+/* The same for a shared cache, sooner and with no reference. The plan lives at least until this
+   thread borrows another. */
+const InfiniPlan *infini_cache_borrow(InfiniCache *cache, const InfiniCall *call);
 /* Keeps the plan that was made for this call, unless memory is short. */
 void infini_cache_store(InfiniCache *cache, const InfiniCall *call, const InfiniPlan *plan);
 

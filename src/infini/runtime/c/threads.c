@@ -69,6 +69,7 @@ void caller_trim_scratch(Caller *caller) {
 
 static void free_caller(void *argument) {
   Caller *caller = argument;
+  cache_return_borrowed(caller);
   pool_free(&caller->pool);
   free_scratch(caller);
   free(caller);

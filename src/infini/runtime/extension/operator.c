@@ -40,7 +40,7 @@ static InfiniPlan *ask_planner(Operator *self, Call *call, const Arguments *argu
   InfiniPlan *plan = NULL;
   int status = call_read_all(call, arguments, &descriptions);
   Py_ssize_t count = call->parts.operand_count;
-  if (status == 0 && !(is_observed && (plan = infini_cache_find(self->cache, &call->parts)))) {
+  if (status == 0 && !(plan = infini_cache_find(self->cache, &call->parts))) {
     PyObject *fields =
         PyObject_CallFunction(self->planner, "OOn", descriptions, keywords_of(arguments), count);
     if ((plan = plan_from_fields(fields, count)))
@@ -223,10 +223,7 @@ PyObject *share_plan(PyObject *module, PyObject *given) {
                          named ? keywords : NULL};
   Call call;
   call_init(&call, false);
-  InfiniPlan *plan = NULL;
-  if (call_read_all(&call, &arguments, NULL) == 0 &&
-      !(plan = infini_cache_find(self->cache, &call.parts)))
-    plan = ask_planner(self, &call, &arguments, false);
+  InfiniPlan *plan = ask_planner(self, &call, &arguments, false);
   call_release(&call);
   if (!plan) return NULL;
   if (!PyTuple_GET_SIZE(objects_of(plan)->allocators))
