@@ -147,17 +147,14 @@ class SmallVector {
     size_ = count;
   }
 
-  // The iterators may point into this vector, in either direction.
+  // The iterators may be this vector's own, since it then copies forwards and in place.
   template <typename Iterator, IfIterator<Iterator> = 0>
   void assign(Iterator first, Iterator last) {
-    if constexpr (std::is_pointer_v<Iterator>) {
-      clear();
-      Append(first, last);
-    } else {
-      SmallVector copy;
-      copy.Append(first, last);
-      *this = std::move(copy);
+    clear();
+    if constexpr (kHasCategory<Iterator, std::forward_iterator_tag>) {
+      reserve(static_cast<size_type>(std::distance(first, last)));
     }
+    for (; first != last; ++first) push_back(static_cast<T>(*first));
   }
 
   void assign(std::initializer_list<T> values) { assign(values.begin(), values.end()); }
@@ -184,14 +181,6 @@ class SmallVector {
     Free();
     data_ = larger;
     capacity_ = count;
-  }
-
-  template <typename Iterator>
-  void Append(Iterator first, Iterator last) {
-    if constexpr (kHasCategory<Iterator, std::forward_iterator_tag>) {
-      reserve(size_ + static_cast<size_type>(std::distance(first, last)));
-    }
-    for (; first != last; ++first) push_back(static_cast<T>(*first));
   }
 
   T* data_;
