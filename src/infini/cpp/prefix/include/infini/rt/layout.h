@@ -71,7 +71,7 @@ class Layout {
   ~Layout() {
     if (is_inline()) return;
     ::operator delete(storage_.heap.sizes);
-    if (storage_.heap.owns_strides) ::operator delete(storage_.heap.strides);
+    if (storage_.heap.second_allocation) ::operator delete(storage_.heap.second_allocation);
   }
 
   Span<Size> shape() const noexcept {
@@ -95,7 +95,8 @@ class Layout {
   struct Heap {
     Size* sizes;
     Stride* strides;
-    bool owns_strides;
+    // It equals `strides`, or is null. With a flag instead, GCC warns of a free that cannot happen.
+    void* second_allocation;
   };
 
   union Storage {
@@ -109,13 +110,14 @@ class Layout {
     storage_.heap = {};  // Otherwise GCC warns that copying a scalar's layout reads nothing set.
     if (is_inline()) return;
     Size* const both = Allocate<Size>(counts.sizes + counts.strides);
-    storage_.heap = {both, reinterpret_cast<Stride*>(both + counts.sizes), false};
+    storage_.heap = {both, reinterpret_cast<Stride*>(both + counts.sizes), nullptr};
   }
 
   // Takes over the allocations of both vectors.
   Layout(SmallVector<Size>& shape, SmallVector<Stride>& steps) noexcept
       : counts_{shape.size(), steps.size()} {
-    storage_.heap = {shape.Release(), steps.Release(), true};
+    Stride* const second = steps.Release();
+    storage_.heap = {shape.Release(), second, second};
   }
 
   template <typename Sizes, typename Steps>

@@ -186,7 +186,7 @@ class SmallVector {
   T* data_;
   size_type size_ = 0;
   size_type capacity_ = kInlineRank;
-  T inline_[kInlineRank];
+  T inline_[kInlineRank] = {};
 };
 
 template <typename>
