@@ -35,6 +35,10 @@ def test_a_case(case, program):
     assert cpp.run(program, case).stderr == ""
 
 
+def test_the_optimiser_warns_of_nothing(tmp_path):
+    cpp.build(tmp_path / "view.s", SOURCES / "tensor_view.cc", "-O2", "-S", *STRICT, libraries=[])
+
+
 def floats_to_round(dtype):
     """Returns each value of `dtype`, each tie, the floats next to those, and random floats."""
     values = np.arange(2**15, dtype=np.uint16).view(dtype).astype(np.float64)
