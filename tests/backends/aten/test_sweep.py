@@ -9,6 +9,7 @@ import torch
 
 from infini import ops
 from infini.backends import REGISTRY
+from infini.backends.aten.derived.exceptions import words_of
 from tests.backends.aten import samples
 
 
@@ -45,6 +46,36 @@ def test_every_overload_matches_torch(name):
             if "storage_offset" in arrays:  # It counts within a contiguous `source`.
                 arrays["source"] = arguments["source"].numpy()
             check(function, arrays, expected, by_keyword=True)
+
+
+def as_bytes(value):
+    is_bool = isinstance(value, torch.Tensor) and value.dtype is torch.bool
+    return value.to(torch.uint8) if is_bool else value
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted(
+        words_of("masked_{fill,select} where all any logical_{and,not,or,xor} is{neg,pos}inf")
+        | words_of("signbit isin eq ne not_equal ge gt greater{,_equal} le lt less{,_equal}")
+    ),
+)
+def test_uint8_stands_for_bool(name):
+    """C++ has no bool dtype. Any byte but 0 is true in a mask."""
+    for _, arguments, expected in samples.overloads(name):
+        for _ in range(2):
+            passed = {key: as_bytes(value) for key, value in samples.copied(arguments).items()}
+            for key in passed.keys() & {"mask", "condition"}:
+                passed[key] *= 6
+            results = {key: as_bytes(value) for key, value in expected.items()}
+            check(getattr(ops, name), passed, results, by_keyword=False)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_uint8_index_is_a_mask():
+    out = np.zeros((2, 2))
+    ops.index(np.arange(6.0).reshape(2, 3), [None, np.uint8([6, 0, 1])], out)
+    assert out.tolist() == [[0, 2], [3, 5]]
 
 
 @pytest.mark.parametrize("name", samples.RUNNABLE)

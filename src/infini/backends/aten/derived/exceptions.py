@@ -73,6 +73,16 @@ ALSO_UPDATED = {
 
 COMPARISONS = words_of("eq ne not_equal ge gt greater{,_equal} le lt less{,_equal} isin")
 
+MASKS = {
+    **dict.fromkeys(("masked_fill", "masked_select"), "mask"),
+    "index": "indices",
+    "where": "condition",
+}
+"""Inputs for which ATen wants bool. uint8 stands for it too, since C++ has no such dtype."""
+
+NEED_BOOL_OUTPUTS = words_of("isin isneginf isposinf signbit")
+"""Operators whose kernel refuses a uint8 output, which other predicates take."""
+
 FUNCTIONAL = words_of("binary_cross_entropy{,_backward} internal_int_mm normal rrelu_with_noise")
 """Operators whose `out` kernel does not size its outputs, or misuses them. Their functional
 overload runs instead."""

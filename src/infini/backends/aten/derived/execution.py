@@ -54,6 +54,8 @@ class Execution:
             elif isinstance(value, Tensor) and value not in call.tensors:  # A translation's view.
                 self._inputs.append((name, self._reader(value)))
             elif reader := _tensors(value):
+                if name == exceptions.MASKS.get(call.name):
+                    reader = _bytes_as_bool(reader)
                 is_dense = call.name in exceptions.NEED_DENSE_INPUTS
                 self._inputs.append((name, _dense(reader) if is_dense else reader))
             else:
@@ -73,6 +75,8 @@ class Execution:
             dense = torch.contiguous_format
             return lambda running: running.tensor(written).clone(memory_format=dense)
         dtype, device = torch_bridge.torch_dtype(written.dtype), self._device
+        if dtype is torch.uint8 and self._name in exceptions.NEED_BOOL_OUTPUTS:
+            dtype = torch.bool
         return lambda running: torch.empty(0, dtype=dtype, device=device)
 
     def __call__(self, running: Running) -> None:
@@ -125,6 +129,8 @@ class Execution:
 
 
 def _has_same_layout(output: Tensor, result: torch.Tensor) -> bool:
+    if result.dtype is not torch_bridge.torch_dtype(output.dtype):
+        return False
     steps = zip(output.shape, output.strides, result.stride(), strict=True)
     return all(count == 1 or first == second for count, first, second in steps)
 
@@ -149,6 +155,15 @@ def _tensors(value: object) -> Reader | None:
 
 def _dense(read: Reader) -> Reader:
     return lambda running: read(running).contiguous()
+
+
+def _bytes_as_bool(read: Reader) -> Reader:
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(convert, value))
+        return value.bool() if value is not None and value.dtype is torch.uint8 else value
+
+    return lambda running: convert(read(running))
 
 
 def _number(number: Number, convert: Callable[[float], float]) -> Reader:
