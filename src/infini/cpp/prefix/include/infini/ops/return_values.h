@@ -63,7 +63,11 @@ struct GemmReturnValue {
     RequireShape(left.size() >= 2, "gemm: `a` needs rank 2 or more", left);
     RequireShape(right.size() >= 2, "gemm: `b` needs rank 2 or more", right);
     std::optional<Tensor::Shape> shape = Broadcast(left, right, 2);
-    RequireShape(shape.has_value(), "gemm: `b` needs leading axes that broadcast with `a`'s", right);
+    if (!shape) {
+      const Tensor::Shape batch(left.begin(), left.end() - 2);
+      ThrowValueError("gemm: `b` needs leading axes that broadcast with " + ShapeText(batch) +
+                      " of `a`, got shape " + ShapeText(right));
+    }
     shape->push_back(left[left.size() - 2]);
     shape->push_back(right.back());
     return X::Empty(*std::move(shape), a.dtype(), a.device());
