@@ -48,6 +48,18 @@ typedef struct {
 /* The results of PLAN are the addresses of Python's cache, or 0 if the standby planner made the
    plan, and of a new reference to the plan. */
 
+/* In a program built with ThreadSanitizer, that sees our calls of `malloc`, `memcpy` and `free`,
+   but not the atomic instructions that order them. So the code that makes and frees plans is
+   hidden. */
+extern void AnnotateIgnoreWritesBegin(const char *, int) __attribute__((weak));
+extern void AnnotateIgnoreWritesEnd(const char *, int) __attribute__((weak));
+static inline void hide_from_sanitizer(bool is_hidden) {
+#ifndef __SANITIZE_THREAD__
+  if (AnnotateIgnoreWritesBegin)
+    (is_hidden ? AnnotateIgnoreWritesBegin : AnnotateIgnoreWritesEnd)(__FILE__, __LINE__);
+#endif
+}
+
 /* arguments.c */
 InfiniOpsStatus call_read(Call *call, const InfiniOpsValue *arguments, size_t count,
                           const InfiniOpsOptions *options);

@@ -6,13 +6,13 @@
 #include "internal.h"
 
 /* These are the same in every version of Python, so a process may run another than ours. */
-#define FUNCTIONS(X)                                                                             \
-  X(Py_DecRef) X(Py_IsInitialized) X(PyBytes_AsStringAndSize) X(PyBytes_FromStringAndSize)       \
-  X(PyErr_Clear) X(PyErr_Fetch) X(PyErr_GivenExceptionMatches) X(PyErr_Restore)                  \
-  X(PyErr_SetInterrupt) X(PyExc_KeyboardInterrupt) X(PyGC_Disable) X(PyGC_Enable)                \
-  X(PyGILState_Check) X(PyGILState_Ensure) X(PyGILState_Release) X(PyImport_ImportModule)        \
-  X(PyObject_CallFunctionObjArgs) X(PyObject_GetAttrString) X(PyObject_Str)                      \
-  X(PyUnicode_AsUTF8AndSize)
+#define FUNCTIONS(X)                                                                       \
+  X(Py_AtExit) X(Py_DecRef) X(Py_IsInitialized) X(PyBytes_AsStringAndSize)                 \
+  X(PyBytes_FromStringAndSize) X(PyErr_Clear) X(PyErr_Fetch) X(PyErr_GivenExceptionMatches) \
+  X(PyErr_Restore) X(PyErr_SetInterrupt) X(PyExc_KeyboardInterrupt) X(PyGC_Disable)        \
+  X(PyGC_Enable) X(PyGILState_Check) X(PyGILState_Ensure) X(PyGILState_Release)            \
+  X(PyImport_ImportModule) X(PyObject_CallFunctionObjArgs) X(PyObject_GetAttrString)       \
+  X(PyObject_Str) X(PyUnicode_AsUTF8AndSize)
 
 #define DECLARE(name) __typeof__(&name) name;
 typedef struct { FUNCTIONS(DECLARE) bool is_complete; int (*is_finalizing)(void); } Api;
@@ -68,6 +68,9 @@ static void at_exit(void) {
   for (int waited = 0; entries && waited < LONGEST_WAIT_AT_EXIT; waited++)
     nanosleep(&(struct timespec){0, MILLISECOND}, NULL);
 }
+
+/* The program may start Python again, but none of our objects would be in that. */
+static void end(void) { has_ended = true; }
 
 /* A Python that forks repairs itself. Ours does not know, so it is lost if a thread was inside. */
 static void in_child(void) {
@@ -132,6 +135,7 @@ static Reply *call_answer(const Request *request) {
     PyObject *function = module ? python->PyObject_GetAttrString(module, "answer") : NULL;
     python->Py_DecRef(module);
     if (!function) return reply_exception(request);
+    if (!answer) python->Py_AtExit(end);
     answer = function;
   }
   PyObject *given = python->PyBytes_FromStringAndSize((const char *)request, request->bytes);

@@ -17,29 +17,38 @@ static InfiniOpsStatus refuse_null(const char *function, const char *parameter) 
   return fail(INFINI_OPS_VALUE_ERROR, "%s: `%s` needs a pointer, got NULL", function, parameter);
 }
 
+/* Returns NULL for lack of memory. */
+static InfiniOpsOperator *find_or_add(const char *name) {
+  for (;;) {
+    InfiniOpsOperator *first = first_operator, *op;
+    for (op = first; op; op = op->next)
+      if (!strcmp(op->name, name)) return op;
+    if (!(op = calloc(1, sizeof *op + strlen(name) + 1))) return NULL;
+    if (!(op->standby = infini_cache_new(false))) return free(op), NULL;
+    strcpy(op->name, name);
+    op->next = first;
+    if (atomic_compare_exchange_strong(&first_operator, &first, op)) return op;
+    infini_cache_free(op->standby);
+    free(op);
+  }
+}
+
+static InfiniOpsStatus start_runtime(const char *name) {
+  const char *failure = infini_init(INFINI_BUILD);
+  return failure ? fail(INFINI_OPS_RUNTIME_ERROR, "%s: %s", name, failure) : 0;
+}
+
 InfiniOpsStatus infini_ops_find(const char *name, InfiniOpsOperator **op) {
   if (!name || !op) return refuse_null(__func__, name ? "op" : "name");
-  size_t length = strnlen(name, LONGEST_NAME + 1);
-  if (length > LONGEST_NAME)
+  if (strnlen(name, LONGEST_NAME + 1) > LONGEST_NAME)
     return fail(INFINI_OPS_VALUE_ERROR, "%s: `name` needs at most %d bytes, got '%.40s...'",
                 __func__, LONGEST_NAME, name);
-  const char *failure = infini_init(INFINI_BUILD);
-  if (failure) return fail(INFINI_OPS_RUNTIME_ERROR, "%s: %s", name, failure);
-  for (;;) {
-    InfiniOpsOperator *first = first_operator;
-    for (*op = first; *op; *op = (*op)->next)
-      if (!strcmp((*op)->name, name)) return 0;
-    InfiniOpsOperator *added = calloc(1, sizeof(InfiniOpsOperator) + length + 1);
-    if (!added || !(added->standby = infini_cache_new(false))) {
-      free(added);
-      return fail(INFINI_OPS_OUT_OF_MEMORY, "%s: out of memory", name);
-    }
-    memcpy(added->name, name, length);
-    added->next = first;
-    if (atomic_compare_exchange_strong(&first_operator, &first, added)) continue;
-    infini_cache_free(added->standby);
-    free(added);
-  }
+  InfiniOpsStatus status = start_runtime(name);
+  if (status) return status;
+  hide_from_sanitizer(true);
+  *op = find_or_add(name);
+  hide_from_sanitizer(false);
+  return *op ? 0 : fail(INFINI_OPS_OUT_OF_MEMORY, "%s: out of memory", name);
 }
 
 /* Gives a new reference. */
@@ -51,10 +60,12 @@ static InfiniOpsStatus make_plan(InfiniOpsOperator *op, const Call *call, const 
   InfiniCache *shared = (InfiniCache *)reply->words[0];
   *plan = (InfiniPlan *)reply->words[1];
   free(reply);
+  hide_from_sanitizer(true);
   if (shared) op->shared = shared;
   else infini_cache_store(op->standby, &call->parts, *plan);
   /* Python has stored it too, but under its own names for the device and the tensors' origins. */
   if (shared && (*plan)->needs_client) infini_cache_store(shared, &call->parts, *plan);
+  hide_from_sanitizer(false);
   return 0;
 }
 
@@ -154,8 +165,6 @@ InfiniOpsStatus infini_ops_quantize(const void *weight, const char *format,
                                     InfiniOpsTensor **data) {
   if (!weight || !format || !data)
     return refuse_null("quantize", !weight ? "weight" : !format ? "format" : "data");
-  const char *failure = infini_init(INFINI_BUILD);
-  if (failure) return fail(INFINI_OPS_RUNTIME_ERROR, "quantize: %s", failure);
   InfiniOpsValue arguments[3] = {infini_ops_tensor(weight),
                                  infini_ops_string(format, strlen(format))};
   struct Packed {
@@ -164,8 +173,8 @@ InfiniOpsStatus infini_ops_quantize(const void *weight, const char *format,
     _Alignas(DATA_ALIGNMENT) char bytes[];
   } *packed;
   int64_t shape[2];
-  InfiniOpsStatus status = ask("quantize", QUANTIZE, arguments, 2, shape, 2);
-  if (status) return status;
+  InfiniOpsStatus status = start_runtime("quantize");
+  if (status || (status = ask("quantize", QUANTIZE, arguments, 2, shape, 2))) return status;
   size_t bytes;
   if (__builtin_mul_overflow(shape[0], shape[1], &bytes) || bytes > PTRDIFF_MAX ||
       posix_memalign((void **)&packed, DATA_ALIGNMENT, sizeof *packed + bytes))

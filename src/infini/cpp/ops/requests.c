@@ -61,11 +61,13 @@ static Reply *ask_here(const Request *request) {
 
 static void *run_errand(void *argument) {
   Errand *errand = argument;
+  hide_from_sanitizer(true);
   fesetenv(FE_DFL_ENV);
   infini_threads_stand_in(errand->request->threads);
   errand->reply = ask_here(errand->request);
   sem_post(&errand->done);
   errand_release(errand);
+  hide_from_sanitizer(false);
   return NULL;
 }
 
@@ -136,8 +138,10 @@ static Reply *deliver(Request *request, bool is_on_host) {
 /* On success the caller frees `*result`, unless it has passed NULL for that. */
 InfiniOpsStatus ask_python(const Call *call, enum Command command, const InfiniPlan *plan,
                            int32_t fault, Reply **result) {
+  hide_from_sanitizer(true);
   Request *request = request_new(call, command, plan, fault);
   Reply *reply = request ? deliver(request, call->is_on_host) : NULL;
+  hide_from_sanitizer(false);
   if (!reply) return fail(INFINI_OPS_OUT_OF_MEMORY, "%s: out of memory", call->name);
   InfiniOpsStatus status = reply->status;
   if (status) fail(status, "%.*s", (int)(reply->bytes - sizeof(Reply)), (char *)reply->words);

@@ -1,0 +1,162 @@
+"""A Python program that reaches the operators only through plugin.c. See test_plugins.py."""
+
+import ctypes
+import functools
+import gc
+import os
+import signal
+import sys
+import threading
+
+import numpy as np
+
+from tests.support import c_interface as c
+
+RELEASING, HOLDING = ctypes.CDLL(sys.argv[1]), ctypes.PyDLL(sys.argv[1])
+
+
+def call(name, *arguments, library=RELEASING, waits=False, **options):
+    c.call(name, *arguments, **options, through=lambda *given: library.call(*given, waits))
+
+
+def call_in_deadlock(name, *arguments, **options):
+    """Another thread has the GIL, and waits for the mutex, for the whole of the call."""
+    rival = threading.Thread(target=lambda: (RELEASING.wait_for_call(), HOLDING.free_tensor()))
+    rival.start()
+    try:
+        call(name, *arguments, **options, waits=True)
+    finally:
+        rival.join()
+
+
+def check_square(how, size=4, **options):
+    x, out = np.arange(size, dtype="f4"), np.empty(size, "f4")
+    how("mul", x, x, out, **options)
+    assert np.array_equal(out, x * x)
+
+
+def refusal(how, *arguments):
+    try:
+        how(*arguments)
+    except Exception as error:
+        return type(error), str(error)
+    raise AssertionError("the call was accepted")
+
+
+def garbage():
+    class Tensor:
+        def __del__(self):
+            HOLDING.free_tensor()
+
+    def call_with_garbage(library, *given):
+        gc.collect(0)
+        tensor = Tensor()
+        tensor.cycle = tensor
+        del tensor
+        return library.call(*given, False)
+
+    gc.set_threshold(30)
+    for size, library in enumerate((RELEASING, HOLDING) * 2, 1):
+        through = functools.partial(call_with_garbage, library)
+        check_square(c.call, size, through=through, slot=8 * (size > 2))
+        assert gc.isenabled()
+    gc.disable()
+    check_square(call, 9)
+    assert not gc.isenabled()
+
+
+def deadlock():
+    check_square(call_in_deadlock, slot=0)
+
+    import infini
+    from infini import ops
+
+    def normal(*shape):
+        return np.random.default_rng(0).normal(size=shape).astype("f4")
+
+    heads, packed = normal(1, 2, 9, 32), infini.quantize(normal(32, 64), "q4_0")
+    for name, *inputs in [
+        ("silu", normal(3, 37)),
+        ("add", normal(3, 37), normal(37), 0.5),
+        ("rms_norm", normal(3, 37), normal(37), 1e-5),
+        ("linear", normal(70, 200), normal(90, 200), None),
+        ("linear", normal(1, 200), normal(90, 200), None),
+        ("quantized_linear", normal(20, 64), packed, None),
+        ("scaled_dot_product_attention", heads, heads, heads),
+        ("embedding", np.array([2, 0]), normal(3, 37)),
+    ]:
+        expected = getattr(ops, name)(*inputs)  # Its plan allocates, so C cannot use it.
+        out = np.full_like(expected, np.nan)
+        call_in_deadlock(name, *inputs, out)
+        assert np.array_equal(out, expected), name
+    wrong = "silu", normal(3), normal(4)
+    assert refusal(call_in_deadlock, *wrong) == refusal(call, *wrong)
+    kind, message = refusal(call_in_deadlock, "embedding", np.array([2, 3]), normal(3, 37), out)
+    assert (kind, message[:10]) == (IndexError, "embedding:")
+    assert np.array_equal(out, expected)
+
+    def free_tensors():
+        while not is_done:
+            HOLDING.free_tensor()
+
+    is_done, rival = False, threading.Thread(target=free_tensors)
+    rival.start()
+    try:
+        for size in range(1, 40):
+            check_square(call, size)
+    finally:
+        is_done = True
+        rival.join()
+
+    if not (child := os.fork()):
+        check_square(call, 50)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def known_plan():
+    check_square(call)
+    check_square(call_in_deadlock)
+    assert refusal(os.waitpid, -1, os.WNOHANG)[0] is ChildProcessError  # No standby was needed.
+
+
+def interrupt():
+    from infini.cpp import answers
+
+    class Interrupted:
+        mul = property(lambda _: signal.raise_signal(signal.SIGINT))
+
+    answers.ops = Interrupted()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        check_square(call, library=HOLDING)
+    except KeyboardInterrupt:
+        return
+    raise AssertionError("Ctrl-C was lost")
+
+
+def shutdown():
+    class Last:
+        def __init__(self):
+            self.x, self.kept, self.write = np.full(7, 3, "f4"), [], os.write
+            given = c.values([self.x] * 3, self.kept)
+            self.call = RELEASING.call, c.find("mul"), given, ctypes.c_size_t(3), None, False
+
+        def __del__(self):
+            status = self.call[0](*self.call[1:])
+            self.write(1, f"{status} {self.x.item(0)}".encode())
+
+    check_square(call)
+    sys.modules["last"] = Last()
+
+
+def no_package():
+    sys.modules["infini"] = None
+    kind, message = refusal(check_square, call)
+    assert (kind, message[:35]) == (ImportError, "mul: Python cannot import `infini`:")
+    del sys.modules["infini"]
+    check_square(call)
+
+
+assert "infini" not in sys.modules
+globals()[sys.argv[2]]()

@@ -1,0 +1,33 @@
+"""A C caller inside a Python program, which holds a lock of its own during each call."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import cpp
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.xdist_group("plugins")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    plugin = tmp_path_factory.mktemp("plugin") / "plugin.so"
+    cpp.build(plugin, "-shared", "-fPIC", HERE / "plugin.c", compiler="cc", standard="c11")
+    command = [sys.executable, "-Wignore::DeprecationWarning", "-m", "tests.cpp.plugged", plugin]
+    return lambda scenario: cpp.run("env", "-C", HERE.parents[1], *command, scenario)
+
+
+@pytest.mark.parametrize("scenario", ["garbage", "deadlock", "interrupt", "no_package"])
+def test_a_scenario(scenario, run):
+    assert run(scenario).stderr == ""
+
+
+def test_a_known_plan_needs_no_gil(run):
+    assert run("known_plan").stderr == ""
+
+
+def test_a_finaliser_can_call_with_a_new_shape_while_python_ends(run):
+    done = run("shutdown")
+    assert (done.stdout, done.stderr) == ("0 9.0", "")
