@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <spawn.h>
 #include <sys/socket.h>
 
@@ -34,32 +35,42 @@ __attribute__((constructor)) static void find_package(void) {
 /* Such as a `site-packages`. It is empty if the prefix has been copied out of the package. */
 const char *package_parent(void) { return parent; }
 
-static bool in_bin(char *path, int levels_up, const char *program) {
-  int length = strlen(parent);
-  for (; levels_up && length; levels_up--)
-    while (parent[--length] != '/') continue;
-  return *parent && snprintf(path, PATH_MAX, "%.*s/bin/%s", length, parent, program) < PATH_MAX &&
-         !access(path, X_OK);
+/* Whether `folder` has a file of that name, whose path is then in `path`. */
+static bool has(const char *folder, const char *name, char *path) {
+  return snprintf(path, PATH_MAX, "%s/%s", folder, name) < PATH_MAX && !access(path, F_OK);
 }
 
-/* An installer names the interpreter in a script's first line, unless its path has a space. */
-static bool behind_command(char *path, int levels_up) {
-  FILE *script = in_bin(path, levels_up, "infini") ? fopen(path, "re") : NULL;
+/* An installer names the interpreter in the first line of our command. If the path is long or has
+   a space, it is in the second line, for a shell to run. */
+static bool behind_command(const char *folder, char *path) {
+  FILE *script = has(folder, "bin/infini", path) ? fopen(path, "re") : NULL;
   if (!script) return false;
-  char line[256];
-  bool is_named = fgets(line, sizeof line, script) && sscanf(line, "#!%s", path) == 1;
+  char text[PATH_MAX];
+  text[fread(text, 1, sizeof text - 1, script)] = '\0';
   fclose(script);
+  bool is_named = sscanf(text, "#!/bin/sh %*s %*[\"']%[^\"']", path) == 1 ||
+                  sscanf(text, "#!/bin/sh %*s %s", path) == 1 || sscanf(text, "#!%s", path) == 1;
   return is_named && strstr(path, "/python") && !access(path, X_OK);
+}
+
+static bool find_installer(char *path) {
+  if (!*parent) return false;
+  if (fnmatch("*/lib*/python3*/*-packages", parent, 0))
+    return behind_command(parent, path); /* This is for `pip install --target`. */
+  char root[PATH_MAX];
+  strcpy(root, parent);
+  for (int level = 0; level < 3; level++) *strrchr(root, '/') = '\0';
+  /* A venv may have been moved or copied, and its command then names the old place. Elsewhere, as
+     in ~/.local or /usr/local, `bin` may hold some other Python than the installer's. */
+  return (!has(root, "pyvenv.cfg", path) && behind_command(root, path)) ||
+         has(root, "bin/" PYTHON, path);
 }
 
 /* The result may be a name for the PATH to find. */
 void python_executable(char *path) {
   const char *chosen = secure_getenv("INFINI_OPS_PYTHON");
   if (!chosen || !*chosen) {
-    /* These suit `<environment>/lib/python3.x/site-packages`, `--user` and `--target`. */
-    if (access(INFINI_PYTHON, X_OK) &&
-        (in_bin(path, 3, PYTHON) || behind_command(path, 3) || behind_command(path, 0)))
-      return;
+    if (find_installer(path)) return;
     chosen = access(INFINI_PYTHON, X_OK) ? PYTHON : INFINI_PYTHON;
   }
   snprintf(path, PATH_MAX, "%s", chosen);
