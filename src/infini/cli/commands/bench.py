@@ -6,6 +6,7 @@ import argparse
 import functools
 import json
 import re
+import shutil
 import statistics
 import sys
 from collections.abc import Callable
@@ -44,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--workloads", type=_pattern, default="", metavar="REGEX", help="only those of such labels")
     add("--model", metavar="MODEL", help="time a language model instead of operators")
     add("--overhead", action="store_true", help="time tiny calls and threads instead of operators")
+    add("--cpp", action="store_true", help="time calls from a C++ program instead of operators")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     add(
         "--rounds",
@@ -115,6 +117,8 @@ def _on_cpu(names: list[str], options: argparse.Namespace, say: Say) -> Findings
         report["overhead"] = _time_overhead(options, say)
         report["neighbours"] = _time_neighbours(options, say)
         report["linked"] = _time_linked(options, say)
+    if options.cpp:
+        report["cpp"] = _time_cpp(options, say)
     measure = functools.partial(operators.measure, rounds=options.rounds or _ROUNDS)
     return report, _time_operators(names, options, say, measure) if names else []
 
@@ -134,15 +138,19 @@ def _on_accelerator(
 
 def _operators(options: argparse.Namespace, platform: Platform) -> list[str]:
     """Refuses what would otherwise fail only after minutes of measuring."""
+    times_other_things = options.model or options.overhead or options.cpp
     if platform is not platforms.CPU:
-        if options.model or options.overhead:
-            raise CommandError("--device times operators, and goes with no --model or --overhead")
+        if times_other_things:
+            others = "--model, --overhead or --cpp"
+            raise CommandError(f"--device times operators, and goes with no {others}")
         shared.require_extra("--device", "triton")
     if options.model:
         shared.require_extra("--model", "models")
     if options.overhead or options.plot:
         shared.require_extra("--overhead" if options.overhead else "--plot", "torch")
-    is_skipped = (options.model or options.overhead) and not options.operators
+    if options.cpp and not shutil.which("c++"):
+        raise CommandError("--cpp needs a C++ compiler, and there is no c++ on the PATH")
+    is_skipped = times_other_things and not options.operators
     if options.plot:
         shared.require_extra("--plot", "bench")
         if is_skipped:
@@ -243,6 +251,21 @@ def _time_overhead(options: argparse.Namespace, say: Say) -> dict[str, float]:
     for name, value in seconds.items():
         say(f"  {name:<30}{value * 1e6:8.2f}")
     return seconds
+
+
+def _time_cpp(options: argparse.Namespace, say: Say) -> dict[str, dict[str, float]]:
+    from infini.bench import cpp
+
+    try:
+        figures = cpp.measure(options.rounds or _ROUNDS)
+    except cpp.ProgramError as error:
+        raise CommandError(f"--cpp: {error}") from None
+    say(f"\n{'a product of 8 floats, called from':<34}{'C++':>10}{'Python':>10}")
+    for name, seconds in figures.items():
+        unit, scale = ("s", 1) if seconds["C++"] > 0.01 else ("microseconds", 1e6)
+        cells = "".join(f"{value * scale:10.3f}" for value in seconds.values())
+        say(f"  {name:<32}{cells:<20}  {unit}")
+    return figures
 
 
 def _time_neighbours(options: argparse.Namespace, say: Say) -> dict[str, float]:

@@ -1,17 +1,21 @@
 """Print what a compiler needs to build a C or C++ program against the operators."""
 
 import argparse
+import shlex
 
 from infini.cli.options import CommandError
-from infini.cpp import PREFIX
+from infini.cpp import PREFIX, flags
+
+
+def _join(words: list[str]) -> str:
+    """`$(...)` would keep the quotes, so only a word that it would split anyway gets them."""
+    return " ".join(shlex.quote(word) if len(word.split()) > 1 else word for word in words)
+
 
 _ANSWERS = {
     "prefix": ("the folder that holds include and lib, for CMAKE_PREFIX_PATH", f"{PREFIX}"),
-    "cflags": ("the compiler's flags", f"-I{PREFIX}/include -DWITH_CPU=1"),
-    "libs": (
-        "the linker's flags",
-        f"-L{PREFIX}/lib -Wl,-rpath,{PREFIX}/lib -linfiniops -linfinirt",
-    ),
+    "cflags": ("the compiler's flags", _join(flags.COMPILER)),
+    "libs": ("the linker's flags", _join(flags.LINKER)),
 }
 
 

@@ -1,0 +1,132 @@
+"""What the operators cost a C++ program, beside the same calls from Python."""
+
+import functools
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infini import ops
+from infini.core.errors import is_installed
+from infini.cpp import flags
+
+Timer = Callable[[], float]
+Figures = dict[str, dict[str, float]]
+"""Seconds, by measurement and then by the caller's language."""
+
+_CALLER = Path(__file__).with_name("cpp_caller.cc")
+_BATCH, _ATEN_BATCH, _SIDES = 20_000, 1000, range(2, 22)
+_FIRST_CALL = "import infini, numpy; infini.ops.mul(*numpy.zeros((3, 8), 'f')); print(0)"
+
+
+class ProgramError(Exception):
+    """The program could not be built or run."""
+
+
+def measure(rounds: int) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "caller")
+        _compile(str(_CALLER), "-o", str(program), *flags.LINKER)
+        with _start(program) as caller:
+            figures = _alternate(_calls(caller), rounds)
+        starts: dict[str, Timer] = {
+            "C++": lambda: _first_answer(program),
+            "Python": lambda: _first_answer(sys.executable, "-uc", _FIRST_CALL),
+        }
+        figures |= _alternate({"first call of a program": starts}, rounds)
+    added = [_compile_text("#include <infini/ops.h>\n") - _compile_text("") for _ in range(rounds)]
+    return figures | {"#include <infini/ops.h>": {"C++": statistics.median(added)}}
+
+
+def _alternate(timers: dict[str, dict[str, Timer]], rounds: int) -> Figures:
+    figures = {}
+    for name, rivals in timers.items():
+        # The first round compiles kernels and imports modules.
+        _, *samples = ({who: timer() for who, timer in rivals.items()} for _ in range(rounds + 1))
+        figures[name] = {who: statistics.median(each[who] for each in samples) for who in rivals}
+    return figures
+
+
+def _calls(caller: subprocess.Popen[str]) -> dict[str, dict[str, Timer]]:
+    def beside(request: str, peer: Timer) -> dict[str, Timer]:
+        return {"C++": functools.partial(_ask, caller, request), "Python": peer}
+
+    a, b, out = np.zeros((3, 8), np.float32)
+    mul, batch = ops.mul, range(_BATCH)
+    shapes = [tuple(np.zeros((3, m, n), np.float32)) for m, n in itertools.product(_SIDES, _SIDES)]
+
+    def known() -> None:
+        for _ in batch:
+            mul(a, b, out)
+
+    def with_slot() -> None:
+        for _ in batch:
+            mul(a, b, out, stream=0, implementation_index=0)
+
+    def new_shapes() -> float:
+        ops.Mul.clear_cache()
+        return _each(mul, shapes)
+
+    timers = {
+        "known call": beside("known", lambda: _seconds(known) / _BATCH),
+        "with a handle and a config": beside("handle", lambda: _seconds(with_slot) / _BATCH),
+        "new shape": beside("shapes", new_shapes),
+    }
+    if is_installed("torch"):
+        import torch
+
+        calls = [(torch.zeros(8), torch.zeros(8))] * _ATEN_BATCH
+        timers["ATen's abs"] = beside("aten", lambda: _each(ops.abs, calls))
+    return timers
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _each(function: Callable[..., object], calls: list[Any]) -> float:
+    return _seconds(lambda: list(itertools.starmap(function, calls))) / len(calls)
+
+
+def _start(*command: str | Path) -> subprocess.Popen[str]:
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def _ask(program: subprocess.Popen[str], request: str) -> float:
+    assert program.stdin
+    assert program.stdout
+    print(request, file=program.stdin, flush=True)
+    answer = program.stdout.readline().strip()
+    try:
+        return float(answer)
+    except ValueError:
+        raise ProgramError(answer or f"the program ended with status {program.wait()}") from None
+
+
+def _first_answer(*command: str | Path) -> float:
+    """Counts from before the process exists, and leaves out its exit."""
+    started = time.perf_counter()
+    with _start(*command) as program:
+        _ask(program, "once")
+        return time.perf_counter() - started
+
+
+def _compile(*arguments: str, text: str = "") -> None:
+    command = ["c++", "-std=c++17", "-O2", *flags.COMPILER, *arguments]
+    done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        raise ProgramError(f"c++ failed: {errors[0] if errors else done.returncode}")
+
+
+def _compile_text(text: str) -> float:
+    return _seconds(lambda: _compile("-x", "c++", "-S", "-o", "-", "-", text=text))
