@@ -3,7 +3,8 @@ VENV ?= .venv
 export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py src/infini/cpp/generated_headers.txt \
-	$(wildcard src/infini/runtime/*/*.[ch] src/infini/cpp/*/*.[ch])
+	$(wildcard src/infini/runtime/*/*.[ch] src/infini/cpp/*/*.[ch] src/infini/cpp/*.py) \
+	$(wildcard src/infini/cpp/prefix/include/infini/*_c.h)
 
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -15,6 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 PACKAGE = Path("src/infini")
+INCLUDE = "cpp/prefix/include"
 LIBRARIES = "infini.cpp.prefix.lib."
 # What the runtime and its two clients have to agree on.
 COUPLED = sorted(
@@ -30,8 +31,8 @@ def binary(name: str, folder: str, *link_flags: str) -> Extension:
     return Extension(
         name,
         sources=sorted(map(str, PACKAGE.glob(f"{folder}/*.c"))),
-        depends=list(map(str, [*COUPLED, *PACKAGE.glob("cpp/prefix/include/infini/*_c.h")])),
-        include_dirs=[numpy.get_include(), str(PACKAGE / "cpp/prefix/include")],
+        depends=list(map(str, [*COUPLED, *(PACKAGE / INCLUDE).glob("infini/*_c.h")])),
+        include_dirs=[numpy.get_include(), str(PACKAGE / INCLUDE)],
         define_macros=[("INFINI_BUILD", f"0x{BUILD}")],
         libraries=["dl", "m", "pthread"],
         extra_compile_args=FLAGS,
@@ -69,10 +70,14 @@ def write_headers(package: Path) -> None:
     """They are generated ahead, into one file, since ATen's signatures would need torch here."""
     text = (PACKAGE / "cpp/generated_headers.txt").read_text("utf-8")
     _, *parts = re.split(r"^// File: (\S+)\n", text, flags=re.MULTILINE)
-    for name, contents in zip(parts[::2], parts[1::2], strict=True):
-        path = package / "cpp/prefix/include" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(contents, "utf-8")
+    paths = [package / INCLUDE / name for name in parts[::2]]
+    for stale in set((package / INCLUDE).glob("base/*.h")) - set(paths):
+        stale.unlink()
+    for path, contents in zip(paths, parts[1::2], strict=True):
+        # A header that is left alone makes no program rebuild.
+        if not path.exists() or path.read_text("utf-8") != contents:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(contents, "utf-8")
 
 
 setup(
