@@ -5,8 +5,10 @@ Each venv first gets no extra, and then `models` alone. `git` installs the last 
 
 import argparse
 import os
+import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 import venv
 from pathlib import Path
@@ -14,6 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ("wheel", "sdist", "git")
 VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+VARIABLES["CXX"] = "/bin/false"  # Installing needs no C++ compiler.
+BUILD_PRODUCT = re.compile(r"\.(so|o|pyc)$|/include/base/|/include/infini/ops/operators\.h$")
 
 
 def run(*command: object, folder: Path) -> None:
@@ -24,12 +28,19 @@ def run(*command: object, folder: Path) -> None:
         sys.exit(f"{done.stdout}{done.stderr}failed: {' '.join(done.args)}")
 
 
+def check_sdist(path: Path) -> None:
+    with tarfile.open(path) as archive:
+        if products := list(filter(BUILD_PRODUCT.search, archive.getnames())):
+            sys.exit(f"the sdist holds build products, such as {products[0]}")
+
+
 def address(source: str, folder: Path) -> str:
     if source == "git":
         # An older pip refuses such a URL with no host.
         return ROOT.as_uri().replace("file://", "git+file://localhost", 1)
     if not (folder / "dist").exists():  # This builds the sdist, and the wheel from that.
         run(sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT, folder=folder)
+        check_sdist(*(folder / "dist").glob("*.tar.gz"))
     (path,) = (folder / "dist").glob("*.whl" if source == "wheel" else "*.tar.gz")
     return path.as_uri()
 

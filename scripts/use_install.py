@@ -1,9 +1,11 @@
-"""Uses an installation that has no torch: an operator, `infini info` and `infini generate`."""
+"""Uses an installation that has no torch: an operator, the `infini` command and C++ programs."""
 
 import argparse
 import importlib.util
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -24,6 +26,23 @@ for dtype, tolerance in ((np.float32, 1e-5), (ml_dtypes.bfloat16, 1e-2)):
     np.testing.assert_allclose(y, gate / (1 + np.exp(-gate)) * up, rtol=tolerance)
 print(infini.get_num_threads(), "threads")
 """
+PROGRAM = r"""
+#include <infini/ops.h>
+#include <cstdio>
+int main() try {
+  float x[] = {2, 3}, y[] = {0, 0};
+  const infini::ops::Tensor input(x, {2}), out(y, {2});
+  infini::ops::Mul::Call(input, input, out);
+  std::printf("squares: %g %g\n", y[0], y[1]);
+} catch (const std::exception& error) {
+  std::puts(error.what());
+  return 1;
+}
+"""
+BUILT_OR_UNSHIPPED = re.compile(
+    r".*\.(pyc|so)|(runtime/\w+|cpp/ops|cpp/rt)/\w+\.[ch]|cpp/generated_headers\.txt"
+    r"|cpp/prefix/include/base/.*"
+)
 
 
 def expect(texts: list[str], *command: object, status: int = 0, **variables: str) -> None:
@@ -41,9 +60,14 @@ def check_files() -> None:
         sys.exit("this needs an installation outside the checkout, without torch")
     for path in (ROOT / "src/infini").rglob("*.*"):
         name = path.relative_to(ROOT / "src/infini")
-        is_shipped = path.suffix not in (".pyc", ".so") and name.parts[:-2] != ("runtime",)
-        if is_shipped and not (package / name).exists():
+        if not BUILT_OR_UNSHIPPED.fullmatch(str(name)) and not (package / name).exists():
             sys.exit(f"the installation lacks {name}")
+    text = (ROOT / "src/infini/cpp/generated_headers.txt").read_text("utf-8")
+    built = [f"include/{name}" for name in re.findall(r"^// File: (\S+)$", text, re.MULTILINE)]
+    built += [f"lib/lib{name}.so" for name in ("infiniops", "infinirt", "infini_runtime")]
+    for name in built:
+        if not (package / "cpp/prefix" / name).exists():
+            sys.exit(f"the installation's prefix lacks {name}")
 
 
 def check_numpy() -> None:
@@ -51,6 +75,38 @@ def check_numpy() -> None:
     expect(["2 threads"], *operator, INFINI_OPS_THREADS="2")
     expect(["float32 lanes", "rms_norm"], COMMAND, "info")
     expect(['pip install ".[models]"'], COMMAND, "generate", "one", status=1)
+
+
+def check_cpp(folder: Path, has_libpython: bool) -> None:
+    """Only the tools get a PATH, so a program has to find its libraries and Python unaided."""
+    bare = ("env", "-i", f"INFINI_OPS_CACHE_DIR={os.environ['INFINI_OPS_CACHE_DIR']}")
+
+    def build(line: str) -> None:
+        path = f"PATH={COMMAND.parent}{os.pathsep}{os.environ['PATH']}"
+        expect([], *bare, path, "sh", "-ec", f"cd {shlex.quote(str(folder))}; {line}")
+
+    (folder / "main.cc").write_text(PROGRAM)
+    squares = ["squares: 4 9"]
+    texts, status = (squares, 0) if has_libpython else (["has no shared library"], 1)
+    build("c++ -std=c++17 main.cc $(infini config --cflags --libs)")
+    expect(texts, *bare, folder / "a.out", status=status)
+    build(
+        'export PKG_CONFIG_PATH="$(infini config --prefix)/lib/pkgconfig"; '
+        "c++ -std=c++17 main.cc -o b.out $(pkg-config --cflags --libs infiniops)"
+    )
+    expect(texts, *bare, folder / "b.out", status=status)
+
+    # A library that Python loads uses the running interpreter, and so needs no libpython.
+    build("c++ -std=c++17 -shared -fPIC main.cc -o main.so $(infini config --cflags --libs)")
+    load = "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).main())"
+    expect(squares, *bare, sys.executable, "-c", load, folder / "main.so")
+
+    example = shlex.quote(str(ROOT / "examples/cpp"))
+    build(f'cmake -S {example} -B build -DCMAKE_PREFIX_PATH="$(infini config --prefix)"')
+    build("cmake --build build")
+    if has_libpython:
+        texts = ["caught: rms_norm: `weight`", "which is right"]
+        expect(texts, *bare, folder / "build/transformer_block")
 
 
 def save_counting_model(folder: Path) -> None:
@@ -90,11 +146,18 @@ def check_models(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", action="store_true", help="the `models` extra is installed")
-    has_models = parser.parse_args().models
+    parser.add_argument(
+        "--no-libpython", action="store_true", help="Python has no shared library, as in manylinux"
+    )
+    options = parser.parse_args()
     check_files()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["INFINI_OPS_CACHE_DIR"] = f"{folder}/cache"
-        check_models(Path(folder)) if has_models else check_numpy()
+        if options.models:
+            check_models(Path(folder))
+        else:
+            check_numpy()
+            check_cpp(Path(folder), not options.no_libpython)
 
 
 if __name__ == "__main__":

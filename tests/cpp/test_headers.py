@@ -13,7 +13,7 @@ from infini.core.contract import CONTRACTS, Contract, scoped_class_name
 from infini.cpp import PREFIX, headers
 from infini.formats.packed import PackedWeight
 from infini.runtime import readers
-from tests.support.cpp import INCLUDE, WARNINGS, build, run
+from tests.support.cpp import COMPILER, INCLUDE, WARNINGS, build, run
 
 pytestmark = pytest.mark.xdist_group("cpp_headers")
 
@@ -130,7 +130,7 @@ def program(tmp_path_factory):
 def check_syntax(folder, source, *flags, status=0):
     (folder / "source").write_text(source)
     flags = ("-x", "c++", "-std=c++17", *flags)
-    command = ["c++", *flags, *WARNINGS, *STRICT, *INCLUDE, "-fsyntax-only", folder / "source"]
+    command = [COMPILER, *flags, *WARNINGS, *STRICT, *INCLUDE, "-fsyntax-only", folder / "source"]
     return run(*command, status=status, LC_ALL="C").stderr
 
 

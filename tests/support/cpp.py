@@ -5,6 +5,7 @@ import subprocess
 
 from infini.cpp import PREFIX
 
+COMPILER = os.environ.get("CXX", "c++")
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 INCLUDE = [f"-I{PREFIX}/include"]
 LIBRARIES = [f"-L{PREFIX}/lib", "-linfiniops", "-linfinirt", f"-Wl,-rpath,{PREFIX}/lib"]
@@ -24,7 +25,7 @@ def run(*command, status=0, **variables):
     return done
 
 
-def build(program, *sources_and_flags, compiler="c++", standard="c++17", libraries=LIBRARIES):
+def build(program, *sources_and_flags, compiler=COMPILER, standard="c++17", libraries=LIBRARIES):
     flags = [f"-std={standard}", *WARNINGS, *INCLUDE, "-pthread"]
     run(compiler, *flags, *sources_and_flags, "-o", program, *libraries)
     return program
