@@ -83,8 +83,8 @@ const char *python_start(void) {
   if (!*library)
     return FAILURE(
         "%s has no shared library, libpython" VERSION ".so.1.0, which a program needs to start it. "
-        "Install that (apt's package is libpython" VERSION ", and conda-forge's is libpython), or "
-        "install InfiniOps in a Python that was built with --enable-shared", executable);
+        "Install that (apt's package is libpython" VERSION ", and conda-forge's libpython=" VERSION
+        "), or install InfiniOps in a Python that was built with --enable-shared", executable);
 
   /* Extension modules look for Python's functions among the global ones. */
   if (!dlopen(library, RTLD_NOW | RTLD_GLOBAL)) return FAILURE("cannot load %s", dlerror());
