@@ -78,7 +78,8 @@ void Settings() {
   std::fesetround(FE_TONEAREST);
 
   float x[] = {-1, 2};  // ATen's operators import torch, and that imports `signal`.
-  Abs::Call(Tensor(x, {2}), Tensor(x, {2}));
+  const auto call = [&] { Abs::Call(Tensor(x, {2}), Tensor(x, {2})); };
+  for (int turn = 0; turn < 3; ++turn) std::thread(call).join(), call();
   CHECK(x[0] == 1 && x[1] == 2);
   CHECK(Handlers() == handlers);
   CHECK(std::setlocale(LC_ALL, nullptr) == locale);

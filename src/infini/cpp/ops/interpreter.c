@@ -12,7 +12,7 @@
   X(PyErr_Restore) X(PyErr_SetInterrupt) X(PyExc_KeyboardInterrupt) X(PyGC_Disable)        \
   X(PyGC_Enable) X(PyGILState_Check) X(PyGILState_Ensure) X(PyGILState_Release)            \
   X(PyImport_ImportModule) X(PyObject_CallFunctionObjArgs) X(PyObject_GetAttrString)       \
-  X(PyObject_Str) X(PyUnicode_AsUTF8AndSize)
+  X(PyGILState_GetThisThreadState) X(PyObject_Str) X(PyUnicode_AsUTF8AndSize)
 
 #define DECLARE(name) __typeof__(&name) name;
 typedef struct { FUNCTIONS(DECLARE) bool is_complete; int (*is_finalizing)(void); } Api;
@@ -152,10 +152,34 @@ static Reply *call_answer(const Request *request) {
   return reply;
 }
 
+/* glibc's handlers for the end of a thread, which run while Python still knows the thread. */
+extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *) __attribute__((weak));
+
+static void drop_thread_state(void *unused) {
+  entries++;
+  if (!has_ended) {
+    PyGILState_STATE state = python->PyGILState_Ensure();
+    python->PyGILState_Release(PyGILState_LOCKED);
+    python->PyGILState_Release(state);
+  }
+  entries--;
+}
+
+/* To make a thread's state in each call of another slot would add 30 µs. In a Python that is not
+   ours it is not kept, since whoever joins the thread may hold the GIL that dropping it needs. */
+static PyGILState_STATE take_gil(const Request *request) {
+  bool keeps = request->command == RUN && is_ours && __cxa_thread_atexit_impl &&
+               !python->PyGILState_GetThisThreadState();
+  PyGILState_STATE state = python->PyGILState_Ensure();
+  if (keeps && !__cxa_thread_atexit_impl(drop_thread_state, NULL, &functions))
+    python->PyGILState_Ensure();
+  return state;
+}
+
 /* A collection could free one of the caller's tensors, which may take a lock that the caller holds.
    Our own Python has none of those, and would never collect if it could not do so here. */
 static Reply *enter(const Request *request) {
-  PyGILState_STATE state = python->PyGILState_Ensure();
+  PyGILState_STATE state = take_gil(request);
   bool holds_collector = !is_ours || !answer;
   if (holds_collector && !holds_on_collector++) collector_was_on = python->PyGC_Disable();
   PyObject *type, *value,

@@ -65,6 +65,7 @@ static inline uint64_t mix(uint64_t hash, uint64_t word) {
 /* Only a rotation and an addition lie on the chain of dependent instructions. */
 static inline uint64_t hash_key(const InfiniCall *call) {
   uint64_t hash = 0;
+#pragma GCC unroll 4
   for (size_t i = 0; i < call->key_length; i++)
     hash = (hash << 23 | hash >> 41) + (uint64_t)call->key[i] * 0x9E3779B97F4A7C15u;
   return mix(0, hash ^ hash >> 32);
@@ -101,6 +102,7 @@ static inline Entry **chain_of(const InfiniCache *cache, uint64_t hash) {
 static inline bool has_key(const Entry *entry, const InfiniCall *call) {
   if (entry->key_length != call->key_length) return false;
   /* `memcmp` or a vectorised loop would stall on wide loads of words that were just stored. */
+#pragma GCC unroll 4
   for (size_t i = 0; i < call->key_length; i++)
     if (entry->key[i] != call->key[i]) return false;
   return true;
