@@ -1,7 +1,7 @@
 // The runtime, through `Runtime<kCpu>` and through the functions that follow the thread's choice.
 #include <infini/rt/cpu/runtime_.h>
 
-using Cpu = infini::rt::Runtime<infini::rt::Device::Type::kCpu>;
+using Cpu = infini::rt::runtime::Runtime<infini::rt::Device::Type::kCpu>;
 static_assert(Cpu::kDeviceType == infini::rt::Device::Type::kCpu);
 
 #include <infini/rt/runtime.h>
@@ -16,6 +16,8 @@ static_assert(Cpu::kDeviceType == infini::rt::Device::Type::kCpu);
 using namespace infini::rt;
 using namespace infini::rt::runtime;
 
+SAME_TYPE(Cpu, infini::rt::Runtime<Device::Type::kCpu>);
+SAME_TYPE(Cpu, Runtime<Device::Type::kCpu>);
 SAME_TYPE(std::tuple<Error, MemcpyKind, Stream, Event>, std::tuple<int, int, void*, void*>);
 SAME_TYPE(std::tuple<Cpu::Error, Cpu::Stream, Cpu::Event>, std::tuple<int, void*, void*>);
 static_assert(kSuccess == 0 && kMemcpyHostToHost == 0 && kMemcpyHostToDevice == 1);

@@ -8,6 +8,7 @@
 #include "infini/rt_c.h"
 
 namespace infini::rt {
+namespace runtime {
 
 // It is defined for each of `ActiveDevices`, and ignores the thread's choice of device type.
 template <Device::Type>
@@ -90,6 +91,10 @@ struct Runtime<Device::Type::kCpu> {
   }
   static Error EventDestroy(Event event) { return infini_rt_event_destroy(event); }
 };
+
+}  // namespace runtime
+
+using runtime::Runtime;
 
 }  // namespace infini::rt
 
