@@ -48,6 +48,17 @@ void CheckReturnValues() {
   CHECK_TEXT(fake::last_call, "");
 }
 
+// It can only be made from a shape of its own type.
+struct Plain {
+  using Shape = std::vector<std::size_t>;
+  static Plain Empty(const Shape& shape, DataType, Device) { return {shape}; }
+  const Shape& shape() const { return sizes; }
+  DataType dtype() const { return {}; }
+  Device device() const { return {}; }
+
+  Shape sizes;
+};
+
 std::string Shown(const Array& x) {
   return "t" + std::to_string(reinterpret_cast<std::uintptr_t>(x.data()));
 }
@@ -58,6 +69,7 @@ TEST(a_return_value_takes_its_shape_from_a_reference_a_value_or_a_view) {
   CheckReturnValues<Array>();
   CheckReturnValues<BasicArray<std::vector<std::int64_t>, std::vector<std::int64_t>>>();
   CheckReturnValues<BasicArray<Tensor::Shape, Tensor::ShapeView>>();
+  CHECK((Gemm::MakeReturnValue(Plain{{2, 3}}, Plain{{3, 4}}).sizes == Plain::Shape{2, 4}));
 }
 
 TEST(a_call_with_no_output_returns_one) {

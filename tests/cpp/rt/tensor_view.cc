@@ -84,6 +84,14 @@ TEST(a_view_copies_any_range) {
   CHECK(Is({numbers, sizes, DataType::kFloat32, {}, Countdown{&left}}, {9, 3}, {2, 1}));
 }
 
+TEST(braces_hold_elements_or_iterators_or_a_pointer_and_a_count) {
+  const std::vector<int> sizes(9, 1);
+  const Strides steps(9, 2);
+  CHECK(Is({numbers, {sizes.begin(), sizes.end()}}, Shape(9, 1), Strides(9, 1)));
+  CHECK(Is({numbers, {0, 0}, DataType::kFloat32, {}, {steps.data(), 2}}, {0, 0}, {2, 2}));
+  CHECK(Is({numbers, {numbers, numbers + 2}, DataType::kFloat32, {}, {0, 0}}, {1, 2}, {0, 0}));
+}
+
 TEST(a_tensor_like_object_is_asked_each_thing_once) {
   const Foreign foreign;
   const TensorView view = foreign;

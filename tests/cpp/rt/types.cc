@@ -8,6 +8,8 @@
 #include "check.h"
 
 using namespace infini::rt;
+
+static_assert(Device::Type::kCpu == Device() && Device() != Device::Type::kMars);
 using Type = Device::Type;
 
 template <auto... items>

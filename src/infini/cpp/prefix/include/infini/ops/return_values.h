@@ -56,6 +56,15 @@ struct AddReturnValue {
   }
 };
 
+// Such a type needs no `Shape` of its own to be used with `Gemm`.
+template <typename X, typename = void>
+inline constexpr bool kTakesOurShape = false;
+
+template <typename X>
+inline constexpr bool kTakesOurShape<
+    X, std::void_t<decltype(X::Empty(Tensor::Shape(), std::declval<const X&>().dtype(),
+                                     std::declval<const X&>().device()))>> = true;
+
 struct GemmReturnValue {
   template <typename X>
   static X MakeReturnValue(const X& a, const X& b) {
@@ -70,7 +79,11 @@ struct GemmReturnValue {
     }
     shape->push_back(left[left.size() - 2]);
     shape->push_back(right.back());
-    return X::Empty(*std::move(shape), a.dtype(), a.device());
+    if constexpr (kTakesOurShape<X>) {
+      return X::Empty(*std::move(shape), a.dtype(), a.device());
+    } else {
+      return detail::EmptyLike(a, *shape);
+    }
   }
 };
 

@@ -51,10 +51,12 @@ class Device {
     return std::string(StringFromType(type_)) + ":" + std::to_string(index_);
   }
 
-  constexpr bool operator==(const Device& other) const {
-    return type_ == other.type_ && index_ == other.index_;
+  friend constexpr bool operator==(const Device& left, const Device& right) {
+    return left.type_ == right.type_ && left.index_ == right.index_;
   }
-  constexpr bool operator!=(const Device& other) const { return !(*this == other); }
+  friend constexpr bool operator!=(const Device& left, const Device& right) {
+    return !(left == right);
+  }
 
  private:
   static constexpr std::string_view kNames[] = {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <initializer_list>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -187,6 +188,30 @@ class SmallVector {
   size_type size_ = 0;
   size_type capacity_ = kInlineRank;
   T inline_[kInlineRank] = {};
+};
+
+// An argument in braces: the elements, two iterators, or a pointer and a count. It copies only what
+// iterators give, so it lasts no longer than the call.
+template <typename T>
+class Braced {
+ public:
+  Braced(std::initializer_list<T> values) : elements_(values.begin(), values.size()) {}
+  Braced(const T* first, std::size_t count) : elements_(first, count) {}
+
+  template <typename Iterator,
+            std::enable_if_t<kHasCategory<Iterator, std::input_iterator_tag>, int> = 0>
+  Braced(Iterator first, Iterator last)
+      : copy_(std::in_place, first, last), elements_(copy_->data(), copy_->size()) {}
+
+  Braced(const Braced&) = delete;
+
+  std::size_t size() const noexcept { return elements_.size(); }
+  const T* begin() const noexcept { return elements_.begin(); }
+  const T* end() const noexcept { return elements_.end(); }
+
+ private:
+  std::optional<SmallVector<T>> copy_;
+  Span<T> elements_;
 };
 
 template <typename>

@@ -2,7 +2,6 @@
 #ifndef INFINI_RT_TENSOR_VIEW_H_
 #define INFINI_RT_TENSOR_VIEW_H_
 
-#include <initializer_list>
 #include <stdexcept>
 
 #include "infini/rt/data_type.h"
@@ -50,17 +49,17 @@ class TensorView {
   using StridesView = detail::Span<Stride>;
 
   // A braced list deduces no type, so it takes the template's default.
-  template <typename Sizes = std::initializer_list<Size>, IfRange<Sizes> = 0>
+  template <typename Sizes = detail::Braced<Size>, IfRange<Sizes> = 0>
   TensorView(void* data, Sizes&& shape, const DataType& dtype = DataType::kFloat32,
              const Device& device = Device())
       : data_(data), dtype_(dtype), device_(device), layout_(detail::Layout::Contiguous(shape)) {}
 
-  template <typename Sizes = std::initializer_list<Size>, IfRange<Sizes> = 0>
+  template <typename Sizes = detail::Braced<Size>, IfRange<Sizes> = 0>
   TensorView(void* data, Sizes&& shape, const Device& device)
       : TensorView(data, shape, DataType::kFloat32, device) {}
 
-  template <typename Sizes = std::initializer_list<Size>,
-            typename Steps = std::initializer_list<Stride>, IfRange<Sizes> = 0, IfRange<Steps> = 0>
+  template <typename Sizes = detail::Braced<Size>, typename Steps = detail::Braced<Stride>,
+            IfRange<Sizes> = 0, IfRange<Steps> = 0>
   TensorView(void* data, Sizes&& shape, const DataType& dtype, const Device& device,
              Steps&& strides)
       : data_(data),
