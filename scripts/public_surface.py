@@ -16,6 +16,7 @@ from infini.backends import REGISTRY
 from infini.backends.linked import providers
 from infini.core import signatures
 from infini.core.contract import CONTRACTS
+from infini.cpp import PREFIX
 from infini.dispatch import surface
 from infini.integrations.dispatcher import schemas
 from infini.runtime.reports import Row
@@ -26,7 +27,8 @@ _NO_DEFAULTS = ("", argparse.SUPPRESS)
 
 
 def lines() -> set[str]:
-    return {*_names(), *_operators(), *_schemas(), *_command(), *_variables(), *_packaging()}
+    parts = _names, _operators, _schemas, _c_interface, _command, _variables, _packaging
+    return {line for part in parts for line in part()}
 
 
 def recorded() -> set[str]:
@@ -78,6 +80,19 @@ def _schemas() -> Iterator[str]:
         yield from (f"torch.ops.infini.{each.schema()}" for each in schemas.overloads(contract))
 
 
+def _c_interface() -> Iterator[str]:
+    """Programs that were compiled against a release depend on these numbers and layouts."""
+    for header in (PREFIX / "include/infini").glob("*_c.h"):
+        text = re.sub(r"/\*.*?\*/|^#.*?$", "", header.read_text("utf-8"), flags=re.S | re.M)
+        for pattern in (
+            r"INFINI_\w+ = \d+",
+            r"^typedef struct[^;]*?\{.*?^\} \w+",
+            r"^\w[\w *]*infini_\w+\(.*?\)",
+        ):
+            found = re.findall(pattern, text, flags=re.S | re.M)
+            yield from (f"C {' '.join(declaration.split())}" for declaration in found)
+
+
 def _command(parser: argparse.ArgumentParser | None = None) -> Iterator[str]:
     parser = parser or cli.make_parser()
     for action in parser._actions:
@@ -98,7 +113,10 @@ def _command(parser: argparse.ArgumentParser | None = None) -> Iterator[str]:
 
 def _variables() -> Iterator[str]:
     source = (ROOT / "src/infini/core/settings.py").read_text("utf-8")
-    return (f"variable INFINI_OPS_{name}" for name in re.findall(r'\b_\w+\("([A-Z_]+)"\)', source))
+    names = re.findall(r'\b_\w+\("([A-Z_]+)"\)', source)
+    for path in ROOT.glob("src/infini/cpp/*/*.c"):
+        names += re.findall(r'getenv\("INFINI_OPS_(\w+)"', path.read_text("utf-8"))
+    return (f"variable INFINI_OPS_{name}" for name in names)
 
 
 def _packaging() -> Iterator[str]:

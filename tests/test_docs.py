@@ -10,6 +10,7 @@ import pytest
 from infini.cli import make_parser
 from infini.dispatch.selection import Selection
 from scripts import public_surface
+from tests.support import cpp
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -32,6 +33,13 @@ def test_the_code_runs(page):
     for session in blocks(page, "pycon"):
         test = doctest.DocTestParser().get_doctest(session, names, page.name, None, 0)
         assert not doctest.DocTestRunner().run(test).failed
+
+
+def test_the_cpp_program_prints_what_it_says(tmp_path):
+    (source,) = blocks(ROOT / "docs/cpp.md", "cpp")
+    (tmp_path / "main.cc").write_text(source)
+    printed = cpp.run(cpp.build(tmp_path / "main", tmp_path / "main.cc")).stdout
+    assert printed == re.findall(r"printf.*// (.*\n)", source)[0]
 
 
 def commands(program):

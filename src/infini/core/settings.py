@@ -1,4 +1,4 @@
-"""Every `INFINI_OPS_*` variable. None is read on the path of a planned call."""
+"""Every `INFINI_OPS_*` variable that Python reads. None is read on the path of a planned call."""
 
 import functools
 import os

@@ -20,7 +20,7 @@ static pid_t child;
 static const char MAIN[] =
     "import sys\n"
     "address, parent = sys.argv[1].split(':', 1)\n"
-    "sys.path[:] = filter(None, [*sys.path, parent])\n"
+    "sys.path[:] = filter(None, [parent * (parent not in sys.path), *sys.path])\n"
     "from infini.cpp import standby\n"
     "standby.serve(int(address))\n";
 

@@ -26,13 +26,14 @@ static const char LOCATE[] =
     "paths = [path for folder in folders if os.path.exists(path := f'{folder}/{name}')]\n"
     "os.write(3, os.fsencode('\\0'.join([version, sys.executable, *paths[:1]])))\n";
 
-/* The first import of `signal` takes SIGINT, unless the program has a handler for it. */
+/* The first import of `signal` takes SIGINT, unless the program has a handler for it. A folder that
+   was installed with `--target` goes where PYTHONPATH would put it. */
 static const char SETTLE[] =
     "import _signal, sys\n"
     "if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:\n"
     "    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)\n"
     "if sys._infini_parent and sys._infini_parent not in sys.path:\n"
-    "    sys.path.append(sys._infini_parent)\n";
+    "    sys.path.insert(0, sys._infini_parent)\n";
 
 /* LeakSanitizer does not look into the memory that Python maps for its objects, and would report
    all that they point to. */
