@@ -95,6 +95,10 @@ def deadlock():
     assert (kind, message[:10]) == (IndexError, "embedding:")
     assert np.array_equal(out, expected)
 
+    # That was the standby planner's plan, which a clear drops too.
+    c.check(c.LIBRARY.infini_ops_clear_cache(c.find("embedding")))
+    assert "needs" in refusal(call, "embedding", np.array([2, 3]), normal(3, 37), out)[1]
+
     def free_tensors():
         while not is_done:
             HOLDING.free_tensor()
@@ -114,6 +118,29 @@ def deadlock():
     assert os.waitpid(child, 0)[1] == 0
 
 
+def held_gil():
+    """The thread that has the GIL waits for another's many misses."""
+    before = HOLDING.count_threads()
+    os.close(0)
+    assert HOLDING.square_on_a_thread(60) == 0
+    assert HOLDING.count_threads() <= before + 2
+    assert "infini" not in sys.modules
+
+
+def torch_threads():
+    """A thread that torch has not seen follows its count all the same."""
+    import torch
+
+    torch.set_num_threads(1)
+    check_square(call, 1 << 20)
+    before, after = HOLDING.count_threads(), []
+    work = lambda: (check_square(call, 1 << 20), after.append(HOLDING.count_threads()))  # noqa: E731
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert after[0] <= before + 1
+
+
 def known_plan():
     check_square(call)
     check_square(call_in_deadlock)
@@ -127,12 +154,9 @@ def interrupt():
         mul = property(lambda _: signal.raise_signal(signal.SIGINT))
 
     answers.ops = Interrupted()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        check_square(call, library=HOLDING)
-    except KeyboardInterrupt:
-        return
-    raise AssertionError("Ctrl-C was lost")
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
+    refusal(functools.partial(check_square, call, library=HOLDING))
+    sys.exit("the handler's exception was lost")
 
 
 def shutdown():

@@ -3,6 +3,8 @@
 #include <base/mul.h>
 #include <base/silu.h>
 #include <pthread.h>
+#include <sys/resource.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -70,12 +72,13 @@ void Settings() {
   std::vector<std::string> variables;
   for (char** entry = environ; *entry; ++entry) variables.push_back(*entry);
   std::fesetround(FE_UPWARD);
+  feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
   CHECK(chdir("/") == 0);
   CheckSilu(1 << 16);
   CHECK(std::fegetround() == FE_UPWARD);
   for (std::size_t i = 0; i < variables.size(); ++i) CHECK(variables[i] == environ[i]);
   CHECK(!environ[variables.size()]);
-  std::fesetround(FE_TONEAREST);
+  std::fesetenv(FE_DFL_ENV);
 
   float x[] = {-1, 2};  // ATen's operators import torch, and that imports `signal`.
   const auto call = [&] { Abs::Call(Tensor(x, {2}), Tensor(x, {2})); };
@@ -88,6 +91,26 @@ void Settings() {
   pthread_sigmask(SIG_SETMASK, nullptr, &blocked);
   CHECK(sigisemptyset(&blocked));
   std::printf("buffered");
+}
+
+// The first call finds no free descriptor, and the others are interrupted all the time.
+void Adversity() {
+  rlimit usual, none = {};
+  getrlimit(RLIMIT_NOFILE, &usual);
+  none.rlim_max = usual.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &none);
+  try {
+    CheckSilu(8);
+  } catch (const std::exception&) {
+    setrlimit(RLIMIT_NOFILE, &usual);
+  }
+  static const pthread_t main_thread = pthread_self();
+  struct sigaction action = {};
+  action.sa_handler = [](int) { CHECK(pthread_equal(pthread_self(), main_thread)); };
+  sigaction(SIGALRM, &action, nullptr);
+  const itimerval often = {{0, 200}, {0, 200}};
+  setitimer(ITIMER_REAL, &often, nullptr);
+  for (std::size_t size = 1; size < 50; ++size) CheckSilu(size);
 }
 
 void SmallStack() {
@@ -167,12 +190,25 @@ void Exit() {
   std::exit(3);
 }
 
+void ExitDuringImport() {
+  CheckSilu(8);
+  std::thread([] {
+    float x = 1;
+    try {
+      Abs::Call(Tensor(&x, {1}), Tensor(&x, {1}));
+    } catch (const std::exception&) {  // Python may have ended between its plan and its run.
+    }
+  }).detach();
+  usleep(300 * 1000);
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
   const std::map<std::string, void (*)()> scenarios = {
       {"twice", Twice},     {"settings", Settings}, {"small_stack", SmallStack},
-      {"threads", Threads}, {"forks", Forks},       {"exit", Exit}};
+      {"threads", Threads}, {"forks", Forks},       {"exit", Exit},
+      {"adversity", Adversity}, {"exit_during_import", ExitDuringImport}};
   if (scenarios.count(arguments[1])) scenarios.at(arguments[1])();
   return scenarios.count(arguments[1]) ? 0 : 2;
 }

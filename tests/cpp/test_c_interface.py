@@ -131,12 +131,20 @@ def test_another_slot_is_planned_once_and_never_gets_the_plan_of_torch_tensors(p
     assert (len(plans), len(entries)) == (2, 3)
 
 
-@pytest.mark.parametrize("setter", [infini.set_num_threads, torch.set_num_threads])
+def set_openmp_threads(count):
+    """For this thread alone, unknown to torch."""
+    ctypes.CDLL(None).omp_set_num_threads(count)
+
+
+@pytest.mark.parametrize(
+    "setter", [infini.set_num_threads, torch.set_num_threads, set_openmp_threads]
+)
 def test_a_plan_is_cut_for_the_callers_threads(setter, planned):
     x, weight, out = np.ones((64, 256), "f4"), np.ones((256, 256), "f4"), np.empty((64, 256), "f4")
     c.call("relu", x, x)
     before = torch.get_num_threads()
     try:
+        torch.set_num_threads(2)
         for count in (1, 2):
             setter(count)
             c.call("linear", x, weight, None, out)

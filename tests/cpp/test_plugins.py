@@ -19,7 +19,9 @@ def run(tmp_path_factory):
     return lambda scenario: cpp.run("env", "-C", HERE.parents[1], *command, scenario)
 
 
-@pytest.mark.parametrize("scenario", ["garbage", "deadlock", "interrupt", "no_package"])
+@pytest.mark.parametrize(
+    "scenario", ["garbage", "deadlock", "held_gil", "torch_threads", "interrupt", "no_package"]
+)
 def test_a_scenario(scenario, run):
     assert run(scenario).stderr == ""
 

@@ -34,7 +34,9 @@ def test_signals_locale_and_rounding_stay_the_programs_and_torch_lets_it_exit(pr
     assert (done.stdout, done.stderr) == ("buffered", "")
 
 
-@pytest.mark.parametrize("scenario", ["small_stack", "threads", "forks"])
+@pytest.mark.parametrize(
+    "scenario", ["small_stack", "adversity", "threads", "forks", "exit_during_import"]
+)
 def test_a_scenario(scenario, program):
     assert cpp.run(program, scenario).stderr == ""
 
@@ -42,6 +44,32 @@ def test_a_scenario(scenario, program):
 def test_a_destructor_and_another_thread_can_call_during_exit(program, tmp_path):
     done = cpp.run(program, "exit", status=3, INFINI_OPS_CACHE_DIR=tmp_path)
     assert (done.stdout, done.stderr) == ("last", "")
+
+
+def test_a_program_may_start_its_own_python_after_a_call(tmp_path):
+    (tmp_path / "main.cc").write_text(
+        """#include <Python.h>
+        #include <base/relu.h>
+        int main() {
+          float x[] = {-1, -2};
+          using infini::ops::Relu, infini::ops::Tensor;
+          Relu::Call(Tensor(x, {1}), Tensor(x, {1}));
+          if (x[0] != 0 || Py_IsInitialized()) return 1;
+          Py_Initialize();
+          if (PyRun_SimpleString("pass") || Py_FinalizeEx()) return 2;
+          Relu::Call(Tensor(x, {2}), Tensor(x, {2}));
+          return x[1] != 0;
+        }"""
+    )
+    folder, version = sysconfig.get_config_vars("LIBDIR", "LDVERSION")
+    python = [f"{folder}/libpython{version}.so.1.0", f"-Wl,-rpath,{folder}"]
+    source = [tmp_path / "main.cc", f"-isystem{sysconfig.get_path('include')}"]
+    cpp.run(cpp.build(tmp_path / "main", *source, libraries=[*cpp.LIBRARIES, *python]))
+
+
+def test_too_little_memory_for_numpy_is_an_exception(program):
+    done = cpp.run("sh", "-c", 'ulimit -v 150000 && exec "$0" twice', program)
+    assert [line[:6] for line in done.stdout.splitlines()] == ["silu: "] * 2
 
 
 def failure(program, **variables):

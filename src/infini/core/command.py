@@ -20,7 +20,8 @@ def _is_running() -> bool:
 
 def prepare_for_numpy() -> None:
     """OpenBLAS maps 40 MiB for each core as it loads, and ends the process if it cannot."""
-    if memory.limit() is not None and _is_running():
+    is_embedded = hasattr(sys, "_infini_parent")  # libinfiniops sets this in the Python it starts.
+    if memory.limit() is not None and (is_embedded or _is_running()):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         memory.require(_START_BYTES, "to start")
 

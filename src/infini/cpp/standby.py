@@ -2,6 +2,8 @@
 GIL. Nothing runs here. Its kernels go into a file that the parent has mapped. See `ops/standby.c`.
 """
 
+import contextlib
+import functools
 import mmap
 import os
 import socket
@@ -15,25 +17,18 @@ from infini.jit import compiler, images, targets
 from infini.runtime import _launcher, threads
 
 _CHANNEL, _CODE = 3, 4
+_CODE_BYTES = 256 << 20
+_IDLE_SECONDS = 10
 _NO_ANSWER = requests.reply(requests.NOT_ANSWERED, b"")
 
 
-class _CodeFile:
-    def __init__(self, address: int) -> None:
-        self._address = address
-        self._used = 0
-
-    def link(self, name: str, code: bytes) -> int:
-        """Each kernel starts on a new page, which no processor's instruction cache has seen."""
-        image, entry = images.flatten(code)
-        start = self._used
-        if start + len(image) > os.fstat(_CODE).st_size:
-            raise MemoryError("the standby planner has no room for another kernel")
-        with open(_CODE, "wb", closefd=False) as file:
-            file.seek(start)
-            file.write(image)
-        self._used += jit.ceil_div(len(image), mmap.PAGESIZE) * mmap.PAGESIZE
-        return self._address + start + entry
+def _link(address: int, name: str, code: bytes) -> int:
+    """Each kernel starts on a new page, which no processor's instruction cache has seen."""
+    image, entry = images.flatten(code)
+    start = jit.ceil_div(os.fstat(_CODE).st_size, mmap.PAGESIZE) * mmap.PAGESIZE
+    if start + len(image) > _CODE_BYTES or os.pwrite(_CODE, image, start) < len(image):
+        raise MemoryError("the standby planner has no room for another kernel")
+    return address + start + entry
 
 
 def _answer(request: Request) -> bytes:
@@ -41,14 +36,15 @@ def _answer(request: Request) -> bytes:
     names_other_slot = request.keywords and request.values[-1] != 0
     if request.build != _launcher.BUILD or request.name not in CONTRACTS or names_other_slot:
         return _NO_ANSWER
-    threads.set_num_threads(request.threads or 1)
+    threads.set_num_threads(request.threads or None)
     try:
         plan = _launcher.take_plan(answers.plan(request)[1])
     except (ValueError, TypeError, IndexError) as refusal:
         return requests.failure(request.name, refusal)
-    except (NotImplementedError, MemoryError):
+    except (NotImplementedError, MemoryError, OSError):
         return _NO_ANSWER
-    return requests.reply(0, plan) if plan else _NO_ANSWER
+    count = threads.get_num_threads().to_bytes(8, sys.byteorder)
+    return requests.reply(0, count + plan) if plan else _NO_ANSWER
 
 
 def serve(code_address: int) -> None:
@@ -57,11 +53,17 @@ def serve(code_address: int) -> None:
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(nothing.fileno(), 1)
-    compiler.link = _CodeFile(code_address).link
+    compiler.link = functools.partial(_link, code_address)
     target = jit.current_target()
     if target.has("amx-tile"):  # Linux grants AMX to a process, and the parent may not have asked.
         target = targets.host_targets()[1]._replace(checked=target.checked)
-    with jit.using_target(target), socket.socket(fileno=_CHANNEL).makefile("rwb") as channel:
+    parent = socket.socket(fileno=_CHANNEL)
+    parent.settimeout(_IDLE_SECONDS)
+    with (
+        contextlib.suppress(ConnectionError, TimeoutError),
+        jit.using_target(target),
+        parent.makefile("rwb") as channel,
+    ):
         while head := channel.read(8):
             rest = channel.read(int.from_bytes(head, sys.byteorder) - len(head))
             channel.write(_answer(Request(head + rest)))

@@ -1,6 +1,5 @@
 """Reads the arguments that the launcher has no fast path for, and allocates outputs."""
 
-import ctypes
 import functools
 import math
 import numbers
@@ -31,6 +30,7 @@ MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN, _TO_DTYPE = range(5)
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
 _KEY_TEST = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
+"""torch's C++ test for a thread's dispatch key. It saves each call one into Python."""
 _adopted_torch: Any = None
 
 
@@ -194,7 +194,7 @@ def _adopt_torch(torch: Any) -> None:
         torch._C._is_tracing,
         torch.is_grad_enabled,
         torch.autograd.forward_ad,
-        _address_of_key_test(torch),
+        torch_layout.address_of(torch, _KEY_TEST),
         int(torch._C._dispatch_key_parse("Tracer")),
     )
     _launcher.adopt_torch(
@@ -207,15 +207,6 @@ def _adopt_torch(torch: Any) -> None:
         torch_layout.find(torch),
     )
     _adopted_torch = torch
-
-
-def _address_of_key_test(torch: Any) -> int:
-    """Of torch's C++ test for a thread's dispatch key, or 0. It saves each call one into Python."""
-    try:
-        function = ctypes.CDLL(torch._C.__file__)[_KEY_TEST]
-    except (AttributeError, OSError):
-        return 0
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _read_numpy(array: NDArray[Any]) -> _Reading:

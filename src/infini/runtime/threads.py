@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from infini.core import settings
-from infini.runtime import _launcher
+from infini.runtime import _launcher, torch_layout
 
 MAX_THREADS = _launcher.MAX_THREADS
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
+_GET_NUM_THREADS = "_ZN2at15get_num_threadsEv"
+"""OpenMP's count is per thread, and torch hands its own to a new thread only in this call."""
 
 _chosen = 0
 _configured = False
@@ -46,9 +48,6 @@ def _greet() -> None:
     """The launcher calls this before each thread's first threaded work."""
     if not _configured:
         _configure()
-    # OpenMP's count is per thread, and torch hands its own to a new thread only when asked.
-    if get_torch_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
-        get_torch_threads()
 
 
 def _configure() -> None:
@@ -59,6 +58,7 @@ def _configure() -> None:
         min(allowed_cpus(), _openmp_count("OMP_THREAD_LIMIT")),
         os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive",
         _openmp_stack(),
+        torch_layout.address_of(sys.modules.get("torch"), _GET_NUM_THREADS),
     )
     _configured = True
 

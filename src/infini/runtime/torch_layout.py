@@ -102,3 +102,12 @@ def _find_marks(torch: Any, tensor: Any) -> tuple[int, int]:
         torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _MARKS
     ]
     return int(set_bits.argmax()), (sum(bits) * int(set_bits.max()) << 8) // bits[0] & 0xFFFF
+
+
+def address_of(torch: Any, symbol: str) -> int:
+    """Of one of torch's C++ functions, or 0."""
+    try:
+        function = ctypes.CDLL(torch._C.__file__)[symbol]
+    except (AttributeError, OSError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

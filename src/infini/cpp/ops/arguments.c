@@ -71,7 +71,7 @@ __attribute__((always_inline)) static inline int push_tensor(Call *call,
                              .strides = tensor->strides ? tensor->strides : dense};
   if (tensor->data) geometry.address = (uintptr_t)tensor->data + tensor->byte_offset;
   /* A planner reads no data, and needs addresses only to see that tensors lie apart. */
-  else if (call->may_lack_data) geometry.address = (uintptr_t)call->parts.operand_count << 48;
+  else if (call->may_lack_data) geometry.address = (call->parts.operand_count + (1 << 22)) << 40;
   if (!tensor->strides)
     for (uint64_t axis = rank, step = 1; axis--; step *= tensor->shape[axis] ?: 1)
       dense[axis] = step;

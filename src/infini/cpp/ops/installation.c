@@ -76,20 +76,29 @@ void python_executable(char *path) {
   snprintf(path, PATH_MAX, "%s", chosen);
 }
 
+/* Replaces a descriptor, which may have taken the place of a closed standard one. */
+int moved_up(int file) {
+  if (file < 0 || file > SHARED_FILE) return file;
+  int moved = fcntl(file, F_DUPFD_CLOEXEC, SHARED_FILE + 1), error = errno;
+  close(file);
+  errno = error;
+  return moved;
+}
+
 /* Runs `code`, and returns a socket that is the child's descriptor 3, or -1 with `errno` set.
    The child has a process group of its own, so that Ctrl-C is the program's alone to handle. */
 int python_spawn(const char *executable, const char *flags, const char *code, const char *argument,
                  int shared_file, pid_t *pid) {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return -1;
-  int channel = fcntl(ends[1], F_DUPFD_CLOEXEC, SHARED_FILE + 1);
+  int ours = moved_up(ends[0]), channel = moved_up(ends[1]);
   posix_spawn_file_actions_t actions;
   posix_spawnattr_t attributes;
   posix_spawn_file_actions_init(&actions);
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   const char *arguments[] = {executable, flags, "-c", code, argument, NULL};
-  int error = channel < 0 ? errno : 0;
+  int error = ours < 0 || channel < 0 ? errno : 0;
   if (!error && shared_file >= 0)
     error = posix_spawn_file_actions_adddup2(&actions, shared_file, SHARED_FILE);
   if (!error) error = posix_spawn_file_actions_adddup2(&actions, channel, CHANNEL);
@@ -98,9 +107,8 @@ int python_spawn(const char *executable, const char *flags, const char *code, co
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   close(channel);
-  close(ends[1]);
-  if (!error) return ends[0];
-  close(ends[0]);
+  if (!error) return ours;
+  close(ours);
   errno = error;
   return -1;
 }

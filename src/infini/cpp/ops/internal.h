@@ -74,16 +74,21 @@ Reply *reply_failure(InfiniOpsStatus status, const char *format, ...)
     __attribute__((format(printf, 2, 3), cold));
 
 /* interpreter.c. A function that returns a reply returns NULL for lack of memory. */
-Reply *interpreter_ask(const Request *request);
-bool interpreter_is_held(void);
-bool interpreter_has_ended(void);
-bool interpreter_is_ours(void);
+enum InterpreterState {
+  AVAILABLE, /* It runs, or is ours to start. */
+  HELD,      /* This thread has the GIL. */
+  UNSTARTED, /* The program is linked with Python, and may mean to start it. */
+  ENDED,
+};
+enum InterpreterState interpreter_state(void);
+Reply *interpreter_ask(const Request *request, const _Atomic bool *is_abandoned);
 
 /* installation.c */
 const char *package_parent(void);
 void python_executable(char *path);
 int python_spawn(const char *executable, const char *flags, const char *code, const char *argument,
                  int shared_file, pid_t *pid);
+int moved_up(int file);
 size_t read_fully(int file, void *bytes, size_t count);
 
 /* requests.c */
@@ -92,9 +97,8 @@ InfiniOpsStatus ask_python(const Call *call, enum Command command, const InfiniP
 
 /* standby.c */
 Reply *standby_plan(const Request *request);
-void standby_stop(void);
 
 /* startup.c */
-const char *python_start(void);
+const char *python_start(_Atomic bool *is_ours);
 
 #endif

@@ -1,27 +1,38 @@
 /* Enters the process's Python, which is started if there is none. */
 #include <Python.h>
 #include <dlfcn.h>
+#include <sys/syscall.h>
 #include <time.h>
 
 #include "internal.h"
 
 /* These are the same in every version of Python, so a process may run another than ours. */
-#define FUNCTIONS(X)                                                                       \
-  X(Py_AtExit) X(Py_DecRef) X(Py_IsInitialized) X(PyBytes_AsStringAndSize)                 \
-  X(PyBytes_FromStringAndSize) X(PyErr_Clear) X(PyErr_Fetch) X(PyErr_GivenExceptionMatches) \
-  X(PyErr_Restore) X(PyErr_SetInterrupt) X(PyExc_KeyboardInterrupt) X(PyGC_Disable)        \
-  X(PyGC_Enable) X(PyGILState_Check) X(PyGILState_Ensure) X(PyGILState_Release)            \
-  X(PyImport_ImportModule) X(PyObject_CallFunctionObjArgs) X(PyObject_GetAttrString)       \
-  X(PyGILState_GetThisThreadState) X(PyObject_Str) X(PyUnicode_AsUTF8AndSize)
+#define FUNCTIONS(X)                                                                          \
+  X(Py_AddPendingCall) X(Py_AtExit) X(Py_DecRef) X(Py_IsInitialized)                          \
+  X(PyBytes_AsStringAndSize) X(PyBytes_FromStringAndSize) X(PyErr_Clear) X(PyErr_Fetch)       \
+  X(PyErr_GivenExceptionMatches) X(PyErr_NormalizeException) X(PyErr_Restore)                 \
+  X(PyErr_SetObject) X(PyExc_Exception) X(PyGC_Disable) X(PyGC_Enable) X(PyGILState_Ensure)   \
+  X(PyGILState_GetThisThreadState) X(PyGILState_Release) X(PyImport_ImportModule)             \
+  X(PyObject_CallFunctionObjArgs) X(PyObject_GetAttrString) X(PyObject_Str) X(PyObject_Type)  \
+  X(PyUnicode_AsUTF8AndSize)
 
 #define DECLARE(name) __typeof__(&name) name;
-typedef struct { FUNCTIONS(DECLARE) bool is_complete; int (*is_finalizing)(void); } Api;
+typedef struct {
+  FUNCTIONS(DECLARE)
+  int (*is_finalizing)(void); /* These two got new names in Python 3.13. */
+  PyThreadState *(*running_state)(void);
+  bool is_complete;
+} Api;
 
-enum { MILLISECOND = 1000 * 1000, LONGEST_WAIT_AT_EXIT = 5000 };
+enum { MILLISECOND = 1000 * 1000, LONGEST_WAIT_AT_EXIT = 10000 };
+
+/* glibc's handlers for the end of a thread. They run while Python still knows the thread, and
+   `exit` runs those of its own thread before anything else. */
+extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *) __attribute__((weak));
 
 static Api functions;
 static const Api *_Atomic python; /* NULL until `functions` is filled. */
-static _Atomic bool is_ours, was_forked, has_ended;
+static _Atomic bool is_ours, has_ended;
 static _Atomic int entries;
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
 
@@ -30,44 +41,40 @@ static PyObject *answer;
 static int holds_on_collector;
 static bool collector_was_on;
 
+static void *either(const char *name, const char *old_name) {
+  return dlsym(RTLD_DEFAULT, name) ?: dlsym(RTLD_DEFAULT, old_name);
+}
+
 static Api look_up(void) {
-  Api api = {.is_complete = true};
+  Api api = {.is_finalizing = either("Py_IsFinalizing", "_Py_IsFinalizing"),
+             .running_state = either("PyThreadState_GetUnchecked", "_PyThreadState_UncheckedGet")};
+  api.is_complete = api.is_finalizing && api.running_state;
 #define LOOK_UP(name) api.is_complete = api.is_complete && (api.name = dlsym(RTLD_DEFAULT, #name));
   FUNCTIONS(LOOK_UP)
-  api.is_finalizing =
-      dlsym(RTLD_DEFAULT, "Py_IsFinalizing") ?: dlsym(RTLD_DEFAULT, "_Py_IsFinalizing");
   return api;
 }
 
-/* `space` is for a process that we have not yet entered. */
-static const Api *current_api(Api *space) {
-  if (python) return python;
-  *space = look_up();
-  return space->is_complete ? space : NULL;
+enum InterpreterState interpreter_state(void) {
+  if (has_ended) return ENDED;
+  Api found;
+  const Api *api = python;
+  if (!api && (!(found = look_up()).is_complete || is_ours)) return AVAILABLE;
+  if (!api) api = &found;
+  if (api->is_finalizing()) return ENDED;
+  if (!api->Py_IsInitialized()) return UNSTARTED;
+  PyThreadState *own = api->PyGILState_GetThisThreadState();
+  return own && own == api->running_state() ? HELD : AVAILABLE;
 }
-
-bool interpreter_has_ended(void) {
-  Api space;
-  const Api *api = current_api(&space);
-  return has_ended || (api && !is_ours && api->is_finalizing && api->is_finalizing());
-}
-
-bool interpreter_is_held(void) {
-  Api space;
-  const Api *api = is_ours && !python ? NULL : current_api(&space);
-  return api && api->Py_IsInitialized() && api->PyGILState_Check();
-}
-
-/* If so, no thread but ours runs Python. */
-bool interpreter_is_ours(void) { return is_ours && !was_forked; }
 
 /* `exit` goes on to destroy the static objects of LLVM and torch. Python itself is never finalised,
    since the program's other threads may be running kernels that it owns. */
 static void at_exit(void) {
-  if (atomic_exchange(&has_ended, true)) return;
+  if (!is_ours || atomic_exchange(&has_ended, true)) return;
   for (int waited = 0; entries && waited < LONGEST_WAIT_AT_EXIT; waited++)
     nanosleep(&(struct timespec){0, MILLISECOND}, NULL);
 }
+
+static void at_end_of_main_thread(void *unused) { at_exit(); }
 
 /* The program may start Python again, but none of our objects would be in that. */
 static void end(void) { has_ended = true; }
@@ -75,57 +82,70 @@ static void end(void) { has_ended = true; }
 /* A Python that forks repairs itself. Ours does not know, so it is lost if a thread was inside. */
 static void in_child(void) {
   if (is_ours && entries) has_ended = true;
-  was_forked = true;
   pthread_mutex_init(&starting, NULL);
-  if (holds_on_collector && !is_ours && interpreter_is_held()) {
+  if (holds_on_collector && interpreter_state() == HELD) {
     if (collector_was_on) python->PyGC_Enable();
     holds_on_collector = 0;
   }
 }
 
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, in_child); }
+__attribute__((constructor)) static void watch_process(void) {
+  pthread_atfork(NULL, NULL, in_child);
+  if (__cxa_thread_atexit_impl && syscall(SYS_gettid) == getpid())
+    __cxa_thread_atexit_impl(at_end_of_main_thread, NULL, &functions);
+}
 
 static const char *name_of(const Request *request) {
   const InfiniOperand *operands = (const void *)(request->words + request->key_length);
   return (const char *)(operands + request->operand_count);
 }
 
-/* Returns NULL, or why there is no Python. A start that has failed cannot be repeated. */
-static const char *attach(void) {
-  static const char *failure;
-  if (python) return NULL;
-  pthread_mutex_lock(&starting);
-  if (!python && !failure) {
-    Api api = look_up();
-    if (!api.is_complete || !api.Py_IsInitialized()) {
-      is_ours = true;
-      failure = python_start();
-      if (!failure && !(api = look_up()).is_complete)
-        failure = "Python lacks a function of its API";
-    }
-    functions = api;
-    if (!failure) python = &functions;
-  }
-  pthread_mutex_unlock(&starting);
-  return failure;
+static Reply *no_python(const Request *request, const char *cause) {
+  return reply_failure(INFINI_OPS_NO_PYTHON, "%s: %s", name_of(request), cause);
 }
 
-/* Consumes the exception. Ctrl-C is handed back to the program's own Python code. */
+/* Sets `python`, or else returns why not. */
+static Reply *attach(const Request *request) {
+  static const char *failure;
+  pthread_mutex_lock(&starting);
+  if (!python && !is_ours) { /* A Python that has failed as it started cannot start again. */
+    functions = look_up();
+    failure = functions.is_complete && functions.Py_IsInitialized() ? NULL : python_start(&is_ours);
+    if (!failure && !(functions = look_up()).is_complete) failure = "Python lacks part of its API";
+    if (!failure) python = &functions;
+  }
+  Reply *reply = failure ? no_python(request, failure) : NULL;
+  pthread_mutex_unlock(&starting);
+  return reply;
+}
+
+static int raise_again(void *exception) {
+  PyObject *type = python->PyObject_Type(exception);
+  python->PyErr_SetObject(type, exception);
+  python->Py_DecRef(type);
+  python->Py_DecRef(exception);
+  return -1;
+}
+
+/* Consumes the exception. What a signal handler raises to end the program, as for Ctrl-C, is handed
+   back to the program's own Python code. */
 static Reply *reply_exception(const Request *request) {
   PyObject *type, *value, *traceback;
   python->PyErr_Fetch(&type, &value, &traceback);
-  bool is_interrupt = python->PyErr_GivenExceptionMatches(type, *python->PyExc_KeyboardInterrupt);
-  PyObject *text = python->PyObject_Str(value && !is_interrupt ? value : type);
-  const char *cause = text ? python->PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
-  Reply *reply =
-      is_interrupt ? reply_failure(INFINI_OPS_RUNTIME_ERROR, "%s: interrupted", name_of(request))
-      : answer ? reply_failure(INFINI_OPS_RUNTIME_ERROR, "%s: %s", name_of(request), cause ?: "")
-               : reply_failure(INFINI_OPS_NO_PYTHON, "%s: Python cannot import `infini`: %s",
-                               name_of(request), cause ?: "");
-  PyObject *objects[] = {text, type, value, traceback};
-  for (size_t i = 0; i < sizeof objects / sizeof *objects; i++) python->Py_DecRef(objects[i]);
+  python->PyErr_NormalizeException(&type, &value, &traceback);
+  bool is_interrupt = !python->PyErr_GivenExceptionMatches(type, *python->PyExc_Exception);
+  PyObject *text = python->PyObject_Str(value);
+  const char *cause = (text ? python->PyUnicode_AsUTF8AndSize(text, NULL) : NULL) ?: "";
+  Reply *reply = is_interrupt || answer
+                     ? reply_failure(INFINI_OPS_RUNTIME_ERROR, "%s: %s", name_of(request),
+                                     is_interrupt ? "interrupted" : cause)
+                     : reply_failure(INFINI_OPS_NO_PYTHON, "%s: Python cannot import `infini`: %s",
+                                     name_of(request), cause);
   python->PyErr_Clear();
-  if (is_interrupt) python->PyErr_SetInterrupt();
+  python->Py_DecRef(text);
+  python->Py_DecRef(type);
+  python->Py_DecRef(traceback);
+  if (!is_interrupt || python->Py_AddPendingCall(raise_again, value)) python->Py_DecRef(value);
   return reply;
 }
 
@@ -152,9 +172,6 @@ static Reply *call_answer(const Request *request) {
   return reply;
 }
 
-/* glibc's handlers for the end of a thread, which run while Python still knows the thread. */
-extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *) __attribute__((weak));
-
 static void drop_thread_state(void *unused) {
   entries++;
   if (!has_ended) {
@@ -178,8 +195,7 @@ static PyGILState_STATE take_gil(const Request *request) {
 
 /* A collection could free one of the caller's tensors, which may take a lock that the caller holds.
    Our own Python has none of those, and would never collect if it could not do so here. */
-static Reply *enter(const Request *request) {
-  PyGILState_STATE state = take_gil(request);
+static Reply *call_without_collector(const Request *request) {
   bool holds_collector = !is_ours || !answer;
   if (holds_collector && !holds_on_collector++) collector_was_on = python->PyGC_Disable();
   PyObject *type, *value,
@@ -189,22 +205,27 @@ static Reply *enter(const Request *request) {
   python->PyErr_Restore(type, value, traceback);
   if (holds_collector && holds_on_collector && !--holds_on_collector && collector_was_on)
     python->PyGC_Enable();
-  python->PyGILState_Release(state);
   return reply;
 }
 
-Reply *interpreter_ask(const Request *request) {
+/* Also returns NULL if the caller has stopped waiting by the time that the GIL comes. */
+Reply *interpreter_ask(const Request *request, const _Atomic bool *is_abandoned) {
   entries++;
   int64_t start = infini_now();
-  const char *failure = interpreter_has_ended()
-                            ? "this call needs Python, which has ended or was lost in a fork"
-                            : attach();
-  Reply *reply = failure ? reply_failure(INFINI_OPS_NO_PYTHON, "%s: %s", name_of(request), failure)
-                         : enter(request);
-  /* Exit handlers run in reverse order, and ours has to precede those of any library that Python
-     has just loaded or first used. That takes long, and planning alone does not. */
-  if (!failure && is_ours && request->command != RUN && infini_now() - start > 2 * MILLISECOND)
-    atexit(at_exit);
+  bool is_gone = interpreter_state() == ENDED;
+  Reply *reply = is_gone
+                     ? no_python(request, "it needs Python, which has ended or was lost in a fork")
+                 : python ? NULL
+                          : attach(request);
+  if (!is_gone && !reply && python) {
+    PyGILState_STATE state = take_gil(request);
+    if (!*is_abandoned) reply = call_without_collector(request);
+    python->PyGILState_Release(state);
+    /* Another thread than the main one may call `exit`. Handlers run in reverse order, so ours is
+       added again after a request that was slow enough to have loaded a library. */
+    if (is_ours && request->command != RUN && infini_now() - start > 2 * MILLISECOND)
+      atexit(at_exit);
+  }
   entries--;
   return reply;
 }

@@ -83,7 +83,7 @@ __attribute__((cold)) static InfiniOpsStatus explain(const Call *call, const Inf
   if (outcome.status == INFINI_NO_MEMORY)
     return fail(INFINI_OPS_OUT_OF_MEMORY, "%s: cannot allocate %zu bytes of scratch memory",
                 call->name, outcome.scratch_bytes);
-  if (plan->context && !interpreter_has_ended())
+  if (plan->context && interpreter_state() != ENDED)
     return hand_to_python(call, EXPLAIN, plan, outcome.status);
   return fail(INFINI_OPS_INDEX_ERROR,
               "%s: a tensor holds an index or a length that is out of range; Python, which would "

@@ -16,14 +16,20 @@ enum { STACK_BYTES = 8 << 20 };
    planner has proved to be needed. */
 enum { FIRST_PATIENCE = 2000, LATER_PATIENCE = 10 };
 
-static _Atomic bool is_configured, has_stalled;
+static _Atomic bool has_stalled;
+static _Atomic int abandoned_errands; /* Of those whose threads have yet to end. */
 
 typedef struct {
   _Atomic int references;
+  _Atomic bool is_abandoned;
   sem_t done;
-  Request *request;
   Reply *reply;
+  int64_t request[]; /* A copy, since the errand may outlast the call. */
 } Errand;
+
+static void in_child(void) { abandoned_errands = 0; }
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, in_child); }
 
 static Request *request_new(const Call *call, enum Command command, const InfiniPlan *plan,
                             int32_t fault) {
@@ -32,7 +38,8 @@ static Request *request_new(const Call *call, enum Command command, const Infini
   size_t bytes = sizeof(Request) + key_bytes + operand_bytes + strlen(call->name) + 1;
   Request *request = malloc(bytes);
   if (!request) return NULL;
-  *request = (Request){bytes, INFINI_BUILD, command, is_configured ? infini_thread_count() : 0,
+  int threads = infini_threads_are_configured() ? infini_thread_count() : 0;
+  *request = (Request){bytes, INFINI_BUILD, command, threads,
                        (intptr_t)plan, fault, call->parts.key_length, call->parts.operand_count};
   char *end = mempcpy(request->words, call->parts.key, key_bytes);
   strcpy(mempcpy(end, call->parts.operands, operand_bytes), call->name);
@@ -44,39 +51,37 @@ static void discard_plan(Reply *reply) {
   free(reply);
 }
 
-/* A reply that is still here was given up on, which only a plan can be. */
+/* Only a request for a plan is ever abandoned. */
 static void errand_release(Errand *errand) {
   if (--errand->references) return;
-  discard_plan(errand->reply);
+  if (errand->is_abandoned) {
+    discard_plan(errand->reply);
+    abandoned_errands--;
+  }
   sem_destroy(&errand->done);
-  free(errand->request);
   free(errand);
-}
-
-static Reply *ask_here(const Request *request) {
-  Reply *reply = interpreter_ask(request);
-  if (request->command == PLAN && reply && !reply->status) is_configured = true;
-  return reply;
 }
 
 static void *run_errand(void *argument) {
   Errand *errand = argument;
+  const Request *request = (const Request *)errand->request;
   hide_from_sanitizer(true);
   fesetenv(FE_DFL_ENV);
-  infini_threads_stand_in(errand->request->threads);
-  errand->reply = ask_here(errand->request);
+  infini_threads_stand_in(request->threads);
+  errand->reply = interpreter_ask(request, &errand->is_abandoned);
   sem_post(&errand->done);
   errand_release(errand);
   hide_from_sanitizer(false);
   return NULL;
 }
 
-/* The errand takes over the request, unless no thread can be had. */
-static Errand *errand_start(Request *request) {
+/* Returns NULL if no thread can be had. */
+static Errand *errand_start(const Request *request) {
   pthread_attr_t attributes;
-  Errand *errand = malloc(sizeof(Errand));
+  Errand *errand = calloc(1, sizeof(Errand) + request->bytes);
   if (!errand || pthread_attr_init(&attributes)) return free(errand), NULL;
-  *errand = (Errand){.references = 2, .request = request};
+  errand->references = 2;
+  memcpy(errand->request, request, request->bytes);
   sem_init(&errand->done, 0, 0);
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
   pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
@@ -99,40 +104,39 @@ static bool ends_within(Errand *errand, int64_t milliseconds) {
   return true;
 }
 
-/* Returns the standby planner's reply if that comes first, and else NULL once the errand ends. */
-static Reply *race_with_standby(Errand *errand) {
-  if (ends_within(errand, has_stalled ? LATER_PATIENCE : FIRST_PATIENCE)) return NULL;
-  Reply *reply = interpreter_is_ours() ? NULL : standby_plan(errand->request);
-  if (reply && sem_trywait(&errand->done)) {
-    has_stalled = true;
-    return reply;
+/* Waits for the errand's reply, or for the standby planner's if that comes first. */
+static Reply *errand_finish(Errand *errand, bool suits_standby) {
+  bool is_done =
+      suits_standby && ends_within(errand, has_stalled ? LATER_PATIENCE : FIRST_PATIENCE);
+  Reply *reply = suits_standby && !is_done ? standby_plan((Request *)errand->request) : NULL;
+  if (reply && !(is_done = !sem_trywait(&errand->done))) {
+    abandoned_errands++;
+    errand->is_abandoned = has_stalled = true;
+  } else {
+    while (!is_done) is_done = !sem_wait(&errand->done);
+    discard_plan(reply);
+    reply = errand->reply;
   }
-  if (!has_stalled) standby_stop();
-  if (!reply)
-    while (sem_wait(&errand->done)) continue;
-  discard_plan(reply);
-  return NULL;
-}
-
-/* Consumes the request. */
-static Reply *deliver(Request *request, bool is_on_host) {
-  bool suits_standby = request->command == PLAN && is_on_host;
-  /* Another slot's work belongs on the caller's thread, with its device and its OpenMP team. */
-  bool stays = request->command == RUN || interpreter_has_ended() || interpreter_is_held();
-  Errand *errand = stays ? NULL : errand_start(request);
-  Reply *reply = NULL;
-  if (!errand) {
-    if (suits_standby && interpreter_has_ended()) reply = standby_plan(request);
-    if (!reply) reply = ask_here(request);
-    free(request);
-    return reply;
-  }
-  if (suits_standby) reply = race_with_standby(errand);
-  else
-    while (sem_wait(&errand->done)) continue;
-  if (!reply) reply = errand->reply, errand->reply = NULL;
   errand_release(errand);
   return reply;
+}
+
+static Reply *deliver(const Request *request, bool is_on_host) {
+  bool suits_standby = request->command == PLAN && is_on_host;
+  enum InterpreterState state = interpreter_state();
+  Reply *reply;
+  if (suits_standby && (state == UNSTARTED || (state == AVAILABLE && abandoned_errands))) {
+    if ((reply = standby_plan(request))) return reply;
+    suits_standby = false;
+  }
+  /* Another slot's work belongs on the caller's thread, with its device and its OpenMP team. */
+  bool stays = request->command == RUN || state == HELD || state == ENDED;
+  Errand *errand = stays ? NULL : errand_start(request);
+  reply = errand ? errand_finish(errand, suits_standby)
+                 : interpreter_ask(request, &(_Atomic bool){false});
+  bool has_ended = reply && reply->status == INFINI_OPS_NO_PYTHON && interpreter_state() == ENDED;
+  Reply *other = suits_standby && has_ended ? standby_plan(request) : NULL;
+  return other ? (free(reply), other) : reply;
 }
 
 /* On success the caller frees `*result`, unless it has passed NULL for that. */
@@ -141,6 +145,7 @@ InfiniOpsStatus ask_python(const Call *call, enum Command command, const InfiniP
   hide_from_sanitizer(true);
   Request *request = request_new(call, command, plan, fault);
   Reply *reply = request ? deliver(request, call->is_on_host) : NULL;
+  free(request);
   hide_from_sanitizer(false);
   if (!reply) return fail(INFINI_OPS_OUT_OF_MEMORY, "%s: out of memory", call->name);
   InfiniOpsStatus status = reply->status;

@@ -1,6 +1,6 @@
 /* The standby planner is a second Python, in a child process, for when ours cannot be entered. It
    makes plans for CPU slot 0, and puts their code in a file that this process has mapped. See
-   standby.py. It ends when its socket closes. */
+   standby.py. It ends when its socket closes, or has been silent for a while. */
 #include "internal.h"
 
 #include <errno.h>
@@ -10,10 +10,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { CODE_BYTES = 256 << 20 }; /* Only the pages that are written take memory. */
+enum { CODE_BYTES = 256 << 20 }; /* The file grows into this. It is mirrored in standby.py. */
 
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
-static int channel = -1;
+static int channel = -1, code_file = -1;
+static void *code; /* It stays mapped for good, since plans outlive the child. */
 static pid_t child;
 
 /* The current directory is taken off the path, as it is not on that of an embedded Python. */
@@ -27,27 +28,24 @@ static const char MAIN[] =
 static void in_child(void) {
   pthread_mutex_init(&turn, NULL);
   if (channel >= 0) close(channel);
-  channel = -1;
+  if (code_file >= 0) close(code_file);
+  channel = code_file = -1;
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, in_child); }
 
-/* The code stays mapped for good, since plans may outlive the child. */
 static bool start(void) {
-  char executable[PATH_MAX], argument[PATH_MAX + 32];
-  int file = memfd_create("infini-kernels", MFD_CLOEXEC);
-  if (file < 0) return false;
-  void *code = ftruncate(file, CODE_BYTES)
-                   ? MAP_FAILED
-                   : mmap(NULL, CODE_BYTES, PROT_READ | PROT_EXEC, MAP_SHARED, file, 0);
-  if (code != MAP_FAILED) {
-    python_executable(executable);
-    snprintf(argument, sizeof argument, "%zu:%s", (size_t)code, package_parent());
-    if ((channel = python_spawn(executable, "-u", MAIN, argument, file, &child)) < 0)
-      munmap(code, CODE_BYTES);
+  if (code_file < 0) {
+    int file = moved_up(memfd_create("infini-kernels", MFD_CLOEXEC));
+    if (file < 0) return false;
+    code = mmap(NULL, CODE_BYTES, PROT_READ | PROT_EXEC, MAP_SHARED, file, 0);
+    if (code == MAP_FAILED) return close(file), false;
+    code_file = file;
   }
-  close(file);
-  return channel >= 0;
+  char executable[PATH_MAX], argument[PATH_MAX + 32];
+  python_executable(executable);
+  snprintf(argument, sizeof argument, "%zu:%s", (size_t)code, package_parent());
+  return (channel = python_spawn(executable, "-u", MAIN, argument, code_file, &child)) >= 0;
 }
 
 static void stop(void) {
@@ -76,19 +74,16 @@ static Reply *exchange(const Request *request) {
 /* Returns a reply as Python's own, with no cache in it, or NULL if it has none. */
 Reply *standby_plan(const Request *request) {
   pthread_mutex_lock(&turn);
-  Reply *reply = channel >= 0 || start() ? exchange(request) : NULL;
+  Reply *reply = channel >= 0 ? exchange(request) : NULL;
   if (!reply) stop();
+  if (!reply && start() && !(reply = exchange(request))) stop();
   pthread_mutex_unlock(&turn);
-  if (reply && !reply->status) {
-    InfiniPlan *plan = infini_plan_from_bytes(reply->words);
+  if (reply && !reply->status) { /* It has a number of threads, and then the plan's bytes. */
+    if (!infini_threads_are_configured())
+      infini_threads_configure((InfiniThreadSettings){.chosen = reply->words[0]});
     reply->words[0] = 0;
-    if (!(reply->words[1] = (intptr_t)plan)) reply->status = NOT_ANSWERED;
+    reply->words[1] = (intptr_t)infini_plan_from_bytes(reply->words + 1);
+    if (!reply->words[1]) reply->status = NOT_ANSWERED;
   }
   return reply && reply->status == NOT_ANSWERED ? (free(reply), NULL) : reply;
-}
-
-void standby_stop(void) {
-  pthread_mutex_lock(&turn);
-  stop();
-  pthread_mutex_unlock(&turn);
 }

@@ -69,7 +69,7 @@ static const char *initialize(const Api *api, const char *executable) {
 }
 
 /* Returns NULL, or why it failed. No other thread is in here, and the GIL is left free. */
-const char *python_start(void) {
+const char *python_start(_Atomic bool *is_ours) {
   char asked[PATH_MAX], told[3 * PATH_MAX] = "";
   python_executable(asked);
   pid_t child;
@@ -96,7 +96,7 @@ const char *python_start(void) {
   if (strncmp(api.Py_GetVersion(), VERSION ".", sizeof VERSION))
     return FAILURE("the program is linked with Python %.7s, and InfiniOps was built for " VERSION,
                    api.Py_GetVersion());
-  if (api.Py_IsInitialized())
-    return FAILURE("the program has started %s without RTLD_GLOBAL", library);
+  if (api.Py_IsInitialized()) return NULL; /* The program had loaded it with RTLD_LOCAL. */
+  *is_ours = true;
   return initialize(&api, executable);
 }

@@ -59,6 +59,7 @@ typedef struct {
   size_t scratch_bytes;
   Pool *pool;
   int fixed_threads;
+  bool is_greeted;
   bool is_first; /* Of the threads to run a threaded job. */
   int probed_threads; /* So many threads could be started, which OpenMP takes for granted. */
   int64_t stalled, stalled_at, borrow_after, yielded_at; /* See openmp.c. */

@@ -66,10 +66,10 @@ int infini_find_openmp(void) {
   return openmp_places(&cpus) ? CPU_COUNT(&cpus) : 0;
 }
 
-/* Returns 0 without OpenMP. */
+/* Returns 0 without OpenMP. In a parallel region the program's own threads fill the cores. */
 int openmp_thread_count(void) {
   const OpenMp *omp = openmp;
-  return omp ? omp->max_threads() : 0;
+  return !omp ? 0 : omp->in_parallel() ? 1 : omp->max_threads();
 }
 
 void openmp_set_stack(size_t bytes) { stack_bytes = bytes; }

@@ -74,7 +74,7 @@ InfiniPlan *infini_plan_from_bytes(void *bytes) {
 /* Returns the new count. */
 static inline size_t add_references(const InfiniPlan *plan, size_t change) {
   _Atomic size_t *references = &((CountedPlan *)plan)->references;
-  if (!plan->is_serialized) return *references += change;
+  if (!plan->is_serialized) return atomic_fetch_add(references, change) + change;
   size_t count = atomic_load_explicit(references, memory_order_relaxed) + change;
   atomic_store_explicit(references, count, memory_order_relaxed);
   return count;

@@ -137,12 +137,14 @@ typedef struct {
   int allowed;     /* The CPUs that the process may use, which bound a count that is followed. */
   bool is_passive; /* Whether idle threads sleep at once. */
   size_t openmp_stack; /* The bytes that OpenMP was told to give each thread, or 0. */
+  int (*greet)(void);  /* NULL, or what each thread calls before it first reads that setting. */
 } InfiniThreadSettings;
 
 /* Each client calls this with INFINI_BUILD before any other function. Returns NULL, or the reason
    why it failed. */
 const char *infini_init(uint64_t build);
 void infini_threads_configure(InfiniThreadSettings settings);
+bool infini_threads_are_configured(void);
 /* The threads that a large job, run by this thread, would use. */
 int infini_thread_count(void);
 /* Fixes that count for this thread, which makes plans for another. 0 leaves it free. */

@@ -6,7 +6,8 @@
 enum { SMALLEST_SCRATCH = 1 << 20, LARGEST_KEPT_SCRATCH = 64 << 20 };
 
 static _Atomic int chosen, fallback = 1, allowed = 1;
-static _Atomic bool is_passive;
+static _Atomic bool is_passive, is_configured;
+static int (*_Atomic greet)(void);
 
 /* A key, since glibc ends the process if it has no memory for a library's thread-local variable. */
 static pthread_key_t caller_key;
@@ -17,14 +18,23 @@ void infini_threads_configure(InfiniThreadSettings settings) {
   allowed = settings.allowed;
   is_passive = settings.is_passive;
   openmp_set_stack(settings.openmp_stack);
+  greet = settings.greet;
+  is_configured = true;
 }
+
+bool infini_threads_are_configured(void) { return is_configured; }
 
 int threads_allowed(void) { return allowed; }
 
 bool threads_are_passive(void) { return is_passive; }
 
 int infini_thread_count(void) {
-  const Caller *caller = pthread_getspecific(caller_key);
+  Caller *caller = this_caller();
+  int (*greeting)(void) = greet;
+  if (greeting && caller && !caller->is_greeted) {
+    caller->is_greeted = true;
+    greeting();
+  }
   int threads = caller && caller->fixed_threads ? caller->fixed_threads : chosen;
   if (!threads) {
     if (!(threads = openmp_thread_count())) threads = fallback;

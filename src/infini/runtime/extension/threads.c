@@ -34,11 +34,12 @@ int threads_greet(void) {
 
 PyObject *configure_threads(PyObject *module, PyObject *arguments) {
   int chosen, fallback, allowed, is_passive;
-  unsigned long long stack;
-  if (!PyArg_ParseTuple(arguments, "iiipK", &chosen, &fallback, &allowed, &is_passive, &stack))
+  unsigned long long stack, greet;
+  if (!PyArg_ParseTuple(arguments, "iiipKK", &chosen, &fallback, &allowed, &is_passive, &stack,
+                        &greet))
     return NULL;
   infini_threads_configure(
-      (InfiniThreadSettings){chosen, fallback, allowed, is_passive, stack});
+      (InfiniThreadSettings){chosen, fallback, allowed, is_passive, stack, (int (*)(void))greet});
   Py_RETURN_NONE;
 }
 
