@@ -176,10 +176,12 @@ def shutdown():
 
 def no_package():
     sys.modules["infini"] = None
-    kind, message = refusal(check_square, call)
+    check_square(call)
+    kind, message = refusal(functools.partial(check_square, call, slot=8))
     assert (kind, message[:35]) == (ImportError, "mul: Python cannot import `infini`:")
     del sys.modules["infini"]
-    check_square(call)
+    check_square(call, 5)
+    assert "infini" in sys.modules
 
 
 assert "infini" not in sys.modules

@@ -81,6 +81,7 @@ enum InterpreterState {
   ENDED,
 };
 enum InterpreterState interpreter_state(void);
+bool interpreter_is_foreign(void);
 Reply *interpreter_ask(const Request *request, const _Atomic bool *is_abandoned);
 
 /* installation.c */

@@ -66,6 +66,8 @@ enum InterpreterState interpreter_state(void) {
   return own && own == api->running_state() ? HELD : AVAILABLE;
 }
 
+bool interpreter_is_foreign(void) { return python && !is_ours; }
+
 /* `exit` goes on to destroy the static objects of LLVM and torch. Python itself is never finalised,
    since the program's other threads may be running kernels that it owns. */
 static void at_exit(void) {

@@ -134,8 +134,10 @@ static Reply *deliver(const Request *request, bool is_on_host) {
   Errand *errand = stays ? NULL : errand_start(request);
   reply = errand ? errand_finish(errand, suits_standby)
                  : interpreter_ask(request, &(_Atomic bool){false});
-  bool has_ended = reply && reply->status == INFINI_OPS_NO_PYTHON && interpreter_state() == ENDED;
-  Reply *other = suits_standby && has_ended ? standby_plan(request) : NULL;
+  /* The program's own Python may lack the package. */
+  bool is_lacking = reply && reply->status == INFINI_OPS_NO_PYTHON &&
+                    (interpreter_is_foreign() || interpreter_state() == ENDED);
+  Reply *other = suits_standby && is_lacking ? standby_plan(request) : NULL;
   return other ? (free(reply), other) : reply;
 }
 
