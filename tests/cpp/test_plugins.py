@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from infini.cpp import standby
 from tests.support import cpp
 
 HERE = Path(__file__).parent
@@ -24,6 +25,13 @@ def run(tmp_path_factory):
 )
 def test_a_scenario(scenario, run):
     assert run(scenario).stderr == ""
+
+
+@pytest.mark.parametrize("width", [16, 32, 64])
+def test_the_standby_planner_compiles_only_what_its_parent_can_run(width):
+    target = standby.parents_target(width)
+    assert target.vector_bytes == min(width, standby.jit.current_target().vector_bytes)
+    assert not target.has("amx-tile")
 
 
 def test_a_known_plan_needs_no_gil(run):

@@ -47,21 +47,28 @@ def _answer(request: Request) -> bytes:
     return requests.reply(0, count + plan) if plan else _NO_ANSWER
 
 
-def serve(code_address: int) -> None:
+def parents_target(vector_bytes: int) -> targets.Target:
+    """Linux grants AMX to a process, and the parent may not have asked for it."""
+    own = jit.current_target()
+    return next(
+        target._replace(checked=own.checked)
+        for target in (own, *targets.host_targets())
+        if target.vector_bytes <= vector_bytes and not target.has("amx-tile")
+    )
+
+
+def serve(code_address: int, vector_bytes: int) -> None:
     # The parent's pipes must not stay open on our account.
     os.closerange(_CODE + 1, os.sysconf("SC_OPEN_MAX"))
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(nothing.fileno(), 1)
     compiler.link = functools.partial(_link, code_address)
-    target = jit.current_target()
-    if target.has("amx-tile"):  # Linux grants AMX to a process, and the parent may not have asked.
-        target = targets.host_targets()[1]._replace(checked=target.checked)
     parent = socket.socket(fileno=_CHANNEL)
     parent.settimeout(_IDLE_SECONDS)
     with (
         contextlib.suppress(ConnectionError, TimeoutError),
-        jit.using_target(target),
+        jit.using_target(parents_target(vector_bytes)),
         parent.makefile("rwb") as channel,
     ):
         while head := channel.read(8):

@@ -20,10 +20,10 @@ static pid_t child;
 /* The current directory is taken off the path, as it is not on that of an embedded Python. */
 static const char MAIN[] =
     "import sys\n"
-    "address, parent = sys.argv[1].split(':', 1)\n"
+    "address, width, parent = sys.argv[1].split(':', 2)\n"
     "sys.path[:] = filter(None, [parent * (parent not in sys.path), *sys.path])\n"
     "from infini.cpp import standby\n"
-    "standby.serve(int(address))\n";
+    "standby.serve(int(address), int(width))\n";
 
 static void in_child(void) {
   pthread_mutex_init(&turn, NULL);
@@ -33,6 +33,14 @@ static void in_child(void) {
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, in_child); }
+
+/* Under Valgrind this process has narrower vectors than its child. */
+static int vector_bytes(void) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return __builtin_cpu_supports("avx512f") ? 64 : 32;
+#endif
+  return 16;
+}
 
 static bool start(void) {
   if (code_file < 0) {
@@ -44,7 +52,7 @@ static bool start(void) {
   }
   char executable[PATH_MAX], argument[PATH_MAX + 32];
   python_executable(executable);
-  snprintf(argument, sizeof argument, "%zu:%s", (size_t)code, package_parent());
+  snprintf(argument, sizeof argument, "%zu:%d:%s", (size_t)code, vector_bytes(), package_parent());
   return (channel = python_spawn(executable, "-u", MAIN, argument, code_file, &child)) >= 0;
 }
 
