@@ -1,13 +1,15 @@
 """What the operators cost a C++ program, beside the same calls from Python."""
 
+import contextlib
 import functools
 import itertools
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from infini.core.errors import is_installed
 from infini.cpp import flags
 
 Timer = Callable[[], float]
+Timers = dict[str, dict[str, Timer]]
 Figures = dict[str, dict[str, float]]
 """Seconds, by measurement and then by the caller's language."""
 
@@ -35,7 +38,11 @@ def measure(rounds: int) -> Figures:
         program = Path(folder, "caller")
         _compile(str(_CALLER), "-o", str(program), *flags.LINKER)
         with _start(program) as caller:
-            figures = _alternate(_calls(caller), rounds)
+            known, others = _calls(caller)
+            _ask(caller, "once")
+            with _on_one_cpu(caller.pid):
+                figures = _alternate(known, rounds)
+            figures |= _alternate(others, rounds)
         starts: dict[str, Timer] = {
             "C++": lambda: _first_answer(program),
             "Python": lambda: _first_answer(sys.executable, "-uc", _FIRST_CALL),
@@ -45,7 +52,20 @@ def measure(rounds: int) -> Figures:
     return figures | {"#include <infini/ops.h>": {"C++": statistics.median(added)}}
 
 
-def _alternate(timers: dict[str, dict[str, Timer]], rounds: int) -> Figures:
+@contextlib.contextmanager
+def _on_one_cpu(pid: int) -> Iterator[None]:
+    """A virtual core that has just woken runs at about half speed for a round, for either rival."""
+    cpus = os.sched_getaffinity(0)
+    try:
+        for process in (0, pid):
+            os.sched_setaffinity(process, [min(cpus)])
+        yield
+    finally:
+        for process in (0, pid):
+            os.sched_setaffinity(process, cpus)
+
+
+def _alternate(timers: Timers, rounds: int) -> Figures:
     figures = {}
     for name, rivals in timers.items():
         # The first round compiles kernels and imports modules.
@@ -54,7 +74,9 @@ def _alternate(timers: dict[str, dict[str, Timer]], rounds: int) -> Figures:
     return figures
 
 
-def _calls(caller: subprocess.Popen[str]) -> dict[str, dict[str, Timer]]:
+def _calls(caller: subprocess.Popen[str]) -> tuple[Timers, Timers]:
+    """Returns the timers of the calls that stay in C, and of those that enter Python."""
+
     def beside(request: str, peer: Timer) -> dict[str, Timer]:
         return {"C++": functools.partial(_ask, caller, request), "Python": peer}
 
@@ -74,17 +96,17 @@ def _calls(caller: subprocess.Popen[str]) -> dict[str, dict[str, Timer]]:
         ops.Mul.clear_cache()
         return _each(mul, shapes)
 
-    timers = {
+    in_c = {
         "known call": beside("known", lambda: _seconds(known) / _BATCH),
         "with a handle and a config": beside("handle", lambda: _seconds(with_slot) / _BATCH),
-        "new shape": beside("shapes", new_shapes),
     }
+    timers = {"new shape": beside("shapes", new_shapes)}
     if is_installed("torch"):
         import torch
 
         calls = [(torch.zeros(8), torch.zeros(8))] * _ATEN_BATCH
         timers["ATen's abs"] = beside("aten", lambda: _each(ops.abs, calls))
-    return timers
+    return in_c, timers
 
 
 def _seconds(work: Callable[[], object]) -> float:
