@@ -97,7 +97,8 @@ def deadlock():
 
     # That was the standby planner's plan, which a clear drops too.
     c.check(c.LIBRARY.infini_ops_clear_cache(c.find("embedding")))
-    assert "needs" in refusal(call, "embedding", np.array([2, 3]), normal(3, 37), out)[1]
+    here = functools.partial(call, library=HOLDING)
+    assert "needs" in refusal(here, "embedding", np.array([2, 3]), normal(3, 37), out)[1]
 
     def free_tensors():
         while not is_done:
@@ -132,7 +133,7 @@ def torch_threads():
     import torch
 
     torch.set_num_threads(1)
-    check_square(call, 1 << 20)
+    check_square(call, 1 << 20, library=HOLDING)
     before, after = HOLDING.count_threads(), []
     work = lambda: (check_square(call, 1 << 20), after.append(HOLDING.count_threads()))  # noqa: E731
     thread = threading.Thread(target=work)
@@ -142,7 +143,7 @@ def torch_threads():
 
 
 def known_plan():
-    check_square(call)
+    check_square(call, library=HOLDING)
     check_square(call_in_deadlock)
     assert refusal(os.waitpid, -1, os.WNOHANG)[0] is ChildProcessError  # No standby was needed.
 

@@ -66,10 +66,30 @@ static bool find_installer(char *path) {
          has(root, "bin/" PYTHON, path);
 }
 
+static char **variables;
+static const char *named_python;
+
+static void copy_variables(void) {
+  const char *name = secure_getenv("INFINI_OPS_PYTHON");
+  if (name && *name) named_python = strdup(name);
+  size_t count = 0;
+  while (environ && environ[count]) count++;
+  variables = calloc(count + 1, sizeof *variables);
+  for (size_t i = 0; variables && i < count && (variables[i] = strdup(environ[i])); i++) continue;
+}
+
+/* This precedes the first request. Importing NumPy changes the environment, and a child may have to
+   be started just then. */
+void remember_variables(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, copy_variables);
+}
+
 /* The result may be a name for the PATH to find. */
 void python_executable(char *path) {
-  const char *chosen = secure_getenv("INFINI_OPS_PYTHON");
-  if (!chosen || !*chosen) {
+  remember_variables();
+  const char *chosen = named_python;
+  if (!chosen) {
     if (find_installer(path)) return;
     chosen = access(INFINI_PYTHON, X_OK) ? PYTHON : INFINI_PYTHON;
   }
@@ -103,7 +123,7 @@ int python_spawn(const char *executable, const char *flags, const char *code, co
     error = posix_spawn_file_actions_adddup2(&actions, shared_file, SHARED_FILE);
   if (!error) error = posix_spawn_file_actions_adddup2(&actions, channel, CHANNEL);
   if (!error)
-    error = posix_spawnp(pid, executable, &actions, &attributes, (char **)arguments, environ);
+    error = posix_spawnp(pid, executable, &actions, &attributes, (char **)arguments, variables);
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   close(channel);

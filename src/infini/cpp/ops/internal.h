@@ -86,6 +86,7 @@ Reply *interpreter_ask(const Request *request, const _Atomic bool *is_abandoned)
 
 /* installation.c */
 const char *package_parent(void);
+void remember_variables(void);
 void python_executable(char *path);
 int python_spawn(const char *executable, const char *flags, const char *code, const char *argument,
                  int shared_file, pid_t *pid);

@@ -200,8 +200,8 @@ static PyGILState_STATE take_gil(const Request *request) {
 static Reply *call_without_collector(const Request *request) {
   bool holds_collector = !is_ours || !answer;
   if (holds_collector && !holds_on_collector++) collector_was_on = python->PyGC_Disable();
-  PyObject *type, *value,
-      *traceback; /* The caller may be a destructor that an exception has run. */
+  /* The caller may be a destructor that an exception has run. */
+  PyObject *type, *value, *traceback;
   python->PyErr_Fetch(&type, &value, &traceback);
   Reply *reply = call_answer(request);
   python->PyErr_Restore(type, value, traceback);
@@ -215,10 +215,9 @@ Reply *interpreter_ask(const Request *request, const _Atomic bool *is_abandoned)
   entries++;
   int64_t start = infini_now();
   bool is_gone = interpreter_state() == ENDED;
-  Reply *reply = is_gone
-                     ? no_python(request, "it needs Python, which has ended or was lost in a fork")
-                 : python ? NULL
-                          : attach(request);
+  Reply *reply = NULL;
+  if (is_gone) reply = no_python(request, "it needs Python, which has ended or was lost in a fork");
+  else if (!python) reply = attach(request);
   if (!is_gone && !reply && python) {
     PyGILState_STATE state = take_gil(request);
     if (!*is_abandoned) reply = call_without_collector(request);

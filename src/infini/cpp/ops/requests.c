@@ -145,6 +145,7 @@ static Reply *deliver(const Request *request, bool is_on_host) {
 InfiniOpsStatus ask_python(const Call *call, enum Command command, const InfiniPlan *plan,
                            int32_t fault, Reply **result) {
   hide_from_sanitizer(true);
+  remember_variables();
   Request *request = request_new(call, command, plan, fault);
   Reply *reply = request ? deliver(request, call->is_on_host) : NULL;
   free(request);
