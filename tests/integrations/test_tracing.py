@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from infini import ops
-from infini.runtime import readers
+from infini.runtime import readers, torch_layout
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")
@@ -43,7 +43,7 @@ def test_a_jit_trace_has_gradients():
 
 
 def test_a_jit_trace_is_seen_in_the_first_call_and_without_torchs_symbol():
-    assert readers._address_of_key_test(torch)
+    assert torch_layout.address_of(torch, readers._KEY_TEST)
     run_python("""
         import torch
         from infini import ops

@@ -124,10 +124,10 @@ def _start(*command: str | Path) -> subprocess.Popen[str]:
 
 
 def _ask(program: subprocess.Popen[str], request: str) -> float:
-    assert program.stdin
-    assert program.stdout
+    answers = program.stdout
+    assert answers is not None
     print(request, file=program.stdin, flush=True)
-    answer = program.stdout.readline().strip()
+    answer = answers.readline().strip()
     try:
         return float(answer)
     except ValueError:
