@@ -82,7 +82,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_variable_is_documented():
-    names = set(re.findall(r"variable INFINI_OPS_(\w+)", public_surface.SNAPSHOT.read_text("utf-8")))
+    names = set(
+        re.findall(r"variable INFINI_OPS_(\w+)", public_surface.SNAPSHOT.read_text("utf-8"))
+    )
     assert "THREADS" in names
     documented = re.findall(r"INFINI_OPS_([A-Z_]+)", (ROOT / "docs/settings.md").read_text("utf-8"))
     assert names == set(documented)
