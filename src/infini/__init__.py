@@ -8,6 +8,7 @@ from infini.core import errors as _errors
 
 with _command.one_line_errors():
     _command.prepare_for_numpy()
+    from infini.core.platforms import Platform
     from infini.formats.packed import PackedWeight
     from infini.runtime import _launcher
     from infini.runtime.forking import delays_fork as _delays_fork
@@ -43,6 +44,7 @@ with _command.one_line_errors():  # The import checks INFINI_OPS_OPS.
 __all__ = [
     "Library",
     "PackedWeight",
+    "Platform",
     "accelerate",
     "dequantize",
     "get_num_threads",

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from infini.core import memory, settings
@@ -131,8 +131,19 @@ def _overridden(rows: list[Platform]) -> Platform | None:
     return next((row for row in rows if row.name == name), None)
 
 
+def known() -> Mapping[str, Platform]:
+    """Every row by its name, whether or not the platform is present."""
+    return PLATFORMS
+
+
+def each_present() -> Iterator[Platform]:
+    """The CPU comes first, and nothing is imported to find it."""
+    yield CPU
+    yield from filter(None, (find(name) for name in known() if name != CPU.name))
+
+
 def present() -> list[Platform]:
-    return [platform for name in PLATFORMS if (platform := find(name))]
+    return list(each_present())
 
 
 def accepted_names() -> list[str]:

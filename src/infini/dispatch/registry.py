@@ -97,9 +97,8 @@ class Registry:
         contract = self.contract(name) if self._selection.has_operator(name) else None
         if contract is None:
             return None
-        # CPU comes first, so a native operator is found without importing torch.
-        for platform in map(platforms.find, platforms.PLATFORMS):
-            if platform and next(self.implementations(contract, platform), None):
+        for platform in platforms.each_present():
+            if next(self.implementations(contract, platform), None):
                 return contract
         return None
 
@@ -156,7 +155,7 @@ class Registry:
             contract = self.contract(name)
             if contract is None:
                 return ""
-            for platform in filter(None, map(platforms.find, platforms.PLATFORMS)):
+            for platform in platforms.each_present():
                 for declared in self._declared(contract, platform):
                     if slot in (None, declared.slot) and declared.why_inactive() is None:
                         return None

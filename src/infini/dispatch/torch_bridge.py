@@ -123,6 +123,12 @@ def _switched(module: Any, device: platforms.Device, stream: Any) -> Iterator[No
         yield
 
 
+def current_stream(device: platforms.Device) -> int:
+    """The raw handle of an accelerator's current stream."""
+    stream = getattr(torch, device.type).current_stream(device.number)
+    return int(getattr(stream, f"{device.type}_stream"))
+
+
 def _wrapped_stream(module: Any, device: platforms.Device, handle: int) -> Any:
     """The stream with this raw handle, or `None` if it is the device's current one."""
     name = f"{device.type}_stream"
