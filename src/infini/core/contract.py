@@ -82,6 +82,8 @@ class Contract:
     round_inputs: Callable[..., Arguments] | None = None
     deprecated_signatures: Sequence[Signature] = ()
     """Those of `signatures` that C++ marks as deprecated. Python gives no warning."""
+    check_for_providers: Callable[[Any], None] | None = None
+    """Makes the checks that `check` leaves to slot 8, before a linked slot plans the `Call`."""
 
     @functools.cached_property
     def matching_order(self) -> list[Signature]:
