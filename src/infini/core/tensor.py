@@ -43,6 +43,7 @@ class Argument:
         "name",
         "operand",
         "overlap",
+        "private_format",
     )
 
     def __init__(
@@ -59,6 +60,7 @@ class Argument:
         self.is_written = False
         self.is_pending = False  # An output that the caller left out and will get back.
         self.overlap = Overlap.NONE
+        self.private_format = 0  # A plugin's number for a layout that strides do not describe.
 
     def require_form(self, dtype: DType | None, shape: Shape) -> None:
         """For a running call, whose tensor another thread may have assigned other `data`."""

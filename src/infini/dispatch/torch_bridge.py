@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from infini.core import dtypes, platforms
-from infini.core.errors import InvalidArgument
+from infini.core.errors import Declined, InvalidArgument
 from infini.core.tensor import Library, Number, Overlap, Tensor
 from infini.dispatch.call import Call
 from infini.runtime import readers
@@ -19,6 +19,16 @@ from infini.runtime.plan import Operands, Work
 def torch_dtype(dtype: dtypes.DType) -> torch.dtype:
     result: torch.dtype = getattr(torch, dtype.name)
     return result
+
+
+def require_plain_memory(call: Call) -> None:
+    """Declines a call with a tensor whose address and strides do not describe its elements."""
+    for tensor in call.tensors:
+        if number := tensor.argument.private_format:
+            raise Declined(
+                f"`{tensor.name}` is in {call.platform.name}'s private format {number}, "
+                "which its strides do not describe"
+            )
 
 
 class Running:
