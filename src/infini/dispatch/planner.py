@@ -1,6 +1,7 @@
 """Plans a call that the launcher has not seen: matches, checks, and picks a slot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from infini.core import memory, settings, signatures
@@ -9,7 +10,7 @@ from infini.core.errors import Declined, InvalidArgument, NeedsTorch
 from infini.core.signatures import Match
 from infini.core.tensor import Unreadable
 from infini.dispatch.call import Call
-from infini.dispatch.registry import Registry
+from infini.dispatch.registry import Implementation, Registry
 from infini.dispatch.summary import CallSummary
 from infini.runtime import profiler
 from infini.runtime.forking import delays_fork
@@ -77,16 +78,15 @@ class Planner:
         return Call(contract, match, values, operand_count)
 
     def choose(self, call: Call) -> tuple[int, Work]:
-        reasons, needs_torch = [], False
-        for slot, name, make_work, _ in self.registry.implementations(self.contract, call.platform):
-            if call.slot in (None, slot) or (needs_torch and name == "torch"):
-                try:
-                    return slot, make_work(call)
-                except Declined as declined:
-                    reasons.append(f"slot {slot} ({name}): {declined}")
-                    needs_torch = isinstance(declined, NeedsTorch)
-                    if call.slot is not None and not needs_torch:
-                        break
+        reasons, candidates = [], self._candidates(call)
+        while candidate := next(candidates, None):
+            try:
+                return candidate.slot, candidate.plan(call)
+            except Declined as declined:
+                reasons.append(f"slot {candidate.slot} ({candidate.name}): {declined}")
+                if isinstance(declined, NeedsTorch) and candidate.slot == call.slot:
+                    every = self.registry.implementations(self.contract, call.platform)
+                    candidates = islice((found for found in every if found.name == "torch"), 1)
         if reasons:
             raise InvalidArgument(
                 NotImplementedError, "no slot accepts this call; " + "; ".join(reasons)
@@ -98,6 +98,12 @@ class Planner:
             raise InvalidArgument(ValueError, f"there is no implementation of {where}{note}")
         message = f"`implementation_index` needs one of {slots} for {where}, got {call.slot}"
         raise InvalidArgument(ValueError, message + note)
+
+    def _candidates(self, call: Call) -> Iterator[Implementation]:
+        if call.slot is None:
+            yield from self.registry.implementations(self.contract, call.platform)
+        elif named := self.registry.in_slot(self.contract, call.platform, call.slot):
+            yield named
 
     def trace_line(self, call: Call, slot: int) -> str | None:
         if not settings.trace_calls():

@@ -10,7 +10,7 @@ from infini.core import platforms
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.platforms import Platform
 from infini.dispatch.call import Call
-from infini.dispatch.selection import Selection
+from infini.dispatch.selection import FIRST_LINKED_SLOT, SLOTS, Selection
 from infini.runtime.plan import Work
 
 
@@ -27,7 +27,10 @@ class Backend(Protocol):
     """A package under `infini.backends`. Importing it must be cheap."""
 
     def first_slot(self, platform: Platform) -> int | None:
-        """The lowest slot that it may fill on `platform`, found without loading anything."""
+        """The lowest slot that it may fill on `platform`, found without loading anything.
+
+        Its other slots lie on the same side of `FIRST_LINKED_SLOT`.
+        """
 
     def implementations(self, contract: Contract, platform: Platform) -> Iterable[Implementation]:
         """What it has for the operator. An adapter also gets what its target has."""
@@ -73,9 +76,14 @@ class Registry:
         return [backend for backend in self._backends if isinstance(backend, Deriver)]
 
     @functools.cache  # noqa: B019 - A registry lives as long as the process.
-    def _backends_on(self, platform: Platform) -> list[Backend]:
-        first = {backend: backend.first_slot(platform) for backend in self._backends}
-        return sorted((b for b in first if first[b] is not None), key=lambda b: first[b] or 0)
+    def _backends_on(self, platform: Platform) -> dict[Backend, range]:
+        """Each with the slots that it may fill, lowest first."""
+        reach = {
+            backend: range(first, FIRST_LINKED_SLOT if first < FIRST_LINKED_SLOT else SLOTS.stop)
+            for backend in self._backends
+            if (first := backend.first_slot(platform)) is not None
+        }
+        return dict(sorted(reach.items(), key=lambda item: item[1].start))
 
     def known_names(self) -> set[str]:
         """Every name that can exist, whether or not it does here."""
@@ -107,10 +115,18 @@ class Registry:
 
     def implementations(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
         """The selected slots, lowest first. A back end is loaded only when it is reached."""
-        for backend in self._backends_on(platform):
-            for offered in self._offered(backend, contract, platform):
-                if self.selects(contract.name, offered.slot) and offered.why_inactive() is None:
-                    yield offered
+        for backend, reach in self._backends_on(platform).items():
+            if any(self.selects(contract.name, slot) for slot in reach):
+                for offered in self._offered(backend, contract, platform):
+                    if self.selects(contract.name, offered.slot) and offered.why_inactive() is None:
+                        yield offered
+
+    def in_slot(self, contract: Contract, platform: Platform, slot: int) -> Implementation | None:
+        """What is there, if it is selected and active. No other slot is looked into."""
+        if not self.selects(contract.name, slot):
+            return None
+        found = self._declared_in(contract, platform, slot)
+        return found if found and found.why_inactive() is None else None
 
     def selects(self, name: str, slot: int) -> bool:
         return self._selection.has_slot(name, slot)
@@ -135,6 +151,17 @@ class Registry:
         for backend in self._backends_on(platform):
             yield from self._offered(backend, contract, platform)
 
+    def _declared_in(
+        self, contract: Contract, platform: Platform, slot: int
+    ) -> Implementation | None:
+        # The back end that starts nearest below the slot nearly always has it.
+        for backend, reach in reversed(self._backends_on(platform).items()):
+            if slot in reach:
+                for offered in self._offered(backend, contract, platform):
+                    if offered.slot == slot:
+                        return offered
+        return None
+
     def _offered(
         self, backend: Backend, contract: Contract, platform: Platform
     ) -> list[Implementation]:
@@ -156,9 +183,11 @@ class Registry:
             if contract is None:
                 return ""
             for platform in platforms.each_present():
-                for declared in self._declared(contract, platform):
-                    if slot in (None, declared.slot) and declared.why_inactive() is None:
+                if slot is None:
+                    if any(d.why_inactive() is None for d in self._declared(contract, platform)):
                         return None
+                elif self.in_slot(contract, platform, slot):
+                    return None
             return "".join(self.inactive_note(contract, row, slot) for row in platforms.present())
 
         self._selection.validate(self.known_names, absence)

@@ -10,7 +10,8 @@ from infini.core.errors import suggestion
 
 MAX_FILE_BYTES = 1 << 20
 ATEN_SLOT = 8
-_SLOTS = range(32)
+FIRST_LINKED_SLOT = 16
+SLOTS = range(32)
 
 Slots = frozenset[int] | None
 """`None` keeps them all."""
@@ -98,7 +99,7 @@ class Selection:
         slots = entry["implementations"]
         if slots == "all":
             return None
-        is_list = isinstance(slots, list) and all(type(n) is int and n in _SLOTS for n in slots)
+        is_list = isinstance(slots, list) and all(type(n) is int and n in SLOTS for n in slots)
         if not is_list or not slots or len(set(slots)) != len(slots):
             rule = '"all" or a list of distinct integers from 0 to 31'
             raise self._error(f"'implementations' of {name!r} needs {rule}, got {slots!r:.80}")
