@@ -73,7 +73,8 @@ def _slots(contract: Contract) -> str:
 def _linked(contract: Contract) -> Iterator[str]:
     for provider in sorted(providers.declared(), key=lambda provider: provider.platform):
         if provider.operator == contract.name and provider.is_shipped:
-            source = f"`{provider.function_name}` of `{provider.library.distribution}`"
+            library = provider.library.distribution or provider.library.path
+            source = f"`{provider.function_name}` of `{library}`"
             yield f"- Slot {provider.slot} on {provider.platform}: {source}"
 
 

@@ -19,14 +19,15 @@ with _command.one_line_errors():
 if _typing.TYPE_CHECKING:
     import torch
 
-    from infini.backends.linked.providers import Library, link
+    from infini.backends.linked.declaration import link
+    from infini.backends.linked.library import Library
     from infini.quantization import dequantize, quantize
 else:
     # This precedes the import of `ops`, whose check of the selected slots can load providers.
     @_delays_fork
     def __getattr__(name: str) -> object:
         if name in ("Library", "link"):
-            from infini.backends.linked import providers as home
+            from infini.backends.linked import declaration as home
         elif name in ("quantize", "dequantize"):
             from infini import quantization as home
         else:

@@ -15,7 +15,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT_NAMES = ("bfloat16", "float16", "float32")
 _EXTRAS = {
     "bench": ("matplotlib",),
-    "linked": ("torch",),  # Without pyelftools, each provider says so itself.
     "models": ("huggingface_hub", "jinja2", "safetensors", "tokenizers"),
     "torch": ("torch",),
     "triton": ("torch", "triton"),

@@ -50,6 +50,13 @@ def watch_torch(
     tracer_key: int,
     /,
 ) -> None: ...
+def address_of(array: object, /) -> int: ...
+def as_arrays(
+    values: tuple[object, ...], forms: tuple[tuple[object, bytes] | None, ...], /
+) -> tuple[Any, ...] | None:
+    """Returns the values, with an array in place of each that has a form, or `None` if one is
+    misaligned or no longer has it. A form is a NumPy dtype and a `Form` of arrays.c."""
+
 def read_capsule(
     capsule: object, /
 ) -> tuple[int, int, int, int, tuple[int, ...], tuple[int, ...] | None, int]: ...

@@ -298,7 +298,7 @@ class _Memory:
         self.__array_interface__, self.owner = interface, owner
 
 
-def contents(view: Tensor, tensor: object) -> NDArray[Any]:
+def contents(view: Tensor, tensor: object, is_written: bool = False) -> NDArray[Any]:
     """`view` of a running call's tensor, which another thread may have given new memory."""
     reading = _read(tensor)
     now = Tensor(view.argument, dtypes.BY_CODE[reading.dtype], reading.shape, reading.strides)
@@ -308,7 +308,7 @@ def contents(view: Tensor, tensor: object) -> NDArray[Any]:
         raise InvalidArgument(
             RuntimeError, f"`{view.name}` was given other strides during the call"
         )
-    return numpy_view(view, reading.address, reading.owner)
+    return numpy_view(view, reading.address, (tensor, reading.owner), is_written)
 
 
 def as_array(tensor: object) -> NDArray[Any]:
@@ -318,12 +318,14 @@ def as_array(tensor: object) -> NDArray[Any]:
     return numpy_view(described, reading.address, (tensor, reading.owner))
 
 
-def numpy_view(view: Tensor, address: int, owner: object = None) -> NDArray[Any]:
-    """`view` as a read-only array, given the address of its argument."""
+def numpy_view(
+    view: Tensor, address: int, owner: object = None, is_written: bool = False
+) -> NDArray[Any]:
+    """`view` as an array, read-only unless it `is_written`, given the address of its argument."""
     size = view.dtype.size
     interface = {
         "version": 3,
-        "data": (address + view.offset, True),
+        "data": (address + view.offset, not is_written),
         "typestr": f"|V{size}",
         "shape": view.shape,
         "strides": tuple(step * size for step in view.strides),

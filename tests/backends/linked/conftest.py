@@ -9,7 +9,7 @@ from tests.support.operators import forget_plans
 
 @pytest.fixture(autouse=True)
 def _restored_providers():
-    providers.load_modules()
+    providers.declared()
     before = dict(providers.PROVIDERS)
     yield
     providers.PROVIDERS.clear()

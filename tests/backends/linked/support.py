@@ -101,7 +101,7 @@ def install_vendors(site):
 
 
 def shipped(operator, platform):
-    providers.load_modules()
+    providers.declared()
     return providers.PROVIDERS[operator, platform, 16]
 
 
@@ -109,7 +109,7 @@ def move_to_cpu(platform):
     """Gives the CPU a platform's providers, in `TEST_SLOT`."""
     for provider in providers.declared():
         if provider.platform == platform:
-            providers._add(dataclasses.replace(provider, platform="cpu", slot=TEST_SLOT))
+            providers.add(dataclasses.replace(provider, platform="cpu", slot=TEST_SLOT))
 
 
 def reason(operator, platform="cpu", slot=TEST_SLOT):

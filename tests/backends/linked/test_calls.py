@@ -15,7 +15,7 @@ import infini
 from infini import conformance, ops
 from infini.backends import REGISTRY
 from infini.backends.linked import SLOTS, glue, prototypes, providers, resolution, toolchain
-from infini.backends.linked.shipped.torch_cpu import TORCH_CPU
+from infini.backends.linked.shipped.cpu.torch_cpu import TORCH_CPU
 from infini.core import dtypes, settings
 from infini.core.platforms import CPU, PLATFORMS
 from tests.backends.linked import support

@@ -81,7 +81,7 @@ def test_a_shipped_provider_gives_way_until_it_has_been_called(monkeypatch):
         infini.link("silu", **{**GOOD, "slot": 16})(adapter)
     providers.CALLED.clear()
     infini.link("silu", **{**GOOD, "slot": 16})(adapter)
-    providers._add(theirs)
+    providers.add(theirs)
     assert providers.PROVIDERS["silu", "cpu", 16].adapter is adapter
 
 

@@ -1,4 +1,4 @@
-"""Slots 16 and up: functions in other people's shared libraries. docs/linking.md is the guide.
+"""Slots 16 and up: other people's functions, in C, C++ or Python. docs/linking.md is the guide.
 
 Each stage happens only when the one before is not enough: providers are declared when a search for
 a slot gets this far, resolved when they are selected, and compiled when they are called.
@@ -7,7 +7,6 @@ a slot gets this far, resolved when they are selected, and compiled when they ar
 from __future__ import annotations
 
 import functools
-import importlib.util
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -23,17 +22,17 @@ if TYPE_CHECKING:
 
 
 def first_slot(platform: Platform) -> int | None:
-    return SLOTS.start if importlib.util.find_spec("torch") else None
+    return SLOTS.start
 
 
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
     from infini.backends.linked import providers
 
-    for provider in providers.declared():
-        if (provider.operator, provider.platform) == (contract.name, platform.name):
+    for provider in providers.declared(platform.name):
+        if provider.operator == contract.name:
             plan = functools.partial(_plan, provider)
             why_inactive = functools.partial(_why_inactive, provider)
-            yield Implementation(provider.slot, provider.library.name, plan, why_inactive)
+            yield Implementation(provider.slot, provider.name, plan, why_inactive)
 
 
 def _why_inactive(provider: Provider) -> str | None:

@@ -1,136 +1,122 @@
 """Everything between a checked call and a provider's adapter."""
 
 import functools
-import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-import torch
-
-from infini.backends.linked import resolution
+from infini.backends.linked import handles, resolution
 from infini.backends.linked.providers import Inactive, Provider
-from infini.core import platforms
-from infini.core.axes import is_contiguous
+from infini.backends.linked.resolution import Kind
+from infini.backends.linked.staging import Layout, Passed
+from infini.core import memory, platforms
 from infini.core.contract import named_parameters
-from infini.core.dtypes import DType
 from infini.core.errors import Declined
-from infini.core.tensor import Library, Number, Overlap, Tensor
-from infini.dispatch import torch_bridge
+from infini.core.tensor import Library, Number, Tensor
 from infini.dispatch.call import Call
-from infini.runtime.plan import Operands, Work
+from infini.runtime.plan import Work
 
-Run = Callable[[Operands], None]
+Adapter = Callable[..., object]
 
 
-def plan(provider: Provider, call: Call, function: Callable[..., Any] | None = None) -> Work:
-    """The adapter gets `function` if there is one, and otherwise the library's."""
-    _check_accepted(provider, call)
+class Tensors(Protocol):
+    """A way of handing tensors to an adapter: `as_torch` or `as_numpy`."""
+
+    def device(self, call: Call) -> object: ...
+    def without_data(self, view: Tensor) -> object: ...
+    def constant(self, value: Any) -> Any: ...
+    def work(
+        self, call: Call, adapter: Adapter, passed: Sequence[Passed], is_raw: bool
+    ) -> Work: ...
+
+
+def plan(provider: Provider, call: Call, adapter: Adapter | None = None) -> Work:
+    """An `adapter` takes the place of the provider's, and already has the library's function."""
+    if check := call.contract.check_for_providers:
+        check(call)
+    kind = resolution.resolve(provider).kind
+    tensors = _tensors(provider, kind, call)
+    is_raw = kind in (Kind.C, Kind.PYTHON) or _has_pointers(provider)
+    if is_raw and call.device != platforms.HOST:
+        from infini.dispatch import torch_bridge
+
+        torch_bridge.require_plain_memory(call)
+    _check_accepted(provider, call, tensors)
     if not any(tensor.size for tensor in call.written + call.pending):
         # Libraries tend to launch an empty grid, which is an error.
         return Work(function=call.verifier())
     try:
-        adapter = functools.partial(provider.adapter, function or resolution.function(provider))
+        function = resolution.function(provider)
     except Inactive as error:
         raise Declined(str(error)) from None
-    names = named_parameters(provider.adapter, skip=1) or ()
-    arguments = [(call.arguments[name], name in provider.strided) for name in names]
-    staged = torch_bridge.work(call, functools.partial(_run_staged, adapter, arguments))
-    if staged.function and all(_is_ready(call, *argument) for argument in arguments):
-        values = [value for value, _ in arguments]
-        return Work(function=_direct(adapter, values, call, staged.function))
-    return staged
+    leading = (function,) if provider.library else ()
+    names = named_parameters(provider.adapter, len(leading)) or ()
+    adapter = adapter or functools.partial(provider.adapter, *leading)
+    if provider.handle:
+        device = [tensors.device(call)] * len(named_parameters(provider.handle, len(leading)) or ())
+        make = functools.partial(provider.handle, *leading, *device)
+        handle = handles.of(provider.handle, call.device)
+        adapter = _with_handle(adapter, names.index("handle"), handle, make)
+    if "stream" in names and call.device != platforms.HOST:
+        adapter = _with_stream(adapter, names.index("stream"), call.device)
+    values = {"stream": call.stream or 0, "handle": None, **call.arguments}
+    passed = [Passed(values[name], _layout(provider, name)) for name in names]
+    return tensors.work(call, adapter, passed, is_raw)
 
 
-def _check_accepted(provider: Provider, call: Call) -> None:
+def _tensors(provider: Provider, kind: Kind | None, call: Call) -> Tensors:
+    has_torch = any(tensor.argument.library == Library.TORCH for tensor in call.tensors)
+    is_for_torch = has_torch or kind in (Kind.CPP, Kind.SCHEMA) or call.device != platforms.HOST
+    if provider.tensors == "numpy" or (provider.tensors is None and not is_for_torch):
+        from infini.backends.linked import as_numpy
+
+        return as_numpy
+    memory.require_for_torch()
+    from infini.backends.linked import as_torch
+
+    return as_torch
+
+
+def _has_pointers(provider: Provider) -> bool:
+    parameters = provider.prototype.parameters if provider.prototype else ()
+    return any("*" in parameter for parameter in parameters)
+
+
+def _layout(provider: Provider, name: str) -> Layout:
+    if name in provider.any_strides:
+        return Layout.ANY
+    return Layout.LAST_STRIDE_OF_1 if name in provider.strided else Layout.CONTIGUOUS
+
+
+def _check_accepted(provider: Provider, call: Call, tensors: Tensors) -> None:
     def without_data(value: Any) -> Any:
         if isinstance(value, Tensor):
-            dtype = torch_bridge.torch_dtype(value.dtype)
-            return torch.empty(value.shape, dtype=dtype, device="meta")
+            return tensors.without_data(value)
         if isinstance(value, tuple):
             return tuple(map(without_data, value))
-        return value.pinned() if isinstance(value, Number) else _constant(value)
+        return value.pinned() if isinstance(value, Number) else tensors.constant(value)
 
     if provider.declines is not None:
-        arguments = {"device": torch.device(str(call.device)), **call.arguments}
+        arguments = {"device": tensors.device(call), **call.arguments}
         names = named_parameters(provider.declines) or ()
         if reason := provider.declines(*[without_data(arguments[name]) for name in names]):
             raise Declined(reason)
 
 
-def _constant(value: Any) -> Any:
-    if isinstance(value, Number):
-        return value.read(())
-    return torch_bridge.torch_dtype(value) if isinstance(value, DType) else value
+def _with_handle(
+    adapter: Adapter, place: int, handle: handles.Handle, make: Callable[[], Any]
+) -> Adapter:
+    def run(*values: Any) -> None:
+        with handle.lock:
+            adapter(*values[:place], handle.value(make), *values[place + 1 :])
+
+    return run
 
 
-def _has_layout(view: Tensor, is_strided: bool) -> bool:
-    """Whether the library takes these strides."""
-    return view.strides[-1:] in ((), (1,)) if is_strided else is_contiguous(view)
+def _with_stream(adapter: Adapter, place: int, device: platforms.Device) -> Adapter:
+    """By the time that this runs, the caller's stream is the current one."""
+    from infini.dispatch.torch_bridge import current_stream
 
+    def run(*values: Any) -> None:
+        adapter(*values[:place], current_stream(device), *values[place + 1 :])
 
-def _run_staged(
-    adapter: Callable[..., None], arguments: list[tuple[Any, bool]], running: torch_bridge.Running
-) -> None:
-    copies = []
-
-    def stage(value: Any, is_strided: bool) -> Any:
-        if isinstance(value, tuple):
-            return tuple(stage(item, is_strided) for item in value)
-        wrapped = running.value(value)
-        if not isinstance(value, Tensor) or _has_layout(value, is_strided):
-            return wrapped
-        # An output is copied in as well, since an operator may leave parts of it as they are.
-        dense = wrapped.clone(memory_format=torch.contiguous_format)
-        if value.argument.is_written:
-            copies.append((wrapped, dense))
-        return dense
-
-    adapter(*[stage(*argument) for argument in arguments])
-    for tensor, dense in copies:
-        tensor.copy_(dense)
-
-
-def _is_ready(call: Call, value: Any, is_strided: bool) -> bool:
-    """Whether the adapter can be given the caller's own object."""
-    if isinstance(value, tuple):
-        return not any(isinstance(item, Tensor | Number) for item in value)
-    return not isinstance(value, Tensor) or (
-        value in call.tensors + call.pending  # Not a view that a legacy name has made of one.
-        and value.argument.library == Library.TORCH
-        and value.argument.overlap == Overlap.NONE
-        and _has_layout(value, is_strided)
-    )
-
-
-def _direct(adapter: Callable[..., None], values: list[Any], call: Call, staged: Run) -> Run:
-    """The usual call, which wraps and copies nothing. Under autocast it leaves it to `staged`."""
-    constants: list[Any] = []
-    places = []
-    for value in values:
-        source = value.argument if isinstance(value, Tensor) else value
-        place = getattr(source, "operand", None)
-        if place is None:
-            constants.insert(0, _constant(value))
-        places.append(-len(constants) if place is None else place)
-    tail = tuple(constants)
-    pick = operator.itemgetter(*places) if len(places) > 1 else lambda row: [row[n] for n in places]
-    verify = call.verifier()
-    has_rules = bool(verify.rules)
-    is_autocast, inference_mode = torch._C._is_any_autocast_enabled, torch._C._InferenceMode
-
-    def run(operands: Operands) -> None:
-        if is_autocast():
-            return staged(operands)
-        if has_rules:
-            verify(operands)
-        with inference_mode(True):
-            adapter(*pick(operands + tail))
-        return None
-
-    guard = torch_bridge.stream_guard(call)
-
-    def run_on_stream(operands: Operands) -> None:
-        with guard(operands):
-            run(operands)
-
-    return run if call.device == platforms.HOST else run_on_stream
+    return run

@@ -1,33 +1,45 @@
 """Finds out whether a provider can be used, which loads and compiles nothing, and then loads it."""
 
+from __future__ import annotations
+
 import functools
 import threading
 from collections.abc import Callable
+from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from infini.backends import REGISTRY
-from infini.backends.linked import providers, schemas
-from infini.backends.linked.glue import Glue, bind
+from infini.backends.linked import c_functions, c_prototypes, loader, providers
 from infini.backends.linked.location import Location, locate
 from infini.backends.linked.prototypes import Prototype
 from infini.backends.linked.providers import Inactive, Provider
 from infini.backends.linked.symbols import Symbols
-from infini.core.platforms import PLATFORMS
+from infini.core import memory, platforms
+from infini.core.errors import is_installed, missing_extra
+
+if TYPE_CHECKING:
+    from infini.backends.linked.glue import Glue
+
+
+class Kind(Enum):
+    C = "C"
+    CPP = "C++"
+    SCHEMA = "dispatcher"
+    PYTHON = "Python"
 
 
 class Resolution(NamedTuple):
     file: Path | None
     reason: str | None
     """Why the provider is inactive, if it is."""
-    load: Callable[[], Callable[..., Any]] | None = None
+    kind: Kind | None = None
+    load: Callable[[], Any] | None = None
     glue: Glue | None = None
 
 
 _loading = threading.Lock()
-_functions: dict[Provider, Callable[..., Any]] = {}
+_functions: dict[Provider, Any] = {}
 
 
 @functools.cache
@@ -35,25 +47,30 @@ def resolve(provider: Provider) -> Resolution:
     """Whether its platform is present, and its slot selected, is for the caller to ask first."""
     file = None
     try:
+        if provider.tensors == "torch":
+            _require_torch("it")
+        if provider.library is None:
+            return Resolution(None, None, Kind.PYTHON, lambda: None)
         location = _location(provider.library)
         file = location.file
-        _check_abi(file)
-        if provider.prototype is None:
+        if provider.schema:
             return _resolve_schema(provider, file)
-        return _resolve_symbol(provider, provider.prototype, location)
+        if provider.prototype and not _is_c(provider, provider.prototype, _symbols(file)):
+            return _resolve_cpp(provider, provider.prototype, location)
+        return _resolve_c(provider, file)
     except (Inactive, OSError) as error:  # Listing slots must survive a broken installation.
         return Resolution(file, str(error))
 
 
-def function(provider: Provider) -> Callable[..., Any]:
+def function(provider: Provider) -> Any:
     """What the adapter is passed. The first request compiles any glue that the cache lacks."""
-    _, reason, load, _ = resolve(provider)
-    if load is None:
-        raise Inactive(reason)
+    resolved = resolve(provider)
+    if resolved.load is None:
+        raise Inactive(resolved.reason)
     with _loading:  # A second copy of the glue would register its operators twice, and abort.
         if provider not in _functions:
             try:
-                _functions[provider] = load()
+                _functions[provider] = resolved.load()
             except OSError as error:
                 raise Inactive(
                     f"the library cannot be loaded: {error.__cause__ or error}"
@@ -64,9 +81,53 @@ def function(provider: Provider) -> Callable[..., Any]:
 
 _location = functools.cache(locate)
 _symbols = functools.lru_cache(maxsize=2)(Symbols)
+_missing_dependencies = functools.cache(loader.missing_dependencies)
+
+
+def _require_torch(what: str) -> None:
+    if not is_installed("torch"):
+        raise Inactive(str(missing_extra(what, "linked", ImportError(name="torch"))))
+    memory.require_for_torch()
+
+
+def _is_c(provider: Provider, prototype: Prototype, symbols: Symbols) -> bool:
+    """A symbol that the file exports in neither way is reported as C if it can be that."""
+    if symbols.mangled(prototype):
+        return False
+    return bool(provider.interface) or symbols.exports(prototype.name)
+
+
+def _resolve_c(provider: Provider, file: Path) -> Resolution:
+    interface, symbols = provider.interface, _symbols(file)
+    if interface is None:
+        assert provider.prototype is not None
+        try:
+            interface = c_prototypes.parse_all(
+                provider.prototype.symbol, provider.prototype.returns
+            )
+        except ValueError as error:
+            rule = str(error).removeprefix("link: ")
+            raise Inactive(f"{provider.function_name} is a C function, so {rule}") from None
+    for name in interface.names:
+        if not symbols.exports(name):
+            if provider.prototype:
+                raise _not_exported(file, str(provider.symbol), symbols.nearest(provider.prototype))
+            raise _not_exported(file, f"the C function {name}", symbols.nearest_to_c(name))
+    # An image may be built with no device, and so with no driver.
+    if platforms.find(provider.platform) and (missing := _missing_dependencies(file)):
+        raise Inactive(f"{file.name} needs {', '.join(missing)}, which the loader does not find")
+    load = functools.partial(c_functions.bind, file, interface, provider.operator)
+    return Resolution(file, None, Kind.C, load)
+
+
+def _not_exported(file: Path, what: str, nearest: list[str]) -> Inactive:
+    hint = f"; the nearest are: {'; '.join(nearest)}" if nearest else ""
+    return Inactive(f"{file.name} does not export {what}{hint}")
 
 
 def _check_abi(file: Path) -> None:
+    import torch
+
     theirs, ours = _symbols(file).cxx11_abi(), torch.compiled_with_cxx11_abi()
     if theirs not in (None, ours):
         built = f"{file.name} was built with _GLIBCXX_USE_CXX11_ABI={int(not ours)}"
@@ -77,33 +138,41 @@ def _siblings(provider: Provider) -> list[Provider]:
     """It and the selected providers of its library, which share one check or one compile."""
     return [provider] + [
         other
-        for other in providers.declared()
-        if (other.library, other.platform) == (provider.library, provider.platform)
-        and REGISTRY.selects(other.operator, other.slot)
+        for other in providers.declared(provider.platform)
+        if other.library == provider.library and REGISTRY.selects(other.operator, other.slot)
     ]
 
 
 def _resolve_schema(provider: Provider, file: Path) -> Resolution:
+    _require_torch("a `schema`")
+    from infini.backends.linked import schemas
+
     def expected(of: Provider) -> schemas.Expected:
         return str(of.schema), str(of.dispatch_key)
 
+    _check_abi(file)
     together = tuple(sorted({expected(other) for other in _siblings(provider) if other.schema}))
-    problems = schemas.problems(file, PLATFORMS[provider.platform], together)
+    problems = schemas.problems(file, platforms.known()[provider.platform], together)
     if problem := problems[together.index(expected(provider))]:
         raise Inactive(problem)
-    return Resolution(file, None, functools.partial(schemas.load, file, str(provider.schema)))
+    load = functools.partial(schemas.load, file, str(provider.schema))
+    return Resolution(file, None, Kind.SCHEMA, load)
 
 
-def _resolve_symbol(provider: Provider, prototype: Prototype, location: Location) -> Resolution:
+def _resolve_cpp(provider: Provider, prototype: Prototype, location: Location) -> Resolution:
+    _require_torch("a C++ function")
+    from infini.backends.linked.glue import Glue, bind
+
     file, root = location
+    _check_abi(file)
     symbols = _symbols(file)
     mangled = symbols.mangled(prototype)
     if mangled is None:
-        nearest = "; ".join(symbols.nearest(prototype))
-        hint = nearest and f"; the nearest are: {nearest}"
-        raise Inactive(f"{file.name} does not export {prototype.symbol}{hint}")
+        raise _not_exported(file, prototype.symbol, symbols.nearest(prototype))
     together = [other.prototype for other in _siblings(provider) if other.prototype]
     exported = [other for other in together if symbols.mangled(other)]
-    glue = Glue(exported, PLATFORMS[provider.platform], root)
+    glue = Glue(exported, platforms.known()[provider.platform], root)
     glue.check_obtainable()
-    return Resolution(file, None, lambda: bind(glue.operator(prototype), file, mangled), glue)
+    return Resolution(
+        file, None, Kind.CPP, lambda: bind(glue.operator(prototype), file, mangled), glue
+    )

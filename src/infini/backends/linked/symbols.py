@@ -11,7 +11,6 @@ import numpy as np
 
 from infini.backends.linked.prototypes import Prototype
 from infini.backends.linked.providers import Inactive
-from infini.core.errors import missing_extra
 
 # pyelftools takes seconds to parse the entries of a table as large as torch's one by one.
 _ENTRY = np.dtype("u4, u1, u1, u2, u8, u8")
@@ -32,6 +31,16 @@ class Symbols:
     def mangled(self, prototype: Prototype) -> bytes | None:
         """The function's name in the file, if it is exported."""
         return self._containing(_stem(prototype.name)).get(_normalised(prototype.symbol))
+
+    def exports(self, name: str) -> bool:
+        """Whether a C function has this name."""
+        return name.encode() in self._functions
+
+    def nearest_to_c(self, name: str) -> list[str]:
+        """C++ functions of that name, or else C functions of a like one."""
+        overloads = [each for each in self._containing(name) if each.startswith(f"{name}(")]
+        plain = (each.decode(errors="replace") for each in self._functions if each[:2] != b"_Z")
+        return overloads[:3] or difflib.get_close_matches(name, plain)
 
     def nearest(self, prototype: Prototype) -> list[str]:
         stem = _stem(prototype.name)
@@ -63,9 +72,8 @@ def _read_tables(path: Path) -> tuple[np.ndarray, bytes]:
     try:
         from elftools.common.exceptions import ELFError
         from elftools.elf.elffile import ELFFile
-    except ImportError as error:
-        error.name = "pyelftools"
-        raise Inactive(str(missing_extra("reading a library", "linked", error))) from None
+    except ImportError:  # As in a checkout that runs where nothing can be installed.
+        raise Inactive("reading a library needs the package pyelftools") from None
     try:
         with path.open("rb") as file:
             elf = ELFFile(file)
@@ -94,7 +102,7 @@ def demangle(name: bytes) -> str:
 
 @functools.cache
 def _demangler() -> Callable[[bytes], bytes]:
-    runtime = ctypes.CDLL("libstdc++.so.6")  # torch has loaded it.
+    runtime = ctypes.CDLL("libstdc++.so.6")  # NumPy needs it too.
     cxa_demangle, free = runtime["__cxa_demangle"], ctypes.CDLL(None).free
     cxa_demangle.restype = ctypes.c_void_p
     free.argtypes = [ctypes.c_void_p]

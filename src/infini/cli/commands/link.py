@@ -1,14 +1,14 @@
-"""List the providers of linked libraries, each with its file or the reason that it is inactive."""
+"""List the providers of linked slots, each with its file or the reason that it is inactive."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from infini.backends import REGISTRY
-from infini.cli import options as shared
 from infini.core import platforms
 
 if TYPE_CHECKING:
@@ -18,11 +18,18 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 
+class _Platforms:
+    """Their names, found only when asked for, so that other commands load no entry point."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(platforms.known())
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--build", action="store_true", help="compile the glue ahead of time")
     parser.add_argument(
         "--platform",
-        choices=platforms.PLATFORMS,
+        choices=_Platforms(),
         metavar="NAME",
         help="only this platform's providers, even if its device is absent, as in an image build",
     )
@@ -32,12 +39,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from infini.backends.linked import providers
 
-    shared.require_extra("infini link", "linked")
     rows = [
         _row(provider, _resolved(provider, options))
-        for platform in ([options.platform] if options.platform else platforms.PLATFORMS)
-        for provider in sorted(providers.declared(), key=lambda p: (p.operator, p.slot))
-        if provider.platform == platform
+        for platform in ([options.platform] if options.platform else platforms.known())
+        for provider in sorted(providers.declared(platform), key=lambda p: (p.operator, p.slot))
     ]
     broken = providers.load_modules()
     if options.json:
@@ -57,7 +62,7 @@ def _resolved(provider: Provider, options: argparse.Namespace) -> Resolution:
     if not is_present and not options.platform:
         return resolution.Resolution(None, "the platform is not present")
     found = resolution.resolve(provider)
-    if options.build and found.reason is None:
+    if options.build and found.reason is None and provider.library:
         print(f"building {provider.function_name}", file=sys.stderr)
         try:
             if is_present:
@@ -74,9 +79,11 @@ def _row(provider: Provider, found: Resolution) -> Row:
         "platform": provider.platform,
         "operator": provider.operator,
         "slot": provider.slot,
-        "library": provider.library.name,
-        "distribution": provider.library.distribution,
-        "symbol": provider.prototype and provider.prototype.symbol,
+        "library": provider.name,
+        "kind": found.kind and found.kind.value,
+        "function": provider.function_name,
+        "distribution": provider.library and provider.library.distribution,
+        "symbol": provider.symbol,
         "schema": provider.schema,
         "file": found.file and str(found.file),
         "active": found.reason is None,
@@ -89,7 +96,7 @@ def _print(rows: list[Row], broken: dict[str, str]) -> None:
     names = [[str(row[key]) for key in ("platform", "operator", "slot", "library")] for row in rows]
     widths = [max(map(len, column)) for column in zip(*names, strict=True)]
     for cells, row in zip(names, rows, strict=True):
-        state = row["file"] if row["active"] else f"inactive: {row['reason']}"
+        state = (row["file"] or row["function"]) if row["active"] else f"inactive: {row['reason']}"
         print(*map(str.ljust, cells, widths), state, sep="  ")
     if not rows:
         print("there are no providers")

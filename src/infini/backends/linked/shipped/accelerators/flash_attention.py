@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from infini.backends.linked.providers import Library, link
-from infini.backends.linked.shipped import HALVES, other_dtype
+from infini.backends.linked.declaration import link
+from infini.backends.linked.library import Library
+from infini.backends.linked.shipped.accelerators import HALVES, other_dtype
 
 FLASH_ATTN = Library("flash_attn", distribution="flash-attn", glob="flash_attn_2_cuda*.so")
 _MAX_HEAD_SIZE = 256

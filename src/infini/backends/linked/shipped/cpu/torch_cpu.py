@@ -1,10 +1,15 @@
 """A function of torch's own library, as an example that runs on any machine."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from infini.backends.linked.declaration import link
+from infini.backends.linked.library import Library
 
-from infini.backends.linked.providers import Library, link
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TORCH_CPU = Library("torch_cpu", distribution="torch", glob="torch/lib/libtorch_cpu.so")
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from infini.backends.linked.providers import Adapter, Library, link
-from infini.backends.linked.shipped import declines_activation, declines_norm
+from infini.backends.linked.declaration import Adapter, link
+from infini.backends.linked.library import Library
+from infini.backends.linked.shipped.accelerators import declines_activation, declines_norm
 
 PORT = Library("vllm", distribution="vllm", glob="vllm/_C*.so")
 # NVIDIA's wheels can have other libraries whose names begin with `_C`.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from infini.backends.linked.shipped import FLOATS, other_dtype
-from infini.backends.linked.shipped.vllm import link_operator
+from infini.backends.linked.shipped.accelerators import FLOATS, other_dtype
+from infini.backends.linked.shipped.accelerators.vllm import link_operator
 
 _GATING = (
     "(Tensor! topk_weights, Tensor! topk_indices, Tensor! token_expert_indices, "

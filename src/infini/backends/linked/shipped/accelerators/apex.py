@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from infini.backends.linked.providers import Library, link
-from infini.backends.linked.shipped import declines_activation, declines_norm
+from infini.backends.linked.declaration import link
+from infini.backends.linked.library import Library
+from infini.backends.linked.shipped.accelerators import declines_activation, declines_norm
 
 GLU = Library("apex_glu_activation", distribution="apex", glob="glu_activation*.so")
 NORM = Library("apex_fused_layer_norm", distribution="apex", glob="fused_layer_norm_cuda*.so")

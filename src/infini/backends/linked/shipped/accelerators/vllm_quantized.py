@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from infini.backends.linked.shipped import HALVES, other_dtype
-from infini.backends.linked.shipped.vllm import link_operator
+from infini.backends.linked.shipped.accelerators import HALVES, other_dtype
+from infini.backends.linked.shipped.accelerators.vllm import link_operator
 
 _FLOAT4_E2M1F = 562949953487106
 

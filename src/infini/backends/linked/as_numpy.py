@@ -1,0 +1,117 @@
+"""Hands an adapter NumPy arrays over the caller's memory. Inputs are read-only."""
+
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from infini.backends.linked import staging
+from infini.backends.linked.staging import Layout, Passed, Run
+from infini.core import dtypes
+from infini.core.dtypes import DType
+from infini.core.errors import Declined, InvalidArgument
+from infini.core.tensor import Library, Number, Overlap, Tensor
+from infini.dispatch.call import Call
+from infini.runtime import _launcher, readers
+from infini.runtime.plan import Operands, Work
+
+
+def device(call: Call) -> object:
+    return str(call.device)
+
+
+def without_data(view: Tensor) -> object:
+    return np.broadcast_to(np.zeros((), _dtype(view.dtype)), view.shape)
+
+
+def constant(value: Any) -> Any:
+    if isinstance(value, Number):
+        return value.read(())
+    return _dtype(value) if isinstance(value, DType) else value
+
+
+def _dtype(dtype: DType) -> np.dtype[Any]:
+    if dtype is dtypes.complex32:
+        raise Declined("it takes NumPy arrays, and NumPy has no complex32")
+    return dtype.numpy
+
+
+def work(
+    call: Call, adapter: Callable[..., object], passed: Sequence[Passed], is_raw: bool
+) -> Work:
+    """Arrays are always aligned, whether or not the adapter `is_raw`."""
+    for tensor in call.tensors:
+        _dtype(tensor.dtype)
+    staged = functools.partial(_run_staged, call.name, call.verifier(), adapter, passed)
+    if all(each.is_ready(call, Library.NUMPY, Library.TORCH) for each in passed):
+        return Work(function=_direct(call, adapter, passed, staged))
+    return Work(function=staged)
+
+
+def _run_staged(
+    name: str,
+    verify: Run,
+    adapter: Callable[..., object],
+    passed: Sequence[Passed],
+    operands: Operands,
+) -> None:
+    copies = []
+
+    def stage(value: Any, layout: Layout) -> Any:
+        if isinstance(value, tuple):
+            return tuple(stage(item, layout) for item in value)
+        if not isinstance(value, Tensor):
+            return value.read(operands) if isinstance(value, Number) else constant(value)
+        argument, source = value.argument, operands[value.argument.operand]
+        array = readers.contents(value, source, argument.is_written)
+        is_conjugated = staging.may_be_conjugated(value) and source.is_conj()
+        is_in_place = layout.fits(value) and argument.overlap == Overlap.NONE
+        if is_in_place and array.flags.aligned and not is_conjugated:
+            return array
+        # An output is copied in as well, since an operator may leave parts of it as they are.
+        dense = np.array(array.conj() if is_conjugated else array, order="C")
+        dense.flags.writeable = argument.is_written
+        if argument.is_written:
+            copies.append((array, dense, is_conjugated))
+        return dense
+
+    verify(operands)
+    try:
+        arguments = [stage(*each) for each in passed]
+    except InvalidArgument as refusal:
+        raise refusal.for_operator(name) from None
+    except MemoryError as error:
+        raise MemoryError(f"{name}: cannot allocate a contiguous copy: {error}") from None
+    adapter(*arguments)
+    for array, dense, is_conjugated in copies:
+        array[...] = dense.conj() if is_conjugated else dense
+
+
+def _direct(
+    call: Call, adapter: Callable[..., object], passed: Sequence[Passed], staged: Run
+) -> Run:
+    """The usual call, which copies nothing. It leaves the unusual to `staged`."""
+    pick, tail = staging.picker(passed, constant)
+    forms = tuple(_form(value) if isinstance(value, Tensor) else None for value, _ in passed)
+    verify, as_arrays = call.verifier(), _launcher.as_arrays
+    has_rules = bool(verify.rules)
+
+    def run(operands: Operands) -> None:
+        arguments = as_arrays(tuple(pick(operands + tail)), forms)
+        if arguments is None:
+            return staged(operands)
+        if has_rules:
+            verify(operands)
+        adapter(*arguments)
+        return None
+
+    return run
+
+
+def _form(view: Tensor) -> tuple[np.dtype[Any], bytes]:
+    axes = itertools.chain.from_iterable(zip(view.shape, view.strides, strict=True))
+    words = (view.dtype.code, view.argument.is_written, *axes)
+    return view.dtype.numpy, struct.pack(f"{len(words)}q", *words)

@@ -1,0 +1,66 @@
+"""What the two ways of handing tensors to an adapter share."""
+
+import operator
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+from infini.core.axes import is_contiguous
+from infini.core.tensor import Library, Number, Overlap, Tensor
+from infini.dispatch.call import Call
+from infini.runtime.plan import Operands
+
+Run = Callable[[Operands], None]
+
+
+class Layout(Enum):
+    """The strides that an adapter takes."""
+
+    CONTIGUOUS = 0
+    LAST_STRIDE_OF_1 = 1
+    ANY = 2
+
+    def fits(self, view: Tensor) -> bool:
+        if self is Layout.LAST_STRIDE_OF_1:
+            return view.strides[-1:] in ((), (1,))
+        return self is Layout.ANY or is_contiguous(view)
+
+
+class Passed(NamedTuple):
+    """One of an adapter's arguments, as the planner knows it."""
+
+    value: Any
+    layout: Layout
+
+    def is_ready(self, call: Call, *libraries: Library) -> bool:
+        """Whether it needs no copy, and is a whole argument from one of the libraries."""
+        value = self.value
+        if isinstance(value, tuple):
+            return not any(isinstance(item, Tensor | Number) for item in value)
+        return not isinstance(value, Tensor) or (
+            value in call.tensors + call.pending  # Not a view that a legacy name has made of one.
+            and value.argument.library in libraries
+            and value.argument.overlap == Overlap.NONE
+            and self.layout.fits(value)
+            and not may_be_conjugated(value)
+        )
+
+
+def may_be_conjugated(view: Tensor) -> bool:
+    """torch conjugates by a mark on the tensor, which its memory and its plan do not show."""
+    return view.argument.library == Library.TORCH and view.dtype.name.startswith("complex")
+
+
+def picker(
+    passed: Sequence[Passed], constant: Callable[[Any], Any]
+) -> tuple[Callable[[Operands], Sequence[Any]], Operands]:
+    """Returns what picks ready arguments from a call's operands, and what to append to those."""
+    constants: list[Any] = []
+    places = []
+    for value, _ in passed:
+        place = getattr(value.argument if isinstance(value, Tensor) else value, "operand", None)
+        if place is None:
+            constants.insert(0, constant(value))
+        places.append(-len(constants) if place is None else place)
+    pick = operator.itemgetter(*places) if len(places) > 1 else lambda row: [row[n] for n in places]
+    return pick, tuple(constants)
