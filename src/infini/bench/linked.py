@@ -1,16 +1,21 @@
 """What a linked call on dense tensors costs beside the library's own time."""
 
 import contextlib
+import ctypes
 import functools
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 
-from infini import conformance, ops
+from infini import conformance, ops, samples
 from infini.backends import REGISTRY
-from infini.backends.linked import calls, glue, providers, resolution
+from infini.backends.linked import c_functions, calls, glue, providers, resolution
 from infini.backends.linked.providers import Inactive, Provider
+from infini.backends.linked.resolution import Kind
 from infini.bench import timing
 from infini.core import platforms
 from infini.core.contract import Contract
@@ -29,82 +34,141 @@ class Overhead(NamedTuple):
     slot: int
     call_seconds: float
     library_seconds: float
+    tensors: str
+    """The kind that the caller passed: `torch` or `numpy`."""
 
 
 def measure(rounds: int, say: Callable[[str], None]) -> Iterator[Overhead]:
     """For each provider that can run here. It says why one that is installed cannot."""
     for provider in providers.declared():
         is_wanted = REGISTRY.selects(provider.operator, provider.slot)
-        if is_wanted and platforms.find(provider.platform) and resolution.resolve(provider).file:
+        if not is_wanted or not platforms.find(provider.platform):
+            continue
+        found = resolution.resolve(provider)
+        takes_arrays = provider.platform == "cpu" and found.kind in (Kind.C, Kind.PYTHON)
+        for tensors in ["torch", "numpy"][: 1 + takes_arrays] if found.file or found.kind else ():
             try:
-                yield _measure(provider, rounds)
-            except Inactive as error:
+                yield _measure(provider, tensors, rounds)
+            except Exception as error:  # An adapter can raise anything.
                 say(f"  {provider.function_name} is not timed: {error}")
 
 
-def _measure(provider: Provider, rounds: int) -> Overhead:
-    """Times the smallest sample call that the provider serves, and its function alone."""
+def _measure(provider: Provider, tensors: str, rounds: int) -> Overhead:
+    """Times the smallest sample call that the provider serves, and its library's part of that."""
     function = resolution.function(provider)
     contract = cast(Contract, REGISTRY.contract(provider.operator))
-    device = platforms.PLATFORMS[provider.platform].device_type
-    operator = functools.partial(
-        getattr(ops, provider.operator), implementation_index=provider.slot
+    device = platforms.known()[provider.platform].device_type
+    values = _smallest_sample(provider, contract, device, tensors)
+    operator, slot = getattr(ops, provider.operator), provider.slot
+
+    def whole() -> None:
+        for _ in range(_BATCH):
+            operator(*values, implementation_index=slot)
+
+    rivals = {"call": whole}
+    kind = resolution.resolve(provider).kind
+    if kind in (Kind.CPP, Kind.SCHEMA):
+        rivals["library"] = _replayed(provider, contract, function, values)
+    totals = timing.race({name: [_awaited(each, device)] for name, each in rivals.items()}, rounds)
+    own = totals.get("library") or _in_place(provider, contract, values, rounds)
+    return Overhead(
+        provider.platform, provider.operator, slot, totals["call"] / _BATCH, own / _BATCH, tensors
     )
-    for arguments in _samples(contract, device):
-        if library := _library_alone(function, provider, contract, arguments):
-            rivals = {"call": _batch(functools.partial(operator, **arguments)), "library": library}
-            finished = {name: [_awaited(batch, device)] for name, batch in rivals.items()}
-            call, alone = (total / _BATCH for total in timing.race(finished, rounds).values())
-            return Overhead(provider.platform, provider.operator, provider.slot, call, alone)
-    raise Inactive("it accepts none of the operator's sample calls")
 
 
-def _samples(contract: Contract, device: str) -> Iterator[conformance.Arguments]:
-    """Smallest first."""
-    for dtype in sorted(contract.tested_dtypes, key=lambda dtype: dtype.name != "float32"):
+def _smallest_sample(
+    provider: Provider, contract: Contract, device: str, tensors: str
+) -> list[Any]:
+    """The arguments, by position, of one that has no empty tensor and that the provider accepts."""
+    tested = contract.tested_dtypes if samples.has_cases(contract) else ()
+    for dtype in sorted(tested, key=lambda dtype: dtype.name != "float32"):
         for arrays in sorted((c.arguments for c in conformance.cases(contract, dtype)), key=_size):
-            arguments = conformance.map_tensors(lambda a: conformance.to_torch(a.copy()), arrays)
-            movable = {name: v for name, v in arguments.items() if name not in contract.on_host}
-            yield arguments | conformance.map_tensors(lambda tensor: tensor.to(device), movable)
+            call = conformance.bound(contract, arrays)
+            if not all(tensor.size for tensor in call.tensors):
+                continue
+            if tensors == "torch":
+                arguments = conformance.on_device(contract, arrays, device)
+            else:
+                arguments = conformance.map_tensors(np.copy, arrays)
+            values = [arguments.get(each.name, each.default) for each in call.signature]
+            with contextlib.suppress(Declined):
+                _with_adapter(provider, contract, None)(*values)
+                return values
+    raise Inactive("it accepts none of the operator's sample calls")
 
 
 def _size(arguments: conformance.Arguments) -> int:
     return sum(getattr(value, "size", 0) for value in arguments.values())
 
 
-def _library_alone(
-    function: Callable[..., Any],
-    provider: Provider,
-    contract: Contract,
-    arguments: conformance.Arguments,
-) -> timing.Call | None:
-    """A batch of the calls that the adapter makes, unless it makes none."""
+def _with_adapter(
+    provider: Provider, contract: Contract, adapter: calls.Adapter | None
+) -> _launcher.Operator:
+    class Substituting(Planner):
+        def choose(self, call: Call) -> tuple[int, Work]:
+            return provider.slot, calls.plan(provider, call, adapter)
+
+    return _launcher.Operator(Substituting(REGISTRY, contract))
+
+
+def _replayed(
+    provider: Provider, contract: Contract, function: Callable[..., Any], values: list[Any]
+) -> Callable[[], None]:
+    """A batch of the calls of a C++ function or a dispatcher operator that the adapter makes."""
     made: list[timing.Call] = []
 
-    def record(*values: Any, **keywords: Any) -> Any:
+    def record(*arguments: Any, **keywords: Any) -> Any:
         if isinstance(function, functools.partial):  # Glue can loop in C++.
-            made.append(functools.partial(glue.repeated(function, _BATCH), *values, **keywords))
+            made.append(functools.partial(glue.repeated(function, _BATCH), *arguments, **keywords))
         else:
-            made.append(_batch(functools.partial(function, *values, **keywords)))
-        return function(*values, **keywords)
+            made.extend([functools.partial(function, *arguments, **keywords)] * _BATCH)
+        return function(*arguments, **keywords)
 
-    class Recording(Planner):
-        def choose(self, call: Call) -> tuple[int, Work]:
-            return provider.slot, calls.plan(provider, call, record)
+    _with_adapter(provider, contract, functools.partial(provider.adapter, record))(*values)
 
-    with contextlib.suppress(Declined):
-        _launcher.Operator(Recording(REGISTRY, contract))(**arguments)
-    return torch.inference_mode()(lambda: [batch() for batch in made]) if made else None
-
-
-def _batch(call: timing.Call) -> Callable[[], None]:
+    @torch.inference_mode()
     def batch() -> None:
-        for _ in range(_BATCH):
+        for call in made:
             call()
 
     return batch
 
 
+def _in_place(provider: Provider, contract: Contract, values: list[Any], rounds: int) -> float:
+    """The seconds that a batch of calls spends in C functions, or in a Python provider.
+
+    C functions cannot be replayed, since some free what others have made. So each is timed where it
+    is called, less the time of passing its arguments to a function that does nothing.
+    """
+    total = [0.0]
+
+    def timed(function: Callable[..., Any], nothing: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            nothing(*arguments)
+            middle = time.perf_counter()
+            result = function(*arguments)
+            total[0] += time.perf_counter() - middle - (middle - start)
+            return result
+
+        return run
+
+    file = resolution.resolve(provider).file
+    if file and provider.interface:
+        observer = functools.partial(timed, nothing=ctypes.CDLL(None)["pthread_self"])
+        functions = c_functions.bind(file, provider.interface, provider.operator, observer)
+        adapter: calls.Adapter = functools.partial(provider.adapter, functions)
+    else:
+        adapter = timed(provider.adapter, lambda *arguments: None)
+    operator, batches = _with_adapter(provider, contract, adapter), []
+    for _ in range(rounds):
+        total[0] = 0
+        for _ in range(_BATCH):
+            operator(*values)
+        batches.append(total[0])
+    return max(statistics.median(batches), 0)
+
+
 def _awaited(batch: timing.Call, device: str) -> timing.Call:
-    synchronize = getattr(torch, device).synchronize
+    synchronize = getattr(getattr(torch, device), "synchronize", lambda: None)
     return lambda: (batch(), synchronize())

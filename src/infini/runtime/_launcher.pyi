@@ -50,12 +50,15 @@ def watch_torch(
     tracer_key: int,
     /,
 ) -> None: ...
-def address_of(array: object, /) -> int: ...
-def as_arrays(
-    values: tuple[object, ...], forms: tuple[tuple[object, bytes] | None, ...], /
+def adapter_arguments(
+    operands: Operands, sources: tuple[tuple[int | None, object, bytes | None], ...], /
 ) -> tuple[Any, ...] | None:
-    """Returns the values, with an array in place of each that has a form, or `None` if one is
-    misaligned or no longer has it. A form is a NumPy dtype and a `Form` of arrays.c."""
+    """Returns `None` if a tensor is misaligned, or no longer has its source's form."""
+
+def c_arguments(
+    values: tuple[object, ...], conversions: tuple[tuple[Any, ...], ...], /
+) -> tuple[Any, ...] | None:
+    """Returns `None` if their numbers differ."""
 
 def read_capsule(
     capsule: object, /

@@ -94,13 +94,12 @@ def _direct(
     call: Call, adapter: Callable[..., object], passed: Sequence[Passed], staged: Run
 ) -> Run:
     """The usual call, which copies nothing. It leaves the unusual to `staged`."""
-    pick, tail = staging.picker(passed, constant)
-    forms = tuple(_form(value) if isinstance(value, Tensor) else None for value, _ in passed)
-    verify, as_arrays = call.verifier(), _launcher.as_arrays
+    sources = tuple(map(_source, passed))
+    verify, adapter_arguments = call.verifier(), _launcher.adapter_arguments
     has_rules = bool(verify.rules)
 
     def run(operands: Operands) -> None:
-        arguments = as_arrays(tuple(pick(operands + tail)), forms)
+        arguments = adapter_arguments(operands, sources)
         if arguments is None:
             return staged(operands)
         if has_rules:
@@ -111,7 +110,11 @@ def _direct(
     return run
 
 
-def _form(view: Tensor) -> tuple[np.dtype[Any], bytes]:
+def _source(passed: Passed) -> tuple[int | None, object, bytes | None]:
+    """For providers.c: the operand if it is one, a constant or a dtype, and a tensor's `Form`."""
+    view = passed.value
+    if not isinstance(view, Tensor):
+        return passed.operand, constant(view) if passed.operand is None else None, None
     axes = itertools.chain.from_iterable(zip(view.shape, view.strides, strict=True))
     words = (view.dtype.code, view.argument.is_written, *axes)
-    return view.dtype.numpy, struct.pack(f"{len(words)}q", *words)
+    return passed.operand, view.dtype.numpy, struct.pack(f"{len(words)}q", *words)

@@ -1,12 +1,12 @@
 """Hands an adapter torch tensors, on the caller's device and stream."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from infini.backends.linked import staging
 from infini.backends.linked.staging import Layout, Passed, Run
 from infini.core import platforms
 from infini.core.dtypes import DType
@@ -77,7 +77,14 @@ def _direct(
     staged: Run,
 ) -> Run:
     """The usual call, which wraps and copies nothing. It leaves the unusual to `staged`."""
-    pick, tail = staging.picker(passed, constant)
+    constants: list[Any] = []
+    places = []
+    for each in passed:
+        if each.operand is None:
+            constants.insert(0, constant(each.value))
+        places.append(-len(constants) if each.operand is None else each.operand)
+    tail = tuple(constants)
+    pick = operator.itemgetter(*places) if len(places) > 1 else lambda row: [row[n] for n in places]
     tensors = [value for value, _ in passed if isinstance(value, Tensor)]
     alignments = [(each.argument.operand, each.dtype.size) for each in tensors if realigns]
     verify = call.verifier()

@@ -24,7 +24,10 @@ _SPELLINGS = {
     **{f"{u}int{bits}_t": f"{u}int{bits}" for bits in (8, 16, 32, 64) for u in ("", "u")},
     **dict.fromkeys(("size_t", "uintptr_t"), "size_t"),
     **dict.fromkeys(("ssize_t", "ptrdiff_t", "intptr_t"), "ssize_t"),
-    "bool": "bool", "_Bool": "bool", "float": "float", "double": "double",
+    "bool": "bool",
+    "_Bool": "bool",
+    "float": "float",
+    "double": "double",
 }
 _NUMBERS = {
     tuple(sorted(words.split())): getattr(ctypes, f"c_{kind}")

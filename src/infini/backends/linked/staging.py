@@ -1,7 +1,6 @@
 """What the two ways of handing tensors to an adapter share."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -32,6 +31,12 @@ class Passed(NamedTuple):
     value: Any
     layout: Layout
 
+    @property
+    def operand(self) -> int | None:
+        """Its place among the call's operands, unless it is a constant."""
+        source = self.value.argument if isinstance(self.value, Tensor) else self.value
+        return getattr(source, "operand", None)
+
     def is_ready(self, call: Call, *libraries: Library) -> bool:
         """Whether it needs no copy, and is a whole argument from one of the libraries."""
         value = self.value
@@ -49,18 +54,3 @@ class Passed(NamedTuple):
 def may_be_conjugated(view: Tensor) -> bool:
     """torch conjugates by a mark on the tensor, which its memory and its plan do not show."""
     return view.argument.library == Library.TORCH and view.dtype.name.startswith("complex")
-
-
-def picker(
-    passed: Sequence[Passed], constant: Callable[[Any], Any]
-) -> tuple[Callable[[Operands], Sequence[Any]], Operands]:
-    """Returns what picks ready arguments from a call's operands, and what to append to those."""
-    constants: list[Any] = []
-    places = []
-    for value, _ in passed:
-        place = getattr(value.argument if isinstance(value, Tensor) else value, "operand", None)
-        if place is None:
-            constants.insert(0, constant(value))
-        places.append(-len(constants) if place is None else place)
-    pick = operator.itemgetter(*places) if len(places) > 1 else lambda row: [row[n] for n in places]
-    return pick, tuple(constants)

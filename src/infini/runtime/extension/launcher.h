@@ -78,11 +78,6 @@ size_t tensor_key_length(const int64_t *key);
 PyObject *set_hooks(PyObject *module, PyObject *arguments);
 PyObject *read_capsule(PyObject *module, PyObject *capsule);
 
-/* arrays.c */
-int arrays_init(void);
-PyObject *address_of(PyObject *module, PyObject *array);
-PyObject *as_arrays(PyObject *module, PyObject *const *arguments, Py_ssize_t given);
-
 /* jobs.c */
 int jobs_prepare(const InfiniJob *jobs, size_t count, bool ran_python);
 int jobs_run(const InfiniJob *jobs, size_t count, bool is_dispatched, size_t *finished);
@@ -108,6 +103,11 @@ PyObject *torch_range_open(const InfiniJob *job);
 int torch_range_close(PyObject *range);
 PyObject *set_profiler(PyObject *module, PyObject *function);
 PyObject *watch_torch_profiler(PyObject *module, PyObject *arguments);
+
+/* providers.c */
+int providers_init(void);
+PyObject *adapter_arguments(PyObject *module, PyObject *const *arguments, Py_ssize_t given);
+PyObject *c_arguments(PyObject *module, PyObject *const *arguments, Py_ssize_t given);
 
 /* recording.c */
 Recording *recording_in_progress(void);

@@ -2,9 +2,9 @@
 #include "launcher.h"
 
 static PyMethodDef functions[] = {
-    {"address_of", address_of, METH_O},
+    {"adapter_arguments", (PyCFunction)(void (*)(void))adapter_arguments, METH_FASTCALL},
     {"adopt_torch", adopt_torch, METH_VARARGS},
-    {"as_arrays", (PyCFunction)(void (*)(void))as_arrays, METH_FASTCALL},
+    {"c_arguments", (PyCFunction)(void (*)(void))c_arguments, METH_FASTCALL},
     {"clear_plans", clear_plans, METH_VARARGS},
     {"configure_threads", configure_threads, METH_VARARGS},
     {"current_recording", current_recording, METH_NOARGS},
@@ -28,7 +28,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "infini.runtime._launche
                                  functions};
 
 PyMODINIT_FUNC PyInit__launcher(void) {
-  if (arguments_init() < 0 || arrays_init() < 0 || threads_init() < 0) return NULL;
+  if (arguments_init() < 0 || providers_init() < 0 || threads_init() < 0) return NULL;
   PyObject *module = PyModule_Create(&definition);
   if (module && (PyModule_AddType(module, &OperatorType) < 0 ||
                  PyModule_AddType(module, &RecordingType) < 0 ||

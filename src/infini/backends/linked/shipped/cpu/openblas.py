@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ Array = NDArray[Any]
 # This soname has 32-bit sizes. Builds with 64-bit ones have others.
 OPENBLAS = Library("openblas", path="libopenblas.so.0")
 LARGEST_SIZE = 2**31 - 1
-_ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
+_ROW_MAJOR, _COLUMN_MAJOR, _AS_IS, _TRANSPOSED = 101, 102, 111, 112
 _GEMM = """cblas_{letter}gemm(
     int layout, int trans_a, int trans_b, int m, int n, int k, {real} alpha,
     const {real}* a, int lda, const {real}* b, int ldb, {real} beta, {real}* c, int ldc)"""
@@ -63,7 +62,7 @@ def gemm(
     y: Array,
 ) -> None:
     if c is None:
-        beta = 0
+        beta = 0.0
     elif beta:
         y[...] = c
     _product(blas, _swapped(a) if trans_a else a, _swapped(b) if trans_b else b, y, alpha, beta)
@@ -103,58 +102,59 @@ def _swapped(array: Array) -> Array:
 
 def _product(blas: Any, a: Array, b: Array, y: Array, alpha: float, beta: float) -> None:
     """`y = alpha * a @ b + beta * y`, where leading axes broadcast to those of `y`."""
-    function = blas.cblas_sgemm if y.itemsize == 4 else blas.cblas_dgemm
-    if y.ndim == 2:
-        return _multiply(function, a, b, y, alpha, beta)
+    if y.ndim > 2:
+        return _batched(blas, a, b, y, alpha, beta)
+    (m, n), k, size = y.shape, a.shape[1], y.itemsize
+    order, trans_a, trans_b, lda, ldb, ldc = _layouts(
+        m, n, k, size, a.strides, b.strides, y.strides
+    )
+    if lda and ldb and ldc:
+        function = blas.cblas_sgemm if size == 4 else blas.cblas_dgemm
+        function(order, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, y, ldc)
+        return None
+    dense = y if ldc else y.copy()
+    _product(blas, a if lda else a.copy(), b if ldb else b.copy(), dense, alpha, beta)
+    if not ldc:
+        y[...] = dense
+    return None
+
+
+def _batched(blas: Any, a: Array, b: Array, y: Array, alpha: float, beta: float) -> None:
     batch, rows = y.shape[:-2], math.prod(y.shape[:-1])
     is_one_product = b.ndim == 2 and a.shape[:-2] == batch and rows <= LARGEST_SIZE
     if is_one_product and a.flags.c_contiguous and y.flags.c_contiguous:
-        a, y = a.reshape(rows, a.shape[-1]), y.reshape(rows, y.shape[-1])
-        return _multiply(function, a, b, y, alpha, beta)
-    a, b = (np.broadcast_to(_readable(x), (*batch, *x.shape[-2:])) for x in (a, b))
+        _product(blas, a.reshape(rows, a.shape[-1]), b, y.reshape(rows, y.shape[-1]), alpha, beta)
+        return
+    a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
     for index in np.ndindex(batch):
-        _multiply(function, a[index], b[index], y[index], alpha, beta)
-    return None
+        _product(blas, a[index], b[index], y[index], alpha, beta)
 
 
-def _multiply(
-    function: Callable[..., None], a: Array, b: Array, y: Array, alpha: float, beta: float
-) -> None:
-    transposes_y, ldc = _layout(y)
-    if not ldc:
-        dense = y.copy()
-        _multiply(function, a, b, dense, alpha, beta)
-        y[...] = dense
-        return None
-    if transposes_y == _TRANSPOSED:
-        a, b, y = b.T, a.T, y.T
-    (trans_a, lda), (trans_b, ldb) = _layout(a), _layout(b)
-    if not lda or not ldb:
-        return _multiply(function, _readable(a), _readable(b), y, alpha, beta)
-    (m, n), k = y.shape, a.shape[1]
-    function(_ROW_MAJOR, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, y, ldc)
-    return None
+@functools.lru_cache(maxsize=1024)
+def _layouts(m: int, n: int, k: int, size: int, *strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The order of `y`, whether `a` and `b` are in the other one, and three leading dimensions."""
+    sizes = (m, k), (k, n), (m, n)
+    (order_a, lda), (order_b, ldb), (order, ldc) = (
+        _layout(*shape, steps[0] // size, steps[1] // size)
+        for shape, steps in zip(sizes, strides, strict=True)
+    )
+    trans_a, trans_b = (_AS_IS if each == order else _TRANSPOSED for each in (order_a, order_b))
+    return order, trans_a, trans_b, lda, ldb, ldc
 
 
-def _readable(matrices: Array) -> Array:
-    return matrices if _layout(matrices)[1] else matrices.copy()
+def _layout(rows: int, columns: int, row_step: int, column_step: int) -> tuple[int, int]:
+    """A matrix's order, and its leading dimension, or 0 if BLAS cannot describe it.
 
-
-def _layout(matrices: Array) -> tuple[int, int]:
-    """Whether BLAS has to transpose each matrix, and the leading dimension, or 0 if it has none.
-
-    A leading dimension is at least 1, is no less than a row's length, and fits 32 bits.
+    A leading dimension is at least 1, is no less than a line's length, and fits 32 bits.
     """
-    (rows, columns), (row_step, column_step) = matrices.shape[-2:], matrices.strides[-2:]
-    size = matrices.itemsize
     if not rows or not columns:
-        return _AS_IS, columns or 1
-    if column_step == size or columns == 1:
-        leading = row_step // size if rows > 1 else columns
+        return _ROW_MAJOR, columns or 1
+    if column_step == 1 or columns == 1:
+        leading = row_step if rows > 1 else columns
         if columns <= leading <= LARGEST_SIZE:
-            return _AS_IS, leading
-    if row_step == size or rows == 1:
-        leading = column_step // size if columns > 1 else rows
+            return _ROW_MAJOR, leading
+    if row_step == 1 or rows == 1:
+        leading = column_step if columns > 1 else rows
         if rows <= leading <= LARGEST_SIZE:
-            return _TRANSPOSED, leading
-    return _AS_IS, 0
+            return _COLUMN_MAJOR, leading
+    return _ROW_MAJOR, 0
