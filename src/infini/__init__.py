@@ -17,6 +17,8 @@ with _command.one_line_errors():
     from infini.runtime.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
     import torch
 
     from infini.backends.linked.declaration import link
@@ -38,8 +40,10 @@ else:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
 
-with _command.one_line_errors():  # The import checks INFINI_OPS_OPS.
+with _command.one_line_errors():  # The import checks INFINI_OPS_OPS and INFINI_OPS_PREFER.
     from infini import ops
+    from infini.backends import REGISTRY as _REGISTRY
+    from infini.dispatch import preference as _preference
     from infini.integrations import hooks as _hooks
 
 __all__ = [
@@ -51,6 +55,7 @@ __all__ = [
     "get_num_threads",
     "link",
     "ops",
+    "prefer",
     "profile",
     "quantize",
     "record",
@@ -77,6 +82,19 @@ def run_calls(calls: list[tuple[_typing.Any, ...]]) -> None:
     that stay together. Where the same calls recur, `record` is quicker still.
     """
     _launcher.run_calls(calls)
+
+
+@_delays_fork
+def prefer(*slots: int, operators: "Iterable[str | Callable[..., object]] | None" = None) -> None:
+    """Has calls that name no slot ask these first, in this order, and then the rest, lowest first.
+
+    A slot that is absent or declines is passed over. With `operators`, a list of names or
+    functions, the order is theirs alone and goes ahead of the general one; with no slots, they lose
+    it. `prefer()` drops every order, also that of `INFINI_OPS_PREFER`.
+
+    It holds for all threads, and for instances, recordings and compiled graphs made earlier.
+    """
+    _preference.prefer(slots, operators, _REGISTRY.known_names)
 
 
 @_delays_fork

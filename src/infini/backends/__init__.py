@@ -1,6 +1,7 @@
 """The back ends, each a `Backend`, and the registry that finds them."""
 
 from infini.core import settings
+from infini.dispatch import preference
 from infini.dispatch.registry import Backend, Registry, import_modules
 from infini.dispatch.selection import Selection
 
@@ -14,3 +15,4 @@ def load() -> list[Backend]:
 REGISTRY = Registry(
     load, Selection(settings.selected_operators(), settings.selected_torch_operators())
 )
+preference.put_in_force(preference.parse(settings.preferred_slots(), REGISTRY.known_names))

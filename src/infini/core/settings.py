@@ -63,6 +63,10 @@ def selected_torch_operators() -> str:
     return _text("TORCH_OPS")
 
 
+def preferred_slots() -> str:
+    return _text("PREFER")
+
+
 @functools.cache
 def trace_calls() -> bool:
     return _switch("TRACE_CALLS")

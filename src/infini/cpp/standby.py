@@ -4,15 +4,20 @@ GIL. Nothing runs here. Its kernels go into a file that the parent has mapped. S
 
 import contextlib
 import functools
+import itertools
 import mmap
 import os
 import socket
 import sys
 
 from infini import jit
-from infini.core.contract import CONTRACTS
+from infini.backends import REGISTRY
+from infini.core import platforms
+from infini.core.contract import CONTRACTS, Contract
 from infini.cpp import answers, requests
 from infini.cpp.requests import Request
+from infini.dispatch import preference
+from infini.dispatch.selection import FIRST_LINKED_SLOT
 from infini.jit import compiler, images, targets
 from infini.runtime import _launcher, threads
 
@@ -31,10 +36,31 @@ def _link(address: int, name: str, code: bytes) -> int:
     return address + start + entry
 
 
-def _answer(request: Request) -> bytes:
-    """Other slots, and the providers that a program has linked, exist only in the parent."""
-    names_other_slot = request.keywords and request.values[-1] != 0
-    if request.build != _launcher.BUILD or request.name not in CONTRACTS or names_other_slot:
+def asks_slot_0_first(contract: Contract, published_order: str) -> bool:
+    """Whether the parent is sure to. The providers that its program has linked exist only there."""
+    order, linked = preference.read_published(published_order, REGISTRY.known_names)
+    for slot in itertools.takewhile(bool, order.of(contract)):
+        # To look for a lower slot would import torch, and nearly every operator has one.
+        if slot < FIRST_LINKED_SLOT or _is_among(contract, linked):
+            return False
+        if REGISTRY.in_slot(contract, platforms.CPU, slot):
+            return False
+    return True
+
+
+def _is_among(contract: Contract, names: set[str]) -> bool:
+    is_named = not names.isdisjoint((contract.name, preference.ANY_OPERATOR))
+    return is_named or (contract.target is not None and _is_among(contract.target, names))
+
+
+def _answer(request: Request, published_order: str) -> bytes:
+    if request.build != _launcher.BUILD or request.name not in CONTRACTS:
+        return _NO_ANSWER
+    if request.keywords:
+        is_ours = request.values[-1] == 0
+    else:
+        is_ours = asks_slot_0_first(CONTRACTS[request.name], published_order)
+    if not is_ours:
         return _NO_ANSWER
     threads.set_num_threads(request.threads or None)
     try:
@@ -64,6 +90,9 @@ def serve(code_address: int, vector_bytes: int) -> None:
         os.dup2(nothing.fileno(), 0)
         os.dup2(nothing.fileno(), 1)
     compiler.link = functools.partial(_link, code_address)
+    # A parent that has yet to import `infini` has published no order, and will read the variable.
+    from_variable = str(preference.in_force())
+    preference.put_in_force(preference.Order())
     parent = socket.socket(fileno=_CHANNEL)
     parent.settimeout(_IDLE_SECONDS)
     with (
@@ -73,5 +102,6 @@ def serve(code_address: int, vector_bytes: int) -> None:
     ):
         while head := channel.read(8):
             rest = channel.read(int.from_bytes(head, sys.byteorder) - len(head))
-            channel.write(_answer(Request(head + rest)))
+            order = channel.read(int.from_bytes(channel.read(8), sys.byteorder)).decode()
+            channel.write(_answer(Request(head + rest), order or from_variable))
             channel.flush()

@@ -12,7 +12,7 @@ from infini.core.tensor import Unreadable
 from infini.dispatch.call import Call
 from infini.dispatch.registry import Implementation, Registry
 from infini.dispatch.summary import CallSummary
-from infini.runtime import profiler
+from infini.runtime import _launcher, profiler
 from infini.runtime.forking import delays_fork
 from infini.runtime.plan import Plan, Summary, Work
 
@@ -43,6 +43,7 @@ class Planner:
             memory.blame(self.contract.name, error)
 
     def assemble(self, call: Call) -> Plan:
+        edition = _launcher.order_edition() if call.slot is None else 0
         slot, work = self.choose(call)
         written = [tensor.argument.operand for tensor in call.written]
         guards = [
@@ -52,13 +53,12 @@ class Planner:
         ]
         allocators = [(call.allocator(out), out.size * out.dtype.size) for out in call.pending]
         uses = tuple(written), tuple(guards), tuple(allocators), self.trace_line(call, slot)
-        return tuple.__new__(Plan, (call.name, work, *uses, slot, self.summarize))
+        return tuple.__new__(Plan, (call.name, work, *uses, slot, self.summarize, edition))
 
     def summarize(
         self, values: tuple[Any, ...], keywords: tuple[str, ...] | None, operands: int, slot: int
     ) -> Summary:
-        call = self.bind(values, keywords or (), operands)
-        return CallSummary(call, slot, lambda: self.plan(lambda: call))
+        return CallSummary(self.bind(values, keywords or (), operands), slot)
 
     def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], operand_count: int) -> Call:
         contract = self.contract
@@ -101,7 +101,7 @@ class Planner:
 
     def _candidates(self, call: Call) -> Iterator[Implementation]:
         if call.slot is None:
-            yield from self.registry.implementations(self.contract, call.platform)
+            yield from self.registry.in_order(self.contract, call.platform)
         elif named := self.registry.in_slot(self.contract, call.platform, call.slot):
             yield named
 

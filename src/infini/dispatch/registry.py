@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from infini.core import platforms
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.platforms import Platform
+from infini.dispatch import preference
 from infini.dispatch.call import Call
 from infini.dispatch.selection import FIRST_LINKED_SLOT, SLOTS, Selection
 from infini.runtime.plan import Work
@@ -53,12 +54,24 @@ def import_modules(package: str) -> list[Any]:
     return [importlib.import_module(f"{package}.{m.name}") for m in pkgutil.iter_modules(path)]
 
 
-_OFFERS: dict[tuple[Backend, str, str], list[Implementation]] = {}
+class _Offers:
+    """What each back end has said that it has."""
+
+    def __init__(self) -> None:
+        self.by_place: dict[tuple[Backend, str, str], list[Implementation]] = {}
+        self.include_linked = False
+        """Whether a search has reached the linked slots, so that a plan may rest on them."""
 
 
-def forget_offers() -> None:
-    """For a back end that has gained an implementation."""
-    _OFFERS.clear()
+_offers = _Offers()
+
+
+def forget_offers(operator: str = preference.ANY_OPERATOR) -> None:
+    """For a back end that has gained an implementation, to which earlier plans may give way."""
+    global _offers
+    fresh = _Offers()
+    old, _offers = _offers, fresh
+    preference.note_provider(operator, outdates_plans=old.include_linked)
 
 
 class Registry:
@@ -121,6 +134,16 @@ class Registry:
                     if self.selects(contract.name, offered.slot) and offered.why_inactive() is None:
                         yield offered
 
+    def in_order(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
+        """The same, as they are asked: the preferred ones first."""
+        preferred = preference.in_force().of(contract)
+        for slot in preferred:
+            if found := self.in_slot(contract, platform, slot):
+                yield found
+        for found in self.implementations(contract, platform):
+            if found.slot not in preferred:
+                yield found
+
     def in_slot(self, contract: Contract, platform: Platform, slot: int) -> Implementation | None:
         """What is there, if it is selected and active. No other slot is looked into."""
         if not self.selects(contract.name, slot):
@@ -165,8 +188,8 @@ class Registry:
     def _offered(
         self, backend: Backend, contract: Contract, platform: Platform
     ) -> list[Implementation]:
-        key = (backend, contract.name, platform.name)
-        offered = _OFFERS.get(key)
+        key, offers = (backend, contract.name, platform.name), _offers
+        offered = offers.by_place.get(key)
         if offered is None:
             offered = sorted(backend.implementations(contract, platform), key=lambda i: i.slot)
             if not offered and contract.target is not None:
@@ -174,8 +197,11 @@ class Registry:
                 inherited = self._offered(backend, contract.target, platform)
                 distinct = {(i.name, i.why_inactive): i for i in inherited}
                 offered = [_adapted(implementation) for implementation in distinct.values()]
-            _OFFERS[key] = offered
-        return offered
+            if self._backends_on(platform)[backend].start >= FIRST_LINKED_SLOT:
+                offers.include_linked = True
+            offers.by_place[key] = offered
+        # Providers may have been declared meanwhile, by that very search or by another thread.
+        return offered if offers is _offers else self._offered(backend, contract, platform)
 
     def validate_selection(self) -> None:
         def absence(name: str, slot: int | None) -> str | None:

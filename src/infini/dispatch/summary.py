@@ -1,6 +1,6 @@
 """What a recording and the profiler know of a planned call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from infini.contracts import work
 from infini.contracts.attention_problem import Attention
@@ -9,7 +9,7 @@ from infini.core.contract import call_by_name
 from infini.core.errors import InvalidArgument
 from infini.core.tensor import Tensor
 from infini.dispatch.call import Call, RunningContents
-from infini.runtime.plan import Operands, Plan
+from infini.runtime.plan import Operands
 
 _MOST_SHAPES = 8
 
@@ -17,9 +17,9 @@ _MOST_SHAPES = 8
 class CallSummary:
     """A `plan.Summary`. It is made only for plans that are recorded or profiled."""
 
-    def __init__(self, call: Call, slot: int, plan: Callable[[], Plan]) -> None:
+    def __init__(self, call: Call, slot: int) -> None:
         self.name, self.slot, self.shapes = call.name, slot, _show_shapes(call)
-        self._call, self._plan = call, plan
+        self._call = call
         # On an accelerator, the time of a call is only that of launching it.
         self._work, self._attention = work.Work(0), None
         if call.device == platforms.HOST:
@@ -29,9 +29,6 @@ class CallSummary:
     def name_of(self, operand: int) -> str:
         tensors = self._call.tensors + self._call.pending
         return next(tensor.name for tensor in tensors if tensor.argument.operand == operand)
-
-    def plan(self) -> Plan:
-        return self._plan()
 
     def work(self, operands: Operands) -> tuple[int, int]:
         if self._attention is None:

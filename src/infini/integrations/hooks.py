@@ -5,7 +5,6 @@ from typing import Any
 
 from infini.dispatch import surface
 from infini.dispatch.planner import Planner
-from infini.dispatch.summary import CallSummary
 from infini.integrations import traceable
 from infini.integrations.imports import when_imported
 from infini.runtime import _launcher, profiler, readers, threads
@@ -78,6 +77,6 @@ def _introduce_to_dynamo() -> None:
     if not hasattr(frames, "_FrameExecStrategy"):  # An error here would fail torch's own import.
         return
     with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    planning = Planner.__call__, Planner.summarize, CallSummary.plan, readers._convert
+    planning = Planner.__call__, Planner.summarize, readers._convert
     for entry in (*planning, profiler.on_call, profiling.open_range, _call_through_torch):
         frames.set_code_exec_strategy(entry.__code__, with_callees)

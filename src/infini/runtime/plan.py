@@ -66,6 +66,8 @@ class Plan(NamedTuple):
         None
     )
     """Takes the planner's arguments and the slot, when the plan is first recorded or profiled."""
+    edition: int = 0
+    """Of the order that chose the slot, with which the plan lapses. It is 0 for a named slot."""
 
 
 class Summary(Protocol):
@@ -75,9 +77,6 @@ class Summary(Protocol):
 
     def name_of(self, operand: int) -> str:
         """Returns the parameter that this tensor was passed for."""
-
-    def plan(self) -> Plan:
-        """Plans the call again, for the present number of threads."""
 
     def work(self, operands: Operands) -> tuple[int, int]:
         """Returns the bytes and the FLOPs of a call that has just run, or 0 for the unknown."""

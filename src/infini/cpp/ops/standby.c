@@ -64,12 +64,21 @@ static void stop(void) {
   TEMP_FAILURE_RETRY(waitpid(child, NULL, 0));
 }
 
-static Reply *exchange(const Request *request) {
-  for (ssize_t sent = 0, more; sent < request->bytes; sent += more) {
-    const char *rest = (const char *)request + sent;
-    more = TEMP_FAILURE_RETRY(send(channel, rest, request->bytes - sent, MSG_NOSIGNAL));
-    if (more < 0) return NULL;
+static bool send_fully(const void *bytes, size_t count) {
+  for (ssize_t sent = 0, more; (size_t)sent < count; sent += more) {
+    const char *rest = (const char *)bytes + sent;
+    if ((more = TEMP_FAILURE_RETRY(send(channel, rest, count - sent, MSG_NOSIGNAL))) < 0)
+      return false;
   }
+  return true;
+}
+
+/* The order of slots follows the request, as a text with its length in front. */
+static Reply *exchange(const Request *request, const char *order) {
+  uint64_t length = strlen(order);
+  if (!send_fully(request, request->bytes) || !send_fully(&length, sizeof length) ||
+      !send_fully(order, length))
+    return NULL;
   Reply head;
   if (read_fully(channel, &head, sizeof head) < sizeof head) return NULL;
   Reply *reply = malloc(head.bytes);
@@ -81,16 +90,22 @@ static Reply *exchange(const Request *request) {
 
 /* Returns a reply as Python's own, with no cache in it, or NULL if it has none. */
 Reply *standby_plan(const Request *request) {
+  uint64_t edition;
+  char *order = infini_order_text(&edition);
+  if (!order) return NULL;
   pthread_mutex_lock(&turn);
-  Reply *reply = channel >= 0 ? exchange(request) : NULL;
+  Reply *reply = channel >= 0 ? exchange(request, order) : NULL;
   if (!reply) stop();
-  if (!reply && start() && !(reply = exchange(request))) stop();
+  if (!reply && start() && !(reply = exchange(request, order))) stop();
   pthread_mutex_unlock(&turn);
+  free(order);
   if (reply && !reply->status) { /* It has a number of threads, and then the plan's bytes. */
     if (!infini_threads_are_configured())
       infini_threads_configure((InfiniThreadSettings){.chosen = reply->words[0]});
     reply->words[0] = 0;
-    reply->words[1] = (intptr_t)infini_plan_from_bytes(reply->words + 1);
+    InfiniPlan *draft = (InfiniPlan *)(reply->words + 1);
+    if (draft->edition) draft->edition = edition; /* The child counts its own. */
+    reply->words[1] = (intptr_t)infini_plan_from_bytes(draft);
     if (!reply->words[1]) reply->status = NOT_ANSWERED;
   }
   return reply && reply->status == NOT_ANSWERED ? (free(reply), NULL) : reply;

@@ -28,6 +28,7 @@ struct InfiniCache {
   size_t count, capacity, key_words;
   Entry **chains, **entries; /* One allocation of `capacity` each. `place` indexes `entries`. */
   uint64_t evictions;
+  uint64_t edition; /* The plans of earlier ones have been evicted. */
 };
 
 /* A lock holds the generation of the process that took it, so a child can tell one that a thread
@@ -36,10 +37,14 @@ struct InfiniCache {
 static unsigned generation = 1;
 static pthread_mutex_t changing = PTHREAD_MUTEX_INITIALIZER;
 
-void cache_before_fork(void) { pthread_mutex_lock(&changing); }
+void cache_before_fork(void) {
+  pthread_mutex_lock(&changing);
+  order_before_fork();
+}
 
 void cache_after_fork(bool in_child) {
   if (in_child) generation++;
+  order_after_fork();
   pthread_mutex_unlock(&changing);
 }
 
@@ -113,7 +118,7 @@ __attribute__((always_inline)) static inline bool serves(const Entry *entry, con
   const InfiniPlan *plan = entry->plan;
   return entry->hash == hash && has_key(entry, call) && guards_hold(plan, call) &&
          entry->overlaps == hash_overlaps(plan, call) &&
-         (!plan->needs_client || entry->origins == call->origins) &&
+         (!plan->needs_client || entry->origins == call->origins) && follows_order(plan) &&
          (!plan->threads || infini_plan_is_current(plan));
 }
 
@@ -184,6 +189,13 @@ static size_t random_below(InfiniCache *cache, size_t limit) {
   return mix(mix(0, ++cache->evictions), 0) % limit;
 }
 
+static void evict_outdated(InfiniCache *cache, Entry **evicted) {
+  if (cache->edition == order_edition) return;
+  cache->edition = order_edition;
+  for (size_t i = cache->count; i--;)
+    if (!follows_order(cache->entries[i]->plan)) evict(cache, cache->entries[i], evicted);
+}
+
 static void make_room(InfiniCache *cache, const Entry *entry, Entry **evicted) {
   if (!cache->count) return;
   Entry *rival = *chain_of(cache, entry->hash);
@@ -238,6 +250,7 @@ void infini_cache_store(InfiniCache *cache, const InfiniCall *call, const Infini
   memcpy(entry->key, call->key, call->key_length * sizeof(int64_t));
   pthread_mutex_lock(&changing);
   lock(cache);
+  evict_outdated(cache, &evicted);
   make_room(cache, entry, &evicted);
   if (cache->count < cache->capacity || grow(cache)) {
     infini_plan_retain(plan);

@@ -79,6 +79,16 @@ bool openmp_lead(Caller *caller, int threads, void (*lead)(Team *, void *), void
 void openmp_before_fork(void);
 void openmp_in_child(void);
 
+/* order.c */
+extern _Atomic uint64_t order_edition __attribute__((visibility("hidden")));
+void order_before_fork(void);
+void order_after_fork(void);
+
+static inline bool follows_order(const InfiniPlan *plan) {
+  return plan->edition == atomic_load_explicit(&order_edition, memory_order_relaxed) ||
+         !plan->edition;
+}
+
 /* pool.c */
 Team *pool_team(Pool **pool, int threads);
 void pool_free(Pool **pool);

@@ -110,5 +110,5 @@ void infini_plans_collect(void) {
 }
 
 bool infini_plan_is_current(const InfiniPlan *plan) {
-  return !plan->threads || plan->threads == infini_thread_count();
+  return follows_order(plan) && (!plan->threads || plan->threads == infini_thread_count());
 }

@@ -64,6 +64,7 @@ typedef struct {
   bool needs_client; /* Whether Python runs the call or allocates for it. */
   bool is_serialized;
   int slot;
+  uint64_t edition; /* Of the order that chose its slot, or 0 if the call named the slot. */
   const char *trace; /* NULL, or a line that the client writes to standard error in each call. */
   void *context;
   void (*free_context)(void *);
@@ -81,8 +82,18 @@ void infini_plan_release(const InfiniPlan *plan);
 /* For a thread that may not free a context. The next `infini_plans_collect` does that instead. */
 void infini_plan_release_later(const InfiniPlan *plan);
 void infini_plans_collect(void);
-/* Whether the plan's tasks suit the number of threads that this thread would use now. */
+/* Whether the plan's slot follows the order in force, and its tasks suit the number of threads
+   that this thread would use now. */
 bool infini_plan_is_current(const InfiniPlan *plan);
+
+/* The order in which slots are asked. A planner reads the edition before it reads the order, and
+   whoever changes the order publishes it afterwards. */
+
+uint64_t infini_order_edition(void);
+/* Keeps a text for planners in other processes. Returns false for lack of memory. */
+bool infini_order_publish(const char *text, bool outdates_plans);
+/* Returns a copy to free, which is empty if none was published, or NULL for lack of memory. */
+char *infini_order_text(uint64_t *edition);
 
 /* The plans of one operator. A full cache evicts one plan at a time, chosen at random. What
    it evicts or clears is released later. */

@@ -86,6 +86,7 @@ PyObject *job_operands(const InfiniJob *job);
 
 /* operator.c */
 InfiniPlan *operator_known_plan(PyObject *operator, Call *call, const Arguments *arguments);
+InfiniPlan *operator_plan_to_record(PyObject *operator, Call *call, const Arguments *arguments);
 PyObject *clear_plans(PyObject *module, PyObject *arguments);
 PyObject *share_plan(PyObject *module, PyObject *arguments);
 
@@ -94,6 +95,8 @@ InfiniPlan *plan_from_fields(PyObject *fields, size_t operand_count);
 PyObject *plan_allocate_outputs(const InfiniPlan *plan, Call *call);
 PyObject *plan_functions(PyObject *module, PyObject *address);
 PyObject *take_plan(PyObject *module, PyObject *address);
+PyObject *order_edition(PyObject *module, PyObject *unused);
+PyObject *publish_order(PyObject *module, PyObject *arguments);
 
 /* profiling.c */
 extern PyObject *profiler __attribute__((visibility("hidden")));
@@ -111,7 +114,8 @@ PyObject *c_arguments(PyObject *module, PyObject *const *arguments, Py_ssize_t g
 
 /* recording.c */
 Recording *recording_in_progress(void);
-int recording_add(Recording *recording, const InfiniJob *job, const Call *call);
+int recording_add(Recording *recording, const InfiniJob *job, const Call *call, PyObject *operator,
+                  const Arguments *arguments);
 PyObject *current_recording(PyObject *module, PyObject *unused);
 
 /* sequence.c */

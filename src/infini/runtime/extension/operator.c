@@ -56,13 +56,27 @@ static InfiniPlan *ask_planner(Operator *self, Call *call, const Arguments *argu
   return plan;
 }
 
+/* For a call that has been read. */
+static inline InfiniPlan *find_plan(Operator *self, Call *call, const Arguments *arguments,
+                                    bool is_observed) {
+  InfiniPlan *plan = infini_cache_find(self->cache, &call->parts);
+  if (plan && !(is_observed && lacks_summary(plan))) return plan;
+  if (plan) infini_plan_release(plan);
+  return ask_planner(self, call, arguments, is_observed);
+}
+
+InfiniPlan *operator_plan_to_record(PyObject *operator, Call *call, const Arguments *arguments) {
+  return find_plan((Operator *)operator, call, arguments, true);
+}
+
 /* Runs the call or records it, and leaves the outputs that it has allocated in `*outputs`. */
-static inline int use_plan(const InfiniPlan *plan, Call *call, Recording *recording,
-                           bool is_dispatched, PyObject **outputs) {
+static inline int use_plan(Operator *self, const InfiniPlan *plan, Call *call,
+                           const Arguments *arguments, Recording *recording, bool is_dispatched,
+                           PyObject **outputs) {
   bool allocates = PyTuple_GET_SIZE(objects_of(plan)->allocators);
   if (allocates && !(*outputs = plan_allocate_outputs(plan, call))) return -1;
   InfiniJob job = {plan, call->parts.operands, call->holders};
-  if (recording) return recording_add(recording, &job, call);
+  if (recording) return recording_add(recording, &job, call, (PyObject *)self, arguments);
   size_t finished;
   int status = jobs_prepare(&job, 1, call->ran_python);
   if (status == DONE) status = jobs_run(&job, 1, is_dispatched, &finished);
@@ -90,18 +104,14 @@ static inline int attempt(Operator *self, Call *call, const Arguments *arguments
   if (recording && (status || is_dispatched)) return refuse_to_record(self);
   if (status) return FOR_TORCH;
 
-  bool is_observed = recording || profiler;
   Py_XINCREF((PyObject *)recording);
-  InfiniPlan *plan = infini_cache_find(self->cache, &call->parts);
-  if (plan && is_observed && lacks_summary(plan)) {
-    infini_plan_release(plan);
-    plan = NULL;
-  }
-  if (!plan && !(plan = ask_planner(self, call, arguments, is_observed))) status = -1;
+  InfiniPlan *plan = find_plan(self, call, arguments, recording || profiler);
+  if (!plan) status = -1;
   else if (may_go_through_torch && !recording && PyTuple_GET_SIZE(objects_of(plan)->allocators) &&
            (status = call_needs_gradients(call)) > 0)
     status = FOR_TORCH;
-  if (status == DONE) status = use_plan(plan, call, recording, is_dispatched, outputs);
+  if (status == DONE)
+    status = use_plan(self, plan, call, arguments, recording, is_dispatched, outputs);
   if (status == STALE && call->holds_storages) status = job_refuse_stale(&(InfiniJob){plan});
   if (plan) infini_plan_release(plan);
   Py_XDECREF((PyObject *)recording);

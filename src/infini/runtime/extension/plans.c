@@ -50,12 +50,14 @@ static int parse_plan(PyObject *fields, InfiniPlan *draft, PlanObjects *objects)
   PyObject *steps, *written, *guards;
   Py_ssize_t shared_scratch, thread_scratch;
   int is_long;
-  if (!PyArg_ParseTuple(fields, "U(O!nnpiOO)O!O!O!ziO", &objects->name, &PyTuple_Type, &steps,
+  unsigned long long edition;
+  if (!PyArg_ParseTuple(fields, "U(O!nnpiOO)O!O!O!ziOK", &objects->name, &PyTuple_Type, &steps,
                         &shared_scratch, &thread_scratch, &is_long, &draft->threads,
                         &objects->function, &objects->on_fault, &PyTuple_Type, &written,
                         &PyTuple_Type, &guards, &PyTuple_Type, &objects->allocators,
-                        &draft->trace, &draft->slot, &objects->summarize))
+                        &draft->trace, &draft->slot, &objects->summarize, &edition))
     return -1;
+  draft->edition = edition;
   draft->shared_scratch = shared_scratch;
   draft->thread_scratch = thread_scratch;
   draft->is_long = is_long;
@@ -151,4 +153,15 @@ PyObject *take_plan(PyObject *module, PyObject *address) {
                                        : PyBytes_FromStringAndSize((const char *)plan, plan->bytes);
   infini_plan_release(plan);
   return bytes;
+}
+
+PyObject *order_edition(PyObject *module, PyObject *unused) {
+  return PyLong_FromUnsignedLongLong(infini_order_edition());
+}
+
+PyObject *publish_order(PyObject *module, PyObject *arguments) {
+  const char *text;
+  int outdates_plans;
+  if (!PyArg_ParseTuple(arguments, "sp", &text, &outdates_plans)) return NULL;
+  return infini_order_publish(text, outdates_plans) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }

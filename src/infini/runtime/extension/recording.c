@@ -12,6 +12,15 @@ typedef struct {
   uintptr_t storage_start; /* When the snapshot was taken. */
 } Watch;
 
+/* What a job was planned from. Jobs that share a plan may differ in their numbers and their
+   tensors' libraries, which can matter to another slot, so each is planned again by itself. */
+typedef struct {
+  PyObject *operator;
+  Arguments arguments;
+  const int64_t *key;
+  size_t key_length; /* With the outputs that the call has allocated. */
+} Origin;
+
 enum State { UNUSED, OPEN, CLOSED, ABANDONED };
 
 struct Recording {
@@ -22,11 +31,13 @@ struct Recording {
   uint64_t thread; /* The one that has opened it. */
   Recording *next_open;
   InfiniJob *jobs;
+  Origin *origins; /* One for each job. */
   Watch *watches;
-  size_t job_count, watch_count, job_capacity, watch_capacity;
+  size_t job_count, watch_count, job_capacity, origin_capacity, watch_capacity;
   int threads;         /* The count that its plans were last fitted to. */
+  uint64_t edition;    /* The same for the order of slots. */
   size_t replay_count; /* Of those under way. */
-  PyObject *kept;      /* A list of all that the jobs and the watches point to. */
+  PyObject *kept;      /* A list of all that the jobs, origins and watches point to. */
   PyObject *watched;   /* While it is open, the set of the watches' identities. */
   PyObject *written;   /* The torch tensors: a dict by id while it is open, and then a tuple. */
 };
@@ -65,7 +76,9 @@ static int reserve(void **items, size_t *capacity, size_t count, size_t item_siz
    began may have closed the recording. */
 static int make_room(Recording *self, size_t jobs, size_t watches) {
   if (self->state != OPEN) return refuse("record: the block has ended during one of its calls");
-  if (reserve((void **)&self->jobs, &self->job_capacity, self->job_count + jobs, sizeof(InfiniJob)))
+  jobs += self->job_count;
+  if (reserve((void **)&self->jobs, &self->job_capacity, jobs, sizeof(InfiniJob)) < 0 ||
+      reserve((void **)&self->origins, &self->origin_capacity, jobs, sizeof(Origin)) < 0)
     return -1;
   return reserve((void **)&self->watches, &self->watch_capacity, self->watch_count + watches,
                  sizeof(Watch));
@@ -108,9 +121,30 @@ static int add_watch(Recording *self, const Call *call, size_t operand) {
   return status < 0 ? -1 : 0;
 }
 
+/* Makes the origin point to what the recording keeps. The caller may go on to change its lists. */
+static int keep_origin(Recording *self, Origin *origin) {
+  Arguments *given = &origin->arguments;
+  Py_ssize_t count = given->positional + (given->keywords ? PyTuple_GET_SIZE(given->keywords) : 0);
+  PyObject *values = PyTuple_New(count);
+  for (Py_ssize_t i = 0; values && i < count; i++) {
+    PyObject *value = given->values[i];
+    if ((value = PyList_Check(value) ? PyList_AsTuple(value) : Py_NewRef(value)))
+      PyTuple_SET_ITEM(values, i, value);
+    else Py_CLEAR(values);
+  }
+  int status = values ? keep(self, values) : -1;
+  Py_XDECREF(values);
+  if (status < 0 || keep(self, origin->operator) < 0 || keep(self, given->keywords) < 0) return -1;
+  given->values = &PyTuple_GET_ITEM(values, 0);
+  origin->key = keep_copy(self, origin->key, origin->key_length * sizeof(int64_t));
+  return origin->key ? 0 : -1;
+}
+
 /* Returns STALE as `jobs_prepare` does. */
-int recording_add(Recording *self, const InfiniJob *job, const Call *call) {
-  if (jobs_hold_storages(job, 1) < 0) return -1;
+int recording_add(Recording *self, const InfiniJob *job, const Call *call, PyObject *operator,
+                  const Arguments *arguments) {
+  Origin origin = {operator, *arguments, call->parts.key, call->parts.key_length};
+  if (jobs_hold_storages(job, 1) < 0 || keep_origin(self, &origin) < 0) return -1;
   if (jobs_find_stale(job, 1)) return STALE;
   size_t count = call->parts.operand_count;
   if (make_room(self, 1, count) < 0 || keep(self, call->kept) < 0) return -1;
@@ -120,6 +154,7 @@ int recording_add(Recording *self, const InfiniJob *job, const Call *call) {
   if (!copy.operands || !(copy.context = keep_copy(self, call->holders, count * sizeof(Holder))))
     return -1;
   infini_plan_retain(copy.plan);
+  self->origins[self->job_count] = origin;
   self->jobs[self->job_count++] = copy;
   self->has_torch |= call->has_torch;
   int status = 0;
@@ -134,7 +169,7 @@ int recording_add(Recording *self, const InfiniJob *job, const Call *call) {
 }
 
 /* A replay within another recording's block joins that recording. */
-static int add_recording(Recording *self, Recording *other) {
+static int add_recording(Recording *self, Recording *other, const InfiniJob *jobs) {
   if (make_room(self, other->job_count, other->watch_count) < 0 ||
       keep(self, (PyObject *)other) < 0)
     return -1;
@@ -146,8 +181,9 @@ static int add_recording(Recording *self, Recording *other) {
     self->watches[self->watch_count++].job += self->job_count;
   }
   for (size_t i = 0; i < other->job_count; i++) {
-    infini_plan_retain(other->jobs[i].plan);
-    self->jobs[self->job_count++] = other->jobs[i];
+    infini_plan_retain(jobs[i].plan);
+    self->origins[self->job_count] = other->origins[i];
+    self->jobs[self->job_count++] = jobs[i];
   }
   return 0;
 }
@@ -190,55 +226,100 @@ static int check_watch(const Recording *self, Watch *watch, bool *ran_python) {
   return status < 0 ? -1 : is_same ? 0 : refuse_changed(job, watch->operand);
 }
 
-/* Returns the job's plan made anew, for the present number of threads. */
-static InfiniPlan *plan_again(const InfiniPlan *old) {
-  const PlanObjects *objects = objects_of(old);
-  size_t given = objects->operand_count - PyTuple_GET_SIZE(objects->allocators);
-  InfiniPlan *plan = plan_from_fields(PyObject_CallMethod(objects->summary, "plan", NULL), given);
-  if (plan) objects_of(plan)->summary = Py_NewRef(objects->summary);
-  return plan;
+/* Whether the arguments, just read again, are what the job was recorded with. */
+static bool is_as_recorded(const Call *call, const InfiniJob *job, const Origin *origin) {
+  const PlanObjects *objects = objects_of(job->plan);
+  const InfiniCall *now = &call->parts;
+  if (now->operand_count != objects->operand_count - PyTuple_GET_SIZE(objects->allocators) ||
+      now->key_length > origin->key_length ||
+      memcmp(now->key, origin->key, now->key_length * sizeof(int64_t)))
+    return false;
+  for (size_t i = 0; i < now->operand_count; i++)
+    if (now->operands[i].address != job->operands[i].address ||
+        (call->holders[i].library == NUMBER && now->operands[i].whole != job->operands[i].whole))
+      return false;
+  return true;
 }
 
-/* No result depends on the number of threads, so the old plans serve while another replay runs. */
-static int fit_to_threads(Recording *self) {
-  int threads = infini_thread_count();
-  for (size_t i = 0; self->threads != threads && i < self->job_count; i++) {
-    const InfiniPlan *old = self->jobs[i].plan;
-    if (self->replay_count > 1) return 0;
-    if (infini_plan_is_current(old) || !objects_of(old)->summary) continue;
-    InfiniPlan *plan = plan_again(old);
-    if (!plan) return -1;
-    for (size_t j = i; self->replay_count == 1 && j < self->job_count; j++)
-      if (self->jobs[j].plan == old) {
-        infini_plan_retain(self->jobs[j].plan = plan);
-        if (j > i) infini_plan_release(old);
-      }
-    if (self->jobs[i].plan != old) infini_plan_release(old);
-    infini_plan_release(plan);
+/* Gives the job the plan that its call would get now. Returns STALE, and leaves the job alone, if
+   an argument has changed. Were that a tensor, its watch would then refuse the replay. */
+static int plan_again(InfiniJob *job, const Origin *origin) {
+  Call call;
+  call_init(&call, false);
+  InfiniPlan *plan = NULL;
+  int status = call_read_all(&call, &origin->arguments, NULL) < 0 ? -1 : STALE;
+  if (status == STALE && is_as_recorded(&call, job, origin)) {
+    plan = operator_plan_to_record(origin->operator, &call, &origin->arguments);
+    status = !plan ? -1 : is_as_recorded(&call, job, origin) ? DONE : STALE;
   }
-  self->threads = threads;
-  return 0;
+  call_release(&call);
+  const InfiniPlan *unused = status == DONE ? job->plan : plan;
+  if (status == DONE) job->plan = plan;
+  if (unused) infini_plan_release(unused);
+  return status;
 }
 
-static int replay_jobs(Recording *self) {
-  int is_traced = self->has_torch ? torch_is_tracing() : 0;
-  if (is_traced > 0) refuse("replay: torch.jit.trace and dispatch modes would not see the calls");
-  if (is_traced || threads_greet() < 0 || fit_to_threads(self) < 0) return -1;
+static void free_jobs(InfiniJob *jobs, size_t count) {
+  for (size_t i = 0; i < count; i++) infini_plan_release(jobs[i].plan);
+  PyMem_Free(jobs);
+}
+
+/* Returns jobs whose plans suit the order of slots and the number of threads. They are the
+   recording's own unless another replay is using those, and then the caller frees them.
+
+   No result depends on the number of threads, so for that alone no such copy is made. */
+static InfiniJob *fitted_jobs(Recording *self) {
+  int threads = infini_thread_count();
+  uint64_t edition = infini_order_edition();
+  if (self->edition == edition && (self->threads == threads || self->replay_count > 1))
+    return self->jobs;
+  size_t count = self->job_count;
+  InfiniJob *jobs = PyMem_New(InfiniJob, count);
+  if (!jobs) return (InfiniJob *)PyErr_NoMemory();
+  for (size_t i = 0; i < count; i++) infini_plan_retain((jobs[i] = self->jobs[i]).plan);
+  for (size_t i = 0; i < count; i++) {
+    if (infini_plan_is_current(jobs[i].plan)) continue;
+    int status = plan_again(&jobs[i], &self->origins[i]);
+    if (status < 0) return free_jobs(jobs, count), NULL;
+    if (status == STALE) edition = 0; /* The next replay tries again. */
+  }
+  if (self->replay_count > 1) return jobs;
+  InfiniJob *old = self->jobs;
+  self->jobs = jobs;
+  self->threads = threads;
+  self->edition = edition;
+  free_jobs(old, count);
+  return jobs;
+}
+
+static int replay_jobs(Recording *self, const InfiniJob *jobs) {
   bool ran_python = false;
   for (size_t i = 0; i < self->watch_count; i++)
     if (check_watch(self, &self->watches[i], &ran_python) < 0) return -1;
   Recording *outer = recording_in_progress();
-  if (outer) return add_recording(outer, self);
-  const InfiniJob *stale = ran_python ? jobs_find_stale(self->jobs, self->job_count) : NULL;
+  if (outer) return add_recording(outer, self, jobs);
+  const InfiniJob *stale = ran_python ? jobs_find_stale(jobs, self->job_count) : NULL;
   if (stale) return job_refuse_stale(stale);
   size_t finished;
-  int status = jobs_run(self->jobs, self->job_count, false, &finished);
+  int status = jobs_run(jobs, self->job_count, false, &finished);
   if (status < 0 && !finished) return -1;
   SavedError error = error_save();
   status = 0;
   for (Py_ssize_t i = 0; status == 0 && i < PyTuple_GET_SIZE(self->written); i++)
     status = torch_mark_written(PyTuple_GET_ITEM(self->written, i));
   return error_restore(error, status);
+}
+
+static int fit_and_replay(Recording *self) {
+  int is_traced = self->has_torch ? torch_is_tracing() : 0;
+  if (is_traced > 0) refuse("replay: torch.jit.trace and dispatch modes would not see the calls");
+  if (is_traced || threads_greet() < 0) return -1;
+  if (!self->job_count) return 0;
+  InfiniJob *jobs = fitted_jobs(self);
+  if (!jobs) return -1;
+  int status = replay_jobs(self, jobs);
+  if (jobs != self->jobs) free_jobs(jobs, self->job_count);
+  return status;
 }
 
 static PyObject *replay(Recording *self, PyObject *unused) {
@@ -248,7 +329,7 @@ static PyObject *replay(Recording *self, PyObject *unused) {
     return NULL;
   }
   self->replay_count++;
-  int status = replay_jobs(self);
+  int status = fit_and_replay(self);
   self->replay_count--;
   return status < 0 ? NULL : Py_NewRef(Py_None);
 }
@@ -301,8 +382,8 @@ static int recording_traverse(Recording *self, visitproc visit, void *arg) {
 
 static void recording_dealloc(Recording *self) {
   PyObject_GC_UnTrack(self);
-  for (size_t i = 0; i < self->job_count; i++) infini_plan_release(self->jobs[i].plan);
-  PyMem_Free(self->jobs);
+  free_jobs(self->jobs, self->job_count);
+  PyMem_Free(self->origins);
   PyMem_Free(self->watches);
   Py_XDECREF(self->kept);
   Py_XDECREF(self->watched);

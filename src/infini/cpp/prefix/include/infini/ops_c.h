@@ -95,7 +95,7 @@ typedef struct InfiniOpsValue {
 } InfiniOpsValue;
 
 enum {
-  INFINI_OPS_USE_SLOT = 1, /* Without it, the lowest slot that takes the call runs. */
+  INFINI_OPS_USE_SLOT = 1, /* Without it, the first slot in the order that takes the call runs. */
   INFINI_OPS_UNTRACED = 2  /* The call writes no line under `INFINI_OPS_TRACE_CALLS`. */
 };
 

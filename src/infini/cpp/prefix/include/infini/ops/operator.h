@@ -37,8 +37,9 @@ class Operator : public OperatorBase {
     CallWith(handle, &config, args...);
   }
 
-  // Runs the lowest slot, on the default stream. If `Key::MakeReturnValue` takes the arguments and
-  // they are the caller's own type of tensor, this makes the output too, and returns it.
+  // Runs the first slot that takes the call, on the default stream. That is the lowest, unless
+  // another is preferred. If `Key::MakeReturnValue` takes the arguments and they are the caller's
+  // own type of tensor, this makes the output too, and returns it.
   template <typename First, typename... Rest, detail::UnlessDerived<Handle, First> = 0>
   static auto Call(const First& first, const Rest&... rest) {
     if constexpr (detail::kReturnsValue<void, Key, First, Rest...>) {
@@ -56,7 +57,7 @@ class Operator : public OperatorBase {
     return MakeWith(&config, std::forward<Args>(args)...);
   }
 
-  // The same, for the lowest slot.
+  // The same, with the slot left to each call.
   template <typename First, typename... Rest, detail::UnlessDerived<Config, First> = 0>
   static std::unique_ptr<Operator<Key>> Make(First&& first, Rest&&... rest) {
     return MakeWith(nullptr, std::forward<First>(first), std::forward<Rest>(rest)...);
