@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 
@@ -117,6 +118,32 @@ def deadlock():
         check_square(call, 50)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def preferences():
+    """The standby planner's plans of slot 0 last only while that is asked first."""
+    x, out = np.full(4, -1, "f4"), np.ones(4, "f4")
+
+    def relu(how, **options):
+        how("relu", x, out, **options)
+        return out[0]
+
+    assert relu(call_in_deadlock) == 0
+
+    import infini
+
+    infini.link("relu", platform="cpu", slot=20)(lambda out: out.fill(20))
+    infini.prefer(20, operators=["relu"])
+    assert (relu(call), relu(call), relu(call_in_deadlock, slot=0)) == (20, 20, 0)
+    check_square(call_in_deadlock)
+
+    # However long Python takes over a plan, slot 0 does not step in.
+    slowly = lambda: time.sleep(0.3)  # noqa: E731
+    infini.link("relu", platform="cpu", slot=21, declines=slowly)(lambda out: out.fill(21))
+    infini.prefer(21, operators=["relu"])
+    assert (relu(call), c.prepare("relu", x, out)) == (21, 21)
+    infini.prefer()
+    assert relu(call_in_deadlock) == 0
 
 
 def held_gil():

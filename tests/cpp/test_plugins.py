@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from infini.core.contract import CONTRACTS
 from infini.cpp import standby
 from tests.support import cpp
 
@@ -21,7 +22,8 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["garbage", "deadlock", "held_gil", "torch_threads", "interrupt", "no_package"]
+    "scenario",
+    ["garbage", "deadlock", "preferences", "held_gil", "torch_threads", "interrupt", "no_package"],
 )
 def test_a_scenario(scenario, run):
     assert run(scenario).stderr == ""
@@ -32,6 +34,23 @@ def test_the_standby_planner_compiles_only_what_its_parent_can_run(width):
     target = standby.parents_target(width)
     assert target.vector_bytes == min(width, standby.jit.current_target().vector_bytes)
     assert not target.has("amx-tile")
+
+
+@pytest.mark.parametrize(
+    ("name", "published", "is_first"),
+    [
+        ("mul", "\n*", True),
+        ("mul", "mul=0;8\n*", True),
+        ("mul", "gemm=16;20\ngemm relu", True),
+        ("mul", "8", False),
+        ("mul", "20\nmul", False),
+        ("mul", "20\n*", False),
+        ("silu_and_mul_infinilm", "20\nsilu_and_mul", False),
+        ("silu", "16", False),
+    ],
+)
+def test_the_standby_planner_knows_when_slot_0_is_not_first(name, published, is_first):
+    assert standby.asks_slot_0_first(CONTRACTS[name], published) is is_first
 
 
 def test_a_known_plan_needs_no_gil(run):

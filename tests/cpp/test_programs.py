@@ -1,5 +1,6 @@
 """Programs with no Python of their own. See program.cc."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -27,6 +28,14 @@ def test_it_needs_no_variable_and_ignores_the_current_folder(program, tmp_path):
     cache = f"INFINI_OPS_CACHE_DIR={settings.cache_directory()}"
     done = cpp.run("env", "-i", "-C", tmp_path, cache, program, "twice")
     assert (done.stdout, done.stderr) == ("right\nright\n", "")
+
+
+def test_it_follows_the_preferred_order(program):
+    done = cpp.run(program, "twice", INFINI_OPS_PREFER=8, INFINI_OPS_TRACE_CALLS=1)
+    assert done.stdout == "right\nright\n"
+    assert [
+        json.loads(line.partition(" ")[2])["implementation"] for line in done.stderr.splitlines()
+    ] == [8, 8]
 
 
 def test_signals_locale_and_rounding_stay_the_programs_and_torch_lets_it_exit(program):

@@ -1,4 +1,4 @@
-"""Properties of the parsers that we wrote: C++ signatures, `ops.json` and GGUF.
+"""Properties of the parsers that we wrote: C++ signatures, `ops.json`, orders of slots and GGUF.
 
 Each reads back what was written from a known structure, and meets damaged text with an error
 that says where it came from, or with a result that is well formed.
@@ -15,6 +15,7 @@ import gguf
 import numpy as np
 
 from infini.backends.linked import prototypes
+from infini.dispatch import preference
 from infini.dispatch.selection import Selection
 from infini.formats.table import BY_GGUF_TYPE
 from infini.loaders import gguf_bpe, gguf_tokenizer
@@ -164,6 +165,33 @@ def _slots(selection, name):
     return {slot for slot in range(32) if selection.has_slot(name, slot)}
 
 
+def check_orders(chance):
+    """Returns whether the damaged `INFINI_OPS_PREFER` was refused."""
+
+    def slots(least):
+        return tuple(chance.sample(range(32), chance.randint(least, 3)))
+
+    def read(text):
+        return preference.parse(text, lambda: names)
+
+    names = ("add", "rms_norm", "gemm", "é")
+    own = {name: slots(1) for name in chance.sample(names, chance.randint(0, 3))}
+    order = preference.Order(slots(0), own)
+    text = re.sub("[,;=]", lambda found: found[0].center(chance.randint(1, 3)), str(order))
+    assert read(text) == order, text
+
+    text = _damaged(text, [*",;= -+._019\n\t\0²٢é\udc80", "32", "add"], chance)
+    try:
+        order = read(text)
+    except ValueError as error:
+        assert re.fullmatch("INFINI_OPS_PREFER.{1,250}", str(error)), text  # noqa: PT017
+        return True
+    assert read(str(order)) == order, text
+    for each in (order.general, *order.by_operator.values()):
+        assert len(set(each) & set(range(32))) == len(each), text
+    return False
+
+
 def _gguf_keys(chance):
     keys = {
         "model": chance.choice(("gpt2", "llama")),
@@ -247,4 +275,9 @@ def _use_gguf(file, size):
     tokenizer.decode(list(range(count)))
 
 
-PARSERS = {"signatures": check_signatures, "ops.json": check_selections, "gguf": check_gguf}
+PARSERS = {
+    "signatures": check_signatures,
+    "ops.json": check_selections,
+    "orders": check_orders,
+    "gguf": check_gguf,
+}
