@@ -1,6 +1,7 @@
 """`infini bench --device` and `make test-gpu`, with the CPU passed off as an accelerator."""
 
 import contextlib
+import copy
 import json
 import time
 
@@ -19,7 +20,8 @@ from tests.support.triton_workers import needs_triton
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    row = platforms.Platform("stand-in", "cpu")
+    row = copy.copy(platforms.CPU)
+    row.name = "stand-in"
     monkeypatch.setattr(options, "find_device", lambda text: (row, "cpu"))
     monkeypatch.setattr(options, "native_contracts", lambda platform: CONTRACTS.values())
     monkeypatch.setattr(accelerator, "FLUSHED_BYTES", 1 << 16)

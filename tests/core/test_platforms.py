@@ -1,12 +1,16 @@
 """Detection and streams of every platform, against stand-in plugins."""
 
+import types
+
 import numpy as np
 import pytest
+import torch
 
 from infini import conformance
 from infini.core import platforms
 from infini.core.contract import CONTRACTS
 from infini.dispatch import torch_bridge
+from infini.runtime import storages
 from tests.support.accelerators import OnDevice, installed
 
 ACCELERATORS = [name for name in platforms.PLATFORMS if name != "cpu"]
@@ -60,8 +64,10 @@ def state_during_call(plugin, name, device, fails=False, **stream):
 @pytest.mark.parametrize("device", [0, 1])
 def test_a_call_runs_on_its_tensors_device_and_its_stream(name, device):
     with installed(name) as plugin:
-        default = plugin.state()[1]
-        with plugin.stream(plugin.ExternalStream(40, device)):
+        default = plugin.state()[1] if hasattr(plugin, "default_stream") else 40
+        with plugin.stream(plugin.wrap(40, device)):
+            place = platforms.Device(platforms.PLATFORMS[name].device_type, device)
+            assert torch_bridge.current_stream(place) == 40
             before = plugin.state()
             for stream, expected in ((None, 40), (0, default), (40, 40), (2**47, 2**47)):
                 assert state_during_call(plugin, name, device, stream=stream) == (device, expected)
@@ -87,3 +93,37 @@ def test_tensors_on_two_devices_are_refused():
     x, out = (OnDevice(np.zeros(4, np.float32), "mlu", number) for number in range(2))
     with installed("cambricon"), pytest.raises(ValueError, match="`out` needs to be on mlu:0"):
         ops.relu(x, out)
+
+
+@pytest.mark.parametrize(
+    "lacking",
+    [("current_stream", "default_stream"), ("stream",), ("device", "current_device", "stream")],
+)
+def test_a_module_with_part_of_the_interface_serves_its_current_stream(lacking, monkeypatch):
+    with installed("moore") as plugin:
+        kept = {name: getattr(plugin, name) for name in dir(plugin) if name not in lacking}
+        if "current_stream" in lacking:
+            del kept["stream"], kept["ExternalStream"]
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "musa", types.SimpleNamespace(**kept))
+            assert torch_bridge.current_stream(platforms.Device("musa", 0)) == 0
+            assert state_during_call(plugin, "moore", 0) == (0, 0)
+            assert state_during_call(plugin, "moore", 0, stream=0) == (0, 0)
+            with pytest.raises(ValueError, match=r"^relu: `stream` needs .* got 41"):
+                state_during_call(plugin, "moore", 0, stream=41)
+
+
+def test_a_stream_with_no_attribute_of_its_own_is_asked_for_its_native_handle():
+    with installed("moore") as plugin:
+        plugin.current_stream = lambda device: types.SimpleNamespace(native_handle=5)
+        assert torch_bridge.current_stream(platforms.Device("musa", 0)) == 5
+        plugin.current_stream = lambda device: torch.Stream("cpu")
+        assert torch_bridge.current_stream(platforms.Device("musa", 0)) == 0
+    assert torch_bridge.current_stream(platforms.HOST) == 0
+
+
+def test_a_plugins_own_class_of_storage_is_told_from_torchs():
+    x = torch.ones(3)
+    plain, derived = x.untyped_storage(), torch._to_functional_tensor(x).untyped_storage()
+    assert storages.class_name(plain._cdata) == storages._PLAIN_CLASS
+    assert b"FunctionalStorageImpl" in storages.class_name(derived._cdata)

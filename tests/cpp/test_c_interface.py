@@ -304,7 +304,7 @@ def test_a_call_on_an_accelerator_gets_its_slot_device_and_stream(name):
     def on_launch(programs, *others):
         seen.append((plugin.state(), [x.data_ptr() for x in others if hasattr(x, "data_ptr")]))
 
-    device = {"device_type": DEVICES.get(name, 10), "device_id": 1}
+    device = {"device_type": DEVICES.get(name, 14 if name == "intel" else 10), "device_id": 1}
     spy = mock.patch.object(answers._launcher, "share_plan", wraps=answers._launcher.share_plan)
     with installed(name) as plugin, driving(Driver("sm_80", on_launch)), spy as planning:
         before = plugin.state()

@@ -1,7 +1,9 @@
 """Stand-ins for the vendors' torch plugins, with the quirks of their streams."""
 
 import contextlib
+import importlib
 import sys
+import textwrap
 import time
 import types
 from importlib.machinery import ModuleSpec
@@ -19,7 +21,7 @@ _SIGNS = {
     "hygon": [(torch, "__hcu_version__", "26.04"), (torch.version, "hip", "6.3")],
     "amd": [(torch.version, "hip", "6.3")],
 }
-_DEFAULT_HANDLES = {"mlu": 2, "npu": 77}
+_DEFAULT_HANDLES = {"mlu": 2, "npu": 77, "xpu": 88}
 
 
 class Plugin:
@@ -27,14 +29,22 @@ class Plugin:
 
     def __init__(self, device_type):
         self._type, self._device = device_type, 0
-        self._current = [self.default_stream(number) for number in range(2)]
+        self._attribute = "sycl_queue" if device_type == "xpu" else f"{device_type}_stream"
+        self._current = [self._default(number) for number in range(2)]
+        if device_type == "xpu":  # It has no default stream.
+            self.get_stream_from_external = self.wrap
+        else:
+            self.default_stream, self.ExternalStream = self._default, self.wrap
 
     def _stream(self, handle, device):
-        return types.SimpleNamespace(device=device, **{f"{self._type}_stream": handle})
+        return types.SimpleNamespace(device=device, **{self._attribute: handle})
+
+    def raw_stream(self, device):
+        return getattr(self._current[device], self._attribute)
 
     def state(self):
         """The current device, and the handle of its current stream."""
-        return self._device, getattr(self._current[self._device], f"{self._type}_stream")
+        return self._device, self.raw_stream(self._device)
 
     def is_available(self):
         return True
@@ -48,10 +58,10 @@ class Plugin:
     def current_stream(self, device):
         return self._current[device]
 
-    def default_stream(self, device):
+    def _default(self, device):
         return self._stream(_DEFAULT_HANDLES.get(self._type, 0), device)
 
-    def ExternalStream(self, handle, device):
+    def wrap(self, handle, device):
         return self._stream(handle or POOL_STREAM, device)
 
     @contextlib.contextmanager
@@ -75,16 +85,33 @@ def installed(name):
     plugin = Plugin(row.device_type)
     with contextlib.ExitStack() as stack:
         stack.callback(forget_plans)
-        stack.callback(platforms.find.cache_clear)
+        stack.callback(platforms.forget)
         plain = [(torch, "corex", False), (torch.version, "maca", 0), (torch.version, "hip", None)]
         for owner, sign, value in [*plain, *_SIGNS.get(name, []), (torch, row.device_type, plugin)]:
             stack.enter_context(mock.patch.object(owner, sign, value, create=True))
+        if row.device_type in ("cuda", "xpu"):
+            getter = f"_{row.device_type}_getCurrentRawStream"
+            stack.enter_context(mock.patch.object(torch._C, getter, plugin.raw_stream, create=True))
         if row.plugin and row.plugin not in sys.modules:
             sys.modules[row.plugin] = types.ModuleType(row.plugin)
             sys.modules[row.plugin].__spec__ = ModuleSpec(row.plugin, None)
             stack.callback(sys.modules.pop, row.plugin)
-        platforms.find.cache_clear()
+            if name == "ascend":  # `torch_npu.py` has tensors on which to try this.
+                sys.modules[row.plugin]._C = mock.Mock(["_construct_storage_from_data_pointer"])
+        platforms.forget()
         yield plugin
+
+
+def add_package(folder, entry_points, **modules):
+    """Installs a distribution in `folder`. `entry_points` has each group's lines."""
+    info = folder / f"package{len(list(folder.glob('*.dist-info')))}-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: {info.name.partition('-')[0]}\nVersion: 1\n")
+    sections = [f"[{group}]\n{lines}\n" for group, lines in entry_points.items()]
+    (info / "entry_points.txt").write_text("".join(sections))
+    for name, source in modules.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(source))
+    importlib.invalidate_caches()
 
 
 class OnDevice:

@@ -58,14 +58,12 @@ def require_extra(what: str, extra: str) -> None:
 
 def find_device(text: str) -> tuple[platforms.Platform, str]:
     """The platform and the torch device that `--device` names."""
-    import torch
-
     name, colon, number = text.partition(":")
     platform = platforms.find(name)
     if platform is None:
         accepted = ", ".join(platforms.accepted_names())
         raise CommandError(f"--device needs one of {accepted}, got {text!r}")
-    count = getattr(torch, platform.device_type).device_count()
+    count = platforms.device_count(platform)
     if colon and number not in map(str, range(count)):
         raise CommandError(f"--device needs a number below {count}, got {text!r}")
     return platform, platform.device_type + colon + number

@@ -1,89 +1,192 @@
 """The kinds of chip, each as a row of data, and the devices that tensors live on."""
 
-import functools
+import copy
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from infini.core import memory, settings
+from infini.core import memory, platform_facts, settings
+
+ENTRY_POINTS = "infini.platforms"
+OWN_DEVICE = "infini"
+"""The torch device type that `infini.register_device` adds."""
+EXTENSION = "DLPack device 12"
+"""To torch, and so to `find`, this is the device of whichever plugin has taken PrivateUse1."""
+PLATFORMS: dict[str, "Platform"] = {}
+"""The rows that we ship. `known` has the added ones too."""
+
+_NO_CHIPS = ("cpu", "meta", OWN_DEVICE)
+_TORCH_DEVICES = ("hpu", "ipu", "maia", "mps", "mtia", "ve", "xla")
+"""torch's own types of accelerator that have no row here."""
+_NEUWARE_HEADER = "neuware_halves.h"
 
 
-class Toolchain(NamedTuple):
-    """A vendor's SDK, as a host C++ compiler needs it."""
+class Platform:
+    """A kind of chip. A package adds one by naming it in an `infini.platforms` entry point.
 
-    home_variable: str
-    default_home: str
-    late_includes: str = ""
-    """A glob of folders in it that must be searched after the compiler's own."""
-    forced_header: str = ""
-    """A header of ours that precedes every host C++ source."""
+    Args:
+        name: What `infini.link`, `--device` and `infini info` call it.
+        device_type: The `type` of its torch devices.
+        plugin: The module whose import teaches torch that device.
+        detect: Takes `torch`, and says whether it is this platform's build. It is needed where
+            the device type is another platform's too, as `cuda` is.
+        limits: What Triton kernels may ask of the chip, under the keys `tile`, `max_row`, `warps`,
+            `max_programs`, `shared_memory` and `lacks`.
+        toolchain: Its SDK, for linked C++ functions, under the keys `home_variable`,
+            `default_home`, `late_includes` and `forced_header`.
+        stream_attribute: Where a stream has its raw handle, if not in `<device_type>_stream`.
+        storage_constructor: The name, within the plugin, of its function that makes a storage from
+            an address, a device and a number of bytes.
+        private_format: Takes a tensor, and returns 0 if its strides describe its memory, and
+            otherwise the number of its format.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        device_type: str,
+        plugin: str | None = None,
+        detect: Callable[[Any], object] | None = None,
+        limits: Mapping[str, object] | None = None,
+        toolchain: Mapping[str, object] | None = None,
+        stream_attribute: str | None = None,
+        storage_constructor: str | None = None,
+        private_format: Callable[[Any], int] | None = None,
+    ) -> None:
+        facts = platform_facts
+        rule = 'lower-case letters, digits, "_" and "-", beginning with a letter'
+        self.name = facts.text("name", name, rule, _is_name)
+        rule = 'the type of a torch device, such as "acme": letters and "_", with no number'
+        self.device_type = facts.text("device_type", device_type, rule, _is_device_type)
+        if plugin is not None:
+            facts.dotted_name("plugin", plugin, 'the name of a module, such as "torch_acme"')
+        if stream_attribute is not None:
+            rule = "the name of an attribute"
+            facts.text("stream_attribute", stream_attribute, rule, str.isidentifier)
+        if storage_constructor is not None:
+            rule = 'a name within `plugin`, such as "_C.storage_from_pointer"'
+            facts.dotted_name("storage_constructor", storage_constructor, rule)
+            if plugin is None:
+                facts.refuse("storage_constructor", "a `plugin` to be found in", plugin)
+        for parameter, function in (("detect", detect), ("private_format", private_format)):
+            if function is not None and not callable(function):
+                facts.refuse(parameter, "a function of one argument", function, TypeError)
+        if private_format is not None and device_type == "cuda":
+            # The launcher reads those tensors without Python, and so could not ask.
+            facts.refuse("private_format", "a `device_type` of the plugin's own", device_type)
+
+        self.plugin, self.detect = plugin, detect
+        self.limits = facts.KernelLimits() if limits is None else facts.limits(limits)
+        self.toolchain = (
+            None if toolchain is None else facts.toolchain(toolchain, [_NEUWARE_HEADER])
+        )
+        self.stream_attribute = stream_attribute
+        self.storage_constructor, self.private_format = storage_constructor, private_format
+        self._has_limits = limits is not None
+        self._check_against(PLATFORMS)
+
+    def __repr__(self) -> str:
+        return f"Platform({self.name!r}, device_type={self.device_type!r})"
+
+    def _check_against(self, rows: Mapping[str, "Platform"]) -> None:
+        """`find` takes both names and device types, so one word cannot stand for two chips."""
+        refuse = platform_facts.refuse
+        if rows and self.device_type in _NO_CHIPS:
+            refuse("device_type", "to be an accelerator's", self.device_type)
+        if rows and self.name in _NO_CHIPS:
+            refuse("name", "to be none of " + ", ".join(_NO_CHIPS), self.name)
+        for row in list(rows.values()):
+            if row is self:
+                continue
+            if self.name in (row.name, row.device_type):
+                refuse("name", f"to differ from the name and device type of {row}", self.name)
+            if self.device_type == row.name != row.device_type:
+                refuse("device_type", f"to differ from the name of {row}", self.device_type)
+            if self.device_type == row.device_type and not (self.detect or row.detect):
+                refuse("detect", f"a function that tells its torch from that of {row}", None)
 
 
-# The folder with Neuware's half types also has a `stddef.h` that GCC cannot read.
-_NEUWARE = Toolchain(
-    "NEUWARE_HOME", "/usr/local/neuware", "lib/clang/*/include", "neuware_halves.h"
+def _is_name(text: str) -> bool:
+    word = text.replace("-", "_")
+    return text.isascii() and word.isidentifier() and text.islower() and text[0].isalpha()
+
+
+def _is_device_type(text: str) -> bool:
+    return text.isascii() and text.replace("_", "").isalpha()
+
+
+def _npu_format(tensor: Any) -> int:
+    """NCHW, NHWC, ND and NCDHW are the formats that torch_npu itself takes for plain."""
+    number = int(sys.modules["torch_npu"].get_npu_format(tensor))
+    return 0 if number in (0, 1, 2, 30) else number
+
+
+def _ship(name: str, device_type: str, **facts: Any) -> Platform:
+    return PLATFORMS.setdefault(name, Platform(name, device_type=device_type, **facts))
+
+
+_LARGE = {"tile": 2048, "max_row": 16384, "warps": (1, 2, 4, 8, 16), "max_programs": 2**31 - 1}
+_MEDIUM = {**_LARGE, "max_row": 8192, "warps": (1, 2, 4, 8)}
+_FEW_THREADS = {"max_programs": 2**22 - 1}  # HIP and SYCL count a launch's threads in 32 bits.
+_NO_FLOAT64 = {"lacks": ("float64",)}
+
+CPU = _ship("cpu", "cpu", limits={**_LARGE, "shared_memory": 99 << 10})
+_ship(
+    "iluvatar",
+    "cuda",
+    detect=lambda torch: getattr(torch, "corex", False),
+    limits={**_MEDIUM, **_NO_FLOAT64, "tile": 1024},
 )
-
-
-class KernelLimits(NamedTuple):
-    """What a Triton kernel may ask of a platform."""
-
-    tile: int = 2048
-    """The elements that one program takes at a time in elementwise work."""
-    max_row: int = 16384
-    """The longest row that one program holds at once."""
-    warps: tuple[int, ...] = (1, 2, 4, 8, 16)
-    max_programs: int = 2**31 - 1
-    """In one launch."""
-    shared_memory: int = 64 << 10
-    """In bytes, for one program, on the platform's smaller chips."""
-    lacks: tuple[str, ...] = ()
-    """The dtypes that kernels cannot load."""
-
-
-_NO_FLOAT64 = ("float64",)
-_NVIDIA = KernelLimits(shared_memory=99 << 10)
-_HIP = KernelLimits(max_programs=2**22 - 1)  # A launch has fewer than 2**32 threads.
-_ILUVATAR = KernelLimits(1024, 8192, (1, 2, 4, 8), lacks=_NO_FLOAT64)
-_METAX = KernelLimits(2048, 8192, (1, 2, 4, 8))
-_MOORE = KernelLimits(1024, 8192, (1, 2, 4), lacks=_NO_FLOAT64)
-_CAMBRICON = KernelLimits(8192, 8192, (1,), 65535, lacks=_NO_FLOAT64)
-_ASCEND = KernelLimits(
-    2048, 4096, (4,), 65535, lacks=("float64", "uint8", "uint16", "uint32", "uint64")
+_ship("metax", "cuda", detect=lambda torch: getattr(torch.version, "maca", 0), limits=_MEDIUM)
+_ship(
+    "hygon",
+    "cuda",
+    detect=lambda torch: hasattr(torch, "__hcu_version__"),
+    limits={**_LARGE, **_FEW_THREADS},
 )
-
-
-class Platform(NamedTuple):
-    name: str
-    device_type: str
-    plugin: str | None = None
-    """The module that teaches torch this device type."""
-    is_build_of_torch: Callable[[Any], object] = lambda torch: True
-    """Tells apart the platforms that share a device type. The first row that says yes wins."""
-    toolchain: Toolchain | None = None
-    limits: KernelLimits = _NVIDIA
-
-
-CPU = Platform("cpu", "cpu")
-PLATFORMS = {
-    platform.name: platform
-    for platform in (
-        CPU,
-        Platform("iluvatar", "cuda", None, lambda t: getattr(t, "corex", False), limits=_ILUVATAR),
-        Platform("metax", "cuda", None, lambda t: getattr(t.version, "maca", 0), limits=_METAX),
-        Platform("hygon", "cuda", None, lambda t: hasattr(t, "__hcu_version__"), limits=_HIP),
-        Platform("amd", "cuda", None, lambda t: t.version.hip, limits=_HIP),
-        Platform("nvidia", "cuda", toolchain=Toolchain("CUDA_HOME", "/usr/local/cuda")),
-        Platform("cambricon", "mlu", "torch_mlu", toolchain=_NEUWARE, limits=_CAMBRICON),
-        Platform("ascend", "npu", "torch_npu", limits=_ASCEND),
-        Platform("moore", "musa", "torch_musa", limits=_MOORE),
-    )
-}
-
-# The launcher knows device types by number. The first two numbers are DLPack's.
-DEVICE_TYPES = dict(enumerate(dict.fromkeys(row.device_type for row in PLATFORMS.values()), 1))
-DEVICE_CODES = {name: code for code, name in DEVICE_TYPES.items()}
+_ship("amd", "cuda", detect=lambda torch: torch.version.hip, limits={**_LARGE, **_FEW_THREADS})
+_ship(
+    "nvidia",
+    "cuda",
+    limits={**_LARGE, "shared_memory": 99 << 10},
+    toolchain={"home_variable": "CUDA_HOME", "default_home": "/usr/local/cuda"},
+)
+_ship(
+    "cambricon",
+    "mlu",
+    plugin="torch_mlu",
+    limits={**_NO_FLOAT64, "tile": 8192, "warps": (1,)},
+    toolchain={
+        "home_variable": "NEUWARE_HOME",
+        "default_home": "/usr/local/neuware",
+        # The folder with Neuware's half types also has a `stddef.h` that GCC cannot read.
+        "late_includes": "lib/clang/*/include",
+        "forced_header": _NEUWARE_HEADER,
+    },
+)
+_ship(
+    "ascend",
+    "npu",
+    plugin="torch_npu",
+    limits={
+        "tile": 2048,
+        "max_row": 4096,
+        "warps": (4,),
+        "lacks": ("float64", "uint8", "uint16", "uint32", "uint64"),
+    },
+    storage_constructor="_C._construct_storage_from_data_pointer",
+    private_format=_npu_format,
+)
+_ship("moore", "musa", plugin="torch_musa", limits={**_NO_FLOAT64, "max_programs": 2**31 - 1})
+_ship(
+    "intel",
+    "xpu",
+    limits={**_MEDIUM, **_FEW_THREADS, **_NO_FLOAT64, "tile": 1024},
+    stream_attribute="sycl_queue",
+)
 
 
 class Device(NamedTuple):
@@ -95,51 +198,166 @@ class Device(NamedTuple):
 
 
 HOST = Device("cpu", 0)
-OWN_DEVICE = "infini"
-"""The torch device type that `infini.register_device` adds."""
 
-
-@functools.cache
-def find(name: str) -> Platform | None:
-    """The platform that a platform name or torch device type stands for here, if it is present."""
-    if name == "cpu":
-        return CPU
-    device_type = PLATFORMS[name].device_type if name in PLATFORMS else name
-    rows = [row for row in PLATFORMS.values() if row.device_type == device_type]
-    if not rows or not all(importlib.util.find_spec(m) for m in ("torch", rows[0].plugin) if m):
-        return None
-    memory.require_for_torch()
-    torch = importlib.import_module("torch")
-    if rows[0].plugin:
-        importlib.import_module(rows[0].plugin)
-    if not getattr(torch, device_type).is_available():
-        return None
-    platform = _overridden(rows) or next(row for row in rows if row.is_build_of_torch(torch))
-    return platform if name in (device_type, platform.name) else None
-
-
-def override() -> str:
-    """The platform that the user says torch's `cuda` device is, or nothing."""
-    name = settings.cuda_platform()
-    if name and name not in PLATFORMS:
-        raise ValueError(f"INFINI_OPS_PLATFORM needs one of {', '.join(PLATFORMS)}, got {name!r}")
-    return name
-
-
-def _overridden(rows: list[Platform]) -> Platform | None:
-    name = override()
-    return next((row for row in rows if row.name == name), None)
+_added: dict[str, Platform] = {}
+_has_all_rows = False
+_unlisted: dict[str, Platform] = {}
+"""Made up for the torch devices that no row describes."""
+_on_device: dict[str, Platform | None] = {}
+"""By device type. It holds only answers that cannot change."""
 
 
 def known() -> Mapping[str, Platform]:
     """Every row by its name, whether or not the platform is present."""
-    return PLATFORMS
+    global _has_all_rows
+    if not _has_all_rows:
+        from infini.core import plugins
+
+        _has_all_rows |= plugins.load_entry_points(ENTRY_POINTS, _add)
+    return {**PLATFORMS, **_added}
+
+
+def _add(row: object) -> None:
+    if not isinstance(row, Platform):
+        raise TypeError(f"it needs to name an infini.Platform, got {row!r:.80}")
+    if row is not PLATFORMS.get(row.name) and row is not _added.get(row.name):
+        row._check_against(_added)
+        _added.setdefault(row.name, row)
+
+
+def is_listed(platform: Platform) -> bool:
+    """Whether someone has described it. If not, it is a torch device and no more is known."""
+    return platform is not _unlisted.get(platform.name)
+
+
+def has_limits(platform: Platform) -> bool:
+    """Whether its row states Triton limits, and so expects a Triton for the chip."""
+    return platform._has_limits
+
+
+def find(name: str) -> Platform | None:
+    """The platform that a platform name or torch device type stands for here, if it is present."""
+    if name in _NO_CHIPS:
+        return CPU if name == "cpu" else None
+    if platform := _on_device.get(name):
+        return platform
+    if name == EXTENSION:
+        found = (row for row in each_present() if row.device_type == _private_use())
+        return _remember(name, next(found, None), _has_all_rows)
+    rows = known()
+    device_type = rows[name].device_type if name in rows else name
+    platform = _detect(device_type) or _find_unlisted(device_type)
+    return platform if platform and name in (device_type, platform.name) else None
+
+
+def _remember(name: str, platform: Platform | None, is_final: bool) -> Platform | None:
+    if is_final:
+        _on_device[name] = platform
+    return platform
+
+
+def _detect(device_type: str) -> Platform | None:
+    """The row that describes this torch's device."""
+    from infini.core import plugins
+
+    if device_type in _on_device:
+        return _on_device[device_type]
+    is_final = _has_all_rows
+    rows = [row for row in known().values() if row.device_type == device_type]
+    rows = [row for row in rows if _is_expected(row)]
+    if not rows or not _import_torch():
+        return None
+    try:
+        rows = [row for row in rows if _has_plugin(row)]
+        platform = _choose(rows) if rows and _is_available(device_type) else None
+    except plugins.HalfImported:
+        return None
+    return _remember(device_type, platform, is_final)
+
+
+def _is_expected(row: Platform) -> bool:
+    """Most machines lack the plugins of our own rows, which calls for no warning."""
+    if row.plugin is None or row.name not in PLATFORMS:
+        return True
+    return bool(sys.modules.get(row.plugin) or importlib.util.find_spec(row.plugin))
+
+
+def _import_torch() -> Any:
+    """Returns `None` if it is not installed."""
+    if not importlib.util.find_spec("torch"):
+        return None
+    memory.require_for_torch()
+    return importlib.import_module("torch")
+
+
+def _has_plugin(row: Platform) -> bool:
+    from infini.core import plugins
+
+    def load() -> bool:
+        importlib.import_module(row.plugin or "torch")
+        if row.plugin and not hasattr(sys.modules["torch"], row.device_type):
+            raise RuntimeError(f"it does not register torch.{row.device_type}")
+        return True
+
+    return bool(plugins.attempt(f"{row.plugin}, the plugin of {row.name}", row.plugin, load))
+
+
+def _is_available(device_type: str) -> bool:
+    from infini.core import plugins
+
+    module = getattr(sys.modules["torch"], device_type, None)
+    ask = getattr(module, "is_available", lambda: module is not None)
+    return bool(plugins.attempt(f"the device {device_type}", None, ask))
+
+
+def _choose(rows: list[Platform]) -> Platform | None:
+    from infini.core import plugins
+
+    def fits(row: Platform) -> object:
+        what, torch = f"the platform {row.name}, whose `detect` fails", sys.modules["torch"]
+        return plugins.attempt(what, None, lambda: row.detect is None or bool(row.detect(torch)))
+
+    # A vendor's build may also pass a test of ours, as any build on HIP passes AMD's.
+    rows = sorted(rows, key=lambda row: (row.detect is None, row.name in PLATFORMS))
+    chosen = [row for row in rows if row.name == override()]
+    return next(iter(chosen or filter(fits, rows)), None)
+
+
+def _private_use() -> str:
+    torch = sys.modules.get("torch")
+    return torch._C._get_privateuse1_backend_name() if torch else ""
+
+
+def _find_unlisted(device_type: str) -> Platform | None:
+    """A plugin may be imported at any time, so a device's absence is not remembered."""
+    if not _is_device_type(device_type):
+        return None
+    if all(row.device_type != device_type for row in PLATFORMS.values()):
+        _import_torch()  # It imports the plugins that ask for that.
+    if not _private_use() or device_type not in (_private_use(), *_TORCH_DEVICES):
+        return None
+    if not _is_available(device_type):
+        return None
+    row = copy.copy(CPU)  # The constructor would refuse a device type that a row of ours has.
+    row.name = row.device_type = device_type
+    return _remember(device_type, _unlisted.setdefault(device_type, row), _has_all_rows)
+
+
+def override() -> str:
+    """The platform that the user says torch's device is, or nothing."""
+    name = settings.cuda_platform()
+    if name and name not in known():
+        raise ValueError(f"INFINI_OPS_PLATFORM needs one of {', '.join(known())}, got {name!r}")
+    return name
 
 
 def each_present() -> Iterator[Platform]:
     """The CPU comes first, and nothing is imported to find it."""
     yield CPU
-    yield from filter(None, (find(name) for name in known() if name != CPU.name))
+    listed = dict.fromkeys(row.device_type for row in known().values() if row is not CPU)
+    yield from filter(None, map(find, listed))
+    others = (name for name in (_private_use(), *_TORCH_DEVICES) if name not in listed)
+    yield from filter(None, map(find, others))
 
 
 def present() -> list[Platform]:
@@ -148,3 +366,13 @@ def present() -> list[Platform]:
 
 def accepted_names() -> list[str]:
     return list(dict.fromkeys(name for row in present() for name in (row.name, row.device_type)))
+
+
+def device_count(platform: Platform) -> int:
+    module = getattr(_import_torch(), platform.device_type, None)
+    return int(getattr(module, "device_count", lambda: 1)())
+
+
+def forget() -> None:
+    """For tests, which change what torch has."""
+    _on_device.clear()

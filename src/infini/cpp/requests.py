@@ -7,7 +7,7 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import NoReturn
 
-from infini.core import dtypes
+from infini.core import dtypes, platforms
 from infini.runtime.readers import MAX_RANK
 
 HEAD = struct.Struct("8q")
@@ -16,6 +16,8 @@ DEVICE_NAMES = {
     1: "cpu",
     2: "cuda",
     10: "cuda",
+    12: platforms.EXTENSION,
+    14: "xpu",
     **dict(enumerate(("nvidia", "cambricon", "ascend", "metax", "moore", "iluvatar"), 257)),
     **dict(enumerate(("hygon", "thead", "mars"), 263)),
 }

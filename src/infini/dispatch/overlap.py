@@ -58,6 +58,10 @@ def _steps(tensor: Tensor) -> list[tuple[int, int]]:
 def _relation(first: Tensor, second: Tensor) -> Overlap:
     if first.argument.device != second.argument.device:
         return Overlap.NONE
+    # The views of one storage share its format, which moves all their elements alike. So their
+    # strides still tell whether they meet, but say nothing about a view in another format.
+    if first.argument.private_format != second.argument.private_format:
+        return Overlap.PARTIAL
     if (
         first.argument.address == second.argument.address
         and first.dtype.size == second.dtype.size

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 
 from infini.core import dtypes, platforms
 from infini.core.errors import Declined, InvalidArgument
-from infini.core.tensor import Library, Number, Overlap, Tensor
+from infini.core.tensor import Argument, Library, Number, Overlap, Tensor
 from infini.dispatch.call import Call
-from infini.runtime import readers
+from infini.runtime import readers, storages
 from infini.runtime.plan import Operands, Work
 
 
@@ -31,12 +31,51 @@ def require_plain_memory(call: Call) -> None:
             )
 
 
+def require_wrappable(platform: platforms.Platform, values: Iterable[object]) -> None:
+    """Declines tensors of another library, unless torch can be given their memory."""
+    for value in values:
+        if not isinstance(value, Tensor) or value.argument.library == Library.TORCH:
+            continue
+        is_on_device = value.size and value.argument.device != platforms.HOST
+        if is_on_device and not storages.constructor(platform):
+            raise Declined(_cannot_wrap(value))
+
+
+def _cannot_wrap(view: Tensor) -> str:
+    name = f"`{view.name}`" if view.name else "an argument"
+    return (
+        f"{name} needs to be a torch tensor, since the plugin of {view.argument.device} has "
+        "its own class of storage and no known way to make one from a pointer"
+    )
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, whose memory they describe, of a tensor in a private format.
+
+    A view of the tensor itself may be a copy, which would lose what is written to it.
+    """
+    plain = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
+    if 0 not in tensor.stride():
+        return plain.copy_(tensor)
+    once = tuple(slice(None if step else 1) for step in tensor.stride())
+    plain[once].copy_(tensor[once])  # torch refuses to write to a broadcast tensor.
+    return plain
+
+
+def in_plain_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, unless it is in a private format."""
+    return _plain_copy(tensor) if readers.private_format(tensor) else tensor
+
+
 class Running:
     """Turns a planned call's descriptions into torch tensors and Python values."""
 
     def __init__(self, operands: Operands) -> None:
         self.operands = operands
         self._copies: list[tuple[torch.Tensor, torch.Tensor, list[int]]] = []
+        self._untiled: dict[Argument, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def value(self, planned: Any) -> Any:
         if isinstance(planned, Tensor):
@@ -74,6 +113,10 @@ class Running:
         if argument.library == Library.TORCH:
             source = source.data  # No other thread can change this alias.
             argument.require_form(dtypes.from_torch(source.dtype), source.shape)
+            if argument.private_format:
+                if argument not in self._untiled:
+                    self._untiled[argument] = source, _plain_copy(source)
+                source = self._untiled[argument][1]
             if source.element_size() != view.dtype.size:  # Scratch memory is bytes.
                 source = source.view(dtype)
             start = source.storage_offset() + view.offset // view.dtype.size
@@ -83,12 +126,18 @@ class Running:
             readers.address_of(source) + view.offset,
             (view.reach()[1] + 1) * view.dtype.size,
         )
-        storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+        construct = storages.constructor(platforms.find(argument.device.type) or platforms.CPU)
+        if construct is None:
+            raise InvalidArgument(NotImplementedError, _cannot_wrap(view))
+        storage = construct(address, device, size)
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, view.shape, view.strides)
 
     def write_back(self) -> None:
         for tensor, copy, axes in self._copies:
             _copy_flipped(tensor, copy, axes)
+        for argument, (source, plain) in self._untiled.items():
+            if argument.is_written:
+                source.copy_(plain)
 
 
 def reader(view: Tensor) -> Callable[[Running], torch.Tensor]:
@@ -98,7 +147,9 @@ def reader(view: Tensor) -> Callable[[Running], torch.Tensor]:
     """
     argument = view.argument
     is_plain = argument.library == Library.TORCH and argument.overlap == Overlap.NONE
-    if is_plain and view.dtype is not dtypes.complex128:
+    # A direct write would be undone when the copy that `Running` may hold is written back.
+    is_staged = argument.private_format and argument.is_written
+    if is_plain and not is_staged and view.dtype is not dtypes.complex128:
         operand = argument.operand
         return lambda running: running.operands[operand]
     return lambda running: running.tensor(view)
@@ -117,40 +168,74 @@ _UNGUARDED = contextlib.nullcontext()
 
 
 def on_stream(device: platforms.Device, handle: int | None) -> AbstractContextManager[None]:
-    """Makes the device current, and the stream with this raw handle unless it is `None`."""
+    """Makes the device current, and the stream with this raw handle unless it is `None`.
+
+    A device's module may have any part of `torch.cuda`'s interface.
+    """
     if device == platforms.HOST:
         return _UNGUARDED
     module = getattr(torch, device.type)
     stream = None if handle is None else _wrapped_stream(module, device, handle)
-    if stream is None and module.current_device() == device.number:
+    ask = getattr(module, "current_device", None)
+    if stream is None and (ask is None or ask() == device.number):
         return _UNGUARDED
     return _switched(module, device, stream)
 
 
 @contextlib.contextmanager
 def _switched(module: Any, device: platforms.Device, stream: Any) -> Iterator[None]:
-    with module.device(device.number), _UNGUARDED if stream is None else module.stream(stream):
+    with (
+        module.device(device.number) if hasattr(module, "device") else _UNGUARDED,
+        _UNGUARDED if stream is None else module.stream(stream),
+    ):
         yield
 
 
+_RAW_STREAM_GETTERS = {"cuda": "_cuda_getCurrentRawStream", "xpu": "_xpu_getCurrentRawStream"}
+"""In `torch._C`. They make no `Stream`, which is why Inductor's code calls them."""
+
+
 def current_stream(device: platforms.Device) -> int:
-    """The raw handle of an accelerator's current stream."""
-    stream = getattr(torch, device.type).current_stream(device.number)
-    return int(getattr(stream, f"{device.type}_stream"))
+    """The raw handle of the device's current stream, or 0 if it has none."""
+    if device == platforms.HOST:
+        return 0
+    name = _RAW_STREAM_GETTERS.get(device.type)
+    if name and (get_raw := getattr(torch._C, name, None)):
+        return int(get_raw(device.number))
+    get = getattr(getattr(torch, device.type), "current_stream", None)
+    return _handle_of(get(device.number), device.type) if get else 0
+
+
+def _handle_of(stream: Any, device_type: str) -> int:
+    platform = platforms.find(device_type)
+    if platform and platform.stream_attribute:
+        return int(getattr(stream, platform.stream_attribute))
+    if (handle := getattr(stream, f"{device_type}_stream", None)) is not None:
+        return int(handle)
+    try:
+        return int(stream.native_handle)
+    except (AttributeError, RuntimeError):  # Every `torch.Stream` has it, but a plugin may not.
+        return 0
 
 
 def _wrapped_stream(module: Any, device: platforms.Device, handle: int) -> Any:
     """The stream with this raw handle, or `None` if it is the device's current one."""
-    name = f"{device.type}_stream"
-    if handle == getattr(module.current_stream(device.number), name):
+    if handle == current_stream(device):
         return None
-    default = module.default_stream(device.number)
-    if handle in (0, getattr(default, name)):  # `ExternalStream(0)` is a stream from the pool.
-        return default
-    if getattr(module, "ExternalStream", None) is None:
+    can_switch = hasattr(module, "stream")
+    if can_switch and hasattr(module, "default_stream"):
+        default = module.default_stream(device.number)
+        if handle in (0, _handle_of(default, device.type)):  # `ExternalStream(0)` is from a pool.
+            return default
+    elif handle == 0:
+        return None
+    wrap = getattr(module, "ExternalStream", None) or getattr(
+        module, "get_stream_from_external", None
+    )
+    if wrap is None or not can_switch:
         rule = f"to be the current or default one, since this torch.{device.type} can wrap no other"
         raise InvalidArgument(ValueError, f"`stream` needs {rule}, got {handle}")
-    return module.ExternalStream(handle, device.number)
+    return wrap(handle, device.number)
 
 
 def stream_guard(call: Call) -> Callable[[Operands], AbstractContextManager[None]]:
@@ -171,7 +256,11 @@ _NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
 
 def work(call: Call, function: Callable[[Running], None]) -> Work:
-    """Runs `function` after the checks on contents, on the caller's stream, outside autograd."""
+    """Runs `function` after the checks on contents, on the caller's stream, outside autograd.
+
+    Raises `Declined` if torch cannot be given the call's tensors.
+    """
+    require_wrappable(call.platform, call.tensors)
     name, verify, guard = call.name, call.verifier(), stream_guard(call)
 
     def run(operands: Operands) -> None:

@@ -1,6 +1,7 @@
 """Reads the arguments that the launcher has no fast path for, and allocates outputs."""
 
 import functools
+import itertools
 import math
 import numbers
 import operator
@@ -25,13 +26,21 @@ from infini.core.tensor import (
     dense_strides,
 )
 from infini.runtime import _launcher, torch_layout
+from infini.runtime.forking import delays_fork
 
 MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN, _TO_DTYPE = range(5)
-_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
+_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda", 14: "xpu"}
 _KEY_TEST = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
 """torch's C++ test for a thread's dispatch key. It saves each call one into Python."""
 _adopted_torch: Any = None
+
+# The launcher knows a kind of memory by a number, which is part of what finds a plan and of what a
+# recording watches. A kind is a device type and a private format. The first two are DLPack's.
+_KINDS = {1: ("cpu", 0), 2: ("cuda", 0)}
+_CODES = {kind: code for code, kind in _KINDS.items()}
+_NEW_CODES = itertools.count(len(_KINDS) + 1)
+_find_platform = delays_fork(platforms.find)
 
 
 class _Reading(NamedTuple):
@@ -107,12 +116,23 @@ def _dtype_code(dtype: object) -> int:
 
 
 def _device_code(name: str) -> int:
-    if name in platforms.PLATFORMS and (platform := platforms.find(name)):
-        name = platform.device_type
-    if name not in platforms.DEVICE_CODES:
-        accepted = ", ".join(platforms.accepted_names())
-        raise ValueError(f"it is on the device {name!r}; accepted here are {accepted}")
-    return platforms.DEVICE_CODES[name]
+    return _CODES.get((name, 0)) or _code_of(_platform(name).device_type, 0)
+
+
+def _platform(name: str) -> platforms.Platform:
+    if platform := _find_platform(name):
+        return platform
+    accepted = ", ".join(delays_fork(platforms.accepted_names)())
+    raise ValueError(f"it is on the device {name!r}; accepted here are {accepted}")
+
+
+def _code_of(device_type: str, private_format: int) -> int:
+    kind = device_type, private_format
+    if kind not in _CODES:
+        code = next(_NEW_CODES)
+        _KINDS[code] = kind
+        _CODES.setdefault(kind, code)
+    return _CODES[kind]
 
 
 def _checked_layout(shape: Any, strides: Any) -> tuple[Shape, Shape]:
@@ -178,12 +198,22 @@ def _read_torch(tensor: Any) -> _Reading:
     reading = _read_duck(alias, Library.TORCH)
     if not reading.address or 0 in reading.shape:
         return reading
+    if reading.device_type > 2 and (number := private_format(alias)):
+        reading = reading._replace(device_type=_code_of(alias.device.type, number))
     storage, start = alias.untyped_storage(), alias.storage_offset() * alias.element_size()
     end = start + _span(reading.shape, reading.strides) * alias.element_size()
     size = storage.nbytes() if reading.address != start else 0
     if size < end:
         raise ValueError(f"it needs {end} bytes of its storage, which was resized to {size}")
     return reading._replace(owner=storage)
+
+
+def private_format(tensor: Any) -> int:
+    """The plugin's number for the layout of a torch tensor, or 0 if its strides describe that."""
+    platform = _find_platform(tensor.device.type)
+    if platform is None or platform.private_format is None or is_wrapper(tensor):
+        return 0
+    return operator.index(platform.private_format(tensor))
 
 
 def _adopt_torch(torch: Any) -> None:
@@ -257,10 +287,10 @@ def _describe_tensor(
         return Unreadable(TypeError, f"its dtype (DLPack code {dtype & 255}) is not supported")
     if not address and 0 not in shape:
         return Unreadable(ValueError, "it has no data")
-    device = platforms.HOST
+    argument = Argument(operand, library, platforms.HOST, address, is_writable)
     if device_type != 1:
-        device = platforms.Device(platforms.DEVICE_TYPES[device_type], device_number)
-    argument = Argument(operand, library, device, address, is_writable)
+        name, argument.private_format = _KINDS[device_type]
+        argument.device = platforms.Device(name, device_number)
     argument.form = dtypes.BY_CODE[dtype], shape
     return Tensor(argument, *argument.form, strides)
 

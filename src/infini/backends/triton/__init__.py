@@ -5,7 +5,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 
-from infini.core import settings
+from infini.core import platforms, settings
 from infini.core.contract import Contract
 from infini.core.platforms import CPU, Platform
 from infini.dispatch.call import Call
@@ -17,6 +17,8 @@ INTERPRETER_SLOT = 10
 
 def first_slot(platform: Platform) -> int | None:
     if platform is CPU and not settings.triton_interprets():
+        return None
+    if not platforms.is_listed(platform):
         return None
     if not all(map(importlib.util.find_spec, ("torch", "triton"))):
         return None

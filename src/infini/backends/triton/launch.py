@@ -12,7 +12,7 @@ import triton.language as tl
 
 from infini.backends.triton.language import INTERPRETED
 from infini.core.dtypes import DType
-from infini.core.platforms import KernelLimits
+from infini.core.platform_facts import KernelLimits
 from infini.core.tensor import Library, Number, Tensor
 from infini.dispatch import torch_bridge
 from infini.runtime import readers

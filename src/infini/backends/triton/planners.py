@@ -11,6 +11,7 @@ from infini.core import dtypes
 from infini.core.contract import call_by_name, named_parameters
 from infini.core.errors import Declined
 from infini.core.tensor import Tensor
+from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 from infini.dispatch.overlap import read_first
 from infini.runtime.plan import Work
@@ -36,6 +37,7 @@ class Planner:
         return program
 
     def __call__(self, call: Call) -> Work:
+        torch_bridge.require_plain_memory(call)
         return self.program(call).work(call)
 
 

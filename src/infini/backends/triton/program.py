@@ -1,16 +1,19 @@
 """What a planner builds: launches that run in order on one stream, and their scratch memory."""
 
+import ctypes
 import functools
+import os
 import struct
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 
 from infini.backends.triton.language import INTERPRETED
 from infini.backends.triton.launch import Computed, Launch
-from infini.core import dtypes
+from infini.core import dtypes, platforms
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
 from infini.core.integers import as_int64, ceil_div
@@ -39,7 +42,7 @@ class Program:
     def __init__(self, call: Call) -> None:
         self.limits = call.platform.limits
         self.steps: list[Callable[[Operands], None]] = []
-        self._device = call.device
+        self._device, self._platform = call.device, call.platform
         # A running call appends the scratch memory to its operands.
         self._scratch = Argument(-1, Library.TORCH, call.device, 0, True)
         self._scratch.name = "scratch"
@@ -90,6 +93,7 @@ class Program:
 
     def through_torch(self, function: Callable[..., object], *arguments: object) -> None:
         """Calls `function` with torch tensors, numbers and dtypes for their descriptions."""
+        torch_bridge.require_wrappable(self._platform, arguments)
 
         def step(operands: Operands) -> None:
             with torch._C._InferenceMode(True), torch._C._DisableAutocast():
@@ -116,8 +120,11 @@ class Program:
 
     def work(self, call: Call) -> Work:
         """Compiles the kernels, so that a failure can still decline the call."""
-        if not INTERPRETED.value:
+        if INTERPRETED.value:
+            _require_host_memory(call)
+        elif self.launches:
             with torch_bridge.on_stream(call.device, None):
+                _require_driver(call)
                 for launch in self.launches:
                     _compile(launch, call)
         steps, size, verify = self.steps, self._scratch_size, call.verifier()
@@ -138,9 +145,42 @@ def _upload(device_type: str, to: torch.Tensor, source: torch.Tensor) -> None:
     """Goes through pinned memory of its own. A copy from pageable memory may wait for the stream,
     and one from the caller's pinned memory would read it after the call has returned."""
     is_capturing = getattr(getattr(torch, device_type), "is_current_stream_capturing", None)
-    if not (is_capturing and is_capturing()):  # A graph would outlive that memory.
+    # A graph would outlive that memory, and the interpreter's device may be unable to pin any.
+    if not (INTERPRETED.value or (is_capturing and is_capturing())):
         source = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
-    to.copy_(source, non_blocking=True)
+    to.copy_(source, non_blocking=not INTERPRETED.value)
+
+
+def _require_host_memory(call: Call) -> None:
+    """The interpreter would crash on an address that only the device can reach."""
+    tensor = next((x for x in call.tensors if x.size and x.argument.device == call.device), None)
+    if call.device == platforms.HOST or tensor is None:
+        return
+    reading, writing = os.pipe()
+    try:
+        os.write(writing, (ctypes.c_char * 1).from_address(tensor.argument.address))
+    except OSError:
+        raise Declined(f"Triton's interpreter cannot reach the memory of {call.device}") from None
+    finally:
+        os.close(reading)
+        os.close(writing)
+
+
+def _require_driver(call: Call) -> None:
+    """Triton has one driver in a process, which may be another chip's."""
+    try:
+        driver = triton.runtime.driver.active
+        ask = getattr(driver, "get_active_torch_device", None)  # Older forks lack it.
+        served = ask().type if ask else call.device.type
+        if served == call.device.type:
+            return
+        cause = f"its driver is for {served}"
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+    reason = f"Triton has no back end for {call.device.type}: {cause}"
+    if platforms.has_limits(call.platform):
+        _warn_once(call, call.platform, reason)
+    raise Declined(reason)
 
 
 def _compile(launch: Launch, call: Call) -> None:
@@ -154,7 +194,11 @@ def _compile(launch: Launch, call: Call) -> None:
                 error = error.__cause__
             _FAILURES[variant] = f"{type(error).__name__}: {error}"
     reason = f"Triton cannot compile {kernel.__name__} for {call.device}: {_FAILURES[variant]}"
-    if call.slot is None and kernel not in _WARNED:
-        _WARNED.add(kernel)
-        warnings.warn(f"{call.name} falls back to PyTorch. {reason}", RuntimeWarning, stacklevel=1)
+    _warn_once(call, kernel, reason)
     raise Declined(reason)
+
+
+def _warn_once(call: Call, subject: object, reason: str) -> None:
+    if call.slot is None and subject not in _WARNED:
+        _WARNED.add(subject)
+        warnings.warn(f"{call.name} falls back to PyTorch. {reason}", RuntimeWarning, stacklevel=1)

@@ -10,7 +10,7 @@ from infini.backends.triton import layout
 from infini.backends.triton.language import this_task
 from infini.backends.triton.program import Program
 from infini.core.integers import ceil_div, power_of_two
-from infini.core.platforms import KernelLimits
+from infini.core.platform_facts import KernelLimits
 from infini.core.tensor import Tensor
 
 _ELEMENTS_PER_WARP = 512

@@ -30,8 +30,8 @@ class Binding(torch_bridge.Running):
         super().__init__(())
         self.foreign: list[Tensor] = []
         self._whole: list[Tensor] = []
-        values = [self._describe(value) for value in (*arguments, *keywords.values())]
         try:
+            values = [self._describe(value) for value in (*arguments, *keywords.values())]
             match = contract.match(values, list(keywords))
             for parameter, place in match.places:
                 if parameter.type in ("~int", "float") and place is not None:

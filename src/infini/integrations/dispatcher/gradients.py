@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from infini.backends import aten
 from infini.backends.aten.formulas import FORMULAS
 from infini.core.contract import Arguments
+from infini.dispatch.torch_bridge import in_plain_memory
 from infini.integrations.dispatcher.binding import Binding
 from infini.integrations.dispatcher.schemas import Overload
 
@@ -66,9 +67,8 @@ def need_formula(named: Arguments) -> bool:
 def run_formula(overload: Overload, named: Arguments) -> list[Tensor]:
     """The overload's results, computed where autograd sees it."""
     written = overload.written
-    # An adapter's views are made by `as_strided`, whose gradient is right for dense tensors.
     dense = {
-        name: value if name in written else tree_map_only(Tensor, Tensor.contiguous, value)
+        name: value if name in written else tree_map_only(Tensor, _dense, value)
         for name, value in named.items()
     }
     binding = Binding(overload.contract, (), overload.folded(dense))
@@ -84,6 +84,11 @@ def run_formula(overload: Overload, named: Arguments) -> list[Tensor]:
     return outputs
 
 
+def _dense(tensor: Tensor) -> Tensor:
+    """An adapter's views are made by `as_strided`, whose gradient is right for dense tensors."""
+    return in_plain_memory(tensor).contiguous()
+
+
 def _compute(
     overload: Overload, named: Arguments, incoming: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor]:
@@ -92,7 +97,8 @@ def _compute(
         # Aliases keep apart the gradients of a tensor that is passed twice.
         tensors = [tensor.view_as(tensor) for tensor in tensors_in(named.values())]
         named = _with_tensors(named, tensors)
-        named.update({n: named[n].clone() for n in overload.written if named[n] is not None})
+        written = (name for name in overload.written if named[name] is not None)
+        named.update({name: in_plain_memory(named[name].clone()) for name in written})
         outputs = run_formula(overload, named)
     inputs = list(itertools.compress(tensors, wanted))
     is_connected = [output.requires_grad for output in outputs]

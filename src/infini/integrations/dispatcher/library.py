@@ -12,6 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from infini import ops
 from infini.backends import REGISTRY
 from infini.core import platforms
+from infini.dispatch import torch_bridge
 from infini.integrations.dispatcher import NAME, TWINS, functionalization, gradients, schemas
 from infini.integrations.dispatcher.binding import Binding
 from infini.integrations.dispatcher.schemas import Overload
@@ -174,8 +175,12 @@ class _Kernels:
         return tuple(named.values())
 
     def _run_twin(self, bases: list[torch.Tensor], *arguments: Any, **keywords: Any) -> Any:
-        values = self._with_views(arguments, lambda view, dtype: view.view(bases, dtype))
+        plain = list(map(torch_bridge.in_plain_memory, bases))
+        values = self._with_views(arguments, lambda view, dtype: view.view(plain, dtype))
         results = self._operator(*values, **keywords)
+        for base, written in zip(bases, plain, strict=True):
+            if written is not base:
+                base.copy_(written)
         torch.autograd.graph.increment_version(bases)
         return results
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from infini.contracts.attention_problem import Attention
 from infini.core.errors import Declined
 from infini.core.integers import ceil_div, power_of_two
-from infini.core.platforms import KernelLimits
+from infini.core.platform_facts import KernelLimits
 
 MAX_SPLITS = 64
 _SMALLEST_DOT = 16

@@ -1,0 +1,67 @@
+"""Runs the code of vendors' packages, so that a broken one costs only a warning.
+
+No lock is held here, since one could deadlock against an import's. Two threads may both load a
+package, and then get the same object from it.
+"""
+
+import functools
+import itertools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from infini.core import memory
+
+_Result = TypeVar("_Result")
+_failures: dict[str, object] = {}
+
+
+class HalfImported(Exception):
+    """A module that is still being imported lacks something, which it may yet define."""
+
+
+def attempt(what: str, module: str | None, work: Callable[[], _Result]) -> _Result | None:
+    """Returns `None` if `work` fails, which it is then never asked to do again."""
+    if what in _failures:
+        return None
+    try:
+        return work()
+    except (Exception, SystemExit) as error:
+        if memory.shortage(error):
+            raise
+        if module and _is_being_imported(module):
+            raise HalfImported from None
+        if _failures.setdefault(what, mark := object()) is mark:
+            message = f"InfiniOps cannot load {what}: {type(error).__name__}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
+
+
+def _is_being_imported(module: str) -> bool:
+    """Whether it is, or a package that holds it."""
+    names = itertools.accumulate(module.split("."), "{}.{}".format)
+    specs = (getattr(sys.modules.get(name), "__spec__", None) for name in names)
+    return any(getattr(spec, "_initializing", False) for spec in specs)
+
+
+def load_entry_points(group: str, accept: Callable[[object], None]) -> bool:
+    """Hands `accept` each one's object. Returns whether none is left for a later call."""
+    is_complete = True
+    for point in _entry_points(group):
+        what = f"the entry point `{point.name} = {point.value}` of {group}"
+        module = point.value.partition(":")[0].strip()
+        try:
+            attempt(what, module, lambda: accept(point.load()))  # noqa: B023 - It runs at once.
+        except HalfImported:
+            is_complete = False
+    return is_complete
+
+
+@functools.cache
+def _entry_points(group: str) -> list[Any]:
+    """Sorted, so that the winner of a clash does not depend on the file system."""
+    from importlib import metadata
+
+    points = attempt(f"the entry points {group}", None, lambda: metadata.entry_points(group=group))
+    return sorted(points or (), key=lambda point: (point.name, point.value))
