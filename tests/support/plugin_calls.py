@@ -204,5 +204,7 @@ def _views_on_ascend(tiled):
     torch.testing.assert_close(x.grad.cpu().double(), wide.grad, rtol=1e-5, atol=1e-6)
 
     base = tiled(torch.zeros(3, 4))
-    torch.func.functionalize(lambda x, y: ops.relu(x, y[1:]))(host[1:].to("npu"), base)
+    last_rows = [0, 16, 2, 4, 4, 1]  # A compiled graph passes a view as its base and geometry.
+    ops.relu(x)  # This defines the operator for torch.
+    torch.ops.infini_views.relu.out([base], torch.float32, host[1:].to("npu"), last_rows)
     assert torch.equal(base.cpu(), torch.cat([torch.zeros(1, 4), host[1:].relu()]))

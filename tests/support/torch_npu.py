@@ -56,8 +56,9 @@ def _run(operator, /, *arguments, **keywords):
         # The plugin may answer with a view of a plain copy.
         tensor, whole = arguments[0], arguments[0].untyped_storage()
         memory = torch.empty(0, dtype=torch.uint8).set_(whole.host).flip(0)
-        copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        _operators._point(copy, _operators._device_storage(memory), tensor)
+        with torch.inference_mode(tensor.is_inference()):
+            copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            _operators._point(copy, _operators._device_storage(memory), tensor)
         return operator(copy, *arguments[1:], **keywords)
     for storage in tiled:
         _reverse(storage)
