@@ -7,7 +7,7 @@ import argparse
 import importlib.metadata
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import infini
@@ -33,6 +33,30 @@ def lines() -> set[str]:
 
 def recorded() -> set[str]:
     return set(SNAPSHOT.read_text("utf-8").splitlines())
+
+
+def broken(present: set[str]) -> set[str]:
+    """The recorded lines that no longer hold. A function may gain defaults and optional keywords."""
+    functions = dict(filter(None, map(_function, present)))
+
+    def is_extended(line: str) -> bool:
+        name, old = _function(line) or ("", {})
+        new = functions.get(name)
+        if new is None:
+            return False
+        added = [each for key, each in new.items() if key not in old]
+        return (
+            [key for key in new if key in old] == list(old)
+            and all(p in (new[key], new[key].replace(default=p.empty)) for key, p in old.items())
+            and all(p.kind == p.KEYWORD_ONLY and p.default is not p.empty for p in added)
+        )
+
+    return {line for line in recorded() - present if not is_extended(line)}
+
+
+def _function(line: str) -> tuple[str, Mapping[str, inspect.Parameter]] | None:
+    parts = re.fullmatch(r"(infini\.\w+)\(([^<]*)\)", line)
+    return parts and (parts[1], inspect.signature(eval(f"lambda {parts[2]}: 0")).parameters)
 
 
 def _parameters(function: object) -> str:

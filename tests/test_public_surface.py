@@ -14,7 +14,24 @@ def lines():
 
 
 def test_nothing_is_removed_or_changed(lines):
-    assert not sorted(public_surface.recorded() - lines)
+    assert not sorted(public_surface.broken(lines))
+
+
+@pytest.mark.parametrize(
+    ("now", "holds"),
+    [
+        ("a=0, *, b=2, c=1, d=None", True),
+        ("a, *, b, c=1, d", False),
+        ("a, d=0, *, b, c=1", False),
+        ("a, *, b, c=2", False),
+        ("a, *, b, c", False),
+        ("*, a, b, c=1", False),
+        ("a, *, b", False),
+    ],
+)
+def test_a_function_may_only_gain_defaults_and_keywords(now, holds, monkeypatch):
+    monkeypatch.setattr(public_surface, "recorded", lambda: {"infini.f(a, *, b, c=1)"})
+    assert holds == (not public_surface.broken({f"infini.f({now})"}))
 
 
 def test_nothing_is_added_by_accident(lines):

@@ -1,9 +1,10 @@
-"""Properties of the parsers that we wrote: C++ signatures, `ops.json`, orders of slots and GGUF.
+"""Properties of the parsers that we wrote: C and C++ signatures, `ops.json`, slot orders and GGUF.
 
 Each reads back what was written from a known structure, and meets damaged text with an error
 that says where it came from, or with a result that is well formed.
 """
 
+import ctypes
 import json
 import math
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from infini.backends.linked import prototypes
+from infini.backends.linked import c_prototypes, prototypes
 from infini.dispatch import preference
 from infini.dispatch.selection import Selection
 from infini.formats.table import BY_GGUF_TYPE
@@ -111,6 +112,58 @@ def check_signatures(chance):
 def _schemas(prototype):
     declared = re.search(r'"\(int address, int calls(.*)\) -> Any"', prototype.source())[1]
     return re.findall(r", (\S+) a\d+", declared)
+
+
+_C_TYPES = {
+    "int": ctypes.c_int,
+    "unsigned": ctypes.c_uint,
+    "long unsigned int": ctypes.c_ulong,
+    "long long": ctypes.c_longlong,
+    "unsigned char": ctypes.c_ubyte,
+    "int16_t": ctypes.c_int16,
+    "size_t": ctypes.c_size_t,
+    "enum Mode": ctypes.c_int,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+    "void": None,
+    "struct Context": None,
+    "aclTensor": None,
+}
+
+
+def _c_parameter(chance):
+    """As a header or a person might write it, and its number, stars and `out`."""
+    base, number = chance.choice([*_C_TYPES.items()])
+    stars = chance.randint(not number, 2)
+    is_out = chance.random() < 0.3 and stars > (not number)
+    is_array = stars and chance.random() < 0.2
+    words = [*["out"] * is_out, *chance.choice((["const", base], [base, "const"], [base]))]
+    words += [chance.choice(("*", "* const", "*__restrict__"))] * (stars - is_array)
+    words += chance.choice(([], ["x"], ["out"], ["size_2"])) + ["[2]"] * is_array
+    return chance.choice((" ", "\n  ", "\t")).join(words), (number, stars, is_out)
+
+
+def check_c_signatures(chance):
+    """Returns whether the damaged text was refused."""
+    parameters = [_c_parameter(chance) for _ in range(chance.randint(0, 6))]
+    start, stars = chance.choice((("", 0), ("const char *", 1), ("void**", 2), ("size_t ", 0)))
+    symbol = f"{start}acme_f2({', '.join(text for text, _ in parameters)}){chance.choice(' ;')}"
+    function = c_prototypes.parse(symbol, c_prototypes.STATUS)
+    assert (function.name, function.returns.stars) == ("acme_f2", stars), symbol
+    read = [(kind.number, kind.stars, is_out) for kind, is_out in function.parameters]
+    assert read == [meaning for _, meaning in parameters], symbol
+
+    symbol = _damaged(symbol, [*_SYMBOL_NOISE, *"[];", "out ", "enum ", "long "], chance)
+    try:
+        function = c_prototypes.parse(symbol, c_prototypes.STATUS)
+    except ValueError as error:
+        assert str(error).startswith("link: `symbol` needs "), symbol  # noqa: PT017
+        return True
+    assert function.name.isidentifier(), symbol
+    assert function.returns.ctypes_type or function.returns == c_prototypes.VOID, symbol
+    for kind, is_out in function.parameters:
+        assert (kind.pointee if is_out else kind).ctypes_type, symbol
+    return False
 
 
 def _entry(chance):
@@ -277,6 +330,7 @@ def _use_gguf(file, size):
 
 PARSERS = {
     "signatures": check_signatures,
+    "C signatures": check_c_signatures,
     "ops.json": check_selections,
     "orders": check_orders,
     "gguf": check_gguf,

@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from infini import ops
@@ -27,6 +29,15 @@ def vendor_site(tmp_path_factory):
     site = tmp_path_factory.mktemp("vendors")
     support.install_vendors(site)
     return site
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    """The file of a library in C."""
+    file = tmp_path_factory.mktemp("plain") / "libplain.so"
+    source = support.STAND_INS / "plain.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", file, "-lm"], check=True)
+    return file
 
 
 @pytest.fixture

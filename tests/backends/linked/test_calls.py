@@ -74,7 +74,7 @@ def test_the_example_of_the_docs():
 
 
 def test_active_providers_pass_the_cases_that_they_accept(platform):
-    """On any machine that is the CPU example, and on a vendor's also the vendor's libraries."""
+    """On any machine those are the CPU's, and on a vendor's also the vendor's libraries."""
     passed = set()
     for name, contract in TESTED.items():
         slots = [slot for slot in REGISTRY.slots(contract, platform) if slot in SLOTS]
@@ -83,12 +83,12 @@ def test_active_providers_pass_the_cases_that_they_accept(platform):
                 try:
                     actual = conformance.run_on_device(contract, case, slot, platform.device_type)
                 except NotImplementedError as error:
-                    if platform is CPU or not conformance.is_declined(error):
+                    if name == "silu" or not conformance.is_declined(error):
                         raise
                 else:
                     conformance.compare(contract, case, dtype, actual, expected)
                     passed.add(name)
-    assert platform is not CPU or "silu" in passed
+    assert platform is not CPU or {"silu", "gemm", "matmul", "linear"} <= passed
 
 
 @pytest.mark.parametrize("layout", ["padded", "transposed", "reversed"])

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import infini
 from infini import cli
 from infini.backends import REGISTRY
 from infini.backends.linked import glue, providers, resolution
@@ -68,7 +69,7 @@ def test_a_build_that_fails(capsys, monkeypatch, compiler, reason):
 def test_a_build_loads_the_function(capsys, monkeypatch):
     monkeypatch.setattr(resolution, "_functions", {})
     assert listed(capsys, "--build", "--platform=cpu")["cpu", "silu", 16]["active"]
-    assert list(resolution._functions) == [support.shipped("silu", "cpu")]
+    assert set(resolution._functions) == set(providers.declared("cpu"))
 
 
 def test_the_benchmark_runs_both_rivals(capsys, monkeypatch):
@@ -78,8 +79,16 @@ def test_the_benchmark_runs_both_rivals(capsys, monkeypatch):
         return {name: 600.0 if name == "call" else 200.0 for name in rivals}
 
     monkeypatch.setattr(timing, "race", race)
+    infini.link("relu", platform="cpu", slot=20)(lambda out: None)
+    infini.link("gelu", platform="cpu", slot=20)(lambda out: 1 / 0)
     assert cli.main(["bench", "--overhead", "--json"]) == 0
     output = capsys.readouterr()
     place = {"platform": "cpu", "operator": "silu", "slot": 16}
-    assert {**place, "call_seconds": 3, "library_seconds": 1} in json.loads(output.out)["linked"]
+    rows = json.loads(output.out)["linked"]
+    assert {**place, "call_seconds": 3, "library_seconds": 1, "tensors": "torch"} in rows
+    for operator in ("gemm", "relu"):
+        timed = [row for row in rows if row["operator"] == operator]
+        assert [row["tensors"] for row in timed] == ["torch", "numpy"]
+        assert all(row["call_seconds"] == 3 > row["library_seconds"] for row in timed)
+    assert "is not timed: division by zero" in output.err
     assert "2000000.00 added to its own 1000000.00" in output.err

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.xdist_group("linked")
 LIBRARY = infini.Library("mine", distribution="mine", glob="mine/*.so")
 GOOD = {"platform": "cpu", "slot": 17, "library": LIBRARY, "symbol": "f(int)", "returns": "void"}
 SCHEMA = {"symbol": None, "returns": None, "schema": "a::f() -> ()", "dispatch_key": "CPU"}
+C = {"library": infini.Library("sdk", path="/opt/sdk/libsdk.so")}
+PYTHON = {"library": None, "symbol": None, "returns": None}
 
 
 def adapter(function, input, out):
@@ -24,6 +26,23 @@ def adapter(function, input, out):
 def test_a_glob_stays_inside_its_distribution(glob):
     with pytest.raises(ValueError, match="Library: `glob` needs"):
         infini.Library("mine", distribution="mine", glob=glob)
+
+
+@pytest.mark.parametrize(
+    ("place", "kind", "message"),
+    [
+        ({}, TypeError, "needs either `path`, or `distribution` and `glob`"),
+        ({"distribution": "mine"}, TypeError, "`glob` needs a str that is not empty, got None"),
+        ({"path": "a.so", "glob": "a.so"}, TypeError, "`glob` does not go with `path`"),
+        *(({"path": bad}, TypeError, "`path` needs a str, a Path or") for bad in (1, b"a", [], [1])),
+        *(({"path": bad}, ValueError, "`path` needs the name of a file") for bad in ("", "/opt/")),
+        *(({"path": bad}, ValueError, "`path` needs the name of a") for bad in ("/**/a", "a\0")),
+        ({"path": "liba*.so"}, ValueError, "`path` needs a folder if it has a"),
+    ],
+)
+def test_a_wrong_library(place, kind, message):
+    with pytest.raises(kind, match=f"Library: {message}"):
+        infini.Library("mine", **place)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +66,32 @@ def test_a_glob_stays_inside_its_distribution(glob):
         ({"headers": "a.h"}, TypeError, "`headers` needs a list of str"),
         ({"strided": ["inputs"]}, ValueError, "not a tensor of silu; did you mean 'input'"),
         ({"declines": lambda weight: None}, ValueError, "`declines` names `weight`"),
+        ({"declines": ...}, TypeError, "`declines` needs to be a Python function, got Ellipsis"),
+        ({"any_strides": ["x"]}, ValueError, "`any_strides` names `x`, .* may name input, out"),
+        ({"library": None}, TypeError, "`symbol` needs a `library`"),
+        ({**PYTHON, "returns": "int"}, TypeError, "`returns` needs a `library`"),
+        ({"tensors": "jax"}, ValueError, "`tensors` needs 'torch', 'numpy' or None, got 'jax'"),
+        ({"tensors": "numpy", "platform": "moore"}, ValueError, "'torch' or None on moore"),
+        ({**SCHEMA, "tensors": "numpy"}, ValueError, "'torch' or None with a `schema`"),
+        ({"handle": lambda: None}, TypeError, "`handle` needs a first parameter"),
+        ({"handle": lambda f, stream: None}, ValueError, "names `stream`, which is not `device`"),
+        ({**C, "symbol": "f"}, ValueError, "`symbol` needs a C function such as"),
+        ({**C, "symbol": "f(handle_t h)"}, ValueError, r"'handle_t h': .* `void\*` for a handle"),
+        ({**C, "symbol": "f(long double)"}, ValueError, "in place of 'long double'"),
+        ({**C, "symbol": "f(struct Size s)"}, ValueError, "in place of 'struct Size s'"),
+        ({**C, "symbol": "f(int, ...)"}, ValueError, "in place of '...'"),
+        ({**C, "symbol": "f(int,)"}, ValueError, "in place of ''"),
+        ({**C, "symbol": "f(out handle_t*)"}, ValueError, r"`out void\*\*` for a handle"),
+        ({**C, "symbol": "f(out int)"}, ValueError, "a pointer to a known type after `out`"),
+        ({**C, "symbol": f"f({'int,' * 200}int)"}, ValueError, "at most 127 parameters"),
+        ({**C, "returns": "acmeStatus_t"}, ValueError, "'acmeStatus_t', such as `status`"),
+        ({"symbol": []}, TypeError, "`symbol` needs a str"),
+        ({"symbol": ["f(int)", "f(long)"]}, ValueError, "each function once, got f twice"),
+        ({"symbol": ["a::f(int)"]}, ValueError, "`symbol` needs a C type in place of 'a : :'"),
+        ({"symbol": ["f(int)"], "headers": ["a.h"]}, TypeError, "`headers` does not go with C"),
+        ({"error_text": "why(int)"}, TypeError, "`error_text` needs a function with a status"),
+        ({"returns": "status", "error_text": "why"}, ValueError, "`error_text` needs a C function"),
+        ({"returns": "status", "error_text": "why(float)"}, ValueError, "takes an int or nothing"),
     ],
 )
 def test_a_wrong_declaration(changes, kind, message):
@@ -66,6 +111,21 @@ def test_a_wrong_declaration(changes, kind, message):
 def test_a_wrong_adapter(function, kind, message):
     with pytest.raises(kind, match=message):
         infini.link("silu", **GOOD)(function)
+
+
+@pytest.mark.parametrize(
+    ("others", "function", "kind", "message"),
+    [
+        ({}, adapter, ValueError, "names `function`, which is not a parameter of silu"),
+        ({}, lambda input: input, TypeError, "to name what it writes, such as `out`"),
+        ({}, lambda out: (yield), TypeError, "no `async` or `yield`"),
+        ({}, lambda out, handle: None, TypeError, "so `handle` needs a function, got None"),
+        ({"handle": lambda: 1}, lambda out: None, TypeError, "needs a parameter of that name"),
+    ],
+)
+def test_a_wrong_python_provider(others, function, kind, message):
+    with pytest.raises(kind, match=message):
+        infini.link("silu", platform="cpu", slot=17, **others)(function)
 
 
 def test_a_slot_has_one_provider():
@@ -93,7 +153,7 @@ def test_the_shipped_providers():
         "topk_softmax"
     )
     assert places == {
-        ("cpu", "silu", 16),
+        *(("cpu", name, 16) for name in ("silu", "gemm", "matmul", "linear")),
         *(("nvidia", name, 16) for name in nvidia.split()),
         *(
             (platform, name, 16)

@@ -200,7 +200,7 @@ def test_no_torch_headers(small, monkeypatch, tmp_path):
 
 def test_no_pyelftools(small, monkeypatch):
     monkeypatch.setitem(sys.modules, "elftools.elf.elffile", None)
-    assert 'pyelftools: in a clone of InfiniOps, run `pip install ".[linked]"`' in declare().reason
+    assert declare().reason == "reading a library needs the package pyelftools"
 
 
 def test_listing_and_lower_slots_compile_nothing(monkeypatch):

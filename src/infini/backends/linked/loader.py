@@ -1,6 +1,7 @@
 """Asks the dynamic loader what it would load, which runs none of a library's code."""
 
 import ctypes
+import functools
 import os
 import re
 import subprocess
@@ -22,9 +23,12 @@ def find(soname: str) -> Path | None:
 
 
 def missing_dependencies(file: Path) -> list[str]:
-    if _loaded(str(file)):
-        return []
-    return [name for name, found in _trace(str(file)).items() if not found and not _loaded(name)]
+    return [] if _loaded(str(file)) else [name for name in _not_found(file) if not _loaded(name)]
+
+
+@functools.cache
+def _not_found(file: Path) -> list[str]:
+    return [name for name, found in _trace(str(file)).items() if not found]
 
 
 def _loaded(name: str) -> str | None:

@@ -81,7 +81,6 @@ def function(provider: Provider) -> Any:
 
 _location = functools.cache(locate)
 _symbols = functools.lru_cache(maxsize=2)(Symbols)
-_missing_dependencies = functools.cache(loader.missing_dependencies)
 
 
 def _require_torch(what: str) -> None:
@@ -114,7 +113,7 @@ def _resolve_c(provider: Provider, file: Path) -> Resolution:
                 raise _not_exported(file, str(provider.symbol), symbols.nearest(provider.prototype))
             raise _not_exported(file, f"the C function {name}", symbols.nearest_to_c(name))
     # An image may be built with no device, and so with no driver.
-    if platforms.find(provider.platform) and (missing := _missing_dependencies(file)):
+    if platforms.find(provider.platform) and (missing := loader.missing_dependencies(file)):
         raise Inactive(f"{file.name} needs {', '.join(missing)}, which the loader does not find")
     load = functools.partial(c_functions.bind, file, interface, provider.operator)
     return Resolution(file, None, Kind.C, load)
