@@ -1,16 +1,20 @@
 """Installs the project into empty venvs outside the checkout, and uses it there.
 
-Each venv first gets no extra, and then `models` alone. `git` installs the last commit.
+Each venv first gets no extra, and then `models` alone. The wheel's then gets torch and the vendor's
+package of the examples. `git` installs the last commit.
 """
 
 import argparse
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
 import venv
+from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,12 +24,17 @@ VARIABLES["CXX"] = "/bin/false"  # Installing needs no C++ compiler.
 BUILD_PRODUCT = re.compile(r"\.(so|o|pyc)$|/include/base/|/include/infini/ops/operators\.h$")
 
 
-def run(*command: object, folder: Path) -> None:
+def run(*command: object, folder: Path, **variables: str) -> str:
     done = subprocess.run(
-        list(map(str, command)), cwd=folder, env=VARIABLES, capture_output=True, text=True
+        list(map(str, command)),
+        cwd=folder,
+        env=VARIABLES | variables,
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
         sys.exit(f"{done.stdout}{done.stderr}failed: {' '.join(done.args)}")
+    return done.stdout
 
 
 def check_sdist(path: Path) -> None:
@@ -55,6 +64,23 @@ def check(source: str, folder: Path) -> None:
     run(*install, f"infini-ops[models] @ {address(source, folder)}", folder=folder)
     run(*use, "--models", folder=folder)
     print(f"{source}: works with no extra, and with `models` alone")
+    if source == "wheel":
+        check_vendor(install, python.with_name("infini"), folder)
+
+
+def check_vendor(install: tuple[object, ...], command: Path, folder: Path) -> None:
+    """Each of its providers has to pass some cases, and to fail none."""
+    package = shutil.copytree(ROOT / "examples/vendor", folder / "vendor")
+    variables = {"CXX": os.environ.get("CXX", "c++"), "INFINI_OPS_CACHE_DIR": f"{folder}/cache"}
+    torch = f"torch=={metadata.version('torch').partition('+')[0]}"
+    run(*install, package, torch, folder=folder, **variables)
+    for device, operators in {"cpu": "silu", "acme": "hardswish relu rms_norm silu"}.items():
+        check = (command, "check", "--json", f"--device={device}", *operators.split())
+        cases = json.loads(run(*check, folder=folder, **variables))["cases"]
+        passed = {(case["operator"], case["slot"]) for case in cases if case["status"] == "passed"}
+        if missing := {(name, slot) for name in operators.split() for slot in (8, 20)} - passed:
+            sys.exit(f"on {device}, no case passes in these slots: {sorted(missing)}")
+    print("wheel: the vendor's package passes `infini check`")
 
 
 def main() -> None:

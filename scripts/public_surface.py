@@ -36,7 +36,7 @@ def recorded() -> set[str]:
 
 
 def broken(present: set[str]) -> set[str]:
-    """The recorded lines that no longer hold. A function may gain defaults and optional keywords."""
+    """The recorded lines that no longer hold. A function may gain defaults and keywords."""
     functions = dict(filter(None, map(_function, present)))
 
     def is_extended(line: str) -> bool:

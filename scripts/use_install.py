@@ -26,6 +26,16 @@ for dtype, tolerance in ((np.float32, 1e-5), (ml_dtypes.bfloat16, 1e-2)):
     np.testing.assert_allclose(y, gate / (1 + np.exp(-gate)) * up, rtol=tolerance)
 print(infini.get_num_threads(), "threads")
 """
+PROVIDER = """
+import numpy as np, infini
+LIBM = infini.Library("libm", path="libm.so.6")
+@infini.link("relu", platform="cpu", slot=20, library=LIBM, symbol="double fdim(double, double)")
+def relu(fdim, input, out):
+    out[...] = [fdim(value, 0) for value in input]
+    print("linked")
+infini.prefer(20)
+print(infini.ops.relu(np.array([-1.0, 2.0])))
+"""
 PROGRAM = r"""
 #include <infini/ops.h>
 #include <cstdio>
@@ -73,6 +83,8 @@ def check_files() -> None:
 def check_numpy() -> None:
     operator = (sys.executable, "-c", OPERATOR)
     expect(["2 threads"], *operator, INFINI_OPS_THREADS="2")
+    expect(["linked\n[0. 2.]"], sys.executable, "-c", PROVIDER)
+    expect(["openblas"], COMMAND, "link")
     expect(["float32 lanes", "rms_norm"], COMMAND, "info")
     expect(['pip install ".[models]"'], COMMAND, "generate", "one", status=1)
 

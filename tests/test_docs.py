@@ -14,7 +14,7 @@ from tests.support import cpp
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
-RUN_ELSEWHERE = {"CONTRIBUTING.md", "linking.md", "pytorch.md"}
+RUN_ELSEWHERE = {"CONTRIBUTING.md", "linking.md", "pytorch.md", "vendors.md"}
 """Their code adds an operator, a slot or a device, so the tests of those run it."""
 
 

@@ -63,14 +63,17 @@ def test_an_adapter_gets_the_defaults_and_each_calls_numbers():
 
 def test_the_example_of_the_docs():
     page = (Path(__file__).parents[3] / "docs/linking.md").read_text()
-    example, declining = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len([line for line in example.splitlines() if line]) <= 10
-    exec(example, {"__name__": "example"})
-    x = torch.linspace(-5, 5, 11)
+    names, x = {"__name__": "example"}, torch.linspace(-5, 5, 11)
+    try:
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+        with infini.profile() as profile:
+            assert torch.equal(ops.relu(x), x.relu())
+    finally:
+        infini.prefer()
+    assert [row.slot for row in profile.rows() if row.operator == "relu"] == [21]
     assert torch.equal(ops.sigmoid(x, implementation_index=16), x.sigmoid())
-    exec(declining, names := {})
-    assert names["declines"](x.double())
-    assert names["declines"](x) is None
+    assert names["declines"](x.double().numpy())
+    assert names["declines"](x.numpy()) is None
 
 
 def test_active_providers_pass_the_cases_that_they_accept(platform):

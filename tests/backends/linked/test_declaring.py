@@ -34,7 +34,10 @@ def test_a_glob_stays_inside_its_distribution(glob):
         ({}, TypeError, "needs either `path`, or `distribution` and `glob`"),
         ({"distribution": "mine"}, TypeError, "`glob` needs a str that is not empty, got None"),
         ({"path": "a.so", "glob": "a.so"}, TypeError, "`glob` does not go with `path`"),
-        *(({"path": bad}, TypeError, "`path` needs a str, a Path or") for bad in (1, b"a", [], [1])),
+        *(
+            ({"path": bad}, TypeError, "`path` needs a str, a Path or")
+            for bad in (1, b"a", [], [1])
+        ),
         *(({"path": bad}, ValueError, "`path` needs the name of a file") for bad in ("", "/opt/")),
         *(({"path": bad}, ValueError, "`path` needs the name of a") for bad in ("/**/a", "a\0")),
         ({"path": "liba*.so"}, ValueError, "`path` needs a folder if it has a"),

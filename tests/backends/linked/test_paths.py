@@ -97,7 +97,9 @@ def test_dependencies_and_a_soname_that_is_already_loaded(tmp_path):
     compile_cpp(driver, 'extern "C" int start() { return 1; }', "-shared", f"-Wl,-soname,{soname}")
     source = 'extern "C" { int start(); int run() { return start(); } }'
     sdk = compile_cpp(tmp_path / "libsdk.so", source, "-shared", driver)
-    assert declare(sdk, "run()").reason == f"libsdk.so needs {soname}, which the loader does not find"
+    assert (
+        declare(sdk, "run()").reason == f"libsdk.so needs {soname}, which the loader does not find"
+    )
     assert declare(sdk, "run()", "moore").reason is None  # An image is built with no driver.
     assert declare(soname, "start()").file is None
     ctypes.CDLL(str(driver))
@@ -130,7 +132,11 @@ def test_the_file_says_whether_a_function_is_c(mixed, symbol, kind):
     ("symbol", "others", "reason"),
     [
         (["both(int)", "only_cpp(float*)"], {}, "function only_cpp; the nearest are: only_cpp(f"),
-        (["bothh(int)"], {}, "libmixed.so does not export the C function bothh; the nearest are: b"),
+        (
+            ["bothh(int)"],
+            {},
+            "libmixed.so does not export the C function bothh; the nearest are: b",
+        ),
         ("both(int)", {"returns": "status", "error_text": "why(int)"}, "the C function why"),
         ("bothh(int)", {}, "libmixed.so does not export bothh(int); the nearest are: both"),
         ("takes_tensor(at::Tensor&)", {}, "takes_tensor is a C function, so `symbol` needs a C t"),

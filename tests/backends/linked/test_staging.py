@@ -110,7 +110,9 @@ def test_only_what_the_adapter_cannot_take_is_copied(tensors, given, keyword, ke
         view(expected)[...] = np.maximum(view(x), 0)
         ops.relu(given(view(x)), given(view(memory)), **SLOT)
         assert (memory == expected).all()
-        assert [address(seen[0]) == address(x), address(seen[1]) == address(memory)] == [is_kept] * 2
+        assert [address(seen[0]) == address(x), address(seen[1]) == address(memory)] == [
+            is_kept
+        ] * 2
 
 
 @each_kind

@@ -61,8 +61,6 @@ def _run_staged(
     copies = []
 
     def stage(value: Any, layout: Layout) -> Any:
-        if isinstance(value, tuple):
-            return tuple(stage(item, layout) for item in value)
         if not isinstance(value, Tensor):
             return value.read(operands) if isinstance(value, Number) else constant(value)
         argument, source = value.argument, operands[value.argument.operand]
@@ -80,7 +78,7 @@ def _run_staged(
 
     verify(operands)
     try:
-        arguments = [stage(*each) for each in passed]
+        arguments = staging.map_values(stage, passed)
     except InvalidArgument as refusal:
         raise refusal.for_operator(name) from None
     except MemoryError as error:

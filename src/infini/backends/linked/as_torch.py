@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from infini.backends.linked import staging
 from infini.backends.linked.staging import Layout, Passed, Run
 from infini.core import platforms
 from infini.core.dtypes import DType
@@ -50,8 +51,6 @@ def _run_staged(
     copies = []
 
     def stage(value: Any, layout: Layout) -> Any:
-        if isinstance(value, tuple):
-            return tuple(stage(item, layout) for item in value)
         wrapped = running.value(value)
         if not isinstance(value, Tensor):
             return wrapped
@@ -64,7 +63,7 @@ def _run_staged(
             copies.append((wrapped, dense))
         return dense
 
-    adapter(*[stage(*each) for each in passed])
+    adapter(*staging.map_values(stage, passed))
     for tensor, dense in copies:
         tensor.copy_(dense)
 

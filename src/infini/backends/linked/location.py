@@ -39,7 +39,8 @@ def _by_path(path: str) -> Path:
     if "/" in path and os.path.isfile(path):  # A folder's name may have a `$` or a `*`.
         return Path(path).resolve()
     # What a variable holds is never a pattern.
-    pieces = [_VARIABLE.sub(_value, piece) for piece in os.path.expanduser(path).split("*")]
+    pieces = [_VARIABLE.sub(_value, piece) for piece in path.split("*")]
+    pieces[0] = os.path.expanduser(pieces[0])
     expanded = "*".join(pieces)
     if "/" not in expanded:
         if found := loader.find(expanded):

@@ -1,6 +1,6 @@
 """What the two ways of handing tensors to an adapter share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -49,6 +49,16 @@ class Passed(NamedTuple):
             and self.layout.fits(value)
             and not may_be_conjugated(value)
         )
+
+
+def map_values(function: Callable[[Any, Layout], Any], passed: Iterable[Passed]) -> tuple[Any, ...]:
+    """Also within lists. A closure that called itself would keep tensors until a collection."""
+    return tuple(
+        map_values(function, (Passed(item, layout) for item in value))
+        if isinstance(value, tuple)
+        else function(value, layout)
+        for value, layout in passed
+    )
 
 
 def may_be_conjugated(view: Tensor) -> bool:

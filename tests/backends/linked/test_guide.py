@@ -1,0 +1,42 @@
+"""The vendors' guide, followed to a passing check. `make test-install` tries `examples/vendor`."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+GUIDE = (Path(__file__).parents[3] / "docs/vendors.md").read_text("utf-8")
+INSTALL = f"{sys.executable} -m pip install -q --no-index --no-build-isolation --target site ."
+
+
+def follow(folder, guide):
+    files = re.findall(r"ave this as `(\S+)`.*?```\w+\n(.*?)```", guide, re.DOTALL)
+    for name, text in files:
+        (folder / name).write_text(text)
+    steps = re.findall(r"```sh\n(.*?)```", guide.partition("## 5")[0], re.DOTALL)
+    variables = {
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join([str(folder / "site"), *sys.path]),
+    }
+    return subprocess.run(
+        ["sh", "-ec", "".join(steps).replace("pip install .", INSTALL)],
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_it_passes(tmp_path):
+    done = follow(tmp_path, GUIDE)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(rf"silu +20 +acme +{tmp_path}/sdk/lib/libacme.so\n", done.stdout)
+    assert re.search(r"\b[1-9]\d* passed, [1-9]\d* declined, 0 failed", done.stdout)
+
+
+def test_a_kernel_that_misses_the_last_element_fails(tmp_path):
+    done = follow(tmp_path, GUIDE.replace("i < count;", "i < count - 1;"))
+    assert done.returncode == 1
+    assert "silu, slot 20, float32" in done.stdout
