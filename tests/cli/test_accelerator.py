@@ -23,7 +23,6 @@ def stand_in(monkeypatch):
     row = copy.copy(platforms.CPU)
     row.name = "stand-in"
     monkeypatch.setattr(options, "find_device", lambda text: (row, "cpu"))
-    monkeypatch.setattr(options, "native_contracts", lambda platform: CONTRACTS.values())
     monkeypatch.setattr(accelerator, "FLUSHED_BYTES", 1 << 16)
     monkeypatch.setattr(accelerator, "MATRIX_SIZE", 32)
     for name, value in (
@@ -47,6 +46,8 @@ def test_bench_uses_the_devices_timers(stand_in, monkeypatch, capsys):
     rows, attention = report["operators"]
     assert (rows["moved_bytes"], rows["bound"]) == (4 * 4096 * 1024 * 2, "memory")
     assert (rows["seconds"], rows["peer_seconds"]) == (2e-3, {"eager": 2e-3})
+    assert [(each["slot"], each["seconds"]) for each in rows["slots"]] == [(0, 2e-3), (8, 2e-3)]
+    assert report["prefer"] == ""
     assert attention["share_of_limit"] == pytest.approx(attention["flops"] / (2 * 32**3))
 
 
@@ -57,6 +58,13 @@ def test_the_attention_peers_do_the_same_work(name):
     (peer,) = accelerator._ATTENTION_PEERS[name](arguments)()
     ours = getattr(ops, name)(**arguments)
     torch.testing.assert_close(peer.transpose(1, 2).reshape(ours.shape), ours)
+
+
+def test_a_provider_that_raises_leaves_the_race(stand_in):
+    calls = iter(range(2))
+    timed = accelerator.Accelerator(platforms.CPU, "cpu", rounds=3)
+    found = timed._run_rounds({"guest": lambda: 1 / (1 - next(calls, 1)), "ours": int}, ["guest"])
+    assert (list(found.errors), list(found.seconds)) == (["guest"], ["ours"])
 
 
 def test_only_operators_are_timed_on_a_device(stand_in, capsys):

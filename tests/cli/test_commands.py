@@ -76,6 +76,7 @@ SCRIPT, MODULE = [sysconfig.get_path("scripts") + "/infini"], [sys.executable, "
         (SCRIPT, "OPS", "silo"),
         (MODULE, "OPS", "~no-such-user/ops.json"),
         (MODULE, "TORCH_OPS", "abz"),
+        (MODULE, "PREFER", "gemm:16"),
         (MODULE, "THREADS", "-1"),
         (MODULE, "DEBUG", "yes"),
         (MODULE, "CPU", "mmx"),

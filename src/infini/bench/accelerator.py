@@ -3,8 +3,7 @@
 import functools
 import importlib.metadata
 import itertools
-import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +12,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from infini import conformance, ops
 from infini.bench import operators
 from infini.bench.operators import Result
-from infini.bench.timing import Call
+from infini.bench.slots import Entrants
+from infini.bench.timing import Call, Rounds
 from infini.conformance import Arguments
 from infini.core.contract import Contract
 from infini.core.dtypes import DType
+from infini.core.errors import is_installed
 from infini.core.platforms import Platform
+from infini.dispatch.registry import Implementation
 from infini.dispatch.torch_bridge import torch_dtype
 from infini.samples.generators import InputGenerator
 from infini.samples.registry import Workload
@@ -36,13 +38,15 @@ class Accelerator:
         self._flops: dict[DType, float] = {}
 
     def describe(self) -> dict[str, object]:
-        import triton  # A vendor's has a distribution name of its own.
+        versions = (
+            f"infini-ops {importlib.metadata.version('infini-ops')}, torch {torch.__version__}"
+        )
+        if is_installed("triton"):
+            import triton  # A vendor's has a distribution name of its own.
 
-        ours = f"infini-ops {importlib.metadata.version('infini-ops')}"
-        return {
-            "device": f"{self._module.get_device_name(self._device)} ({self._platform.name})",
-            "versions": f"{ours}, torch {torch.__version__}, triton {triton.__version__}",
-        }
+            versions += f", triton {triton.__version__}"
+        name = self._module.get_device_name(self._device)
+        return {"device": f"{name} ({self._platform.name})", "versions": versions}
 
     def _bytes(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self._device)
@@ -63,26 +67,36 @@ class Accelerator:
         return self._flops[dtype]
 
     def race(self, rivals: Mapping[str, Call]) -> dict[str, float]:
-        """The median seconds on the device, of calls that take turns."""
+        return self._run_rounds(rivals).medians()
+
+    def _run_rounds(self, rivals: Mapping[str, Call], guests: Collection[str] = ()) -> Rounds:
+        """The seconds on the device, of calls that take turns."""
         timers: dict[str, list[list[Any]]] = {name: [] for name in rivals}
+        found = Rounds({}, {})
         with self._module.device(self._device):
-            for call in rivals.values():
-                call()  # This one compiles.
+            for name, call in rivals.items():
+                with found.dropping(name, guests):
+                    call()  # This one compiles.
             for _, name in itertools.product(range(self._rounds), rivals):
                 start, end = pair = [self._module.Event(enable_timing=True) for _ in range(2)]
                 self._flushed.zero_()
-                start.record()
-                rivals[name]()
-                end.record()
-                timers[name].append(pair)
+                with found.dropping(name, guests):
+                    start.record()
+                    rivals[name]()
+                    end.record()
+                    timers[name].append(pair)
             self._module.synchronize()
-        return {
-            name: statistics.median(start.elapsed_time(end) for start, end in pairs) / 1e3
-            for name, pairs in timers.items()
-        }
+        for name in timers.keys() - found.errors.keys():
+            found.seconds[name] = [start.elapsed_time(end) / 1e3 for start, end in timers[name]]
+        return found
 
     def measure(
-        self, contract: Contract, workload: Workload, dtype: DType, compile: bool
+        self,
+        contract: Contract,
+        workload: Workload,
+        dtype: DType,
+        slots: Sequence[Implementation],
+        compile: bool,
     ) -> Result:
         arrays = conformance.with_outputs(
             contract, workload.make_arguments(), InputGenerator(dtype, "")
@@ -90,13 +104,23 @@ class Accelerator:
         moved = workload.moved_bytes or sum(operators.traffic(contract, arrays))
         arguments = conformance.on_device(contract, arrays, str(self._device))
         function = getattr(ops, contract.name)
-        ours = functools.partial(function, **arguments, implementation_index=0)
+
+        def calls_of(slot: int) -> list[Call]:
+            return [functools.partial(function, **arguments, implementation_index=slot)]
+
+        def try_out(slot: int) -> None:
+            function(**arguments, implementation_index=slot)
+            with self._module.device(self._device):
+                self._module.synchronize()  # A kernel's fault shows only now.
+
+        entrants = Entrants(slots, try_out)
         if attention := _ATTENTION_PEERS.get(contract.name):
-            peers = {"eager": attention(arguments)}
+            peers = {"eager": [attention(arguments)]}
         else:
-            found = operators.peers_of(contract, [arguments], compile)
-            peers = {name: calls[0] for name, calls in found.items()}
-        seconds = self.race({"ours": ours, **peers, "memory": self._copy(moved)})
+            peers = operators.peers_of(contract, [arguments], compile)
+        rivals = {name: calls[0] for name, calls in (entrants.rivals(calls_of) | peers).items()}
+        found = self._run_rounds({**rivals, "memory": self._copy(moved)}, entrants.guests)
+        seconds = found.medians()
 
         limits = {"memory": seconds["memory"]}
         if workload.flops and dtype.is_float:
@@ -106,7 +130,7 @@ class Accelerator:
             workload,
             dtype,
             moved,
-            seconds["ours"],
+            entrants.times(found),
             {n: seconds[n] for n in peers},
             limits,
         )

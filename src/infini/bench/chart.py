@@ -12,7 +12,7 @@ _STYLES = {"bfloat16": ("#0072b2", "o"), "float16": ("#e69f00", "s"), "float32":
 
 
 def draw(results: Sequence[Result], caption: str, path: Path) -> None:
-    raced = [result for result in results if result.speedup]
+    raced = [result for result in results if result.speedup and result.slot == 0]
     operators = list(dict.fromkeys(result.operator for result in raced))
     figure = Figure(figsize=(max(1 + 0.22 * len(operators), 6), 4.4), layout="constrained")
     axes = figure.subplots()

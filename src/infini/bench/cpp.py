@@ -18,6 +18,7 @@ import numpy as np
 from infini import ops
 from infini.core.errors import is_installed
 from infini.cpp import flags
+from infini.dispatch import preference
 
 Timer = Callable[[], float]
 Timers = dict[str, dict[str, Timer]]
@@ -33,6 +34,7 @@ class ProgramError(Exception):
     """The program could not be built or run."""
 
 
+@preference.suspended()
 def measure(rounds: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "caller")
@@ -120,7 +122,8 @@ def _each(function: Callable[..., object], calls: list[Any]) -> float:
 
 
 def _start(*command: str | Path) -> subprocess.Popen[str]:
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    variables, pipe = os.environ | {preference.VARIABLE: ""}, subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
 
 
 def _ask(program: subprocess.Popen[str], request: str) -> float:

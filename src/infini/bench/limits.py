@@ -22,6 +22,7 @@ from infini.core import dtypes
 from infini.core.allocation import aligned_empty
 from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
+from infini.dispatch import preference
 from infini.formats.layout import Layout
 from infini.jit import Array, Const, Span, Value
 
@@ -72,6 +73,7 @@ def beyond_cache_bytes() -> int:
     return min(max(4 * largest, 256 << 20), 2 << 30)
 
 
+@preference.suspended()
 def measure(rounds: int) -> Limits:
     size = 2 * beyond_cache_bytes()
     operands = [

@@ -11,6 +11,7 @@ import numpy as np
 import infini
 from infini import ops
 from infini.bench import timing
+from infini.dispatch import preference
 
 # A spinner ends with its parent, even if that is killed.
 _SPIN = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: pass"
@@ -18,6 +19,7 @@ _ROUNDS_TOGETHER = 5
 """A turn has to span many of the scheduler's time slices."""
 
 
+@preference.suspended()
 def measure(rounds: int, chosen_threads: int | None) -> dict[str, float]:
     """The rate of a small product on all threads over that on one, beside so many busy processes.
 

@@ -1,22 +1,24 @@
-"""Times the contracts' workloads: slot 0, the PyTorch formula eager and compiled, and the limit."""
+"""Times a workload: each slot, the PyTorch formula eager and compiled, and the limit."""
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from infini import conformance, ops
 from infini.bench import limits, timing
+from infini.bench.slots import Entrants, SlotTime
 from infini.bench.timing import Call
 from infini.conformance import Arguments
 from infini.core.contract import Contract, named_parameters
 from infini.core.dtypes import DType
 from infini.core.errors import is_installed
 from infini.core.signatures import Signature
+from infini.dispatch import preference
 from infini.dispatch.call import Call as BoundCall
-from infini.dispatch.registry import import_modules
+from infini.dispatch.registry import Implementation, import_modules
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
 from infini.quantization import dequantize
@@ -31,6 +33,7 @@ class Result(NamedTuple):
     workload: str
     dtype: str
     seconds: float
+    """Of `slot`, as are the speed-up and the share."""
     peer_seconds: dict[str, float]
     speedup: float | None
     """Over the fastest peer."""
@@ -39,10 +42,22 @@ class Result(NamedTuple):
     bound: str
     """`arithmetic` or `memory`: which of the two probes would take longer over this work."""
     share_of_limit: float
+    slot: int
+    """The lowest that ran."""
+    slots: list[SlotTime]
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"slots": [time._asdict() for time in self.slots]}
 
 
+@preference.suspended()
 def measure(
-    contract: Contract, workload: Workload, dtype: DType, rounds: int, compile: bool
+    contract: Contract,
+    workload: Workload,
+    dtype: DType,
+    slots: Sequence[Implementation],
+    rounds: int,
+    compile: bool,
 ) -> Result:
     arguments = conformance.with_outputs(
         contract, workload.make_arguments(), InputGenerator(dtype, "")
@@ -59,19 +74,28 @@ def measure(
     signature, weight = call.signature, arguments.get("weight")
     layout = FORMATS[weight.format].layout if isinstance(weight, PackedWeight) else None
     operand = layout or call.tensors[0].dtype
-    rivals = {"ours": [_by_position(function, signature, each) for each in sets]}
+    calls = [_by_position(function, signature, each) for each in sets]
+    entrants = Entrants(slots, lambda slot: calls[0](implementation_index=slot))
+
+    def calls_of(slot: int) -> list[Call]:
+        """Slot 0 has accepted, so it is spared the keyword, whose cost a tiny call would show."""
+        keywords = {"implementation_index": slot} if slot else {}
+        return [functools.partial(each, **keywords) for each in calls]
+
     narrow = dtype if workload.flops and dtype.size < 4 else None
     peers = peers_of(contract, sets, compile, narrow) if is_installed("torch") else {}
     is_mostly_read = bool(workload.cold) or written < read / 8
     probes = {"memory": (limits.reads if is_mostly_read else limits.copies)(moved, copies)}
     if workload.flops:
         probes["arithmetic"] = limits.multiplies(operand)
-    seconds = timing.race({**rivals, **peers, **probes}, rounds)
+    rivals = {**entrants.rivals(calls_of), **peers, **probes}
+    found = timing.run_rounds(rivals, rounds, entrants.guests)
+    seconds = found.medians()
 
     if workload.flops:
         seconds["arithmetic"] *= workload.flops / limits.flops_of_multiplies(operand)
     peer_seconds, bounds = ({name: seconds[name] for name in group} for group in (peers, probes))
-    return result(contract, workload, dtype, moved, seconds["ours"], peer_seconds, bounds)
+    return result(contract, workload, dtype, moved, entrants.times(found), peer_seconds, bounds)
 
 
 def result(
@@ -79,11 +103,12 @@ def result(
     workload: Workload,
     dtype: DType,
     moved: int,
-    ours: float,
+    slots: list[SlotTime],
     peer_seconds: dict[str, float],
     limit_seconds: dict[str, float],
 ) -> Result:
     bound = max(limit_seconds, key=limit_seconds.__getitem__)
+    slot, ours = next((time.slot, time.seconds) for time in slots if time.seconds)
     return Result(
         operator=contract.name,
         workload=workload.label,
@@ -95,6 +120,8 @@ def result(
         flops=workload.flops,
         bound=bound,
         share_of_limit=limit_seconds[bound] / ours,
+        slot=slot,
+        slots=slots,
     )
 
 
@@ -121,7 +148,7 @@ def _rotation(arguments: Arguments, cold: tuple[str, ...], copies: int) -> list[
 
 def _by_position(
     function: Callable[..., object], signature: Signature, arguments: Arguments
-) -> Call:
+) -> Callable[..., object]:
     return functools.partial(function, *[arguments.get(p.name, p.default) for p in signature])
 
 
@@ -133,7 +160,9 @@ def peers_of(
     from infini.backends.aten.formulas import FORMULAS
 
     import_modules("infini.backends.aten")
-    formula = FORMULAS[_with_formula(conformance.bound(contract, sets[0])).contract.name]
+    formula = FORMULAS.get(_with_formula(conformance.bound(contract, sets[0])).contract.name)
+    if formula is None:  # ATen's own operators have their peer in slot 8.
+        return {}
     names = named_parameters(formula.function) or ()
     inputs = [_formula_inputs(contract, names, arguments) for arguments in sets]
     if isinstance(sets[0].get("weight"), PackedWeight):
@@ -186,7 +215,8 @@ def _with_formula(call: BoundCall) -> BoundCall:
     """An adapter is timed beside the formula of its target."""
     from infini.backends.aten.formulas import FORMULAS
 
-    return call if call.contract.name in FORMULAS else _with_formula(call.redirected())
+    is_last = call.contract.name in FORMULAS or call.contract.target is None
+    return call if is_last else _with_formula(call.redirected())
 
 
 def _calls(function: Callable[..., object], inputs: list[list[Any]]) -> list[Call]:

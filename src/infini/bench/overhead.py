@@ -12,11 +12,13 @@ import torch
 from infini import ops, record, run_calls
 from infini.bench import timing
 from infini.core.contract import class_name
+from infini.dispatch import preference
 
 _BATCH = 100
 _SHAPES = 5000
 
 
+@preference.suspended()
 def measure(rounds: int) -> dict[str, float]:
     """Seconds for a product of eight floats."""
     a, b, c = (torch.ones(8) for _ in range(3))

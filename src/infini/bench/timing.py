@@ -1,16 +1,41 @@
 """Times rivals in alternating rounds, so that a drifting machine treats them alike."""
 
+import contextlib
 import ctypes
 import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from infini.bench import other_threads
 
 Call = Callable[[], object]
 ROUND_SECONDS = 0.02
 _HOPELESS_SECONDS, _HOPELESS_RATIO = 1.0, 20
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Rounds(NamedTuple):
+    seconds: dict[str, list[float]]
+    """For a call, in each round."""
+    errors: dict[str, Exception]
+    """Of the rivals that have left the race."""
+
+    def medians(self) -> dict[str, float]:
+        return {name: statistics.median(seconds) for name, seconds in self.seconds.items()}
+
+    @contextlib.contextmanager
+    def dropping(self, name: str, guests: Collection[str]) -> Iterator[None]:
+        """Takes the rival out of the race, if it is a guest and the block raises."""
+        try:
+            yield
+        except Exception as error:
+            if name not in guests:
+                raise
+            self.errors[name] = error.with_traceback(None)
+            self.seconds.pop(name, None)
 
 
 def keep_freed_memory() -> None:
@@ -36,25 +61,50 @@ def _calls_per_round(calls: "itertools.cycle[Call]") -> int:
 
 
 def race(rivals: Mapping[str, Sequence[Call]], rounds: int) -> dict[str, float]:
-    """The median seconds for a call. Each rival rotates through its calls.
+    return run_rounds(rivals, rounds).medians()
+
+
+def run_rounds(
+    rivals: Mapping[str, Sequence[Call]], rounds: int, guests: Collection[str] = ()
+) -> Rounds:
+    """Each rival rotates through its calls.
 
     One that takes seconds, and many times as long as the first rival, is timed only once.
+
+    A guest is another's library. It leaves the race if it raises. Its worker threads and ours spin
+    for a while after a call, so each of its turns begins and ends with a wait for them.
     """
     cycles = {name: itertools.cycle(calls) for name, calls in rivals.items()}
-    first = {name: _seconds(calls, 1) for name, calls in cycles.items()}  # This may compile.
-    leader = next(iter(cycles))
-    bar = max(_HOPELESS_SECONDS, _HOPELESS_RATIO * _seconds(cycles[leader], 1))
-    hopeless = {name: first[name] for name in cycles if name != leader and first[name] > bar}
-    cycles = {name: calls for name, calls in cycles.items() if name not in hopeless}
-    counts = {name: _calls_per_round(calls) for name, calls in cycles.items()}
-    samples: dict[str, list[float]] = {name: [] for name in cycles}
+    found, counts = Rounds({}, {}), {}
+    threads_do_idle, bar = True, None
+
+    @contextlib.contextmanager
+    def turn(name: str) -> Iterator[None]:
+        nonlocal threads_do_idle
+        if name in guests:
+            threads_do_idle = threads_do_idle and other_threads.wait_until_idle()
+        with found.dropping(name, guests):
+            yield
+        if name in guests:
+            threads_do_idle = threads_do_idle and other_threads.wait_until_idle()
+
+    for name, calls in cycles.items():
+        with turn(name):
+            first = _seconds(calls, 1)  # This may compile.
+            if bar is None:
+                bar = max(_HOPELESS_SECONDS, _HOPELESS_RATIO * _seconds(calls, 1))
+            elif first > bar:
+                found.seconds[name] = [first]
+                continue
+            counts[name], found.seconds[name] = _calls_per_round(calls), []
     gc.disable()
     try:
-        for _ in range(rounds):
-            for name, calls in cycles.items():
-                for call in itertools.islice(calls, min(counts[name] - 1, 2)):
-                    call()  # The last rival has used the caches.
-                samples[name].append(_seconds(calls, counts[name]))
+        for _, name in itertools.product(range(rounds), counts):
+            if name not in found.errors:
+                with turn(name):
+                    for call in itertools.islice(cycles[name], min(counts[name] - 1, 2)):
+                        call()  # The last rival has used the caches.
+                    found.seconds[name].append(_seconds(cycles[name], counts[name]))
     finally:
         gc.enable()
-    return {name: statistics.median(seconds) for name, seconds in samples.items()} | hopeless
+    return found

@@ -69,12 +69,9 @@ def find_device(text: str) -> tuple[platforms.Platform, str]:
     return platform, platform.device_type + colon + number
 
 
-def native_contracts(platform: platforms.Platform = platforms.CPU) -> Iterator[Contract]:
-    """The operators that have slot 0 selected on the platform."""
-    for contract in CONTRACTS.values():
-        first = next(REGISTRY.implementations(contract, platform), None)
-        if first is not None and first.slot == 0:
-            yield contract
+def native_contracts() -> Iterator[Contract]:
+    """The operators that have slot 0 selected on CPU."""
+    return (each for each in CONTRACTS.values() if REGISTRY.in_slot(each, platforms.CPU, 0))
 
 
 def dtypes_to_run(contract: Contract, asked: Sequence[DType]) -> Sequence[DType]:

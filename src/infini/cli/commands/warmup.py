@@ -10,6 +10,7 @@ from infini.cli.options import CommandError
 from infini.core import dtypes, settings
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.dtypes import DType
+from infini.dispatch import preference
 from infini.formats.mixtures import MIXTURES
 
 
@@ -36,7 +37,8 @@ def run(options: argparse.Namespace) -> int:
         contract.name for contract in shared.native_contracts() if samples.has_cases(contract)
     ]
     names = shared.chosen_operators(options.operators, native, "compile")
-    with warnings.catch_warnings():
+    # Whatever a preferred slot declines comes to slot 0, so its kernels are always wanted.
+    with warnings.catch_warnings(), preference.suspended():
         warnings.filterwarnings("error", "kernels are compiled in memory")
         try:
             if options.model:
