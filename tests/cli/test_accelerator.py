@@ -1,7 +1,6 @@
 """`infini bench --device` and `make test-gpu`, with the CPU passed off as an accelerator."""
 
 import contextlib
-import copy
 import json
 import time
 
@@ -20,8 +19,7 @@ from tests.support.triton_workers import needs_triton
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    row = copy.copy(platforms.CPU)
-    row.name = "stand-in"
+    row = platforms._unchecked("stand-in", "cpu")
     monkeypatch.setattr(options, "find_device", lambda text: (row, "cpu"))
     monkeypatch.setattr(accelerator, "FLUSHED_BYTES", 1 << 16)
     monkeypatch.setattr(accelerator, "MATRIX_SIZE", 32)

@@ -51,7 +51,7 @@ def _run(operator, /, *arguments, **keywords):
     tiled = {x.untyped_storage() for x in tensors if get_npu_format(x) != ND}
     if operator._schema.name == "aten::set_":
         storage = arguments[1]
-        assert hasattr(storage, "host") or storage.is_npu_storage, "written beyond a StorageImpl"
+        assert vars(storage).keys() & {"host", "is_npu_storage"}, "written beyond a StorageImpl"
     elif tiled and operator._schema.name in ("aten::as_strided", "aten::view"):
         # The plugin may answer with a view of a plain copy.
         tensor, whole = arguments[0], arguments[0].untyped_storage()

@@ -1,13 +1,16 @@
 """The kinds of chip, each as a row of data, and the devices that tensors live on."""
 
-import copy
+import functools
 import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from infini.core import memory, platform_facts, settings
+from infini.core import memory, settings
+
+if TYPE_CHECKING:
+    from infini.core.platform_facts import KernelLimits, Toolchain
 
 ENTRY_POINTS = "infini.platforms"
 OWN_DEVICE = "infini"
@@ -43,6 +46,12 @@ class Platform:
             otherwise the number of its format.
     """
 
+    plugin: str | None = None
+    detect: Callable[[Any], object] | None = None
+    stream_attribute: str | None = None
+    storage_constructor: str | None = None
+    private_format: Callable[[Any], int] | None = None
+
     def __init__(
         self,
         name: str,
@@ -56,7 +65,8 @@ class Platform:
         storage_constructor: str | None = None,
         private_format: Callable[[Any], int] | None = None,
     ) -> None:
-        facts = platform_facts
+        from infini.core import platform_facts as facts
+
         rule = 'lower-case letters, digits, "_" and "-", beginning with a letter'
         self.name = facts.text("name", name, rule, _is_name)
         rule = 'the type of a torch device, such as "acme": letters and "_", with no number'
@@ -79,25 +89,37 @@ class Platform:
             facts.refuse("private_format", "a `device_type` of the plugin's own", device_type)
 
         self.plugin, self.detect = plugin, detect
-        self.limits = facts.KernelLimits() if limits is None else facts.limits(limits)
-        self.toolchain = (
-            None if toolchain is None else facts.toolchain(toolchain, [_NEUWARE_HEADER])
-        )
         self.stream_attribute = stream_attribute
         self.storage_constructor, self.private_format = storage_constructor, private_format
-        self._has_limits = limits is not None
+        self._limits, self._toolchain = limits, toolchain
+        _ = self.limits, self.toolchain  # This checks and copies them.
+        if device_type in _NO_CHIPS:
+            facts.refuse("device_type", "to be an accelerator's", device_type)
+        if name in _NO_CHIPS:
+            facts.refuse("name", "to be none of " + ", ".join(_NO_CHIPS), name)
         self._check_against(PLATFORMS)
+
+    @functools.cached_property
+    def limits(self) -> "KernelLimits":
+        from infini.core import platform_facts
+
+        return platform_facts.limits({} if self._limits is None else self._limits)
+
+    @functools.cached_property
+    def toolchain(self) -> "Toolchain | None":
+        from infini.core import platform_facts
+
+        if self._toolchain is None:
+            return None
+        return platform_facts.toolchain(self._toolchain, [_NEUWARE_HEADER])
 
     def __repr__(self) -> str:
         return f"Platform({self.name!r}, device_type={self.device_type!r})"
 
     def _check_against(self, rows: Mapping[str, "Platform"]) -> None:
         """`find` takes both names and device types, so one word cannot stand for two chips."""
-        refuse = platform_facts.refuse
-        if rows and self.device_type in _NO_CHIPS:
-            refuse("device_type", "to be an accelerator's", self.device_type)
-        if rows and self.name in _NO_CHIPS:
-            refuse("name", "to be none of " + ", ".join(_NO_CHIPS), self.name)
+        from infini.core.platform_facts import refuse
+
         for row in list(rows.values()):
             if row is self:
                 continue
@@ -124,8 +146,18 @@ def _npu_format(tensor: Any) -> int:
     return 0 if number in (0, 1, 2, 30) else number
 
 
-def _ship(name: str, device_type: str, **facts: Any) -> Platform:
-    return PLATFORMS.setdefault(name, Platform(name, device_type=device_type, **facts))
+def _unchecked(
+    name: str, device_type: str, limits: object = None, toolchain: object = None, **facts: object
+) -> Platform:
+    """A row of our own making. To check it would slow `import infini`."""
+    row = object.__new__(Platform)
+    vars(row).update(facts, name=name, device_type=device_type)
+    vars(row).update(_limits=limits, _toolchain=toolchain)
+    return row
+
+
+def _ship(name: str, device_type: str, **facts: object) -> Platform:
+    return PLATFORMS.setdefault(name, _unchecked(name, device_type, **facts))
 
 
 _LARGE = {"tile": 2048, "max_row": 16384, "warps": (1, 2, 4, 8, 16), "max_programs": 2**31 - 1}
@@ -232,7 +264,7 @@ def is_listed(platform: Platform) -> bool:
 
 def has_limits(platform: Platform) -> bool:
     """Whether its row states Triton limits, and so expects a Triton for the chip."""
-    return platform._has_limits
+    return platform._limits is not None
 
 
 def find(name: str) -> Platform | None:
@@ -338,9 +370,8 @@ def _find_unlisted(device_type: str) -> Platform | None:
         return None
     if not _is_available(device_type):
         return None
-    row = copy.copy(CPU)  # The constructor would refuse a device type that a row of ours has.
-    row.name = row.device_type = device_type
-    return _remember(device_type, _unlisted.setdefault(device_type, row), _has_all_rows)
+    row = _unlisted.setdefault(device_type, _unchecked(device_type, device_type))
+    return _remember(device_type, row, _has_all_rows)
 
 
 def override() -> str:

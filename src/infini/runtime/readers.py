@@ -37,7 +37,7 @@ _adopted_torch: Any = None
 
 # The launcher knows a kind of memory by a number, which is part of what finds a plan and of what a
 # recording watches. A kind is a device type and a private format. The first two are DLPack's.
-_KINDS = {1: ("cpu", 0), 2: ("cuda", 0)}
+_KINDS = dict(enumerate({(row.device_type, 0): 0 for row in platforms.PLATFORMS.values()}, 1))
 _CODES = {kind: code for code, kind in _KINDS.items()}
 _NEW_CODES = itertools.count(len(_KINDS) + 1)
 _find_platform = delays_fork(platforms.find)
