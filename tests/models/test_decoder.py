@@ -7,12 +7,14 @@ import pytest
 import torch
 import transformers
 
+import infini
 from infini.cli.options import DEFAULT_MODEL
 from infini.engine.sampler import Sampler, generate
 from infini.loaders import checkpoint
 from infini.loaders.files import ModelFiles
 from infini.loaders.text import Text
 from infini.models.decoder import CHUNK
+from tests.support import preferences
 from tests.support.models import LLAMA3, assert_agrees, edit_json, load, save_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
@@ -38,6 +40,14 @@ def test_logits_equal_those_of_transformers(name, tmp_path, monkeypatch):
     is_sharded = (tmp_path / "model.safetensors.index.json").exists()
     assert is_sharded == ("shard_size" in MODELS[name])
     assert_agrees(load(tmp_path, 35), model)
+
+
+@pytest.mark.parametrize("slot", [8, 16])
+def test_it_loads_and_decodes_on_a_preferred_slot(slot, tmp_path):
+    model = save_model(tmp_path, "qwen3", dtype=torch.bfloat16)
+    with preferences.restored():
+        infini.prefer(slot)
+        assert_agrees(load(tmp_path, 35), model)
 
 
 def test_a_prompt_longer_than_a_chunk(tmp_path):

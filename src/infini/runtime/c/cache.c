@@ -190,8 +190,8 @@ static size_t random_below(InfiniCache *cache, size_t limit) {
 }
 
 static void evict_outdated(InfiniCache *cache, Entry **evicted) {
-  if (cache->edition == order_edition) return;
-  cache->edition = order_edition;
+  if (cache->edition == edition_in_force) return;
+  cache->edition = edition_in_force;
   for (size_t i = cache->count; i--;)
     if (!follows_order(cache->entries[i]->plan)) evict(cache, cache->entries[i], evicted);
 }

@@ -80,12 +80,12 @@ void openmp_before_fork(void);
 void openmp_in_child(void);
 
 /* order.c */
-extern _Atomic uint64_t order_edition __attribute__((visibility("hidden")));
+extern _Atomic uint64_t edition_in_force __attribute__((visibility("hidden")));
 void order_before_fork(void);
 void order_after_fork(void);
 
 static inline bool follows_order(const InfiniPlan *plan) {
-  return plan->edition == atomic_load_explicit(&order_edition, memory_order_relaxed) ||
+  return plan->edition == atomic_load_explicit(&edition_in_force, memory_order_relaxed) ||
          !plan->edition;
 }
 

@@ -1,7 +1,7 @@
 /* The edition of the order in which slots are asked. The order itself is the planner's business. */
 #include "internal.h"
 
-_Atomic uint64_t order_edition = 1;
+_Atomic uint64_t edition_in_force = 1;
 
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 static char *kept_text;
@@ -10,7 +10,7 @@ void order_before_fork(void) { pthread_mutex_lock(&turn); }
 
 void order_after_fork(void) { pthread_mutex_unlock(&turn); }
 
-uint64_t infini_order_edition(void) { return order_edition; }
+uint64_t infini_order_edition(void) { return edition_in_force; }
 
 bool infini_order_publish(const char *text, bool outdates_plans) {
   char *copy = strdup(text);
@@ -18,7 +18,7 @@ bool infini_order_publish(const char *text, bool outdates_plans) {
   pthread_mutex_lock(&turn);
   free(kept_text);
   kept_text = copy;
-  order_edition += outdates_plans;
+  edition_in_force += outdates_plans;
   pthread_mutex_unlock(&turn);
   return true;
 }
@@ -26,7 +26,7 @@ bool infini_order_publish(const char *text, bool outdates_plans) {
 char *infini_order_text(uint64_t *edition) {
   pthread_mutex_lock(&turn);
   char *copy = strdup(kept_text ?: "");
-  *edition = order_edition;
+  *edition = edition_in_force;
   pthread_mutex_unlock(&turn);
   return copy;
 }
