@@ -14,7 +14,7 @@ import infini
 from infini import cli
 from infini.backends import REGISTRY
 from infini.backends.linked import providers
-from infini.core import signatures
+from infini.core import platforms, signatures
 from infini.core.contract import CONTRACTS
 from infini.cpp import PREFIX
 from infini.dispatch import surface
@@ -148,7 +148,7 @@ def _packaging() -> Iterator[str]:
     extras = set(distribution.metadata.get_all("Provides-Extra")) - {"dev"}
     yield from (f"extra {name}" for name in extras)
     yield from (f"program {entry.name}" for entry in distribution.entry_points)
-    yield f"entry points {providers.ENTRY_POINTS}"
+    yield from (f"entry points {owner.ENTRY_POINTS}" for owner in (providers, platforms))
 
 
 if __name__ == "__main__":

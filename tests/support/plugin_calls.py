@@ -1,5 +1,7 @@
 """Calls on real PrivateUse1 tensors. Each function needs a process that has no plugin yet."""
 
+import ctypes
+import functools
 import warnings
 from unittest import mock
 
@@ -9,6 +11,7 @@ import torch
 
 import infini
 from infini import conformance, ops
+from infini.backends.linked.shipped.cpu.torch_cpu import TORCH_CPU
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
 from infini.dispatch import torch_bridge
@@ -137,6 +140,7 @@ def on_ascend():
     _foreign_memory_on_ascend(torch_npu)
     _plans_and_recordings_on_ascend(torch_npu, tiled)
     _views_on_ascend(tiled)
+    _providers_on_ascend(tiled)
     for name in TESTED:
         if 8 in getattr(ops, CONTRACTS[name].class_name).active_implementation_indices("npu"):
             check_first_case(name, "npu", 8, tiled)
@@ -175,6 +179,32 @@ def _plans_and_recordings_on_ascend(torch_npu, tiled):
     torch_npu.npu_format_cast_(x, torch_npu.FRACTAL_NZ)
     with pytest.raises(RuntimeError, match=r"`input` was .* cannot be replayed"):
         recording.replay()
+
+
+def _providers_on_ascend(tiled):
+    link = functools.partial(infini.link, "relu", platform="ascend")
+    libc = infini.Library("libc", path="libc.so.6")
+    in_c = {"library": libc, "symbol": "void* memcpy(void*, const void*, size_t)"}
+    link(slot=20, **in_c)(lambda copy, input, out: copy(out, input, input.nbytes))
+    link(slot=21)(lambda input, out: out.copy_(input))
+    in_cpp = {
+        "symbol": "at::cpu::silu_out(at::Tensor&, at::Tensor const&)",
+        "returns": "at::Tensor&",
+    }
+
+    @link(slot=22, library=TORCH_CPU, **in_cpp)
+    def takes_tensors(unused, input, out):
+        ctypes.memmove(out.data_ptr(), input.data_ptr(), input.nbytes)
+
+    host = torch.arange(12.0).reshape(3, 4)
+    for slot in (20, 21, 22):
+        assert torch.equal(ops.relu(host.to("npu"), implementation_index=slot).cpu(), host)
+    for x, out in ((tiled(host), torch.zeros(3, 4).to("npu")), (host.to("npu"), tiled(host * 0))):
+        for slot in (20, 21):
+            with pytest.raises(NotImplementedError, match="is in ascend's private format 29"):
+                ops.relu(x, out, implementation_index=slot)
+        ops.relu(x, out, implementation_index=22)
+        assert torch.equal(out.cpu(), host)
 
 
 def _views_on_ascend(tiled):

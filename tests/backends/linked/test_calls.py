@@ -70,7 +70,7 @@ def test_the_example_of_the_docs():
             assert torch.equal(ops.relu(x), x.relu())
     finally:
         infini.prefer()
-    assert [row.slot for row in profile.rows() if row.operator == "relu"] == [21]
+    assert [row.slot for row in profile.rows if row.operator == "relu"] == [21]
     assert torch.equal(ops.sigmoid(x, implementation_index=16), x.sigmoid())
     assert names["declines"](x.double().numpy())
     assert names["declines"](x.numpy()) is None

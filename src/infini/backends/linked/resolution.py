@@ -99,11 +99,10 @@ def _is_c(provider: Provider, prototype: Prototype, symbols: Symbols) -> bool:
 def _resolve_c(provider: Provider, file: Path) -> Resolution:
     interface, symbols = provider.interface, _symbols(file)
     if interface is None:
-        assert provider.prototype is not None
+        prototype = provider.prototype
+        assert prototype is not None
         try:
-            interface = c_prototypes.parse_all(
-                provider.prototype.symbol, provider.prototype.returns
-            )
+            interface = c_prototypes.parse_all(prototype.symbol, prototype.returns)
         except ValueError as error:
             rule = str(error).removeprefix("link: ")
             raise Inactive(f"{provider.function_name} is a C function, so {rule}") from None

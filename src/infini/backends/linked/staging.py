@@ -46,6 +46,7 @@ class Passed(NamedTuple):
             value in call.tensors + call.pending  # Not a view that a legacy name has made of one.
             and value.argument.library in libraries
             and value.argument.overlap == Overlap.NONE
+            and not value.argument.private_format
             and self.layout.fits(value)
             and not may_be_conjugated(value)
         )
