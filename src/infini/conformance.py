@@ -1,6 +1,6 @@
 """Runs a contract's cases on one slot, and compares with the reference. The tests use it too."""
 
-import itertools
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,13 +10,16 @@ from infini import backends, samples
 from infini.core import dtypes
 from infini.core.contract import Contract, call_by_name
 from infini.core.dtypes import DType
-from infini.dispatch.call import Call
 from infini.dispatch.planner import Planner
 from infini.dispatch.registry import Registry
 from infini.dispatch.selection import ATEN_SLOT, Selection
 from infini.formats.packed import PackedWeight
-from infini.runtime import _launcher, readers
+from infini.runtime import _launcher
+from infini.samples.arguments import bound as bound
+from infini.samples.arguments import to_numpy, widened
+from infini.samples.arguments import to_torch as to_torch
 from infini.samples.generators import Array, InputGenerator
+from infini.samples.guarded import Guarded
 from infini.samples.registry import Case
 
 Arguments = dict[str, Any]
@@ -29,12 +32,6 @@ def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
     draw = InputGenerator(dtype, contract.name)
     for case in samples.cases(contract, dtype):
         yield case._replace(arguments=with_outputs(contract, case.arguments, draw))
-
-
-def bound(contract: Contract, arguments: Arguments) -> Call:
-    operands = itertools.count()
-    values = [readers.describe(value, next(operands)) for value in arguments.values()]
-    return Call(contract, contract.match(values, list(arguments)), values, len(values))
 
 
 def with_outputs(contract: Contract, arguments: Arguments, draw: InputGenerator) -> Arguments:
@@ -53,33 +50,9 @@ def map_tensors(function: Callable[[Any], Any], arguments: Arguments) -> Argumen
     return {name: apply(value) for name, value in arguments.items()}
 
 
-def to_torch(array: Array) -> Any:
-    """Shares the array's memory."""
-    import torch
-
-    if array.dtype.kind == "c":
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-
-
-def to_numpy(tensor: Any) -> Array:
-    import torch
-
-    dtype = dtypes.from_torch(tensor.dtype)
-    assert dtype is not None
-    bits = tensor if tensor.is_complex() else tensor.view(getattr(torch, f"int{dtype.bits}"))
-    array: Array = bits.cpu().numpy().view(dtype.numpy)
-    return array
-
-
 def reference(contract: Contract, case: Case) -> Arguments:
     """The arguments after the PyTorch slot has run on copies of them, in float64."""
-
-    def widen(array: Array) -> Array:
-        keep = case.exact_dtypes or not dtypes.BY_NAME[array.dtype.name].is_float
-        return array.copy() if keep else array.astype(np.float64)
-
-    arguments = map_tensors(widen, case.arguments)
+    arguments = map_tensors(np.ndarray.copy if case.exact_dtypes else widened, case.arguments)
     if contract.round_inputs:
         arguments |= call_by_name(contract.round_inputs, arguments)
     for name, value in case.arguments.items():
@@ -101,8 +74,44 @@ def run_on_device(contract: Contract, case: Case, slot: int, device: str) -> Arg
     from infini import ops
 
     arguments = on_device(contract, case.arguments, device)
+    for name in case.fixed_layouts:
+        arguments[name] = to_torch(case.arguments[name].copy("K")).to(device)
     getattr(ops, contract.name)(**arguments, implementation_index=slot)
     return map_tensors(to_numpy, arguments)
+
+
+def run_guarded(
+    contract: Contract, case: Case, slot: int, device: str | None, layout: str
+) -> Arguments:
+    """Like `run_on_device`, but raises `AssertionError` if a byte beside a tensor is written.
+
+    With no `device`, the slot gets NumPy arrays.
+    """
+    from infini import ops
+
+    written = {tensor.name for tensor in bound(contract, case.arguments).written}
+    copies: dict[int, tuple[str, Guarded]] = {}
+
+    def place(name: str, array: Array) -> Any:
+        where = "cpu" if device and name in contract.on_host else device
+        copy = Guarded(
+            array, "dense" if name in case.fixed_layouts else layout, where, name in written
+        )
+        copies[id(copy.tensor)] = name, copy
+        return copy.tensor
+
+    def collect(tensor: Any) -> Array:
+        name, copy = copies[id(tensor)]
+        values, strays = copy.collect()
+        if strays:
+            raise AssertionError(f"{case.label}: {strays} bytes outside `{name}` were written")
+        return values
+
+    arguments: Arguments = {}
+    for name, value in case.arguments.items():
+        arguments |= map_tensors(functools.partial(place, name), {name: value})
+    getattr(ops, contract.name)(**arguments, implementation_index=slot)
+    return map_tensors(collect, arguments)
 
 
 def is_declined(error: Exception) -> bool:
@@ -116,8 +125,10 @@ def compare(
     """Raises `AssertionError` unless outputs are within tolerance and inputs are unchanged."""
     written = {tensor.name for tensor in bound(contract, case.arguments).written}
     for name, before in case.arguments.items():
+        if name in case.unspecified:
+            continue
         if name in written and case.judge is None:
-            stored = dtypes.BY_NAME[before.dtype.name]
+            stored = dtypes.BY_NAME[before.real.dtype.name]
             # A result is no more accurate than the inputs' dtype, or than its own.
             bounds = map(contract.tolerance.of, (dtype, stored) if stored.is_float else (stored,))
             rtol, atol = map(max, zip((0.0, 0.0), *bounds, strict=True))
@@ -125,6 +136,10 @@ def compare(
             assert_close(f"{case.label}: `{name}`", actual[name], expected[name], rtol, atol)
         elif name not in written and isinstance(before, np.ndarray):
             assert_close(f"{case.label}: the input `{name}`", actual[name], before, 0, 0)
+        elif name not in written and isinstance(before, list):
+            for item, after in zip(before, actual[name], strict=True):
+                if isinstance(item, np.ndarray):
+                    assert_close(f"{case.label}: an input in `{name}`", after, item, 0, 0)
     if case.judge is not None:
         case.judge(actual)
 
@@ -137,14 +152,15 @@ def _scale_of(result: Array) -> float:
     """
     if result.size == 1:
         return 1
-    sizes = abs(result.astype(np.float64))
+    sizes = abs(widened(result)).astype(np.float64)
     return min(float(np.max(sizes, initial=0, where=np.isfinite(sizes))), 1)
 
 
 def assert_close(what: str, actual: Array, expected: Array, rtol: float, atol: float) -> None:
     """NaN and infinities must match exactly."""
     if rtol or atol or actual.dtype != expected.dtype:
-        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+        actual, expected = actual.astype(wide), expected.astype(wide)
     with np.errstate(invalid="ignore", over="ignore"):
         is_right = (actual == expected) | ((actual != actual) & (expected != expected))
         if rtol or atol:

@@ -112,4 +112,4 @@ def test_every_contract_with_a_slot_has_cases():
 
 def test_sample_calls_are_registered_under_the_names_of_operators():
     for table in (registry.cases_of, registry.workloads_of, registry.variation_of):
-        assert set(table.by_operator) <= set(TESTED)
+        assert set(table.by_operator) <= set(CONTRACTS)

@@ -16,6 +16,7 @@ from infini import conformance, ops, samples
 from infini.core.contract import CONTRACTS
 from infini.dispatch.planner import Planner
 from tests.support.calls import normal, on_threads
+from tests.support.operators import TESTED
 from tests.support.processes import run_python
 
 
@@ -42,7 +43,7 @@ def test_nothing_runs_until_a_replay_which_reads_the_present_values(wrap):
     assert (total.tolist(), doubled.tolist()) == ([22] * 3, [44] * 3)
 
 
-@pytest.mark.parametrize("name", [name for name in CONTRACTS if samples.has_cases(CONTRACTS[name])])
+@pytest.mark.parametrize("name", TESTED)
 def test_a_replay_of_every_operator_equals_its_call(name):
     contract = CONTRACTS[name]
     case = next(samples.cases(contract, contract.tested_dtypes[0]))

@@ -11,8 +11,11 @@ from infini.core import platforms
 from infini.core.contract import CONTRACTS
 from tests.support.layouts import Guarded
 
+ONLY_LINKED = {"moe_wna16_marlin_gemm"}
 TESTED = {
-    name: contract for name, contract in sorted(CONTRACTS.items()) if samples.has_cases(contract)
+    name: contract
+    for name, contract in sorted(CONTRACTS.items())
+    if samples.has_cases(contract) and name not in ONLY_LINKED
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from infini.core.contract import Contract
 from infini.core.dtypes import DType
 from infini.dispatch.registry import import_modules
+from infini.samples import aten as aten
 from infini.samples.generators import InputGenerator
 from infini.samples.registry import (
     FAMILIES,
@@ -42,7 +43,7 @@ def _workload_maker(contract: Contract) -> Workloads | None:
 
 
 def has_cases(contract: Contract) -> bool:
-    return _case_maker(contract) is not None
+    return _case_maker(contract) is not None or aten.has_cases(contract.name)
 
 
 def has_workloads(contract: Contract) -> bool:
@@ -52,6 +53,10 @@ def has_workloads(contract: Contract) -> bool:
 def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
     if make := _case_maker(contract):
         yield from make(InputGenerator(dtype, contract.name))
+    elif aten.has_cases(contract.name):
+        from infini.samples.aten import cases as derived  # It imports torch.
+
+        yield from derived.cases(contract, dtype)
 
 
 def workloads(

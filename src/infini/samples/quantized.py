@@ -42,7 +42,7 @@ def _scaled_workloads(draw: InputGenerator) -> Iterator[Workload]:
         yield Workload(f"{rows} x {width} x {depth}", make, 2 * rows * width * depth, cold=("b",))
 
 
-def _routing_arguments(
+def routing_arguments(
     draw: InputGenerator, choices: Array, experts: int, size: int
 ) -> dict[str, Any]:
     entries = np.full(choices.size + experts * (size - 1), choices.size)
@@ -80,7 +80,7 @@ def _expert_arguments(
         "b_scales": draw.array(scales),
         "b_qzeros": None if is_symmetric else zeros,
         "topk_weights": None if is_symmetric else draw.uniform(tokens, top_k, dtype=dtypes.float32),
-        **_routing_arguments(draw, choices, experts, block_size),
+        **routing_arguments(draw, choices, experts, block_size),
         "top_k": top_k,
         "block_size_m": block_size,
         "block_size_n": 128,

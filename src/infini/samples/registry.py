@@ -18,6 +18,10 @@ class Case(NamedTuple):
     """Whether the reference keeps the dtypes, because rounding is part of the meaning."""
     judge: Callable[[dict[str, Any]], None] | None = None
     """For results that are not unique: given the arguments afterwards, raises `AssertionError`."""
+    unspecified: tuple[str, ...] = ()
+    """Written tensors that may end up holding anything."""
+    fixed_layouts: tuple[str, ...] = ()
+    """Tensors that the operator takes only with the strides that they have here."""
 
 
 class Workload(NamedTuple):

@@ -89,7 +89,7 @@ def _changes(kind, value):
             yield repr(other), lambda v, other=other: other
 
 
-def _mutations(signature, arguments):
+def mutations_of(signature, arguments, also_outputs=False):
     """Each is the names that it changes, a label, and the function."""
     tensors = {key: v for key, v in arguments.items() if isinstance(v, torch.Tensor)}
     for name, kind, is_optional, _ in signature:
@@ -97,7 +97,7 @@ def _mutations(signature, arguments):
             yield [name], "None", lambda v: None
         for label, change in _changes(kind, arguments[name]):
             is_dtype = label.startswith("torch.")
-            if kind != "out" or is_dtype:
+            if kind != "out" or is_dtype or also_outputs:
                 yield [name], label, change
             # Kernels get further with tensors that are spoilt alike.
             if name in tensors and not label.startswith("all"):
@@ -112,7 +112,7 @@ def spoilt_calls(name, mixed=0):
     overload apply several mutations."""
     choose = random.Random(name)
     for signature, arguments, _ in samples.overloads(name):
-        mutations = list(_mutations(signature, arguments))
+        mutations = list(mutations_of(signature, arguments))
         mixtures = [choose.choices(mutations, k=choose.randint(2, 3)) for _ in range(mixed)]
         for applied in (*([mutation] for mutation in mutations), *mixtures):
             yield signature, arguments, applied

@@ -10,6 +10,7 @@ import torch
 from infini import ops
 from infini.backends import REGISTRY
 from infini.backends.aten.derived.exceptions import words_of
+from infini.samples.aten.inputs import inputs
 from tests.backends.aten import samples
 
 
@@ -19,6 +20,10 @@ def check(function, arguments, expected, by_keyword):
     for key, value in expected.items():
         got = np.asarray(arguments[key])
         np.testing.assert_allclose(got, value.resolve_conj(), 1e-5, 1e-5, strict=True, err_msg=key)
+
+
+def is_same(first, second):
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def spread_out(value):
@@ -40,7 +45,7 @@ def test_every_overload_matches_torch(name):
             check(function, copies, expected, by_keyword)
             for key in arguments.keys() - expected.keys():
                 if isinstance(arguments[key], torch.Tensor):
-                    assert torch.equal(copies[key], arguments[key]), f"`{key}` was changed"
+                    assert is_same(copies[key], arguments[key]), f"`{key}` was changed"
         for _ in range(2):
             arrays = {key: spread_out(value) for key, value in arguments.items()}
             if "storage_offset" in arrays:  # It counts within a contiguous `source`.
@@ -87,14 +92,14 @@ def test_a_wrong_output_shape_writes_nothing(name):
             passed = samples.copied(wrong)
             with pytest.raises(ValueError, match=f"^{name}: `{key}` needs shape"):
                 getattr(ops, name)(**passed)
-            assert all(torch.equal(passed[written], wrong[written]) for written in expected)
+            assert all(is_same(passed[written], wrong[written]) for written in expected)
 
 
 @pytest.mark.parametrize("name", sorted(samples.NEED_A_GPU | samples.NEED_ANOTHER_LAYOUT))
 def test_what_cannot_run_on_cpu_says_so(name):
     (signature,) = REGISTRY.contract(name).signatures
     with pytest.raises(RuntimeError, match=f"^{name}: "):
-        getattr(ops, name)(**samples.inputs(name, signature), out=torch.empty(3, 4))
+        getattr(ops, name)(**inputs(name, signature), out=torch.empty(3, 4))
 
 
 def test_the_docs_name_what_cannot_run_on_cpu_and_their_example_runs():

@@ -18,6 +18,10 @@ def words_of(text: str) -> frozenset[str]:
     return frozenset(words)
 
 
+def _by_operator(table: dict[str, str]) -> dict[str, list[str]]:
+    return {name: values.split() for names, values in table.items() for name in words_of(names)}
+
+
 ABSENT = words_of("""
     {addmm,baddbmm,bmm,mm}.dtype_out {sum,prod,median,nanmedian}.out
     norm.{dtype_out,ScalarOpt_dtype_out,Scalar_out}
@@ -55,9 +59,7 @@ _TENSORS_FIRST = {
     "slow_conv_transpose{2,3}d internal_conv_depthwise2d": "bias",
     "histogram": "weight",
 }
-MOVED_FORWARD = {
-    name: moved.split() for names, moved in _TENSORS_FIRST.items() for name in words_of(names)
-}
+MOVED_FORWARD = _by_operator(_TENSORS_FIRST)
 """Per operator, the parameters that come ahead of its attributes whatever the schema's order."""
 
 STAYS_IN_FRONT = {"histogram": ["bins"]}
@@ -80,8 +82,9 @@ MASKS = {
 }
 """Inputs for which ATen wants bool. uint8 stands for it too, since C++ has no such dtype."""
 
-NEED_BOOL_OUTPUTS = words_of("isin isneginf isposinf signbit")
-"""Operators whose kernel refuses a uint8 output, which other predicates take."""
+NEED_BOOL_OUTPUTS = words_of("all any isin isneginf isposinf signbit")
+"""Operators whose kernel refuses a uint8 output, which other predicates take, or truncates the
+input to that dtype."""
 
 FUNCTIONAL = words_of("binary_cross_entropy{,_backward} internal_int_mm normal rrelu_with_noise")
 """Operators whose `out` kernel does not size its outputs, or misuses them. Their functional
@@ -114,13 +117,90 @@ LOSSES = words_of("""
 """)
 """Their callers may give a reduced result a larger output, since ATen uses it as scratch space."""
 
-WRITES_DIRECTLY = words_of("""
+ALSO_POINTWISE = words_of("""
     absolute arc{cos,sin,tan}{,h} arctan2 divide fix floor_divide greater{,_equal} less{,_equal}
     multiply negative not_equal subtract true_divide
     special_{digamma,erf,erfc,erfinv,exp2,expit,expm1,gammaln,i0,log1p,logit,psi,round,sinc,xlogy}
-    {elu,gelu,hardshrink,hardsigmoid,hardtanh,leaky_relu,softplus,softshrink}_backward hardswish glu
-    addbmm addmm addmv baddbmm bmm mm mv
+    {elu,gelu,hardshrink,hardsigmoid,hardtanh,leaky_relu,softplus,softshrink}_backward hardswish
+""")
+"""Besides those that torch tags so."""
+
+WRITES_DIRECTLY = ALSO_POINTWISE | words_of("""
+    glu addbmm addmm addmv baddbmm bmm mm mv
     concatenate {,column_,d,h,row_,v}stack tril triu cumprod cumsum internal_{,log_}softmax
 """)
 """Besides those that torch tags as pointwise or as reductions: operators that never resize an
 output of the right shape, and whose shapes and failures do not depend on any tensor's values."""
+
+ONLY_COMPARE_SIZES = (ALSO_POINTWISE | LOSSES) | words_of("""
+    complex polar internal_add_relu special_{gammainc,gammaincc,logsumexp,multigammaln,ndtr}
+    log_sigmoid{,_forward,_backward} bernoulli normal random rrelu_with_noise
+    {binary_cross_entropy,nll_loss,nll_loss2d}_backward
+    {huber,mse,multi_margin,multilabel_margin,smooth_l1,soft_margin}_loss_backward
+    addbmm addmm addmv addr baddbmm bmm chain_matmul dot ger inner mm mv outer tensordot vdot
+    internal_{addmm_activation,compute_linear_combination,int_mm} linalg_{matmul,multi_dot,vecdot}
+    cum{max,min,prod,sum} {,internal_}{logcumsumexp,log_softmax} internal_softmax
+    internal_{,log_}softmax_backward_data argsort msort sort {,nan}{median,quantile} mode nanmean
+    {frobenius_,nuclear_,re}norm tril triu bucketize isin searchsorted
+    gather index index_{add,copy,fill,reduce,select} scatter{,_add,_reduce} take
+    native_batch_norm internal_{native_batch_norm_legit,batch_norm_with_update}
+    cholesky{,_inverse,_solve} geqrf inverse lu_{solve,unpack} matrix_power or{g,m}qr qr slogdet svd
+    triangular_solve internal_linalg_{det,eigh,slogdet,solve_ex,svd}
+    linalg_{cholesky,inv,ldl_factor,lu_factor,solve}{,_ex} linalg_eig{,h,vals,valsh}
+    linalg_{cond,det,householder_product,ldl_solve,lstsq,lu,lu_solve,norm,pinv,qr,slogdet}
+    linalg_{matrix_norm,matrix_power,matrix_rank,solve_triangular,svd,svdvals}
+""")
+"""Besides those that torch tags as pointwise or as reductions: operators that compare sizes and
+pass them on, but do no arithmetic on them. So a call is valid if it is with smaller sizes."""
+
+LAX_ON_META = words_of("""
+    fractional_max_pool{2,3}d glu_backward histc internal_fft_c2r max_pool2d_with_indices
+    multinomial
+""")
+"""Of the other operators, those whose meta kernel accepts shapes that the real one refuses."""
+
+INVERTS = re.compile("cholesky|inv|solve|linalg_|matrix_power")
+"""Operators that may refuse a singular matrix."""
+
+NUMBERS_THAT_CHOOSE = _by_operator(
+    {
+        "linalg_{,matrix_,vector_}norm": "ord",
+        "linalg_cond multi_margin_loss{,_backward}": "p",
+        "histc": "min max",
+        "rrelu_with_noise": "lower upper",
+    }
+)
+"""Numbers that are valid only at some values, or only beside one another."""
+
+BOUNDED_NUMBERS = _by_operator(
+    {
+        "elu_backward": "alpha",
+        "huber_loss": "delta",
+        "leaky_relu_backward": "negative_slope",
+        "normal": "std",
+        "pow": "exponent",
+        "bernoulli norm": "p",
+        "renorm": "p maxnorm",
+        "smooth_l1_loss": "beta",
+        "softshrink": "lambd",
+        "{,nan}quantile": "q",
+    }
+)
+"""Numbers whose validity changes at 0 or at 1."""
+
+ON_INTEGERS = words_of("""
+    bitwise_{and,left_shift,not,or,right_shift,xor} gcd lcm
+    internal_convert_indices_from_{coo_to_csr,csr_to_coo}
+""")
+
+EXACT = words_of("""
+    abs absolute neg negative sgn sign ceil fix floor trunc copysign nextafter heaviside frexp
+    clamp{,_max,_min} clip hardtanh{,_backward} hardshrink{,_backward} threshold{,_backward}
+    {,a,cum,f}{max,min} aminmax maximum minimum {,nan}median mode kthvalue topk sort msort
+    complex conj_physical nan_to_num where masked_{fill,select} diag tril triu set narrow_copy
+    gather index index_{copy,fill,select} take{,_along_dim} im2col max_unpool{2,3}d
+    concatenate {,column_,d,h,row_,v,internal_}stack internal_chunk_cat
+    {reflection,replication}_pad{1,2,3}d {,internal_}upsample_nearest{,_exact}{1,2,3}d
+    {adaptive,fractional}_max_pool{2,3}d max_pool{2,3}d_with_indices
+""")
+"""Operators that round nothing, and so are checked with no tolerance."""

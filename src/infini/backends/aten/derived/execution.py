@@ -6,7 +6,6 @@ seen to be right. Where that shows a plan's outputs to be just what ATen would a
 of a well-behaved operator skip the copy.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,12 +27,12 @@ _ATEN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, OverflowError)
 
 class Execution:
     def __init__(
-        self, call: Call, form: Form, arguments: Arguments, may_write_directly: bool
+        self, call: Call, form: Form, arguments: Arguments, device: str, may_write_directly: bool
     ) -> None:
         self._name = call.name
         self._overload = form.overload
         self._whole_tensors = call.tensors
-        self._device = torch.device(str(call.device))
+        self._device = torch.device(device)
         self._constants = {argument.name: None for argument in form.overload._schema.arguments}
         self._inputs: list[tuple[str, Reader]] = []
         self._stand_ins: list[tuple[str, Tensor, Reader]] = []
@@ -68,7 +67,7 @@ class Execution:
     def _reader(self, tensor: Tensor) -> Reader:
         if tensor in self._whole_tensors:
             return torch_bridge.reader(tensor)
-        return functools.partial(Running.tensor, view=tensor)
+        return lambda running: running.tensor(tensor)
 
     def _stand_in(self, written: Tensor) -> Reader:
         if written.argument.is_read:
@@ -96,7 +95,14 @@ class Execution:
             kind = type(error) if isinstance(error, RuntimeError) else RuntimeError
             raise kind(f"{self._name}: {error}") from None
 
-    def _run_and_copy(self, running: Running, arguments: Arguments) -> None:
+    def rehearse(self, running: Running) -> None:
+        """Runs ATen and judges its results, but delivers none. Errors are left as they are."""
+        arguments = self._constants | {name: read(running) for name, read in self._inputs}
+        if "generator" in arguments and self._device.type == "cpu":
+            arguments["generator"] = torch.Generator()  # The program's own must not advance.
+        self._results(running, arguments)
+
+    def _results(self, running: Running, arguments: Arguments) -> list[tuple[Tensor, torch.Tensor]]:
         results = []
         for name, output, make in self._stand_ins:
             arguments[name] = stand_in = make(running)
@@ -105,8 +111,10 @@ class Execution:
         if self._returned:
             returned = returned if isinstance(returned, tuple) else (returned,)
             results += zip(self._returned, returned, strict=True)
+        return [pair for pair in results if self._is_delivered(*pair)]
 
-        results = [pair for pair in results if self._is_delivered(*pair)]
+    def _run_and_copy(self, running: Running, arguments: Arguments) -> None:
+        results = self._results(running, arguments)
         for output, result in results:
             self._reader(output)(running).copy_(result)
         if self._may_write_directly:

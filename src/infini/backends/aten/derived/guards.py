@@ -20,28 +20,37 @@ from infini.core.contract import Arguments, Contents, Rule, call_by_name
 from infini.core.tensor import Number, Shape, Tensor
 
 Guard = Callable[..., Iterable[Rule] | None]
-_GUARDS: list[tuple[frozenset[str], Guard]] = []
 
 _MAX_POOL_GRADIENTS = "*_max_pool?d_backward max_pool?d_with_indices_backward"
 _CONVOLUTIONS = "slow_conv* internal_slow_conv* thnn_conv2d"
 
 
+class Guards:
+    """Calling it with patterns, as in a shell, gives a decorator for the operators that match."""
+
+    def __init__(self) -> None:
+        self._guards: list[tuple[frozenset[str], Guard]] = []
+
+    def __call__(self, patterns: str) -> Callable[[Guard], None]:
+        return lambda function: self._guards.append((words_of(patterns), function))
+
+    @functools.cache  # noqa: B019 - A table lives as long as the process.
+    def of(self, name: str) -> list[Guard]:
+        return [g for patterns, g in self._guards if any(fnmatchcase(name, p) for p in patterns)]
+
+    def check(self, name: str, arguments: Arguments) -> list[Rule]:
+        """Refuses what descriptions show to be wrong, and returns the rules on contents."""
+        arguments = {**arguments, "operator": name}
+        return [rule for guard in self.of(name) for rule in call_by_name(guard, arguments) or ()]
+
+
+guard = Guards()
+
+
 def check(name: str, arguments: Arguments) -> list[Rule]:
-    """Refuses what descriptions show to be wrong, and returns the rules on contents."""
     if isinstance(reduction := arguments.get("reduction"), int):
         checks.one_of("reduction", reduction, (0, 1, 2))
-    arguments = {**arguments, "operator": name}
-    return [rule for guard in guards_of(name) for rule in call_by_name(guard, arguments) or ()]
-
-
-def guard(patterns: str) -> Callable[[Guard], None]:
-    """Registers the function for the operators that match, as in a shell."""
-    return lambda function: _GUARDS.append((words_of(patterns), function))
-
-
-@functools.cache
-def guards_of(name: str) -> list[Guard]:
-    return [g for patterns, g in _GUARDS if any(fnmatchcase(name, p) for p in patterns)]
+    return guard.check(name, arguments)
 
 
 def _spatial_axes(operator: str) -> int:
@@ -90,9 +99,31 @@ def _integer_division(**arguments: Any) -> Iterator[Rule]:
     if is_true_division or any(t.dtype not in (*dtypes.INTEGERS, dtypes.bool_) for t in tensors):
         return
     if checks.broadcast(input.shape, tensors[-1].shape) is not None:
-        deciding = [t for t in tensors if t.rank and t.dtype is not dtypes.bool_] or tensors
-        bits = max(64 if t.dtype is dtypes.bool_ else t.dtype.bits for t in deciding)
-        yield _QuotientFits(input, other, dtypes.SIGNED_OF_BITS[max(bits, 32)])
+        yield _QuotientFits(input, other, _dividing_dtype(tensors))
+
+
+def _dividing_dtype(tensors: list[Tensor]) -> dtypes.DType:
+    deciding = [t for t in tensors if t.rank and t.dtype is not dtypes.bool_] or tensors
+    bits = max(64 if t.dtype is dtypes.bool_ else t.dtype.bits for t in deciding)
+    return dtypes.SIGNED_OF_BITS[max(bits, 32)]
+
+
+class _HasMagnitude(NamedTuple):
+    """ATen's greatest common divisor of the lowest int may come out as -1, and it divides by it."""
+
+    input: Tensor
+    dtype: dtypes.DType
+
+    def verify(self, contents: Contents) -> None:
+        lowest = -(2 ** (self.dtype.bits - 1))
+        if np.any(contents.array(self.input).astype(self.dtype.numpy, copy=False) == lowest):
+            checks.refuse("input", f"values above {lowest}", lowest)
+
+
+@guard("lcm")
+def _lcm(input: Tensor, other: Tensor) -> Iterator[Rule]:
+    if input.dtype in dtypes.INTEGERS:
+        yield _HasMagnitude(input, _dividing_dtype([input, other]))
 
 
 @guard(f"*pool?d* *_pad?d* *upsample* im2col col2im {_CONVOLUTIONS}")
@@ -277,6 +308,13 @@ def _stack(tensors: tuple[Tensor, ...]) -> None:
 @guard("smooth_l1_loss_backward")
 def _smooth_l1_backward(input: Tensor) -> None:
     checks.floats(input)
+
+
+@guard("multi{,label}_margin_loss_backward")
+def _margin_backward(grad_output: Tensor, input: Tensor, reduction: int) -> None:
+    count = input.shape[0] if input.rank == 2 and grad_output.rank and not reduction else 1
+    is_enough = grad_output.size >= count or not input.size
+    checks.require(is_enough, "grad_output", f"a size of {count}", grad_output.size)
 
 
 @guard("{,linalg_}matrix_power")

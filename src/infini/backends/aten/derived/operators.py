@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from infini.backends.aten.derived import exceptions, guards
+from infini.backends.aten.derived import exceptions, guards, provider_guards, rehearsal
 from infini.backends.aten.derived.execution import Execution
 from infini.backends.aten.derived.forms import (
     Form,
@@ -15,13 +15,14 @@ from infini.backends.aten.derived.forms import (
     overloads_of,
 )
 from infini.contracts import checks
-from infini.core import signatures
-from infini.core.contract import Arguments, Contract, Tolerance, call_by_name
+from infini.core import dtypes, signatures
+from infini.core.contract import EXACT, Arguments, Contract, Tolerance, call_by_name
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 from infini.runtime.plan import Work
 
-_TOLERANCE = Tolerance(1e-5, 1e-2, 1e-2)
+_TOLERANCE = Tolerance(1e-5, 2e-3, 1e-2)
+_INTEGERS = (dtypes.int32, dtypes.int64)
 _DIRECT_TAGS = {getattr(torch.Tag, tag, None) for tag in ("pointwise", "reduction")}
 
 
@@ -36,9 +37,11 @@ def derive(name: str) -> Contract | None:
         list(forms),
         _check,
         doc,
-        _TOLERANCE,
+        EXACT if name in exceptions.EXACT else _TOLERANCE,
+        tested_dtypes=_INTEGERS if name in exceptions.ON_INTEGERS else dtypes.FLOATS,
         returns_outputs=False,
         deprecated_signatures=deprecated,
+        check_for_providers=check_for_providers,
     )
 
 
@@ -67,6 +70,30 @@ def _documentation(name: str, forms: list[Form]) -> str:
 
 
 def plan(call: Call) -> Work:
+    form, arguments = _for_aten(call)
+    # This drops the rules of a provider that has declined the call.
+    call.rules = guards.check(call.name, arguments)
+    # A rule marks a kernel that looks at values, and so may fail when it has begun to write.
+    is_tame = call.name in exceptions.WRITES_DIRECTLY or is_tagged(call.name)
+    execution = Execution(call, form, arguments, str(call.device), is_tame and not call.rules)
+    return torch_bridge.work(call, execution)
+
+
+def check_for_providers(call: Call) -> None:
+    """Refuses what ATen would, and gives the call its rules on contents."""
+    name, (form, arguments) = call.name, _for_aten(call)
+    rules = guards.check(name, arguments)
+    if provider_guards.can_be_rehearsed(name, arguments):
+        only_compares_sizes = name in exceptions.ONLY_COMPARE_SIZES or is_tagged(name)
+        rehearsal.check(call, form, arguments, only_compares_sizes)
+    else:
+        rules += provider_guards.without_rehearsal.check(name, arguments)
+    if any(tensor.size for tensor in call.written):
+        rules += provider_guards.on_contents.check(name, arguments)
+    call.rules = rules
+
+
+def _for_aten(call: Call) -> tuple[Form, Arguments]:
     form = forms_of(call.name)[call.signature]
     if call.name in exceptions.FUNCTIONAL:
         form = as_functional(call.name, form)
@@ -75,10 +102,7 @@ def plan(call: Call) -> Work:
         arguments = {**arguments, **call_by_name(form.translate, arguments)}
     if call.name in exceptions.LOSSES and arguments["reduction"]:
         arguments = {**arguments, **_first_element_of_scratch(arguments)}
-    call.rules += guards.check(call.name, arguments)
-    # A rule marks a kernel that looks at values, and so may fail when it has begun to write.
-    may_write_directly = not call.rules and _writes_directly(call.name)
-    return torch_bridge.work(call, Execution(call, form, arguments, may_write_directly))
+    return form, arguments
 
 
 def _first_element_of_scratch(arguments: Arguments) -> Arguments:
@@ -89,7 +113,6 @@ def _first_element_of_scratch(arguments: Arguments) -> Arguments:
     return {name: out.view((), ())} if is_scratch else {}
 
 
-def _writes_directly(name: str) -> bool:
-    return name in exceptions.WRITES_DIRECTLY or any(
-        _DIRECT_TAGS.intersection(overload.tags) for overload in overloads_of(aten_name(name))
-    )
+def is_tagged(name: str) -> bool:
+    """Whether torch calls the operator pointwise or a reduction."""
+    return any(_DIRECT_TAGS.intersection(form.tags) for form in overloads_of(aten_name(name)))
