@@ -232,8 +232,15 @@ def test_reasons_for_declining_are_shown_as_they_are(capsys):
     assert main(["check", *SLOT]) == 0
     output = capsys.readouterr().out
     assert "neg, slot 20 declines: [b]only f32 (12)\n" in output
-    assert "sin, slot 20 is not checked: it declines every case: [/red] never (17)\n" in output
+    assert re.search(r"sin, slot 20 is not checked: it declines .*: \[/red] never \(17\)\n", output)
     assert output.endswith("4 passed, 29 declined, 0 failed; slots not checked: 1\n")
+
+
+def test_empty_cases_alone_check_nothing():
+    link("silu", declines=lambda input: "too few" if all(input.shape) else None)(lambda out: None)
+    status, report = checked("silu", *SLOT)
+    assert {case["status"] for case in report["cases"]} == {"passed", "declined"}
+    assert (status, [row["slot"] for row in report["not_checked"]]) == (0, [20])
 
 
 def test_a_slot_that_cannot_be_loaded_fails(monkeypatch, capsys):

@@ -174,18 +174,22 @@ def _check(
             report.not_checked.append(Unchecked(name, slot, "ATen has no CPU kernel"))
         else:
             ready.append(slot)
-    outcomes = []
+    outcomes, exercised = [], set()
     for dtype in contract.tested_dtypes if ready else ():
         for case in conformance.cases(contract, dtype):
             expected: Any = None if case.judge else conformance.reference(contract, case)
+            # A call with nothing to write never reaches a provider.
+            writes = any(out.size for out in conformance.bound(contract, case.arguments).written)
             for slot in ready:
-                verdict = _verdict(contract, case, dtype, expected, slot, device)
-                outcomes.append(Outcome(name, slot, dtype.name, case.label, *verdict))
+                status, message = _verdict(contract, case, dtype, expected, slot, device)
+                outcomes.append(Outcome(name, slot, dtype.name, case.label, status, message))
+                if writes and status != "declined":
+                    exercised.add(slot)
     report.cases += outcomes
     for slot in ready:
-        own = [outcome for outcome in outcomes if outcome.slot == slot]
-        if slot in SLOTS and all(outcome.status == "declined" for outcome in own):
-            reason = f"it declines every case: {_reasons(own)}"
+        if slot in SLOTS and slot not in exercised:
+            declined = [o for o in outcomes if (o.slot, o.status) == (slot, "declined")]
+            reason = f"it declines every case that has work: {_reasons(declined)}"
             report.not_checked.append(Unchecked(name, slot, reason))
 
 
