@@ -3,6 +3,7 @@
 import contextlib
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,6 +57,17 @@ def test_the_attention_peers_do_the_same_work(name):
     (peer,) = accelerator._ATTENTION_PEERS[name](arguments)()
     ours = getattr(ops, name)(**arguments)
     torch.testing.assert_close(peer.transpose(1, 2).reshape(ours.shape), ours)
+
+
+def test_a_device_without_events_is_timed_between_waits(stand_in, monkeypatch):
+    for name in ("Event", "device", "get_device_name"):
+        monkeypatch.delattr(torch.cpu, name)
+    clock, queued = [0.0], []
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: queued and clock.append(queued.pop()))
+    monkeypatch.setattr(accelerator, "time", SimpleNamespace(perf_counter=lambda: sum(clock)))
+    timed = accelerator.Accelerator(platforms.CPU, "cpu", rounds=3)
+    assert timed.race({"ours": lambda: queued.append(0.5)}) == {"ours": 0.5}
+    assert "the host's clock" in timed.describe()["timer"]
 
 
 def test_a_provider_that_raises_leaves_the_race(stand_in):

@@ -3,7 +3,9 @@
 import functools
 import importlib.metadata
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -30,10 +32,27 @@ FLUSHED_BYTES = 1 << 30
 MATRIX_SIZE = 8192
 
 
+class _HostTimer:
+    """Stands in for the events of a device that has none. Its times include the host's."""
+
+    def __init__(self, synchronize: Callable[[], None]) -> None:
+        self._synchronize, self._seconds = synchronize, 0.0
+
+    def record(self) -> None:
+        self._synchronize()
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "_HostTimer") -> float:
+        return 1e3 * (end._seconds - self._seconds)
+
+
 class Accelerator:
+    """A device's module may have any part of `torch.cuda`'s interface."""
+
     def __init__(self, platform: Platform, device: str, rounds: int) -> None:
         self._platform, self._device, self._rounds = platform, torch.device(device), rounds
         self._module = getattr(torch, platform.device_type)
+        self._synchronize = getattr(self._module, "synchronize", lambda: None)
         self._flushed = self._bytes(FLUSHED_BYTES)
         self._flops: dict[DType, float] = {}
 
@@ -45,8 +64,21 @@ class Accelerator:
             import triton  # A vendor's has a distribution name of its own.
 
             versions += f", triton {triton.__version__}"
-        name = self._module.get_device_name(self._device)
-        return {"device": f"{name} ({self._platform.name})", "versions": versions}
+        name = getattr(self._module, "get_device_name", str)(self._device)
+        facts: dict[str, object] = {
+            "device": f"{name} ({self._platform.name})",
+            "versions": versions,
+        }
+        if not hasattr(self._module, "Event"):
+            facts["timer"] = "the host's clock, since the device has no events"
+        return facts
+
+    def _timer(self) -> Any:
+        event = getattr(self._module, "Event", None)
+        return event(enable_timing=True) if event else _HostTimer(self._synchronize)
+
+    def _made_current(self) -> AbstractContextManager[object]:
+        return getattr(self._module, "device", nullcontext)(self._device)
 
     def _bytes(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self._device)
@@ -73,19 +105,19 @@ class Accelerator:
         """The seconds on the device, of calls that take turns."""
         timers: dict[str, list[list[Any]]] = {name: [] for name in rivals}
         found = Rounds({}, {})
-        with self._module.device(self._device):
+        with self._made_current():
             for name, call in rivals.items():
                 with found.dropping(name, guests):
                     call()  # This one compiles.
             for _, name in itertools.product(range(self._rounds), rivals):
-                start, end = pair = [self._module.Event(enable_timing=True) for _ in range(2)]
+                start, end = pair = [self._timer(), self._timer()]
                 self._flushed.zero_()
                 with found.dropping(name, guests):
                     start.record()
                     rivals[name]()
                     end.record()
                     timers[name].append(pair)
-            self._module.synchronize()
+            self._synchronize()
         for name in timers.keys() - found.errors.keys():
             found.seconds[name] = [start.elapsed_time(end) / 1e3 for start, end in timers[name]]
         return found
@@ -110,8 +142,8 @@ class Accelerator:
 
         def try_out(slot: int) -> None:
             function(**arguments, implementation_index=slot)
-            with self._module.device(self._device):
-                self._module.synchronize()  # A kernel's fault shows only now.
+            with self._made_current():
+                self._synchronize()  # A kernel's fault shows only now.
 
         entrants = Entrants(slots, try_out)
         if attention := _ATTENTION_PEERS.get(contract.name):
