@@ -71,10 +71,11 @@ def test_outputs_that_are_inputs_and_batches_that_only_the_output_has():
     np.testing.assert_allclose(a, expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("depth", [0, 2])
-def test_a_beta_of_0_reads_neither_c_nor_y(depth):
-    c, y = np.full((2, 40, 40), np.nan)
-    ops.gemm(np.ones((40, depth)), np.ones((depth, 40)), c, 1.0, 0.0, 0, 0, y, **SLOT)
+def test_a_beta_of_0_reads_neither_c_nor_y(rows, depth):
+    c, y = np.full((2, rows, 40), np.nan)
+    ops.gemm(np.ones((rows, depth)), np.ones((depth, 40)), c, 1.0, 0.0, 0, 0, y, **SLOT)
     assert (y == depth).all()
 
 

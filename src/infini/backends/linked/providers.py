@@ -78,7 +78,7 @@ def add(provider: Provider) -> None:
             where = f"slot {provider.slot} of {provider.operator} on {provider.platform}"
             raise ValueError(f"link: {where} is already in use, by {holder.function_name}")
     PROVIDERS[place] = provider
-    registry.forget_offers()
+    registry.forget_offers(provider.operator)
 
 
 def declared(platform: str | None = None) -> list[Provider]:

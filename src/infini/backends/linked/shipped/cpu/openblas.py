@@ -16,16 +16,20 @@ Array = NDArray[Any]
 OPENBLAS = Library("openblas", path="libopenblas.so.0")
 LARGEST_SIZE = 2**31 - 1
 _ROW_MAJOR, _COLUMN_MAJOR, _AS_IS, _TRANSPOSED = 101, 102, 111, 112
-_GEMM = """cblas_{letter}gemm(
-    int layout, int trans_a, int trans_b, int m, int n, int k, {real} alpha,
-    const {real}* a, int lda, const {real}* b, int ldb, {real} beta, {real}* c, int ldc)"""
+_GEMM = """cblas_{0}gemm(
+    int order, int trans_a, int trans_b, int m, int n, int k, {1} alpha,
+    const {1}* a, int lda, const {1}* b, int ldb, {1} beta, {1}* c, int ldc)"""
+_GEMV = """cblas_{0}gemv(
+    int order, int trans, int m, int n, {1} alpha,
+    const {1}* a, int lda, const {1}* x, int incx, {1} beta, {1}* y, int incy)"""
+_REALS = {"s": "float", "d": "double"}
 
 _link = functools.partial(
     link,
     platform="cpu",
     slot=16,
     library=OPENBLAS,
-    symbol=[_GEMM.format(letter="s", real="float"), _GEMM.format(letter="d", real="double")],
+    symbol=[text.format(*real) for text in (_GEMM, _GEMV) for real in _REALS.items()],
     returns="void",
     tensors="numpy",
 )
@@ -105,17 +109,23 @@ def _product(blas: Any, a: Array, b: Array, y: Array, alpha: float, beta: float)
     if y.ndim > 2:
         return _batched(blas, a, b, y, alpha, beta)
     (m, n), k, size = y.shape, a.shape[1], y.itemsize
-    order, trans_a, trans_b, lda, ldb, ldc = _layouts(
+    order_a, lda, order_b, ldb, order, ldc = _layouts(
         m, n, k, size, a.strides, b.strides, y.strides
     )
-    if lda and ldb and ldc:
-        function = blas.cblas_sgemm if size == 4 else blas.cblas_dgemm
-        function(order, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, y, ldc)
-        return None
-    dense = y if ldc else y.copy()
-    _product(blas, a if lda else a.copy(), b if ldb else b.copy(), dense, alpha, beta)
-    if not ldc:
-        y[...] = dense
+    if not (lda and ldb and ldc):
+        dense = y if ldc else y.copy()
+        _product(blas, a if lda else a.copy(), b if ldb else b.copy(), dense, alpha, beta)
+        if not ldc:
+            y[...] = dense
+    elif m == 1 and k:  # Here gemm is several times slower. With a `k` of 0, gemv ignores `beta`.
+        gemv = blas.cblas_sgemv if size == 4 else blas.cblas_dgemv
+        step_a, step_y = 1 if order_a == _ROW_MAJOR else lda, 1 if order == _ROW_MAJOR else ldc
+        gemv(order_b, _TRANSPOSED, k, n, alpha, b, ldb, a, step_a, beta, y, step_y)
+    else:
+        gemm = blas.cblas_sgemm if size == 4 else blas.cblas_dgemm
+        trans_a = _AS_IS if order_a == order else _TRANSPOSED
+        trans_b = _AS_IS if order_b == order else _TRANSPOSED
+        gemm(order, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, y, ldc)
     return None
 
 
@@ -132,14 +142,9 @@ def _batched(blas: Any, a: Array, b: Array, y: Array, alpha: float, beta: float)
 
 @functools.lru_cache(maxsize=1024)
 def _layouts(m: int, n: int, k: int, size: int, *strides: tuple[int, ...]) -> tuple[int, ...]:
-    """The order of `y`, whether `a` and `b` are in the other one, and three leading dimensions."""
-    sizes = (m, k), (k, n), (m, n)
-    (order_a, lda), (order_b, ldb), (order, ldc) = (
-        _layout(*shape, steps[0] // size, steps[1] // size)
-        for shape, steps in zip(sizes, strides, strict=True)
-    )
-    trans_a, trans_b = (_AS_IS if each == order else _TRANSPOSED for each in (order_a, order_b))
-    return order, trans_a, trans_b, lda, ldb, ldc
+    """The order and the leading dimension of `a`, `b` and `y`."""
+    pairs = zip(((m, k), (k, n), (m, n)), strides, strict=True)
+    return sum((_layout(*shape, *(step // size for step in steps)) for shape, steps in pairs), ())
 
 
 def _layout(rows: int, columns: int, row_step: int, column_step: int) -> tuple[int, int]:
