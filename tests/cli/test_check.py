@@ -152,7 +152,9 @@ def test_a_provider_that_ignores_the_dtype_of_its_output():
 
 def test_a_provider_that_takes_only_torch_tensors_without_saying_so():
     link("relu")(lambda input, out: torch.clamp(input, min=0, out=out))
-    assert failures("relu")[0].startswith("with dense NumPy arrays: TypeError")
+    (message, *_) = failures("relu")
+    assert message.startswith("with dense NumPy arrays: TypeError")
+    assert 'link it with tensors="torch"' in message
 
 
 def test_a_provider_that_changes_an_input():

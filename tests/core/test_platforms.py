@@ -67,7 +67,7 @@ def test_a_call_runs_on_its_tensors_device_and_its_stream(name, device):
         default = plugin.state()[1] if hasattr(plugin, "default_stream") else 40
         with plugin.stream(plugin.wrap(40, device)):
             place = platforms.Device(platforms.PLATFORMS[name].device_type, device)
-            assert torch_bridge.current_stream(place) == 40
+            assert torch_bridge.stream_reader(place)() == 40
             before = plugin.state()
             for stream, expected in ((None, 40), (0, default), (40, 40), (2**47, 2**47)):
                 assert state_during_call(plugin, name, device, stream=stream) == (device, expected)
@@ -106,7 +106,7 @@ def test_a_module_with_part_of_the_interface_serves_its_current_stream(lacking, 
             del kept["stream"], kept["ExternalStream"]
         with monkeypatch.context() as patch:
             patch.setattr(torch, "musa", types.SimpleNamespace(**kept))
-            assert torch_bridge.current_stream(platforms.Device("musa", 0)) == 0
+            assert torch_bridge.stream_reader(platforms.Device("musa", 0))() == 0
             assert state_during_call(plugin, "moore", 0) == (0, 0)
             assert state_during_call(plugin, "moore", 0, stream=0) == (0, 0)
             with pytest.raises(ValueError, match=r"^relu: `stream` needs .* got 41"):
@@ -116,10 +116,10 @@ def test_a_module_with_part_of_the_interface_serves_its_current_stream(lacking, 
 def test_a_stream_with_no_attribute_of_its_own_is_asked_for_its_native_handle():
     with installed("moore") as plugin:
         plugin.current_stream = lambda device: types.SimpleNamespace(native_handle=5)
-        assert torch_bridge.current_stream(platforms.Device("musa", 0)) == 5
+        assert torch_bridge.stream_reader(platforms.Device("musa", 0))() == 5
         plugin.current_stream = lambda device: torch.Stream("cpu")
-        assert torch_bridge.current_stream(platforms.Device("musa", 0)) == 0
-    assert torch_bridge.current_stream(platforms.HOST) == 0
+        assert torch_bridge.stream_reader(platforms.Device("musa", 0))() == 0
+    assert torch_bridge.stream_reader(platforms.HOST)() == 0
 
 
 def test_a_plugins_own_class_of_storage_is_told_from_torchs():

@@ -15,7 +15,7 @@ from infini.backends.linked.shipped.cpu.torch_cpu import TORCH_CPU
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
 from infini.dispatch import torch_bridge
-from infini.runtime import storages
+from infini.runtime import readers, storages
 from tests.support.accelerators import OnDevice
 from tests.support.operators import TESTED, forget_plans, usual_dtype
 
@@ -51,6 +51,8 @@ def on_a_device_with_no_row():
     assert ops.Silu.active_implementation_indices("acme") == [8]
     assert platforms.accepted_names() == ["cpu", "acme"]
     check_silu("acme", [8])
+    with mock.patch.object(readers, "_read_torch", None):  # The launcher now reads these itself.
+        check_silu("acme", [8])
     check_foreign_memory("acme")
     assert main(["check", "--device", "acme:0", "rms_norm"]) == 0
     with pytest.raises(ValueError, match="'meta'; accepted here are cpu, acme"):
@@ -64,7 +66,7 @@ def on_a_device_with_no_row():
     x, seen, relu = torch.ones(3, device="acme"), [], torch.relu
 
     def spy(tensor):
-        seen.append(torch_bridge.current_stream(platforms.Device("acme", 0)))
+        seen.append(torch_bridge.stream_reader(platforms.Device("acme", 0))())
         return relu(tensor)
 
     with mock.patch.object(torch, "relu", spy), torch.acme.stream(side := torch.acme.Stream()):

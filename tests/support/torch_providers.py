@@ -20,13 +20,14 @@ from infini.backends import REGISTRY
 from infini.backends.aten import derived
 from infini.backends.linked import providers
 from infini.cli import main
+from infini.core import signatures
 from infini.dispatch import registry
 from infini.samples import aten
 from infini.samples.aten.results import expected
 from tests.support.operators import forget_plans
 
 RIGHT, IDLE, SPOILT = 24, 25, 26
-RANDOM = ("bernoulli", "multinomial", "normal", "rrelu_with_noise")
+RANDOM = ("bernoulli", "multinomial", "normal", "random", "rrelu_with_noise")
 """One changed draw is still a fair sample."""
 
 
@@ -55,7 +56,9 @@ def checked(*arguments):
 def adapter_of(contract, function):
     """An adapter that names every parameter, and passes them on in a dict."""
     names = contract.parameter_names
-    return eval(f"lambda {', '.join(names)}: function(locals())", {"function": function})
+    spelt = ", ".join(map(signatures.python_name, names))
+    scope = {"function": function, "names": names}
+    return eval(f"lambda {spelt}: function(dict(zip(names, [{spelt}])))", scope)
 
 
 def _spoil(tensor, arguments):
@@ -105,7 +108,6 @@ def wrong_verdicts(name):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    # No adapter can name the parameter `from` of `random`.
-    for operator in sys.argv[1:] or sorted(filter(aten.has_cases, derived.names() - {"random"})):
+    for operator in sys.argv[1:] or sorted(filter(aten.has_cases, derived.names())):
         for verdict in wrong_verdicts(operator):
             print(*verdict.values(), sep=" | ", flush=True)

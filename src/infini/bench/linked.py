@@ -65,15 +65,16 @@ def _measure(provider: Provider, tensors: str, rounds: int) -> Overhead:
         for _ in range(_BATCH):
             operator(*values, implementation_index=slot)
 
-    rivals = {"call": whole}
-    kind = resolution.resolve(provider).kind
+    rivals, kind = {"call": whole}, resolution.resolve(provider).kind
     if kind in (Kind.CPP, Kind.SCHEMA):
         rivals["library"] = _replayed(provider, contract, function, values)
     totals = timing.race({name: [_awaited(each, device)] for name, each in rivals.items()}, rounds)
-    own = totals.get("library") or _in_place(provider, contract, values, rounds)
-    return Overhead(
-        provider.platform, provider.operator, slot, totals["call"] / _BATCH, own / _BATCH, tensors
-    )
+    if "library" not in totals:
+        totals["library"], rest = _in_place(provider, contract, values, rounds)
+        if kind is Kind.PYTHON:  # Its own time may vary between rounds by more than the rest takes.
+            totals["call"] = totals["library"] + rest
+    call, own = totals["call"] / _BATCH, totals["library"] / _BATCH
+    return Overhead(provider.platform, provider.operator, slot, call, own, tensors)
 
 
 def _smallest_sample(
@@ -134,8 +135,10 @@ def _replayed(
     return batch
 
 
-def _in_place(provider: Provider, contract: Contract, values: list[Any], rounds: int) -> float:
-    """The seconds that a batch of calls spends in C functions, or in a Python provider.
+def _in_place(
+    provider: Provider, contract: Contract, values: list[Any], rounds: int
+) -> tuple[float, float]:
+    """The seconds that a batch of calls spends in C functions or a Python provider, and outside.
 
     C functions cannot be replayed, since some free what others have made. So each is timed where it
     is called, less the time of passing its arguments to a function that does nothing.
@@ -160,13 +163,14 @@ def _in_place(provider: Provider, contract: Contract, values: list[Any], rounds:
         adapter: calls.Adapter = functools.partial(provider.adapter, functions)
     else:
         adapter = timed(provider.adapter, lambda *arguments: None)
-    operator, batches = _with_adapter(provider, contract, adapter), []
+    operator, inside, outside = _with_adapter(provider, contract, adapter), [], []
     for _ in range(rounds):
-        total[0] = 0
+        total[0], start = 0, time.perf_counter()
         for _ in range(_BATCH):
             operator(*values)
-        batches.append(total[0])
-    return max(statistics.median(batches), 0)
+        outside.append(time.perf_counter() - start - total[0])
+        inside.append(total[0])
+    return max(statistics.median(inside), 0), statistics.median(outside)
 
 
 def _awaited(batch: timing.Call, device: str) -> timing.Call:

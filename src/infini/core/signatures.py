@@ -16,6 +16,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from keyword import iskeyword
 from typing import Any, NamedTuple
 
 from infini.core.dtypes import DType
@@ -59,6 +60,11 @@ def _parse_parameter(text: str) -> Parameter:
         raise ValueError(f"unknown type in {text!r}")
     fallback = None if is_optional else REQUIRED
     return Parameter(name, kind, is_optional, ast.literal_eval(default) if default else fallback)
+
+
+def python_name(parameter: str) -> str:
+    """ATen has a parameter `from`, which a Python function can only name as `from_`."""
+    return parameter + "_" * iskeyword(parameter)
 
 
 def show(signature: Signature) -> str:

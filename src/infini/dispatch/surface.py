@@ -58,8 +58,9 @@ def _python_signature(contract: Contract) -> inspect.Signature:
         if type_name == "out" and contract.returns_outputs:
             default = None
         shown = kind.empty if default is signatures.REQUIRED else default
-        name += "_" if name == "from" else ""  # `inspect` refuses a keyword.
-        parameters.append(kind(name, kind.POSITIONAL_OR_KEYWORD, default=shown))
+        parameters.append(
+            kind(signatures.python_name(name), kind.POSITIONAL_OR_KEYWORD, default=shown)
+        )
     parameters += [kind(p.name, kind.KEYWORD_ONLY, default=None) for p in contract.keyword_only]
     # Here a default may precede a required parameter, which Python itself would not allow.
     return inspect.Signature(parameters, __validate_parameters__=False)

@@ -1,6 +1,8 @@
 """For back ends that work on torch tensors: wrapping a call's memory, and the caller's stream."""
 
 import contextlib
+import functools
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -195,37 +197,44 @@ _RAW_STREAM_GETTERS = {"cuda": "_cuda_getCurrentRawStream", "xpu": "_xpu_getCurr
 """In `torch._C`. They make no `Stream`, which is why Inductor's code calls them."""
 
 
-def current_stream(device: platforms.Device) -> int:
-    """The raw handle of the device's current stream, or 0 if it has none."""
-    if device == platforms.HOST:
-        return 0
-    name = _RAW_STREAM_GETTERS.get(device.type)
+def stream_reader(device: platforms.Device) -> Callable[[], int]:
+    """Returns what gives the raw handle of the device's current stream, or 0 if it has none."""
+    name, number = _RAW_STREAM_GETTERS.get(device.type), device.number
     if name and (get_raw := getattr(torch._C, name, None)):
-        return int(get_raw(device.number))
+        return functools.partial(get_raw, number)
     get = getattr(getattr(torch, device.type), "current_stream", None)
-    return _handle_of(get(device.number), device.type) if get else 0
+    if get is None or device == platforms.HOST:
+        return lambda: 0
+    handle_of = _handle_reader(device.type)
+    return lambda: int(handle_of(get(number)))
 
 
-def _handle_of(stream: Any, device_type: str) -> int:
+def _handle_reader(device_type: str) -> Callable[[Any], int]:
     platform = platforms.find(device_type)
     if platform and platform.stream_attribute:
-        return int(getattr(stream, platform.stream_attribute))
-    if (handle := getattr(stream, f"{device_type}_stream", None)) is not None:
-        return int(handle)
-    try:
-        return int(stream.native_handle)
-    except (AttributeError, RuntimeError):  # Every `torch.Stream` has it, but a plugin may not.
-        return 0
+        return operator.attrgetter(platform.stream_attribute)
+    usual = f"{device_type}_stream"
+
+    def handle_of(stream: Any) -> Any:
+        if (handle := getattr(stream, usual, None)) is not None:
+            return handle
+        try:
+            return stream.native_handle
+        except (AttributeError, RuntimeError):  # Every `torch.Stream` has it, but a plugin may not.
+            return 0
+
+    return handle_of
 
 
 def _wrapped_stream(module: Any, device: platforms.Device, handle: int) -> Any:
     """The stream with this raw handle, or `None` if it is the device's current one."""
-    if handle == current_stream(device):
+    if handle == stream_reader(device)():
         return None
     can_switch = hasattr(module, "stream")
     if can_switch and hasattr(module, "default_stream"):
         default = module.default_stream(device.number)
-        if handle in (0, _handle_of(default, device.type)):  # `ExternalStream(0)` is from a pool.
+        # `ExternalStream(0)` is a stream from the pool.
+        if handle in (0, int(_handle_reader(device.type)(default))):
             return default
     elif handle == 0:
         return None

@@ -41,6 +41,9 @@ def adopt_torch(
     layout: tuple[int, ...],
     /,
 ) -> None: ...
+def adopt_plugin(tensor: object, address: int, device_code: int, /) -> None:
+    """If the tensor is on torch's PrivateUse1 device, the launcher reads its like from now on."""
+
 def watch_torch(
     count_dispatch_modes: Callable[[], int],
     is_jit_tracing: Callable[[], bool],

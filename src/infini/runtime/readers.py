@@ -198,8 +198,11 @@ def _read_torch(tensor: Any) -> _Reading:
     reading = _read_duck(alias, Library.TORCH)
     if not reading.address or 0 in reading.shape:
         return reading
-    if reading.device_type > 2 and (number := private_format(alias)):
-        reading = reading._replace(device_type=_code_of(alias.device.type, number))
+    if reading.device_type > 2:
+        if number := private_format(alias):
+            reading = reading._replace(device_type=_code_of(alias.device.type, number))
+        elif (platform := _find_platform(alias.device.type)) and not platform.private_format:
+            _launcher.adopt_plugin(alias, reading.address, reading.device_type)
     storage, start = alias.untyped_storage(), alias.storage_offset() * alias.element_size()
     end = start + _span(reading.shape, reading.strides) * alias.element_size()
     size = storage.nbytes() if reading.address != start else 0

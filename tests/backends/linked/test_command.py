@@ -89,6 +89,6 @@ def test_the_benchmark_runs_both_rivals(capsys, monkeypatch):
     for operator in ("gemm", "relu"):
         timed = [row for row in rows if row["operator"] == operator]
         assert [row["tensors"] for row in timed] == ["torch", "numpy"]
-        assert all(row["call_seconds"] == 3 > row["library_seconds"] for row in timed)
+        assert all(row["call_seconds"] > row["library_seconds"] >= 0 for row in timed)
     assert "is not timed: division by zero" in output.err
     assert "2000000.00 added to its own 1000000.00" in output.err

@@ -191,6 +191,17 @@ def test_bfloat16_parameters_arrive_as_arrays_and_autograd_sees_the_write():
     assert (seen[0].dtype.name, out.tolist(), out._version) == ("bfloat16", [0, 2], 1)
 
 
+def test_a_parameter_whose_name_is_a_keyword():
+    @link("random", declines=lambda from_: "it is negative" if from_ < 0 else None)
+    def random(from_, out):
+        out[...] = from_
+
+    ops.random(torch.zeros(2), 3, 4, x := torch.zeros(2), **SLOT)
+    assert x.tolist() == [3, 3]
+    with pytest.raises(NotImplementedError, match="it is negative"):
+        ops.random(x, -1, 4, x, **SLOT)
+
+
 def test_a_recording_replays_a_provider():
     spy()
     x, y = np.zeros(2), np.zeros(2)

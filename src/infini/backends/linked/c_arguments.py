@@ -28,8 +28,8 @@ class Conversion(NamedTuple):
     """The launcher converts usual values by the other fields, and leaves the rest to `convert`."""
 
     convert: Callable[[Any], Any]
-    box: Any
-    """The ctypes type of the result, or `None` for an int that ctypes can pass as a C `int`."""
+    cell: Any
+    """A ctypes object for the result, or `None` for an int that ctypes can pass as a C `int`."""
     low: int | None = None
     high: int | None = None
     dtypes: set[object] | None = None
@@ -57,7 +57,7 @@ def _real(box: Any, place: str) -> Conversion:
         except (TypeError, ValueError, OverflowError):
             _refuse(place, "a number that fits a double", value)
 
-    return Conversion(convert, box)
+    return Conversion(convert, box())
 
 
 def _integer(box: Any, place: str) -> Conversion:
@@ -75,7 +75,7 @@ def _integer(box: Any, place: str) -> Conversion:
             _refuse(place, f"an int from {low} to {high}", shown, ValueError)
         return box(whole)
 
-    return Conversion(convert, box if bits > 32 else None, low, min(high, _LARGEST_QUICK))
+    return Conversion(convert, box() if bits > 32 else None, low, min(high, _LARGEST_QUICK))
 
 
 def _pointer(pointee: CType, place: str) -> Conversion:
@@ -119,7 +119,7 @@ def _pointer(pointee: CType, place: str) -> Conversion:
             _refuse(place, f"a {item.__name__}", value)
         return ctypes.byref(value)
 
-    return Conversion(convert, ctypes.c_void_p, 0, _LARGEST_QUICK, accepted)
+    return Conversion(convert, ctypes.c_void_p(), 0, _LARGEST_QUICK, accepted)
 
 
 def _can_hold(kind: CType, dtype: dtypes.DType | None) -> bool:

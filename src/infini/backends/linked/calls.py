@@ -11,6 +11,7 @@ from infini.backends.linked.staging import Layout, Passed
 from infini.core import memory, platforms
 from infini.core.contract import named_parameters
 from infini.core.errors import Declined
+from infini.core.signatures import python_name
 from infini.core.tensor import Library, Number, Tensor
 from infini.dispatch.call import Call
 from infini.runtime.plan import Work
@@ -58,9 +59,13 @@ def plan(provider: Provider, call: Call, adapter: Adapter | None = None) -> Work
         adapter = _with_handle(adapter, names.index("handle"), handle, make)
     if "stream" in names and call.device != platforms.HOST:
         adapter = _with_stream(adapter, names.index("stream"), call.device)
-    values = {"stream": call.stream or 0, "handle": None, **call.arguments}
+    values = {"stream": call.stream or 0, "handle": None, **_arguments(call)}
     passed = [Passed(values[name], _layout(provider, name)) for name in names]
     return tensors.work(call, adapter, passed, is_raw)
+
+
+def _arguments(call: Call) -> dict[str, Any]:
+    return {python_name(name): value for name, value in call.arguments.items()}
 
 
 def _tensors(provider: Provider, kind: Kind | None, call: Call) -> Tensors:
@@ -96,7 +101,7 @@ def _check_accepted(provider: Provider, call: Call, tensors: Tensors) -> None:
         return value.pinned() if isinstance(value, Number) else tensors.constant(value)
 
     if provider.declines is not None:
-        arguments = {"device": tensors.device(call), **call.arguments}
+        arguments = {"device": tensors.device(call), **_arguments(call)}
         names = named_parameters(provider.declines) or ()
         if reason := provider.declines(*[without_data(arguments[name]) for name in names]):
             raise Declined(reason)
@@ -105,18 +110,24 @@ def _check_accepted(provider: Provider, call: Call, tensors: Tensors) -> None:
 def _with_handle(
     adapter: Adapter, place: int, handle: handles.Handle, make: Callable[[], Any]
 ) -> Adapter:
-    def run(*values: Any) -> None:
+    def run(*given: Any) -> None:
+        values = [*given]
         with handle.lock:
-            adapter(*values[:place], handle.value(make), *values[place + 1 :])
+            values[place] = handle.value(make)
+            adapter(*values)
 
     return run
 
 
 def _with_stream(adapter: Adapter, place: int, device: platforms.Device) -> Adapter:
     """By the time that this runs, the caller's stream is the current one."""
-    from infini.dispatch.torch_bridge import current_stream
+    from infini.dispatch import torch_bridge
 
-    def run(*values: Any) -> None:
-        adapter(*values[:place], current_stream(device), *values[place + 1 :])
+    current_stream = torch_bridge.stream_reader(device)
+
+    def run(*given: Any) -> None:
+        values = [*given]
+        values[place] = current_stream()
+        adapter(*values)
 
     return run

@@ -14,7 +14,7 @@ from infini.backends.linked.slots import SLOTS
 from infini.core import platforms
 from infini.core.contract import Contract
 from infini.core.errors import suggestion
-from infini.core.signatures import TENSOR_TYPES
+from infini.core.signatures import TENSOR_TYPES, python_name
 from infini.runtime.forking import delays_fork
 
 Adapter = TypeVar("Adapter", bound=Callable[..., None])
@@ -196,7 +196,7 @@ def _parameters(
         raise TypeError(f"link: {what} needs named positional parameters only")
     if library and not parameters:
         raise TypeError(f"link: {what} needs a first parameter, for the library's function")
-    known = [*(contract.parameter_names if contract else ()), *more]
+    known = [*map(python_name, contract.parameter_names if contract else ()), *more]
     names = list(parameters)[bool(library) :]
     _check_names(what, names, known, f"a parameter of {contract.name}" if contract else "`device`")
     return names

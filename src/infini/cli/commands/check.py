@@ -24,6 +24,7 @@ from infini.samples.registry import Case
 
 _STATUSES = ("passed", "declined", "failed")
 _REASONS_SHOWN = 3
+_KIND_HINT = ' (if the adapter suits one kind of tensor, link it with tensors="torch" or "numpy")'
 
 
 class Outcome(NamedTuple):
@@ -226,7 +227,9 @@ def _verdict(
             message = f"{type(error).__name__}: {error}".partition("\n")[0]
             if not conformance.is_declined(error):
                 way = f"with {layout} {'torch tensors' if place else 'NumPy arrays'}: "
-                return "failed", way + message if number else message
+                is_other_kind = len(devices) > 1 and isinstance(error, AttributeError | TypeError)
+                hint = _KIND_HINT if is_other_kind and slot in SLOTS else ""
+                return "failed", (way if number else "") + message + hint
             if not number:
                 return "declined", message
     return "passed", ""

@@ -152,7 +152,11 @@ static bool read_torch(PyObject *object, InfiniGeometry *g) {
   DLTensor t;
   if (!torch_borrow(object, &t)) return false;
   if (t.device_type == DL_ROCM) t.device_type = DL_CUDA;
-  if (t.device_type > DL_CUDA || t.rank > INFINI_MAX_RANK || t.type_lanes != 1) return false;
+  if (t.device_type > DL_CUDA) {
+    if (t.device_type != DL_EXTENSION || !torch.plugin || t.device_index < 0) return false;
+    t.device_type = torch.plugin;
+  }
+  if (t.rank > INFINI_MAX_RANK || t.type_lanes != 1) return false;
   *g = (InfiniGeometry){t.type_code | t.type_bits << 8, t.device_type,
                         t.device_type == DL_CPU ? 0 : t.device_index, true, t.rank,
                         (uintptr_t)t.data + t.byte_offset, t.shape, t.strides};

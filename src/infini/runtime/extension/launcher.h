@@ -136,6 +136,7 @@ int jobs_hold_storages(const InfiniJob *jobs, size_t count);
 const InfiniJob *jobs_find_stale(const InfiniJob *jobs, size_t count);
 int jobs_mark_written(const InfiniJob *jobs, size_t count);
 int torch_mark_written(PyObject *tensor);
+PyObject *adopt_plugin(PyObject *module, PyObject *arguments);
 PyObject *adopt_torch(PyObject *module, PyObject *arguments);
 
 /* tracing.c */

@@ -3,6 +3,7 @@
 
 static PyMethodDef functions[] = {
     {"adapter_arguments", (PyCFunction)(void (*)(void))adapter_arguments, METH_FASTCALL},
+    {"adopt_plugin", adopt_plugin, METH_VARARGS},
     {"adopt_torch", adopt_torch, METH_VARARGS},
     {"c_arguments", (PyCFunction)(void (*)(void))c_arguments, METH_FASTCALL},
     {"clear_plans", clear_plans, METH_VARARGS},

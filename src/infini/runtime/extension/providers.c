@@ -19,13 +19,11 @@ static bool has_form(const Call *call, const Form *form, int rank) {
   const int64_t *key = call->parts.key;
   if ((key[0] & 0xFF) != INFINI_TAG_TENSOR || call->parts.key_length != infini_tensor_words(rank))
     return false;
-  const InfiniOperand *operand = call->parts.operands;
+  uintptr_t address = call->parts.operands->address;
   return key[0] >> 32 == form->dtype && key[1] >> 32 == DL_CPU &&
-         (key[0] >> 12 & 1) >= form->is_written && operand->address &&
-         !(operand->address & ((form->dtype >> 11) - 1)) &&
-         !memcmp(key + 2, form->axes, 2 * rank * sizeof(int64_t)) &&
-         (call->holders->library == NUMPY ||
-          (call->holders->storage && torch_storage_holds(call->holders, operand)));
+         (key[0] >> 12 & 1) >= form->is_written && address &&
+         !(address & ((form->dtype >> 11) - 1)) &&
+         !memcmp(key + 2, form->axes, 2 * rank * sizeof(int64_t));
 }
 
 static PyObject *new_view(const Call *call, PyObject *dtype, const Form *form, int rank) {
@@ -37,7 +35,7 @@ static PyObject *new_view(const Call *call, PyObject *dtype, const Form *form, i
   PyObject *view = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank,
                                         shape, strides, (void *)call->parts.operands->address,
                                         form->is_written ? NPY_ARRAY_WRITEABLE : 0, NULL);
-  PyObject *owner = call->holders->storage ?: call->holders->source;
+  PyObject *owner = call->holders->source;
   if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(owner)) < 0) Py_CLEAR(view);
   return view;
 }
@@ -49,7 +47,7 @@ static PyObject *view_of(PyObject *tensor, PyObject *dtype, PyObject *words) {
   Call call;
   call_init(&call, false);
   PyObject *view = NULL;
-  if (call_read(&call, tensor) == 0 && call_let_python_run(&call) == 0)
+  if (call_read(&call, tensor) == 0)
     view = has_form(&call, form, rank) ? new_view(&call, dtype, form, rank) : Py_NewRef(Py_None);
   call_release(&call);
   return view;
@@ -76,37 +74,53 @@ PyObject *adapter_arguments(PyObject *module, PyObject *const *arguments, Py_ssi
 }
 
 /* The fields of a `Conversion` in c_arguments.py. */
-enum { CONVERT, BOX, LOW, HIGH, DTYPES };
+enum { CONVERT, CELL, LOW, HIGH, DTYPES };
 
-/* Returns NULL with no exception if the value is not a tensor of one of the dtypes. */
-static PyObject *address_of(PyObject *value, PyObject *dtypes) {
+/* Returns 1 if the value is a tensor of one of the dtypes, and 0 if it is not. */
+static int read_address(PyObject *value, PyObject *dtypes, int64_t *address) {
   if (PyArray_CheckExact(value)) {
-    PyArrayObject *array = (PyArrayObject *)value;
-    return PySet_Contains(dtypes, (PyObject *)PyArray_DESCR(array)) > 0
-               ? PyLong_FromVoidPtr(PyArray_DATA(array))
-               : NULL;
+    *address = (intptr_t)PyArray_DATA((PyArrayObject *)value);
+    return PySet_Contains(dtypes, (PyObject *)PyArray_DESCR((PyArrayObject *)value));
   }
-  PyObject *dtype = torch_is_plain(value) ? PyObject_GetAttr(value, dtype_name) : NULL;
-  bool is_accepted = dtype && PySet_Contains(dtypes, dtype) > 0;
+  if (!torch_is_plain(value)) return 0;
+  PyObject *dtype = PyObject_GetAttr(value, dtype_name), *number = NULL;
+  int status = dtype ? PySet_Contains(dtypes, dtype) : -1;
+  if (status > 0 && (number = PyObject_CallMethodNoArgs(value, data_ptr_name)))
+    *address = (intptr_t)PyLong_AsVoidPtr(number);
   Py_XDECREF(dtype);
-  return is_accepted ? PyObject_CallMethodNoArgs(value, data_ptr_name) : NULL;
+  Py_XDECREF(number);
+  return PyErr_Occurred() ? -1 : status;
+}
+
+/* Making a ctypes object costs more than the rest of a conversion. So the parameter's own is used
+   again, unless a call that is under way has it. */
+static PyObject *boxed(PyObject *cell, const void *word, float narrow) {
+  PyObject *box = Py_REFCNT(cell) == 1 ? Py_NewRef(cell)
+                                       : PyObject_CallNoArgs((PyObject *)Py_TYPE(cell));
+  Py_buffer buffer;
+  if (!box || PyObject_GetBuffer(box, &buffer, PyBUF_WRITABLE) < 0) return Py_XDECREF(box), NULL;
+  if (buffer.len == sizeof narrow) memcpy(buffer.buf, &narrow, sizeof narrow);
+  else memcpy(buffer.buf, word, 8);
+  PyBuffer_Release(&buffer);
+  return box;
 }
 
 static PyObject *c_argument(PyObject *value, PyObject **fields) {
-  PyObject *plain = NULL;
+  int64_t whole = 0;
+  int is_usual = 0;
   if (fields[LOW] == Py_None) {
-    if (PyFloat_CheckExact(value)) plain = Py_NewRef(value);
+    double real = PyFloat_CheckExact(value) ? PyFloat_AS_DOUBLE(value) : 0;
+    if (PyFloat_CheckExact(value)) return boxed(fields[CELL], &real, (float)real);
   } else if (PyLong_CheckExact(value)) {
     int overflow;
-    long long whole = PyLong_AsLongLongAndOverflow(value, &overflow);
-    if (!overflow && PyLong_AsLong(fields[LOW]) <= whole && whole <= PyLong_AsLong(fields[HIGH]))
-      plain = Py_NewRef(value);
+    whole = PyLong_AsLongLongAndOverflow(value, &overflow);
+    is_usual =
+        !overflow && PyLong_AsLong(fields[LOW]) <= whole && whole <= PyLong_AsLong(fields[HIGH]);
   } else if (fields[DTYPES] != Py_None) {
-    plain = address_of(value, fields[DTYPES]);
+    if ((is_usual = read_address(value, fields[DTYPES], &whole)) < 0) return NULL;
   }
-  if (!plain) return PyErr_Occurred() ? NULL : PyObject_CallOneArg(fields[CONVERT], value);
-  if (fields[BOX] != Py_None) Py_SETREF(plain, PyObject_CallOneArg(fields[BOX], plain));
-  return plain;
+  if (!is_usual) return PyObject_CallOneArg(fields[CONVERT], value);
+  return fields[CELL] == Py_None ? Py_NewRef(value) : boxed(fields[CELL], &whole, 0);
 }
 
 PyObject *c_arguments(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {

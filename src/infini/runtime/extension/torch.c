@@ -54,6 +54,18 @@ int jobs_mark_written(const InfiniJob *jobs, size_t count) {
   return 0;
 }
 
+PyObject *adopt_plugin(PyObject *module, PyObject *arguments) {
+  PyObject *tensor;
+  unsigned long long address;
+  int code;
+  DLTensor t;
+  if (!PyArg_ParseTuple(arguments, "OKi", &tensor, &address, &code)) return NULL;
+  if (torch_is_plain(tensor) && torch_borrow(tensor, &t) && t.device_type == DL_EXTENSION &&
+      (uintptr_t)t.data + t.byte_offset == address)
+    torch.plugin = code;
+  Py_RETURN_NONE;
+}
+
 PyObject *adopt_torch(PyObject *module, PyObject *arguments) {
   PyObject *tensor, *parameter, *capsule;
   if (!PyArg_ParseTuple(arguments, "O!O!O!OOO(iiiiiiiii)", &PyType_Type, &tensor, &PyType_Type,

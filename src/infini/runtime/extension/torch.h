@@ -10,6 +10,7 @@ typedef struct {
   PyObject *tensor, *parameter; /* The types. NULL while there is no fast path. */
   PyTypeObject *storage_type;
   const DLExchangeApi *exchange;
+  int plugin; /* The launcher's number for the PrivateUse1 device, or 0 if Python reads that. */
   int impl, marks, mask, storage, data, size, wrapped, counter, version; /* See torch_layout.py. */
 } Torch;
 

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infini.backends.linked.declaration import link
 from infini.backends.linked.library import Library
+from infini.core.tensor import Shape
 
 Array = NDArray[Any]
 
@@ -69,7 +70,7 @@ def gemm(
         beta = 0.0
     elif beta:
         y[...] = c
-    _product(blas, _swapped(a) if trans_a else a, _swapped(b) if trans_b else b, y, alpha, beta)
+    _product(blas, a, b, y, alpha, beta, trans_a, trans_b)
 
 
 @_link(
@@ -78,10 +79,6 @@ def gemm(
     declines=lambda input, other, out: _declines(input=input, other=other, out=out),
 )
 def matmul(blas: Any, input: Array, other: Array, out: Array) -> None:
-    if other.ndim == 1:
-        other, out = other[:, None], out[..., None]
-    if input.ndim == 1:
-        input, out = input[None], out[..., None, :]
     _product(blas, input, other, out, 1.0, 0.0)
 
 
@@ -95,63 +92,110 @@ def matmul(blas: Any, input: Array, other: Array, out: Array) -> None:
 def linear(blas: Any, input: Array, weight: Array, bias: Array | None, out: Array) -> None:
     if bias is not None:
         out[...] = bias
-    if input.ndim == 1:
-        input, out = input[None], out[None]
-    _product(blas, input, weight.T, out, 1.0, float(bias is not None))
+    _product(blas, input, weight, out, 1.0, 0.0 if bias is None else 1.0, 0, 1)
 
 
-def _swapped(array: Array) -> Array:
-    return array.swapaxes(-1, -2)
-
-
-def _product(blas: Any, a: Array, b: Array, y: Array, alpha: float, beta: float) -> None:
-    """`y = alpha * a @ b + beta * y`, where leading axes broadcast to those of `y`."""
-    if y.ndim > 2:
-        return _batched(blas, a, b, y, alpha, beta)
-    (m, n), k, size = y.shape, a.shape[1], y.itemsize
-    order_a, lda, order_b, ldb, order, ldc = _layouts(
-        m, n, k, size, a.strides, b.strides, y.strides
-    )
-    if not (lda and ldb and ldc):
-        dense = y if ldc else y.copy()
-        _product(blas, a if lda else a.copy(), b if ldb else b.copy(), dense, alpha, beta)
-        if not ldc:
-            y[...] = dense
-    elif m == 1 and k:  # Here gemm is several times slower. With a `k` of 0, gemv ignores `beta`.
-        gemv = blas.cblas_sgemv if size == 4 else blas.cblas_dgemv
-        step_a, step_y = 1 if order_a == _ROW_MAJOR else lda, 1 if order == _ROW_MAJOR else ldc
-        gemv(order_b, _TRANSPOSED, k, n, alpha, b, ldb, a, step_a, beta, y, step_y)
+def _product(
+    blas: Any,
+    a: Array,
+    b: Array,
+    y: Array,
+    alpha: float,
+    beta: float,
+    swap_a: int = 0,
+    swap_b: int = 0,
+) -> None:
+    """`y = alpha * a @ b + beta * y`, where `a` and `b` may first be transposed."""
+    found = _call(a.shape, a.strides, swap_a, b.shape, b.strides, swap_b, y.strides, y.itemsize)
+    if found is None:
+        a, b = (x.swapaxes(-1, -2) if swap else x for x, swap in ((a, swap_a), (b, swap_b)))
+        return _in_parts(blas, a, b, y, alpha, beta)
+    name, order, trans_a, trans_b, m, n, k, lda, ldb, ldc = found
+    if trans_a:
+        getattr(blas, name)(order, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, y, ldc)
     else:
-        gemm = blas.cblas_sgemm if size == 4 else blas.cblas_dgemm
-        trans_a = _AS_IS if order_a == order else _TRANSPOSED
-        trans_b = _AS_IS if order_b == order else _TRANSPOSED
-        gemm(order, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, y, ldc)
+        getattr(blas, name)(order, trans_b, k, n, alpha, b, ldb, a, lda, beta, y, ldc)
     return None
 
 
-def _batched(blas: Any, a: Array, b: Array, y: Array, alpha: float, beta: float) -> None:
+def _in_parts(blas: Any, a: Array, b: Array, y: Array, alpha: float, beta: float) -> None:
+    """For a batch, and for matrices that BLAS cannot describe."""
+    if b.ndim == 1:
+        b, y = b[:, None], y[..., None]
+    if a.ndim == 1:
+        a, y = a[None], y[..., None, :]
     batch, rows = y.shape[:-2], math.prod(y.shape[:-1])
     is_one_product = b.ndim == 2 and a.shape[:-2] == batch and rows <= LARGEST_SIZE
-    if is_one_product and a.flags.c_contiguous and y.flags.c_contiguous:
+    if not batch:
+        a, b, dense = (
+            x if _layout(x.shape, x.strides, x.itemsize)[1] else x.copy() for x in (a, b, y)
+        )
+        _product(blas, a, b, dense, alpha, beta)
+        if dense is not y:
+            y[...] = dense
+    elif is_one_product and a.flags.c_contiguous and y.flags.c_contiguous:
         _product(blas, a.reshape(rows, a.shape[-1]), b, y.reshape(rows, y.shape[-1]), alpha, beta)
-        return
-    a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    for index in np.ndindex(batch):
-        _product(blas, a[index], b[index], y[index], alpha, beta)
+    else:
+        a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+        for index in np.ndindex(batch):
+            _product(blas, a[index], b[index], y[index], alpha, beta)
+
+
+class _Call(NamedTuple):
+    function: str
+    order: int
+    trans_a: int
+    """0 for gemv, to which `a` and `y` are vectors, with `lda` and `ldc` for their steps."""
+    trans_b: int
+    m: int
+    n: int
+    k: int
+    lda: int
+    ldb: int
+    ldc: int
 
 
 @functools.lru_cache(maxsize=1024)
-def _layouts(m: int, n: int, k: int, size: int, *strides: tuple[int, ...]) -> tuple[int, ...]:
-    """The order and the leading dimension of `a`, `b` and `y`."""
-    pairs = zip(((m, k), (k, n), (m, n)), strides, strict=True)
-    return sum((_layout(*shape, *(step // size for step in steps)) for shape, steps in pairs), ())
+def _call(
+    shape_a: Shape,
+    strides_a: Shape,
+    swap_a: int,
+    shape_b: Shape,
+    strides_b: Shape,
+    swap_b: int,
+    strides_y: Shape,
+    size: int,
+) -> _Call | None:
+    """The one call that makes the product, if there is one. Strides are in bytes."""
+    if max(len(shape_a), len(shape_b), len(strides_y)) > 2:
+        return None
+    if len(shape_b) == 1:
+        shape_b, strides_b, strides_y = (*shape_b, 1), (*strides_b, 0), (*strides_y, 0)
+    if len(shape_a) == 1:
+        shape_a, strides_a, strides_y = (1, *shape_a), (0, *strides_a), (0, *strides_y)
+    if swap_a:
+        shape_a, strides_a = shape_a[::-1], strides_a[::-1]
+    if swap_b:
+        shape_b, strides_b = shape_b[::-1], strides_b[::-1]
+    (m, k), n, prefix = shape_a, shape_b[1], "cblas_s" if size == 4 else "cblas_d"
+    order_a, lda = _layout(shape_a, strides_a, size)
+    order_b, ldb = _layout(shape_b, strides_b, size)
+    order, ldc = _layout((m, n), strides_y, size)
+    if not (lda and ldb and ldc):
+        return None
+    if m == 1 and k:  # Here gemm is several times slower. With a `k` of 0, gemv ignores `beta`.
+        lda, ldc = 1 if order_a == _ROW_MAJOR else lda, 1 if order == _ROW_MAJOR else ldc
+        return _Call(f"{prefix}gemv", order_b, 0, _TRANSPOSED, m, n, k, lda, ldb, ldc)
+    trans_a, trans_b = (_AS_IS if each == order else _TRANSPOSED for each in (order_a, order_b))
+    return _Call(f"{prefix}gemm", order, trans_a, trans_b, m, n, k, lda, ldb, ldc)
 
 
-def _layout(rows: int, columns: int, row_step: int, column_step: int) -> tuple[int, int]:
+def _layout(shape: Shape, strides: Shape, size: int) -> tuple[int, int]:
     """A matrix's order, and its leading dimension, or 0 if BLAS cannot describe it.
 
     A leading dimension is at least 1, is no less than a line's length, and fits 32 bits.
     """
+    (rows, columns), (row_step, column_step) = shape, (step // size for step in strides)
     if not rows or not columns:
         return _ROW_MAJOR, columns or 1
     if column_step == 1 or columns == 1:
