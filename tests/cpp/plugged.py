@@ -132,7 +132,11 @@ def preferences():
 
     import infini
 
+    infini.prefer(20)
+    assert relu(call_in_deadlock) == 0
     infini.link("relu", platform="cpu", slot=20)(lambda out: out.fill(20))
+    assert relu(call) == 20
+    infini.prefer()
     infini.prefer(20, operators=["relu"])
     assert (relu(call), relu(call), relu(call_in_deadlock, slot=0)) == (20, 20, 0)
     check_square(call_in_deadlock)

@@ -39,12 +39,11 @@ def test_the_standby_planner_compiles_only_what_its_parent_can_run(width):
 @pytest.mark.parametrize(
     ("name", "published", "is_first"),
     [
-        ("mul", "\n*", True),
-        ("mul", "mul=0;8\n*", True),
+        ("mul", "\nmul", True),
+        ("mul", "mul=0;8\nmul", True),
         ("mul", "gemm=16;20\ngemm relu", True),
         ("mul", "8", False),
         ("mul", "20\nmul", False),
-        ("mul", "20\n*", False),
         ("silu_and_mul_infinilm", "20\nsilu_and_mul", False),
         ("silu", "16", False),
     ],

@@ -18,7 +18,7 @@ def restored():
         infini.prefer()
         providers.PROVIDERS.clear()
         providers.PROVIDERS.update(before)
-        registry.forget_offers()
+        registry.forget_offers("")
 
 
 def link_marker(operator, slot, **options):

@@ -40,7 +40,7 @@ def unlinked_afterwards():
         getattr(ops, REGISTRY.contract(name).class_name).clear_cache()
     providers.PROVIDERS.clear()
     providers.PROVIDERS.update(before)
-    registry.forget_offers()
+    registry.forget_offers("")
     forget_plans()
     for name in ("moe_wna16_marlin_gemm", "MoeWna16MarlinGemm"):  # It exists only while linked.
         vars(ops).pop(name, None)

@@ -49,8 +49,8 @@ def asks_slot_0_first(contract: Contract, published_order: str) -> bool:
 
 
 def _is_among(contract: Contract, names: set[str]) -> bool:
-    is_named = not names.isdisjoint((contract.name, preference.ANY_OPERATOR))
-    return is_named or (contract.target is not None and _is_among(contract.target, names))
+    target = contract.target
+    return contract.name in names or (target is not None and _is_among(target, names))
 
 
 def _answer(request: Request, published_order: str) -> bytes:

@@ -18,7 +18,6 @@ from infini.dispatch.selection import SLOTS
 from infini.runtime import _launcher
 
 VARIABLE = "INFINI_OPS_PREFER"
-ANY_OPERATOR = "*"
 
 Slots = tuple[int, ...]
 KnownNames = Callable[[], Collection[str]]
@@ -44,12 +43,12 @@ class Order(NamedTuple):
 
 
 _in_force = Order()
+_published: Order | None = _in_force
+"""The order that plans are known to follow. Ctrl-C can leave it behind the one in force."""
 _linked: set[str] = set()
 """The operators that have gained a provider in this process."""
 _lock = _thread.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def in_force() -> Order:
@@ -59,18 +58,22 @@ def in_force() -> Order:
 def put_in_force(order: Order) -> None:
     global _in_force
     with _lock:
-        is_new, _in_force = order != _in_force, order
-        _publish(is_new)
+        _in_force = order
+        _publish(False)
 
 
 def note_provider(operator: str, outdates_plans: bool) -> None:
+    """Under any order plans give way, since the standby planner's rest on its own search."""
     with _lock:
         _linked.add(operator)
-        _publish(outdates_plans)
+        _publish(outdates_plans or _in_force != Order())
 
 
 def _publish(outdates_plans: bool) -> None:
+    global _published
+    outdates_plans, _published = outdates_plans or _published != _in_force, None
     _launcher.publish_order(f"{_in_force}\n{' '.join(_linked)}", outdates_plans)
+    _published = _in_force
 
 
 def read_published(text: str, known_names: KnownNames) -> tuple[Order, set[str]]:

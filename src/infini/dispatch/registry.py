@@ -66,7 +66,7 @@ class _Offers:
 _offers = _Offers()
 
 
-def forget_offers(operator: str = preference.ANY_OPERATOR) -> None:
+def forget_offers(operator: str) -> None:
     """For a back end that has gained an implementation, to which earlier plans may give way."""
     global _offers
     fresh = _Offers()

@@ -16,7 +16,7 @@ def _restored_providers():
     yield
     providers.PROVIDERS.clear()
     providers.PROVIDERS.update(before)
-    registry.forget_offers()
+    registry.forget_offers("")
     resolution.resolve.cache_clear()
     resolution._location.cache_clear()
     forget_plans()

@@ -46,7 +46,10 @@ def _trace(name: str) -> dict[str, str | None]:
     variables = {**os.environ, "LD_TRACE_LOADED_OBJECTS": "1", "LD_PRELOAD": name}
     try:
         child = subprocess.run(
-            [sys.executable, "-c", ""], env=variables, capture_output=True, timeout=_SECONDS
+            [sys.executable or "/bin/sh", "-c", ""],
+            env=variables,
+            capture_output=True,
+            timeout=_SECONDS,
         )
     except subprocess.TimeoutExpired as error:
         raise TimeoutError(f"the loader gives no answer about {name}") from error

@@ -23,7 +23,9 @@ static bool has_form(const Call *call, const Form *form, int rank) {
   return key[0] >> 32 == form->dtype && key[1] >> 32 == DL_CPU &&
          (key[0] >> 12 & 1) >= form->is_written && address &&
          !(address & ((form->dtype >> 11) - 1)) &&
-         !memcmp(key + 2, form->axes, 2 * rank * sizeof(int64_t));
+         !memcmp(key + 2, form->axes, 2 * rank * sizeof(int64_t)) &&
+         (call->holders->library == NUMPY ||
+          (call->holders->storage && torch_storage_holds(call->holders, call->parts.operands)));
 }
 
 static PyObject *new_view(const Call *call, PyObject *dtype, const Form *form, int rank) {
@@ -35,7 +37,7 @@ static PyObject *new_view(const Call *call, PyObject *dtype, const Form *form, i
   PyObject *view = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), rank,
                                         shape, strides, (void *)call->parts.operands->address,
                                         form->is_written ? NPY_ARRAY_WRITEABLE : 0, NULL);
-  PyObject *owner = call->holders->source;
+  PyObject *owner = call->holders->storage ?: call->holders->source;
   if (view && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(owner)) < 0) Py_CLEAR(view);
   return view;
 }
@@ -47,7 +49,7 @@ static PyObject *view_of(PyObject *tensor, PyObject *dtype, PyObject *words) {
   Call call;
   call_init(&call, false);
   PyObject *view = NULL;
-  if (call_read(&call, tensor) == 0)
+  if (call_read(&call, tensor) == 0 && call_let_python_run(&call) == 0)
     view = has_form(&call, form, rank) ? new_view(&call, dtype, form, rank) : Py_NewRef(Py_None);
   call_release(&call);
   return view;

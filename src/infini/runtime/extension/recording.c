@@ -121,15 +121,29 @@ static int add_watch(Recording *self, const Call *call, size_t operand) {
   return status < 0 ? -1 : 0;
 }
 
+/* Returns the value with tuples in place of its lists, as deep as a call reads those. */
+static PyObject *frozen(PyObject *value, int depth) {
+  if (depth == INFINI_MAX_NESTING || !(PyList_Check(value) || PyTuple_Check(value)))
+    return Py_NewRef(value);
+  PyObject *items = PyList_Check(value) ? PyList_AsTuple(value) : Py_NewRef(value);
+  PyObject *copy = items ? PyTuple_New(PyTuple_GET_SIZE(items)) : NULL;
+  for (Py_ssize_t i = 0; copy && i < PyTuple_GET_SIZE(copy); i++) {
+    PyObject *item = frozen(PyTuple_GET_ITEM(items, i), depth + 1);
+    if (item) PyTuple_SET_ITEM(copy, i, item);
+    else Py_CLEAR(copy);
+  }
+  Py_XDECREF(items);
+  return copy;
+}
+
 /* Makes the origin point to what the recording keeps. The caller may go on to change its lists. */
 static int keep_origin(Recording *self, Origin *origin) {
   Arguments *given = &origin->arguments;
   Py_ssize_t count = given->positional + (given->keywords ? PyTuple_GET_SIZE(given->keywords) : 0);
   PyObject *values = PyTuple_New(count);
   for (Py_ssize_t i = 0; values && i < count; i++) {
-    PyObject *value = given->values[i];
-    if ((value = PyList_Check(value) ? PyList_AsTuple(value) : Py_NewRef(value)))
-      PyTuple_SET_ITEM(values, i, value);
+    PyObject *value = frozen(given->values[i], 0);
+    if (value) PyTuple_SET_ITEM(values, i, value);
     else Py_CLEAR(values);
   }
   int status = values ? keep(self, values) : -1;
