@@ -114,7 +114,7 @@ def run_guarded(
     return map_tensors(collect, arguments)
 
 
-def is_declined(error: Exception) -> bool:
+def is_declined(error: BaseException) -> bool:
     """Whether a slot said beforehand that it cannot serve the call, which is no fault."""
     return isinstance(error, NotImplementedError) and "no slot accepts this call" in str(error)
 

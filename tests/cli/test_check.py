@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import signal
+import sys
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from infini.samples import aten
 from infini.samples.aten.judges import JUDGES
+from tests.support.processes import run_python
 from tests.support.torch_providers import checked, unlinked_afterwards, wrong_verdicts  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -265,8 +268,9 @@ def test_an_inactive_provider_is_listed(path, status, reason, capsys):
     library = infini.Library("acme", path=path)
     link("neg", library=library, symbol="acmeNeg(float*)", returns="int")(lambda neg, out: None)
     for names in ([], ["neg"]):
-        assert main(["check", *names, *SLOT]) == status
+        assert main(["check", *names, *SLOT]) == 1
         assert re.search(f"^neg, slot 20 is inactive: .*{reason}", capsys.readouterr().out)
+    assert checked("neg")[0] == status
     assert checked("sin")[1]["inactive"] == []
 
 
@@ -275,6 +279,39 @@ def test_a_shipped_provider_whose_library_is_absent_is_not_listed(monkeypatch):
     monkeypatch.setattr(check, "_check", lambda *_: None)
     status, report = checked("silu")
     assert (status, report["inactive"]) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("softmax", lambda x: x.exp() / x.exp().sum(-1, keepdim=True)),
+        ("sigmoid", lambda x: x.exp() / (1 + x.exp())),
+        ("silu", lambda x: x * x.exp() / (1 + x.exp())),
+        ("tanh", lambda x: ((2 * x).exp() - 1) / ((2 * x).exp() + 1)),
+    ],
+)
+def test_a_formula_that_overflows_fails(name, formula):
+    link(name, tensors="torch", declines=lambda input: input.dtype != torch.float32)(
+        lambda input, out: out.copy_(formula(input))
+    )
+    status, report = checked(name, *SLOT)
+    failed = [case for case in report["cases"] if case["status"] == "failed"]
+    assert status == 1
+    assert any("large values" in case["case"] and "nan, not" in case["message"] for case in failed)
+
+
+def test_an_adapter_that_exits_fails():
+    link("relu")(lambda out: sys.exit(0))
+    assert checked("relu", *SLOT)[0] == 1
+
+
+def test_a_crash_names_its_case():
+    program = """if True:
+    import os, resource, infini.cli
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    infini.link("relu", platform="cpu", slot=20)(lambda out: os.abort())
+    infini.cli.main(["check", "--slot=20"])"""
+    assert " in relu, slot 20, float16, " in run_python(program, status=-signal.SIGABRT)[1]
 
 
 def test_a_broken_entry_point_fails(monkeypatch, capsys):

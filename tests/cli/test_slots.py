@@ -171,8 +171,6 @@ def test_a_spinning_thread_is_waited_for_but_not_for_ever(monkeypatch):
 
 
 def test_openblas_gets_our_number_of_threads_even_if_it_is_loaded(monkeypatch):
-    if 16 not in ops.Matmul.active_implementation_indices("cpu"):
-        pytest.skip("OpenBLAS is not installed")
     ops.matmul(normal(2, 2), normal(2, 2), implementation_index=16)
     count = ctypes.CDLL("libopenblas.so.0").openblas_get_num_threads
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "7")

@@ -34,7 +34,7 @@ def install(tmp_path, monkeypatch):
     names = []
 
     def forget():
-        plugins._entry_points.cache_clear()
+        plugins.entry_points.cache_clear()
         platforms.forget()
 
     def add(*, helpers=(), **modules):

@@ -373,3 +373,28 @@ def test_quantising_gives_the_same_bits_under_any_order():
     infini.prefer(8)
     assert np.array_equal(infini.quantize(weight, "q4_k").data, packed.data)
     assert_near(infini.dequantize(packed), values)
+
+
+def test_a_change_that_ctrl_c_has_cut_short_can_be_made_again(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    link_marker("relu", 20)
+    assert slot_of(ops.relu, X) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(preference._launcher, "publish_order", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            infini.prefer(20)
+    infini.prefer(20)
+    assert slot_of(ops.relu, X) == 20
+
+
+def test_a_recording_follows_after_a_nested_list_has_changed():
+    link_marker("tensordot", 20)
+    x, out, dims = torch.ones(2, 2), torch.zeros(2, 2), [[1], [0]]
+    with infini.record() as step:
+        ops.tensordot(x, x, dims, out)
+    dims[0][0] = 0
+    infini.prefer(20)
+    step.replay()
+    assert (out == 20).all()

@@ -84,7 +84,7 @@ def test_the_cpu_ignores_a_stream():
 
 
 def test_slots_by_device():
-    assert ops.Gemm.active_implementation_indices("cpu") == [0, 2, 8]
+    assert ops.Gemm.active_implementation_indices("cpu") == [0, 2, 8, 16]  # 16 is OpenBLAS.
     assert ops.Add.active_implementation_indices("cpu") == [0, 1, 8]
     assert ops.Abs.active_implementation_indices("cpu") == [8]
     for name in ("cpu:0", "abacus", ""):

@@ -136,17 +136,20 @@ def _c_parameter(chance):
     base, number = chance.choice([*_C_TYPES.items()])
     stars = chance.randint(not number, 2)
     is_out = chance.random() < 0.3 and stars > (not number)
-    is_array = stars and chance.random() < 0.2
+    is_array = stars and not is_out and chance.random() < 0.2
     words = [*["out"] * is_out, *chance.choice((["const", base], [base, "const"], [base]))]
     words += [chance.choice(("*", "* const", "*__restrict__"))] * (stars - is_array)
-    words += chance.choice(([], ["x"], ["out"], ["size_2"])) + ["[2]"] * is_array
+    words += chance.choice(([], ["x"], ["out"], ["size_2"])) + ["[N]"] * is_array
+    words += chance.choice(([], [], ["/* (a, b) */"], ["// c, d\n"]))
     return chance.choice((" ", "\n  ", "\t")).join(words), (number, stars, is_out)
 
 
 def check_c_signatures(chance):
     """Returns whether the damaged text was refused."""
     parameters = [_c_parameter(chance) for _ in range(chance.randint(0, 6))]
-    start, stars = chance.choice((("", 0), ("const char *", 1), ("void**", 2), ("size_t ", 0)))
+    start, stars = chance.choice(
+        (("", 0), ("const char *", 1), ("void**", 2), ('extern "C" size_t ', 0))
+    )
     symbol = f"{start}acme_f2({', '.join(text for text, _ in parameters)}){chance.choice(' ;')}"
     function = c_prototypes.parse(symbol, c_prototypes.STATUS)
     assert (function.name, function.returns.stars) == ("acme_f2", stars), symbol

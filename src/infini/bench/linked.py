@@ -49,7 +49,7 @@ def measure(rounds: int, say: Callable[[str], None]) -> Iterator[Overhead]:
         for tensors in ["torch", "numpy"][: 1 + takes_arrays] if found.file or found.kind else ():
             try:
                 yield _measure(provider, tensors, rounds)
-            except Exception as error:  # An adapter can raise anything.
+            except (Exception, SystemExit) as error:  # An adapter can raise anything.
                 say(f"  {provider.function_name} is not timed: {error}")
 
 

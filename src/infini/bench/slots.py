@@ -96,7 +96,7 @@ class Entrants:
         for key, found in self._slots.items():
             try:
                 try_out(found.slot)
-            except Exception as error:  # An adapter, or a vendor's torch, can raise anything.
+            except (Exception, SystemExit) as error:  # A vendor's code can raise anything.
                 if found.slot == 0 and not isinstance(error, NotImplementedError):
                     raise
                 self._untimed[key] = _untimed(found, error)
@@ -128,7 +128,7 @@ def _timed(found: Implementation, seconds: list[float]) -> SlotTime:
     return SlotTime(found.slot, found.name, "timed", statistics.median(ranked), quartiles)
 
 
-def _untimed(found: Implementation, error: Exception) -> SlotTime:
+def _untimed(found: Implementation, error: BaseException) -> SlotTime:
     slot, name, line = found.slot, found.name, str(error).strip().partition("\n")[0]
     if conformance.is_declined(error):
         return SlotTime(slot, name, "declined", message=line.split(f" ({name}): ", 1)[-1])

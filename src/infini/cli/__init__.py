@@ -58,10 +58,11 @@ def _is_for_the_user(error: Exception) -> bool:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        options = make_parser().parse_args(arguments)
-        _check_variables()
+        parser = make_parser()
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
+            options = parser.parse_args(arguments)
+            _check_variables()
             status = int(options.run(options))
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -62,7 +62,9 @@ def find_device(text: str) -> tuple[platforms.Platform, str]:
     platform = platforms.find(name)
     if platform is None:
         accepted = ", ".join(platforms.accepted_names())
-        raise CommandError(f"--device needs one of {accepted}, got {text!r}")
+        is_known = any(name in (row.name, row.device_type) for row in platforms.known().values())
+        why = ", whose plugin or device is not present" if is_known else ""
+        raise CommandError(f"--device needs one of {accepted}, got {text!r}{why}")
     count = platforms.device_count(platform)
     if colon and number not in map(str, range(count)):
         raise CommandError(f"--device needs a number below {count}, got {text!r}")

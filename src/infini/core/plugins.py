@@ -48,7 +48,7 @@ def _is_being_imported(module: str) -> bool:
 def load_entry_points(group: str, accept: Callable[[object], None]) -> bool:
     """Hands `accept` each one's object. Returns whether none is left for a later call."""
     is_complete = True
-    for point in _entry_points(group):
+    for point in entry_points(group):
         what = f"the entry point `{point.name} = {point.value}` of {group}"
         module = point.value.partition(":")[0].strip()
         try:
@@ -59,7 +59,7 @@ def load_entry_points(group: str, accept: Callable[[object], None]) -> bool:
 
 
 @functools.cache
-def _entry_points(group: str) -> list[Any]:
+def entry_points(group: str) -> list[Any]:
     """Sorted, so that the winner of a clash does not depend on the file system."""
     from importlib import metadata
 

@@ -2,16 +2,29 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from infini.samples import shapes
-from infini.samples.generators import InputGenerator
+from infini.samples.generators import Array, InputGenerator
 from infini.samples.registry import FAMILIES, Case, Family, Workload, case, cases_of, workloads_of
 
-FAMILIES["activations"] = Family(shapes.unary_cases(), shapes.unary_workloads())
+
+def _large(draw: InputGenerator) -> Array:
+    """Their `exp` overflows float32, and their squares still fit float16."""
+    return np.array([[-250, -100, -30, 30, 100, 250]], draw.dtype.numpy)
+
+
+def _unary_cases(draw: InputGenerator, **options: object) -> Iterator[Case]:
+    yield from shapes.unary_cases(**options)(draw)
+    yield case("large values", input=_large(draw), **options)
+
+
+FAMILIES["activations"] = Family(_unary_cases, shapes.unary_workloads())
 
 
 def _cases_for_each(draw: InputGenerator, *approximations: str) -> Iterator[Case]:
     for approximate in approximations:
-        for plain in shapes.unary_cases(approximate=approximate)(draw):
+        for plain in _unary_cases(draw, approximate=approximate):
             yield plain._replace(label=f"{approximate!r}, {plain.label}")
 
 
@@ -38,7 +51,8 @@ _gated_workloads = shapes.row_workloads(
 @cases_of("silu_and_mul")
 def _silu_and_mul_cases(draw: InputGenerator) -> Iterator[Case]:
     # The float32 tolerance is about one rounding, and is meant for inputs from 0 to 1.
-    return (case(str(shape), input=draw.uniform(*shape)) for shape in _GATED_SHAPES)
+    yield from (case(str(shape), input=draw.uniform(*shape)) for shape in _GATED_SHAPES)
+    yield case("large values", input=np.hstack([_large(draw), draw.uniform(1, 6)]))
 
 
 workloads_of("silu_and_mul")(_gated_workloads)

@@ -17,6 +17,7 @@ def _softmax_cases(draw: InputGenerator) -> Iterator[Case]:
     along_columns = [((5, 77), 0), ((3, 150, 2, 45), 1), ((2, 0, 9), -2), ((300, 3), 0)]
     for shape, dim in along_rows + along_columns:
         yield case(f"{shape} along {dim}", input=draw.normal(*shape, scale=3), dim=dim)
+    yield case("large values", input=draw.normal(3, 37, scale=300), dim=-1)
     other = dtypes.bfloat16 if draw.dtype is dtypes.float32 else dtypes.float32
     for dtype in (draw.dtype, other):
         arguments = {"input": draw.normal(3, 50, scale=3), "dim": 1, "dtype": dtype}
@@ -38,6 +39,7 @@ def _softmax_workloads(draw: InputGenerator) -> Iterator[Workload]:
 def _scaled_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in (*shapes.ROWS, (2, 9001)):
         yield case(str(shape), input=draw.normal(*shape, scale=3), scale=1.25)
+    yield case("large values", input=draw.normal(3, 37, scale=300), scale=2.0)
     for scale in (0, -0.7):
         yield case(f"scale {scale}", input=draw.normal(3, 37, scale=3), scale=scale)
 
@@ -51,6 +53,7 @@ def _scaled_workloads(draw: InputGenerator) -> Iterator[Workload]:
 def _causal_cases(draw: InputGenerator) -> Iterator[Case]:
     for shape in ((1, 1), (0, 3, 3), (70, 70), (3, 5, 77), (2, 2, 3, 5), (4, 4098)):
         yield case(str(shape), input=draw.normal(*shape, scale=3))
+    yield case("large values", input=draw.normal(5, 37, scale=300))
 
 
 @workloads_of("causal_softmax")

@@ -74,6 +74,7 @@ def test_an_int_is_never_cut_to_fit(bind, place, end):
         ("void* plainSame(void*)", [[1]], TypeError, "needs a tensor, an address, a ctypes"),
         ("void* plainSame(int*)", ["a"], TypeError, "needs a tensor, an address, a list, a"),
         ("void* plainSame(int*)", [[2**31]], ValueError, "in each item, needs an int from"),
+        ("void* plainSame(handle_t*)", [ctypes.c_void_p()], TypeError, "declare it `out void"),
         ("void* plainSame(long*)", [ctypes.c_int()], TypeError, "needs a c_long, got c_int"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -92,12 +93,13 @@ def test_a_wrong_argument(bind, symbol, values, kind, message):
         ("int*", ["int32"]),
         ("uint16_t*", ["float16", "int16"]),
         ("void**", ["int64"]),
+        ("int8_t*", ["int8"]),
         *((name, None) for name in ("void*", "char*", "struct Half*", "half*")),
     ],
 )
 def test_a_pointer_takes_tensors_of_its_type(bind, library, pointer, accepted):
     same = bind(f"void* plainSame({pointer})")
-    for name in ["float16", "float32", "float64", "int16", "int32", "int64"] * 2:
+    for name in ["float16", "float32", "float64", "int8", "int16", "int32", "int64"] * 2:
         tensor = library.ones(3, dtype=getattr(library, name))[1:]
         if accepted is None or name in accepted:
             assert same(tensor) == np.asarray(tensor).ctypes.data
@@ -156,6 +158,14 @@ def test_a_status_becomes_an_exception(link, error_text, status, ending):
 
     with pytest.raises(RuntimeError, match=f"^silu: plainSilu failed with status {ending}$"):
         ops.silu(np.ones(1, np.float32), **SLOT)
+
+
+def test_a_wrong_use_of_the_namespace_lists_the_functions(bind):
+    functions = bind(["plainHasGil()", "plainUse(void*)"], "int")
+    with pytest.raises(AttributeError, match=r"silu: .* plainHasGil, plainUse, and not plainUs$"):
+        functions.plainUs(None)
+    with pytest.raises(TypeError, match="plainUse, so call each by its name"):
+        functions(None)
 
 
 def test_the_gil_is_released(bind):

@@ -81,6 +81,8 @@ def test_a_wrong_library(place, kind, message):
         ({**C, "symbol": "f"}, ValueError, "`symbol` needs a C function such as"),
         ({**C, "symbol": "f(handle_t h)"}, ValueError, r"'handle_t h': .* `void\*` for a handle"),
         ({**C, "symbol": "f(long double)"}, ValueError, "in place of 'long double'"),
+        ({**C, "symbol": "f(unsigned __int64)"}, ValueError, "in place of 'unsigned __int64'"),
+        ({**C, "symbol": "f(out int sizes[8])"}, ValueError, "one value after `out`; for an array"),
         ({**C, "symbol": "f(struct Size s)"}, ValueError, "in place of 'struct Size s'"),
         ({**C, "symbol": "f(int, ...)"}, ValueError, "in place of '...'"),
         ({**C, "symbol": "f(int,)"}, ValueError, "in place of ''"),
@@ -120,15 +122,16 @@ def test_a_wrong_adapter(function, kind, message):
     ("others", "function", "kind", "message"),
     [
         ({}, adapter, ValueError, "names `function`, which is not a parameter of silu"),
+        ({**GOOD, **C}, lambda input, out: None, TypeError, "function, .* got `input` first"),
         ({}, lambda input: input, TypeError, "to name what it writes, such as `out`"),
         ({}, lambda out: (yield), TypeError, "no `async` or `yield`"),
         ({}, lambda out, handle: None, TypeError, "so `handle` needs a function, got None"),
         ({"handle": lambda: 1}, lambda out: None, TypeError, "needs a parameter of that name"),
     ],
 )
-def test_a_wrong_python_provider(others, function, kind, message):
+def test_an_adapter_that_does_not_suit_its_declaration(others, function, kind, message):
     with pytest.raises(kind, match=message):
-        infini.link("silu", platform="cpu", slot=17, **others)(function)
+        infini.link("silu", **{"platform": "cpu", "slot": 17, **others})(function)
 
 
 def test_a_slot_has_one_provider():
@@ -187,6 +190,41 @@ def test_importing_and_declaring_load_nothing():
     loaded = set(support.run_python(program)[0].split())
     unwanted = {"torch", "elftools", "infini.backends.linked.shipped"}
     assert not loaded & {*unwanted, "infini.backends.linked.location"}
+
+
+def test_without_torch_one_of_atens_operators_does_not_stop_a_module():
+    program = """if True:
+    import numpy as np, infini
+    for name in ("sin", "relu"):
+        infini.link(name, platform="cpu", slot=20)(lambda out: out.fill(20))
+    print(infini.ops.relu(np.ones(1), implementation_index=20), hasattr(infini.ops, "sin"))"""
+    assert support.run_python(support.processes.WITHOUT_TORCH + program)[0] == "[20.] False"
+
+
+def test_a_package_with_malformed_entry_points_costs_a_warning(site):
+    support.install(site, "bad", **{"entry_points.txt": "[infini.providers]\nno equals sign\n"})
+    program = "import numpy, infini; infini.prefer(21); print(infini.ops.relu(numpy.ones(1)))"
+    output, errors = support.run_python(program)
+    assert (output, errors.count("cannot load the entry points")) == ("[1.]", 1)
+
+
+def test_a_fork_waits_for_a_thread_that_loads_providers(site):
+    (site / "slow.py").write_text("""if True:
+    import time, __main__, infini
+    __main__.started.set()
+    time.sleep(0.3)
+    infini.link("relu", platform="cpu", slot=20)(lambda out: out.fill(20))""")
+    support.install(site, "slow", **{"entry_points.txt": "[infini.providers]\nslow = slow\n"})
+    program = """if True:
+    import os, signal, threading, numpy as np, infini
+    started, relu = threading.Event(), infini.ops.relu
+    threading.Thread(target=lambda: relu(np.ones(1), implementation_index=20)).start()
+    started.wait()
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(int(relu(np.ones(2), implementation_index=20)[0]))
+    print(os.waitstatus_to_exitcode(os.wait()[1]))"""
+    assert support.run_python(program)[0] == "20"
 
 
 def test_entry_points_add_providers_even_while_the_selection_is_checked(site, tmp_path):

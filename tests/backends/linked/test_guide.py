@@ -2,13 +2,14 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 GUIDE = (Path(__file__).parents[3] / "docs/vendors.md").read_text("utf-8")
-INSTALL = f"{sys.executable} -m pip install -q --no-index --no-build-isolation --target site ."
+INSTALL = shlex.quote(sys.executable) + " -m pip install --no-index --no-build-isolation -t site ."
 
 
 def follow(folder, guide):
@@ -32,7 +33,9 @@ def follow(folder, guide):
 def test_it_passes(tmp_path):
     done = follow(tmp_path, GUIDE)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(rf"silu +20 +acme +{tmp_path}/sdk/lib/libacme.so\n", done.stdout)
+    assert re.search(
+        rf"silu +20 +acme +{re.escape(str(tmp_path))}/sdk/lib/libacme.so\n", done.stdout
+    )
     assert re.search(r"\b[1-9]\d* passed, [1-9]\d* declined, 0 failed", done.stdout)
 
 

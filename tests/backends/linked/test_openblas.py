@@ -1,7 +1,6 @@
 """The shipped products on the system's OpenBLAS, which these tests need: Debian's libopenblas0."""
 
 import itertools
-import mmap
 
 import numpy as np
 import pytest
@@ -92,8 +91,9 @@ def test_a_dense_or_transposed_operand_is_not_copied(monkeypatch):
 
 @pytest.mark.parametrize("stride", [2**31 - 1, 2**31, 2**32 + 2])
 @pytest.mark.parametrize("place", range(3))
-def test_leading_dimensions_around_32_bits(stride, place):
-    memory = mmap.mmap(-1, 4 * (stride + 2), mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+def test_leading_dimensions_around_32_bits(stride, place, tmp_path):
+    memory = np.memmap(tmp_path / "sparse", np.float32, "w+", shape=stride + 2)
+    (tmp_path / "sparse").unlink()
     far = np.ndarray((2, 2), np.float32, memory, strides=(4 * stride, 4))
     matrices = [np.array(rows, np.float32) for rows in ([[1, 2], [3, 4]], [[5, 6], [7, 8]])]
     matrices.append(np.zeros((2, 2), np.float32))
@@ -116,7 +116,53 @@ def test_it_is_listed_without_being_loaded_and_needs_no_torch():
     program = """if True:
     import numpy as np, pathlib, infini.ops as ops
     def is_loaded(): return "/libopenblas" in pathlib.Path("/proc/self/maps").read_text()
-    print(ops.Gemm.active_implementation_indices("cpu"), is_loaded())
+    is_numpys = is_loaded()
+    print(ops.Gemm.active_implementation_indices("cpu"), is_loaded() != is_numpys)
     print(ops.matmul(np.ones(3), np.ones(3), implementation_index=16), is_loaded())"""
     output, _ = support.run_python(support.processes.WITHOUT_TORCH + program)
     assert output.splitlines() == ["[0, 16] False", "3.0 True"]
+
+
+def test_forks_beside_a_thread_that_multiplies():
+    program = """if True:
+    import os, threading, numpy as np, infini.ops as ops
+    a, stop, right = np.ones((400, 400), np.float32), threading.Event(), []
+    def multiply():
+        while not stop.is_set() or not right:
+            right.append((ops.matmul(a, a, implementation_index=16) == 400).all())
+    (thread := threading.Thread(target=multiply)).start()
+    for _ in range(30):
+        os.waitpid(os.fork() or os._exit(0), 0)
+        stop.wait(0.01)
+    stop.set()
+    thread.join()
+    print(all(right))"""
+    assert support.run_python(program, OPENBLAS_NUM_THREADS=2)[0] == "True"
+
+
+DECLINED = """if True:
+    import mmap, resource, numpy as np, infini.ops as ops
+    a = np.ones((300, 300), np.float32)
+    ops.Matmul.active_implementation_indices("cpu")
+    used = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
+    {}
+    try:
+        ops.matmul(a, a, implementation_index=16)
+    except NotImplementedError as error:
+        print(error)"""
+
+
+def test_it_declines_under_a_tight_memory_limit():
+    limit = "resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20),) * 2)"
+    program = support.processes.WITHOUT_TORCH + DECLINED.format(limit)
+    assert "the memory limit leaves less" in support.run_python(program)[0]
+
+
+def test_it_declines_on_a_build_with_wide_integers(tmp_path):
+    functions = "".join(f"void cblas_{x}gemm() {{}} void cblas_{x}gemv() {{}}" for x in "sd")
+    config = 'const char* openblas_get_config() { return "OpenBLAS 0.3.21 USE64BITINT"; }'
+    file = tmp_path / "libopenblas.so.0"
+    support.compile_cpp(file, f'extern "C" {{ {functions} {config} }}', "-shared")
+    program = support.processes.WITHOUT_TORCH + DECLINED.format("")
+    output, _ = support.run_python(program, LD_LIBRARY_PATH=tmp_path)
+    assert output.endswith("this OpenBLAS was built with 64-bit integers")

@@ -84,6 +84,15 @@ def test_an_array_that_an_adapter_keeps_has_its_memory(step):
     assert x() is None
 
 
+def test_such_an_array_outlives_its_tensors_use_of_the_memory():
+    seen, x = spy(tensors="numpy"), np.ones(4)
+    ops.relu(tensor := torch.from_numpy(x), **SLOT)
+    x, tensor.data = weakref.ref(x), torch.ones(1).double()
+    assert x() is not None
+    seen.clear()
+    assert x() is None
+
+
 @each_kind
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_c_function_gets_every_layout_right(plain, tensors, layout):

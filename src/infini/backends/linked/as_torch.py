@@ -16,9 +16,6 @@ from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 from infini.runtime.plan import Operands, Work
 
-_idle_modes: list[Any] = []
-"""Guards of inference mode that no call has. To make one costs twice as much as to use it."""
-
 
 def device(call: Call) -> object:
     return torch.device(str(call.device))
@@ -91,7 +88,7 @@ def _direct(
     alignments = [(each.argument.operand, each.dtype.size) for each in tensors if realigns]
     verify = call.verifier()
     has_rules = bool(verify.rules)
-    is_autocast = torch._C._is_any_autocast_enabled
+    is_autocast, inference_mode = torch._C._is_any_autocast_enabled, torch._C._InferenceMode
 
     def run(operands: Operands) -> None:
         if is_autocast():
@@ -101,13 +98,8 @@ def _direct(
                 return staged(operands)
         if has_rules:
             verify(operands)
-        try:
-            mode = _idle_modes.pop()
-        except IndexError:
-            mode = torch._C._InferenceMode(True)
-        with mode:
+        with inference_mode(True):
             adapter(*pick(operands + tail))
-        _idle_modes.append(mode)
         return None
 
     guard = torch_bridge.stream_guard(call)

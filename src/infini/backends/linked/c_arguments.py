@@ -111,6 +111,9 @@ def _pointer(pointee: CType, place: str) -> Conversion:
         if isinstance(value, str | bytes) and pointee == TEXT.pointee:
             return ctypes.c_char_p(value.encode() if isinstance(value, str) else value)
         if isinstance(value, ctypes.c_void_p | ctypes.c_char_p) and not pointee.stars:
+            if value.value is None and pointee.base not in ("void", "char"):
+                hint = "declare it `out void**` to get a handle, or pass None for NULL"
+                raise TypeError(f"{place} cannot tell what an empty c_void_p is for; {hint}")
             return value
         if not isinstance(value, ctypes._SimpleCData | ctypes.Structure | ctypes.Union):
             kinds = f"a tensor, an address, {'a list, ' * bool(item)}a ctypes object or None"
@@ -125,8 +128,8 @@ def _pointer(pointee: CType, place: str) -> Conversion:
 def _can_hold(kind: CType, dtype: dtypes.DType | None) -> bool:
     """C has no type for the narrow floats, so libraries take those as integers of their size."""
     item = kind.ctypes_type
-    if item is None or ctypes.sizeof(item) == 1:
+    if item is None or (kind.base.endswith("char") and not kind.stars):
         return True
     if item in _REALS or dtype is None:
         return dtype is not None and dtype is _REALS[item]
-    return dtype.size == ctypes.sizeof(item) and dtype in (*dtypes.INTEGERS, *dtypes.HALVES)
+    return dtype.size == ctypes.sizeof(item) and (dtype.size < 4 or dtype in dtypes.INTEGERS)

@@ -3,8 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from infini.backends.linked.c_arguments import conversion
 from infini.backends.linked.c_prototypes import STATUS, TEXT, VOID, CType, Function, Interface
@@ -13,6 +12,20 @@ from infini.runtime import _launcher
 
 Observer = Callable[[Any], Callable[..., Any]]
 """Is given a ctypes function, and returns what to call in its place."""
+
+
+class _Functions:
+    """The namespace of a list of symbols."""
+
+    def __init__(self, owner: str, functions: dict[str, Callable[..., Any]]) -> None:
+        vars(self).update(functions)
+        self.__known = f"{owner}: the provider's `symbol` lists {', '.join(functions)}"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{vars(self).get('_Functions__known')}, and not {name}")
+
+    def __call__(self, *arguments: object) -> NoReturn:
+        raise TypeError(f"{self.__known}, so call each by its name")
 
 
 def bind(file: Path, interface: Interface, owner: str, observer: Observer | None = None) -> Any:
@@ -35,7 +48,7 @@ def bind(file: Path, interface: Interface, owner: str, observer: Observer | None
         return f": {words.strip()}" if words else ""
 
     functions = {function.name: bound(function) for function in interface.functions}
-    return SimpleNamespace(**functions) if interface.is_list else functions.popitem()[1]
+    return _Functions(owner, functions) if interface.is_list else functions.popitem()[1]
 
 
 def _checked(

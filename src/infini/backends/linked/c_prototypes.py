@@ -1,6 +1,7 @@
 """Reads the declarations of C functions, as `nm -C` would print them or as a header has them."""
 
 import ctypes
+import platform
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _SPELLINGS = {
     **{f"{u}int{bits}_t": f"{u}int{bits}" for bits in (8, 16, 32, 64) for u in ("", "u")},
     **dict.fromkeys(("size_t", "uintptr_t"), "size_t"),
     **dict.fromkeys(("ssize_t", "ptrdiff_t", "intptr_t"), "ssize_t"),
+    " char": "ubyte" if platform.machine() == "aarch64" else "byte",
     "bool": "bool",
     "_Bool": "bool",
     "float": "float",
@@ -34,9 +36,10 @@ _NUMBERS = {
     for words, kind in _SPELLINGS.items()
     if words.strip()
 }
-_TYPE_WORDS = {"void", "complex", "_Complex", "__int128", *(w for key in _NUMBERS for w in key)}
+_TYPE_WORDS = {"void", "complex", "_Complex", *(w for key in _NUMBERS for w in key)}
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__"}
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
+_DECORATION = re.compile(r'/\*(?:[^*]|\*(?!/))*\*/|//.*|\bextern\b(?: "C")?')
 
 
 class CType(NamedTuple):
@@ -59,7 +62,7 @@ class CType(NamedTuple):
 
 
 STATUS = CType("status", ctypes.c_int, 0)
-TEXT = CType("char", ctypes.c_byte, 1)
+TEXT = CType("char", _NUMBERS["char",], 1)
 VOID = CType("void", None, 0)
 
 
@@ -113,7 +116,8 @@ def _parse_error_text(text: str, functions: Sequence[Function]) -> Function:
 
 def parse(text: str, returns: CType | None, keyword: str = "symbol") -> Function:
     """A return type in `text` overrides `returns`."""
-    parts = len(text) <= MAX_LENGTH and re.fullmatch(r"([^()]*)\(([^()]*)\)\s*(?:;\s*)?", text)
+    bare = _DECORATION.sub(" ", text) if len(text) <= MAX_LENGTH else ""
+    parts = re.fullmatch(r"([^()]*)\(([^()]*)\)\s*(?:;\s*)?", bare)
     head = _tokens(parts[1]) if parts else None
     if not parts or not head or not re.fullmatch(_NAME, head[-1]):
         rule = "a C function such as 'f(float const*, long)', with `void*` for a function pointer"
@@ -148,12 +152,15 @@ def _parameter(text: str, keyword: str, whole: str) -> Parameter:
     if is_out and not (kind.stars and kind.pointee.ctypes_type):
         hint = "such as `out size_t*`, or `out void**` for a handle"
         raise _refusal(keyword, f"a pointer to a known type after `out`, {hint}", whole)
+    if is_out and tokens[-1].startswith("["):
+        rule = "one value after `out`; for an array, leave `out` off and pass a NumPy array"
+        raise _refusal(keyword, rule, whole)
     return Parameter(kind, is_out)
 
 
 def _tokens(text: str) -> list[str]:
     """Without qualifiers. Any character that belongs in no type is a token of its own."""
-    return [t for t in re.findall(rf"{_NAME}|\[[0-9]*\]|\S", text) if t not in _QUALIFIERS]
+    return [t for t in re.findall(rf"{_NAME}|\[\w*\]|\S", text) if t not in _QUALIFIERS]
 
 
 def _type(tokens: list[str]) -> CType | None:
@@ -166,7 +173,8 @@ def _type(tokens: list[str]) -> CType | None:
         return None
     words, stars = tokens[: len(parts[1])], len(parts[2] or "") + len(parts[3])
     is_tagged = words[0] in ("enum", "struct", "union")
-    if not parts[2] and len(words) > 1 + is_tagged and words[-1] not in _TYPE_WORDS:
+    is_name = words[-1] not in _TYPE_WORDS and not re.match("__int[0-9]", words[-1])
+    if not parts[2] and len(words) > 1 + is_tagged and is_name:
         words.pop()
     number = ctypes.c_int if words[0] == "enum" else _NUMBERS.get(tuple(sorted(words)))
     is_one_name = len(words) == 1 + is_tagged

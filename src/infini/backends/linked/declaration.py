@@ -13,7 +13,7 @@ from infini.backends.linked.providers import Provider
 from infini.backends.linked.slots import SLOTS
 from infini.core import platforms
 from infini.core.contract import Contract
-from infini.core.errors import suggestion
+from infini.core.errors import is_installed, suggestion
 from infini.core.signatures import TENSOR_TYPES, python_name
 from infini.runtime.forking import delays_fork
 
@@ -60,6 +60,8 @@ def link(
     """
     contract = _contract(operator)
     _check_place(platform, slot)
+    if contract is None:  # It cannot be called here, and the package's other providers can.
+        return lambda adapter: adapter
     headers = checks.texts("link", "headers", headers)
     for_symbol = {"returns": returns, "error_text": error_text, "headers": headers}
     fields: dict[str, Any] = {}
@@ -131,9 +133,12 @@ def _read_symbol(
     return fields
 
 
-def _contract(operator: str) -> Contract:
+def _contract(operator: str) -> Contract | None:
+    """Returns `None` for one of ATen's, if torch is absent."""
     contract = REGISTRY.contract(checks.text("link", "operator", operator))
     if contract is None and operator in REGISTRY.known_names():
+        if not is_installed("torch"):
+            return None
         raise ValueError(
             f"link: the operator {operator!r} is ATen's, and needs a torch that has it"
         )
@@ -173,6 +178,12 @@ def _check_adapter(provider: Provider, contract: Contract) -> None:
     names = _parameters(
         "the adapter", provider.adapter, provider.library, contract, "stream", "handle"
     )
+    first = provider.adapter.__code__.co_varnames[0] if provider.library else None
+    # Released programs, which all use `distribution`, may have given it any name.
+    has_path = provider.library is not None and provider.library.path is not None
+    if has_path and first in (*contract.parameter_names, "stream", "handle"):
+        rule = "a first parameter for the library's function, before the operator's"
+        raise TypeError(f"link: the adapter needs {rule}, got `{first}` first")
     if "handle" in names and not provider.handle:
         raise TypeError("link: the adapter names `handle`, so `handle` needs a function, got None")
     if provider.handle and "handle" not in names:

@@ -9,7 +9,7 @@ from typing import Any
 from infini.backends.linked.c_prototypes import Interface
 from infini.backends.linked.library import Library
 from infini.backends.linked.prototypes import Prototype
-from infini.core import memory, platforms
+from infini.core import memory, platforms, plugins
 from infini.core.errors import is_installed
 from infini.dispatch import registry
 
@@ -99,11 +99,9 @@ def _load_for_accelerators() -> None:
 @functools.cache
 def load_modules() -> dict[str, str]:
     """Imports the modules that declare providers. Returns the entry points that fail, and why."""
-    from importlib import metadata
-
     registry.import_modules(f"{_SHIPPED}.cpu")
     failures = {}
-    for point in metadata.entry_points(group=ENTRY_POINTS):
+    for point in plugins.entry_points(ENTRY_POINTS):
         try:
             point.load()
         except (Exception, SystemExit) as error:  # One broken package must not break the others.

@@ -77,11 +77,12 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(report, indent=1))
     if options.plot:
         from infini.bench import chart
+        from infini.cli.tables.operators import headline
 
         facts = report["machine"]
         caption = facts.get("device") or "{processor}, {vectors}, {threads} threads".format(**facts)
         try:
-            chart.draw(results, caption, options.plot)
+            chart.draw(headline(results, options), caption, options.plot)
         except OSError as error:
             raise CommandError(f"--plot: {error}") from None
     return 0

@@ -1,10 +1,12 @@
 """Run the operators' slots on a device, linked ones included, against the float64 reference."""
 
 import argparse
+import faulthandler
 import json
 import sys
+import types
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -85,6 +87,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     shared.require_extra("infini check", "torch")
     platform, device = shared.find_device(options.device)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)
     broken = providers.load_modules()
     linked = [p for p in providers.declared(platform.name) if REGISTRY.selects(p.operator, p.slot)]
     report = Report(inactive=list(_inactive(linked, options)))
@@ -99,7 +103,10 @@ def run(options: argparse.Namespace) -> int:
     else:
         _print(report, broken)
     has_failed = any(outcome.status == "failed" for outcome in report.cases)
-    return int(has_failed or bool(broken) or any(row.is_failure for row in report.inactive))
+    is_unusable = bool(broken) or any(row.is_failure for row in report.inactive)
+    unchecked = {(row.operator, row.slot) for row in report.not_checked}
+    shown = {o.slot for o in report.cases if (o.operator, o.slot) not in unchecked}
+    return int(has_failed or is_unusable or not shown.issuperset(options.slots or ()))
 
 
 def _inactive(linked: list[Provider], options: argparse.Namespace) -> Iterator[Unusable]:
@@ -182,7 +189,8 @@ def _check(
             # A call with nothing to write never reaches a provider.
             writes = any(out.size for out in conformance.bound(contract, case.arguments).written)
             for slot in ready:
-                status, message = _verdict(contract, case, dtype, expected, slot, device)
+                verdict = _named(_verdict, f"{name}, slot {slot}, {dtype}, {case.label}")
+                status, message = verdict(contract, case, dtype, expected, slot, device)
                 outcomes.append(Outcome(name, slot, dtype.name, case.label, status, message))
                 if writes and status != "declined":
                     exercised.add(slot)
@@ -192,6 +200,11 @@ def _check(
             declined = [o for o in outcomes if (o.slot, o.status) == (slot, "declined")]
             reason = f"it declines every case that has work: {_reasons(declined)}"
             report.not_checked.append(Unchecked(name, slot, reason))
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """If a kernel crashes the process, the traceback then says which case was running."""
+    return types.FunctionType(function.__code__.replace(co_name=name), function.__globals__)
 
 
 def _why_not_loaded(name: str, slot: int, linked: list[Provider]) -> str | None:
@@ -223,12 +236,14 @@ def _verdict(
             else:
                 actual = conformance.run_on_device(contract, case, slot, device)
             conformance.compare(contract, case, dtype, actual, expected)
-        except Exception as error:  # A vendor's torch can raise anything.
+        except (Exception, SystemExit) as error:  # A vendor's torch can raise anything.
             message = f"{type(error).__name__}: {error}".partition("\n")[0]
             if not conformance.is_declined(error):
                 way = f"with {layout} {'torch tensors' if place else 'NumPy arrays'}: "
-                is_other_kind = len(devices) > 1 and isinstance(error, AttributeError | TypeError)
-                hint = _KIND_HINT if is_other_kind and slot in SLOTS else ""
+                provider = providers.PROVIDERS.get((contract.name, device.partition(":")[0], slot))
+                gets_both = provider and len(devices) > 1 and not provider.tensors
+                is_other_kind = gets_both and isinstance(error, AttributeError | TypeError)
+                hint = _KIND_HINT if is_other_kind else ""
                 return "failed", (way if number else "") + message + hint
             if not number:
                 return "declined", message

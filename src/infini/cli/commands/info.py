@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     table = Table(Column("operator", no_wrap=True), *headings, box=box.SIMPLE_HEAD)
     for name in listed:
         table.add_row(name, *(Text(cells.get((name, *column), "")) for column in columns))
-    Console().print(table)
+    Console(width=10_000).print(table)  # A narrow terminal wraps the lines, and cuts no name.
     if unlisted := len(names) - len(listed):
         print(f"{unlisted} more operators run in slot 8 through ATen; --all lists them.")
     _print_changed_orders(cells)

@@ -41,7 +41,8 @@ class OperatorTable:
         self._say_heading(contracts)
         by_operator = {each: self._time(each, rivals[each]) for each in contracts}
         results = [result for each in by_operator.values() for result in each]
-        if speedups := [each.speedup for each in results if each.speedup and each.slot == 0]:
+        ours = (each for each in headline(results, self._options) if each.slot == 0)
+        if speedups := [each.speedup for each in ours if each.speedup]:
             mean, lost = statistics.geometric_mean(speedups), sum(ratio < 1 for ratio in speedups)
             verdict = f"{mean:.2f} x the fastest peer. Slower in {lost} of {len(speedups)}."
             self._say(f"\nGeometric mean: {verdict}")
@@ -122,6 +123,12 @@ class OperatorTable:
                 self._say(f"{contract.name}: slot {', then '.join(map(str, own))} {verdict}.")
         self._say(f"This picks the winners:\n{preference.VARIABLE}={shlex.quote(str(order))}")
         return str(order)
+
+
+def headline(results: list[Result], options: argparse.Namespace) -> list[Result]:
+    """Without the float32 rows that were added for a slot, which depend on what is installed."""
+    narrow = {each.operator for each in results if each.dtype != "float32" and not options.dtype}
+    return [each for each in results if each.dtype != "float32" or each.operator not in narrow]
 
 
 def _line(label: str, dtype: str, times: list[str], speedup: str, rate: str, share: str) -> str:

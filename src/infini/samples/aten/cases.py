@@ -26,6 +26,11 @@ _ALONG_AN_AXIS = exceptions.words_of("""
     {,internal_}{log_softmax,logcumsumexp} internal_softmax cum{max,min,sum} argsort sort topk
     kthvalue {,nan}median nanmean special_logsumexp frobenius_norm linalg_vecdot
 """)
+_SATURATING = exceptions.words_of("""
+    tanh softplus mish elu special_expit log_sigmoid_forward logaddexp {,special_}logsumexp
+    {,internal_}log_softmax internal_softmax
+""")
+"""Their plain formulas overflow in `exp` where their results do not."""
 _SCRATCH = {
     "log_sigmoid_forward": ("buffer",),
     "internal_batch_norm_with_update": ("reserve",),
@@ -94,6 +99,9 @@ def _calls(
         variants.append(draws.FLIPPED)
     for variant in variants:
         yield variant.label, make(variant), None
+    if name in _SATURATING:
+        given = make(draws.SMALL)
+        yield "large values", {**given, "input": given["input"] * 256}, None
     if not is_pointwise:
         return
 

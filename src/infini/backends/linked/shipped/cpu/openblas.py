@@ -1,21 +1,27 @@
 """Matrix products on the system's OpenBLAS, through its C interface."""
 
+import ctypes
 import functools
 import math
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from infini.backends.linked import location
 from infini.backends.linked.declaration import link
 from infini.backends.linked.library import Library
+from infini.core import memory
 from infini.core.tensor import Shape
+from infini.runtime.forking import delays_fork
 
 Array = NDArray[Any]
 
-# This soname has 32-bit sizes. Builds with 64-bit ones have others.
 OPENBLAS = Library("openblas", path="libopenblas.so.0")
 LARGEST_SIZE = 2**31 - 1
+_BYTES_PER_THREAD = 144 * memory.MIB
+"""For a buffer and a stack."""
 _ROW_MAJOR, _COLUMN_MAJOR, _AS_IS, _TRANSPOSED = 101, 102, 111, 112
 _GEMM = """cblas_{0}gemm(
     int order, int trans_a, int trans_b, int m, int n, int k, {1} alpha,
@@ -47,7 +53,22 @@ def _declines(**tensors: Array | None) -> str | None:
             return f"`{name}` needs the dtype {dtype} like `{first}`, got {tensor.dtype}"
         if max(tensor.shape[-2:], default=0) > LARGEST_SIZE:
             return f"`{name}` needs sizes that fit 32 bits, got shape {tensor.shape}"
-    return None
+    # OpenBLAS asks for its buffers again and again until it gets them.
+    wanted = _BYTES_PER_THREAD * (len(os.sched_getaffinity(0)) + 1)
+    if memory.limit() is not None and not memory.has_room(wanted):
+        return f"OpenBLAS needs up to {wanted // memory.MIB} MiB, and the memory limit leaves less"
+    return "this OpenBLAS was built with 64-bit integers" if _has_wide_integers() else None
+
+
+@functools.cache
+def _has_wide_integers() -> bool:
+    """Distributions give such a build another soname, but one from source may keep this one."""
+    try:
+        describe = ctypes.CDLL(str(location.locate(OPENBLAS).file)).openblas_get_config
+    except (OSError, AttributeError):  # The slot reports a library that does not load.
+        return False
+    describe.restype = ctypes.c_char_p
+    return b"USE64BITINT" in describe()
 
 
 @_link(
@@ -95,6 +116,7 @@ def linear(blas: Any, input: Array, weight: Array, bias: Array | None, out: Arra
     _product(blas, input, weight, out, 1.0, 0.0 if bias is None else 1.0, 0, 1)
 
 
+@delays_fork  # A fork stops OpenBLAS's threads, for which a call under way would wait for ever.
 def _product(
     blas: Any,
     a: Array,
