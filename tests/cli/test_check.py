@@ -245,7 +245,8 @@ def test_empty_cases_alone_check_nothing():
     link("silu", declines=lambda input: "too few" if all(input.shape) else None)(lambda out: None)
     status, report = checked("silu", *SLOT)
     assert {case["status"] for case in report["cases"]} == {"passed", "declined"}
-    assert (status, [row["slot"] for row in report["not_checked"]]) == (0, [20])
+    assert (status, [row["slot"] for row in report["not_checked"]]) == (1, [20])
+    assert checked("silu")[0] == 0  # No slot was asked for.
 
 
 def test_a_slot_that_cannot_be_loaded_fails(monkeypatch, capsys):

@@ -16,7 +16,8 @@ def _large(draw: InputGenerator) -> Array:
 
 def _unary_cases(draw: InputGenerator, **options: object) -> Iterator[Case]:
     yield from shapes.unary_cases(**options)(draw)
-    yield case("large values", input=_large(draw), **options)
+    if draw.dtype.is_float:
+        yield case("large values", input=_large(draw), **options)
 
 
 FAMILIES["activations"] = Family(_unary_cases, shapes.unary_workloads())
