@@ -1,15 +1,22 @@
 """The one form in which every attention operator is handed to a back end."""
 
 import math
+import sys
+import typing
 from typing import Any, Generic, Protocol
 
 import numpy as np
-from typing_extensions import NamedTuple, TypeVar
 
 from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Contents
 from infini.core.tensor import Number, Tensor, constant
+
+# typing_extensions would add a tenth to the time of `import infini.ops`.
+if sys.version_info >= (3, 11):
+    from typing import NamedTuple
+else:
+    from typing_extensions import NamedTuple
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**30
@@ -21,9 +28,14 @@ class _Shaped(Protocol):
     def shape(self) -> tuple[Any, ...]: ...
 
 
-_Tensor = TypeVar("_Tensor", bound=_Shaped, default=Tensor, covariant=True)
-_Number = TypeVar("_Number", default=Number, covariant=True)
-_Int = TypeVar("_Int", default=int, covariant=True)
+if typing.TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    _Tensor = TypeVar("_Tensor", bound=_Shaped, default=Tensor, covariant=True)
+    _Number = TypeVar("_Number", default=Number, covariant=True)
+    _Int = TypeVar("_Int", default=int, covariant=True)
+else:
+    _Tensor, _Number, _Int = map(typing.TypeVar, ("_Tensor", "_Number", "_Int"))
 
 
 class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):

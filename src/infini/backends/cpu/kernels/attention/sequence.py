@@ -16,8 +16,8 @@ BLOCKS_IN_A_STRETCH = 64
 """A block of keys is summed from zero, and so many blocks in one chain."""
 
 
-def packed_for_kernel(problem: Attention) -> Attention[Tensor, Number | Int64Arg]:
-    packed: Attention[Tensor, Number | Int64Arg] = problem
+def packed_for_kernel(problem: Attention) -> Attention[Tensor, Number | Int64Arg, int]:
+    packed: Attention[Tensor, Number | Int64Arg, int] = problem
     end = problem.key_end
     return packed._replace(key_end=Int64Arg(end)) if isinstance(end, Number) else packed
 
