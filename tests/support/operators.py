@@ -6,9 +6,12 @@ import functools
 import pytest
 
 from infini import conformance, jit, ops, samples
-from infini.backends import REGISTRY, linked
+from infini.backends import REGISTRY
+from infini.backends.linked import providers
 from infini.core import platforms
 from infini.core.contract import CONTRACTS
+from infini.dispatch import registry
+from infini.dispatch.selection import LINKED_SLOTS
 from tests.support.layouts import Guarded
 
 ONLY_LINKED = {"moe_wna16_marlin_gemm"}
@@ -44,7 +47,7 @@ def check_on_arrays(name, dtype, slot=0, layout="dense", misalignment=0):
 
 def own_slots(name, platform):
     """Linked slots need a C++ compile and may decline, so they have tests of their own."""
-    return [slot for slot in REGISTRY.slots(CONTRACTS[name], platform) if slot not in linked.SLOTS]
+    return [slot for slot in REGISTRY.slots(CONTRACTS[name], platform) if slot not in LINKED_SLOTS]
 
 
 def cpu_slots(name):
@@ -55,6 +58,26 @@ def forget_plans():
     for contract in CONTRACTS.values():
         if prepared := vars(ops).get(contract.class_name):
             prepared.clear_cache()
+
+
+@contextlib.contextmanager
+def providers_restored():
+    """Undoes what the block links."""
+    providers.declared()
+    before = dict(providers.PROVIDERS)
+    try:
+        yield
+    finally:
+        for name in {place[0] for place in providers.PROVIDERS.keys() - before.keys()}:
+            if prepared := vars(ops).get(REGISTRY.contract(name).class_name):
+                prepared.clear_cache()
+        providers.PROVIDERS.clear()
+        providers.PROVIDERS.update(before)
+        registry.forget_offers("")
+        forget_plans()
+        for name in ONLY_LINKED:
+            vars(ops).pop(name, None)
+            vars(ops).pop(CONTRACTS[name].class_name, None)
 
 
 @contextlib.contextmanager

@@ -3,22 +3,17 @@
 import contextlib
 
 import infini
-from infini.backends.linked import providers
-from infini.dispatch import registry
+from tests.support.operators import providers_restored
 
 
 @contextlib.contextmanager
 def restored():
     """Undoes what the block prefers and links."""
-    providers.declared()
-    before = dict(providers.PROVIDERS)
-    try:
-        yield
-    finally:
-        infini.prefer()
-        providers.PROVIDERS.clear()
-        providers.PROVIDERS.update(before)
-        registry.forget_offers("")
+    with providers_restored():
+        try:
+            yield
+        finally:
+            infini.prefer()
 
 
 def link_marker(operator, slot, **options):

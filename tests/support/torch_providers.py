@@ -15,16 +15,14 @@ import pytest
 import torch
 
 import infini
-from infini import conformance, ops
+from infini import conformance
 from infini.backends import REGISTRY
 from infini.backends.aten import derived
-from infini.backends.linked import providers
 from infini.cli import main
 from infini.core import signatures
-from infini.dispatch import registry
 from infini.samples import aten
 from infini.samples.aten.results import expected
-from tests.support.operators import forget_plans
+from tests.support.operators import providers_restored
 
 RIGHT, IDLE, SPOILT = 24, 25, 26
 RANDOM = ("bernoulli", "multinomial", "normal", "random", "rrelu_with_noise")
@@ -33,17 +31,8 @@ RANDOM = ("bernoulli", "multinomial", "normal", "random", "rrelu_with_noise")
 
 @pytest.fixture(autouse=True)
 def unlinked_afterwards():
-    providers.declared()
-    before = dict(providers.PROVIDERS)
-    yield
-    for name in {place[0] for place in providers.PROVIDERS.keys() - before.keys()}:
-        getattr(ops, REGISTRY.contract(name).class_name).clear_cache()
-    providers.PROVIDERS.clear()
-    providers.PROVIDERS.update(before)
-    registry.forget_offers("")
-    forget_plans()
-    for name in ("moe_wna16_marlin_gemm", "MoeWna16MarlinGemm"):  # It exists only while linked.
-        vars(ops).pop(name, None)
+    with providers_restored():
+        yield
 
 
 def checked(*arguments):

@@ -17,7 +17,6 @@ _EXTRAS = {
     "bench": ("matplotlib",),
     "models": ("huggingface_hub", "jinja2", "safetensors", "tokenizers"),
     "torch": ("torch",),
-    "triton": ("torch", "triton"),
 }
 
 

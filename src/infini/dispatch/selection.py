@@ -12,6 +12,7 @@ MAX_FILE_BYTES = 1 << 20
 ATEN_SLOT = 8
 FIRST_LINKED_SLOT = 16
 SLOTS = range(32)
+LINKED_SLOTS = SLOTS[FIRST_LINKED_SLOT:]
 
 Slots = frozenset[int] | None
 """`None` keeps them all."""

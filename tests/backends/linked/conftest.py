@@ -2,26 +2,17 @@ import subprocess
 
 import pytest
 
-from infini import ops
-from infini.backends.linked import glue, providers, resolution
-from infini.dispatch import registry
+from infini.backends.linked import glue, location, resolution
 from tests.backends.linked import support
-from tests.support.operators import forget_plans
+from tests.support.operators import providers_restored
 
 
 @pytest.fixture(autouse=True)
 def _restored_providers():
-    providers.declared()
-    before = dict(providers.PROVIDERS)
-    yield
-    providers.PROVIDERS.clear()
-    providers.PROVIDERS.update(before)
-    registry.forget_offers("")
+    with providers_restored():
+        yield
     resolution.resolve.cache_clear()
-    resolution._location.cache_clear()
-    forget_plans()
-    for name in ("moe_wna16_marlin_gemm", "MoeWna16MarlinGemm"):  # It exists only while linked.
-        vars(ops).pop(name, None)
+    location.locate.cache_clear()
 
 
 @pytest.fixture(scope="session")

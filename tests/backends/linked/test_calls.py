@@ -14,10 +14,11 @@ import torch.nn.functional as F
 import infini
 from infini import conformance, ops
 from infini.backends import REGISTRY
-from infini.backends.linked import SLOTS, glue, prototypes, providers, resolution, toolchain
+from infini.backends.linked import glue, prototypes, providers, resolution, toolchain
 from infini.backends.linked.shipped.cpu.torch_cpu import TORCH_CPU
 from infini.core import dtypes, settings
 from infini.core.platforms import CPU, PLATFORMS
+from infini.dispatch.selection import LINKED_SLOTS
 from tests.backends.linked import support
 from tests.backends.linked.support import TEST_SLOT
 from tests.support.operators import TESTED, cases_with_references, check_on_arrays
@@ -80,7 +81,7 @@ def test_active_providers_pass_the_cases_that_they_accept(platform):
     """On any machine those are the CPU's, and on a vendor's also the vendor's libraries."""
     passed = set()
     for name, contract in TESTED.items():
-        slots = [slot for slot in REGISTRY.slots(contract, platform) if slot in SLOTS]
+        slots = [slot for slot in REGISTRY.slots(contract, platform) if slot in LINKED_SLOTS]
         for slot, dtype in itertools.product(slots, contract.tested_dtypes):
             for case, expected in cases_with_references(name, dtype):
                 try:

@@ -9,7 +9,7 @@ import pytest
 
 import infini
 from infini import ops
-from infini.backends.linked import providers, resolution
+from infini.backends.linked import location, providers, resolution
 from infini.backends.linked.resolution import Kind
 from tests.backends.linked import support
 from tests.backends.linked.support import TEST_SLOT, compile_cpp
@@ -103,7 +103,7 @@ def test_dependencies_and_a_soname_that_is_already_loaded(tmp_path):
     assert declare(sdk, "run()", "moore").reason is None  # An image is built with no driver.
     assert declare(soname, "start()").file is None
     ctypes.CDLL(str(driver))
-    resolution._location.cache_clear()
+    location.locate.cache_clear()
     assert declare(soname, "start()")[:2] == (driver, None)
     assert declare(sdk, "run()").reason is None
     assert "does not export start()" in declare(sdk, "start()").reason

@@ -10,11 +10,11 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from infini.backends.linked.slots import SLOTS
 from infini.core.contract import Contract
 from infini.core.platforms import Platform
 from infini.dispatch.call import Call
 from infini.dispatch.registry import Implementation
+from infini.dispatch.selection import LINKED_SLOTS
 from infini.runtime.plan import Work
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def first_slot(platform: Platform) -> int | None:
-    return SLOTS.start
+    return LINKED_SLOTS.start
 
 
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:

@@ -10,11 +10,11 @@ from infini.backends import REGISTRY
 from infini.backends.linked import c_prototypes, checks, prototypes, providers
 from infini.backends.linked.library import Library
 from infini.backends.linked.providers import Provider
-from infini.backends.linked.slots import SLOTS
 from infini.core import platforms
 from infini.core.contract import Contract
 from infini.core.errors import is_installed, suggestion
 from infini.core.signatures import TENSOR_TYPES, python_name
+from infini.dispatch.selection import LINKED_SLOTS
 from infini.runtime.forking import delays_fork
 
 Adapter = TypeVar("Adapter", bound=Callable[..., None])
@@ -154,9 +154,11 @@ def _check_place(platform: str, slot: int) -> None:
         rule = f"one of {', '.join(platforms.known())}"
         hint = "an `infini.platforms` entry point adds another"
         raise ValueError(f"link: `platform` needs {rule}, got {platform!r}; {hint}")
-    if type(slot) is not int or slot not in SLOTS:
+    if type(slot) is not int or slot not in LINKED_SLOTS:
         kind = ValueError if type(slot) is int else TypeError
-        raise kind(f"link: `slot` needs an int from {SLOTS[0]} to {SLOTS[-1]}, got {slot!r}")
+        raise kind(
+            f"link: `slot` needs an int from {LINKED_SLOTS[0]} to {LINKED_SLOTS[-1]}, got {slot!r}"
+        )
 
 
 def _check_tensors(tensors: object, platform: str, schema: str | None) -> None:

@@ -1,5 +1,6 @@
 """Finds a library's file."""
 
+import functools
 import glob
 import json
 import os
@@ -22,6 +23,7 @@ class Location(NamedTuple):
     """The folder that is searched for its headers."""
 
 
+@functools.cache
 def locate(library: Library) -> Location:
     if library.path is None:
         return _in_distribution(str(library.distribution), str(library.glob))

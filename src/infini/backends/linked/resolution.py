@@ -51,7 +51,7 @@ def resolve(provider: Provider) -> Resolution:
             _require_torch("it")
         if provider.library is None:
             return Resolution(None, None, Kind.PYTHON, lambda: None)
-        location = _location(provider.library)
+        location = locate(provider.library)
         file = location.file
         if provider.schema:
             return _resolve_schema(provider, file)
@@ -79,7 +79,6 @@ def function(provider: Provider) -> Any:
         return _functions[provider]
 
 
-_location = functools.cache(locate)
 _symbols = functools.lru_cache(maxsize=2)(Symbols)
 
 

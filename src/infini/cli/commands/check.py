@@ -14,13 +14,12 @@ from infini import conformance, samples
 from infini.backends import REGISTRY
 from infini.backends.linked import providers, resolution
 from infini.backends.linked.providers import Inactive, Provider
-from infini.backends.linked.slots import SLOTS
 from infini.cli import options as shared
 from infini.core import platforms
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.dtypes import DType
 from infini.core.platforms import Platform
-from infini.dispatch.selection import ATEN_SLOT
+from infini.dispatch.selection import ATEN_SLOT, LINKED_SLOTS
 from infini.samples.guarded import LAYOUTS
 from infini.samples.registry import Case
 
@@ -77,7 +76,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--slot",
         action="append",
         dest="slots",
-        type=shared.number(int, 0, SLOTS[-1]),
+        type=shared.number(int, 0, LINKED_SLOTS[-1]),
         metavar="N",
         help="only this slot, by default of every operator that has it; may be repeated",
     )
@@ -112,7 +111,9 @@ def run(options: argparse.Namespace) -> int:
 def _inactive(linked: list[Provider], options: argparse.Namespace) -> Iterator[Unusable]:
     named = {name for given in options.operators for name in _with_targets(given)}
     for provider in sorted(linked, key=lambda provider: (provider.operator, provider.slot)):
-        if provider.slot in (options.slots or SLOTS) and (provider.operator in named or not named):
+        if provider.slot in (options.slots or LINKED_SLOTS) and (
+            provider.operator in named or not named
+        ):
             found = resolution.resolve(provider)
             if found.reason and (found.file or not provider.is_shipped):
                 is_failure = bool(found.file) and not provider.is_shipped
@@ -196,7 +197,7 @@ def _check(
                     exercised.add(slot)
     report.cases += outcomes
     for slot in ready:
-        if slot in SLOTS and slot not in exercised:
+        if slot in LINKED_SLOTS and slot not in exercised:
             declined = [o for o in outcomes if (o.slot, o.status) == (slot, "declined")]
             reason = f"it declines every case that has work: {_reasons(declined)}"
             report.not_checked.append(Unchecked(name, slot, reason))
@@ -229,9 +230,9 @@ def _verdict(
     """
     devices = [device, None] if device.partition(":")[0] == "cpu" else [device]
     ways = [(layout, place) for layout in LAYOUTS for place in devices]
-    for number, (layout, place) in enumerate(ways if slot in SLOTS else ways[:1]):
+    for number, (layout, place) in enumerate(ways if slot in LINKED_SLOTS else ways[:1]):
         try:
-            if slot in SLOTS:
+            if slot in LINKED_SLOTS:
                 actual = conformance.run_guarded(contract, case, slot, place, layout)
             else:
                 actual = conformance.run_on_device(contract, case, slot, device)
