@@ -4,17 +4,16 @@ The text is drawn from the model itself at temperature 1, so it is the kind that
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from infini import ops
 from infini.core.dtypes import float32
 from infini.engine.sampler import Sampler
 from infini.formats.packed import PackedWeight
 from infini.models.config import Config
 from infini.models.decoder import Decoder
-from infini.models.weights import Array, Matrix, Weights
+from infini.models.weights import Array, Weights
 from infini.quantization import dequantize
 
 TEXTS, TOKENS = 4, 128
@@ -28,14 +27,23 @@ class Engine(Protocol):
 
 
 class _Dequantized(Decoder):
-    """It holds the floats of one weight at a time, where a recording would keep them all."""
+    """It holds the floats of one layer at a time, where a recording would keep them all."""
 
-    def prepare(self, forward: Callable[[], None]) -> Callable[[], None]:
-        return forward
+    def __init__(self, config: Config, weights: Weights, capacity: int) -> None:
+        layers: Any = map(_dequantized, weights.layers)
+        in_float32 = weights._replace(dtype=float32, cache_dtype=float32, layers=layers)
+        super().__init__(config, in_float32._replace(head=_dequantized(weights.head)), capacity)
 
-    def linear(self, input: Array, weight: Matrix, bias: Array | None, out: Array) -> None:
-        floats = dequantize(weight) if isinstance(weight, PackedWeight) else weight
-        ops.linear(input, floats, bias, out=out)
+    def prepare(self, run: Callable[[], None]) -> Callable[[], None]:
+        return run
+
+
+def _dequantized(part: Any) -> Any:
+    if isinstance(part, PackedWeight):
+        return dequantize(part)
+    if isinstance(part, tuple):
+        return getattr(part, "_make", tuple)(map(_dequantized, part))
+    return part
 
 
 def measure(config: Config, weights: Weights, engines: Mapping[str, Engine]) -> dict[str, float]:
@@ -55,8 +63,7 @@ def _of_one_text(
             logits[name].append(engine.feed(tokens[place : place + 1]).ravel().copy())
             if len(tokens) == place + 1:
                 tokens.append(sampler.choose(logits[name][-1][None].copy(), place))
-    in_float32 = weights._replace(dtype=float32, cache_dtype=float32)
-    exact = _Dequantized(config, in_float32, TOKENS).feed(tokens[:TOKENS], kept=TOKENS)
+    exact = _Dequantized(config, weights, TOKENS).feed(tokens[:TOKENS], kept=TOKENS)
     return {name: [*map(kl_divergence, exact, logits[name])] for name in engines}
 
 

@@ -1,0 +1,66 @@
+"""What one forward pass is given, and the memory that it works in."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from infini.core.allocation import aligned_empty
+from infini.models.config import Config
+from infini.models.weights import Array, Weights
+
+
+class Batch(NamedTuple):
+    """The new tokens of some sequences, end to end. A sequence may have none."""
+
+    tokens: Array
+    """[tokens]"""
+    positions: Array
+    """[tokens]: each one's row of the rotary tables."""
+    slots: Array
+    """[tokens]: each one's place in the KV cache."""
+    query_starts: Array
+    """[sequences + 1]: running totals of the new tokens."""
+    key_starts: Array
+    """[sequences + 1]: running totals of the sequences' lengths, new tokens included."""
+    block_table: Array
+    """[sequences, pages]"""
+
+
+class Activations(NamedTuple):
+    """A row for each token. The layers leave their last output in `x`, and in `residual` what it
+    has yet to be added to."""
+
+    x: Array
+    residual: Array
+    qkv: Array
+    q: Array
+    k: Array
+    v: Array
+    attended: Array
+    gate_up: Array
+    gated: Array
+
+    @classmethod
+    def allocate(cls, config: Config, weights: Weights, tokens: int) -> "Activations":
+        heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
+
+        def rows(width: int) -> Array:
+            return aligned_empty((tokens, width), weights.dtype.numpy)
+
+        qkv = aligned_empty((tokens, heads + 2 * kv_heads, size), weights.cache_dtype.numpy)
+        q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
+        return cls(
+            x=rows(config.hidden),
+            residual=rows(config.hidden),
+            qkv=qkv.reshape(tokens, -1),
+            q=q,
+            k=k,
+            v=v,
+            attended=aligned_empty(q.shape, q.dtype),
+            gate_up=rows(2 * config.intermediate),
+            gated=rows(config.intermediate),
+        )
+
+    def first(self, tokens: int) -> "Activations":
+        """Views for a smaller batch, so that batches of all sizes share one memory."""
+        return Activations(*(array[:tokens] for array in self))

@@ -1,0 +1,90 @@
+"""The forward pass of a ragged batch over a pool of pages, made of public operator calls.
+
+It keeps no state and reads no tensor's contents, so one recording of it serves every batch of as
+many tokens.
+"""
+
+from typing import NamedTuple
+
+from infini import ops
+from infini.formats.packed import PackedWeight
+from infini.models.batch import Activations, Batch
+from infini.models.config import Config
+from infini.models.kv_cache import LayerCache
+from infini.models.rotary import RotaryTables
+from infini.models.weights import Array, Matrix, Projection, Weights
+
+
+class Model(NamedTuple):
+    config: Config
+    weights: Weights
+    rotary: RotaryTables
+
+
+def forward(model: Model, caches: list[LayerCache], batch: Batch, work: Activations) -> None:
+    """Runs the layers, and writes the new tokens' keys and values to their slots."""
+    config, table = model.config, model.weights.embedding
+    x, residual, q, k = work.x, work.residual, work.q, work.k
+    if isinstance(table, PackedWeight):
+        ops.quantized_embedding(batch.tokens, table, out=x)
+    else:
+        ops.cast(ops.embedding(batch.tokens, table), out=x)
+    ops.fill(residual, 0.0, out=residual)
+
+    for number, layer in enumerate(model.weights.layers):
+        ops.fused_add_rms_norm(x, residual, layer.attention_norm, config.eps)
+        _project(x, layer.qkv, out=work.qkv)
+        if layer.head_norms:
+            ops.rms_norm(q, layer.head_norms[0], config.eps, out=q)
+            ops.rms_norm(k, layer.head_norms[1], config.eps, out=k)
+        _attend(model, number, caches[number], batch, work)
+        _project(work.attended.reshape(len(x), -1), layer.attention_out, out=x)
+
+        ops.fused_add_rms_norm(x, residual, layer.mlp_norm, config.eps)
+        _project(x, layer.gate_up, out=work.gate_up)
+        ops.silu_and_mul(work.gate_up, out=work.gated)
+        _project(work.gated, layer.down, out=x)
+
+
+def logits(model: Model, work: Activations, rows: Array, out: Array) -> None:
+    """Writes the logits that follow these rows of the batch that `forward` ran last."""
+    x, residual = ops.embedding(rows, work.x), ops.embedding(rows, work.residual)
+    ops.fused_add_rms_norm(x, residual, model.weights.norm, model.config.eps)
+    _linear(x, model.weights.head, None, out)
+
+
+def _attend(model: Model, number: int, cache: LayerCache, batch: Batch, work: Activations) -> None:
+    config, cos_sin = model.config, model.rotary.of_layer(number)
+    ops.rotary_embedding(batch.positions, work.q, work.k, cos_sin, config.head_size, is_neox=True)
+    ops.reshape_and_cache_flash(
+        work.k, work.v, batch.slots, key_cache=cache.keys, value_cache=cache.values
+    )
+    ops.flash_attn_varlen_func(
+        work.q,
+        cache.keys,
+        cache.values,
+        cu_seqlens_q=batch.query_starts,
+        cu_seqlens_k=batch.key_starts,
+        max_seqlen_q=len(work.q),
+        max_seqlen_k=config.context,
+        block_table=batch.block_table,
+        causal=True,
+        window_size=(config.windows[number], 0),
+        out=work.attended,
+    )
+
+
+def _project(input: Array, projection: Projection, out: Array) -> None:
+    """The outputs of the projection's matrices lie side by side."""
+    start = 0
+    for weight, bias in projection:
+        stop = start + weight.shape[0]
+        _linear(input, weight, bias, out[:, start:stop])
+        start = stop
+
+
+def _linear(input: Array, weight: Matrix, bias: Array | None, out: Array) -> None:
+    if isinstance(weight, PackedWeight):
+        ops.quantized_linear(input, weight, bias, out=out)
+    else:
+        ops.linear(input, weight, bias, out=out)
