@@ -15,7 +15,14 @@ from infini.loaders.files import ModelFiles
 from infini.loaders.text import Text
 from infini.models.decoder import CHUNK
 from tests.support import preferences
-from tests.support.models import LLAMA3, assert_agrees, edit_json, load, save_model
+from tests.support.models import (
+    LLAMA3,
+    assert_agrees,
+    assert_same_weights,
+    edit_json,
+    load,
+    save_model,
+)
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 MODELS = {
@@ -40,6 +47,18 @@ def test_logits_equal_those_of_transformers(name, tmp_path, monkeypatch):
     is_sharded = (tmp_path / "model.safetensors.index.json").exists()
     assert is_sharded == ("shard_size" in MODELS[name])
     assert_agrees(load(tmp_path, 35), model)
+
+
+@pytest.mark.parametrize(("dtype", "format"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_floats_are_packed_whatever_their_sizes(dtype, format, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_PIECE_ELEMENTS", 1000)
+    model = save_model(tmp_path, dtype=getattr(torch, dtype), tie_word_embeddings=True)
+    decoder = load(tmp_path, 35, pack=True)
+    weights = decoder.weights
+    assert weights.head is weights.embedding
+    assert {matrix.format for matrix in (*weights.layer_matrices(), weights.head)} == {format}
+    assert_same_weights(weights, model)
+    assert_agrees(decoder, model)
 
 
 @pytest.mark.parametrize("slot", [8, 16])

@@ -70,10 +70,10 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
-def load(source, capacity, dtype=dtypes.float32, quantize=None):
+def load(source, capacity, dtype=dtypes.float32, quantize=None, pack=False):
     model = open_model(str(source))
     config = read_config(model)
-    return Decoder(config, read_weights(model, config, dtype, quantize), capacity)
+    return Decoder(config, read_weights(model, config, dtype, quantize, pack=pack), capacity)
 
 
 def assert_agrees(decoder, model, prompt_length=21, steps=14, tolerance=1e-4):

@@ -4,7 +4,7 @@ Every tensor is checked before the first is read. Each is then written straight 
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -25,6 +25,12 @@ from infini.models.weights import Array, Layer, Matrix, Projection, Weights
 
 _Stored = dict[Name, Floats | Quantized]
 _EMBEDDING, _HEAD, _NORM = Name("embedding"), Name("head"), Name("norm")
+_FLOAT_FORMATS = {
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float32: "f32",
+    dtypes.float64: "f32",
+}
 
 
 def read_weights(
@@ -33,12 +39,14 @@ def read_weights(
     dtype: DType | None,
     quantize: str | None = None,
     keep_narrower: bool = True,
+    pack: bool = False,
 ) -> Weights:
     """Without a `dtype`, a float model computes in its configuration's, or else its embedding's. A
     quantised one computes in float32, with a float16 KV cache. `quantize` names a mixture.
 
     Widening a weight changes no result and costs bandwidth, so one that is stored in fewer bits
-    stays so if `keep_narrower`.
+    stays so if `keep_narrower`. With `pack`, float matrices are packed too, which gives a token the
+    same bits in any batch.
     """
     checkpoint: Checkpoint = (
         GgufCheckpoint(model, config)
@@ -58,7 +66,7 @@ def read_weights(
         dtype = cache_dtype = dtype or read_dtype(model) or embedding.dtype
     else:
         dtype, cache_dtype = dtype or dtypes.float32, dtype or dtypes.float16
-    reader = _Reader(stored, dtype, keep_narrower)
+    reader = _Reader(stored, dtype, keep_narrower, pack)
     # The largest tensors go first, while there is room for their pages of the file.
     table = reader.matrix([_EMBEDDING])
     head = table if config.ties_embeddings else reader.matrix([_HEAD])
@@ -118,8 +126,9 @@ def _in_mixture(
 
 
 class _Reader:
-    def __init__(self, stored: _Stored, dtype: DType, keep_narrower: bool) -> None:
-        self._stored, self._dtype, self._keep_narrower = stored, dtype, keep_narrower
+    def __init__(self, stored: _Stored, dtype: DType, keep_narrower: bool, pack: bool) -> None:
+        self._stored, self._dtype = stored, dtype
+        self._keep_narrower, self._pack = keep_narrower, pack
 
     def layer(self, number: int) -> Layer:
         def norm(role: str) -> Array:
@@ -164,7 +173,7 @@ class _Reader:
         """The named tensors, one under the other."""
         tensors = [each for name in names if isinstance(each := self._stored[name], Quantized)]
         if not tensors:
-            return self.floats(names)
+            return self._packed_floats(names) if self._pack else self.floats(names)
         first, rows = tensors[0], sum(tensor.shape[0] for tensor in tensors)
         joined = quantization.empty(first.format, rows, first.shape[1], first.order)
         start = 0
@@ -174,10 +183,7 @@ class _Reader:
         return joined
 
     def floats(self, names: Sequence[Name]) -> Array:
-        tensors = [each for name in names if isinstance(each := self._stored[name], Floats)]
-        dtype, *others = {tensor.dtype for tensor in tensors}
-        if others or dtype.size >= self._dtype.size or not self._keep_narrower:
-            dtype = self._dtype
+        tensors, dtype = self._floats_and_dtype(names)
         rows = sum(tensor.shape[0] for tensor in tensors)
         rest = joined = aligned_empty((rows, *tensors[0].shape[1:]), dtype.numpy)
         for tensor in tensors:
@@ -185,6 +191,34 @@ class _Reader:
                 ops.cast(piece, rest[place])
             rest = rest[tensor.shape[0] :]
         return joined
+
+    def _packed_floats(self, names: Sequence[Name]) -> PackedWeight:
+        tensors, dtype = self._floats_and_dtype(names)
+        rows = sum(tensor.shape[0] for tensor in tensors)
+        joined = quantization.empty(_FLOAT_FORMATS[dtype], rows, tensors[0].shape[1])
+        pieces = (piece for tensor in tensors for _, piece in tensor.pieces())
+        for start, piece in _in_whole_panels(pieces):
+            quantization.quantize_into(piece, joined.narrow(start, len(piece)))
+        return joined
+
+    def _floats_and_dtype(self, names: Sequence[Name]) -> tuple[list[Floats], DType]:
+        tensors = [each for name in names if isinstance(each := self._stored[name], Floats)]
+        dtype, *others = {tensor.dtype for tensor in tensors}
+        is_kept = self._keep_narrower and not others and dtype.size < self._dtype.size
+        return tensors, dtype if is_kept else self._dtype
+
+
+def _in_whole_panels(pieces: Iterable[Array]) -> Iterator[tuple[int, Array]]:
+    """Gives the same rows in runs that each start a panel, with the number of each run's first."""
+    start, rest = 0, None
+    for piece in pieces:
+        run = piece if rest is None else np.vstack([rest, piece], dtype="f4", casting="unsafe")
+        whole = len(run) - len(run) % PANEL
+        if whole:
+            yield start, run[:whole]
+        start, rest = start + whole, run[whole:] if whole < len(run) else None
+    if rest is not None:
+        yield start, rest
 
 
 def _bias_of(name: Name) -> Name:
