@@ -4,6 +4,7 @@ import re
 import shutil
 import socket
 import sys
+import types
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def greedy_tokens(original, text, count):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = torch.tensor([tokenizer.encode(text).ids])
     tokens = model.generate(prompt, max_new_tokens=count, do_sample=False)[0, -count:].tolist()
-    return tokens, tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
+    return tokens, tokenizer.decode(tokens)
 
 
 @pytest.mark.smoke
@@ -247,11 +248,12 @@ def test_a_template_has_the_extensions_of_transformers():
     source = "{% generation %}{{ messages | tojson(indent=1) }}{% endgeneration %}!"
     messages = [{"role": "user", "content": "<caf\xe9>"}]
     (expected,), _ = render_jinja_template([messages], chat_template=source)
-    assert templates.render(source, {"messages": messages}) == expected
+    assert templates.render(source, {}, [json.dumps(messages)]) == [expected]
 
 
 def test_a_model_cannot_control_the_terminal(generate, monkeypatch):
-    monkeypatch.setattr(Text, "stream", lambda _, prompt, tokens: [next(tokens) * "", "\x1b[2J\t"])
+    detokenizer = types.SimpleNamespace(push=lambda token: "", finish=lambda: "\x1b[2J\t")
+    monkeypatch.setattr(Text, "detokenizer", lambda _, prompt: detokenizer)
     assert generate("--ignore-eos").out == "\x1b[2J\t\n"
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert generate("--ignore-eos").out == "?[2J\t\n"

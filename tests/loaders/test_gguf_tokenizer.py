@@ -14,6 +14,7 @@ from infini.loaders.gguf_tokenizer import end_tokens
 from infini.loaders.text import Text
 from tests.support.gguf_files import tokenizer_metadata, write_gguf
 from tests.support.processes import run_python
+from tests.support.text import chat, streamed
 
 PIECES = [
     *" \n\t\r\0/.,-'0179aAbZ\xe9\xa0\xb2\u0301\u01c5\u0663\u2581\u4e2d\U0001f999",
@@ -85,10 +86,10 @@ def test_a_real_tokenizer_and_template_give_the_ids_of_the_folder(write):
         Text(write(tokenizer_metadata(reference, "smollm", template=template))),
         Text(files),
     )
-    assert text.encode("Hi  1", as_chat=True) == folder.encode("Hi  1", as_chat=True)
+    assert chat(text, "Hi  1") == chat(folder, "Hi  1")
     for sample in TEXTS:
-        assert text.encode(sample, as_chat=False) == (ids := reference.encode(sample).ids)
-        assert list(text.stream([], ids)) == list(folder.stream([], ids))
+        assert text.encode(sample) == (ids := reference.encode(sample).ids)
+        assert streamed(text, [], ids) == streamed(folder, [], ids)
 
 
 @pytest.mark.parametrize(
@@ -118,35 +119,36 @@ def test_each_splitting(pre, architecture, pattern, traits, trained, metadata, w
     text = Text(write(metadata, architecture, pre=pre))
     for sample in TEXTS:
         expected = reference.encode("<s>" * ("bos" in traits) + sample).ids
-        assert text.encode(sample, as_chat=False) == expected
+        assert text.encode(sample) == expected
 
 
 def test_special_tokens_and_padding_are_not_printed(metadata, write):
     text = Text(write(metadata))
-    ids = text.encode("<s>\N{LLAMA}<tool>[PAD999]</s>", as_chat=False)
-    assert "".join(text.stream([], [999, *ids])) == "\N{LLAMA}<tool>[PAD999]"
+    ids = text.encode("<s>\N{LLAMA}<tool>[PAD999]</s>")
+    assert streamed(text, [], [999, *ids]) == "\N{LLAMA}<tool>[PAD999]"
 
 
 def test_the_keys_outrank_the_defaults(trained, metadata, write):
     keys = {"add_bos_token": False, "add_eos_token": True, "normalizer.nfc": True}
-    ids = Text(write(metadata, pre="llama-bpe", **keys)).encode("e\u0301", as_chat=False)
+    ids = Text(write(metadata, pre="llama-bpe", **keys)).encode("e\u0301")
     assert ids == trained.encode("\xe9</s>").ids
 
 
 def test_a_template_names_special_tokens_and_gets_no_second_bos(trained, metadata, write):
     plain = Text(write(metadata, add_bos_token=True))
-    assert plain.encode("a", as_chat=True) == trained.encode("<s>a").ids
+    assert not plain.has_chat_template
+    assert plain.encode("a") == trained.encode("<s>a").ids
     metadata["tokenizer.chat_template"] = "{{ bos_token + messages[0].content + eos_token }}"
-    chat = Text(write(metadata, add_bos_token=True))
-    assert chat.encode("a", as_chat=True) == trained.encode("<s>a</s>").ids
+    text = Text(write(metadata, add_bos_token=True))
+    assert chat(text, "a") == trained.encode("<s>a</s>").ids
 
 
 @pytest.mark.parametrize(("template", "message"), [(7, "needs text"), ("{{", "the chat template")])
 def test_a_bad_template_spoils_only_chat(template, message, metadata, write):
     text = Text(write(metadata | {"tokenizer.chat_template": template}))
-    assert text.encode("a", as_chat=False)
-    with pytest.raises(ModelError, match=f"m.gguf: tokenizer.chat_template: {message}.*--raw"):
-        text.encode("a", as_chat=True)
+    assert text.encode("a")
+    with pytest.raises(ModelError, match=f"m.gguf: tokenizer.chat_template: {message}.*raw prompt"):
+        chat(text, "a")
 
 
 def test_end_tokens_are_stated_or_known_by_name(trained, metadata, write):
@@ -180,7 +182,7 @@ def sentencepiece(pieces, scores, user_defined=()):
 
 
 def tokens_of(file, sample):
-    ids = Text(file).encode(sample, as_chat=False)
+    ids = Text(file).encode(sample)
     return "|".join(file.metadata["tokenizer.ggml.tokens"][id] for id in ids)
 
 
@@ -206,9 +208,9 @@ def test_sentencepiece_merges_the_best_pair_first(has_scores, write):
         ]:
             at = min(pairs)[1]
             parts[at : at + 2] = [parts[at] + parts[at + 1]]
-        ids = text.encode(sample, as_chat=False)
+        ids = text.encode(sample)
         assert [file.metadata["tokenizer.ggml.tokens"][id] for id in ids] == ["<s>", *parts]
-        assert "".join(text.stream([], ids)) == sample
+        assert streamed(text, [], ids) == sample
 
 
 @pytest.mark.parametrize(
@@ -230,8 +232,8 @@ def test_sentencepiece_spaces_and_bytes(architecture, keys, sample, expected, wr
 
 def test_sentencepiece_output_keeps_its_spaces_and_whole_characters(write):
     text = Text(write(sentencepiece(["\u2581a", "a", "\u2581"], [0, -1, -2], ["  "])))
-    prompt, ids = (text.encode(sample, as_chat=False) for sample in ("a", "a  \N{LLAMA}"))
-    assert list(text.stream(prompt, ids[1:])) == [" a", "  ", "\N{LLAMA}"]
+    prompt, ids = (text.encode(sample) for sample in ("a", "a  \N{LLAMA}"))
+    assert streamed(text, prompt, ids[1:]) == " a  \N{LLAMA}"
 
 
 def vocabulary(tokens, kind=1):

@@ -23,6 +23,7 @@ from tests.support.models import (
     load,
     save_model,
 )
+from tests.support.text import chat, streamed
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 MODELS = {
@@ -105,24 +106,24 @@ def test_a_template_file_outranks_the_template_in_the_settings(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("({{ messages[0].content }})")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     expected = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}])["input_ids"]
-    assert Text(ModelFiles(str(tmp_path))).encode("Hi", as_chat=True) == expected
+    assert chat(Text(ModelFiles(str(tmp_path))), "Hi") == expected
 
 
 def test_a_real_model_gives_the_tokens_of_transformers():
     text = Text(ModelFiles(DEFAULT_MODEL))
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    chat = [{"role": "user", "content": "Hi"}]
-    expected_chat = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert text.encode("Hi", as_chat=True) == expected_chat
+    messages = [{"role": "user", "content": "Hi"}]
+    expected_chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert chat(text, "Hi") == expected_chat
 
-    prompt = text.encode("The three laws of thermodynamics say that", as_chat=False)
+    prompt = text.encode("The three laws of thermodynamics say that")
     model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)[
         0
     ].tolist()
     tokens = list(itertools.islice(generate(load(DEFAULT_MODEL, 64), prompt, Sampler()), 40))
     assert prompt + tokens == expected
-    assert "".join(text.stream(prompt, tokens)) == tokenizer.decode(tokens)
+    assert streamed(text, prompt, tokens) == tokenizer.decode(tokens)
 
 
 def test_tensors_at_odd_offsets_as_old_writers_left_them(tmp_path):

@@ -5,39 +5,48 @@ it runs in a child process with limits. The child is this file, which imports no
 """
 
 import datetime
-import functools
 import json
 import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 CPU_SECONDS = 5
 MEMORY_MIB = 512
 MAX_CHARACTERS = 1 << 20
+"""Each of these limits holds for one conversation."""
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class TemplateError(Exception):
-    pass
+    def __init__(self, message: str, index: int | None = None) -> None:
+        super().__init__(message)
+        self.index = index
+        """The conversation on which the template failed, if it got as far as one."""
 
 
-def render(source: str, variables: Mapping[str, object]) -> str:
+def render(source: str, variables: Mapping[str, object], conversations: Sequence[str]) -> list[str]:
+    """Each conversation is a list of messages, as one line of JSON."""
     job = {"path": list(map(str, sys.path)), "seconds": CPU_SECONDS}
+    lines = [json.dumps({**job, "source": source, "variables": variables}), *conversations]
     try:
         child = subprocess.run(
-            [sys.executable, "-I", __file__],
-            input=json.dumps({**job, "source": source, "variables": variables}).encode(),
-            capture_output=True,
+            [sys.executable, "-I", __file__], input="\n".join(lines).encode(), capture_output=True
         )
     except OSError as error:
         raise TemplateError(f"no process can be started for it: {error.strerror}") from None
-    if child.returncode == -signal.SIGKILL:
-        raise TemplateError(f"it ran for more than {CPU_SECONDS} s")
-    if child.returncode:
-        raise TemplateError(child.stderr.decode(errors="replace") or f"status {child.returncode}")
-    return child.stdout.decode()
+    # The child writes an empty line once it has compiled, and then a line for each conversation.
+    answers = child.stdout.split(b"\n")[:-1]
+    index = len(answers) - 1 if answers else None
+    if child.returncode == -signal.SIGPROF:
+        raise TemplateError(f"it ran for more than {CPU_SECONDS} s", index)
+    if child.returncode or index != len(conversations):
+        cause = child.stderr.decode(errors="replace").strip()
+        raise TemplateError(cause or f"status {child.returncode}", index)
+    return [json.loads(answer) for answer in answers[1:]]
 
 
 def _limit(kind: int, most: int) -> None:
@@ -50,8 +59,21 @@ def _raise(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _serve(job: dict[str, Any]) -> None:
-    sys.path[:] = job["path"]
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Has the parameters of transformers' filter. Jinja's own escapes for HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _sandbox() -> Any:
+    from jinja2 import nodes
     from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -62,26 +84,45 @@ def _serve(job: dict[str, Any]) -> None:
 
         def parse(self, parser: Any) -> Any:
             next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
     )
-    # As in transformers. Jinja's own filter escapes for HTML.
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _raise
+    sandbox.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
+    return sandbox
+
+
+def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates differ in their name for a message's reasoning, so transformers gives it both."""
+    for key in _REASONING_KEYS:
+        if message.get(key) is not None:
+            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message
+
+
+def _serve(job: dict[str, Any]) -> None:
+    sys.path[:] = job["path"]
+    sandbox = _sandbox()
     # Compiling already folds constants, so the limits come first.
-    _limit(resource.RLIMIT_CPU, job["seconds"])
     _limit(resource.RLIMIT_AS, MEMORY_MIB << 20)
     _limit(resource.RLIMIT_CORE, 0)
+    # The timer's signal ends the process, even in the middle of one long call into C.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    signal.setitimer(signal.ITIMER_PROF, job["seconds"])
     try:
-        text = sandbox.from_string(job["source"]).render(
-            raise_exception=_raise,
-            strftime_now=lambda form: datetime.datetime.now().strftime(form),
-            **job["variables"],
-        )
-        if len(text) > MAX_CHARACTERS:
-            raise ValueError(f"it wrote more than {MAX_CHARACTERS} characters")
-        sys.stdout.buffer.write(text.encode())
+        template = sandbox.from_string(job["source"])
+        print(flush=True)
+        for line in sys.stdin.buffer:
+            signal.setitimer(signal.ITIMER_PROF, job["seconds"])
+            messages = list(map(_with_reasoning, json.loads(line)))
+            text = template.render(job["variables"], messages=messages)
+            if len(text) > MAX_CHARACTERS:
+                raise ValueError(f"it wrote more than {MAX_CHARACTERS} characters")
+            print(json.dumps(text), flush=True)
     except MemoryError:
         sys.exit(f"it needs more than {MEMORY_MIB} MiB")
     except Exception as error:
@@ -89,4 +130,4 @@ def _serve(job: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    _serve(json.load(sys.stdin.buffer))
+    _serve(json.loads(sys.stdin.buffer.readline()))

@@ -60,7 +60,10 @@ def run(options: argparse.Namespace) -> int:
     threads = shared.use_threads(options)
     model = open_model(options.model)
     config, text = read_config(model), Text(model)
-    prompt = text.encode(os.fsencode(options.prompt).decode(errors="replace"), not options.raw)
+    if options.raw or not text.has_chat_template:
+        prompt = text.encode(options.prompt)
+    else:
+        (prompt,) = text.encode_chats([[{"role": "user", "content": options.prompt}]])
     count = _tokens_that_fit(config, prompt, options.max_tokens)
     weights = read_weights(model, config, dtypes.BY_NAME.get(options.dtype), options.quantize)
     decoder = Decoder(config, weights, len(prompt) + count)
@@ -71,9 +74,10 @@ def run(options: argparse.Namespace) -> int:
     if not options.ignore_eos:
         tokens = itertools.takewhile(lambda token: token not in config.end_tokens, tokens)
     with profile() if options.profile else contextlib.nullcontext() as timings:
-        for piece in text.stream(prompt, tokens):
-            print(_printable(piece), end="", flush=True)
-    print(flush=True)
+        detokenizer = text.detokenizer(prompt)
+        for token in tokens:
+            print(_printable(detokenizer.push(token)), end="", flush=True)
+    print(_printable(detokenizer.finish()), flush=True)
 
     if timings is not None:
         print(timings, file=sys.stderr)
