@@ -31,10 +31,14 @@ def quantize(weight: Any, format: str) -> PackedWeight:
     The formats are llama.cpp's "q8_0", "q5_0" and "q4_0", for which K is a multiple of 32, and
     "q6_k" and "q4_k", for which it is one of 256. "f32", "f16" and "bf16" pack floats. The result
     holds a torch tensor if `weight` is one, and otherwise a NumPy array.
+
+    Experts of `[E, N, K]` are stacked as `[E * N, K]`, for `ops.fused_moe`.
     """
     try:
-        described = _checked(weight, format)
-        packed = empty(format, described.shape[0], described.shape[1])
+        described = _checked(weight, format, highest_rank=3)
+        packed = empty(format, math.prod(described.shape[:-1]), described.shape[-1])
+        if described.rank == 3:
+            weight = readers.as_array(weight).reshape(packed.shape)
     except InvalidArgument as refusal:
         raise refusal.for_operator("quantize") from None
     except MemoryError as error:
@@ -54,7 +58,7 @@ def data_shape(weight: object, format: Any) -> tuple[int, ...]:
     return FORMATS[format].layout.data_shape(rows, columns)
 
 
-def _checked(weight: object, format: object) -> Tensor:
+def _checked(weight: object, format: object, highest_rank: int = 2) -> Tensor:
     described = readers.describe(weight, 0)
     if isinstance(described, Unreadable) and described.is_tensor:
         raise InvalidArgument(described.kind, f"`weight` cannot be used: {described.reason}")
@@ -65,13 +69,14 @@ def _checked(weight: object, format: object) -> Tensor:
     described.argument.name, device = "weight", described.argument.device
     checks.one_of("format", format[:80], _TARGETS)
     checks.floats(described)
-    checks.rank(described, 2)
+    checks.rank(described, 2, highest_rank)
+    rows, columns = math.prod(described.shape[:-1]), described.shape[-1]
     checks.require(device == platforms.HOST, "weight", "to be on cpu", device)
     rule = f"fewer than {MOST_ROWS} rows and columns"
-    checks.require(max(described.shape) < MOST_ROWS, "weight", rule, f"shape {described.shape}")
+    checks.require(max(rows, columns) < MOST_ROWS, "weight", rule, f"shape {described.shape}")
     layout = FORMATS[format].layout
     rule = f"a last axis that is a multiple of {layout.block} for {format}"
-    checks.require(layout.fits(described.shape[1]), "weight", rule, f"shape {described.shape}")
+    checks.require(layout.fits(columns), "weight", rule, f"shape {described.shape}")
     return described
 
 

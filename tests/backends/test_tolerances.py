@@ -16,10 +16,20 @@ from tests.support.operators import TESTED, cases_with_references
 ULPS = {dtypes.float16: 4, dtypes.bfloat16: 4, dtypes.float32: 32, dtypes.float64: 2**14}
 LONG_SUM_ULPS = 256
 """For float32. A slot may add in any order, and a thousand terms then differ by tens of ULPs."""
-LONG_SUMS = ("attention", "attn", "conv", "gemm", "linear", "matmul", "norm", "softmax")
+LONG_SUMS = (
+    "attention",
+    "attn",
+    "conv",
+    "fused_moe",
+    "gemm",
+    "linear",
+    "matmul",
+    "norm",
+    "softmax",
+)
 CANCELLING = ("gelu",)
 """These get as many, since `1 + erf(x)` cancels: PyTorch's own float32 result is off by 14 ULPs."""
-COMPUTED_IN_FLOAT32 = ("quantized_embedding", "quantized_linear")
+COMPUTED_IN_FLOAT32 = ("fused_moe", "quantized_embedding", "quantized_linear")
 
 
 def relative_error(name, dtype):

@@ -16,6 +16,7 @@ from tests.support.operators import TESTED
 from tests.support.processes import WITHOUT_TORCH, run_python
 
 OUR_ADDITIONS = {
+    "fused_moe",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "layer_norm",

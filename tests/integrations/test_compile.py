@@ -231,3 +231,9 @@ def test_a_packed_weight_passes_as_an_argument_or_a_constant():
     x.requires_grad_()
     (gradient,) = torch.autograd.grad(compiled(ops.quantized_linear)(x, second).sum(), x)
     torch.testing.assert_close(gradient, dequantize(second).sum(0).expand(9, 64))
+
+
+def test_fused_moe_takes_two_packed_weights():
+    w1, w2 = (quantize(torch.randn(3, rows, 32), "q4_0") for rows in (64, 32))
+    arguments = torch.randn(1, 32), w1, w2, torch.rand(1, 2), torch.tensor([[2, 0]])
+    assert torch.equal(compiled(ops.fused_moe)(*arguments), ops.fused_moe(*arguments))

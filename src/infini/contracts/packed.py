@@ -21,14 +21,14 @@ SMALLEST_ROUNDED = 2.0**-119
 """A block of smaller activations becomes zeros, as its scale would be subnormal."""
 
 
-def _check_weight(weight: PackedWeight) -> list[Rule]:
+def check_weight(weight: PackedWeight, name: str = "weight") -> list[Rule]:
     data, order, format, rows, columns = weight
     if format not in FORMATS:
         got = f"{format[:80]!r}{suggestion(format[:80], FORMATS)}"
-        checks.refuse("weight.format", "the name of a weight format", got)
+        checks.refuse(f"{name}.format", "the name of a weight format", got)
     layout = FORMATS[format].layout
     is_possible = 0 <= rows < MOST_ROWS and 0 <= columns < MOST_ROWS and layout.fits(columns)
-    checks.require(is_possible, "weight", f"a shape that {format} can hold", (rows, columns))
+    checks.require(is_possible, name, f"a shape that {format} can hold", (rows, columns))
     checks.dtype_in(data, (dtypes.uint8,))
     checks.shape(data, layout.data_shape(rows, columns))
     checks.shape(order, (columns,))
@@ -61,7 +61,7 @@ def quantized_linear(
     The PyTorch slot does not round `input`.
     """
     packed = PackedWeight(*weight)
-    rules = _check_weight(packed)
+    rules = check_weight(packed)
     checks.floats(input, bias, gate, residual)
     checks.rank(input, 1, math.inf)
     rule = f"a last axis of {packed.columns} to match `weight`"
@@ -76,7 +76,7 @@ def quantized_linear(
 
 
 @quantized_linear.rounds
-def _with_rounded_input(input: NDArray[Any], weight: PackedWeight) -> Arguments:
+def with_rounded_input(input: NDArray[Any], weight: PackedWeight) -> Arguments:
     """Models slot 0's rounding in NumPy. The steps that decide ties are float32, as there."""
     with np.errstate(all="ignore"):
         values = input.astype(np.float32)
@@ -101,6 +101,6 @@ def quantized_embedding(input: Tensor, weight: tuple[Any, ...], out: Tensor) -> 
     The values are those of float32. A given `out` may have any float dtype.
     """
     packed = PackedWeight(*weight)
-    rules = _check_weight(packed)
+    rules = check_weight(packed)
     checks.output(out, (*input.shape, packed.columns), dtypes.float32, also=dtypes.FLOATS)
     return [*rules, checks.indices(input, packed.rows)]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from infini.contracts.attention_problem import Attention
+from infini.contracts.fused_moe import sizes_of
 from infini.core.contract import Contents
 from infini.core.tensor import Number, Tensor
 
@@ -27,6 +28,7 @@ FLOPS: dict[str, Callable[..., int]] = {
     "cutlass_scaled_mm": lambda a, out: 2 * out.size * a.shape[-1],
     "gemm": lambda a, trans_a, y: 2 * y.size * a.shape[-2 if trans_a else -1],
     "moe_wna16_gemm": lambda input, output: 2 * output.size * input.shape[-1],
+    "fused_moe": lambda w1, w2, topk_ids: 6 * topk_ids.size * math.prod(sizes_of(w1, w2)[1:]),
     "convolution": lambda weight, out: 2 * out.size * math.prod(weight.shape[1:]),
     "scaled_dot_product_attention": lambda query, key, is_causal, out: _dense_attention_flops(
         query, key.shape[-2], is_causal, out
@@ -49,6 +51,7 @@ BYTES: dict[str, Callable[..., int]] = {
         size_of([input, pos_ids, out]) + 2 * _rows(sin_table, pos_ids.size)
     ),
     # Which experts' weights are read depends on the routes.
+    "fused_moe": lambda: 0,
     "moe_wna16_gemm": lambda: 0,
     "moe_wna16_marlin_gemm": lambda: 0,
 }

@@ -127,13 +127,14 @@ class Contract:
         self.torch_formula = function
         return function
 
-    def rounds(self, function: Callable[..., Arguments]) -> None:
+    def rounds(self, function: Callable[..., Arguments]) -> Callable[..., Arguments]:
         """Declares how slot 0 on CPU rounds its inputs, for the tests' reference.
 
         The function takes the arrays that it names, and returns the arguments that change. The
         operator's cases have to be ones that it leaves as they are, since all slots run them.
         """
         self.round_inputs = function
+        return function
 
 
 def class_name(operator: str) -> str:

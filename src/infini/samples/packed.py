@@ -55,7 +55,7 @@ def random_weight(draw: InputGenerator, format: str, rows: int, columns: int) ->
     return PackedWeight(data, None, format, rows, columns)
 
 
-def _on_the_grid(draw: InputGenerator, *shape: int) -> Array:
+def on_the_grid(draw: InputGenerator, *shape: int) -> Array:
     """Activations that rounding to int8 leaves as they are, so that all slots agree on them."""
     top = LARGEST_ACTIVATION_CODE
     codes = draw.random.integers(-top, top + 1, (*shape[:-1], -(-shape[-1] // RECORD), RECORD))
@@ -68,7 +68,7 @@ def _linear_arguments(
     draw: InputGenerator, format: str, tokens: tuple[int, ...], rows: int, columns: int
 ) -> dict[str, Any]:
     weight = random_weight(draw, format, rows, columns)
-    return {"input": _on_the_grid(draw, *tokens, columns), "weight": weight}
+    return {"input": on_the_grid(draw, *tokens, columns), "weight": weight}
 
 
 @cases_of("quantized_linear")

@@ -33,6 +33,7 @@ WITH_RULES = {
     "embedding",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fused_moe",
     "get_cutlass_moe_mm_data",
     "gptq_marlin_repack",
     "kv_caching_infinilm",

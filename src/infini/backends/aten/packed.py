@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from infini.backends.aten.formulas import formula, widened
+from infini.contracts.fused_moe import sizes_of
 from infini.core import dtypes
 from infini.dispatch.torch_bridge import torch_dtype
 from infini.formats.layout import PANEL, QUAD, RECORD, WORD_BYTES, Layout, Minimum
@@ -51,6 +52,39 @@ def quantized_embedding(input: Tensor, weight: Sequence[Any]) -> Tensor:
     panels = packed._replace(data=packed.data[ids // PANEL], rows=len(ids) * PANEL)
     rows = torch.arange(len(ids), device=ids.device) * PANEL + ids % PANEL
     return _unpacked(panels, torch.float32)[rows].view(*input.shape, packed.columns)
+
+
+@formula()
+def fused_moe(
+    hidden_states: Tensor,
+    w1: Sequence[Any] | Tensor,
+    w2: Sequence[Any] | Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str,
+) -> Tensor:
+    """An id outside the experts is skipped."""
+    (experts, hidden, intermediate), (tokens, top_k) = sizes_of(w1, w2), topk_ids.shape
+    ids, input = topk_ids.long().flatten(), widened(hidden_states)
+    ids = torch.where((ids >= 0) & (ids < experts), ids, experts)
+    counts = torch.bincount(ids, minlength=experts + 1).tolist()  # Waits for the device.
+    result = input.new_zeros(tokens * top_k, hidden)
+    for expert, routes in enumerate(torch.split(ids.argsort(), counts)[:experts]):
+        if counts[expert] and intermediate and hidden:
+            first = _expert(w1, expert, 2 * intermediate, input.dtype)
+            gate, up = F.linear(input[routes // top_k], first).chunk(2, -1)
+            second = _expert(w2, expert, hidden, input.dtype)
+            rows = F.linear(_ACTIVATIONS[activation](gate) * up, second)
+            result[routes] = rows * topk_weights.reshape(-1, 1)[routes].to(input.dtype)
+    return result.view(tokens, top_k, hidden).sum(1)
+
+
+def _expert(weight: Sequence[Any] | Tensor, number: int, rows: int, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, Tensor):
+        return weight[number].to(dtype)
+    skipped = number * rows % PANEL
+    panels = PackedWeight(*weight).narrow(number * rows - skipped, skipped + rows)
+    return _unpacked(panels, dtype)[skipped:]
 
 
 def _unpacked(weight: PackedWeight, dtype: torch.dtype) -> Tensor:

@@ -1,8 +1,9 @@
 """Collects the kernel launches and scratch buffers that serve one call."""
 
+import contextlib
 import math
 import struct
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from infini import jit
@@ -46,6 +47,7 @@ class Program:
         self.cost = 0.0
         self._shared_bytes = 0
         self._per_thread_bytes = 0
+        self._reused_bytes = 0, 0
         self._kernel_bytes = 0
         self._threads = 0
 
@@ -64,6 +66,18 @@ class Program:
         """Like `jit.scratch`, for a size that is not compiled in."""
         buffer, self._per_thread_bytes = _carve(_PER_THREAD, self._per_thread_bytes, dtype, shape)
         return buffer
+
+    @contextlib.contextmanager
+    def reusing_buffers(self) -> Iterator[None]:
+        """Later steps may use the memory of the buffers that are made meanwhile."""
+        before = self._shared_bytes, self._per_thread_bytes
+        yield
+        self._reused_bytes = self._most_bytes()
+        self._shared_bytes, self._per_thread_bytes = before
+
+    def _most_bytes(self) -> tuple[int, int]:
+        shared, per_thread = self._reused_bytes
+        return max(shared, self._shared_bytes), max(per_thread, self._per_thread_bytes)
 
     def run(
         self,
@@ -95,8 +109,9 @@ class Program:
         self._kernel_bytes = max(self._kernel_bytes, scratch_bytes)
 
     def work(self, on_fault: plan.FaultHandler) -> plan.Work:
-        shared = jit.ceil_div(self._shared_bytes, _PAGE) * _PAGE
-        per_thread = jit.ceil_div(self._kernel_bytes + self._per_thread_bytes, _PAGE) * _PAGE
+        shared, per_thread = self._most_bytes()
+        shared = jit.ceil_div(shared, _PAGE) * _PAGE
+        per_thread = jit.ceil_div(self._kernel_bytes + per_thread, _PAGE) * _PAGE
         if shared + per_thread > _MAX_SCRATCH:
             raise InvalidArgument(
                 MemoryError, f"cannot allocate {shared + per_thread} bytes of scratch memory"

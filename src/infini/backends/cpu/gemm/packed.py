@@ -95,6 +95,13 @@ def gemv(
     operands.copy(totals, cells)
 
 
+def block_of_sums(microkernel: PackedMicrokernel, *leading: int, spare_tiles: int = 0) -> Array:
+    """Returns scratch memory for the most that `gemm` sums at once."""
+    dtype, blocks = microkernel.compute_dtype, tuning.blocking(jit.target(), microkernel)
+    width = tiles.padded(blocks.nc + spare_tiles * blocks.nr, dtype)
+    return jit.scratch(dtype, *leading, blocks.mc, width)
+
+
 def gemm(
     microkernel: PackedMicrokernel,
     weight: Weight,
@@ -103,14 +110,16 @@ def gemm(
     tokens_of: Callable[[Value, int], list[Array]],
     count: Value,
     records: Value,
-) -> Array:
-    """Returns the sums of `count` tokens, by `channels` channels from `first` on.
+    sums: Array,
+    following: Value,
+) -> None:
+    """Sets the sums of `count` tokens, by `channels` channels from `first` on.
 
-    `tokens_of(row, height)` gives the records of a tile's tokens, and any beyond `count`.
+    `tokens_of(row, height)` gives the records of a tile's tokens, and any beyond `count`. The
+    channels from `following` on are likely to be read next.
     """
     dtype, last = microkernel.compute_dtype, microkernel.last_tokens
-    lanes, (mr, nr, most, mc, nc) = jit.lanes_of(dtype), tuning.blocking(jit.target(), microkernel)
-    sums = jit.scratch(dtype, mc, tiles.padded(nc, dtype))
+    lanes, (mr, nr, most, _, _) = jit.lanes_of(dtype), tuning.blocking(jit.target(), microkernel)
     unpacked = jit.scratch(dtype, most, nr // lanes, microkernel.unpacked_vectors, lanes)
     for row in jit.loop(jit.ceil_div(count, last) * last):
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
@@ -127,9 +136,10 @@ def gemm(
                 for vector, record in enumerate(found):
                     place = microkernel.unpacked(unpacked.at(number - start, vector))
                     place.fill(_Unpacking(microkernel, record))
-            # What comes next is the next panel, the rest of `k`, or else the next task's start.
+            # What comes next is the next panel, the rest of `k`, or else what follows.
             is_last, is_deepest = column + nr >= channels, stop.equals(records)
-            upcoming = first + jit.select(is_last & ~is_deepest, 0, column + nr)
+            after = jit.select(is_deepest, following, first)
+            upcoming = jit.select(is_last, after, first + column + nr)
             begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start)
             upcoming_records = jit.minimum(step, records - begin)
             prefetch = weight.prefetcher(
@@ -146,7 +156,6 @@ def gemm(
         for start in jit.loop(stretch.start, stretch.stop, step):
             add_pass(start, jit.minimum(start + step, stretch.stop))
         with stretch.carrying():
-            banks = jit.scratch(dtype, mc, nc)
+            banks = jit.scratch(dtype, *map(int, sums.shape))
             for row in jit.loop(count):
                 stretch.carry_lines(sums.at(row), banks.at(row), channels)
-    return sums

@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 from infini import jit
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
-from infini.formats.layout import PANEL, Layout
+from infini.formats.layout import PANEL, RECORD, Layout
 
 MOST_GEMV_TOKENS = 4
 PREPARING_NANOSECONDS = 8
 """The cost of one record of a token."""
 PREPARED_RECORDS = 64
 """The most that a task prepares for a token, so that threads share a long one."""
-_MOST_TOKENS, _MOST_CHANNELS = 256, 128
+_MOST_TOKENS, MOST_CHANNELS = 256, 128
 """Of a task. It unpacks the weight once for all its tokens."""
 _FEWEST_FLOAT_RECORDS = 16
 _TASKS_FOR_A_THREAD = 8
+_FEWEST_JOB_TOKENS = 96
 
 
 def prefetch_bytes(layout: Layout) -> int:
@@ -47,7 +48,7 @@ def blocking(target: jit.Target, microkernel: PackedMicrokernel) -> Blocking:
     records = max(target.tuning.level1_bytes * 5 // 8 // block_bytes, 1) * unit
     if not microkernel.rounds_tokens:  # L1 holds few floats, and their FMAs leave time to use L2.
         records = max(records, _FEWEST_FLOAT_RECORDS)
-    return Blocking(mr, vectors * lanes, records, _MOST_TOKENS // mr * mr, _MOST_CHANNELS)
+    return Blocking(mr, vectors * lanes, records, _MOST_TOKENS // mr * mr, MOST_CHANNELS)
 
 
 def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tuple[int, int]:
@@ -57,3 +58,17 @@ def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tup
     mc = jit.ceil_div(tokens, down * blocks.mr) * blocks.mr
     units = channels * down // (_TASKS_FOR_A_THREAD * threads * unit)
     return mc, min(max(units, 1) * unit, blocks.nc)
+
+
+def job_size(target: jit.Target, microkernel: PackedMicrokernel, records: int) -> int:
+    """Returns the most tokens that a job of a grouped product has. They should fit into L2."""
+    blocks, size = blocking(target, microkernel), 4 * records * microkernel.token_record_words
+    return min(max(target.tuning.level2_bytes // (2 * size), _FEWEST_JOB_TOKENS), blocks.mc)
+
+
+def job_width(channels: int, threads: int, jobs: int) -> int:
+    """Returns the channels of a task of a grouped product: whole records, and then whole blocks."""
+    width = channels // jit.ceil_div(2 * _TASKS_FOR_A_THREAD * threads, jobs)
+    if width >= MOST_CHANNELS:
+        return width // MOST_CHANNELS * MOST_CHANNELS
+    return 2 * RECORD if width >= 2 * RECORD else RECORD

@@ -207,7 +207,10 @@ def _gemm(
     def tokens_of(line: Value, height: int) -> list[Array]:
         return tile_of(block, microkernel, mr, line)[:height]
 
+    sums, following = packed.block_of_sums(microkernel), first + channels
     with microkernel.configured():
-        sums = packed.gemm(microkernel, weight, first, channels, tokens_of, count, records)
+        packed.gemm(
+            microkernel, weight, first, channels, tokens_of, count, records, sums, following
+        )
     for line in jit.loop(count):
         epilogue.store_line(row + line, first, channels, sums.at(line))

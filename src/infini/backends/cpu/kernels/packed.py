@@ -20,7 +20,7 @@ from infini.jit import Array, Const, Span, Value
 _Weight = tuple[Tensor, Tensor | None, str, int, int]
 """The fields of a `PackedWeight`."""
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     None: None,
     "silu": functools.partial(elementwise.silu, fast_math=False),
     "gelu": functools.partial(elementwise.gelu, approximate="none", fast_math=False),
@@ -29,7 +29,7 @@ _ACTIVATIONS = {
 }
 
 
-def _with_dense_data(program: Program, weight: _Weight) -> PackedWeight:
+def with_dense_data(program: Program, weight: _Weight) -> PackedWeight:
     packed = PackedWeight(*weight)
     if packed.data.strides[1] == 1 or not packed.data.size:
         return packed
@@ -59,18 +59,18 @@ def quantized_linear(
     epilogue = Epilogue(
         results,
         bias and bias.broadcast_to(results.shape),
-        activation=_ACTIVATIONS[activation],
+        activation=ACTIVATIONS[activation],
         gate=as_matrix(gate),
         residual=as_matrix(residual),
     )
-    panels.multiply(program, layout.as_rows(input)[0], _with_dense_data(program, weight), epilogue)
+    panels.multiply(program, layout.as_rows(input)[0], with_dense_data(program, weight), epilogue)
     if dense:
         mapping.copy(program, dense, out)
 
 
 @implements("quantized_embedding")
 def quantized_embedding(program: Program, input: Tensor, weight: _Weight, out: Tensor) -> None:
-    data, order, format, _, columns = _with_dense_data(program, weight)
+    data, order, format, _, columns = with_dense_data(program, weight)
     ids, out = layout.as_rows(input.unsqueeze(-1), out)
     lines = program.thread_buffer(float32, (2, columns + FORMATS[format].layout.block))
     tasks, rows = layout.batches(ids.size, out.size)

@@ -125,6 +125,13 @@ class PackedMicrokernel:
                 scaled = total if scale is None or self._has_zeros else total * scale
                 out[self._sums_at + number] = scaled
 
+    def copy_record(self, source: "PackedMicrokernel", record: Array, out: Array) -> None:
+        """Copies a token's record from a microkernel that differs at most in its starting words."""
+        rest = self.token_record_words - self.steps
+        out[Span(0, self.steps)] = record[Span(0, self.steps)]
+        if rest:
+            out[Span(self.steps, rest)] = record[Span(source.token_record_words - rest, rest)]
+
     def unpacked(self, vectors: Array) -> Unpacked:
         return Unpacked(self.layout, self.steps, vectors)
 

@@ -157,6 +157,7 @@ def _gemm(
         chosen = [rows[jit.minimum(line + n, count - 1)] for n in range(height)]
         return [tile_of(call.tokens, microkernel, 1, row)[0] for row in chosen]
 
-    sums = packed.gemm(microkernel, weight, first, channels, tokens_of, count, call.records)
+    sums, records, following = packed.block_of_sums(microkernel), call.records, first + channels
+    packed.gemm(microkernel, weight, first, channels, tokens_of, count, records, sums, following)
     for line in jit.loop(count):
         call.store(routes[line], first, channels, sums.at(line))

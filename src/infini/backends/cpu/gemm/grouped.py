@@ -1,0 +1,301 @@
+"""The grouped product: each job multiplies some tokens by the weight of one expert.
+
+How many tokens a job has is known only at run time, so a task chooses between `packed.gemv` and
+`packed.gemm` itself. Both give the same bits.
+"""
+
+from collections.abc import Iterator
+from typing import Generic, NamedTuple
+
+from infini import jit
+from infini.backends.cpu import microkernels
+from infini.backends.cpu.drivers.generics import IntT, TensorT
+from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
+from infini.backends.cpu.gemm import packed
+from infini.backends.cpu.gemm import packed_tuning as tuning
+from infini.backends.cpu.gemm.panels import Panels, tile_of
+from infini.backends.cpu.microkernels import PackedMicrokernel
+from infini.core.dtypes import DType, bfloat16, float32, int64, uint8, uint16
+from infini.core.tensor import Tensor
+from infini.formats.layout import PANEL, Layout
+from infini.formats.packed import PackedWeight
+from infini.formats.table import FORMATS
+from infini.jit import Array, Span, Struct, Value
+from infini.jit.memory import CACHE_LINE
+
+Experts = Tensor | PackedWeight
+"""Floats of `[expert, row, column]`, or those rows stacked and packed."""
+_PACKED_WORDS = 128
+"""How much of each row of a plain weight is transposed at once."""
+
+
+def layout_of(weight: Experts) -> Layout:
+    """A plain weight is packed by the task that uses it, a few rows at a time."""
+    if isinstance(weight, PackedWeight):
+        return FORMATS[weight.format].layout
+    return FORMATS["bf16" if weight.dtype is bfloat16 else "f32"].layout
+
+
+class Method(NamedTuple):
+    """What a grouped product compiles in."""
+
+    few: PackedMicrokernel
+    """The microkernel of `gemv`, for which the tokens are prepared."""
+    many: PackedMicrokernel | None
+    """That of `gemm`, if a job can have enough tokens."""
+    height: int
+    streams: int
+    parts: int
+    """An expert has so many matrices, of which a task multiplies the same channels."""
+
+    def job_size(self, target: jit.Target, records: int) -> int:
+        """Returns the most tokens of a job."""
+        return tuning.job_size(target, self.many, records) if self.many else self.height
+
+
+class Schedule(Struct, Generic[TensorT]):
+    jobs: TensorT
+    """Rows of an expert, a start in `routes`, and a count, which is 0 in the unused ones."""
+    routes: TensorT
+    """Numbers `token * top_k + choice`, sorted by expert."""
+
+
+def schedule(program: Program, ids: Tensor, experts: int, job_size: int) -> Schedule[Tensor]:
+    """Adds a step that sorts checked ids. An expert's routes are cut into even jobs."""
+    jobs = min(ids.size, experts + ids.size // job_size)
+    made = Schedule(program.buffer(int64, (jobs, 3)), program.buffer(int64, (ids.size,)))
+    places = program.buffer(int64, (experts,))
+    program.run(_sort, 1, ids, places, made, job_size, cost=2 * ids.size + experts)
+    return made
+
+
+@jit.kernel
+def _sort(task: Value, ids: Array, places: Array, made: Schedule[Array], job_size: Value) -> None:
+    def routes() -> Iterator[tuple[Value, Value]]:
+        for token in jit.loop(ids.shape[0]):
+            for choice in jit.loop(ids.shape[1]):
+                expert = jit.index(ids[token, choice])
+                with jit.when(expert >= 0):
+                    yield token * ids.shape[1] + choice, expert
+
+    for expert in jit.loop(places.shape[0]):
+        places[expert] = 0
+    for _, expert in routes():
+        places[expert] += 1
+    job, start = jit.Variable(0), jit.Variable(0)
+    for expert in jit.loop(places.shape[0]):
+        count, places[expert] = places[expert], start.value
+        end, pieces = start.value + count, jit.ceil_div(count, job_size)
+        for piece in jit.loop(pieces):
+            size = jit.ceil_div(end - start.value, pieces - piece)
+            for field, value in enumerate((expert, start.value, size)):
+                made.jobs[job.value, field] = value
+            job.value += 1
+            start.value += size
+    for unused in jit.loop(job.value, made.jobs.shape[0]):
+        made.jobs[unused, 2] = 0
+    for route, expert in routes():
+        made.routes[places[expert]] = route
+        places[expert] += 1
+
+
+class Shape(NamedTuple):
+    """The sizes of a grouped product, and how it is cut into tasks."""
+
+    weight: Experts
+    method: Method
+    channels: int
+    records: int
+    width: int
+    """The channels of a task, which are whole records of a following product."""
+    cost: float
+
+
+def shape_of(
+    program: Program, weight: Experts, experts: int, parts: int, dtype: DType, ids: Tensor
+) -> Shape:
+    """For tokens of `dtype`. The routing is not known yet, so the cost is only an estimate."""
+    target, layout, tokens = program.target, layout_of(weight), ids.shape[0]
+    rows = weight.rows // experts if isinstance(weight, PackedWeight) else weight.shape[1]
+    records = jit.ceil_div(weight.shape[-1], layout.block) * layout.records
+    busy = min(ids.size, experts)
+    width = tuning.job_width(rows // parts, program.threads, busy)
+    few, many = (
+        microkernels.select_packed(target, layout, dtype, not layout.floats, in_tiles=in_tiles)
+        for in_tiles in (False, True)
+    )
+    height, streams = tuning.gemv_shape(target, tokens, width // PANEL, 1)
+    method = Method(few, many if tokens > height else None, height, streams, parts)
+    cost = ids.size * rows * (weight.shape[-1] / FLOPS_PER_NANOSECOND + 1)
+    cost += busy * rows * weight.shape[-1] * layout.bits / 8 / BYTES_PER_NANOSECOND
+    return Shape(weight, method, rows // parts, records, width, cost)
+
+
+class Block(NamedTuple):
+    """The sums of a job's tokens, for `channels` channels from `first` on."""
+
+    routes: Array
+    count: Value
+    first: Value
+    channels: Value
+    sums: list[Array]
+    """`[token, channel]` for each part. A record's worth past the end may be read."""
+
+
+class Product(Struct, Generic[TensorT, IntT]):
+    schedule: Schedule[TensorT]
+    tokens: TensorT
+    """As `panels.packed_tokens` gives them, one to a tile."""
+    routes_of_a_token: IntT
+    weight: TensorT
+    """The data of a packed weight, or a plain one."""
+    channels: IntT
+    width: IntT
+    tiles: TensorT | None
+    """A thread's copy of its job's tokens, in the tiles of `gemm`."""
+    panels: TensorT | None
+    """A thread's copy of some rows of a plain weight."""
+
+    def blocks(self: "Product[Array, Value]", task: Value, method: Method) -> Iterator[Block]:
+        """In a kernel, loops over the blocks of sums of one task."""
+        across = jit.ceil_div(self.channels, self.width)
+        expert, start, count = (self.schedule.jobs[task // across, field] for field in range(3))
+        with jit.when(count.equals(0)):
+            jit.stop()
+        routes, begin = self.schedule.routes.shifted(start), task % across * self.width
+        if method.many:
+            with jit.when(count > method.height):
+                self._gather(method, routes, count)
+        microkernel = method.many or method.few
+        sums = packed.block_of_sums(microkernel, method.parts, spare_tiles=1)
+        step, end = tuning.MOST_CHANNELS, jit.minimum(begin + self.width, self.channels)
+
+        def place_of(part: jit.Index, first: Value) -> tuple[Value, Value]:
+            """An expert may start within a panel. Returns that, and the channels to skip in it."""
+            row = (expert * method.parts + part) * self.channels + first
+            row = jit.index(0) if self.panels else row
+            return row & -PANEL, row & PANEL - 1
+
+        for first in jit.loop(begin, end, step):
+            channels = jit.minimum(step, end - first)
+            for part in jit.loop(method.parts):
+                if self.panels:
+                    rows = self.weight.at(expert).shifted(part * self.channels + first)
+                    _pack(rows, channels, self.panels, microkernel.layout)
+                origin, skipped = place_of(part, first)
+                is_last = part.equals(method.parts - 1)
+                following = jit.select(
+                    is_last, place_of(0, first + step)[0], origin + self.channels
+                )
+                following = jit.select(
+                    is_last & (first + step >= self.channels), origin + channels, following
+                )
+                span = origin, skipped + channels
+                self._multiply(method, routes, count, *span, sums.at(part), following & -PANEL)
+            found = [sums.at(n).shifted(0, place_of(n, first)[1]) for n in range(method.parts)]
+            yield Block(routes, count, first, channels, found)
+
+    def _token(self: "Product[Array, Value]", method: Method, route: Value) -> Array:
+        return tile_of(self.tokens, method.few, 1, route // self.routes_of_a_token)[0]
+
+    def _gather(self: "Product[Array, Value]", method: Method, routes: Array, count: Value) -> None:
+        assert method.many is not None
+        assert self.tiles is not None
+        mr = tuning.blocking(jit.target(), method.many).mr
+        for line in jit.loop(count):
+            token = self._token(method, routes[line])
+            out = tile_of(self.tiles, method.many, mr, line)[0]
+            for number in jit.loop(self.tokens.shape[1]):
+                method.many.copy_record(method.few, token.at(number), out.at(number))
+
+    def _multiply(
+        self: "Product[Array, Value]",
+        method: Method,
+        routes: Array,
+        count: Value,
+        first: Value,
+        channels: Value,
+        sums: Array,
+        following: Value,
+    ) -> None:
+        few, many, height, streams, _ = method
+        weight = Panels(self.panels.view(uint8) if self.panels else self.weight, few.layout)
+        records = jit.index(self.tokens.shape[1])
+        with jit.when(count <= height):
+            lines = [self._token(method, routes[jit.minimum(n, count - 1)]) for n in range(height)]
+            panels = jit.ceil_div(channels, PANEL)
+            passes, found = (
+                jit.ceil_div(panels, streams),
+                jit.scratch(float32, height, streams, PANEL),
+            )
+            for panel in jit.loop(passes):
+                starts = [
+                    jit.minimum(panel + n * passes, panels - 1) * PANEL for n in range(streams)
+                ]
+                firsts = [first + start for start in starts]
+                packed.gemv(few, weight, firsts, lines, count, records, found)
+                for line in jit.loop(count):
+                    for n, start in enumerate(starts):
+                        sums[line, Span(start, PANEL)] = found[line, n, Span(0, PANEL)]
+        if many and self.tiles:
+            tiles, mr = self.tiles, tuning.blocking(jit.target(), many).mr
+
+            def tokens_of(line: Value, height: int) -> list[Array]:
+                return tile_of(tiles, many, mr, line)[:height]
+
+            with jit.when(count > height), many.configured():
+                packed.gemm(
+                    many, weight, first, channels, tokens_of, count, records, sums, following
+                )
+
+
+def product(
+    program: Program,
+    shape: Shape,
+    jobs: Schedule[Tensor],
+    job_size: int,
+    tokens: Tensor,
+    top_k: int,
+) -> tuple[int, Product[Tensor, int]]:
+    """Returns the number of tasks, and their argument. Each token serves `top_k` routes."""
+    weight, method, channels, records, width, _ = shape
+    tiles = panels = None
+    if method.many:
+        mr = tuning.blocking(program.target, method.many).mr
+        sizes = jit.ceil_div(job_size, mr), records, mr, method.many.token_record_words
+        tiles = program.thread_buffer(float32, sizes)
+    if isinstance(weight, Tensor):
+        count, size = method.few.layout.data_shape(
+            min(width, tuning.MOST_CHANNELS), weight.shape[2]
+        )
+        panels = program.thread_buffer(float32, (count, size // float32.size))
+    data = weight if isinstance(weight, Tensor) else weight.data
+    tasks = jobs.jobs.shape[0] * jit.ceil_div(channels, width)
+    return tasks, Product(jobs, tokens, top_k, data, channels, width, tiles, panels)
+
+
+def _pack(rows: Array, count: Value, out: Array, layout: Layout) -> None:
+    """Packs `count` rows of floats, as words of one float32 or two bfloat16."""
+    lanes, words, columns = jit.lanes_of(float32), out.shape[1] // PANEL, rows.shape[1]
+    lines = jit.scratch(float32, lanes, _PACKED_WORDS)
+    elements, source = lines, rows
+    if layout.floats is bfloat16:
+        elements, source = lines.view(uint16), rows.view(uint16)
+    per_word = float32.size // elements.dtype.size
+    for first in jit.loop(0, jit.ceil_div(count, PANEL) * PANEL, lanes):
+        panel = out.at(first // PANEL).shifted(first % PANEL)
+        for word in jit.loop(0, words, _PACKED_WORDS):
+            size, start = jit.minimum(words - word, _PACKED_WORDS), word * per_word
+            length = jit.minimum(columns - start, size * per_word)
+            for n in jit.loop(lanes):
+                row = source.at(jit.minimum(first + n, count - 1)).shifted(start)
+                for k in jit.loop(length // per_word & -lanes, size, lanes):
+                    lines[n, Span(k, lanes)] = 0.0
+                for k in jit.loop(0, length, CACHE_LINE // rows.dtype.size):
+                    source.prefetch(first + n + lanes, start + k, level=2)
+                for span in jit.spans(length, lanes * per_word):
+                    elements[n, Span(span.start, span.lanes)] = row[span].to(elements.dtype)
+            for k in jit.loop(0, size, lanes):
+                square = jit.transpose([lines[n, Span(k, lanes)] for n in range(lanes)])
+                for n, vector in enumerate(square):
+                    panel[Span((word + k + n) * PANEL, lanes)] = vector

@@ -1,0 +1,187 @@
+"""`fused_moe`: sort by expert, gate and up with the activation, down, and a sum over the choices.
+
+Decoding reads each chosen expert once, and is bound by bandwidth.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from infini import jit
+from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.planners import implements
+from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
+from infini.backends.cpu.gemm import grouped, panels
+from infini.backends.cpu.kernels.packed import ACTIVATIONS, with_dense_data
+from infini.backends.cpu.microkernels import PackedMicrokernel
+from infini.contracts.fused_moe import sizes_of
+from infini.core.dtypes import DType, bfloat16, float32
+from infini.core.tensor import Tensor
+from infini.formats.layout import RECORD
+from infini.formats.packed import PackedWeight
+from infini.jit import Array, Const, Span, Value
+
+_MOST_SCRATCH_BYTES = 128 << 20
+"""For what the routes hold between the steps. More tokens go in chunks."""
+_SUMMED_CHANNELS = 256
+
+
+@implements("fused_moe", in_place=("hidden_states",))
+def fused_moe(
+    program: Program,
+    hidden_states: Tensor,
+    w1: Tensor | tuple[Any, ...],
+    w2: Tensor | tuple[Any, ...],
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str,
+    out: Tensor,
+) -> None:
+    (experts, hidden, intermediate), (tokens, top_k) = sizes_of(w1, w2), topk_ids.shape
+    if not experts * intermediate * top_k:
+        tasks, rows = layout.batches(tokens, out.size)
+        return program.run(_clear, tasks, out, rows, cost=out.size)
+    weights = [w if isinstance(w, Tensor) else with_dense_data(program, w) for w in (w1, w2)]
+    most = max(_MOST_SCRATCH_BYTES // (top_k * float32.size * (hidden + intermediate)), 1)
+    chunk = jit.ceil_div(tokens, jit.ceil_div(tokens, most))
+    for start in range(0, tokens, chunk):
+        tensors = hidden_states, topk_weights, topk_ids, out
+        input, factors, ids, results = (
+            x.narrow(0, start, min(chunk, tokens - start)) for x in tensors
+        )
+        with program.reusing_buffers():
+            routes = _experts(program, input, weights, experts, ids, activation)
+            cost = routes.size * float32.size / BYTES_PER_NANOSECOND
+            across = jit.ceil_div(hidden, _SUMMED_CHANNELS)
+            tasks, pieces = layout.batches(ids.shape[0] * across, cost)
+            program.run(_sum, tasks, routes, factors, ids, results, across, pieces, cost=cost)
+    return None
+
+
+def _order_of(weight: grouped.Experts) -> Any:
+    return weight.order if isinstance(weight, PackedWeight) else None
+
+
+def _experts(
+    program: Program,
+    input: Tensor,
+    weights: list[grouped.Experts],
+    experts: int,
+    ids: Tensor,
+    activation: str,
+) -> Tensor:
+    """Returns a row of sums for each route, which is unset if it has no expert."""
+    (w1, w2), (_, top_k) = weights, ids.shape
+    dtype = bfloat16 if input.dtype is grouped.layout_of(w2).floats is bfloat16 else float32
+    up = grouped.shape_of(program, w1, experts, 2, input.dtype, ids)
+    down = grouped.shape_of(program, w2, experts, 1, dtype, ids)
+    job_size = min(x.method.job_size(program.target, x.records) for x in (up, down))
+    jobs = grouped.schedule(program, ids, experts, job_size)
+    tokens = panels.packed_tokens(program, up.method.few, input, up.records, order=_order_of(w1))
+
+    # A record of reordered columns comes from many tasks, and so needs a step of its own.
+    reader = None if _order_of(w2) else down.method.few
+    sizes = (down.records, 1, reader.token_record_words) if reader else (down.records * RECORD,)
+    gated = program.buffer(float32, (ids.size, *sizes))
+    program.run(
+        _gate_and_up,
+        *grouped.product(program, up, jobs, job_size, tokens, top_k),
+        gated,
+        cost=up.cost,
+        flush_denormals=True,
+        method=up.method,
+        activation=ACTIVATIONS[activation],
+        dtype=dtype,
+        reader=reader,
+    )
+    if not reader:
+        gated = gated.narrow(1, 0, up.channels)
+        gated = panels.packed_tokens(
+            program, down.method.few, gated, down.records, 1, _order_of(w2)
+        )
+
+    routes = program.buffer(float32, (ids.size, jit.ceil_div(down.channels, RECORD) * RECORD))
+    tasks, product = grouped.product(program, down, jobs, job_size, gated, 1)
+    program.run(
+        _down, tasks, product, routes, cost=down.cost, flush_denormals=True, method=down.method
+    )
+    return routes
+
+
+@jit.kernel
+def _gate_and_up(
+    task: Value,
+    product: grouped.Product[Array, Value],
+    out: Array,
+    *,
+    method: Const[grouped.Method],
+    activation: Const[Callable[[Value], Value]],
+    dtype: Const[DType],
+    reader: Const[PackedMicrokernel | None],
+) -> None:
+    """Writes the records that the `reader` takes, or else plain rows."""
+    for routes, count, first, channels, (gate, up) in product.blocks(task, method):
+        for line in jit.loop(count):
+            row = out.at(routes[line])
+            for start in jit.loop(0, channels, RECORD):
+                span = Span(start, RECORD)
+                values = jit.rounded(activation(gate[line, span]) * up[line, span], dtype)
+                values = jit.select(Span(start, RECORD, channels - start).mask(), values, 0)
+                if reader:
+                    reader.prepare(values, row.at((first + start) // RECORD, 0))
+                else:
+                    row[span.moved(first)] = values
+        if reader and reader.layout.records > 1:  # Float codes are padded to a whole block.
+            with jit.when((first + channels).equals(product.channels)):
+                for line in jit.loop(count):
+                    for number in jit.loop(jit.ceil_div(product.channels, RECORD), out.shape[1]):
+                        zeros = jit.constant(0, float32, RECORD)
+                        reader.prepare(zeros, out.at(routes[line], number, 0))
+
+
+@jit.kernel
+def _down(
+    task: Value,
+    product: grouped.Product[Array, Value],
+    out: Array,
+    *,
+    method: Const[grouped.Method],
+) -> None:
+    lanes = jit.lanes_of(float32)
+    for routes, count, first, channels, (sums,) in product.blocks(task, method):
+        for line in jit.loop(count):
+            row = out.at(routes[line]).shifted(first)
+            for start in jit.loop(0, channels, lanes):
+                row[Span(start, lanes)] = sums[line, Span(start, lanes)]
+
+
+@jit.kernel
+def _sum(
+    task: Value,
+    routes: Array,
+    factors: Array,
+    ids: Array,
+    out: Array,
+    across: Value,
+    pieces: layout.Batches[Value],
+) -> None:
+    lanes, top_k = jit.lanes_of(float32), ids.shape[1]
+    totals = jit.scratch(float32, _SUMMED_CHANNELS)
+    for piece in pieces.of(task):
+        token, first = piece // across, piece % across * _SUMMED_CHANNELS
+        channels = jit.minimum(out.shape[1] - first, _SUMMED_CHANNELS)
+        for start in jit.loop(0, channels, lanes):
+            totals[Span(start, lanes)] = 0.0
+        for choice in jit.loop(top_k):
+            row, factor = routes.at(token * top_k + choice), factors[token, choice].to(float32)
+            for start in jit.loop(0, jit.select(ids[token, choice] < 0, 0, channels), lanes):
+                span = Span(start, lanes)
+                totals[span] = jit.fma(row[span.moved(first)], factor, totals[span])
+        for span in jit.spans(channels, lanes):
+            out[token, span.moved(first)] = totals[Span(span.start, lanes)]
+
+
+@jit.kernel
+def _clear(task: Value, out: Array, rows: layout.Batches[Value]) -> None:
+    for row in rows.of(task):
+        for span in jit.spans(out.shape[1], jit.lanes_of(float32)):
+            out[row, span] = 0.0
