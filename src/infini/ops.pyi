@@ -2605,6 +2605,15 @@ def rsqrt(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementa
 class Rsqrt(_Prepared): ...
 
 @_t.overload
+def sample_tokens(logits: _Tensor, temperature: _Tensor | None, top_k: _Tensor | None, top_p: _Tensor | None, min_p: _Tensor | None, repetition_penalty: _Tensor | None, presence_penalty: _Tensor | None, frequency_penalty: _Tensor | None, seed: _Tensor | None, offset: _Tensor | None, token_ids: _Tensor | None, cu_seqlens: _Tensor | None, prompt_lens: _Tensor | None, check_nan: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """Draws a token id for each row of `logits`, `[B, V]`, with that row's own settings."""
+@_t.overload
+def sample_tokens(logits: _Tensor, temperature: _Tensor | None = None, top_k: _Tensor | None = None, top_p: _Tensor | None = None, min_p: _Tensor | None = None, repetition_penalty: _Tensor | None = None, presence_penalty: _Tensor | None = None, frequency_penalty: _Tensor | None = None, seed: _Tensor | None = None, offset: _Tensor | None = None, token_ids: _Tensor | None = None, cu_seqlens: _Tensor | None = None, prompt_lens: _Tensor | None = None, check_nan: bool = False, *, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def sample_tokens(logits: _Tensor, temperature: _Tensor | None = None, top_k: _Tensor | None = None, top_p: _Tensor | None = None, min_p: _Tensor | None = None, repetition_penalty: _Tensor | None = None, presence_penalty: _Tensor | None = None, frequency_penalty: _Tensor | None = None, seed: _Tensor | None = None, offset: _Tensor | None = None, token_ids: _Tensor | None = None, cu_seqlens: _Tensor | None = None, prompt_lens: _Tensor | None = None, check_nan: bool = False, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class SampleTokens(_Prepared): ...
+
+@_t.overload
 def scaled_dot_product_attention(query: _Tensor, key: _Tensor, value: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """`softmax(scale * query @ key.mT + attn_mask) @ value`, as torch's function of this name."""
 @_t.overload

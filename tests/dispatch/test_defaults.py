@@ -52,6 +52,7 @@ UPSTREAM = {
     "topk_sigmoid": {"renormalize": False, "routed_scaling_factor": 1.0},
     "topk_softmax": {"renormalize": False},
     # FlashInfer
+    "sample_tokens": {"check_nan": False},
     "top_k_top_p_sampling_from_logits": {
         "filter_apply_order": "top_k_first",
         "deterministic": True,
@@ -78,7 +79,7 @@ def short_calls(name):
         if case.get("kv_cache_dtype") == "auto":
             short = {key: x for key, x in short.items() if key not in ("k_scale", "v_scale")}
         if "seed" in case:
-            short["seed"] = 3
+            short["seed"] = case["offset"] if name == "sample_tokens" else 3
         full = {**case, **short, **defaults}
         try:
             getattr(ops, name)(**copied(full), implementation_index=8)

@@ -9,7 +9,7 @@ import transformers
 
 import infini
 from infini.cli.options import DEFAULT_MODEL
-from infini.engine.sampler import Sampler, generate
+from infini.engine.sampler import Sampling, generate
 from infini.loaders import checkpoint
 from infini.loaders.files import ModelFiles
 from infini.loaders.text import Text
@@ -121,7 +121,7 @@ def test_a_real_model_gives_the_tokens_of_transformers():
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)[
         0
     ].tolist()
-    tokens = list(itertools.islice(generate(load(DEFAULT_MODEL, 64), prompt, Sampler()), 40))
+    tokens = list(itertools.islice(generate(load(DEFAULT_MODEL, 64).feed, prompt, Sampling(0)), 40))
     assert prompt + tokens == expected
     assert streamed(text, prompt, tokens) == tokenizer.decode(tokens)
 

@@ -65,6 +65,7 @@ def _ranks_subnormals(logits, **others):
 
 UNSPECIFIED = {
     "random_sample_infinilm": _ranks_subnormals,
+    "sample_tokens": _ranks_subnormals,
     "top_k_top_p_sample_infinilm": _ranks_subnormals,
     "top_k_top_p_sampler": _ranks_subnormals,
     "top_k_top_p_sampling_from_logits": _ranks_subnormals,

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from infini import ops
 from infini.core.dtypes import float32
-from infini.engine.sampler import Sampler
 from infini.formats.packed import PackedWeight
 from infini.models.config import Config
 from infini.models.decoder import Decoder
@@ -55,14 +55,15 @@ def measure(config: Config, weights: Weights, engines: Mapping[str, Engine]) -> 
 def _of_one_text(
     config: Config, weights: Weights, engines: Mapping[str, Engine], seed: int
 ) -> dict[str, list[float]]:
-    tokens, sampler = [min(config.end_tokens, default=0) % config.vocabulary], Sampler(1, seed=seed)
+    tokens = [min(config.end_tokens, default=0) % config.vocabulary]
     logits: dict[str, list[Array]] = {name: [] for name in engines}
     for name, engine in engines.items():
         engine.restart()
         for place in range(TOKENS):
             logits[name].append(engine.feed(tokens[place : place + 1]).ravel().copy())
             if len(tokens) == place + 1:
-                tokens.append(sampler.choose(logits[name][-1][None].copy(), place))
+                row, seeds, places = logits[name][-1][None], np.array([seed]), np.array([place])
+                tokens += ops.sample_tokens(row, seed=seeds, offset=places).tolist()
     exact = _Dequantized(config, weights, TOKENS).feed(tokens[:TOKENS], kept=TOKENS)
     return {name: [*map(kl_divergence, exact, logits[name])] for name in engines}
 

@@ -47,6 +47,7 @@ WITH_RULES = {
     "reshape_and_cache_flash",
     "rotary_embedding",
     "rotary_embedding_infinilm",
+    "sample_tokens",
     "top_k_top_p_sampling_from_logits",
 }
 

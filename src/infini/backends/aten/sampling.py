@@ -58,15 +58,79 @@ def top_k_top_p_sampling_from_logits(
     if top_p is not None:
         total = whole_row if filter_apply_order == "joint" else weights.sum(-1, keepdim=True)
         weights = weights * (weights.cumsum(-1) - weights < _share(top_p, rows) * total)
+    seed = _fresh_seed() if seed is None else seed
+    draws = [_uniform(seed, (offset or 0) + row) for row in range(len(rows))]
+    return torch.where(ranked[:, 0].isfinite(), _pick(weights, ids, draws), ids[:, 0])
+
+
+def _fresh_seed() -> int:
+    return int.from_bytes(os.urandom(8), "little")
+
+
+def _pick(weights: Tensor, ids: Tensor, draws: list[float]) -> Tensor:
+    """Returns where each row's running total, in order of id, passes that share of its whole."""
     weights = torch.zeros_like(weights).scatter_(1, ids, weights)
     # A device's parallel scan can round upwards at a token that has no weight.
     running = weights.cumsum(-1).masked_fill(weights == 0, 0)
     last = running.amax(-1, keepdim=True)
-    seed = int.from_bytes(os.urandom(8), "little") if seed is None else seed
-    draws = [_uniform(seed, (offset or 0) + row) for row in range(len(rows))]
-    points = rows.new_tensor(draws)[:, None] * last
-    chosen = ((running > points) | (running == last)).int().argmax(-1)
-    return torch.where(ranked[:, 0].isfinite(), chosen, ids[:, 0])
+    points = weights.new_tensor(draws)[:, None] * last
+    return ((running > points) | (running == last)).int().argmax(-1)
+
+
+@formula()
+def sample_tokens(
+    logits: Tensor,
+    temperature: Tensor | None,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    min_p: Tensor | None,
+    repetition_penalty: Tensor | None,
+    presence_penalty: Tensor | None,
+    frequency_penalty: Tensor | None,
+    seed: Tensor | None,
+    offset: Tensor | None,
+    token_ids: Tensor | None,
+    cu_seqlens: Tensor | None,
+    prompt_lens: Tensor | None,
+) -> Tensor:
+    rows = widened(logits)
+    count, size = rows.shape
+
+    def column(setting: Tensor | None, neutral: float) -> Tensor:
+        return rows.new_full((count, 1), neutral) if setting is None else setting[:, None].to(rows)
+
+    if token_ids is not None and cu_seqlens is not None:
+        anywhere, in_output = _occurrences(rows, token_ids, cu_seqlens, prompt_lens)
+        repetition = torch.where(anywhere > 0, column(repetition_penalty, 1), 1)
+        rows = torch.where(rows > 0, rows / repetition, rows * repetition)
+        loss = in_output * column(frequency_penalty, 0) + column(presence_penalty, 0)
+        rows = rows - loss * (in_output > 0)
+
+    ranked, ids = _ranked(rows)
+    heat, k, p = column(temperature, 1), column(top_k, 0), column(top_p, 1)
+    weights = ((ranked - ranked[:, :1]) / heat).exp()
+    ranks = torch.arange(size, device=rows.device)
+    weights = weights * ((weights >= column(min_p, 0)) & ((ranks < k) | (k <= 0)))
+    is_needed = weights.cumsum(-1) - weights < p * weights.sum(-1, keepdim=True)
+    weights = weights * (is_needed | (p >= 1) | (ranks == 0))
+
+    seeds = [_fresh_seed() for _ in range(count)] if seed is None else seed.tolist()
+    draws = list(map(_uniform, seeds, [0] * count if offset is None else offset.tolist()))
+    is_drawn = ranked[:, 0].isfinite() & (heat[:, 0] >= TEMPERATURES[0])
+    return torch.where(is_drawn, _pick(weights, ids, draws), ids[:, 0])
+
+
+def _occurrences(
+    rows: Tensor, token_ids: Tensor, cu_seqlens: Tensor, prompt_lens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns how often each token is in each row's history, and how often in its output."""
+    counts, edges = rows.new_zeros((2, *rows.shape)), cu_seqlens.tolist()
+    prompts = [0] * len(rows) if prompt_lens is None else prompt_lens.tolist()
+    for row, prompt in enumerate(prompts):
+        history = token_ids[edges[row] : edges[row + 1]].long().clamp(0, rows.shape[1] - 1)
+        for total, tokens in zip(counts[:, row], (history, history[prompt:]), strict=True):
+            total.index_add_(0, tokens, rows.new_ones(len(tokens)))
+    return counts[0], counts[1]
 
 
 @formula()

@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
     shared.require_extra("infini generate", "models")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     memory.require(128 * memory.MIB, "to load the libraries that read a model")
-    from infini.engine.sampler import Sampler, generate
+    from infini.engine.sampler import checked, generate
     from infini.loaders.config import read_config
     from infini.loaders.sources import open_model
     from infini.loaders.text import Text
@@ -67,10 +67,12 @@ def run(options: argparse.Namespace) -> int:
     count = _tokens_that_fit(config, prompt, options.max_tokens)
     weights = read_weights(model, config, dtypes.BY_NAME.get(options.dtype), options.quantize)
     decoder = Decoder(config, weights, len(prompt) + count)
-    sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
+    sampling = checked(
+        **{k: getattr(options, k) for k in ("temperature", "top_k", "top_p", "seed")}
+    )
 
     seconds: list[float] = []
-    tokens: Iterable[int] = _timed(generate(decoder, prompt, sampler), count, seconds)
+    tokens: Iterable[int] = _timed(generate(decoder.feed, prompt, sampling), count, seconds)
     if not options.ignore_eos:
         tokens = itertools.takewhile(lambda token: token not in config.end_tokens, tokens)
     with profile() if options.profile else contextlib.nullcontext() as timings:

@@ -63,7 +63,7 @@ def _run_cases(contract: Contract, floats: list[DType]) -> None:
 
 
 def _run_model(source: str, dtype: DType | None, quantize: str | None) -> None:
-    from infini.engine.sampler import Sampler
+    from infini.engine.sampler import Sampling, generate
     from infini.loaders.config import read_config
     from infini.loaders.sources import open_model
     from infini.loaders.weights import read_weights
@@ -75,4 +75,4 @@ def _run_model(source: str, dtype: DType | None, quantize: str | None) -> None:
     lengths = [1, 2, 3, 5, 8, 16, 64, CHUNK, 1, 2]
     decoder = Decoder(config, read_weights(model, config, dtype, quantize), sum(lengths))
     for length in lengths:
-        Sampler(temperature=1).choose(decoder.feed([0] * length), step=0)
+        next(generate(decoder.feed, [0] * length, Sampling()))

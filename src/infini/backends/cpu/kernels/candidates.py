@@ -1,7 +1,7 @@
 """The core of sampling: filters a row of logits by bisecting on a threshold. Nothing is sorted."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic
 
 from infini import jit
@@ -13,20 +13,101 @@ from infini.core.tensor import Tensor
 from infini.jit import Array, Span, Struct, Value, Variable
 
 _TERMS_PER_SUM = 32  # In float32, before the sum goes to float64: a long tail must not round away.
+_BLOCK = 128
 
 
 class Buffers(Struct, Generic[TensorT]):
-    """One thread's candidates, in order of id."""
+    """One thread's candidates, in order of id, and the largest logit of each block of its row."""
 
     logits: TensorT
     weights: TensorT
     ids: TensorT
+    maxima: TensorT
 
 
 def candidate_buffers(program: Program, logits: Tensor) -> Buffers[Tensor]:
-    compute_dtype, padded = dtypes.working_float(logits.dtype), (logits.shape[-1] + 64,)
+    compute_dtype, size = dtypes.working_float(logits.dtype), logits.shape[-1]
     kinds = compute_dtype, compute_dtype, dtypes.int32
-    return Buffers(*[program.thread_buffer(dtype, padded) for dtype in kinds])
+    lists = [program.thread_buffer(dtype, (size + 64,)) for dtype in kinds]
+    lists.append(program.thread_buffer(compute_dtype, (jit.ceil_div(size, _BLOCK),)))
+    return Buffers(*lists)
+
+
+def list_all(row: Array, buffers: Buffers[Array]) -> Value:
+    """Makes every token a candidate, and returns their number. NaN becomes `-inf`."""
+    for span in jit.spans(row.shape[0], jit.lanes_of(buffers.logits.dtype)):
+        buffers.logits[span] = jit.maximum(-math.inf, row[span])
+        buffers.ids[span] = span.positions()
+    return jit.index(row.shape[0])
+
+
+def list_largest(row: Array, buffers: Buffers[Array], k: Value, gap: Value | None = None) -> Value:
+    """Lists the tokens within `gap` of the largest, and returns their number. If `k > 0`, it leaves
+    out most of those that are not among the `k` largest.
+
+    If `k` blocks reach a logit then `k` tokens do, so only about `k` blocks are read a second time.
+    """
+    _find_maxima(row, buffers.maxima)
+    blocks = Candidates(buffers, list_all(buffers.maxima, buffers))
+    floor = Variable(blocks.row_max)
+    with jit.when(blocks.has_softmax & k.differs(1)):
+        floor.value = blocks.kth_largest(k)
+        if gap is not None:
+            nearest = (blocks.row_max.to(float64) - gap).to(blocks.compute_dtype)
+            floor.value = jit.maximum(floor.value, nearest)
+
+    count = Variable(0)
+    with jit.when(floor.value > -math.inf):
+        buffers.ids[0] = 0  # Another thread may change the row, so that no token reaches the floor.
+        for span in jit.spans(buffers.maxima.shape[0], blocks.lanes):
+            reaches = buffers.maxima.load(span, fill=-math.inf) >= floor.value
+            for block in _places(span, reaches):
+                _list_block(row, block * _BLOCK, floor.value, buffers, count)
+    with jit.otherwise():
+        count.value = list_all(row, buffers)
+    return count.value
+
+
+def _find_maxima(row: Array, maxima: Array) -> None:
+    lanes, whole_blocks = jit.lanes_of(maxima.dtype), row.shape[0] // _BLOCK
+
+    def find(block: jit.Index, spans: Iterable[Span]) -> None:
+        largest = Variable(jit.constant(-math.inf, maxima.dtype, lanes))
+        for span in spans:
+            values = row.load(span.moved(block * _BLOCK), fill=-math.inf)
+            largest.value = jit.maximum(largest.value, values)
+        maxima[block] = jit.reduce_max(largest.value)
+
+    for block in jit.loop(whole_blocks):
+        find(block, (Span(start, lanes) for start in range(0, _BLOCK, lanes)))
+    with jit.when(jit.index(whole_blocks) < maxima.shape[0]):
+        find(whole_blocks, jit.spans(row.shape[0] % _BLOCK, lanes))
+
+
+def _list_block(
+    row: Array, first: Value, floor: Value, buffers: Buffers[Array], count: Variable
+) -> None:
+    # One mask for 64 tokens leaves few branches to mispredict.
+    for start in jit.loop(first, jit.minimum(first + _BLOCK, row.shape[0]), 64):
+        reached = Variable(0)
+        for span in jit.spans(jit.minimum(row.shape[0] - start, 64), jit.lanes_of(floor.dtype)):
+            values = row.load(span.moved(start), fill=-math.inf)
+            reached.value |= jit.bits_of(values >= floor) << span.start
+        for token in _set_bits(start, reached.value):
+            buffers.logits[count.value] = jit.maximum(floor, row[token])
+            buffers.ids[count.value] = token
+            count.value += 1
+
+
+def _places(span: Span, mask: Value) -> Iterator[Value]:
+    return _set_bits(span.start, jit.bits_of(mask))
+
+
+def _set_bits(first: jit.Index, bits: Value) -> Iterator[Value]:
+    remaining = Variable(bits)
+    for _ in jit.loop_while(lambda: remaining.value.differs(0)):
+        yield first + jit.trailing_zeros(remaining.value)
+        remaining.value &= remaining.value - 1
 
 
 class Candidates:
@@ -36,23 +117,22 @@ class Candidates:
     """
 
     def __init__(
-        self, row: Array, buffers: Buffers[Array], inv_temperature: Value | None = None
+        self, buffers: Buffers[Array], count: Value, inv_temperature: Value | None = None
     ) -> None:
+        """Takes the `count` tokens that `list_all` or `list_largest` has listed."""
         self.logits, self.weights, self.ids = buffers.logits, buffers.weights, buffers.ids
         self.compute_dtype = self.logits.dtype
         self._inv_temperature = (
             1 if inv_temperature is None else inv_temperature.to(self.compute_dtype)
         )
         self.lanes = jit.lanes_of(self.compute_dtype)
-        self.count = Variable(jit.index(row.shape[0]))
+        self.count = Variable(count)
+        self._pad()
         row_max = self._filled(-math.inf)
-        for span in jit.spans(row.shape[0], self.lanes):
-            values = jit.maximum(-math.inf, row.load(span, fill=-math.inf))  # NaN becomes -inf.
-            self.logits[span], self.ids[span] = values, span.positions()
-            row_max.value = jit.maximum(row_max.value, values)
+        for span in self._spans():
+            row_max.value = jit.maximum(row_max.value, self.logits[span])
         self.row_max = jit.reduce_max(row_max.value)
         self.has_softmax = abs(self.row_max) < math.inf
-        self._pad()
 
     def _filled(self, number: float) -> Variable:
         return Variable(jit.constant(number, self.compute_dtype, self.lanes))
@@ -80,7 +160,7 @@ class Candidates:
         """The id that a stable sort by descending logit would put last."""
         smallest, last = self._smallest(), Variable(0)
         for span in self._spans():
-            for place in self._places(span, self.logits[span].equals(smallest)):
+            for place in _places(span, self.logits[span].equals(smallest)):
                 last.value = place
         return self.ids[last.value]
 
@@ -93,12 +173,6 @@ class Candidates:
             smallest.value = jit.minimum(smallest.value, finite)
         return jit.reduce_min(smallest.value)
 
-    def _places(self, span: Span, mask: Value) -> Iterator[Value]:
-        remaining = Variable(jit.bits_of(mask))
-        for _ in jit.loop_while(lambda: remaining.value.differs(0)):
-            yield span.start + jit.trailing_zeros(remaining.value)
-            remaining.value &= remaining.value - 1
-
     def first_largest(self) -> Value:
         """Before any are dropped."""
         start = Variable(0)
@@ -108,7 +182,7 @@ class Candidates:
 
         for _ in jit.loop_while(lambda: matches().equals(0)):
             start.value += self.lanes
-        return start.value + jit.trailing_zeros(matches())
+        return self.ids[start.value + jit.trailing_zeros(matches())]
 
     def weigh(self) -> Value:
         """Sets the weights to the softmax's numerators, and returns their sum."""
@@ -118,8 +192,16 @@ class Candidates:
             part.value += weight
         return total.value
 
-    def keep_largest(self, wanted: Value, weighted: bool) -> None:
-        """Keeps the fewest of the largest whose weight, or else number, reaches `wanted`."""
+    def kth_largest(self, k: Value) -> Value:
+        """Returns `-inf` unless `k` is from 1 to the count of finite logits. It may drop some."""
+        kth = Variable(jit.constant(-math.inf, self.compute_dtype))
+        finite = self._survey(kth.value, weighted=False)[0]
+        with jit.when((k > 0) & (k.to(float64) <= finite)):
+            kth.value, _ = self._edge(k.to(float64), weighted=False)
+        return kth.value
+
+    def _edge(self, wanted: Value, weighted: bool) -> tuple[Value, Value]:
+        """The last logit that `keep_largest` keeps, and the amount above it."""
         # The last one to keep has a logit from `low` to `high`; `above` is what lies beyond `high`.
         low, high = Variable(self._smallest()), Variable(self.row_max)
         above = Variable(jit.constant(0, float64))
@@ -133,10 +215,13 @@ class Candidates:
                     self._compact(next_up, lambda logit: None)
             with jit.otherwise():
                 high.value, above.value = next_down, amount
+        return low.value, above.value
 
-        edge = low.value
+    def keep_largest(self, wanted: Value, weighted: bool) -> None:
+        """Keeps the fewest of the largest whose weight, or else number, reaches `wanted`."""
+        edge, above = self._edge(wanted, weighted)
         tie_weight = self._weight(edge).to(float64) if weighted else 1
-        ties = Variable(jit.maximum(0.5, (wanted - above.value) / tie_weight))
+        ties = Variable(jit.maximum(0.5, (wanted - above) / tie_weight))
 
         def is_needed(logit: Value) -> Value:
             needed = (logit > edge) | (ties.value > 0)
@@ -164,7 +249,7 @@ class Candidates:
     def _compact(self, lowest: Value, is_needed: Callable[[Value], Value | None]) -> None:
         kept = Variable(0)
         for span in self._spans():
-            for place in self._places(span, self.logits[span] >= lowest):
+            for place in _places(span, self.logits[span] >= lowest):
                 needed = is_needed(self.logits[place])
                 for array in (self.logits, self.weights, self.ids):
                     array[kept.value] = array[place]

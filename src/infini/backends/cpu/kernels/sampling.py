@@ -4,9 +4,16 @@ import math
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
-from infini.backends.cpu.drivers.planners import check_rule, implements
+from infini.backends.cpu.drivers.planners import Copies, check_rule, implements
 from infini.backends.cpu.drivers.program import Entropy, Int64Arg, Program
-from infini.backends.cpu.kernels.candidates import Buffers, Candidates, candidate_buffers
+from infini.backends.cpu.kernels.candidates import (
+    Buffers,
+    Candidates,
+    candidate_buffers,
+    list_all,
+    list_largest,
+)
+from infini.backends.cpu.kernels.penalties import Penalties, RowPenalties, setting
 from infini.contracts.sampling import (
     MAX_VOCABULARY,
     SMALLEST_P,
@@ -14,6 +21,7 @@ from infini.contracts.sampling import (
     Filter,
     HasNoNan,
     HasTokens,
+    SettingWithin,
 )
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
@@ -60,22 +68,29 @@ def _sample(
     *,
     joint: Const[bool],
 ) -> None:
-    candidates = Candidates(logits.at(row if indices is None else indices[row]), buffers)
+    line = logits.at(row if indices is None else indices[row])
     # A plain `top_k` arrives as a float, so that an int of any size keeps its meaning.
     k = jit.index(jit.minimum(jit.maximum(_filter_of(row, top_k), 0), MAX_VOCABULARY))
     p = _still_positive(_filter_of(row, top_p))
+    count = list_all(line, buffers) if joint else list_largest(line, buffers, k)
+    out[row] = _draw(Candidates(buffers, count), k, p, _uniform(seed, offset + row), joint)
+
+
+def _draw(candidates: Candidates, k: Value, p: Value, uniform: Value, joint: bool = False) -> Value:
+    token = Variable(jit.constant(0, dtypes.int32))
     with jit.when(k.equals(1) | ~candidates.has_softmax):
-        out[row] = candidates.first_largest()
-        jit.stop()
-    whole_row = candidates.weigh() if joint else None
-    with jit.when((k > 0) & (k < candidates.count.value)):
-        candidates.keep_largest(k.to(dtypes.float64), weighted=False)
-    total = Variable(candidates.weigh())
-    wanted = p * (total.value if whole_row is None else whole_row)
-    with jit.when((p > 0) & (p < 1) & (wanted < total.value)):
-        candidates.keep_largest(wanted, weighted=True)
-        total.value = candidates.weigh()
-    out[row] = candidates.pick(_uniform(seed, offset + row) * total.value)
+        token.value = candidates.first_largest()
+    with jit.otherwise():
+        whole_row = candidates.weigh() if joint else None
+        with jit.when((k > 0) & (k < candidates.count.value)):
+            candidates.keep_largest(k.to(dtypes.float64), weighted=False)
+        total = Variable(candidates.weigh())
+        wanted = p * (total.value if whole_row is None else whole_row)
+        with jit.when((p > 0) & (p < 1) & (wanted < total.value)):
+            candidates.keep_largest(wanted, weighted=True)
+            total.value = candidates.weigh()
+        token.value = candidates.pick(uniform * total.value)
+    return token.value
 
 
 def _filter_of(row: Value, given: Array | Value | None) -> Value:
@@ -101,6 +116,76 @@ def _uniform(seed: Value, counter: Value) -> Value:
 
     state = mix(seed.to(dtypes.uint64)) + (counter.to(dtypes.uint64) + 1) * 0x9E3779B97F4A7C15
     return (mix(state) >> 11).to(dtypes.float64) * 2.0**-53
+
+
+@implements("sample_tokens")
+def sample_tokens(
+    program: Program,
+    logits: Tensor,
+    temperature: Tensor | None,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    min_p: Tensor | None,
+    repetition_penalty: Tensor | None,
+    presence_penalty: Tensor | None,
+    frequency_penalty: Tensor | None,
+    seed: Tensor | None,
+    offset: Tensor | None,
+    token_ids: Tensor | None,
+    cu_seqlens: Tensor | None,
+    prompt_lens: Tensor | None,
+    out: Tensor,
+) -> None:
+    buffers, penalties = candidate_buffers(program, logits), None
+    if token_ids and cu_seqlens:
+        penalties = Penalties(
+            *(repetition_penalty, presence_penalty, frequency_penalty),
+            *(token_ids, cu_seqlens, prompt_lens),
+            program.thread_buffer(buffers.logits.dtype, logits.shape[1:]),
+        )
+    program.run(
+        _sample_each,
+        out.size,
+        *(logits, temperature, top_k, top_p, min_p, penalties, seed or Entropy(), offset),
+        *(out, buffers),
+        cost=logits.size / 8,
+        flush_denormals=True,
+    )
+
+
+@jit.kernel
+def _sample_each(
+    row: Value,
+    logits: Array,
+    temperatures: Array | None,
+    top_k: Array | None,
+    top_p: Array | None,
+    min_p: Array | None,
+    penalties: Penalties[Array] | None,
+    seeds: Array | Value,
+    offsets: Array | None,
+    out: Array,
+    buffers: Buffers[Array],
+) -> None:
+    temperature, p = setting(temperatures, row, 1.0), setting(top_p, row, 1.0)
+    is_greedy = (temperature < TEMPERATURES[0]) | (p < SMALLEST_P)
+    k = jit.select(is_greedy, 1, setting(top_k, row, 0))
+    share = setting(min_p, row, 0.0)
+    gap = jit.select(share > 0, temperature * -jit.log(share), math.inf)
+
+    if penalties is None:
+        count = Variable(list_largest(logits.at(row), buffers, k, gap))
+    else:
+        count, of_row = Variable(0), RowPenalties(penalties, row)
+        with jit.when(of_row.has_effect):
+            penalized = of_row.apply(logits.at(row), counts=buffers.ids)
+            count.value = list_largest(penalized, buffers, k, gap)
+        with jit.otherwise():
+            count.value = list_largest(logits.at(row), buffers, k, gap)
+
+    seed = seeds[row] if isinstance(seeds, Array) else seeds + row
+    uniform = _uniform(seed, setting(offsets, row, 0))
+    out[row] = _draw(Candidates(buffers, count.value, 1 / temperature), k, p, uniform)
 
 
 @implements("random_sample_infinilm")
@@ -136,7 +221,7 @@ def _sample_by_rank(
 ) -> None:
     coldest, hottest = TEMPERATURES
     inv_temperature = 1 / jit.minimum(jit.maximum(temperature, coldest), hottest)
-    candidates = Candidates(logits, buffers, inv_temperature)
+    candidates = Candidates(buffers, list_all(logits, buffers), inv_temperature)
     is_greedy = k.equals(1) | point.equals(0) | p.equals(0) | temperature.equals(0)
     with jit.when(is_greedy | ~candidates.has_softmax):
         out[0] = candidates.first_largest()
@@ -152,6 +237,24 @@ def _sample_by_rank(
 
 
 @check_rule.register
+def _check_setting(rule: SettingWithin, program: Program) -> Copies:
+    tensor, bounds = rule.tensor, (float(rule.low), float(rule.high))
+    # With one dtype for the copies, one sampling kernel serves settings of any.
+    copy = program.buffer(dtypes.float64 if tensor.dtype.is_float else dtypes.int64, tensor.shape)
+    program.run(_setting_within, min(tensor.size, 1), tensor, copy, *bounds, cost=tensor.size)
+    return {id(tensor): copy}
+
+
+@jit.kernel
+def _setting_within(task: Value, values: Array, copy: Array, low: Value, high: Value) -> None:
+    for row in jit.loop(values.shape[0]):
+        copy[row] = values[row].to(copy.dtype)
+        value = copy[row].to(dtypes.float64)
+        with jit.when(~((value >= low) & (value <= high))):
+            jit.fail()
+
+
+@check_rule.register
 def _check_no_nan(rule: HasNoNan, program: Program) -> None:
     tasks, rows = layout.batches(rule.tensor.shape[0], rule.tensor.size / 8)
     program.run(_has_no_nan, tasks, rule.tensor, rows, cost=rule.tensor.size / 8)
@@ -160,7 +263,7 @@ def _check_no_nan(rule: HasNoNan, program: Program) -> None:
 @jit.kernel
 def _has_no_nan(task: Value, logits: Array, rows: layout.Batches[Value]) -> None:
     for row in rows.of(task):
-        for span in jit.spans(logits.shape[1], jit.lanes_of(dtypes.float32)):
+        for span in jit.spans(logits.shape[1], jit.lanes_of(dtypes.float32), unroll=4):
             with jit.when(jit.bits_of(logits[row, span].is_nan()).differs(0)):
                 jit.fail()
 
