@@ -73,7 +73,7 @@ def _variation(draw: FuzzGenerator) -> Case:
     sizes = Sizes(draw.between(1, 6), hidden, intermediate)
     arguments = moe_arguments(draw, formats, tokens, draw.between(0, 4), sizes)
     ids = draw.indices(sizes.experts + 1, *arguments["topk_ids"].shape) + NO_EXPERT
-    arguments["topk_ids"] = draw.array(ids, draw.option(*dtypes.INDICES))
+    arguments["topk_ids"] = draw.array(ids, draw.option(dtypes.int32, dtypes.int64))
     return case("", **arguments, activation=draw.option(*ACTIVATIONS))
 
 

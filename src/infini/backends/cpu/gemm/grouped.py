@@ -135,7 +135,7 @@ class Block(NamedTuple):
     """The sums of a job's tokens, for `channels` channels from `first` on."""
 
     routes: Array
-    count: Value
+    tokens: Value
     first: Value
     channels: Value
     sums: list[Array]
@@ -297,5 +297,5 @@ def _pack(rows: Array, count: Value, out: Array, layout: Layout) -> None:
                     elements[n, Span(span.start, span.lanes)] = row[span].to(elements.dtype)
             for k in jit.loop(0, size, lanes):
                 square = jit.transpose([lines[n, Span(k, lanes)] for n in range(lanes)])
-                for n, vector in enumerate(square):
-                    panel[Span((word + k + n) * PANEL, lanes)] = vector
+                for number, vector in enumerate(square):
+                    panel[Span((word + k + number) * PANEL, lanes)] = vector
