@@ -12,7 +12,7 @@ from infini.formats.table import BY_GGUF_TYPE
 from infini.loaders import checkpoint
 from infini.loaders.gguf import GgufFile
 from tests.support.gguf_files import quantized, write_gguf
-from tests.support.gguf_models import convert
+from tests.support.gguf_models import convert, saved
 from tests.support.models import (
     LLAMA3,
     ROUNDED,
@@ -32,11 +32,6 @@ FLOAT_MODELS = {
     "qwen2": {},
     "qwen3": {"head_dim": 32},
 }
-
-
-def saved(folder, architecture="llama", **options):
-    model, metadata, tensors = convert(folder, architecture, **options)
-    return model, write_gguf(folder / "model.gguf", metadata, tensors, architecture)[0]
 
 
 @pytest.mark.parametrize("name", FLOAT_MODELS)
@@ -124,6 +119,7 @@ def test_a_head_in_the_last_shard_is_not_taken_for_a_tied_one(tmp_path):
 def test_linear_scaling(keys, factor, context, tmp_path):
     rope = {"rope_type": "linear", "factor": factor}
     model, metadata, tensors = convert(tmp_path, rope_parameters=rope)
+    del metadata["llama.rope.scaling.type"], metadata["llama.rope.scaling.factor"]
     metadata |= {f"llama.rope.{key}": value for key, value in keys.items()}
     decoder = load(write_gguf(tmp_path / "model.gguf", metadata, tensors)[0], 35)
     assert decoder.config.context == context
@@ -181,11 +177,12 @@ def ones(*shape):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("general.architecture", "gemma3", "needs one of llama, qwen2, qwen3, got 'gemma3'"),
-        ("llama.expert_count", 8, "'llama.expert_count' needs 0, got 8"),
-        ("llama.rope.scaling.type", "yarn", "needs one of none, linear, got 'yarn'"),
-        ("llama.rope.scaling.type", "longrope", "got 'longrope'"),
-        ("llama.rope.scaling.attn_factor", 1.2, "attn_factor' needs 1, got 1.2"),
+        ("general.architecture", "gemma2", "needs one of llama, qwen2, .*, got 'gemma2'"),
+        ("llama.expert_count", 8, "'llama.expert_used_count' needs a whole number from 1 to 8"),
+        ("llama.expert_used_count", 2, "'llama.expert_used_count' needs 0, got 2"),
+        ("llama.rope.scaling.type", "other", "needs one of none, linear, yarn, longrope, got"),
+        ("llama.rope.scaling.type", "longrope", "rope_factors_short.weight: is missing"),
+        ("llama.rope.scaling.yarn_log_multiplier", 0.1, "multiplier' needs to be absent"),
         ("llama.rope.scaling.factor", -2.0, "factor' needs a number from"),
         ("llama.rope.dimension_count", 32, "dimension_count' needs 64, got 32"),
         ("llama.rope.freq_base", float("nan"), "freq_base' needs a number from .*, got nan"),
@@ -196,7 +193,7 @@ def ones(*shape):
         ("llama.attention.head_count", np.array([4, 8]), r"needs a whole number .*, got \[4, 8\]"),
         ("llama.attention.key_length", 1 << 30, "key_length' needs a whole number from 1 to 1024"),
         ("llama.attention.layer_norm_rms_epsilon", None, "epsilon' needs a number .*, got nothing"),
-        ("llama.expert_count", np.array([0, 8]), "expert_count' needs 0, got"),
+        ("llama.expert_count", np.array([0, 8]), "expert_count' needs a whole number"),
         ("llama.logit_scale", 8.0, "'llama.logit_scale' needs to be absent, got 8.0"),
         ("prism.hadamard.version", 1, "'prism.hadamard.version' needs to be absent"),
         ("llama.block_count", 2**32 - 1, "block_count' needs a whole number from 1 to 4096"),
@@ -212,7 +209,8 @@ def ones(*shape):
         ("blk.1.attn_q.bias", ones(256), "blk.1.attn_q.bias: has no place"),
         ("blk.0.attn_qkv.weight", ones(512, 256), "attn_qkv.weight: has no place"),
         ("blk.0.ffn_gate_inp.weight", ones(8, 256), "ffn_gate_inp.weight: has no place"),
-        ("rope_factors_long.weight", ones(32), "rope_factors_long.weight: has no place"),
+        ("rope_factors_long.weight", ones(32), "rope_factors_short.weight: is missing"),
+        ("rope_factors_short.weight", ones(32), "rope_factors_short.weight: has no place"),
         ("rope_freqs.weight", ones(31), r"rope_freqs.weight: has shape \(31,\)"),
         ("rope_freqs.weight", 0 * ones(32), "rope_freqs.weight: needs positive numbers"),
         ("output_norm.weight", quantized(ones(256), "q8_0"), "needs a float type, got q8_0"),

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, made by transformers, and their comparison with it."""
 
+import copy
 import json
 
 import numpy as np
@@ -37,6 +38,35 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 2.5],
+    "long_factor": [1.2, 2.0, 3.0, 5.0, 8.0, 13.0],
+    "original_max_position_embeddings": 24,
+}
+_MULTIPLIERS = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "rms_norm_eps": 0.01,
+}
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
+USUAL = {
+    "granite": _MULTIPLIERS,
+    "granitemoe": _MULTIPLIERS | _EXPERTS,
+    "mixtral": _EXPERTS,
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "gemma3_text": {
+        "head_dim": 12,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": 7,
+        "sliding_window_pattern": 2,
+    },
+    "phi3": {"pad_token_id": None, "original_max_position_embeddings": 24},
+}
+"""Settings that fit the tiny sizes, and that are far from having no effect."""
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.content }}]{% endfor %}"
 
 
@@ -45,14 +75,21 @@ def save_model(
 ):
     """Returns the model in float64, as it is stored."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **{**SIZES, **changes})
+    settings = copy.deepcopy(SIZES | USUAL.get(architecture, {}) | changes)
+    config = transformers.AutoConfig.for_model(architecture, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():  # As initialised, norms and biases would not show a mistake.
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, spread)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     _save_tokenizer(folder)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+    return their_model(folder)
+
+
+def their_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float64, experts_implementation="eager"
+    )
 
 
 def _save_tokenizer(folder):
@@ -93,18 +130,26 @@ def assert_same_weights(weights, model):
     """Compares the matrices' values. Ours may be rounded to float32, and no further."""
     pairs = [([weights.embedding], [model.model.embed_tokens]), ([weights.head], [model.lm_head])]
     for ours, theirs in zip(weights.layers, model.model.layers, strict=True):
-        attention, mlp = theirs.self_attn, theirs.mlp
-        for projection, modules in (
+        attention, mlp = theirs.self_attn, getattr(theirs, "block_sparse_moe", None) or theirs.mlp
+        projections = [
             (ours.qkv, [attention.q_proj, attention.k_proj, attention.v_proj]),
             (ours.attention_out, [attention.o_proj]),
-            (ours.gate_up, [mlp.gate_proj, mlp.up_proj]),
-            (ours.down, [mlp.down_proj]),
-        ):
-            pairs.append(([weight for weight, _ in projection], modules))
+        ]
+        if ours.experts:
+            router = getattr(mlp, "router", None) or mlp.gate
+            matrices = router, mlp.experts.gate_up_proj, mlp.experts.down_proj
+            pairs += [([a], [b]) for a, b in zip(ours.experts, matrices, strict=True)]
+        else:
+            projections += [
+                (ours.gate_up, [mlp.gate_proj, mlp.up_proj]),
+                (ours.down, [mlp.down_proj]),
+            ]
+        pairs += [([weight for weight, _ in parts], modules) for parts, modules in projections]
     for parts, modules in pairs:
         actual = [
             part if isinstance(part, np.ndarray) else infini.dequantize(part) for part in parts
         ]
         actual = np.vstack([values.astype(np.float64) for values in actual])
-        expected = np.vstack([module.weight.detach().numpy() for module in modules])
+        expected = np.vstack([getattr(each, "weight", each).detach().numpy() for each in modules])
+        actual, expected = (each.reshape(-1, each.shape[-1]) for each in (actual, expected))
         np.testing.assert_allclose(actual, expected, rtol=0, atol=2**-23 * abs(expected).max())

@@ -68,7 +68,7 @@ def _write(path: Path, config: Config, weights: Weights) -> None:
     writer.add_value_length(config.head_size)
     writer.add_layer_norm_rms_eps(config.eps)
     # The base of the same slope. A rope scaling is left out: it costs no time.
-    slope = math.log(config.frequencies[0] / config.frequencies[1])
+    slope = math.log(config.ropes[0].frequencies[0] / config.ropes[0].frequencies[1])
     writer.add_rope_freq_base(math.exp(slope * config.head_size / 2))
     for name, tensor in _tensors(config, weights, adjacent_pairs=architecture == "llama"):
         if tensor.ndim == 1:

@@ -7,13 +7,19 @@ MIXTURES = ("q8_0", "q4_0", "q4_k")
 _WITH_SMALLER_BLOCKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
 
 
-def format_for(mixture: str, role: str, columns: int, layer: int = 0, layers: int = 1) -> str:
-    """The role "head" includes a tied embedding, and "v" and "down" are those projections. All
-    other roles are alike. Where no block fits the columns, the format is "f16"."""
+def format_for(
+    mixture: str, role: str, columns: int, layer: int = 0, layers: int = 1, experts: int = 0
+) -> str:
+    """The role "head" includes a tied embedding, and "k", "v", "o" and "down" are those
+    projections. All other roles are alike. Where no block fits the columns, the format is "f16"."""
     is_sensitive = role == "head" or (
         mixture == "q4_k" and role in ("v", "down") and _gets_more_bits(layer, layers)
     )
     name = "q6_k" if is_sensitive and mixture != "q8_0" else mixture
+    if experts == 8 and role in ("k", "v"):
+        name = "q8_0"
+    elif experts == 8 and role == "o" and mixture == "q4_k":
+        name = "q5_0"  # It has the size of llama-quantize's Q5_K, which we cannot write.
     choices = name, _WITH_SMALLER_BLOCKS.get(name, name), "f16"
     return next(choice for choice in choices if FORMATS[choice].layout.fits(columns))
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from infini.core.dtypes import DType
 from infini.formats.packed import PANEL, PackedWeight
 from infini.loaders.files import ModelError
+from infini.models.config import Config
 from infini.models.weights import Array
 
 _PIECE_ELEMENTS = 1 << 22
@@ -18,6 +19,7 @@ class Name(NamedTuple):
     layer: int | None = None
     kind: str = "weight"
     """Or "bias"."""
+    expert: int | None = None
 
 
 class Floats(NamedTuple):
@@ -26,7 +28,7 @@ class Floats(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     pieces: Callable[[], Iterator[tuple[slice, Array]]]
-    """Gives the rows of each of `row_pieces(shape)`."""
+    """Gives all the rows, in short runs that each start a panel."""
     error: Callable[[str], ModelError]
     """Puts the names of the file and the tensor before a problem."""
 
@@ -38,9 +40,13 @@ class Quantized(NamedTuple):
     format: str
     order: Array | None
     write: Callable[[PackedWeight], None]
+    error: Callable[[str], ModelError]
 
 
 class Checkpoint(Protocol):
+    norm_offset: float
+    """What is to be added to the weight of each norm."""
+
     def take(self, name: Name, shape: tuple[int, ...]) -> Floats | Quantized:
         """Checks that the tensor is there, with this shape. Only a matrix may be quantised."""
 
@@ -53,3 +59,13 @@ def row_pieces(shape: tuple[int, ...]) -> Iterator[slice]:
     columns = shape[1] if len(shape) > 1 else 1
     step = max(_PIECE_ELEMENTS // columns // PANEL, 1) * PANEL
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+def place_of_expert(
+    config: Config, name: Name, shape: tuple[int, ...], has_gate_and_up: bool
+) -> tuple[int, tuple[int, ...]]:
+    """Returns the matrix's first row in a tensor of all the experts, and that tensor's shape."""
+    assert name.expert is not None
+    rows = shape[0] * (2 if has_gate_and_up else 1)
+    start = name.expert * rows + (shape[0] if has_gate_and_up and name.role == "up" else 0)
+    return start, (config.routing.experts, rows, shape[1])

@@ -1,19 +1,22 @@
 """Reads a model's configuration. `config.json` is read as transformers 4 or 5 writes it."""
 
-import math
-
-import numpy as np
-from numpy.typing import NDArray
+import dataclasses
 
 from infini.core import dtypes
-from infini.loaders.fields import MAX_HEAD_SIZE, MAX_LAYERS, Fields
+from infini.loaders.fields import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, Fields
 from infini.loaders.files import ModelFiles
 from infini.loaders.gguf import GgufFile
 from infini.loaders.gguf_config import read_gguf_config
-from infini.models.config import Config
+from infini.loaders.ropes import FULL, SLIDING, read_ropes
+from infini.models.architectures import ARCHITECTURES
+from infini.models.config import Config, Routing
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
-_ROPE_TYPES = ("default", "linear", "llama3")
+_MULTIMODAL = {"gemma3": "gemma3_text"}
+"""Of these models, we run the part that reads text."""
+_ACTIVATIONS = {
+    "silu": ("silu", "swish"),
+    "gelu_tanh": ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"),
+}
 _REPLACEMENTS = (
     *("configuration_files", "per_layer_config", "text_config", "decoder", "generator"),
     *("fusion_config", "transformers_weights"),
@@ -25,7 +28,6 @@ _DTYPES = {
     "float": dtypes.float32,
     "double": dtypes.float64,
 }
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def read_config(model: ModelFiles | GgufFile) -> Config:
@@ -45,48 +47,83 @@ def read_dtype(model: ModelFiles | GgufFile) -> dtypes.DType | None:
 
 def _read_json_config(files: ModelFiles) -> Config:
     fields = Fields(files, "config.json", files.read_json("config.json"))
-    architecture = fields.choice("model_type", ARCHITECTURES)
-    fields.choice("hidden_act", ("silu", "swish"), "silu")
+    name = "generation_config.json"
+    generation = Fields(files, name, files.read_json(name, required=False))
+    end_tokens = generation.tokens("eos_token_id") or fields.tokens("eos_token_id")
+    architecture = fields.choice("model_type", (*ARCHITECTURES, *_MULTIMODAL))
+    if architecture not in _MULTIMODAL:
+        return _decoder_config(fields, architecture, end_tokens)
+    _refuse_other_models(fields, allowed="text_config")
+    text, architecture = fields.nested("text_config"), _MULTIMODAL[architecture]
+    text.fixed("model_type", architecture)
+    config = _decoder_config(text, architecture, end_tokens or text.tokens("eos_token_id"))
+    # The head belongs to the whole model, and has no cap.
+    is_tied = fields.flag("tie_word_embeddings", "tie_word_embeddings" not in fields.values)
+    return dataclasses.replace(config, ties_embeddings=is_tied, logit_cap=None)
+
+
+def _refuse_other_models(fields: Fields, allowed: str = "") -> None:
     fields.require(fields.values.get("is_causal", True) is True, "is_causal", "true")
     fields.fixed("is_encoder_decoder", False)
-    fields.unset(*_REPLACEMENTS)
+    fields.unset(*(key for key in _REPLACEMENTS if key != allowed))
     for key in ("attention_chunk_size", "kv_sharing_modes"):  # transformers' KV cache reads these.
         fields.fixed(key, None)
+
+
+def _decoder_config(stated: Fields, architecture: str, end_tokens: frozenset[int]) -> Config:
+    _refuse_other_models(stated)
+    traits = ARCHITECTURES[architecture]
+    fields = stated.having({**traits.defaults, **traits.options, **stated.values})
+    # An option of other architectures is absent here, as transformers does not read it.
+    options = fields.having({key: fields.values[key] for key in traits.options})
+    options.unset("attn_logit_softcapping", "use_bidirectional_attention")
+    key = "hidden_activation" if "hidden_activation" in options.values else "hidden_act"
+    fields.choice(key, _ACTIVATIONS[traits.activation], "silu")
+
     hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     kv_heads = fields.size("num_key_value_heads", heads)
     fields.require(heads % kv_heads == 0, "num_key_value_heads", f"to divide the {heads} heads")
-    usual_size = 128 if architecture == "qwen3" else hidden // heads
-    head_size = fields.size("head_dim", usual_size, most=MAX_HEAD_SIZE)
+    head_size = fields.size("head_dim", hidden // heads, most=MAX_HEAD_SIZE)
     fields.require(head_size % 2 == 0, "head_dim", "to be even")
+    intermediate = fields.size("intermediate_size")
+    layers = fields.size("num_hidden_layers", most=MAX_LAYERS)
 
-    biased = {"q", "k", "v"} if architecture == "qwen2" else set()
-    if architecture in ("llama", "qwen3") and fields.flag("attention_bias"):
+    biased = set(traits.biased)
+    if options.flag("attention_bias"):
         biased |= {"q", "k", "v", "o"}
-    if architecture == "llama" and fields.flag("mlp_bias"):
+    if options.flag("mlp_bias"):
         biased |= {"gate", "up", "down"}
-    frequencies, context = _rope(fields, head_size)
-    window = _cache_window(fields) if architecture == "llama" else None
+    kinds, window = _layer_types(fields, options, layers)
+    ropes, context = read_ropes(fields, options, head_size)
+    cut = None if "sliding_window" in options.values else _cache_window(fields)
     context_key = None
-    if window and window < context:
-        context, context_key = window, "sliding_window"
-    name = "generation_config.json"
-    generation = Fields(files, name, files.read_json(name, required=False))
+    if cut and cut < context:
+        context, context_key = cut, "sliding_window"
+    usual_scale = options.real("query_pre_attn_scalar", head_size) ** -0.5
+    cap = "final_logit_softcapping"
     return Config(
         architecture=architecture,
         vocabulary=fields.size("vocab_size"),
         hidden=hidden,
-        intermediate=fields.size("intermediate_size"),
+        intermediate=intermediate,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         context=context,
         eps=fields.real("rms_norm_eps", 1e-6),
-        windows=_windows(fields, architecture),
-        frequencies=frequencies,
+        windows=[window if kind == SLIDING else -1 for kind in kinds],
+        ropes=[ropes[kind] for kind in kinds],
+        routing=_routing(options, layers, intermediate),
         biased=biased,
-        normalises_heads=architecture == "qwen3",
+        attention_scale=options.real("attention_multiplier", usual_scale),
+        embedding_scale=options.real(
+            "embedding_multiplier", hidden**0.5 if traits.scales_embedding else 1
+        ),
+        residual_scale=options.real("residual_multiplier", 1),
+        logit_divisor=options.real("logits_scaling", 1),
+        logit_cap=None if options.get(cap) is None else options.real(cap),
         ties_embeddings=fields.flag("tie_word_embeddings"),
-        end_tokens=generation.tokens("eos_token_id") or fields.tokens("eos_token_id"),
+        end_tokens=end_tokens,
         context_key=context_key,
     )
 
@@ -102,39 +139,39 @@ def _cache_window(fields: Fields) -> int | None:
     return fields.size("sliding_window", most=1 << 63)
 
 
-def _windows(fields: Fields, architecture: str) -> list[int]:
-    layers = fields.size("num_hidden_layers", most=MAX_LAYERS)
-    is_qwen = architecture.startswith("qwen")
-    slides = fields.flag("use_sliding_window") if is_qwen else architecture == "mistral"
-    slides = slides and fields.values.get("sliding_window", 4096) is not None
-    first = fields.size("max_window_layers", 28, least=0) if is_qwen and slides else 0
-    usual = [_SLIDING if slides and layer >= first else _FULL for layer in range(layers)]
-    kinds = fields.get("layer_types", usual)
-    known = (_FULL,) if architecture == "llama" else (_FULL, _SLIDING)
+def _layer_types(fields: Fields, options: Fields, layers: int) -> tuple[list[str], int]:
+    """Also returns how many earlier tokens a sliding layer sees, or -1 for all."""
+    slides = options.flag("use_sliding_window", "use_sliding_window" not in options.values)
+    slides = slides and options.get("sliding_window") is not None
+    kinds = [FULL] * layers
+    if slides:
+        first = options.size("max_window_layers", 0, least=0)
+        period = options.size("sliding_window_pattern", layers + 1)
+        kinds = [SLIDING if n >= first and (n + 1) % period else FULL for n in range(layers)]
+    known = (FULL, SLIDING) if "layer_types" in options.values else (kinds[0],)
+    kinds = fields.get("layer_types", kinds)
     is_valid = isinstance(kinds, list) and len(kinds) == layers and all(k in known for k in kinds)
     fields.require(is_valid, "layer_types", f"{' or '.join(known)} for each layer")
-    window = fields.size("sliding_window", 4096) - 1 if slides else -1
-    return [window if kind == _SLIDING else -1 for kind in kinds]
+    return kinds, options.size("sliding_window") - 1 if slides else -1
 
 
-def _rope(fields: Fields, head_size: int) -> tuple[NDArray[np.float64], int]:
-    """Returns the frequencies, and the context that they serve."""
-    rope = fields.nested("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
-    rope.unset(_FULL, _SLIDING)
-    for holder in (fields, rope):
-        holder.fixed("partial_rotary_factor", 1)
-    kind = rope.choice("rope_type" if rope.get("rope_type") else "type", _ROPE_TYPES, "default")
-    theta = rope.real("rope_theta", fields.real("rope_theta", 10000))
-    frequencies = theta ** -(np.arange(0, head_size, 2, dtype=np.float64) / head_size)
-    context = fields.size("max_position_embeddings")
-    if kind == "default":
-        return frequencies, context
-    slowed = frequencies / rope.real("factor")
-    if kind == "linear":  # The stated context is the one before scaling.
-        return slowed, max(context, int(context * rope.real("factor")))
-    # Llama 3 slows the pairs that turn seldom in the original context, and blends in between.
-    low, high = rope.real("low_freq_factor"), rope.real("high_freq_factor")
-    rope.require(high > low, "high_freq_factor", "to exceed 'low_freq_factor'")
-    key = "original_max_position_embeddings"
-    turns = frequencies * fields.size(key, rope.size(key, context)) / math.tau
-    return slowed + (frequencies - slowed) * np.clip((turns - low) / (high - low), 0, 1), context
+def _routing(options: Fields, layers: int, intermediate: int) -> Routing:
+    if "num_experts_per_tok" not in options.values:
+        return Routing()
+    # Of the two names for the count, the one without a default outranks the other.
+    names = [key for key in options.values if key in ("num_experts", "num_local_experts")]
+    key = names[0] if options.get(names[-1]) is None else names[-1]
+    may_be_dense = "mlp_only_layers" in options.values
+    experts = options.size(key, least=0 if may_be_dense else 1, most=MAX_EXPERTS)
+    if not experts:
+        return Routing()
+    dense, step = options.get("mlp_only_layers", []), options.size("decoder_sparse_step", 1)
+    is_valid = isinstance(dense, list) and all(type(layer) is int for layer in dense)
+    options.require(is_valid, "mlp_only_layers", "a list of layers' numbers")
+    return Routing(
+        experts=experts,
+        chosen=options.size("num_experts_per_tok", most=experts),
+        intermediate=options.size("moe_intermediate_size", intermediate),
+        renormalises=options.flag("norm_topk_prob", "norm_topk_prob" not in options.values),
+        layers=frozenset(range(step - 1, layers, step)).difference(dense),
+    )

@@ -8,6 +8,7 @@ from infini.loaders.gguf import GgufFile
 
 MAX_LAYERS = 1 << 12
 MAX_HEAD_SIZE = 1 << 10
+MAX_EXPERTS = 1 << 12
 
 
 class Fields:
@@ -15,6 +16,10 @@ class Fields:
 
     def __init__(self, model: ModelFiles | GgufFile, name: str, values: dict[str, Any]) -> None:
         self._model, self._name, self.values = model, name, values
+
+    def having(self, values: dict[str, Any]) -> "Fields":
+        """Other values, whose faults are reported in the same place."""
+        return Fields(self._model, self._name, values)
 
     def require(self, holds: bool, key: str, rule: str) -> None:
         if not holds:
@@ -35,9 +40,14 @@ class Fields:
 
     def real(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        is_valid = type(value) in (int, float) and 1e-30 <= value <= 1e30
-        self.require(is_valid, key, "a number from 1e-30 to 1e30")
+        self.require(_is_real(value), key, "a number from 1e-30 to 1e30")
         return float(value)
+
+    def reals(self, key: str, count: int) -> list[float]:
+        values = self.get(key)
+        is_valid = isinstance(values, list) and len(values) == count and all(map(_is_real, values))
+        self.require(is_valid, key, f"{count} numbers from 1e-30 to 1e30")
+        return list(map(float, values))
 
     def pair(self, key: str, default: list[int] | None = None) -> tuple[int, int]:
         value = self.get(key, default)
@@ -75,3 +85,7 @@ class Fields:
     def nested(self, key: str) -> "Fields":
         self.require(isinstance(self.get(key, {}), dict), key, "an object")
         return Fields(self._model, f"{self._name}: {key!r}", self.get(key, {}))
+
+
+def _is_real(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-30 <= value <= 1e30

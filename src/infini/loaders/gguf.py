@@ -85,21 +85,24 @@ class GgufFile:
         return _error(tensor.path if tensor else self.source, subject, problem)
 
     @contextlib.contextmanager
-    def mapped(self, name: str) -> Iterator[NDArray[np.uint8]]:
-        """A tensor's bytes, as read-only rows. They count as resident until the block ends."""
+    def mapped(self, name: str, rows: range | None = None) -> Iterator[NDArray[np.uint8]]:
+        """The bytes of a tensor's rows, or of a run of them, read-only. They count as resident
+        until the block ends."""
         tensor = self.tensors[name]
-        lead = tensor.offset % mmap.ALLOCATIONGRANULARITY
+        count = math.prod(tensor.shape[:-1])
+        rows, width = rows or range(count), tensor.size // count
+        offset = tensor.offset + rows.start * width
+        lead = offset % mmap.ALLOCATIONGRANULARITY
         try:
             with _opened(tensor.path) as (descriptor, _):
-                flags, start = mmap.MAP_SHARED | mmap.MAP_POPULATE, tensor.offset - lead
+                flags, start = mmap.MAP_SHARED | mmap.MAP_POPULATE, offset - lead
                 pages = mmap.mmap(
-                    descriptor, lead + tensor.size, flags, mmap.PROT_READ, offset=start
+                    descriptor, lead + len(rows) * width, flags, mmap.PROT_READ, offset=start
                 )
         except ValueError:
             raise self.error(name, "the file has shrunk since it was opened") from None
         try:
-            rows = math.prod(tensor.shape[:-1])
-            yield np.frombuffer(pages, np.uint8, offset=lead).reshape(rows, -1)
+            yield np.frombuffer(pages, np.uint8, offset=lead).reshape(-1, width)
         finally:
             # Views may outlive the block, so the last of them unmaps the pages.
             pages.madvise(mmap.MADV_DONTNEED)

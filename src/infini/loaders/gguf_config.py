@@ -1,30 +1,36 @@
 """Reads a model's configuration from the keys and the list of tensors of a GGUF file."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from infini.loaders import ropes
 from infini.loaders.checkpoint import Name
-from infini.loaders.fields import MAX_HEAD_SIZE, MAX_LAYERS, Fields
+from infini.loaders.fields import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, Fields
 from infini.loaders.gguf import GgufFile
-from infini.loaders.gguf_checkpoint import ROPE_FACTORS, find_tensor, read_vector
+from infini.loaders.gguf_checkpoint import find_tensor, read_factors
 from infini.loaders.gguf_tokenizer import end_tokens
-from infini.models.config import Config
+from infini.models.architectures import ARCHITECTURES
+from infini.models.config import Config, Frequencies, Rope, Routing
 
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 _FIXED = {
-    "expert_count": 0,
-    "expert_used_count": 0,
     "pooling_type": 0,
     "attention.causal": True,
-    "rope.scaling.attn_factor": 1,
+    "expert_shared_feed_forward_length": 0,
+    "rope.scaling.yarn_ext_factor": 1,
 }
-_WITHOUT_EFFECT = (
-    "vocab_size",
-    "tensor_data_layout",
-    "attention.layer_norm_epsilon",
-    "rope.scaling.finetuned",
-)
+_WITHOUT_EFFECT = ("vocab_size", "tensor_data_layout", "attention.layer_norm_epsilon")
+_GEMMA_27B_LAYERS = 62
+
+
+class _Keys:
+    """Spells the keys of the file's architecture, and remembers which were asked for."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix, self.known = f"{prefix}.", {f"{prefix}.{name}" for name in _WITHOUT_EFFECT}
+
+    def __call__(self, name: str) -> str:
+        self.known.add(self.prefix + name)
+        return self.prefix + name
 
 
 def read_gguf_config(file: GgufFile) -> Config:
@@ -33,17 +39,33 @@ def read_gguf_config(file: GgufFile) -> Config:
         k: v[:32].tolist() if isinstance(v, np.ndarray) else v for k, v in file.metadata.items()
     }
     fields = Fields(file, "metadata", values)
-    architecture = fields.choice("general.architecture", _ARCHITECTURES)
+    names = tuple(dict.fromkeys(each.gguf for each in ARCHITECTURES.values()))
+    stated = fields.choice("general.architecture", names)
     # These weights are stored after a transform that the activations would need too.
     fields.unset("prism.hadamard.version")
-    known = {f"{architecture}.{name}" for name in _WITHOUT_EFFECT}
-
-    def key(name: str) -> str:
-        known.add(f"{architecture}.{name}")
-        return f"{architecture}.{name}"
-
+    key = _Keys(stated)
     for name, value in _FIXED.items():
         fields.fixed(key(name), value)
+
+    # One name may stand for an architecture with experts and for one without.
+    fitting = [name for name, each in ARCHITECTURES.items() if each.gguf == stated]
+    architecture = fitting[-1 if fields.get(key("expert_count")) else 0]
+    config = _read(file, fields, key, architecture)
+    for name in file.metadata:
+        is_unknown = name.startswith(key.prefix) and name not in key.known
+        fields.require(not is_unknown, name, "to be absent")
+    return config
+
+
+def _read(file: GgufFile, fields: Fields, key: _Keys, architecture: str) -> Config:
+    traits = ARCHITECTURES[architecture]
+
+    def scale(option: str, name: str, default: float) -> float:
+        """llama.cpp takes a 0 for an absent key."""
+        is_stated = option in traits.options and fields.get(key(name))
+        return fields.real(key(name)) if is_stated else default
+
+    layers = fields.size(key("block_count"), most=MAX_LAYERS)
     hidden, heads = fields.size(key("embedding_length")), fields.size(key("attention.head_count"))
     kv_heads = fields.size(key("attention.head_count_kv"), heads)
     rule = f"to divide the {heads} heads"
@@ -51,41 +73,74 @@ def read_gguf_config(file: GgufFile) -> Config:
     head_size = fields.size(key("attention.key_length"), hidden // heads, most=MAX_HEAD_SIZE)
     fields.require(head_size % 2 == 0, key("attention.key_length"), "to be even")
     fields.fixed(key("attention.value_length"), head_size)
-    fields.fixed(key("rope.dimension_count"), head_size)
+    channels = fields.size(key("rope.dimension_count"), head_size, most=head_size)
+    fields.require(channels % 2 == 0, key("rope.dimension_count"), "to be even")
+    if "partial_rotary_factor" not in traits.options:
+        fields.fixed(key("rope.dimension_count"), head_size)
+    is_finetuned = fields.get(key("rope.scaling.finetuned"), True)
+    if "attention_multiplier" in traits.options:  # In a Granite, false turns the rope off.
+        fields.require(is_finetuned is True, key("rope.scaling.finetuned"), "true")
 
-    theta, slowdown = fields.real(key("rope.freq_base"), 10000), 1.0
-    scaling = fields.choice(key("rope.scaling.type"), ("none", "linear"), "linear")
-    for factor in (key("rope.scale_linear"), key("rope.scaling.factor")):
-        if scaling == "linear" and fields.get(factor, 0) != 0:
-            slowdown = fields.real(factor)
-    context = fields.size(key("context_length"))
-    # The file would not say which layers slide.
+    rope, context = _rope(file, fields, key, channels)
+    local_rope, period = rope, layers + 1
     window = fields.size(key("attention.sliding_window"), 0, least=0)
-    fields.require(not 0 < window < context, key("attention.sliding_window"), "to span the context")
-    # The converter copies the context from before linear scaling, unless the file states both.
-    original = fields.size(key("rope.scaling.original_context_length"), 0, least=0) or context
-    context = max(context, int(original * slowdown))
-    config = Config(
+    if "sliding_window_pattern" in traits.options:
+        period = fields.size(key("attention.sliding_window_pattern"), 6)
+        local_rope = Rope(ropes.unscaled(fields.real(key("rope.freq_base_swa"), 10000), channels))
+    elif window and ("sliding_window" not in traits.options or "layer_types" in traits.options):
+        # The file would not say which layers slide.
+        spans = window >= fields.size(key("context_length"))
+        fields.require(spans, key("attention.sliding_window"), "to span the context")
+        context, window = min(context, window), 0
+    slides = [bool(window and (layer + 1) % period) for layer in range(layers)]
+
+    # The converter drops Gemma's `query_pre_attn_scalar`, so llama.cpp goes by the model's depth.
+    is_largest_gemma = "query_pre_attn_scalar" in traits.options and layers == _GEMMA_27B_LAYERS
+    usual_scale = (hidden / heads if is_largest_gemma else head_size) ** -0.5
+    intermediate = fields.size(key("feed_forward_length"))
+    return Config(
         architecture=architecture,
         vocabulary=_vocabulary(file),
         hidden=hidden,
-        intermediate=fields.size(key("feed_forward_length")),
+        intermediate=intermediate,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        context=min(context, window or context),
+        context=context,
         eps=fields.real(key("attention.layer_norm_rms_epsilon")),
-        windows=[-1] * fields.size(key("block_count"), most=MAX_LAYERS),
-        frequencies=_frequencies(file, theta, head_size) / slowdown,
+        windows=[window - 1 if each else -1 for each in slides],
+        ropes=[local_rope if each else rope for each in slides],
+        routing=_routing(file, fields, key, architecture, layers, intermediate),
         biased={role for role in _PROJECTIONS if find_tensor(file, Name(role, 0, "bias"))},
-        normalises_heads=architecture == "qwen3",
+        attention_scale=scale("attention_multiplier", "attention.scale", usual_scale),
+        embedding_scale=scale(
+            "embedding_multiplier", "embedding_scale", hidden**0.5 if traits.scales_embedding else 1
+        ),
+        residual_scale=scale("residual_multiplier", "residual_scale", 1),
+        logit_divisor=scale("logits_scaling", "logit_scale", 1),
+        logit_cap=scale("final_logit_softcapping", "final_logit_softcapping", 0) or None,
         ties_embeddings=not find_tensor(file, Name("head")),
         end_tokens=end_tokens(file),
     )
-    for name in file.metadata:
-        is_unknown = name.startswith(f"{architecture}.") and name not in known
-        fields.require(not is_unknown, name, "to be absent")
-    return config
+
+
+def _routing(
+    file: GgufFile, fields: Fields, key: _Keys, architecture: str, layers: int, intermediate: int
+) -> Routing:
+    options = ARCHITECTURES[architecture].options
+    if "num_experts_per_tok" not in options:
+        fields.fixed(key("expert_count"), 0)
+        fields.fixed(key("expert_used_count"), 0)
+        return Routing()
+    experts = fields.size(key("expert_count"), most=MAX_EXPERTS)
+    dense = [n for n in range(layers) if find_tensor(file, Name("down", n))]
+    return Routing(
+        experts=experts,
+        chosen=fields.size(key("expert_used_count"), most=experts),
+        intermediate=fields.size(key("expert_feed_forward_length"), intermediate),
+        renormalises=fields.flag(key("expert_weights_norm"), True),
+        layers=frozenset(range(layers)).difference(dense if "mlp_only_layers" in options else ()),
+    )
 
 
 def _vocabulary(file: GgufFile) -> int:
@@ -96,11 +151,33 @@ def _vocabulary(file: GgufFile) -> int:
     return shape[0]
 
 
-def _frequencies(file: GgufFile, theta: float, head_size: int) -> NDArray[np.float64]:
-    frequencies = theta ** -(np.arange(0, head_size, 2, dtype=np.float64) / head_size)
-    if ROPE_FACTORS in file.tensors:
-        factors = read_vector(file, ROPE_FACTORS, len(frequencies))
-        if not (factors > 0).all():
-            raise file.error(ROPE_FACTORS, f"needs positive numbers, got {factors.min()}")
-        frequencies /= factors
-    return frequencies
+def _rope(file: GgufFile, fields: Fields, key: _Keys, channels: int) -> tuple[Rope, int]:
+    """Also returns the context that it serves."""
+    theta, factor = fields.real(key("rope.freq_base"), 10000), 1.0
+    types = ("none", "linear", "yarn", "longrope")
+    scaling = fields.choice(key("rope.scaling.type"), types, "linear")
+    for name in (key("rope.scale_linear"), key("rope.scaling.factor")):
+        if scaling != "none" and fields.get(name, 0) != 0:
+            factor = fields.real(name)
+    # The converter copies the context from before scaling, unless the file states both.
+    context = fields.size(key("context_length"))
+    original = fields.size(key("rope.scaling.original_context_length"), 0, least=0) or context
+    context = max(context, int(original * factor))
+    frequencies = ropes.unscaled(theta, channels) / factor
+    amplitude = fields.real(key("rope.scaling.attn_factor"), 1)
+    if scaling == "yarn":
+        fields.require(theta > 1, key("rope.freq_base"), "to exceed 1")
+        fast = fields.real(key("rope.scaling.yarn_beta_fast"), 32)
+        slow = fields.real(key("rope.scaling.yarn_beta_slow"), 1)
+        truncates = fields.flag(key("rope.scaling.yarn_truncate"), True)
+        frequencies = ropes.yarn(theta, channels, factor, original, (fast, slow), truncates)
+        amplitude *= fields.real(key("rope.scaling.yarn_attn_factor"), ropes.yarn_amplitude(factor))
+
+    def slowed_by(role: str) -> Frequencies:
+        return frequencies / read_factors(file, Name(role), len(frequencies))
+
+    if scaling == "longrope" or find_tensor(file, Name("long_factors")):
+        short, long = slowed_by("short_factors"), slowed_by("long_factors")
+        return Rope(short, amplitude, long, original), context
+    has_factors = find_tensor(file, Name("rope_factors"))
+    return Rope(slowed_by("rope_factors") if has_factors else frequencies, amplitude), context

@@ -211,7 +211,7 @@ class QuantizedLayer:
                     out.narrow(rows.start, len(codes)),
                 )
 
-        return Quantized(shape, format.name, order, write)
+        return Quantized(shape, format.name, order, write, stored.scales.error)
 
 
 def _words(count: int, bits: int) -> int:

@@ -1,7 +1,7 @@
 """The tensors in a folder's safetensors files."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -58,14 +58,16 @@ def shard_files(files: ModelFiles) -> list[str]:
 
 
 class Safetensors:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, rename: Callable[[str], str]) -> None:
+        """`rename` gives the one name under which a tensor is found, however a file spells it."""
         self.files = files
         self.unread: dict[str, Tensor] = {}
         for file in shard_files(files):
             for tensor in self._list(file):
-                if twin := self.unread.get(tensor.name):
-                    raise files.error(file, f"has {tensor.name}, as {twin.file} does")
-                self.unread[tensor.name] = tensor
+                twin = self.unread.setdefault(rename(tensor.name), tensor)
+                if twin is not tensor:
+                    alias = "" if twin.name == tensor.name else f" under the name {twin.name}"
+                    raise files.error(file, f"has {tensor.name}, as {twin.file} does{alias}")
 
     def take(
         self, name: str, types: Collection[str], shape: tuple[int, ...] | None = None
@@ -76,8 +78,8 @@ class Safetensors:
         if tensor.type not in types:
             raise tensor.error(f"needs the dtype {' or '.join(types)}, got {tensor.type}")
         if shape not in (None, tensor.shape):
-            problem = f"calls for {name} of shape {shape}, but the weights have {tensor.shape}"
-            raise self.files.error("config.json", problem)
+            problem = f"of shape {shape}, but the weights have {tensor.shape}"
+            raise self.files.error("config.json", f"calls for {tensor.name} {problem}")
         return tensor
 
     def drop_zeros(self, name: str) -> None:

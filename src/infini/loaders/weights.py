@@ -4,26 +4,27 @@ Every tensor is checked before the first is read. Each is then written straight 
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from infini import ops, quantization
 from infini.core import dtypes
 from infini.core.allocation import aligned_empty
 from infini.core.dtypes import DType
 from infini.formats.mixtures import format_for
-from infini.formats.packed import PANEL, PackedWeight
+from infini.formats.packed import PackedWeight
 from infini.loaders.checkpoint import Checkpoint, Floats, Name, Quantized
 from infini.loaders.config import read_dtype
 from infini.loaders.files import ModelError, ModelFiles
 from infini.loaders.gguf import GgufFile
 from infini.loaders.gguf_checkpoint import GgufCheckpoint
 from infini.loaders.safetensors_checkpoint import SafetensorsCheckpoint
+from infini.loaders.stacking import obstacle, stack
 from infini.models.config import Config
-from infini.models.weights import Array, Layer, Matrix, Projection, Weights
+from infini.models.weights import Array, Experts, Layer, Matrix, Projection, Weights
 
 _Stored = dict[Name, Floats | Quantized]
+_Shapes = dict[str, tuple[int, ...]]
 _EMBEDDING, _HEAD, _NORM = Name("embedding"), Name("head"), Name("norm")
 _FLOAT_FORMATS = {
     dtypes.float16: "f16",
@@ -54,6 +55,8 @@ def read_weights(
         else SafetensorsCheckpoint(model, config)
     )
     stored = {name: checkpoint.take(name, shape) for name, shape in _shapes(config)}
+    for layer in sorted(config.routing.layers):
+        stored |= _experts(checkpoint, config, layer)
     checkpoint.refuse_the_rest()
     if quantize:
         if formats := _formats(stored):
@@ -66,39 +69,61 @@ def read_weights(
         dtype = cache_dtype = dtype or read_dtype(model) or embedding.dtype
     else:
         dtype, cache_dtype = dtype or dtypes.float32, dtype or dtypes.float16
-    reader = _Reader(stored, dtype, keep_narrower, pack)
+    reader = _Reader(stored, dtype, keep_narrower, pack, checkpoint.norm_offset)
     # The largest tensors go first, while there is room for their pages of the file.
     table = reader.matrix([_EMBEDDING])
     head = table if config.ties_embeddings else reader.matrix([_HEAD])
     layers = [reader.layer(number) for number in range(len(config.windows))]
-    return Weights(dtype, cache_dtype, table, layers, reader.floats([_NORM]), head)
+    norm = reader.norm(_NORM, config.logit_divisor)
+    return Weights(dtype, cache_dtype, table, layers, norm, head)
 
 
 def _shapes(config: Config) -> Iterator[tuple[Name, tuple[int, ...]]]:
     hidden, inner = config.hidden, config.intermediate
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    in_layer: dict[str, tuple[int, ...]] = {
+    attention: _Shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
+    mlp: _Shapes = {"gate": (inner, hidden), "up": (inner, hidden)}
+    if config.traits.stores_fused:
+        attention, mlp = {"qkv": (queries + 2 * keys, hidden)}, {"gate_up": (2 * inner, hidden)}
+    mlp["down"] = (hidden, inner)
+    router = {"router": (config.routing.experts, hidden)}
+    common = {
         "attention_norm": (hidden,),
-        "q": (queries, hidden),
-        "k": (keys, hidden),
-        "v": (keys, hidden),
+        **attention,
         "o": (hidden, queries),
         "mlp_norm": (hidden,),
-        "gate": (inner, hidden),
-        "up": (inner, hidden),
-        "down": (hidden, inner),
     }
-    if config.normalises_heads:
-        in_layer["q_norm"] = in_layer["k_norm"] = (config.head_size,)
+    if config.traits.normalises_heads:
+        common["q_norm"] = common["k_norm"] = (config.head_size,)
+    if config.traits.normalises_outputs:
+        common["attention_out_norm"] = common["mlp_out_norm"] = (hidden,)
     yield _EMBEDDING, (config.vocabulary, hidden)
     if not config.ties_embeddings:
         yield _HEAD, (config.vocabulary, hidden)
     for layer in range(len(config.windows)):
-        for role, shape in in_layer.items():
+        for role, shape in (common | (router if layer in config.routing.layers else mlp)).items():
             yield Name(role, layer), shape
             if role in config.biased:
                 yield Name(role, layer, "bias"), shape[:1]
     yield _NORM, (hidden,)
+
+
+def _experts(checkpoint: Checkpoint, config: Config, layer: int) -> _Stored:
+    """Stacks them as `fused_moe` takes them."""
+
+    def stacked(shape: tuple[int, int], *roles: str) -> Floats | Quantized:
+        places = itertools.product(range(config.routing.experts), roles)
+        tensors = [checkpoint.take(Name(role, layer, expert=n), shape) for n, role in places]
+        for upper, lower in itertools.pairwise(tensors):
+            if problem := obstacle(upper, lower):
+                raise lower.error(f"{problem}, so it cannot be stacked with the other experts")
+        return stack(tensors)
+
+    hidden, inner = config.hidden, config.routing.intermediate
+    return {
+        Name("experts_gate_up", layer): stacked((inner, hidden), "gate", "up"),
+        Name("experts_down", layer): stacked((hidden, inner), "down"),
+    }
 
 
 def _formats(stored: _Stored) -> list[str]:
@@ -108,10 +133,12 @@ def _formats(stored: _Stored) -> list[str]:
 def _in_mixture(
     mixture: str, config: Config, name: Name, tensor: Floats | Quantized
 ) -> Floats | Quantized:
-    if not isinstance(tensor, Floats) or len(tensor.shape) == 1:
+    if not isinstance(tensor, Floats) or len(tensor.shape) == 1 or name.role == "router":
         return tensor
     role = "head" if name == _EMBEDDING and config.ties_embeddings else name.role
-    format = format_for(mixture, role, tensor.shape[1], name.layer or 0, len(config.windows))
+    role = {"qkv": "v", "experts_down": "down"}.get(role, role)
+    place = name.layer or 0, len(config.windows), config.routing.experts
+    format = format_for(mixture, role, tensor.shape[1], *place)
 
     def write(out: PackedWeight) -> None:
         for rows, piece in tensor.pieces():
@@ -122,34 +149,42 @@ def _in_mixture(
                     f"has a value that is not finite, or too large for {format}"
                 ) from None
 
-    return tensor if format == "f16" else Quantized(tensor.shape, format, None, write)
+    return tensor if format == "f16" else Quantized(tensor.shape, format, None, write, tensor.error)
 
 
-class _Reader:
-    def __init__(self, stored: _Stored, dtype: DType, keep_narrower: bool, pack: bool) -> None:
-        self._stored, self._dtype = stored, dtype
-        self._keep_narrower, self._pack = keep_narrower, pack
+class _Reader(NamedTuple):
+    stored: _Stored
+    dtype: DType
+    keep_narrower: bool
+    pack: bool
+    norm_offset: float
 
     def layer(self, number: int) -> Layer:
-        def norm(role: str) -> Array:
-            return self.floats([Name(role, number)])
+        def present(*roles: str) -> list[Name]:
+            return [name for role in roles if (name := Name(role, number)) in self.stored]
 
-        def projection(*roles: str) -> Projection:
-            return self._projection([Name(role, number) for role in roles])
-
-        has_head_norms = Name("q_norm", number) in self._stored
         return Layer(
-            attention_norm=norm("attention_norm"),
-            qkv=projection("q", "k", "v"),
-            head_norms=(norm("q_norm"), norm("k_norm")) if has_head_norms else (),
-            attention_out=projection("o"),
-            mlp_norm=norm("mlp_norm"),
-            gate_up=projection("gate", "up"),
-            down=projection("down"),
+            attention_norm=self.norm(Name("attention_norm", number)),
+            qkv=self._projection(present("q", "k", "v", "qkv")),
+            head_norms=tuple(map(self.norm, present("q_norm", "k_norm"))),
+            attention_out=self._projection(present("o")),
+            mlp_norm=self.norm(Name("mlp_norm", number)),
+            gate_up=self._projection(present("gate", "up", "gate_up")),
+            down=self._projection(present("down")),
+            experts=self._experts(number) if present("router") else None,
+            output_norms=tuple(map(self.norm, present("attention_out_norm", "mlp_out_norm"))),
         )
 
+    def _experts(self, layer: int) -> Experts:
+        router = self.matrix([Name("router", layer)])
+        names = Name("experts_gate_up", layer), Name("experts_down", layer)
+        if self.pack or any(isinstance(self.stored[name], Quantized) for name in names):
+            return Experts(router, *(self._packed([name]) for name in names))
+        arrays = (self.floats([name]) for name in names)
+        return Experts(router, *(a.reshape(router.shape[0], -1, a.shape[1]) for a in arrays))
+
     def _projection(self, names: Sequence[Name]) -> Projection:
-        parts = [[names[0]]]
+        parts = [[name] for name in names[:1]]
         for previous, name in itertools.pairwise(names):
             if not self._can_fuse(previous, name):
                 parts.append([])
@@ -157,68 +192,49 @@ class _Reader:
         return tuple((self.matrix(part), self._bias(part)) for part in parts)
 
     def _can_fuse(self, first: Name, second: Name) -> bool:
-        a, b = self._stored[first], self._stored[second]
-        if (_bias_of(first) in self._stored) != (_bias_of(second) in self._stored):
+        if (_bias_of(first) in self.stored) != (_bias_of(second) in self.stored):
             return False
-        if isinstance(a, Floats) or isinstance(b, Floats):
-            return type(a) is type(b)
-        same_order = np.array_equal(np.asarray(a.order), np.asarray(b.order))
-        return a.format == b.format and same_order and a.shape[0] % PANEL == 0
+        return not obstacle(self.stored[first], self.stored[second])
 
     def _bias(self, names: Sequence[Name]) -> Array | None:
         biases = [_bias_of(name) for name in names]
-        return self.floats(biases) if biases[0] in self._stored else None
+        return self.floats(biases) if biases[0] in self.stored else None
+
+    def norm(self, name: Name, divisor: float = 1) -> Array:
+        if not self.norm_offset and divisor == 1:
+            return self.floats([name])
+        weight = self._replace(dtype=dtypes.float32, keep_narrower=False).floats([name])
+        weight += self.norm_offset
+        weight /= divisor
+        return weight
 
     def matrix(self, names: Sequence[Name]) -> Matrix:
         """The named tensors, one under the other."""
-        tensors = [each for name in names if isinstance(each := self._stored[name], Quantized)]
-        if not tensors:
-            return self._packed_floats(names) if self._pack else self.floats(names)
-        first, rows = tensors[0], sum(tensor.shape[0] for tensor in tensors)
-        joined = quantization.empty(first.format, rows, first.shape[1], first.order)
-        start = 0
-        for tensor in tensors:
-            tensor.write(joined.narrow(start, tensor.shape[0]))
-            start += tensor.shape[0]
-        return joined
+        is_packed = self.pack or isinstance(self.stored[names[0]], Quantized)
+        return self._packed(names) if is_packed else self.floats(names)
+
+    def _packed(self, names: Sequence[Name]) -> PackedWeight:
+        tensor = stack([self.stored[name] for name in names])
+        rows, columns = tensor.shape
+        if isinstance(tensor, Quantized):
+            tensor.write(out := quantization.empty(tensor.format, rows, columns, tensor.order))
+            return out
+        out = quantization.empty(_FLOAT_FORMATS[self._dtype_for(tensor)], rows, columns)
+        for place, piece in tensor.pieces():
+            quantization.quantize_into(piece, out.narrow(place.start, len(piece)))
+        return out
 
     def floats(self, names: Sequence[Name]) -> Array:
-        tensors, dtype = self._floats_and_dtype(names)
-        rows = sum(tensor.shape[0] for tensor in tensors)
-        rest = joined = aligned_empty((rows, *tensors[0].shape[1:]), dtype.numpy)
-        for tensor in tensors:
-            for place, piece in tensor.pieces():
-                ops.cast(piece, rest[place])
-            rest = rest[tensor.shape[0] :]
-        return joined
+        tensor = stack([self.stored[name] for name in names])
+        assert isinstance(tensor, Floats)
+        out = aligned_empty(tensor.shape, self._dtype_for(tensor).numpy)
+        for place, piece in tensor.pieces():
+            ops.cast(piece, out[place])
+        return out
 
-    def _packed_floats(self, names: Sequence[Name]) -> PackedWeight:
-        tensors, dtype = self._floats_and_dtype(names)
-        rows = sum(tensor.shape[0] for tensor in tensors)
-        joined = quantization.empty(_FLOAT_FORMATS[dtype], rows, tensors[0].shape[1])
-        pieces = (piece for tensor in tensors for _, piece in tensor.pieces())
-        for start, piece in _in_whole_panels(pieces):
-            quantization.quantize_into(piece, joined.narrow(start, len(piece)))
-        return joined
-
-    def _floats_and_dtype(self, names: Sequence[Name]) -> tuple[list[Floats], DType]:
-        tensors = [each for name in names if isinstance(each := self._stored[name], Floats)]
-        dtype, *others = {tensor.dtype for tensor in tensors}
-        is_kept = self._keep_narrower and not others and dtype.size < self._dtype.size
-        return tensors, dtype if is_kept else self._dtype
-
-
-def _in_whole_panels(pieces: Iterable[Array]) -> Iterator[tuple[int, Array]]:
-    """Gives the same rows in runs that each start a panel, with the number of each run's first."""
-    start, rest = 0, None
-    for piece in pieces:
-        run = piece if rest is None else np.vstack([rest, piece], dtype="f4", casting="unsafe")
-        whole = len(run) - len(run) % PANEL
-        if whole:
-            yield start, run[:whole]
-        start, rest = start + whole, run[whole:] if whole < len(run) else None
-    if rest is not None:
-        yield start, rest
+    def _dtype_for(self, tensor: Floats) -> DType:
+        is_kept = self.keep_narrower and tensor.dtype.size < self.dtype.size
+        return tensor.dtype if is_kept else self.dtype
 
 
 def _bias_of(name: Name) -> Name:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infini.core.allocation import aligned_empty
+from infini.core.dtypes import DType, float32, int32
 from infini.models.config import Config
 from infini.models.weights import Array, Weights
 
@@ -39,13 +40,17 @@ class Activations(NamedTuple):
     attended: Array
     gate_up: Array
     gated: Array
+    router_logits: Array
+    expert_weights: Array
+    expert_ids: Array
+    expert_sources: Array
 
     @classmethod
     def allocate(cls, config: Config, weights: Weights, tokens: int) -> "Activations":
         heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
 
-        def rows(width: int) -> Array:
-            return aligned_empty((tokens, width), weights.dtype.numpy)
+        def rows(width: int, dtype: DType = weights.dtype) -> Array:
+            return aligned_empty((tokens, width), dtype.numpy)
 
         qkv = aligned_empty((tokens, heads + 2 * kv_heads, size), weights.cache_dtype.numpy)
         q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
@@ -59,6 +64,10 @@ class Activations(NamedTuple):
             attended=aligned_empty(q.shape, q.dtype),
             gate_up=rows(2 * config.intermediate),
             gated=rows(config.intermediate),
+            router_logits=rows(config.routing.experts, float32),
+            expert_weights=rows(config.routing.chosen, float32),
+            expert_ids=rows(config.routing.chosen, int32),
+            expert_sources=rows(config.routing.chosen, int32),
         )
 
     def first(self, tokens: int) -> "Activations":

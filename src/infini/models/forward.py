@@ -6,13 +6,17 @@ many tokens.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from infini import ops
 from infini.formats.packed import PackedWeight
 from infini.models.batch import Activations, Batch
 from infini.models.config import Config
 from infini.models.kv_cache import LayerCache
 from infini.models.rotary import RotaryTables
-from infini.models.weights import Array, Matrix, Projection, Weights
+from infini.models.weights import Array, Experts, Matrix, Projection, Weights
+
+_GATES = {"silu": ops.silu_and_mul, "gelu_tanh": ops.gelu_tanh_and_mul}
 
 
 class Model(NamedTuple):
@@ -30,27 +34,40 @@ def forward(model: Model, caches: list[LayerCache], batch: Batch, work: Activati
     else:
         ops.cast(ops.embedding(batch.tokens, table), out=x)
     ops.fill(residual, 0.0, out=residual)
+    if (scale := config.embedding_scale / config.residual_scale) != 1:
+        ops.add(residual, x, alpha=scale, out=x)
 
     for number, layer in enumerate(model.weights.layers):
-        ops.fused_add_rms_norm(x, residual, layer.attention_norm, config.eps)
+        ops.fused_add_rms_norm(x, residual, layer.attention_norm, config.residual_eps)
         _project(x, layer.qkv, out=work.qkv)
         if layer.head_norms:
             ops.rms_norm(q, layer.head_norms[0], config.eps, out=q)
             ops.rms_norm(k, layer.head_norms[1], config.eps, out=k)
         _attend(model, number, caches[number], batch, work)
         _project(work.attended.reshape(len(x), -1), layer.attention_out, out=x)
+        if layer.output_norms:
+            ops.rms_norm(x, layer.output_norms[0], config.eps, out=x)
 
-        ops.fused_add_rms_norm(x, residual, layer.mlp_norm, config.eps)
-        _project(x, layer.gate_up, out=work.gate_up)
-        ops.silu_and_mul(work.gate_up, out=work.gated)
-        _project(work.gated, layer.down, out=x)
+        ops.fused_add_rms_norm(x, residual, layer.mlp_norm, config.residual_eps)
+        if layer.experts:
+            _run_experts(config, layer.experts, work)
+        else:
+            _project(x, layer.gate_up, out=work.gate_up)
+            _GATES[config.traits.activation](work.gate_up, out=work.gated)
+            _project(work.gated, layer.down, out=x)
+        if layer.output_norms:
+            ops.rms_norm(x, layer.output_norms[1], config.eps, out=x)
 
 
 def logits(model: Model, work: Activations, rows: Array, out: Array) -> None:
     """Writes the logits that follow these rows of the batch that `forward` ran last."""
     x, residual = ops.embedding(rows, work.x), ops.embedding(rows, work.residual)
-    ops.fused_add_rms_norm(x, residual, model.weights.norm, model.config.eps)
+    ops.fused_add_rms_norm(x, residual, model.weights.norm, model.config.residual_eps)
     _linear(x, model.weights.head, None, out)
+    if cap := model.config.logit_cap:  # This is `cap * tanh(out / cap)`.
+        ops.mul(out, np.array(2 / cap, out.dtype), out=out)
+        ops.sigmoid(out, out=out)
+        ops.add(np.array(-cap, out.dtype), out, alpha=2 * cap, out=out)
 
 
 def _attend(model: Model, number: int, cache: LayerCache, batch: Batch, work: Activations) -> None:
@@ -68,9 +85,30 @@ def _attend(model: Model, number: int, cache: LayerCache, batch: Batch, work: Ac
         max_seqlen_q=len(work.q),
         max_seqlen_k=config.context,
         block_table=batch.block_table,
+        softmax_scale=config.attention_scale,
         causal=True,
         window_size=(config.windows[number], 0),
         out=work.attended,
+    )
+
+
+def _run_experts(config: Config, experts: Experts, work: Activations) -> None:
+    _linear(work.x, experts.router, None, work.router_logits)
+    ops.topk_softmax(
+        work.router_logits,
+        renormalize=config.routing.renormalises,
+        topk_weights=work.expert_weights,
+        topk_indices=work.expert_ids,
+        token_expert_indices=work.expert_sources,
+    )
+    ops.fused_moe(
+        work.x,
+        experts.gate_up,
+        experts.down,
+        topk_weights=work.expert_weights,
+        topk_ids=work.expert_ids,
+        activation=config.traits.activation,
+        out=work.x,
     )
 
 

@@ -15,6 +15,13 @@ Projection = tuple[tuple[Matrix, Array | None], ...]
 """Weights with their biases. They take one input, and their outputs lie side by side."""
 
 
+class Experts(NamedTuple):
+    router: Matrix
+    gate_up: Any
+    """This and `down` are both arrays or both packed, as `fused_moe` takes them."""
+    down: Any
+
+
 class Layer(NamedTuple):
     attention_norm: Array
     qkv: Projection
@@ -24,6 +31,10 @@ class Layer(NamedTuple):
     mlp_norm: Array
     gate_up: Projection
     down: Projection
+    experts: Experts | None
+    """A layer that has them has no matrix in `gate_up` and `down`."""
+    output_norms: tuple[Array, ...]
+    """After attention and after the MLP, in the models that have them."""
 
 
 class Weights(NamedTuple):
@@ -34,12 +45,14 @@ class Weights(NamedTuple):
     embedding: Matrix
     layers: list[Layer]
     norm: Array
+    """It includes the division of the logits."""
     head: Matrix
 
     def layer_matrices(self) -> Iterator[Matrix]:
         for layer in self.layers:
             for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down):
                 yield from (weight for weight, _ in projection)
+            yield from layer.experts or ()
 
     def check_for_overflow(self, logits: Array) -> None:
         """An activation that became infinite anywhere makes the logits infinite or NaN."""

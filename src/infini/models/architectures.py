@@ -1,0 +1,120 @@
+"""How each architecture differs from the plainest decoder, under its `model_type`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Architecture(NamedTuple):
+    gguf: str
+    """Its name in a GGUF file."""
+    options: Mapping[str, object]
+    """The optional keys of `config.json` that it reads, with transformers' defaults."""
+    defaults: Mapping[str, object] = {}
+    """transformers' defaults for the keys that all architectures read, where they are unusual."""
+    biased: tuple[str, ...] = ()
+    """The projections that always have a bias."""
+    activation: str = "silu"
+    normalises_heads: bool = False
+    normalises_outputs: bool = False
+    """Whether attention and the MLP each have a norm after them too."""
+    norm_offset: float = 0.0
+    """What safetensors leave out of each norm's weight."""
+    scales_embedding: bool = False
+    """By the square root of its width."""
+    stores_fused: bool = False
+    """Whether files have one matrix for q, k and v, and one for gate and up."""
+    gguf_interleaves: bool = False
+    """Whether a GGUF file keeps the two channels of a rotary pair next to each other."""
+
+
+_GRANITE = {
+    "attention_bias": False,
+    "attention_multiplier": 1,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 1,
+}
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+_SWITCHED_WINDOW = {"use_sliding_window": False, "sliding_window": 4096}
+_QWEN_WINDOWS = {**_SWITCHED_WINDOW, "max_window_layers": 28, "layer_types": None}
+
+ARCHITECTURES = {
+    "llama": Architecture(
+        "llama", {"attention_bias": False, "mlp_bias": False}, gguf_interleaves=True
+    ),
+    "mistral": Architecture(
+        "llama",
+        {"sliding_window": 4096, "layer_types": None},
+        {"num_key_value_heads": 8},
+        gguf_interleaves=True,
+    ),
+    "mixtral": Architecture(
+        "llama",
+        {**_EXPERTS, "num_experts": None, "sliding_window": None},
+        {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+        gguf_interleaves=True,
+    ),
+    "qwen2": Architecture("qwen2", _QWEN_WINDOWS, biased=("q", "k", "v")),
+    "qwen3": Architecture(
+        "qwen3",
+        {**_QWEN_WINDOWS, "attention_bias": False},
+        {"head_dim": 128},
+        normalises_heads=True,
+    ),
+    "qwen3_moe": Architecture(
+        "qwen3moe",
+        {
+            **_SWITCHED_WINDOW,
+            "attention_bias": False,
+            "num_experts": 128,
+            "num_local_experts": None,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": None,
+        },
+        {"num_key_value_heads": 4, "intermediate_size": 6144},
+        normalises_heads=True,
+    ),
+    "granite": Architecture("granite", {**_GRANITE, "mlp_bias": False}, gguf_interleaves=True),
+    "granitemoe": Architecture("granitemoe", {**_GRANITE, **_EXPERTS}, gguf_interleaves=True),
+    "gemma3_text": Architecture(
+        "gemma3",
+        {
+            "attention_bias": False,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "query_pre_attn_scalar": 256,
+            "sliding_window": 4096,
+            "sliding_window_pattern": 6,
+            "layer_types": None,
+            "rope_local_base_freq": 1e4,
+            "final_logit_softcapping": None,
+            "attn_logit_softcapping": None,
+            "use_bidirectional_attention": False,
+        },
+        {
+            "vocab_size": 262208,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 131072,
+            "rope_theta": 1e6,
+            "tie_word_embeddings": True,
+        },
+        activation="gelu_tanh",
+        normalises_heads=True,
+        normalises_outputs=True,
+        norm_offset=1.0,
+        scales_embedding=True,
+    ),
+    "phi3": Architecture(
+        "phi3",
+        {"sliding_window": None, "partial_rotary_factor": 1},
+        {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
+        stores_fused=True,
+    ),
+}
