@@ -126,6 +126,16 @@ def decode(sequences: int, length: int, capacity: int = 0) -> Arguments:
     }
 
 
+def penalties(tokens: int) -> Arguments:
+    return {
+        "logits": normal(1, 128256, dtype=np.float32),
+        "top_k": ints([50]),
+        "frequency_penalty": np.full(1, 0.1, np.float32),
+        "token_ids": RANDOM.integers(0, 128256, tokens),
+        "cu_seqlens": ints([0, tokens]),
+    }
+
+
 def sampling(vocabulary: int, k: int) -> Arguments:
     return {
         "logits": normal(4, vocabulary, dtype=np.float32),
@@ -205,6 +215,7 @@ JOBS = [
     Job("flash_attn_with_kvcache", "keys", 4096, lambda n: decode(1, n)),
     Job("flash_attn_with_kvcache", "sequences", 32, lambda n: decode(n, 128)),
     Job("flash_attn_with_kvcache", "places, 512 in use", 32768, lambda n: decode(8, 512, n), 1),
+    Job("sample_tokens", "tokens of history", 100_000, penalties),
     Job("top_k_top_p_sampling_from_logits", "logits, k 50", 128256, lambda n: sampling(n, 50)),
     Job("top_k_top_p_sampling_from_logits", "logits, p alone", 128256, lambda n: sampling(n, 0)),
     Job("top_k_top_p_sampling_from_logits", "for k", 1000, lambda n: sampling(128256, n)),

@@ -194,8 +194,8 @@ def _cases_of_each(draw: InputGenerator) -> Iterator[Case]:
         arguments = _requests(draw, vocabulary, _FILTERS | _PENALTIES, lengths)
         yield Case(f"{vocabulary} tokens", arguments, judge=_judge_each)
     yield Case("no rows", _requests(draw, 9, _FILTERS | _PENALTIES, []), judge=_judge_each)
-    unseeded = _requests(draw, 300, {"top_k": [3, 1]}, [0] * 4) | {"seed": None, "check_nan": True}
-    yield Case("top_k alone, no seed", unseeded, judge=_judge_each)
+    alone = _requests(draw, 300, {"top_k": [3, 1]}, [0] * 4) | {"check_nan": True}
+    yield Case("top_k alone", alone, judge=_judge_each)
 
 
 @variation_of("sample_tokens")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from infini import ops
+from tests.backends import test_sample_tokens as each
 from tests.backends import test_sampling as shared
 from tests.backends.test_sampling import ranked_pick, repeated, sample
 from tests.support.calls import BFLOAT16, normal
@@ -86,6 +87,8 @@ def test_random_sample_walks_the_ranking():
     shared.test_numbers_filter_as_tensors_of_them_do,
     shared.test_other_numbers_need_no_new_plan,
     shared.test_a_masked_token_is_never_drawn,
+    each.test_ties_limits_and_special_values,
+    each.test_without_a_seed_each_row_and_call_draws_afresh,
 )
 @interpreted
 def test_edges(test):
@@ -95,6 +98,28 @@ def test_edges(test):
 @interpreted
 def test_check_nan_refuses_a_row_with_no_token():
     shared.test_check_nan_refuses_a_row_with_no_token(np.float32, SLOT)
+
+
+@interpreted
+def test_rows_with_their_own_settings_get_the_tokens_of_the_pytorch_slot():
+    logits = normal(20, 1100, dtype=BFLOAT16, scale=2)
+    requests = each.mixed_requests(logits)
+    requests[1] |= {"output": [*range(500)] * 3, "frequency_penalty": 2}
+    expected = each.sample(logits.astype(np.float64), requests, slot=8)
+    with mock.patch("infini.backends.triton.sampling._MOST_CANDIDATES", 4000), as_on_a_device():
+        assert each.sample(logits, requests, SLOT).tolist() == expected.tolist()
+
+
+@interpreted
+def test_bad_settings_and_histories_still_give_ids_of_the_vocabulary():
+    logits = repeated([3, 2, 1], 3)
+    given = each.arguments_of([{"temperature": 0, "presence_penalty": 2}] * 3)
+    given["token_ids"], given["cu_seqlens"] = np.array([-1, 3, 2**32, 0]), np.array([-5, 3, 9, 2])
+    with as_on_a_device():
+        assert ops.sample_tokens(logits, **given, implementation_index=SLOT).tolist() == [0, 1, 0]
+        for name in each.NEUTRAL.keys() - {"top_k"}:
+            bad = given | {"temperature": np.ones(3), name: np.array([math.inf, math.nan, -9])}
+            assert {*ops.sample_tokens(logits, **bad, implementation_index=SLOT)} <= {0, 1, 2}
 
 
 @compiling

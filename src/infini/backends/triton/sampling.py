@@ -1,9 +1,4 @@
-"""Drawing tokens from logits, without a sort.
-
-A program takes a row. It finds a floor below which no token can survive the filters, and lists the
-candidates above it, in the order of their ids. Each filter then bisects for its threshold among
-these, usually few, and shortens the list.
-"""
+"""Drawing tokens from logits. A program takes a row at a time."""
 
 import os
 from typing import Any
@@ -11,11 +6,22 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from infini.backends.triton.language import kernel, load, this_task
+from infini.backends.triton.candidates import (
+    find_floor,
+    keep_largest,
+    key_of_weight,
+    last_smallest,
+    list_row,
+    place_of,
+    survey,
+    weigh_list,
+    weigh_row,
+)
+from infini.backends.triton.language import kernel, load, this_task, widen
 from infini.backends.triton.launch import Computed
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program, exactly
-from infini.backends.triton.ranking import ABSENT, INFINITY, MINUS_INFINITY, key_of, value_of
+from infini.backends.triton.ranking import INFINITY
 from infini.contracts.sampling import SMALLEST_P, TEMPERATURES, Filter
 from infini.core import dtypes
 from infini.core.errors import Declined
@@ -26,6 +32,8 @@ _MOST_CANDIDATES = 1 << 24
 """In scratch memory at a time. Beyond that, programs take several rows each."""
 _LISTED = 1024
 """The candidates that a program takes at a time."""
+_FRESH_SEED = Computed(constant(0), lambda _: int.from_bytes(os.urandom(8), "little", signed=True))
+_COLDEST, _HOTTEST, _SMALLEST_P = map(tl.constexpr, (*TEMPERATURES, SMALLEST_P))
 
 
 @implements("top_k_top_p_sampling_from_logits")
@@ -42,7 +50,6 @@ def top_k_top_p_sampling_from_logits(
 ) -> None:
     size = logits.shape[1]
     programs = min(out.size, _MOST_CANDIDATES // size)
-    fresh = Computed(constant(0), lambda _: int.from_bytes(os.urandom(8), "little", signed=True))
     program.launch(
         _sample,
         programs,
@@ -50,7 +57,7 @@ def top_k_top_p_sampling_from_logits(
         programs=programs,
         count=out.size,
         row_count=logits.shape[0],
-        seed=fresh if seed is None else exactly(seed, dtypes.int64),
+        seed=_FRESH_SEED if seed is None else exactly(seed, dtypes.int64),
         offset=exactly(offset or constant(0), dtypes.int64),
         top_k=program.on_device(top_k) if isinstance(top_k, Tensor) else None,
         top_p=program.on_device(top_p) if isinstance(top_p, Tensor) else None,
@@ -59,6 +66,25 @@ def top_k_top_p_sampling_from_logits(
         indices=indices,
         out=out,
         JOINT=filter_apply_order == "joint",
+    )
+
+
+@implements("sample_tokens")
+def sample_tokens(program: Program, **given: Any) -> None:
+    del given["check_nan"]
+    logits, token_ids = given.pop("logits"), given["token_ids"]
+    count, size = logits.shape
+    programs = min(count, _MOST_CANDIDATES // size)
+    program.launch(
+        _sample_each,
+        programs,
+        **_row_arguments(program, logits, programs),
+        **given,
+        programs=programs,
+        count=count,
+        history_size=token_ids.size if token_ids else 0,
+        fresh_seed=_FRESH_SEED,
+        penalized=token_ids and program.buffer(dtypes.float32, (programs, size)),
     )
 
 
@@ -138,26 +164,123 @@ def _sample(
             share = load(top_p + number * top_p_stride0, True)
             p = tl.where((share > 0) & (share < 1), share, 1.0).to(tl.float32)
 
-        maxima, top, token = _survey(row, logits_stride1, size, BLOCK, INDEX)
-        if (k > 1) & (tl.abs(top) < INFINITY):
-            whole_row = 0.0
-            if (p < 1) & ((k == size) | JOINT):
-                whole_row = _weigh_row(row, logits_stride1, size, top, 1.0, BLOCK, INDEX)
-            floor = _floor(maxima, top, k, p, whole_row, size, 1.0)
-            listed = _list_row(row, logits_stride1, size, floor, keys, ids, BLOCK, INDEX)
-            if k < listed:
-                listed = _keep_largest(keys, ids, listed, k, floor, top, None, LISTED)
-            total = _weigh_list(keys, listed, top, 1.0, LISTED)
-            wanted = p * tl.where(whole_row > 0, whole_row, total)
-            if (p < 1) & (wanted < total):
-                listed = _keep_largest(keys, ids, listed, wanted, floor, top, 1.0, LISTED)
-                total = _weigh_list(keys, listed, top, 1.0, LISTED)
-            point = _uniform(seed, offset.to(tl.int64) + number) * total
-            token = tl.load(ids + _place_of(point, keys, listed, top, LISTED))
-            tl.debug_barrier()
+        uniform = _uniform(seed, offset.to(tl.int64) + number)
+        token = _draw(
+            row, logits_stride1, size, k, p, tl.zeros((), tl.float32), 1.0, uniform, keys, ids,
+            JOINT, BLOCK, LISTED, INDEX,
+        )
         token = tl.where(has_row, token, 0)
         tl.store(out + number * out_stride0, token.to(out.dtype.element_ty))
         number += programs
+
+
+@kernel("programs", "count", "fresh_seed", "history_size")
+def _sample_each(
+    first_task, programs, count, size, history_size, fresh_seed: tl.int64, keys, ids, penalized,
+    logits, logits_stride0, logits_stride1,
+    temperature, temperature_stride0, top_k, top_k_stride0,
+    top_p, top_p_stride0, min_p, min_p_stride0,
+    repetition_penalty, repetition_penalty_stride0,
+    presence_penalty, presence_penalty_stride0,
+    frequency_penalty, frequency_penalty_stride0,
+    seed, seed_stride0, offset, offset_stride0,
+    token_ids, token_ids_stride0, cu_seqlens, cu_seqlens_stride0, prompt_lens, prompt_lens_stride0,
+    out, out_stride0,
+    BLOCK: tl.constexpr, LISTED: tl.constexpr, INDEX: tl.constexpr,
+):
+    task = this_task(first_task, INDEX)
+    keys += task * size
+    ids += task * size
+    number = task
+    while number < count:
+        heat = _real(temperature, temperature_stride0, number, 1.0)
+        p = _real(top_p, top_p_stride0, number, 1.0)
+        k = _whole(top_k, top_k_stride0, number)
+        k = tl.where((k > 0) & (k < size), k, size).to(tl.int32)
+        k = tl.where((heat >= _COLDEST) & (p >= _SMALLEST_P), k, 1)
+        share = tl.minimum(_real(min_p, min_p_stride0, number, 0.0), 1.0)
+        inv_temperature = 1 / tl.minimum(heat, _HOTTEST)
+        stream = fresh_seed + number if seed is None else _whole(seed, seed_stride0, number)
+        uniform = _uniform(stream, _whole(offset, offset_stride0, number))
+
+        source = logits + number * logits_stride0
+        if token_ids is not None:
+            begin = _cut(_whole(cu_seqlens, cu_seqlens_stride0, number), history_size)
+            end = _cut(_whole(cu_seqlens, cu_seqlens_stride0, number + 1), history_size)
+            _penalize(
+                source, logits_stride1, size, penalized + task * size, ids,
+                token_ids + begin * token_ids_stride0, token_ids_stride0, (end - begin).to(INDEX),
+                _whole(prompt_lens, prompt_lens_stride0, number),
+                _real(repetition_penalty, repetition_penalty_stride0, number, 1.0),
+                _real(presence_penalty, presence_penalty_stride0, number, 0.0),
+                _real(frequency_penalty, frequency_penalty_stride0, number, 0.0),
+                LISTED, INDEX,
+            )
+        token = _draw(
+            source if token_ids is None else penalized + task * size,
+            logits_stride1 if token_ids is None else 1,
+            size, k, p, share, inv_temperature, uniform, keys, ids, False, BLOCK, LISTED, INDEX,
+        )
+        tl.store(out + number * out_stride0, token.to(out.dtype.element_ty))
+        number += programs
+
+
+@triton.jit
+def _penalize(
+    row, stride, size, penalized, counts, history, step, length, prompt_length,
+    repetition, presence, frequency, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):
+    """Only the counts of the history's tokens are set and read. Lanes with one token store one
+    value, since they work from the original row."""
+    tl.debug_barrier()
+    for first in range(0, size, BLOCK):
+        column = first + tl.arange(0, BLOCK)
+        x = load(row + column.to(INDEX) * stride, column < size)
+        tl.store(penalized + column, x, column < size)
+    for stage in tl.static_range(3):
+        for start in range(0, length, BLOCK):
+            place = start + tl.arange(0, BLOCK).to(INDEX)
+            token = tl.load(history + place * step, place < length, other=0).to(tl.int64)
+            is_seen = (place < length) & (token >= 0) & (token < size)
+            if stage == 0:
+                tl.store(counts + token, 0, is_seen)
+            elif stage == 1:
+                tl.atomic_add(counts + token, 1, is_seen & (place >= prompt_length))
+            else:
+                times = tl.load(counts + token, is_seen, other=0, volatile=True)
+                old = load(row + token * stride, is_seen)
+                new = tl.where(old > 0, old / repetition, old * repetition)
+                new -= tl.where(times > 0, times * frequency + presence, 0.0)
+                tl.store(penalized + token, new, is_seen)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _draw(
+    row, stride, size, k, p, min_p, inv_temperature, uniform, keys, ids,
+    JOINT: tl.constexpr, BLOCK: tl.constexpr, LISTED: tl.constexpr, INDEX: tl.constexpr,
+):
+    maxima, top, token = survey(row, stride, size, BLOCK, INDEX)
+    if (k > 1) & (tl.abs(top) < INFINITY):
+        # After `min_p`, `p` is a share of what is left, and says nothing about the whole row.
+        row_p = tl.where(min_p > 0, 1.0, p)
+        whole_row = 0.0
+        if (row_p < 1) & ((k == size) | JOINT):
+            whole_row = weigh_row(row, stride, size, top, inv_temperature, BLOCK, INDEX)
+        floor = find_floor(maxima, top, k, row_p, whole_row, size, inv_temperature)
+        floor = tl.minimum(tl.maximum(floor, key_of_weight(min_p, top, inv_temperature)), top)
+        listed = list_row(row, stride, size, floor, keys, ids, BLOCK, INDEX)
+        if k < listed:
+            listed = keep_largest(keys, ids, listed, k, floor, top, None, LISTED)
+        total = weigh_list(keys, listed, top, inv_temperature, LISTED)
+        wanted = p * tl.where(whole_row > 0, whole_row, total)
+        if (p < 1) & (wanted < total):
+            listed = keep_largest(keys, ids, listed, wanted, floor, top, inv_temperature, LISTED)
+            total = weigh_list(keys, listed, top, inv_temperature, LISTED)
+        place = place_of(uniform * total, keys, listed, top, inv_temperature, LISTED)
+        token = tl.load(ids + place)
+        tl.debug_barrier()
+    return token
 
 
 @kernel("k")
@@ -165,186 +288,39 @@ def _sample_by_rank(
     first_task, size, point, p, k, inv_temperature, keys, ids, logits, logits_stride1, out,
     BLOCK: tl.constexpr, LISTED: tl.constexpr, INDEX: tl.constexpr,
 ):
-    maxima, top, token = _survey(logits, logits_stride1, size, BLOCK, INDEX)
+    maxima, top, token = survey(logits, logits_stride1, size, BLOCK, INDEX)
     if (k > 1) & (point > 0) & (p > 0) & (inv_temperature > 0) & (tl.abs(top) < INFINITY):
-        kept = _weigh_row(logits, logits_stride1, size, top, inv_temperature, BLOCK, INDEX)
-        floor = _floor(maxima, top, k, point * p, kept, size, inv_temperature)
-        listed = _list_row(logits, logits_stride1, size, floor, keys, ids, BLOCK, INDEX)
+        kept = weigh_row(logits, logits_stride1, size, top, inv_temperature, BLOCK, INDEX)
+        floor = find_floor(maxima, top, k, point * p, kept, size, inv_temperature)
+        listed = list_row(logits, logits_stride1, size, floor, keys, ids, BLOCK, INDEX)
         kept *= p
         if k < size:
-            listed = _keep_largest(keys, ids, listed, k, floor, top, None, LISTED)
-            kept = tl.minimum(kept, _weigh_list(keys, listed, top, inv_temperature, LISTED))
+            listed = keep_largest(keys, ids, listed, k, floor, top, None, LISTED)
+            kept = tl.minimum(kept, weigh_list(keys, listed, top, inv_temperature, LISTED))
         # The entry at which the running total reaches a point is the last of the fewest that do.
-        listed = _keep_largest(keys, ids, listed, point * kept, floor, top, inv_temperature, LISTED)
-        token = tl.load(ids + _last_smallest(keys, listed, LISTED))
+        listed = keep_largest(keys, ids, listed, point * kept, floor, top, inv_temperature, LISTED)
+        token = tl.load(ids + last_smallest(keys, listed, LISTED))
     tl.store(out, token.to(out.dtype.element_ty))
 # fmt: on
 
 
 @triton.jit
-def _row_keys(row, stride, size, first, BLOCK: tl.constexpr, INDEX: tl.constexpr):
-    token = first + tl.arange(0, BLOCK)
-    x = load(row + token.to(INDEX) * stride, token < size)
-    return token, tl.where(token < size, key_of(x), ABSENT)
+def _real(values, stride, row, NEUTRAL: tl.constexpr):
+    if values is None:
+        value = tl.full((), NEUTRAL, tl.float32)
+    else:
+        value = widen(tl.load(values + row * stride)).to(tl.float32)
+    return value
 
 
 @triton.jit
-def _listed_keys(keys, listed, first, LISTED: tl.constexpr):
-    place = first + tl.arange(0, LISTED)
-    return place, tl.load(keys + place, place < listed, other=ABSENT)
+def _whole(values, stride, row):
+    return tl.zeros((), tl.int64) if values is None else tl.load(values + row * stride).to(tl.int64)
 
 
 @triton.jit
-def _weight(key, top, inv_temperature):
-    return tl.exp((value_of(key) - value_of(top)) * inv_temperature)
-
-
-@triton.jit
-def _survey(row, stride, size, BLOCK: tl.constexpr, INDEX: tl.constexpr):
-    """The largest key in each lane, the largest of all, and the first token that has it."""
-    maxima = tl.full((BLOCK,), ABSENT, tl.int32)
-    holders = tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, size, BLOCK):
-        token, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
-        holders = tl.where(key > maxima, token, holders)
-        maxima = tl.maximum(maxima, key)
-    top = tl.max(maxima, 0)
-    return maxima, top, tl.min(tl.where(maxima == top, holders, size), 0)
-
-
-@triton.jit
-def _weigh_row(row, stride, size, top, inv_temperature, BLOCK: tl.constexpr, INDEX: tl.constexpr):
-    totals = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, size, BLOCK):
-        _, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
-        totals += _weight(key, top, inv_temperature)
-    return tl.sum(totals, 0)
-
-
-@triton.jit
-def _middle(low, high):
-    """Rounded up, and without overflow."""
-    return (low >> 1) + (high >> 1) + ((low | high) & 1)
-
-
-@triton.jit
-def _floor(maxima, top, k, p, whole_row, size, inv_temperature):
-    """A key that the `k` largest reach, or if that is all, those that make up the share `p`."""
-    floor = tl.full((), MINUS_INFINITY + 1, tl.int32)
-    if k < size:
-        # If k lanes reach a key, k tokens do. It is enough to get within a factor of two in count.
-        high = top
-        while floor < high:
-            middle = _middle(floor, high)
-            reached = tl.sum((maxima >= middle).to(tl.int32), 0)
-            floor = tl.where(reached >= k, middle, floor)
-            high = tl.where(reached > 2 * k, high, tl.where(reached >= k, middle, middle - 1))
-    elif p < 1:
-        # All the tokens that weigh less than this make up half of what is cut off, at most.
-        least_weight = (1 - p) * whole_row / (2 * size)
-        floor = tl.maximum(floor, key_of(value_of(top) + tl.log(least_weight) / inv_temperature))
-    return floor
-
-
-@triton.jit
-def _append(keys, ids, listed, key, token, is_kept):
-    """Returns the new length of the list."""
-    count = tl.sum(is_kept.to(tl.int32), 0)
-    if count > 0:
-        place = listed + tl.cumsum(is_kept.to(tl.int32), 0) - 1
-        tl.store(keys + place, key, is_kept)
-        tl.store(ids + place, token, is_kept)
-    return listed + count
-
-
-@triton.jit
-def _list_row(row, stride, size, floor, keys, ids, BLOCK: tl.constexpr, INDEX: tl.constexpr):
-    listed = tl.zeros((), tl.int32)
-    for first in range(0, size, BLOCK):
-        token, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
-        listed = _append(keys, ids, listed, key, token, key >= floor)
-    tl.debug_barrier()
-    return listed
-
-
-@triton.jit
-def _weigh_list(keys, listed, top, inv_temperature, LISTED: tl.constexpr):
-    totals = tl.zeros((LISTED,), tl.float32)
-    for first in range(0, listed, LISTED):
-        _, key = _listed_keys(keys, listed, first, LISTED)
-        totals += _weight(key, top, inv_temperature)
-    return tl.sum(totals, 0)
-
-
-@triton.jit
-def _keep_largest(keys, ids, listed, wanted, floor, top, inv_temperature, LISTED: tl.constexpr):
-    """Keeps the fewest of the largest whose weight reaches `wanted`, or without an
-    `inv_temperature`, whose count does. Among equals these are the first. Returns their number."""
-    low, high = floor, top
-    above = tl.zeros((), tl.float32)  # The weight of the keys beyond `high`.
-    while low < high:
-        middle = _middle(low, high)
-        totals = tl.zeros((LISTED,), tl.float32)
-        next_up = tl.zeros((LISTED,), tl.int32) + high
-        next_down = tl.zeros((LISTED,), tl.int32) + low
-        for first in range(0, listed, LISTED):
-            _, key = _listed_keys(keys, listed, first, LISTED)
-            weight = 1.0 if inv_temperature is None else _weight(key, top, inv_temperature)
-            totals += tl.where(key >= middle, weight, 0.0)
-            next_up = tl.where(key >= middle, tl.minimum(next_up, key), next_up)
-            next_down = tl.where(key < middle, tl.maximum(next_down, key), next_down)
-        total = tl.sum(totals, 0)
-        # Moving to a key that occurs passes over the bits in which no two keys differ.
-        if total >= wanted:
-            low = tl.min(next_up, 0)
-        else:
-            high = tl.max(next_down, 0)
-            above = total
-
-    missing = wanted - above
-    if inv_temperature is not None:
-        missing /= _weight(low, top, inv_temperature)
-    kept = tl.zeros((), tl.int32)
-    ties = tl.zeros((), tl.int32)
-    for first in range(0, listed, LISTED):
-        place, key = _listed_keys(keys, listed, first, LISTED)
-        token = tl.load(ids + place, place < listed)
-        is_tie = (key == low).to(tl.int32)
-        earlier = ties + tl.cumsum(is_tie, 0) - is_tie
-        ties += tl.sum(is_tie, 0)
-        is_kept = (key > low) | ((key == low) & ((earlier == 0) | (earlier < missing)))
-        tl.debug_barrier()
-        kept = _append(keys, ids, kept, key, token, is_kept)
-    tl.debug_barrier()
-    return kept
-
-
-@triton.jit
-def _place_of(point, keys, listed, top, LISTED: tl.constexpr):
-    """Where the running total of the weights passes `point`, or else the last that has weight."""
-    found = tl.zeros((), tl.int32)
-    first = tl.zeros((), tl.int32)
-    while (first < listed) & (point >= 0):
-        place, key = _listed_keys(keys, listed, first, LISTED)
-        weight = _weight(key, top, 1.0)
-        running = tl.cumsum(weight, 0)
-        passing = tl.min(tl.where((weight > 0) & (running > point), place, listed), 0)
-        found = tl.minimum(passing, tl.max(tl.where(weight > 0, place, found), 0))
-        point = tl.where(passing < listed, -1.0, tl.maximum(point - tl.max(running, 0), 0.0))
-        first += LISTED
-    return found
-
-
-@triton.jit
-def _last_smallest(keys, listed, LISTED: tl.constexpr):
-    minima = tl.full((LISTED,), INFINITY, tl.int32)
-    holders = tl.zeros((LISTED,), tl.int32)
-    for first in range(0, listed, LISTED):
-        place, key = _listed_keys(keys, listed, first, LISTED)
-        is_smallest = (place < listed) & (key <= minima)
-        holders = tl.where(is_smallest, place, holders)
-        minima = tl.where(is_smallest, key, minima)
-    return tl.max(tl.where(minima == tl.min(minima, 0), holders, 0), 0)
+def _cut(place, size):
+    return tl.minimum(tl.maximum(place, 0), size)
 
 
 @triton.jit

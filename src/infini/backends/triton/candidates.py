@@ -1,0 +1,183 @@
+"""The core of sampling: filters a row of logits without a sort.
+
+A program takes a row. It finds a floor below which no token can survive the filters, and lists the
+candidates above it, in the order of their ids. Each filter then bisects for its threshold among
+these, usually few, and shortens the list.
+"""
+
+import triton
+import triton.language as tl
+
+from infini.backends.triton.language import load
+from infini.backends.triton.ranking import ABSENT, INFINITY, MINUS_INFINITY, key_of, value_of
+
+
+@triton.jit
+def _row_keys(row, stride, size, first, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    token = first + tl.arange(0, BLOCK)
+    x = load(row + token.to(INDEX) * stride, token < size)
+    return token, tl.where(token < size, key_of(x), ABSENT)
+
+
+@triton.jit
+def _listed_keys(keys, listed, first, LISTED: tl.constexpr):
+    place = first + tl.arange(0, LISTED)
+    return place, tl.load(keys + place, place < listed, other=ABSENT)
+
+
+@triton.jit
+def _weight(key, top, inv_temperature):
+    return tl.exp((value_of(key) - value_of(top)) * inv_temperature)
+
+
+@triton.jit
+def key_of_weight(weight, top, inv_temperature):
+    return key_of(value_of(top) + tl.log(weight) / inv_temperature)
+
+
+@triton.jit
+def survey(row, stride, size, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    """The largest key in each lane, the largest of all, and the first token that has it."""
+    maxima = tl.full((BLOCK,), ABSENT, tl.int32)
+    holders = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, size, BLOCK):
+        token, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
+        holders = tl.where(key > maxima, token, holders)
+        maxima = tl.maximum(maxima, key)
+    top = tl.max(maxima, 0)
+    return maxima, top, tl.min(tl.where(maxima == top, holders, size), 0)
+
+
+@triton.jit
+def weigh_row(row, stride, size, top, inv_temperature, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    totals = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, size, BLOCK):
+        _, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
+        totals += _weight(key, top, inv_temperature)
+    return tl.sum(totals, 0)
+
+
+@triton.jit
+def _middle(low, high):
+    """Rounded up, and without overflow."""
+    return (low >> 1) + (high >> 1) + ((low | high) & 1)
+
+
+@triton.jit
+def find_floor(maxima, top, k, p, whole_row, size, inv_temperature):
+    """A key that the `k` largest reach, or if that is all, those that make up the share `p`."""
+    floor = tl.full((), MINUS_INFINITY + 1, tl.int32)
+    if k < size:
+        # If k lanes reach a key, k tokens do. It is enough to get within a factor of two in count.
+        high = top
+        while floor < high:
+            middle = _middle(floor, high)
+            reached = tl.sum((maxima >= middle).to(tl.int32), 0)
+            floor = tl.where(reached >= k, middle, floor)
+            high = tl.where(reached > 2 * k, high, tl.where(reached >= k, middle, middle - 1))
+    elif p < 1:
+        # All the tokens that weigh less than this make up half of what is cut off, at most.
+        least_weight = (1 - p) * whole_row / (2 * size)
+        floor = tl.maximum(floor, key_of_weight(least_weight, top, inv_temperature))
+    return floor
+
+
+@triton.jit
+def _append(keys, ids, listed, key, token, is_kept):
+    """Returns the new length of the list."""
+    count = tl.sum(is_kept.to(tl.int32), 0)
+    if count > 0:
+        place = listed + tl.cumsum(is_kept.to(tl.int32), 0) - 1
+        tl.store(keys + place, key, is_kept)
+        tl.store(ids + place, token, is_kept)
+    return listed + count
+
+
+@triton.jit
+def list_row(row, stride, size, floor, keys, ids, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+    listed = tl.zeros((), tl.int32)
+    for first in range(0, size, BLOCK):
+        token, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
+        listed = _append(keys, ids, listed, key, token, key >= floor)
+    tl.debug_barrier()
+    return listed
+
+
+@triton.jit
+def weigh_list(keys, listed, top, inv_temperature, LISTED: tl.constexpr):
+    totals = tl.zeros((LISTED,), tl.float32)
+    for first in range(0, listed, LISTED):
+        _, key = _listed_keys(keys, listed, first, LISTED)
+        totals += _weight(key, top, inv_temperature)
+    return tl.sum(totals, 0)
+
+
+@triton.jit
+def keep_largest(keys, ids, listed, wanted, floor, top, inv_temperature, LISTED: tl.constexpr):
+    """Keeps the fewest of the largest whose weight reaches `wanted`, or without an
+    `inv_temperature`, whose count does. Among equals these are the first. Returns their number."""
+    low, high = floor, top
+    above = tl.zeros((), tl.float32)  # The weight of the keys beyond `high`.
+    while low < high:
+        middle = _middle(low, high)
+        totals = tl.zeros((LISTED,), tl.float32)
+        next_up = tl.zeros((LISTED,), tl.int32) + high
+        next_down = tl.zeros((LISTED,), tl.int32) + low
+        for first in range(0, listed, LISTED):
+            _, key = _listed_keys(keys, listed, first, LISTED)
+            weight = 1.0 if inv_temperature is None else _weight(key, top, inv_temperature)
+            totals += tl.where(key >= middle, weight, 0.0)
+            next_up = tl.where(key >= middle, tl.minimum(next_up, key), next_up)
+            next_down = tl.where(key < middle, tl.maximum(next_down, key), next_down)
+        total = tl.sum(totals, 0)
+        # Moving to a key that occurs passes over the bits in which no two keys differ.
+        if total >= wanted:
+            low = tl.min(next_up, 0)
+        else:
+            high = tl.max(next_down, 0)
+            above = total
+
+    missing = wanted - above
+    if inv_temperature is not None:
+        missing /= _weight(low, top, inv_temperature)
+    kept = tl.zeros((), tl.int32)
+    ties = tl.zeros((), tl.int32)
+    for first in range(0, listed, LISTED):
+        place, key = _listed_keys(keys, listed, first, LISTED)
+        token = tl.load(ids + place, place < listed)
+        is_tie = (key == low).to(tl.int32)
+        earlier = ties + tl.cumsum(is_tie, 0) - is_tie
+        ties += tl.sum(is_tie, 0)
+        is_kept = (key > low) | ((key == low) & ((earlier == 0) | (earlier < missing)))
+        tl.debug_barrier()
+        kept = _append(keys, ids, kept, key, token, is_kept)
+    tl.debug_barrier()
+    return kept
+
+
+@triton.jit
+def place_of(point, keys, listed, top, inv_temperature, LISTED: tl.constexpr):
+    """Where the running total of the weights passes `point`, or else the last that has weight."""
+    found = tl.zeros((), tl.int32)
+    first = tl.zeros((), tl.int32)
+    while (first < listed) & (point >= 0):
+        place, key = _listed_keys(keys, listed, first, LISTED)
+        weight = _weight(key, top, inv_temperature)
+        running = tl.cumsum(weight, 0)
+        passing = tl.min(tl.where((weight > 0) & (running > point), place, listed), 0)
+        found = tl.minimum(passing, tl.max(tl.where(weight > 0, place, found), 0))
+        point = tl.where(passing < listed, -1.0, tl.maximum(point - tl.max(running, 0), 0.0))
+        first += LISTED
+    return found
+
+
+@triton.jit
+def last_smallest(keys, listed, LISTED: tl.constexpr):
+    minima = tl.full((LISTED,), INFINITY, tl.int32)
+    holders = tl.zeros((LISTED,), tl.int32)
+    for first in range(0, listed, LISTED):
+        place, key = _listed_keys(keys, listed, first, LISTED)
+        is_smallest = (place < listed) & (key <= minima)
+        holders = tl.where(is_smallest, place, holders)
+        minima = tl.where(is_smallest, key, minima)
+    return tl.max(tl.where(minima == tl.min(minima, 0), holders, 0), 0)
