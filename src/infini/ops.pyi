@@ -2344,6 +2344,15 @@ def outer(input: _Tensor, vec2: _Tensor, out: _Tensor, *, stream: int | None = N
 class Outer(_Prepared): ...
 
 @_t.overload
+def paged_attention(q: _Tensor, key_cache: _Tensor, value_cache: _Tensor, cu_seqlens_q: _Tensor, seq_lens: _Tensor, block_table: _Tensor, k_scale: _Tensor | None, v_scale: _Tensor | None, k_bias: _Tensor | None, cos_sin_cache: _Tensor | None, sinks: _Tensor | None, alibi_slopes: _Tensor | None, kv_cache_dtype: str, softmax_scale: float | None, causal: bool, window_size: _abc.Sequence[int], softcap: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """Attention of B sequences that lie end to end in `q`, `[Tq, H, D]`, over a paged KV cache."""
+@_t.overload
+def paged_attention(q: _Tensor, key_cache: _Tensor, value_cache: _Tensor, cu_seqlens_q: _Tensor, seq_lens: _Tensor, block_table: _Tensor, k_scale: _Tensor | None = None, v_scale: _Tensor | None = None, k_bias: _Tensor | None = None, cos_sin_cache: _Tensor | None = None, sinks: _Tensor | None = None, alibi_slopes: _Tensor | None = None, kv_cache_dtype: str = 'auto', softmax_scale: float | None = None, causal: bool = True, window_size: _abc.Sequence[int] = (-1, -1), softcap: float = 0.0, *, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def paged_attention(q: _Tensor, key_cache: _Tensor, value_cache: _Tensor, cu_seqlens_q: _Tensor, seq_lens: _Tensor, block_table: _Tensor, k_scale: _Tensor | None = None, v_scale: _Tensor | None = None, k_bias: _Tensor | None = None, cos_sin_cache: _Tensor | None = None, sinks: _Tensor | None = None, alibi_slopes: _Tensor | None = None, kv_cache_dtype: str = 'auto', softmax_scale: float | None = None, causal: bool = True, window_size: _abc.Sequence[int] = (-1, -1), softcap: float = 0.0, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class PagedAttention(_Prepared): ...
+
+@_t.overload
 def paged_attention_infinilm(q: _Tensor, k_cache: _Tensor, v_cache: _Tensor, block_tables: _Tensor, seq_lens: _Tensor, alibi_slopes: _Tensor | None, scale: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Attention of one query for each sequence, `[B, H, D]`, over caches of `[blocks, Hkv, block_size, D]`."""
 @_t.overload
@@ -2405,6 +2414,10 @@ def quantile(input: _Tensor, q: float, dim: int | None, keepdim: bool, interpola
 @_t.overload
 def quantile(input: _Tensor, q: float, dim: int | None = None, *, keepdim: bool, interpolation: str, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 class Quantile(_Prepared): ...
+
+def quantize_and_cache(key: _Tensor, value: _Tensor, slot_mapping: _Tensor, key_cache: _Tensor, value_cache: _Tensor, k_scale: _Tensor, v_scale: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """Rounds token `t` of `key` and `value`, `[tokens, heads, D]`, into slot `slot_mapping[t]` of int8 caches, `[blocks, block_size, heads, D]`, for `paged_attention`."""
+class QuantizeAndCache(_Prepared): ...
 
 @_t.overload
 def quantized_embedding(input: _Tensor, weight: _PackedWeight, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:

@@ -86,6 +86,15 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
     """Has a row for each position at which an appended key, or a query, is rotated."""
     rotary_span: _Int | int = 0
     """How many rows of it are used, from `key_end`."""
+    sinks: _Tensor | None = None
+    """[H]: a score that joins each softmax, and has no value."""
+    key_scales: _Tensor | None = None
+    """[pages, page size, Hkv]: the factors of a quantised `k`."""
+    value_scales: _Tensor | None = None
+    key_bias: _Tensor | None = None
+    """[Hkv, D]: added to each quantised key, rotated by that key's row of `rotary_table`."""
+    split_keys: _Tensor | None = None
+    """[pages, page size, Hkv, D / x, x]: the keys, of which `k` then has only the shape."""
 
     @property
     def batch(self) -> int:
@@ -153,9 +162,13 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """For tensors whose last two axes are heads and channels."""
     checks.floats(q)
     checks.same_dtype(q, k, v)
+    check_head_sizes(q, k, v)
+
+
+def check_head_sizes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """For tensors whose last two axes are heads and channels."""
     checks.shape(k, (*[None] * (k.rank - 1), q.shape[-1]), like=q)
     checks.shape(v, (*k.shape[:-1], None), like=k)
     for tensor in (q, v):

@@ -18,7 +18,7 @@ from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
 from infini.core.tensor import Number, Tensor
 
-_TOLERANCE = Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2))
+TOLERANCE = Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2))
 _NO_MASK = {"causal": False, "window_size": (-1, -1), "softcap": 0.0}
 _SCORING = (
     "softmax_scale: float?, causal: bool = False, window_size: [int] = (-1, -1), "
@@ -37,7 +37,7 @@ size. Query head `h` reads KV head `h // (H / Hkv)`. Values may have another hea
 """
 
 
-def _score_fields(
+def score_fields(
     q: Tensor,
     batch: int,
     softmax_scale: Number | None,
@@ -81,7 +81,7 @@ def _lse(
     f"dropout_p: float = 0.0, {_SCORING}, alibi_slopes?, deterministic: bool = False, "
     "return_attn_probs: bool = False, block_table?, out, softmax_lse: out?, s_dmask: out?",
     implied={**_NO_MASK, "dropout_p": 0.0, "return_attn_probs": False},
-    tolerance=_TOLERANCE,
+    tolerance=TOLERANCE,
 )
 def flash_attn_varlen_func(**given: Any) -> list[Attention]:
     """Attention over B sequences that lie end to end in `q`, `[Tq, H, D]`, and in `k` and `v`,
@@ -120,7 +120,7 @@ def flash_attn_varlen_func(**given: Any) -> list[Attention]:
         key_end=starts_k.narrow(0, 1, batch),
         keys_start_at_zero=table is not None,
         block_table=table,
-        **_score_fields(batch=batch, **given),
+        **score_fields(batch=batch, **given),
     )
     return [checked(problem)]
 
@@ -139,7 +139,7 @@ def _kvcache_signature(lengths: str) -> str:
     _kvcache_signature("cache_seqlens?"),
     _kvcache_signature("cache_seqlens: ~int"),
     implied={**_NO_MASK, "return_softmax_lse": False},
-    tolerance=_TOLERANCE,
+    tolerance=TOLERANCE,
 )
 def flash_attn_with_kvcache(**given: Any) -> list[Attention]:
     """Attention of `q`, `[B, Lq, H, D]`, over caches of `[rows, length, Hkv, D]`.
@@ -184,7 +184,7 @@ def flash_attn_with_kvcache(**given: Any) -> list[Attention]:
         key_end=lengths,
         cache_rows=rows,
         block_table=table,
-        **_score_fields(batch=batch, **given),
+        **score_fields(batch=batch, **given),
     )
     return [checked(_with_new_tokens(problem, **given))]
 

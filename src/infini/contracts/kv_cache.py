@@ -2,7 +2,7 @@
 
 from infini.contracts import checks
 from infini.core import dtypes
-from infini.core.contract import Arguments, Rule, contract
+from infini.core.contract import Arguments, Rule, Tolerance, contract
 from infini.core.tensor import Tensor
 
 FLOAT8_CACHES = {
@@ -33,6 +33,45 @@ def _check_new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
     checks.require(slot_mapping.size <= key.shape[0], "slot_mapping", rule, slot_mapping.size)
 
 
+def check_scaled_cache(cache: Tensor, scale: Tensor | None, scale_name: str, kind: str) -> Tensor:
+    """Returns the cache with the dtype that `kind` names."""
+    if scale is None:
+        checks.refuse(
+            scale_name, f"to be given with the `kv_cache_dtype` {kind!r}", None, TypeError
+        )
+    dtype = FLOAT8_CACHES.get(kind, dtypes.int8)
+    checks.dtype_in(cache, (dtypes.uint8, dtype) if dtype.is_float else (dtype,))
+    return cache.reinterpret(dtype)
+
+
+def _check_dtypes(
+    key: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    kind: str,
+) -> None:
+    checks.one_of("kv_cache_dtype", kind, ("auto", *FLOAT8_CACHES))
+    checks.floats(k_scale, v_scale)
+    if kind == "auto":
+        checks.same_dtype(key, key_cache, value_cache)
+        return
+    for cache, name, scale in ((key_cache, "k_scale", k_scale), (value_cache, "v_scale", v_scale)):
+        check_scaled_cache(cache, scale, name, kind)
+        checks.require(
+            scale and scale.size == 1, name, "one element", f"shape {scale and scale.shape}"
+        )
+
+
+def _check_token_major(
+    key: Tensor, value: Tensor, slot_mapping: Tensor, key_cache: Tensor, value_cache: Tensor
+) -> list[Rule]:
+    checks.shape(key_cache, (None, None, *key.shape[1:]), like=key)
+    checks.shape(value_cache, (*key_cache.shape[:3], value.shape[2]), like=key_cache)
+    return _slots_within(slot_mapping, *key_cache.shape[:2])
+
+
 def _slots_within(slot_mapping: Tensor, blocks: int, block_size: int) -> list[Rule]:
     return [checks.indices(slot_mapping, blocks * block_size, low=checks.ANY_NEGATIVE)]
 
@@ -58,20 +97,7 @@ def reshape_and_cache(
     PyTorch slots use torch's cast.
     """
     _check_new_tokens(key, value, slot_mapping)
-    checks.one_of("kv_cache_dtype", kv_cache_dtype, ("auto", *FLOAT8_CACHES))
-    checks.floats(k_scale, v_scale)
-    if kv_cache_dtype == "auto":
-        checks.same_dtype(key, key_cache, value_cache)
-    else:
-        for cache, name, scale in (
-            (key_cache, "k_scale", k_scale),
-            (value_cache, "v_scale", v_scale),
-        ):
-            if scale is None:
-                rule = f"to be given with the `kv_cache_dtype` {kv_cache_dtype!r}"
-                checks.refuse(name, rule, None, TypeError)
-            checks.dtype_in(cache, (dtypes.uint8, FLOAT8_CACHES[kv_cache_dtype]))
-            checks.require(scale.size == 1, scale.name, "one element", f"shape {scale.shape}")
+    _check_dtypes(key, key_cache, value_cache, k_scale, v_scale, kv_cache_dtype)
     _, heads, size = key.shape
     checks.shape(key_cache, (None, heads, None, None, None), like=key)
     blocks, _, pieces, block_size, width = key_cache.shape
@@ -95,15 +121,40 @@ def reshape_and_cache_flash(
     """Copies token `t` of `key` and `value`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of
     the caches, `[blocks, block_size, heads, D]`.
 
-    `kv_cache_dtype` is `"auto"`, which needs no scales and ignores any that are passed.
+    `kv_cache_dtype` and the scales are as for `reshape_and_cache`.
     """
     _check_new_tokens(key, value, slot_mapping)
-    checks.one_of("kv_cache_dtype", kv_cache_dtype, ("auto",))
-    checks.floats(k_scale, v_scale)
-    checks.same_dtype(key, key_cache, value_cache)
-    checks.shape(key_cache, (None, None, *key.shape[1:]), like=key)
-    checks.shape(value_cache, (*key_cache.shape[:3], value.shape[2]), like=key_cache)
-    return _slots_within(slot_mapping, *key_cache.shape[:2])
+    _check_dtypes(key, key_cache, value_cache, k_scale, v_scale, kv_cache_dtype)
+    return _check_token_major(key, value, slot_mapping, key_cache, value_cache)
+
+
+@contract(
+    f"key, value, slot_mapping, {_CACHES}, k_scale: inout, v_scale: inout",
+    tolerance=Tolerance((2e-7, 0), float64=(2e-7, 0)),
+)
+def quantize_and_cache(
+    key: Tensor,
+    value: Tensor,
+    slot_mapping: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> list[Rule]:
+    """Rounds token `t` of `key` and `value`, `[tokens, heads, D]`, into slot `slot_mapping[t]` of
+    int8 caches, `[blocks, block_size, heads, D]`, for `paged_attention`.
+
+    Each head of each token gets a scale of its own, its largest magnitude over 127, in `k_scale` or
+    `v_scale`, which are float32 and `[blocks, block_size, heads]`. A NaN or an infinity makes that
+    scale NaN.
+    """
+    _check_new_tokens(key, value, slot_mapping)
+    rules = _check_token_major(key, value, slot_mapping, key_cache, value_cache)
+    for cache, scale in ((key_cache, k_scale), (value_cache, v_scale)):
+        checks.dtype_in(cache, (dtypes.int8,))
+        checks.dtype_in(scale, (dtypes.float32,))
+        checks.shape(scale, cache.shape[:3], like=cache)
+    return rules
 
 
 @contract(
@@ -158,5 +209,10 @@ def kv_caching_infinilm(
     return [checks.indices(past_kv_lengths, spare + 1)]
 
 
-for _operator in (reshape_and_cache, reshape_and_cache_flash, paged_caching_infinilm):
+for _operator in (
+    reshape_and_cache,
+    reshape_and_cache_flash,
+    quantize_and_cache,
+    paged_caching_infinilm,
+):
     _operator.doc += "\n" + _SLOTS.rstrip()

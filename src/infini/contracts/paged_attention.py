@@ -1,135 +1,123 @@
-"""The legacy attention operators, whose paged caches are head-major."""
+"""Attention over a pool of pages, which may be quantised."""
+
+from typing import Any
 
 from infini.contracts import checks
 from infini.contracts.attention_problem import (
     Attention,
-    check_heads,
+    check_head_sizes,
     check_indices,
     checked,
     count_sequences,
     packed,
-    slopes_for,
 )
-from infini.contracts.flash_attention import flash_attn_with_kvcache
-from infini.core.contract import Arguments, Tolerance, contract
-from infini.core.tensor import Number, Tensor
-
-
-def _check_paged(
-    batch: int | None,
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_tables: Tensor,
-    seq_lens: Tensor,
-    out: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Returns the caches as `[blocks, block_size, Hkv, D]`. By default `q` gives the batch."""
-    checks.rank(q, 3)
-    checks.shape(k_cache, (None, None, None, q.shape[2]), like=q)
-    checks.shape(v_cache, (*k_cache.shape[:3], None), like=k_cache)
-    k, v = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
-    check_heads(q, k, v)
-    batch = q.shape[0] if batch is None else batch
-    check_indices((batch,), seq_lens)
-    check_indices((None, None), block_tables)
-    rule = f"a row for each of the {batch} sequences"
-    checks.require(
-        block_tables.shape[0] >= batch, "block_tables", rule, f"shape {block_tables.shape}"
-    )
-    checks.output(out, (*q.shape[:2], v.shape[3]), q.dtype)
-    return k, v
+from infini.contracts.flash_attention import TOLERANCE, score_fields
+from infini.contracts.kv_cache import FLOAT8_CACHES, check_scaled_cache
+from infini.core.contract import contract
+from infini.core.tensor import Tensor
 
 
 @contract(
-    "q, k_cache, v_cache, block_tables, seq_lens, alibi_slopes?, scale: float, out",
-    tolerance=Tolerance(1e-5, (2e-3, 1e-3), (2e-2, 5e-3)),
-    replacement="flash_attn_with_kvcache",
+    "q, key_cache, value_cache, cu_seqlens_q, seq_lens, block_table, k_scale?, v_scale?, "
+    "k_bias?, cos_sin_cache?, sinks?, alibi_slopes?, kv_cache_dtype: str = 'auto', "
+    "softmax_scale: float?, causal: bool = True, window_size: [int] = (-1, -1), "
+    "softcap: float = 0.0, out",
+    tolerance=TOLERANCE,
 )
-def paged_attention_infinilm(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_tables: Tensor,
-    seq_lens: Tensor,
-    alibi_slopes: Tensor | None,
-    scale: Number,
-    out: Tensor,
-) -> list[Attention]:
-    """Attention of one query for each sequence, `[B, H, D]`, over caches of
-    `[blocks, Hkv, block_size, D]`.
+def paged_attention(**given: Any) -> list[Attention]:
+    """Attention of B sequences that lie end to end in `q`, `[Tq, H, D]`, over a paged KV cache.
 
-    Sequence `b` has `L = seq_lens[b]` keys, and key `j` is at
-    `[block_tables[b, j // block_size], :, j % block_size]`. `alibi_slopes`, `[H]`, adds
-    `slope * (j - L + 1)` to the scaled scores. Where `L` is 0 or less, the result is zeros.
+    `cu_seqlens_q`, `[B + 1]`, has running totals of the query counts; rows of `out` that it leaves
+    out are not written. `seq_lens`, `[B]`, has the key counts, new tokens included, and
+    `block_table`, `[B, pages]`, each sequence's blocks. The caches are
+    `[blocks, block_size, Hkv, D]`. They may also have the layouts of `reshape_and_cache`, which are
+    several times slower to read. Scores are as in `flash_attn_varlen_func`.
+
+    With a `kv_cache_dtype` of `"int8"`, or of `"fp8"`, `"fp8_e4m3"` or `"fp8_e5m2"` as for
+    `reshape_and_cache`, the caches are multiplied by `k_scale` and `v_scale`. Each has one element,
+    or is `[blocks, block_size, Hkv]` as `quantize_and_cache` writes it.
+
+    A large bias of the keys' projection, as Qwen2 has, would take up a quantised key's whole range.
+    Leave it out of the cache, and pass it as `k_bias`, `[Hkv, D]`. Key `j` of a sequence then gains
+    that bias as `rotary_embedding` with `is_neox` turns it by row `j` of `cos_sin_cache`,
+    `[positions, D]`.
+
+    `sinks`, `[H]`, is a further score in each head's softmax, of a key whose value is zero.
     """
-    k, v = _check_paged(None, q, k_cache, v_cache, block_tables, seq_lens, out)
+    q, keys, values, out = (given[name] for name in ("q", "key_cache", "value_cache", "out"))
+    starts, kind = given["cu_seqlens_q"], given["kv_cache_dtype"]
+    checks.rank(q, 3)
+    checks.floats(q, given["sinks"])
+    checks.shape(given["sinks"], q.shape[1:2], like=q)
+    checks.one_of("kv_cache_dtype", kind, ("auto", "int8", *FLOAT8_CACHES))
+    checks.rank(keys, 4, 5)
+    checks.rank(values, 4)
+    if kind == "auto":
+        checks.same_dtype(q, keys, values)
+    else:
+        keys = check_scaled_cache(keys, given["k_scale"], "k_scale", kind)
+        values = check_scaled_cache(values, given["v_scale"], "v_scale", kind)
+    split_keys = None
+    if keys.rank == 5:
+        blocks, heads, pieces, block_size, width = keys.shape
+        checks.shape(values, (blocks, heads, None, block_size), like=keys)
+        split_keys, values = keys.permute(0, 3, 1, 2, 4), values.permute(0, 3, 1, 2)
+        keys = keys.view((blocks, block_size, heads, pieces * width), (0, 0, 0, 0))
+    check_head_sizes(q, keys, values)
+    batch = count_sequences(starts)
+    check_indices((batch,), given["seq_lens"])
+    check_indices((batch, None), given["block_table"])
+    checks.output(out, (*q.shape[:2], values.shape[3]), q.dtype)
     problem = Attention(
-        *(q.unsqueeze(1), k, v, out.unsqueeze(1), scale),
-        key_end=seq_lens,
-        negative_is_empty=True,
-        block_table=block_tables,
-        alibi_slopes=slopes_for(alibi_slopes, q, q.shape[0]),
+        packed(q, batch),
+        keys,
+        values,
+        packed(out, batch),
+        query_begin=starts.narrow(0, 0, batch),
+        query_end=starts.narrow(0, 1, batch),
+        key_end=given["seq_lens"],
+        block_table=given["block_table"],
+        sinks=given["sinks"],
+        split_keys=split_keys,
+        **score_fields(batch=batch, **given),
+        **_quantization_fields(keys, **given),
     )
     return [checked(problem)]
 
 
-@paged_attention_infinilm.adapts_to(flash_attn_with_kvcache)
-def _as_flash_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_tables: Tensor,
-    seq_lens: Tensor,
-    alibi_slopes: Tensor | None,
-    scale: Number,
-    out: Tensor,
-) -> Arguments:
+def _quantization_fields(
+    keys: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k_bias: Tensor | None,
+    cos_sin_cache: Tensor | None,
+    kv_cache_dtype: str,
+    **others: object,
+) -> dict[str, Any]:
+    checks.floats(k_scale, v_scale, k_bias, cos_sin_cache)
+    rule = "to be given exactly when `k_bias` is"
+    checks.require(
+        (k_bias is None) == (cos_sin_cache is None), "cos_sin_cache", rule, cos_sin_cache
+    )
+    if kv_cache_dtype == "auto" or not (k_scale and v_scale):
+        for tensor in filter(None, (k_scale, v_scale, k_bias)):
+            checks.refuse(tensor.name, "a `kv_cache_dtype` other than 'auto'", tensor)
+        return {}
+    if k_bias:
+        checks.shape(k_bias, keys.shape[2:], like=keys)
+        checks.require(k_bias.shape[1] % 2 == 0, "k_bias", "an even head size", k_bias.shape[1])
+        checks.shape(cos_sin_cache, (None, keys.shape[3]), like=keys)
     return {
-        "q": q.unsqueeze(1),
-        "k_cache": k_cache.transpose(1, 2),
-        "v_cache": v_cache.transpose(1, 2),
-        "cache_seqlens": seq_lens,
-        "block_table": block_tables,
-        "alibi_slopes": alibi_slopes,
-        "softmax_scale": scale,
-        "out": out.unsqueeze(1),
+        "key_scales": _for_each_head(k_scale, keys),
+        "value_scales": _for_each_head(v_scale, keys),
+        "key_bias": k_bias,
+        "rotary_table": cos_sin_cache,
     }
 
 
-# Not an adapter, as no view turns lengths into running totals. Back ends meet it as an `Attention`.
-@contract(
-    "q, k_cache, v_cache, block_tables, seq_lens, cum_seq_lens_q, alibi_slopes?, scale: float, out",
-    tolerance=Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2)),
-    replacement="flash_attn_varlen_func",
-)
-def paged_attention_prefill_infinilm(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_tables: Tensor,
-    seq_lens: Tensor,
-    cum_seq_lens_q: Tensor,
-    alibi_slopes: Tensor | None,
-    scale: Number,
-    out: Tensor,
-) -> list[Attention]:
-    """Causal attention of B sequences that lie end to end in `q`, `[Tq, H, D]`, over the caches
-    of `paged_attention_infinilm`.
-
-    `cum_seq_lens_q`, `[B + 1]`, has running totals of the query counts. `seq_lens` has plain key
-    counts, which include the new tokens. Query `i` of `Lq` sees the keys `j` up to
-    `p = seq_lens[b] - Lq + i`, and `alibi_slopes`, `[H]`, adds `slope * (j - p)`.
-    """
-    batch = count_sequences(cum_seq_lens_q)
-    k, v = _check_paged(batch, q, k_cache, v_cache, block_tables, seq_lens, out)
-    problem = Attention(
-        *(packed(q, batch), k, v, packed(out, batch), scale),
-        query_begin=cum_seq_lens_q.narrow(0, 0, batch),
-        query_end=cum_seq_lens_q.narrow(0, 1, batch),
-        key_end=seq_lens,
-        block_table=block_tables,
-        window_right=0,
-        alibi_slopes=slopes_for(alibi_slopes, q, batch),
-    )
-    return [checked(problem)]
+def _for_each_head(scale: Tensor, keys: Tensor) -> Tensor:
+    if scale.size == 1:
+        return scale.view(keys.shape[:3], (0, 0, 0))
+    rule = f"one element, or shape {keys.shape[:3]}"
+    checks.require(scale.shape == keys.shape[:3], scale.name, rule, f"shape {scale.shape}")
+    return scale

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from infini.core import dtypes
 from infini.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint16, uint32
 from infini.jit.lanes import concatenate, shuffle, split
-from infini.jit.trace import TraceError, current, target
+from infini.jit.trace import current, target
 from infini.jit.values import Value, constant, emit, minimum, select
 
 
@@ -36,8 +36,11 @@ def widen(bits: Value, dtype: DType) -> Value:
         return (bits.to(uint32) << 16).view(float32)
     if dtype is float16:
         return bits.view(float16).to(float32) if target().converts_float16 else _from_float16(bits)
-    if dtype in _FLOAT8:
-        raise TraceError(f"{dtype} can be stored but not loaded")
+    if dtype is dtypes.float8_e5m2:
+        return widen(bits.to(uint16) << 8, float16)
+    if dtype is dtypes.float8_e4m3fn:  # As a float16, whose bias is 8 more, but for its one NaN.
+        half = (bits.view(dtypes.int8).to(uint16) << 7) & 0xBF80
+        return widen(select((half & 0x3F80).equals(0x3F80), _FLOAT16.nan, half), float16) * 256
     return bits
 
 

@@ -1,106 +1,30 @@
 """Sample calls of the attention operators."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from infini.core.dtypes import DType, bool_, float32, int32, int64, uint8, uint32
+from infini.samples.attention_inputs import (
+    LARGE,
+    PREFILLS,
+    Heads,
+    decode_workloads,
+    describe,
+    keys_and_values,
+    prefill_workload,
+    varied_heads,
+    varied_lengths,
+    varied_page,
+    varied_scores,
+    varied_slopes,
+)
 from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, case, cases_of, variation_of, workloads_of
 
 _SCORES = {"causal": True, "window_size": (-1, -1), "softcap": 0.0}
-Heads = tuple[int, int, int]
-"""Query heads, KV heads, and their size."""
-
-_SMALL, _LARGE, _ONE_KV_HEAD = (9, 3, 64), (32, 8, 128), (8, 1, 128)
-_PREFILLS = (
-    ([512], _SMALL),
-    ([4096], _SMALL),
-    ([512], _LARGE),
-    ([2048], _LARGE),
-    ([4096], _LARGE),
-)
-_DECODES = (
-    (1, 128, _SMALL),
-    (1, 2048, _SMALL),
-    (1, 128, _LARGE),
-    (1, 4096, _LARGE),
-    (1, 32768, _LARGE),
-    (16, 512, _LARGE),
-    (1, 32768, _ONE_KV_HEAD),
-)
-
-
-def _describe(heads: Heads) -> str:
-    return f"heads {heads[0]}/{heads[1]} x {heads[2]}"
-
-
-def _varied_heads(draw: FuzzGenerator) -> Heads:
-    kv_heads = draw.pick(1, 1, 2, 3)
-    return kv_heads * draw.option(1, 1, 2, 3, 4, 7), kv_heads, draw.option(1, 8, 23, 46, 64, 136)
-
-
-def _varied_lengths(draw: FuzzGenerator, heads: Heads) -> tuple[list[int], list[int]]:
-    """How many queries and keys each sequence has."""
-    batch = draw.pick(1, 1, 2, 3, 5)
-    pairs = [draw.sizes(2, room=2 / (batch * heads[0])) for _ in range(batch)]
-    most = 64 * draw.volume // (batch * heads[0] * heads[2]) + 2
-    return [min(n, most) for n, _ in pairs], [min(n, most) for _, n in pairs]
-
-
-def _varied_slopes(draw: FuzzGenerator, *shape: int) -> Any:
-    return draw.option(None, None, draw.uniform(*shape, dtype=float32) / 4)
-
-
-def _varied_scores(draw: FuzzGenerator, keys: Sequence[int], heads: Heads) -> dict[str, Any]:
-    return {
-        "causal": draw.pick(False, True),
-        "window_size": [draw.pick(-1, -1, draw.between(0, max(keys))) for _ in range(2)],
-        "softcap": draw.option(0.0, 0.0, draw.pick(0.5, 3.0, 50.0)),
-        "softmax_scale": draw.pick(None, None, 0.1, -0.1, 0.0),
-        "alibi_slopes": _varied_slopes(draw, *draw.pick((), (len(keys),)), heads[0]),
-    }
-
-
-def _varied_page(draw: FuzzGenerator) -> int:
-    return draw.pick(1, 3, 16, 16, 64)
-
-
-def _prefill(make: Callable[..., dict[str, Any]], lengths: list[int], heads: Heads) -> Workload:
-    return Workload(
-        f"causal {' + '.join(map(str, lengths))}, {_describe(heads)}",
-        functools.partial(make, lengths, lengths, heads),
-        flops=sum(2 * length * (length + 1) for length in lengths) * heads[0] * heads[2],
-    )
-
-
-def _decodes(
-    make: Callable[..., dict[str, Any]], draw: InputGenerator, caches: tuple[str, str]
-) -> Iterator[Workload]:
-    for batch, length, heads in _DECODES:
-        yield Workload(
-            f"decode {batch} x {length}, {_describe(heads)}",
-            functools.partial(make, [length] * batch, heads),
-            flops=4 * batch * length * heads[0] * heads[2],
-            moved_bytes=2 * batch * length * heads[1] * heads[2] * draw.dtype.size,
-            cold=caches,
-        )
-
-
-def _keys(
-    draw: InputGenerator, rows: int, length: int, heads: Heads, page: int
-) -> tuple[Any, Any, Any]:
-    """Keys, values, and with a page size a block table."""
-    shape, table = (rows, length), None
-    if page:
-        pages = -(-length // page)
-        shape, table = (
-            (rows * pages + 1, page),
-            draw.distinct(rows * pages + 1, rows, pages, dtype=int32),
-        )
-    return draw.normal(*shape, *heads[1:]), draw.normal(*shape, *heads[1:]), table
 
 
 def _varlen(
@@ -111,7 +35,9 @@ def _varlen(
     page: int = 0,
     **changes: Any,
 ) -> dict[str, Any]:
-    k, v, table = _keys(draw, *((len(keys), max(keys)) if page else (1, sum(keys))), heads, page)
+    k, v, table = keys_and_values(
+        draw, *((len(keys), max(keys)) if page else (1, sum(keys))), heads, page
+    )
     return {
         "q": draw.normal(sum(queries), heads[0], heads[2]),
         "k": k if page else k[0],
@@ -149,9 +75,9 @@ def _varlen_cases(draw: InputGenerator) -> Iterator[Case]:
 
 @variation_of("flash_attn_varlen_func")
 def _varlen_variation(draw: FuzzGenerator) -> Case:
-    heads = _varied_heads(draw)
-    queries, keys = _varied_lengths(draw, heads)
-    page, scores = draw.option(0, _varied_page(draw)), _varied_scores(draw, keys, heads)
+    heads = varied_heads(draw)
+    queries, keys = varied_lengths(draw, heads)
+    page, scores = draw.option(0, varied_page(draw)), varied_scores(draw, keys, heads)
     arguments = _varlen(draw, queries, keys, heads, page, **scores)
     arguments["v"] = draw.normal(*arguments["v"].shape[:-1], draw.option(heads[2], heads[2], 10))
     return case("", **{**arguments, "return_attn_probs": draw.option(False, True)})
@@ -159,8 +85,8 @@ def _varlen_variation(draw: FuzzGenerator) -> Case:
 
 @workloads_of("flash_attn_varlen_func")
 def _varlen_workloads(draw: InputGenerator) -> Iterator[Workload]:
-    for lengths, heads in (*_PREFILLS, ([77, 300, 1, 646], _LARGE)):
-        yield _prefill(functools.partial(_varlen, draw), lengths, heads)
+    for lengths, heads in (*PREFILLS, ([77, 300, 1, 646], LARGE)):
+        yield prefill_workload(functools.partial(_varlen, draw), lengths, heads)
 
 
 def _kvcache(
@@ -171,7 +97,7 @@ def _kvcache(
     page: int = 0,
     **changes: Any,
 ) -> dict[str, Any]:
-    k_cache, v_cache, table = _keys(draw, len(lengths), max(lengths) + 8, heads, page)
+    k_cache, v_cache, table = keys_and_values(draw, len(lengths), max(lengths) + 8, heads, page)
     return {
         "q": draw.normal(len(lengths), queries, heads[0], heads[2]),
         "k_cache": k_cache,
@@ -223,11 +149,11 @@ def _kvcache_cases(draw: InputGenerator) -> Iterator[Case]:
 
 @variation_of("flash_attn_with_kvcache")
 def _kvcache_variation(draw: FuzzGenerator) -> Case:
-    heads = _varied_heads(draw)
-    (queries, *_), keys = _varied_lengths(draw, heads)
+    heads = varied_heads(draw)
+    (queries, *_), keys = varied_lengths(draw, heads)
     batch, appended = len(keys), draw.between(0, 8)
     changes = {
-        **_varied_scores(draw, keys, heads),
+        **varied_scores(draw, keys, heads),
         "return_softmax_lse": draw.option(False, True),
         "cache_batch_idx": draw.option(None, draw.distinct(batch, batch, dtype=int32)),
     }
@@ -238,20 +164,20 @@ def _kvcache_variation(draw: FuzzGenerator) -> Case:
     changes |= draw.option(
         {}, new, {**new, **turns, "rotary_interleaved": draw.option(False, True)}
     )
-    page = draw.option(0, _varied_page(draw))
+    page = draw.option(0, varied_page(draw))
     return Case("", _kvcache(draw, draw.pick(1, queries), keys, heads, page, **changes))
 
 
 @workloads_of("flash_attn_with_kvcache")
 def _kvcache_workloads(draw: InputGenerator) -> Iterator[Workload]:
     make = functools.partial(_kvcache, draw, 1, page=16)
-    return _decodes(make, draw, ("k_cache", "v_cache"))
+    return decode_workloads(make, draw, ("k_cache", "v_cache"))
 
 
 def _paged(
     draw: InputGenerator, lengths: Sequence[int], heads: Heads, page: int = 16, index: DType = int32
 ) -> dict[str, Any]:
-    k_cache, v_cache, table = _keys(draw, len(lengths), max(lengths), heads, page)
+    k_cache, v_cache, table = keys_and_values(draw, len(lengths), max(lengths), heads, page)
     return {
         "q": draw.normal(len(lengths), heads[0], heads[2]),
         "k_cache": k_cache.swapaxes(1, 2).copy(),
@@ -273,9 +199,9 @@ def _paged_cases(draw: InputGenerator) -> Iterator[Case]:
 
 @variation_of("paged_attention_infinilm")
 def _paged_variation(draw: FuzzGenerator) -> Case:
-    heads, index = _varied_heads(draw), draw.option(int32, int64, uint32)
-    arguments = _paged(draw, _varied_lengths(draw, heads)[1], heads, _varied_page(draw), index)
-    return case("", **arguments, alibi_slopes=_varied_slopes(draw, heads[0]))
+    heads, index = varied_heads(draw), draw.option(int32, int64, uint32)
+    arguments = _paged(draw, varied_lengths(draw, heads)[1], heads, varied_page(draw), index)
+    return case("", **arguments, alibi_slopes=varied_slopes(draw, heads[0]))
 
 
 def _paged_prefill(
@@ -304,17 +230,15 @@ def _paged_prefill_cases(draw: InputGenerator) -> Iterator[Case]:
 
 @variation_of("paged_attention_prefill_infinilm")
 def _paged_prefill_variation(draw: FuzzGenerator) -> Case:
-    heads, index = _varied_heads(draw), draw.option(int32, int64, uint32)
-    arguments = _paged_prefill(
-        draw, *_varied_lengths(draw, heads), heads, _varied_page(draw), index
-    )
-    return case("", **arguments, alibi_slopes=_varied_slopes(draw, heads[0]))
+    heads, index = varied_heads(draw), draw.option(int32, int64, uint32)
+    arguments = _paged_prefill(draw, *varied_lengths(draw, heads), heads, varied_page(draw), index)
+    return case("", **arguments, alibi_slopes=varied_slopes(draw, heads[0]))
 
 
 @workloads_of("paged_attention_prefill_infinilm")
 def _paged_prefill_workloads(draw: InputGenerator) -> Iterator[Workload]:
     for lengths in ([512], [2048]):
-        yield _prefill(functools.partial(_paged_prefill, draw), lengths, _LARGE)
+        yield prefill_workload(functools.partial(_paged_prefill, draw), lengths, LARGE)
 
 
 def _dot_product(
@@ -358,8 +282,8 @@ def _dot_product_cases(draw: InputGenerator) -> Iterator[Case]:
 
 @variation_of("scaled_dot_product_attention")
 def _dot_product_variation(draw: FuzzGenerator) -> Case:
-    heads = _varied_heads(draw)
-    queries, keys = _varied_lengths(draw, heads)
+    heads = varied_heads(draw)
+    queries, keys = varied_lengths(draw, heads)
     arguments = _dot_product(draw, queries, keys, heads, is_causal=draw.pick(False, True))
     batches = draw.pick(1, len(keys))
     arguments["key"] = arguments["key"][:batches]
@@ -374,12 +298,14 @@ def _dot_product_variation(draw: FuzzGenerator) -> Case:
 
 @workloads_of("scaled_dot_product_attention")
 def _dot_product_workloads(draw: InputGenerator) -> Iterator[Workload]:
-    for lengths, heads in _PREFILLS:
-        yield _prefill(functools.partial(_dot_product, draw, is_causal=True), lengths, heads)
+    for lengths, heads in PREFILLS:
+        yield prefill_workload(
+            functools.partial(_dot_product, draw, is_causal=True), lengths, heads
+        )
     for batch, length, heads in ((8, 77, (12, 12, 64)), (1, 1500, (20, 20, 64))):
         yield Workload(
-            f"encoder {batch} x {length}, {_describe(heads)}",
+            f"encoder {batch} x {length}, {describe(heads)}",
             functools.partial(_dot_product, draw, [length], [length] * batch, heads),
             flops=4 * batch * length**2 * heads[0] * heads[2],
         )
-    yield from _decodes(functools.partial(_dot_product, draw, [1]), draw, ("key", "value"))
+    yield from decode_workloads(functools.partial(_dot_product, draw, [1]), draw, ("key", "value"))

@@ -24,19 +24,29 @@ def _slots(draw: InputGenerator, tokens: int, blocks: int, block_size: int) -> A
     return draw.array(slots.ravel()[:tokens], dtypes.int64)
 
 
-def _flash(
-    draw: InputGenerator, tokens: int, heads: int, size: int, blocks: int, block_size: int
-) -> dict[str, Any]:
+def _flash(draw: InputGenerator, *sizes: int, kind: str = "auto") -> dict[str, Any]:
+    tokens, heads, size, blocks, block_size = sizes
+    dtype = draw.dtype if kind == "auto" else dtypes.uint8
     return {
         "key": draw.normal(tokens, heads, size),
         "value": draw.normal(tokens, heads, size),
         "slot_mapping": _slots(draw, tokens, blocks, block_size),
         "k_scale": draw.array([0.03], dtypes.float32),
         "v_scale": draw.array([1.7], dtypes.float32),
-        "kv_cache_dtype": "auto",
-        "key_cache": draw.normal(blocks, block_size, heads, size),
-        "value_cache": draw.normal(blocks, block_size, heads, size),
+        "kv_cache_dtype": kind,
+        "key_cache": draw.normal(blocks, block_size, heads, size, dtype=dtype),
+        "value_cache": draw.normal(blocks, block_size, heads, size, dtype=dtype),
     }
+
+
+def _quantized(draw: InputGenerator, *sizes: int) -> dict[str, Any]:
+    arguments = _flash(draw, *sizes)
+    del arguments["kv_cache_dtype"]
+    for cache, scale in (("key_cache", "k_scale"), ("value_cache", "v_scale")):
+        shape = arguments[cache].shape
+        arguments[cache] = draw.normal(*shape, dtype=dtypes.int8)
+        arguments[scale] = draw.uniform(*shape[:3], dtype=dtypes.float32)
+    return arguments
 
 
 def _split(draw: InputGenerator, *sizes: int, kind: str = "auto") -> dict[str, Any]:
@@ -68,19 +78,26 @@ def _slot_cases(make: Callable[..., dict[str, Any]], draw: InputGenerator) -> It
     for label, slots in (("some skipped", [-1, 0, -7, 5]), ("all skipped", [-1, -1])):
         mapping = draw.array(slots, dtypes.int64)
         yield Case(label, {**make(draw, 5, 2, 16, 2, 4), "slot_mapping": mapping})
-    if "k_scale" in (arguments := make(draw, 5, 2, 16, 2, 4)):
+    if "kv_cache_dtype" in (arguments := make(draw, 5, 2, 16, 2, 4)):
         yield Case("no scales", {**arguments, "k_scale": None, "v_scale": None})
 
 
-cases_of("reshape_and_cache_flash")(functools.partial(_slot_cases, _flash))
 cases_of("paged_caching_infinilm")(functools.partial(_slot_cases, _head_major))
 
 
-@cases_of("reshape_and_cache")
-def _split_cases(draw: InputGenerator) -> Iterator[Case]:
-    yield from _slot_cases(_split, draw)
+def _float8_cases(make: Callable[..., dict[str, Any]], draw: InputGenerator) -> Iterator[Case]:
+    yield from _slot_cases(make, draw)
     for kind in ("fp8", "fp8_e4m3", "fp8_e5m2"):
-        yield Case(kind, _split(draw, 27, 2, 32, 3, 16, kind=kind), exact_dtypes=True)
+        yield Case(kind, make(draw, 27, 2, 32, 3, 16, kind=kind), exact_dtypes=True)
+
+
+cases_of("reshape_and_cache")(functools.partial(_float8_cases, _split))
+cases_of("reshape_and_cache_flash")(functools.partial(_float8_cases, _flash))
+
+
+@cases_of("quantize_and_cache")
+def _quantized_cases(draw: InputGenerator) -> Iterator[Case]:
+    return (each._replace(exact_dtypes=True) for each in _slot_cases(_quantized, draw))
 
 
 def _slot_variation(
@@ -96,8 +113,14 @@ def _slot_variation(
     return Case("", {**arguments, "slot_mapping": slots}, exact_dtypes=True)
 
 
-variation_of("reshape_and_cache_flash")(functools.partial(_slot_variation, _flash))
+variation_of("quantize_and_cache")(functools.partial(_slot_variation, _quantized))
 variation_of("paged_caching_infinilm")(functools.partial(_slot_variation, _head_major))
+
+
+@variation_of("reshape_and_cache_flash")
+def _flash_variation(draw: FuzzGenerator) -> Case:
+    kind = draw.option("auto", "auto", "auto", "fp8", "fp8_e5m2")
+    return _slot_variation(functools.partial(_flash, kind=kind), draw)
 
 
 @variation_of("reshape_and_cache")
@@ -122,6 +145,11 @@ def _timed_slots(
     make: Callable[..., dict[str, Any]], draw: InputGenerator
 ) -> Callable[[int], dict[str, Any]]:
     return lambda rows: make(draw, rows, _TIMED_HEADS, _TIMED_SIZE, 256, 16)
+
+
+@workloads_of("quantize_and_cache")
+def _quantized_workloads(draw: InputGenerator) -> Iterator[Workload]:
+    return _timed(draw, _timed_slots(_quantized, draw), draw.dtype.size + 1)
 
 
 @workloads_of("reshape_and_cache_flash")

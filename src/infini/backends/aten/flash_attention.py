@@ -11,6 +11,9 @@ from torch import Tensor
 from infini.backends.aten.attention import torch_attention
 from infini.backends.aten.formulas import formula, widened
 from infini.backends.aten.rotary import rotated
+from infini.contracts.kv_cache import FLOAT8_CACHES
+from infini.core.dtypes import int8
+from infini.dispatch.torch_bridge import torch_dtype
 
 _MOST_SCORES = 1 << 24
 
@@ -21,6 +24,7 @@ class Scoring(NamedTuple):
     window: Sequence[int] = (-1, -1)
     softcap: float = 0.0
     slopes: Tensor | None = None
+    sinks: Tensor | None = None
 
     def of(self, sequences: slice) -> "Scoring":
         if self.slopes is None or self.slopes.dim() == 1:
@@ -42,7 +46,8 @@ def _attend(
     unseen = max(keys - queries - left, 0)
     k, v, keys = k[:, :, unseen:], v[:, :, unseen:], keys - unseen
 
-    is_plain = keys and lse is None and not scoring.softcap and scoring.slopes is None
+    extras = lse, scoring.slopes, scoring.sinks
+    is_plain = keys and not scoring.softcap and all(extra is None for extra in extras)
     scale, is_grouped = scoring.scale, q.shape[1] != k.shape[1]
     sees_all = right >= queries - 1
     if is_plain and left >= keys - 1 and (sees_all or (right == 0 and queries == keys)):
@@ -65,6 +70,9 @@ def _attend(
         scores = _scores(own_q, own_k, ahead, scoring).where(seen, -math.inf)
         totals = scores.logsumexp(-1)
         weights = scores.softmax(-1).masked_fill(totals.isneginf()[..., None], 0)
+        if scoring.sinks is not None:
+            share = torch.sigmoid(totals - scoring.sinks[:, None].to(totals.dtype))
+            weights = weights * share.masked_fill(totals.isneginf(), 0)[..., None]
         out[:, :, part] = _grouped_product(weights, widened(own_v))
         if lse is not None:
             lse[:, :, part] = totals
@@ -161,6 +169,50 @@ def paged_attention_prefill_infinilm(
     scoring = Scoring(scale, causal=True, slopes=alibi_slopes)
     key_ranges = [(0, length) for length in seq_lens.tolist()]
     _attend_packed(q, k, v, cum_seq_lens_q, key_ranges, block_tables, scoring, out)
+
+
+@formula()
+def paged_attention(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k_bias: Tensor | None,
+    cos_sin_cache: Tensor | None,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    kv_cache_dtype: str,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    out: Tensor,
+) -> None:
+    def read(cache: Tensor, scales: Tensor | None, own: slice, length: int) -> Tensor:
+        if scales is None:
+            return _cached(cache, block_table, own, 0, length).flatten(3)
+        codes = _cached(cache.view(torch.int8), block_table, own, 0, length).flatten(3)
+        codes = codes.view(torch_dtype(FLOAT8_CACHES.get(kv_cache_dtype, int8))).to(q.dtype)
+        if scales.numel() == 1:
+            return codes * scales.reshape(()).to(q.dtype)
+        return codes * _cached(scales, block_table, own, 0, length)[..., None].to(q.dtype)
+
+    if key_cache.dim() == 5:
+        key_cache, value_cache = key_cache.movedim(3, 1), value_cache.movedim(3, 1)
+    q = q if k_scale is None else widened(q)
+    scoring = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, sinks)
+    ranges = zip(itertools.pairwise(cu_seqlens_q.tolist()), seq_lens.tolist(), strict=True)
+    for number, ((first, last), length) in enumerate(ranges):
+        own = slice(number, number + 1)
+        k, v = read(key_cache, k_scale, own, length), read(value_cache, v_scale, own, length)
+        if k_bias is not None and cos_sin_cache is not None:
+            cos, sin = cos_sin_cache[:length].to(q.dtype).chunk(2, -1)
+            k = k + rotated(k_bias.to(q.dtype).expand_as(k), cos, sin, False)
+        _attend(q[None, first:last], k, v, scoring.of(own), out[None, first:last], None)
 
 
 @formula()

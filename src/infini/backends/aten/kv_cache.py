@@ -5,6 +5,7 @@ from torch import Tensor
 
 from infini.backends.aten.formulas import formula, widened
 from infini.contracts.kv_cache import FLOAT8_CACHES
+from infini.contracts.packed import LARGEST_ACTIVATION_CODE, SMALLEST_ROUNDED
 from infini.dispatch.torch_bridge import torch_dtype
 
 
@@ -29,6 +30,13 @@ def _scatter(slot_mapping: Tensor, *moves: tuple[Tensor, Tensor]) -> None:
         first.copy_(torch.where(highest >= 0, first, saved))
 
 
+def _as_stored(tokens: Tensor, cache: Tensor, scale: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    if kind == "auto":
+        return tokens, cache
+    codes = (widened(tokens) / scale.reshape(())).to(torch_dtype(FLOAT8_CACHES[kind]))
+    return codes.view(torch.uint8), cache.view(torch.uint8)
+
+
 @formula(1)
 def reshape_and_cache(
     key: Tensor,
@@ -40,22 +48,45 @@ def reshape_and_cache(
     v_scale: Tensor,
     kv_cache_dtype: str,
 ) -> None:
-    if kv_cache_dtype != "auto":
-        float8 = torch_dtype(FLOAT8_CACHES[kv_cache_dtype])
-        key, value = (
-            (widened(tokens) / scale.reshape(())).to(float8).view(torch.uint8)
-            for tokens, scale in ((key, k_scale), (value, v_scale))
-        )
-        key_cache, value_cache = key_cache.view(torch.uint8), value_cache.view(torch.uint8)
+    key, key_cache = _as_stored(key, key_cache, k_scale, kv_cache_dtype)
+    value, value_cache = _as_stored(value, value_cache, v_scale, kv_cache_dtype)
     key = torch.unflatten(key, 2, (key_cache.shape[2], key_cache.shape[4]))
     _scatter(slot_mapping, (key, key_cache.movedim(3, 1)), (value, value_cache.movedim(3, 1)))
 
 
 @formula()
 def reshape_and_cache_flash(
-    key: Tensor, value: Tensor, slot_mapping: Tensor, key_cache: Tensor, value_cache: Tensor
+    key: Tensor,
+    value: Tensor,
+    slot_mapping: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    kv_cache_dtype: str,
+    key_cache: Tensor,
+    value_cache: Tensor,
 ) -> None:
-    _scatter(slot_mapping, (key, key_cache), (value, value_cache))
+    keys = _as_stored(key, key_cache, k_scale, kv_cache_dtype)
+    _scatter(slot_mapping, keys, _as_stored(value, value_cache, v_scale, kv_cache_dtype))
+
+
+@formula()
+def quantize_and_cache(
+    key: Tensor,
+    value: Tensor,
+    slot_mapping: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    for tokens, cache, scales in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+        tokens = tokens.float()  # The steps that decide ties are float32, as in slot 0.
+        largest = torch.nn.functional.pad(tokens.abs(), (0, 1)).amax(-1)
+        top = torch.full_like(largest, LARGEST_ACTIVATION_CODE)
+        is_usual = (largest >= SMALLEST_ROUNDED) & largest.isfinite()
+        codes = (tokens * (top / largest)[..., None]).where(is_usual[..., None], 0).round()
+        scale = largest / top + largest * 0
+        _scatter(slot_mapping, (codes.to(cache.dtype), cache), (scale.to(scales.dtype), scales))
 
 
 @formula()

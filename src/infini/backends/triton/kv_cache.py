@@ -23,10 +23,14 @@ def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
     slot_mapping: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    kv_cache_dtype: str,
     key_cache: Tensor,
     value_cache: Tensor,
 ) -> None:
-    _plan(program, slot_mapping, key, value, key_cache.unsqueeze(3), value_cache)
+    caches, float8 = (key_cache.unsqueeze(3), value_cache), FLOAT8_CACHES.get(kv_cache_dtype)
+    _plan(program, slot_mapping, key, value, *caches, float8, k_scale, v_scale)
 
 
 @implements("reshape_and_cache")

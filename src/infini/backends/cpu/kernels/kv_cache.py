@@ -1,6 +1,7 @@
 """Writing keys and values into a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
@@ -8,14 +9,41 @@ from infini.backends.cpu.drivers.mapping import as_bits, register_type
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.kernels.movement import copy_row
+from infini.backends.cpu.microkernels.rounding import Rounding, magnitude_bits
 from infini.contracts.kv_cache import FLOAT8_CACHES
+from infini.core.dtypes import float32, int32
 from infini.core.integers import power_of_two_within
 from infini.core.tensor import Tensor
 from infini.jit import Array, Const, Span, Value, Variable
 
 _SLOTS_PER_RUN = 8
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _SQUARE = 8
 """So many tokens with consecutive slots are transposed in registers."""
+
+
+def cost_of(key: Tensor, value: Tensor) -> float:
+    """The cache's lines are cold, so they are read before they are written."""
+    return 4 * (key.size + value.size) * key.dtype.size / BYTES_PER_NANOSECOND
+
+
+def count_owners(program: Program, tokens: int, heads: int) -> int:
+    """How many tasks share the slots of a head."""
+    return power_of_two_within(min(tokens, jit.ceil_div(4 * program.threads, max(heads, 1))))
+
+
+def owns(task: Value, owners: Value, slot: Value) -> Value:
+    """Tasks own slots, not tokens, so the last token wins a repeated slot on any thread count.
+
+    The hash spreads sequences that stand at the same place in their pages.
+    """
+    return ((slot // _SLOTS_PER_RUN * _GOLDEN_RATIO >> 32 ^ task) & owners - 1).equals(0)
+
+
+def _per_tensor(source: Tensor, cache: Tensor, scale: Tensor, kind: str) -> tuple[Any, ...]:
+    if float8 := FLOAT8_CACHES.get(kind):
+        return source, cache.reinterpret(float8), scale.view((1,), (1,))
+    return as_bits(source), as_bits(cache), None
 
 
 @implements("reshape_and_cache_flash")
@@ -24,14 +52,18 @@ def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
     slot_mapping: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    kv_cache_dtype: str,
     key_cache: Tensor,
     value_cache: Tensor,
 ) -> None:
-    moves = tuple(_whole_tokens(*pair) for pair in ((key, key_cache), (value, value_cache)))
-    tokens = slot_mapping.size
-    cost = 2 * tokens * (key.size + value.size) // max(key.shape[0], 1) * key.dtype.size
-    owners = power_of_two_within(min(tokens // _SLOTS_PER_RUN, 4 * program.threads))
-    program.run(_scatter, owners, slot_mapping, moves, owners, cost=cost / BYTES_PER_NANOSECOND)
+    moves = tuple(
+        _per_tensor(*_whole_tokens(source, cache), scale, kv_cache_dtype)
+        for source, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale))
+    )
+    owners = count_owners(program, slot_mapping.size, 1)
+    program.run(_scatter, owners, slot_mapping, moves, owners, cost=cost_of(key, value))
 
 
 def _whole_tokens(source: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,21 +73,61 @@ def _whole_tokens(source: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         source, cache = (
             t.view((*t.shape[:-2], 1, heads * size), t.strides) for t in (source, cache)
         )
-    return as_bits(source), as_bits(cache)
+    return source, cache
+
+
+def _owned_tokens(task: Value, owners: Value, slots: Array) -> Iterator[tuple[Value, Value]]:
+    for token in jit.loop(slots.shape[0]):
+        slot = jit.index(slots[token])
+        with jit.when((slot >= 0) & owns(task, owners, slot)):
+            yield token, slot
 
 
 @jit.kernel
 def _scatter(
-    task: Value, slots: Array, moves: Sequence[tuple[Array, Array]], owners: Value
+    task: Value, slots: Array, moves: Sequence[tuple[Array, Array, Array | None]], owners: Value
 ) -> None:
-    """A task owns slots, not tokens, so the last token wins a repeated slot on any thread count."""
-    for token in jit.loop(slots.shape[0]):
-        slot = jit.index(slots[token])
-        with jit.when((slot >= 0) & (slot // _SLOTS_PER_RUN & owners - 1).equals(task)):
-            for source, cache in moves:
-                place = cache.at(slot // cache.shape[1], slot % cache.shape[1])
-                for head in jit.loop(source.shape[1]):
-                    copy_row(source.at(token, head), place.at(head), source.shape[2])
+    for token, slot in _owned_tokens(task, owners, slots):
+        for source, cache, scale in moves:
+            place = cache.at(slot // cache.shape[1], slot % cache.shape[1])
+            for head in jit.loop(source.shape[1]):
+                move = _Move(head, source, cache, scale)
+                for span in jit.spans(source.shape[2], jit.lanes_of(move.compute_dtype)):
+                    place[head, span] = move.read(token, span)
+
+
+@implements("quantize_and_cache")
+def quantize_and_cache(
+    program: Program,
+    key: Tensor,
+    value: Tensor,
+    slot_mapping: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    moves = (key, key_cache, k_scale), (value, value_cache, v_scale)
+    owners = count_owners(program, slot_mapping.size, 1)
+    program.run(_quantize, owners, slot_mapping, moves, owners, cost=2 * cost_of(key, value))
+
+
+@jit.kernel
+def _quantize(
+    task: Value, slots: Array, moves: Sequence[tuple[Array, Array, Array]], owners: Value
+) -> None:
+    lanes = jit.lanes_of(float32)
+    for token, slot in _owned_tokens(task, owners, slots):
+        for source, cache, scales in moves:
+            page, place = slot // cache.shape[1], slot % cache.shape[1]
+            for head in jit.loop(source.shape[1]):
+                line, bits = source.at(token, head), Variable(jit.constant(0, int32, lanes))
+                for span in jit.spans(line.shape[0], lanes):
+                    bits.value = jit.maximum(bits.value, magnitude_bits(line[span].to(float32)))
+                rounding = Rounding.of(bits.value)
+                scales[page, place, head] = rounding.scale
+                for span in jit.spans(line.shape[0], lanes):
+                    cache[page, place, head, span] = rounding.codes(line[span].to(float32))
 
 
 @implements("reshape_and_cache")
@@ -70,17 +142,10 @@ def reshape_and_cache(
     v_scale: Tensor,
     kv_cache_dtype: str,
 ) -> None:
-    if float8 := FLOAT8_CACHES.get(kv_cache_dtype):
-        keys, values = (
-            (source, cache.reinterpret(float8), scale.view((1,), (1,)))
-            for source, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale))
-        )
-        moves: tuple[object, object] = (keys, values)
-    else:
-        moves = (
-            (as_bits(key), as_bits(key_cache), None),
-            (as_bits(value), as_bits(value_cache), None),
-        )
+    moves = [
+        _per_tensor(*tensors, kv_cache_dtype)
+        for tensors in ((key, key_cache, k_scale), (value, value_cache, v_scale))
+    ]
     tokens, heads = slot_mapping.size, key.shape[1]
     # Tasks divide the heads, and the blocks only as far as that leaves threads idle.
     wanted = min(

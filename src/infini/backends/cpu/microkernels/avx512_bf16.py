@@ -1,5 +1,7 @@
 """`vdpbf16ps`: two products of bfloat16 neighbours, added to a float32."""
 
+from collections.abc import Sequence
+
 from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
 from infini.backends.cpu.microkernels.operands import Record
@@ -32,6 +34,10 @@ class Bfloat16Dot(Microkernel):
     def read_across(self, rows: Array, first: Value, k: Value, span: Span) -> Value:
         low, high = (rows.view(uint16)[row, span] for row in (first, jit.minimum(first + 1, k - 1)))
         return low.to(uint32) | jit.select(first + 1 < k, high.to(uint32) << 16, 0)
+
+    def interleave(self, lines: Sequence[Array], span: Span) -> Value:
+        low, high = (line.view(uint16)[span].to(uint32) for line in lines)
+        return low | high << 16
 
     def as_word(self, values: list[Value]) -> Value:
         return narrow_pairs(jit.concatenate(values))

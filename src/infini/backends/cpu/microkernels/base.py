@@ -82,6 +82,10 @@ class Microkernel(abc.ABC):
         """Loads the words that begin at the depth `first` of an operand stored as `[k, n]`."""
         return self.widened(rows[first, span])
 
+    def interleave(self, lines: Sequence[Array], span: Span) -> Value:
+        """Loads a span of `per_word` lines, of neighbouring depths, as words."""
+        return self.widened(lines[0][span])
+
     def as_word(self, values: list[Value]) -> Value:
         """Packs `per_word` computed vectors, of neighbouring depths, into one vector of words."""
         return values[0]

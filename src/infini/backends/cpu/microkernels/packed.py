@@ -22,7 +22,7 @@ from typing import ClassVar
 from infini import jit
 from infini.backends.cpu.microkernels import operands
 from infini.backends.cpu.microkernels.operands import Operands, Record, Totals, Unpacked
-from infini.contracts.packed import LARGEST_ACTIVATION_CODE, SMALLEST_ROUNDED
+from infini.backends.cpu.microkernels.rounding import Rounding, magnitude_bits
 from infini.core.dtypes import DType, float32, int8, int32
 from infini.formats.layout import QUAD, RECORD, Layout, Minimum
 from infini.jit import Array, Span, Value
@@ -113,7 +113,8 @@ class PackedMicrokernel:
         """Writes a token's record, given its `RECORD` activations."""
         values, scale = values.to(self.compute_dtype), None
         if self.rounds_tokens:
-            values, scale = _rounded(values)
+            rounding = Rounding.of(magnitude_bits(values))
+            values, scale = rounding.codes(values), rounding.scale
             out[self._scale_at] = scale
         out[Span(0, self.steps)] = self.token_words(values).view(self.compute_dtype)
         if self.starts_from_offset:
@@ -212,16 +213,6 @@ class PackedMicrokernel:
                 for vector, operand in enumerate(vectors):
                     row[vector] = self.multiply_add(operand, word, row[vector])
         return sums
-
-
-def _rounded(values: Value) -> tuple[Value, Value]:
-    """Returns int32 codes and their scale, which is NaN if a value is not finite."""
-    # As integers, NaN's bits exceed infinity's, so this maximum cannot drop a NaN.
-    largest = jit.reduce_max(values.view(int32) & 0x7FFFFFFF).view(float32)
-    is_usual = (largest >= SMALLEST_ROUNDED) & (largest < float("inf"))
-    scaled = jit.select(is_usual, values * (LARGEST_ACTIVATION_CODE / largest), 0)
-    scale = largest / LARGEST_ACTIVATION_CODE + largest * 0.0
-    return jit.round_to_even(scaled).to(int32), scale
 
 
 class ByteMicrokernel(PackedMicrokernel):

@@ -7,6 +7,7 @@ see. Row `r` is query `r // GROUP` of head `r % GROUP`, so a group's heads share
 import triton
 import triton.language as tl
 
+from infini.backends.triton.attention.heads import bias_terms, load_cached, load_heads
 from infini.backends.triton.language import (
     dot,
     kernel,
@@ -25,19 +26,24 @@ _LN_2 = tl.constexpr(0.6931471805599453)
 # fmt: off
 @kernel(
     "batch", "length", "tiles", "splits", "key_capacity", "default_key_end", "appended",
-    "row_count", "page_count", "window_left", "window_right", "table_stride0",
+    "row_count", "page_count", "window_left", "window_right", "table_stride0", "positions",
     "lse_stride0", "lse_stride1", "lse_stride2", "mask_stride0", "mask_stride1", "mask_stride2",
 )
 def attend(
     first_task, batch, length, kv_heads, tiles, splits, key_capacity, default_key_end, appended,
-    row_count, page_count, window_left, window_right, scale, softcap,
+    row_count, page_count, window_left, window_right, positions, scale, softcap,
     q, q_stride0, q_stride1, q_stride2, q_stride3,
-    k, k_stride0, k_stride1, k_stride2, k_stride3,
+    k, k_stride0, k_stride1, k_stride2, k_stride3, piece_stride,
     v, v_stride0, v_stride1, v_stride2, v_stride3,
     out, out_stride0, out_stride1, out_stride2, out_stride3,
     lse, lse_stride0, lse_stride1, lse_stride2,
     mask, mask_stride0, mask_stride1, mask_stride2, mask_stride3,
     slopes, slopes_stride0, slopes_stride1,
+    sinks, sinks_stride0,
+    k_scales, k_scales_stride0, k_scales_stride1, k_scales_stride2,
+    v_scales, v_scales_stride0, v_scales_stride1, v_scales_stride2,
+    bias, bias_stride0, bias_stride1,
+    cos_sin, cos_sin_stride0, cos_sin_stride1,
     query_begin, query_begin_stride0,
     query_end, query_end_stride0,
     key_begin, key_begin_stride0,
@@ -47,9 +53,10 @@ def attend(
     split_sums, split_norms,
     GROUP: tl.constexpr, PAGE: tl.constexpr, TOP_LEFT: tl.constexpr, FROM_ZERO: tl.constexpr,
     K_SIZE: tl.constexpr, K_BLOCK: tl.constexpr, K_REST: tl.constexpr,
-    V_SIZE: tl.constexpr, V_BLOCK: tl.constexpr,
+    V_SIZE: tl.constexpr, V_BLOCK: tl.constexpr, PIECE: tl.constexpr, FORMAT: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, INDEX: tl.constexpr,
 ):
+    DTYPE: tl.constexpr = q.dtype.element_ty
     task = this_task(first_task, INDEX)
     kv_head = task % kv_heads
     split = (task // kv_heads % splits).to(tl.int32)
@@ -72,9 +79,16 @@ def attend(
     query = first_query + row // GROUP
     head = kv_head * GROUP + row % GROUP
     q += sequence * q_stride0 + query * q_stride1 + head * q_stride2
-    q_front = _load_heads(q, is_row, q_stride3, 0, K_BLOCK, K_SIZE, INDEX)
+    q_front = load_heads(q, is_row, q_stride3, 0, K_BLOCK, K_SIZE, INDEX)
     if K_REST > 0:
-        q_rest = _load_heads(q, is_row, q_stride3, K_BLOCK, K_REST, K_SIZE, INDEX)
+        q_rest = load_heads(q, is_row, q_stride3, K_BLOCK, K_REST, K_SIZE, INDEX)
+    if bias is not None:
+        bias += kv_head * bias_stride0
+        b_front = bias_terms(q, is_row, q_stride3, bias, bias_stride1, 0, K_BLOCK, K_SIZE, INDEX)
+        if K_REST > 0:
+            b_rest = bias_terms(
+                q, is_row, q_stride3, bias, bias_stride1, K_BLOCK, K_REST, K_SIZE, INDEX
+            )
     if slopes is not None:
         slope = load(slopes + sequence * slopes_stride0 + head * slopes_stride1, is_row)
     if mask is not None:
@@ -113,7 +127,7 @@ def attend(
     total = tl.zeros((ROWS,), tl.float32)
     sums = tl.zeros((ROWS, V_BLOCK), tl.float32)
     # Only float32 results show the drift of a long sum, and compensation takes registers.
-    COMPENSATED: tl.constexpr = v.dtype.element_ty == tl.float32
+    COMPENSATED: tl.constexpr = tl.float32 == DTYPE
     if COMPENSATED:
         lost_total = tl.zeros_like(total)
         lost_sums = tl.zeros_like(sums)
@@ -138,11 +152,31 @@ def attend(
                 k_rows = k + (page.to(INDEX) * k_stride0 + slot * k_stride1)
                 v_rows = v + (page.to(INDEX) * v_stride0 + slot * v_stride1)
 
-            keys = _load_heads(k_rows, is_stored, k_stride3, 0, K_BLOCK, K_SIZE, INDEX)
+            keys = load_cached(
+                k_rows, is_stored, k_stride3, piece_stride, 0, K_BLOCK, K_SIZE, PIECE, FORMAT,
+                DTYPE, INDEX,
+            )
             scores = dot(q_front, tl.trans(keys), tl.zeros((ROWS, KEYS), tl.float32))
             if K_REST > 0:
-                rest = _load_heads(k_rows, is_stored, k_stride3, K_BLOCK, K_REST, K_SIZE, INDEX)
+                rest = load_cached(
+                    k_rows, is_stored, k_stride3, piece_stride, K_BLOCK, K_REST, K_SIZE, PIECE,
+                    FORMAT, DTYPE, INDEX,
+                )
                 scores = dot(q_rest, tl.trans(rest), scores)
+            if k_scales is not None:
+                place = page.to(INDEX) * k_scales_stride0 + slot * k_scales_stride1
+                factors = load(k_scales + place + kv_head * k_scales_stride2, is_stored)
+                scores *= factors.to(tl.float32)[None, :]
+            if bias is not None:
+                angles = cos_sin + key.to(INDEX) * cos_sin_stride0
+                has_angles = is_stored & (key < positions)
+                front = load_heads(angles, has_angles, cos_sin_stride1, 0, K_BLOCK, K_SIZE, INDEX)
+                scores = dot(b_front, tl.trans(widen(front).to(tl.float32)), scores)
+                if K_REST > 0:
+                    back = load_heads(
+                        angles, has_angles, cos_sin_stride1, K_BLOCK, K_REST, K_SIZE, INDEX
+                    )
+                    scores = dot(b_rest, tl.trans(widen(back).to(tl.float32)), scores)
             scores *= scale
             if softcap is not None:
                 scores = softcap * _tanh(scores * (1 / softcap))
@@ -166,7 +200,13 @@ def attend(
                 total, lost_total = two_sum(total * decay, lost_total * decay + tl.sum(weights, 1))
             else:
                 total = total * decay + tl.sum(weights, 1)
-            values = _load_heads(v_rows, is_stored, v_stride3, 0, V_BLOCK, V_SIZE, INDEX)
+            values = load_cached(
+                v_rows, is_stored, v_stride3, 0, 0, V_BLOCK, V_SIZE, None, FORMAT, DTYPE, INDEX
+            )
+            if v_scales is not None:
+                place = page.to(INDEX) * v_scales_stride0 + slot * v_scales_stride1
+                factors = load(v_scales + place + kv_head * v_scales_stride2, is_stored)
+                values = narrow(widen(values) * factors.to(tl.float32)[:, None], DTYPE)
             if COMPENSATED:
                 block_sums = dot(weights, values, lost_sums * decay[:, None])
                 sums, lost_sums = two_sum(sums * decay[:, None], block_sums)
@@ -175,6 +215,14 @@ def attend(
 
     if IN_BITS:
         largest *= _LN_2
+    if sinks is not None:  # A key with no value, which the first split counts.
+        sink = load(sinks + head * sinks_stride0, is_row).to(tl.float32)
+        sink = tl.where(split == 0, sink, float("-inf"))
+        raised = tl.maximum(largest, sink)
+        decay = tl.exp(largest - _reference_point(raised))
+        total = total * decay + tl.exp(sink - _reference_point(raised))
+        sums *= decay[:, None]
+        largest = raised
     channel = tl.arange(0, V_BLOCK).to(INDEX)[None, :]
     is_element = is_row[:, None] & (channel < V_SIZE)
     if splits > 1:
@@ -301,17 +349,6 @@ def _split_blocks(low, high, inner_low, inner_high, split, splits, KEYS: tl.cons
     return low, high, tl.cdiv(high - low, KEYS), first_inner, tl.maximum(end_inner - first_inner, 0)
 
 
-@triton.jit
-def _load_heads(
-    heads, is_head, stride,
-    FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, INDEX: tl.constexpr,
-):
-    """`COUNT` channels of each head as stored, with zeros for what does not exist."""
-    channel = FIRST + tl.arange(0, COUNT).to(INDEX)[None, :]
-    exists = is_head[:, None]
-    if FIRST + COUNT > SIZE:
-        exists = exists & (channel < SIZE)
-    return tl.load(heads[:, None] + channel * stride, exists, other=0.0)
 # fmt: on
 
 

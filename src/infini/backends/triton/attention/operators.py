@@ -21,6 +21,7 @@ _JOINED_CHANNELS = 64
 
 @implements("paged_attention_prefill_infinilm")
 @implements("flash_attn_varlen_func")
+@implements("paged_attention")
 def packed_attention(program: Program, rules: tuple[Attention]) -> None:
     _attend(program, *rules)
 
@@ -116,6 +117,26 @@ def _cache_arguments(problem: Attention) -> dict[str, Any]:
     }
 
 
+def _cache_contents(problem: Attention) -> dict[str, Any]:
+    split = problem.split_keys
+    k, v = split.transpose(3, 4) if split else problem.k, problem.v
+    if problem.key_scales:
+        k, v = k.reinterpret(dtypes.int8), v.reinterpret(dtypes.int8)
+    cos_sin = problem.key_bias and problem.rotary_table
+    return {
+        "k": _stored(k),
+        "v": _stored(v),
+        "piece_stride": split.strides[3] if split else 0,
+        "k_scales": problem.key_scales,
+        "v_scales": problem.value_scales,
+        "bias": problem.key_bias,
+        "cos_sin": cos_sin,
+        "positions": cos_sin.shape[0] if cos_sin else 0,
+        "PIECE": split and split.shape[4],
+        "FORMAT": problem.key_scales and problem.k.dtype.name,
+    }
+
+
 def _attend(program: Program, problem: Attention) -> None:
     if not problem.out.size:
         return
@@ -149,14 +170,14 @@ def _attend(program: Program, problem: Attention) -> None:
         **results,
         tiles=tiles,
         q=_stored(problem.q),
-        k=_stored(problem.k),
-        v=_stored(problem.v),
+        **_cache_contents(problem),
         key_begin=problem.key_begin,
         window_left=problem.window_left,
         window_right=problem.window_right,
         scale=problem.scale,
         softcap=problem.softcap,
         slopes=problem.alibi_slopes,
+        sinks=problem.sinks,
         mask=problem.mask,
         GROUP=heads // kv_heads,
         TOP_LEFT=problem.top_left,

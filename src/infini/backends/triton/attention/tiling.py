@@ -36,6 +36,8 @@ def choose_tiling(problem: Attention, limits: KernelLimits) -> Tiling:
     item = problem.q.dtype.size
     # float32 has no matrix instruction that keeps all its bits, so its operands fill registers.
     rows, most_keys = (128, 64) if item == 2 else (32, 32)
+    if problem.key_bias is not None:  # Its scores are a product in float32.
+        rows, most_keys = 32, 32
     if rows_each <= _MOST_DECODE_ROWS:
         rows = _SMALLEST_DOT
     rows = min(rows, _MOST_SUMS // v_block)
@@ -47,6 +49,8 @@ def choose_tiling(problem: Attention, limits: KernelLimits) -> Tiling:
         if problem.mask is not None:
             key_bytes += rows * max(problem.mask.dtype.size, 4)
         held = rows * (k_block + k_rest) * item + (stages - 1) * keys * key_bytes
+        if problem.key_bias is not None:
+            held += (rows + (stages - 1) * keys) * (k_block + k_rest) * 4
         # Where warps share rows, the weights pass through shared memory too.
         if rows < max(16 * warps, v_block):
             held += rows * keys * item

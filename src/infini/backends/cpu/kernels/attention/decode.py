@@ -1,373 +1,237 @@
-"""Attention for a few rows, where reading the cache is the limit.
+"""Attention for a few rows, where reading the cache is the limit: sharing out the work.
 
-Lanes run along a head's channels, straight from the cache. Long ones are split by keys, so that
-every thread has work, and a second step merges the splits. Their number depends on sizes alone.
+A unit is up to `MOST_ROWS` rows of one sequence and KV head, and an item is a unit's block of keys.
+A first step counts the items, as lengths live in tensors, and each task takes an equal run of them.
+A task adds up the blocks of a short unit itself. Those of a long one go to several tasks, which
+save each block's sums for a last step to add.
 """
 
-import dataclasses
-import math
 from collections.abc import Iterator
+from typing import Generic
 
 from infini import jit
+from infini.backends.cpu.drivers.generics import TensorT
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
+from infini.backends.cpu.kernels.attention import softmax
+from infini.backends.cpu.kernels.attention.cache import HeadSizes
+from infini.backends.cpu.kernels.attention.decode_block import MOST_ROWS, Block, Item
 from infini.backends.cpu.kernels.attention.sequence import (
-    BLOCKS_IN_A_STRETCH,
     Sequence,
     Traced,
-    normaliser,
+    find_sequence,
     packed_for_kernel,
-    reference_point,
-    shrinkage,
 )
+from infini.backends.cpu.kernels.attention.softmax import BLOCK, TOTAL_DTYPE, Merge
 from infini.backends.cpu.microkernels import tiles
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
-from infini.core.integers import power_of_two
-from infini.jit import Array, Cell, Const, Index, Span, Stretch, Value, Variable
+from infini.jit import Array, Const, Index, Span, Struct, Value, Variable
 
-ROWS_PER_TASK = 16
-_KEYS = 64
-_KEYS_IN_A_SPLIT = 256
-_TASKS_WANTED = 256
-_FEWEST_TASKS = 4
-"""To have this many, splits may be as short as one block of keys."""
+_TASKS_FOR_A_THREAD = 8
+_BLOCKS_AHEAD = 4
+_MOST_SAVED_BYTES = 32 << 20
+"""The runtime keeps so much scratch memory between calls. A sequence beyond it is not split."""
+
+
+class _Schedule(Struct, Generic[TensorT]):
+    starts: TensorT
+    """[B + 1]: running totals of the items."""
+    places: TensorT
+    """[B]: where a split sequence's sums start in `saved`, or -1."""
+    splits: TensorT
+    """How many sequences are split, and then their numbers."""
+    saved: TensorT
+    """For each block, KV head and row: its sums of values, largest score and sum of weights."""
 
 
 def plan(program: Program, problem: Attention, most_rows: int) -> None:
     """Serves the sequences with at most `most_rows` rows for each KV head."""
-    (heads, size), (kv_heads, value_size) = problem.q.shape[-2:], problem.v.shape[-2:]
-    units = problem.batch * kv_heads * jit.ceil_div(most_rows, ROWS_PER_TASK)
-    num_splits = max(
-        min(problem.key_capacity // _KEYS_IN_A_SPLIT, _TASKS_WANTED // units),
-        min(problem.key_capacity // _KEYS, _FEWEST_TASKS // units),
-        1,
-    )
-    compute_dtype = dtypes.working_float(problem.q.dtype)
-    # Each row of a split: its weighted values, then its largest score and its total weight.
-    partial = (
-        program.buffer(compute_dtype, (units, num_splits, ROWS_PER_TASK, value_size + 2))
-        if num_splits > 1
-        else None
-    )
-    group, moved = heads // kv_heads, units * problem.key_capacity * (size + value_size)
-    arguments = (packed_for_kernel(problem), partial, most_rows)
+    (length, heads, _), kv_heads, batch = problem.q.shape[-3:], problem.k.shape[-2], problem.batch
+    sizes, group, traced = HeadSizes.of(problem), heads // kv_heads, packed_for_kernel(problem)
+    sequences = batch if problem.query_begin is None else min(batch, length)
+    units = sequences * kv_heads * jit.ceil_div(most_rows, MOST_ROWS)
+    blocks = max(jit.ceil_div(problem.key_capacity, BLOCK), 1)
+    tasks = min(units * blocks, _TASKS_FOR_A_THREAD * program.threads)
+    dtype, width = dtypes.working_float(problem.q.dtype), jit.ceil_div(sizes.value + 2, 16) * 16
+    saved = min(units, 2 * tasks) * blocks * min(most_rows, MOST_ROWS)
+    saved = min(saved, _MOST_SAVED_BYTES // (width * dtype.size)) if blocks > 1 else 0
+    starts, places, splits = (program.buffer(dtypes.int64, (batch + 1,)) for _ in range(3))
+    schedule = _Schedule(starts, places, splits, program.buffer(dtype, (saved, width)))
+    moved = units * problem.key_capacity * (sizes.key + sizes.value)
+    cost = units * 300 + moved * max(problem.k.dtype.size, group) / BYTES_PER_NANOSECOND
+    program.run(_schedule, 1, traced, schedule, most_rows, tasks, cost=10 * batch)
     program.run(
         _decode,
-        units * num_splits,
-        *arguments,
-        cost=units * 300 + moved * max(problem.k.dtype.size, group) / BYTES_PER_NANOSECOND,
+        tasks,
+        *(traced, schedule, tasks),
+        cost=cost,
         flush_denormals=True,
-        key_size=size,
-        value_size=value_size,
+        sizes=sizes,
         height=group if group <= 4 else 3 if group % 4 and not group % 3 else 4,
     )
-    if partial is not None:
-        cost = partial.size * group / ROWS_PER_TASK / 8
-        program.run(_merge, units, *arguments, cost=cost, flush_denormals=True)
+    if saved:
+        owners, cost = min(heads, tasks), sequences * heads * blocks * sizes.value / 8
+        arguments = traced, schedule, owners
+        program.run(_merge, owners, *arguments, cost=cost, flush_denormals=True, size=sizes.value)
 
 
-class _Unit:
-    """Up to `ROWS_PER_TASK` rows of one sequence and KV head, and how their keys are split."""
+class _Extent:
+    """The units and the blocks of a sequence that has rows."""
 
-    def __init__(
-        self, problem: Traced, unit: Value, partial: Array | None, most_rows: Value
-    ) -> None:
-        chunks, kv_heads = jit.ceil_div(most_rows, ROWS_PER_TASK), problem.k.shape[-2]
-        sequence = self.sequence = Sequence(problem, unit // (chunks * kv_heads))
-        self.kv_head = unit // chunks % kv_heads
-        self.first = unit % chunks * ROWS_PER_TASK
-        self.count = jit.minimum(ROWS_PER_TASK, sequence.rows - self.first)
-        with jit.when((self.count <= 0) | (sequence.rows > most_rows)):
-            jit.stop()
-        self.low, self.high = (
-            sequence.visible(self.first)[0],
-            sequence.visible(self.row(self.count))[1],
-        )
-        keys = jit.maximum(self.high - self.low, 1)
-        wanted = jit.index(1)
-        if partial is not None:
-            fewest = jit.maximum(_FEWEST_TASKS // jit.index(partial.shape[0]), 1)
-            wanted = jit.minimum(jit.maximum(keys // _KEYS_IN_A_SPLIT, fewest), partial.shape[1])
-        self.split_keys = jit.ceil_div(keys, wanted * _KEYS) * _KEYS
-        self.num_splits = jit.ceil_div(keys, self.split_keys)
+    def __init__(self, sequence: Sequence) -> None:
+        self.low, self.high = sequence.visible(0)[0], sequence.visible(sequence.rows - 1)[1]
+        self.first_key = self.low & -BLOCK
+        self.blocks = jit.maximum(jit.ceil_div(self.high - self.first_key, BLOCK), 1)
+        self.rows, self.kv_heads = sequence.rows, jit.index(sequence.problem.k.shape[-2])
+        self.units = self.kv_heads * jit.ceil_div(sequence.rows, MOST_ROWS)
 
-    def row(self, number: Index) -> Value:
-        """The last group is filled up with copies of the last row."""
-        return self.first + jit.minimum(number, self.count - 1)
+    def item(self, number: Value, is_split: Value) -> tuple[Item, Value]:
+        """Also returns the number of its block. A split sequence goes block by block, since a
+        token's heads are often neighbours in memory."""
+        inner = jit.select(is_split, self.units, self.blocks)
+        slow, quick = number // inner, number % inner
+        unit, block = jit.select(is_split, quick, slow), jit.select(is_split, slow, quick)
+        first, origin = unit // self.kv_heads * MOST_ROWS, self.first_key + block * BLOCK
+        low, high = jit.maximum(self.low - origin, 0), jit.minimum(self.high - origin, BLOCK)
+        rows = jit.minimum(self.rows - first, MOST_ROWS)
+        has_keys = low < high
+        low, high = jit.select(has_keys, low, 0), jit.select(has_keys, high, 0)
+        return Item(unit % self.kv_heads, first, rows, origin, low, high), block
 
-    def out(self, number: Index) -> Array:
-        return self.sequence.line(self.sequence.problem.out, self.kv_head, self.row(number))
+    def saved_at(self, block: Index, kv_head: Index, row: Index) -> Value:
+        return (block * self.kv_heads + kv_head) * self.rows + row
 
 
-def _head_spans(size: int, cache: Array) -> list[Span]:
-    """Covers a head, with paired spans as far as they are quicker."""
-    lanes = jit.lanes_of(dtypes.working_float(cache.dtype))
-    paired = size & -2 * lanes if cache.dtype is dtypes.bfloat16 and cache.has_unit_stride else 0
-    spans = [Span(start, 2 * lanes, paired=True) for start in range(0, paired, 2 * lanes)]
-    return spans + _covering(paired, size, lanes)
-
-
-def _covering(start: int, end: int, lanes: int) -> list[Span]:
-    return [Span(i, lanes, None if i + lanes <= end else end - i) for i in range(start, end, lanes)]
-
-
-def _in_groups(spans: list[Span], channels: int) -> Iterator[list[Span]]:
-    """Takes spans so many channels at a time, in a traced loop as far as they are alike."""
-    alike = [span for span in spans if span[1:] == spans[0][1:] and span.length is None]
-    count = max(channels // spans[0].lanes, 1)
-    looped = len(alike) // count * count
-    if looped:
-        for start in jit.loop(0, looped * spans[0].lanes, count * spans[0].lanes):
-            yield [span.moved(start) for span in spans[:count]]
-    for index in range(looped, len(spans), count):
-        yield spans[index : index + count]
-
-
-def _plain(span: Span) -> Span:
-    """The span in scratch memory, which keeps a paired span's order and has room for all lanes."""
-    return Span(span.start, span.lanes)
+@jit.kernel
+def _schedule(
+    task: Value, problem: Traced, schedule: _Schedule[Array], most_rows: Value, tasks: Value
+) -> None:
+    starts, places, splits = schedule.starts, schedule.places, schedule.splits
+    batch, used = starts.shape[0] - 1, Variable(0)
+    starts[0] = splits[0] = 0
+    for number in jit.loop(batch):
+        sequence, items = Sequence(problem, number), Variable(0)
+        with jit.when((sequence.rows > 0) & (sequence.rows <= most_rows)):
+            extent = _Extent(sequence)
+            items.value = extent.units * extent.blocks
+        starts[number + 1], places[number] = starts[number] + items.value, -1
+    longest = jit.maximum(starts[batch] // (2 * tasks), 1)
+    for number in jit.loop(batch):
+        with jit.when(starts[number + 1] - starts[number] > longest):
+            extent = _Extent(Sequence(problem, number))
+            end = used.value + extent.saved_at(extent.blocks, 0, 0)
+            with jit.when((extent.blocks > longest) & (end <= schedule.saved.shape[0])):
+                places[number], used.value = used.value, end
+                splits[0] += 1
+                splits[splits[0]] = number
 
 
 @jit.kernel
 def _decode(
     task: Value,
     problem: Traced,
-    partial: Array | None,
-    most_rows: Value,
+    schedule: _Schedule[Array],
+    tasks: Value,
     *,
-    key_size: Const[int],
-    value_size: Const[int],
+    sizes: Const[HeadSizes],
     height: Const[int],
 ) -> None:
-    # Splits come outermost, so that neighbouring tasks read the other heads of the same tokens.
-    number, split = (
-        (task % partial.shape[0], task // partial.shape[0]) if partial else (task, jit.index(0))
-    )
-    unit = _Unit(problem, number, partial, most_rows)
-    with jit.when(split >= unit.num_splits):
-        jit.stop()
-    rows = _Rows(unit, key_size, value_size, height)
-    low = unit.low + split * unit.split_keys
-    high = jit.minimum(low + unit.split_keys, unit.high)
-    for stretch in jit.stretches(low, high, BLOCKS_IN_A_STRETCH * _KEYS):
-        for block in jit.loop(stretch.start, stretch.stop, _KEYS):
-            count = jit.minimum(_KEYS, high - block)
-            rows.locate_keys(block, high)
-            for first in jit.loop(0, unit.count, height):
-                rows.score(first, count)
-                for row in jit.loop(height):
-                    rows.exponentiate(first + row, block, count)
-                rows.add_values(first, count)
-        with stretch.carrying():
-            rows.carry(stretch)
-
-    for row in jit.loop(unit.count):
-        row_max, row_sum = rows.row_max[row], rows.row_sum[row]
-        with jit.when(unit.num_splits.equals(1)):
-            out, factor = unit.out(row), normaliser(row_sum)
-            for span in rows.value_spans:
-                out[span] = rows.results[row, _plain(span)] * factor
-            unit.sequence.store_lse(unit.kv_head, unit.row(row), row_max, row_sum)
-        if partial is not None:
-            with jit.otherwise():
-                saved = partial.at(number, split, row)
-                for span in rows.value_spans:
-                    saved[span] = rows.results[row, _plain(span)]
-                saved[value_size], saved[value_size + 1] = row_max, row_sum
+    starts = schedule.starts
+    batch = starts.shape[0] - 1
+    begin, end = (starts[batch] * (task + n) // tasks for n in range(2))
+    number = Variable(find_sequence(starts, begin))
+    for _ in jit.loop_while(lambda: (begin < end) & (starts[number.value] < end)):
+        first, count = starts[number.value], starts[number.value + 1] - starts[number.value]
+        with jit.when(count > 0):
+            low, high = jit.maximum(begin - first, 0), jit.minimum(end - first, count)
+            _run_items(Sequence(problem, number.value), schedule, low, high, sizes, height)
+        number.value += 1
 
 
-class _Rows:
-    def __init__(self, unit: _Unit, key_size: int, value_size: int, height: int) -> None:
-        self.unit, self.height = unit, height
-        sequence = self.sequence = unit.sequence
-        problem = self.problem = sequence.problem
-        compute_dtype = self.compute_dtype = sequence.compute_dtype
-        self.lanes, self.key_size, self.value_size = (
-            jit.lanes_of(compute_dtype),
-            key_size,
-            value_size,
-        )
-        self.key_spans, self.value_spans = (
-            _head_spans(key_size, problem.k),
-            _head_spans(value_size, problem.v),
-        )
-        padded_rows = ROWS_PER_TASK + height
-        microkernel = self.microkernel = sequence.microkernel
-        if microkernel.per_word > 1:
-            self.key_spans = _covering(0, key_size, microkernel.per_word * self.lanes)
-        self.queries = jit.scratch(
-            microkernel.word_dtype, padded_rows, tiles.padded(key_size, compute_dtype)
-        )
-        self.results = jit.scratch(
-            compute_dtype, padded_rows, tiles.padded(value_size, compute_dtype)
-        )
-        # Hiding scores in place would become a masked store, as in `prefill`.
-        self.products, self.scores = (
-            jit.scratch(compute_dtype, padded_rows, _KEYS) for _ in range(2)
-        )
-        self.row_max, self.row_sum, self.rescales = (
-            jit.scratch(compute_dtype, padded_rows) for _ in range(3)
-        )
-        self.offsets = jit.scratch(dtypes.int64, 2, 2 * _KEYS)
-        for row in jit.loop(jit.ceil_div(unit.count, height) * height):
-            query = sequence.line(problem.q, unit.kv_head, unit.row(row))
-            for span in self.key_spans:
-                words = microkernel.read_words(query, span)
-                self.queries[row, self._place(span)] = words
-            tiles.clear_line(self.results.at(row), value_size)
-            self.row_max[row], self.row_sum[row] = -math.inf, 0.0
+def _run_items(
+    sequence: Sequence,
+    schedule: _Schedule[Array],
+    low: Value,
+    high: Value,
+    sizes: HeadSizes,
+    height: int,
+) -> None:
+    extent, place = _Extent(sequence), schedule.places[sequence.number]
+    is_split, last = place >= 0, extent.units * extent.blocks - 1
+    # A unit that is not split belongs to the task in which it starts.
+    whole = jit.select(is_split, 1, extent.blocks)
+    low, high = (jit.ceil_div(edge, whole) * whole for edge in (low, high))
+    block, totals = Block(sequence, sizes, height), _Totals(sequence, sizes.value, MOST_ROWS)
+    # Each round locates the next item, whose keys the present one prefetches.
+    for number in jit.loop(low - 1, jit.select(low < high, high, low - 1)):
+        block.locate(extent.item(jit.minimum(number + 1, last), is_split)[0], number + 1)
+        with jit.when(number >= low):
+            item, rank = extent.item(number, is_split)
+            block.reduce(item, number)
+            for row in jit.loop(item.rows):
+                sums = block.sums.at(row)
+                with jit.when(is_split):
+                    at = place + extent.saved_at(rank, item.kv_head, item.first + row)
+                    for span in totals.spans():
+                        schedule.saved[at, span] = sums[span]
+                    for extra in range(sizes.value, sizes.value + 2):
+                        schedule.saved[at, extra] = sums[extra]
+                with jit.otherwise():
+                    with jit.when(rank.equals(0)):
+                        totals.start(row, item.kv_head, item.first + row)
+                    totals.add(row, sums)
+                    with jit.when(rank.equals(extent.blocks - 1)):
+                        totals.store(row, item.kv_head, item.first + row)
 
-    def _place(self, span: Span) -> Span:
-        return Span(self.microkernel.words(span.start), span.lanes // self.microkernel.per_word)
 
-    def locate_keys(self, block: Value, high: Value) -> None:
-        """Notes where this block's keys and values are, and the next block's for prefetching."""
+class _Totals:
+    """The sums of some rows over the blocks so far."""
 
-        def note(key: Value, page: Value, slot: Value) -> None:
-            for which, cache in enumerate((self.problem.k, self.problem.v)):
-                line = cache.row(page, 3).at(slot, self.unit.kv_head)
-                self.offsets[which, key - block] = line.offset
+    def __init__(self, sequence: Sequence, size: int, rows: int) -> None:
+        self.sequence, self.size, dtype = sequence, size, sequence.compute_dtype
+        self.lanes, self.points = jit.lanes_of(dtype), jit.scratch(dtype, rows)
+        self.results = jit.scratch(TOTAL_DTYPE, rows, tiles.padded(size, dtype))
+        self.row_sum = jit.scratch(TOTAL_DTYPE, rows)
 
-        known = jit.minimum(2 * _KEYS, high - block)
-        self.sequence.each_key(block, block + known, note)
-        for key in jit.loop(known, 2 * _KEYS):
-            self.offsets[0, key] = self.offsets[0, known - 1]
-            self.offsets[1, key] = self.offsets[1, known - 1]
+    def spans(self) -> Iterator[Span]:
+        return (Span(start, self.lanes) for start in jit.loop(0, self.size, self.lanes))
 
-    def _line(self, which: int, key: Index) -> Array:
-        cache = (self.problem.k, self.problem.v)[which]
-        return dataclasses.replace(
-            cache.at(*[0] * (len(cache.shape) - 1)), offset=self.offsets[which, key]
-        )
+    def start(self, place: Index, kv_head: Value, row: Value) -> None:
+        self.points[place], self.row_sum[place] = self.sequence.start(kv_head, row)
+        for span in self.spans():
+            self.results[place, span] = 0.0
 
-    def _sums_per_row(self) -> int:
-        """The rows' sums share half of the registers."""
-        return min(jit.target().registers // 2 // power_of_two(self.height), 8)
+    def add(self, place: Index, sums: Array) -> None:
+        merge = Merge.of(self.points[place], sums[self.size])
+        self.points[place] = merge.point
+        self.row_sum[place] = merge.added(self.row_sum[place], sums[self.size + 1])
+        for span in self.spans():
+            self.results[place, span] = merge.added(self.results[place, span], sums[span])
 
-    def score(self, first: Value, count: Value) -> None:
-        microkernel, keys = self.microkernel, self._sums_per_row()
-        for start in jit.loop(0, count, keys):
-            lines = [self._line(0, start + n) for n in range(keys)]
-            for n in range(keys):
-                upcoming = self._line(1, start + n)
-                for channel in range(0, min(self.value_size, 256), 64 // upcoming.dtype.size):
-                    upcoming.prefetch(channel, level=2)
-            sums = microkernel.zeros(self.height, keys)
-            for (span,) in _in_groups(self.key_spans, 1):
-                words = [microkernel.read_words(line, span) for line in lines]
-                pieces = [jit.split(vector, self.lanes) for vector in words]
-                for row, totals in enumerate(sums):
-                    for part, query in enumerate(
-                        jit.split(self.queries[first + row, self._place(span)], self.lanes)
-                    ):
-                        for total, piece in zip(totals, pieces, strict=True):
-                            total.value = microkernel.multiply_add(query, piece[part], total.value)
-            scores = jit.split(
-                jit.sum_each([total.value for totals in sums for total in totals]), keys
+    def store(self, place: Index, kv_head: Value, row: Value) -> None:
+        sequence, row_sum = self.sequence, self.row_sum[place]
+        out = sequence.line(sequence.problem.out, kv_head, row)
+        factor = softmax.normaliser(row_sum, sequence.compute_dtype)
+        for span in jit.spans(self.size, self.lanes):
+            out[span] = softmax.normalised(
+                self.results[place, Span(span.start, span.lanes)], factor
             )
-            for row in range(self.height):
-                self.products[first + row, Span(start, keys)] = scores[row]
-
-    def exponentiate(self, number: Value, block: Value, count: Value) -> None:
-        """Turns one row's scores into weights."""
-        sequence, kv_head, row = self.sequence, self.unit.kv_head, self.unit.row(number)
-        low, high = sequence.visible(row)
-        low, high = low.to(dtypes.int32), jit.minimum(high, block + count).to(dtypes.int32)
-        biases = None
-        if self.problem.mask is not None:
-            biases = jit.scratch(self.compute_dtype, _KEYS)
-            sequence.load_biases(self.problem.mask, kv_head, row, block, count, biases)
-        running = Variable(self.row_max[number].broadcast(self.lanes))
-        for start in jit.loop(0, count, self.lanes):
-            span = Span(start, self.lanes)
-            keys = span.moved(block).positions()
-            scores = sequence.capped(
-                self.products[number, span] * self.problem.scale.to(self.compute_dtype)
-            )
-            if self.problem.alibi_slopes is not None:
-                distance = abs(keys - sequence.position(row).to(dtypes.int32)).to(
-                    self.compute_dtype
-                )
-                scores = scores - sequence.slope(self.problem.alibi_slopes, kv_head, row) * distance
-            if biases is not None:
-                scores += biases[span]
-            self.scores[number, span] = scores = jit.select(
-                (keys >= low) & (keys < high), scores, -math.inf
-            )
-            running.value = jit.maximum(running.value, scores)
-        row_max = jit.reduce_max(running.value)
-        point, total = reference_point(row_max), jit.Sum(self.compute_dtype, 1)
-        for start in jit.loop(0, count, self.lanes):
-            span = Span(start, self.lanes)
-            weights = jit.exp(
-                self.scores[number, span] - point, self.problem.out.dtype.size < 4, True
-            )
-            self.scores[number, span] = weights
-            total.add(weights)
-        self.rescales[number] = rescale = shrinkage(self.row_max[number], row_max)
-        self.row_max[number], self.row_sum[number] = (
-            row_max,
-            jit.fma(self.row_sum[number], rescale, total.total()),
-        )
-
-    def add_values(self, first: Value, count: Value) -> None:
-        vectors = self._sums_per_row()
-        for spans in _in_groups(self.value_spans, vectors * self.lanes):
-            sums = [
-                [Variable(jit.constant(0, self.compute_dtype, span.lanes)) for span in spans]
-                for _ in range(self.height)
-            ]
-            for key in jit.loop(count):
-                line, upcoming = self._line(1, key), self._line(0, key + _KEYS)
-                for channel in range(
-                    0, sum(span.lanes for span in spans), 64 // upcoming.dtype.size
-                ):
-                    upcoming.prefetch(spans[0].start + channel, level=2)
-                values = [line[span] for span in spans]
-                for row, totals in enumerate(sums):
-                    weight = self.scores[first + row, key]
-                    for total, value in zip(totals, values, strict=True):
-                        total.value = jit.fma(weight, value, total.value)
-            for row, totals in enumerate(sums):
-                results, rescale = self.results.at(first + row), self.rescales[first + row]
-                for span, total in zip(map(_plain, spans), totals, strict=True):
-                    results[span] = jit.fma(results[span], rescale, total.value)
-
-    def carry(self, stretch: Stretch) -> None:
-        banks = jit.scratch(self.compute_dtype, ROWS_PER_TASK, int(self.results.shape[1]))
-        maxima, sums = (jit.scratch(self.compute_dtype, ROWS_PER_TASK) for _ in range(2))
-        for row in jit.loop(self.unit.count):
-            rescale = shrinkage(maxima[row], self.row_max[row])
-            maxima[row] = self.row_max[row]
-            stretch.carry(Cell(self.row_sum, row), Cell(sums, row), rescale)
-            stretch.carry_lines(self.results.at(row), banks.at(row), self.value_size, rescale)
+        sequence.store_lse(kv_head, row, self.points[place], row_sum)
 
 
 @jit.kernel
-def _merge(number: Value, problem: Traced, partial: Array, most_rows: Value) -> None:
-    unit = _Unit(problem, number, partial, most_rows)
-    with jit.when(unit.num_splits.equals(1)):
-        jit.stop()
-    compute_dtype, size, splits = partial.dtype, problem.v.shape[-1], partial.at(number)
-    lanes = jit.lanes_of(compute_dtype)
-    for row in jit.loop(unit.count):
-        row_max, row_sum = (
-            Variable(jit.constant(-math.inf, compute_dtype)),
-            Variable(jit.constant(0, compute_dtype)),
-        )
-        for split in jit.loop(unit.num_splits):
-            row_max.value = jit.maximum(row_max.value, splits[split, row, size])
-        for split in jit.loop(unit.num_splits):
-            # The split's largest score gives way to the factor that its sums need.
-            factor = jit.exp(splits[split, row, size] - reference_point(row_max.value))
-            splits[split, row, size] = factor
-            row_sum.value = jit.fma(factor, splits[split, row, size + 1], row_sum.value)
-        out, scale = unit.out(row), normaliser(row_sum.value)
-        for span in jit.spans(size, lanes):
-            result = Variable(jit.constant(0, compute_dtype, lanes))
-            for split in jit.loop(unit.num_splits):
-                result.value = jit.fma(
-                    splits[split, row, size], splits[split, row, span], result.value
-                )
-            out[span] = result.value * scale
-        unit.sequence.store_lse(unit.kv_head, unit.row(row), row_max.value, row_sum.value)
+def _merge(
+    task: Value, problem: Traced, schedule: _Schedule[Array], owners: Value, *, size: Const[int]
+) -> None:
+    for split in jit.loop(schedule.splits[0]):
+        sequence = Sequence(problem, schedule.splits[split + 1])
+        extent, totals = _Extent(sequence), _Totals(sequence, size, 1)
+        saved = schedule.saved.shifted(schedule.places[sequence.number])
+        for number in jit.loop(task, extent.kv_heads * extent.rows, owners):
+            kv_head, row = number // extent.rows, number % extent.rows
+            totals.start(0, kv_head, row)
+            for block in jit.loop(extent.blocks):
+                upcoming = saved.at(extent.saved_at(block + _BLOCKS_AHEAD, kv_head, row))
+                upcoming.prefetch_span(Span(0, size + 2))
+                totals.add(0, saved.at(extent.saved_at(block, kv_head, row)))
+            totals.store(0, kv_head, row)

@@ -1,4 +1,4 @@
-"""The attention operators: checking their tables, appending to the cache, and choosing kernels."""
+"""The attention operators: checking their tables, and choosing kernels."""
 
 import itertools
 from typing import Any
@@ -7,30 +7,29 @@ from infini import jit
 from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.planners import Copies, check_rule, implements
 from infini.backends.cpu.drivers.program import Program
-from infini.backends.cpu.kernels.attention import decode, prefill
+from infini.backends.cpu.kernels.attention import append, decode, prefill
+from infini.backends.cpu.kernels.attention.decode_block import MOST_ROWS
 from infini.backends.cpu.kernels.attention.sequence import Sequence, Traced, packed_for_kernel
-from infini.backends.cpu.kernels.movement import copy_row
-from infini.backends.cpu.kernels.rotary import rotate
 from infini.contracts.attention import as_problem
 from infini.contracts.attention_problem import Attention
-from infini.contracts.flash_attention import queries_advance
 from infini.core import dtypes
 from infini.core.errors import NeedsTorch
 from infini.core.tensor import Number, Tensor
-from infini.jit import Array, Const, Value
+from infini.jit import Array, Value
 
 _COPIED_TABLES = ("query_begin", "query_end", "key_begin", "key_end", "cache_rows")
 
 
 @implements("paged_attention_prefill_infinilm")
 @implements("flash_attn_varlen_func")
+@implements("paged_attention")
 def attend(program: Program, rules: tuple[Attention]) -> None:
     (problem,) = rules
     if not problem.out.size:
         return
     length, heads, _ = problem.q.shape[-3:]
     group = heads // problem.k.shape[-2]
-    rows, decode_rows = length * group, max(decode.ROWS_PER_TASK, group)
+    rows, decode_rows = length * group, max(MOST_ROWS, group)
     # Packed sequences differ in length, so each of the two kernels takes its own at run time.
     if rows <= decode_rows or problem.query_begin is not None:
         decode.plan(program, problem, most_rows=min(rows, decode_rows))
@@ -70,61 +69,10 @@ def flash_attn_with_kvcache(
     rotary_interleaved: bool | None,
 ) -> None:
     (problem,) = rules
-    if k is not None:
-        rotated = rotary_cos and program.buffer(problem.q.dtype, problem.q.shape)
-        # One task, as two sequences may name the same place and the later must win.
-        program.run(
-            _append,
-            1,
-            *(packed_for_kernel(problem), k, v, rotary_cos, rotary_sin, rotated),
-            cost=k.size,
-            pairs=rotary_cos.shape[1] if rotary_cos else 0,
-            interleaved=bool(rotary_interleaved),
-            advance=queries_advance(problem),
-        )
-        problem = problem._replace(q=rotated or problem.q)
+    if k and v:
+        cos_sin = (rotary_cos, rotary_sin) if rotary_cos and rotary_sin else None
+        problem = append.plan(program, problem, k, v, cos_sin, bool(rotary_interleaved))
     attend(program, (problem,))
-
-
-@jit.kernel
-def _append(
-    task: Value,
-    problem: Traced,
-    k: Array,
-    v: Array,
-    cos: Array | None,
-    sin: Array | None,
-    rotated_q: Array | None,
-    *,
-    pairs: Const[int],
-    interleaved: Const[bool],
-    advance: Const[bool],
-) -> None:
-    def move(source: Array, out: Array, position: Value | None) -> None:
-        for head in jit.loop(source.shape[0]):
-            copy_row(source.at(head), out.at(head), source.shape[1])
-        if cos and sin and position is not None:
-            rotate([(out, out)], cos.at(position), sin.at(position), pairs, interleaved)
-
-    for number in jit.loop(problem.q.shape[0]):
-        sequence = Sequence(problem, number)
-        old = sequence.key_count - problem.appended
-
-        def append(
-            key: Value, page: Value, slot: Value, sequence: Sequence = sequence, old: Value = old
-        ) -> None:
-            move(
-                k.at(sequence.number, key - old),
-                problem.k.at(page, slot),
-                sequence.key_end + key - old,
-            )
-            move(v.at(sequence.number, key - old), problem.v.at(page, slot), None)
-
-        sequence.each_key(old, sequence.key_count, append)
-        if rotated_q is not None:
-            for query in jit.loop(problem.q.shape[1]):
-                position = sequence.key_end + advance * query
-                move(problem.q.at(number, query), rotated_q.at(number, query), position)
 
 
 @check_rule.register

@@ -8,25 +8,23 @@ import math
 
 from infini import jit
 from infini.backends.cpu.drivers.program import FLOPS_PER_NANOSECOND, Program
+from infini.backends.cpu.kernels.attention import softmax
+from infini.backends.cpu.kernels.attention.cache import Cache, HeadSizes
 from infini.backends.cpu.kernels.attention.sequence import (
-    BLOCKS_IN_A_STRETCH,
     Sequence,
     Traced,
-    normaliser,
+    find_sequence,
+    microkernel_of,
     packed_for_kernel,
-    reference_point,
-    shrinkage,
 )
+from infini.backends.cpu.kernels.attention.softmax import BLOCK, TOTAL_DTYPE, Merge
 from infini.backends.cpu.microkernels import tiles
 from infini.backends.cpu.microkernels.tiles import Tile
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.dtypes import DType
-from infini.jit import Array, Cell, Const, Span, Stretch, Value, Variable
+from infini.jit import Array, Const, Span, Value, Variable
 
-_KEYS = 96
-"""Keys in a block. Blocks and stretches start at multiples of their size, so no result depends
-on how rows are cut."""
 _MOST_ROWS = 288
 
 
@@ -42,65 +40,68 @@ def plan(program: Program, problem: Attention, more_rows_than: int) -> None:
     width = _tile(program.target, dtypes.working_float(problem.q.dtype)).nr
     all_rows = rows * kv_heads * (1 if is_packed else batch)
     height = min(max(all_rows // (4 * program.threads * width), 1), _MOST_ROWS // width) * width
-    # A packed sequence has the tasks from `first row // height + its number` on.
-    per_head = rows // height + batch if is_packed else batch * jit.ceil_div(rows, height)
+    traced, starts, per_head = packed_for_kernel(problem), None, batch * jit.ceil_div(rows, height)
+    if is_packed:
+        starts = program.buffer(dtypes.int64, (batch + 1,))
+        program.run(_count_tasks, 1, traced, starts, height, more_rows_than, cost=5 * batch)
+        per_head = rows // height + min(batch, rows // (more_rows_than + 1))
     program.run(
         _prefill,
         kv_heads * per_head,
-        *(packed_for_kernel(problem), height, per_head, more_rows_than),
+        *(traced, starts, height, per_head),
         cost=2 * all_rows * size * (problem.key_capacity + 32) / FLOPS_PER_NANOSECOND,
         flush_denormals=True,
-        key_size=size,
-        value_size=problem.v.shape[-1],
+        sizes=HeadSizes.of(problem),
     )
 
 
-def _find_rows(problem: Traced, place: Value, height: Value) -> tuple[Sequence, Value]:
+@jit.kernel
+def _count_tasks(
+    task: Value, problem: Traced, starts: Array, height: Value, more_rows_than: Value
+) -> None:
+    """Writes the running totals of each packed sequence's tasks for one KV head."""
+    starts[0] = 0
+    for number in jit.loop(problem.q.shape[0]):
+        rows, tasks = Sequence(problem, number).rows, Variable(0)
+        with jit.when(rows > more_rows_than):
+            tasks.value = jit.ceil_div(rows, height)
+        starts[number + 1] = starts[number] + tasks.value
+
+
+def _find_rows(
+    problem: Traced, starts: Array | None, place: Value, height: Value
+) -> tuple[Sequence, Value]:
     """The sequence, and the first of its rows, for one of a KV head's tasks."""
-    group, starts = jit.index(problem.q.shape[-2] // problem.k.shape[-2]), problem.query_begin
     if starts is None:
+        group = jit.index(problem.q.shape[-2] // problem.k.shape[-2])
         per_sequence = jit.ceil_div(problem.q.shape[-3] * group, height)
         return Sequence(problem, place // per_sequence), place % per_sequence * height
-
-    def first_task(number: Value) -> Value:
-        return jit.index(starts[number]) * group // height + number
-
-    low, high = Variable(0), Variable(problem.q.shape[0] - 1)
-    for _ in jit.loop_while(lambda: low.value < high.value):
-        middle = (low.value + high.value + 1) >> 1
-        is_reached = first_task(middle) <= place
-        low.value = jit.select(is_reached, middle, low.value)
-        high.value = jit.select(is_reached, high.value, middle - 1)
-    return Sequence(problem, low.value), (place - first_task(low.value)) * height
+    with jit.when(place >= starts[starts.shape[0] - 1]):
+        jit.stop()
+    number = find_sequence(starts, place)
+    return Sequence(problem, number), (place - starts[number]) * height
 
 
 @jit.kernel
 def _prefill(
     task: Value,
     problem: Traced,
+    starts: Array | None,
     height: Value,
     per_head: Value,
-    more_rows_than: Value,
     *,
-    key_size: Const[int],
-    value_size: Const[int],
+    sizes: Const[HeadSizes],
 ) -> None:
     # Late rows see the most keys under a causal mask, so they go first.
-    sequence, first = _find_rows(problem, per_head - 1 - task % per_head, height)
-    with jit.when((first < 0) | (first >= sequence.rows) | (sequence.rows <= more_rows_than)):
-        jit.stop()
+    sequence, first = _find_rows(problem, starts, per_head - 1 - task % per_head, height)
     count = jit.minimum(height, sequence.rows - first)
-    rows = _Rows(sequence, task // per_head, first, count, key_size, value_size)
+    rows = _Rows(sequence, task // per_head, first, count, sizes)
     rows.load_queries()
     low, high = sequence.visible(first)[0], sequence.visible(first + count - 1)[1]
-    panels, size = jit.ceil_div(count, rows.tile.nr), BLOCKS_IN_A_STRETCH * _KEYS
-    for stretch in jit.stretches(low - low % size, high, size):
-        for block in jit.loop(jit.maximum(stretch.start, low - low % _KEYS), stretch.stop, _KEYS):
-            rows.load_block(block, jit.maximum(block, low), jit.minimum(block + _KEYS, high))
-            for panel in jit.loop(panels):
-                rows.attend(panel, block)
-        with stretch.carrying():
-            rows.carry(stretch, panels)
+    for block in jit.loop(low & -BLOCK, high, BLOCK):
+        rows.load_block(block, jit.maximum(block, low), jit.minimum(block + BLOCK, high))
+        for panel in jit.loop(jit.ceil_div(count, rows.tile.nr)):
+            rows.attend(panel, block)
     rows.store_results()
 
 
@@ -108,38 +109,31 @@ class _Rows:
     """One task's rows, in panels of a tile's width, and the block of keys in hand."""
 
     def __init__(
-        self,
-        sequence: Sequence,
-        kv_head: Value,
-        first: Value,
-        count: Value,
-        key_size: int,
-        value_size: int,
+        self, sequence: Sequence, kv_head: Value, first: Value, count: Value, sizes: HeadSizes
     ) -> None:
         self.sequence, self.problem, self.kv_head = sequence, sequence.problem, kv_head
-        self.first, self.count, self.key_size, self.value_size = first, count, key_size, value_size
+        self.first, self.count, self.sizes = first, count, sizes
         compute_dtype = self.compute_dtype = sequence.compute_dtype
         self.tile = _tile(jit.target(), compute_dtype)
         self.spans = self.tile.spans(self.tile.vectors)
         width = self.tile.nr
-        panels, padded_value_size = _MOST_ROWS // width, tiles.padded(value_size, compute_dtype)
-        self.microkernel = sequence.microkernel
+        panels, padded_value_size = _MOST_ROWS // width, tiles.padded(sizes.value, compute_dtype)
+        self.microkernel = microkernel_of(self.problem)
         word_dtype, self.step = self.microkernel.word_dtype, self.microkernel.per_word
-        padded_key_size = tiles.padded(jit.ceil_div(key_size, self.step), word_dtype)
+        padded_key_size = tiles.padded(jit.ceil_div(sizes.key, self.step), word_dtype)
         self.queries = jit.scratch(word_dtype, panels, padded_key_size, width)
-        self.results = jit.scratch(compute_dtype, panels, padded_value_size, width)
-        self.row_max, self.row_sum, self.slopes = (
-            jit.scratch(compute_dtype, panels, width) for _ in range(3)
-        )
+        self.results = jit.scratch(TOTAL_DTYPE, panels, padded_value_size, width)
+        self.row_sum = jit.scratch(TOTAL_DTYPE, panels, width)
+        self.points, self.slopes = (jit.scratch(compute_dtype, panels, width) for _ in range(2))
         self.low, self.seen, self.positions = (
             jit.scratch(dtypes.int32, panels, width) for _ in range(3)
         )
-        self.keys = jit.scratch(word_dtype, _KEYS, padded_key_size)
-        self.values = jit.scratch(word_dtype, _KEYS // self.step, padded_value_size)
-        self.scores = jit.scratch(compute_dtype, _KEYS, width)
+        self.keys = jit.scratch(word_dtype, BLOCK, padded_key_size)
+        self.values = jit.scratch(word_dtype, BLOCK // self.step, padded_value_size)
+        self.scores, self.biases = (jit.scratch(compute_dtype, BLOCK, width) for _ in range(2))
         self.weights = self.scores.view(word_dtype)
         self.lines = jit.scratch(
-            compute_dtype, self.tile.lanes, max(padded_key_size, padded_value_size, _KEYS)
+            compute_dtype, self.tile.lanes, max(padded_key_size, padded_value_size, BLOCK)
         )
 
     def _row(self, number: Value) -> Value:
@@ -154,7 +148,8 @@ class _Rows:
             for line in jit.loop(lanes):
                 row, place = self._row(start + line), (panel, column + line)
                 query = sequence.line(self.problem.q, self.kv_head, row)
-                self.microkernel.widen_line(query, lines.at(line), self.key_size)
+                self.microkernel.widen_line(query, lines.at(line), self.sizes.key)
+                self.points[place], self.row_sum[place] = sequence.start(self.kv_head, row)
                 low, high = sequence.visible(row)
                 self.low[place], self.seen[place] = low, high - low
                 if self.problem.alibi_slopes is not None:
@@ -162,19 +157,19 @@ class _Rows:
                     self.slopes[place] = sequence.slope(
                         self.problem.alibi_slopes, self.kv_head, row
                     )
-            for word in jit.loop(0, self.microkernel.words(self.key_size), lanes):
+            for word in jit.loop(0, self.microkernel.words(self.sizes.key), lanes):
                 transposed = self.queries.at(panel).shifted(word, column)
                 tiles.transpose_square(lines.shifted(0, word), transposed)
-            span = Span(column, lanes)
-            self.row_max[panel, span], self.row_sum[panel, span] = -math.inf, 0.0
-            for channel in jit.loop(self.results.shape[1]):
-                self.results[panel, channel, span] = 0.0
+            for channel in jit.loop(jit.ceil_div(self.sizes.value, lanes) * lanes):
+                self.results[panel, channel, Span(column, lanes)] = 0.0
 
     def load_block(self, block: Value, low: Value, high: Value) -> None:
+        caches = [Cache(self.problem, self.sizes, are_keys) for are_keys in (True, False)]
+
         def widen(key: Value, page: Value, slot: Value) -> None:
-            k, v = (x.row(page, 3).at(slot, self.kv_head) for x in (self.problem.k, self.problem.v))
-            self.microkernel.widen_line(k, self.keys.at(key - block), self.key_size)
-            self.microkernel.pack_row(v, self.value_size, self.values, key, block, low)
+            k, v = (x.line(x.place(page, slot, self.kv_head), self.kv_head, key) for x in caches)
+            self.microkernel.widen_line(k, self.keys.at(key - block), self.sizes.key)
+            self.microkernel.pack_row(v, self.sizes.value, self.values, key, block, low)
 
         self.sequence.each_key(low, high, widen)
 
@@ -182,128 +177,110 @@ class _Rows:
         first = panel * self.tile.nr
         low = jit.maximum(self.sequence.visible(self._row(first))[0] - block, 0)
         high = jit.minimum(
-            self.sequence.visible(self._row(first + self.tile.nr - 1))[1] - block, _KEYS
+            self.sequence.visible(self._row(first + self.tile.nr - 1))[1] - block, BLOCK
         )
         with jit.when(low < high):
             if self.problem.mask is not None:
                 self._load_mask(self.problem.mask, first, block, high)
             low, high = low & -self.step, high + (self.step - 1) & -self.step
-            row_max = self._score(panel, block, low, high)
-            rescales = self._exponentiate(panel, row_max, low, high)
-            self._add_values(panel, rescales, low, high)
+            self._multiply(panel, low, high)
+            block_max = self._score(panel, block, low, high)
+            block_sums = self._exponentiate(block_max, low, high)
+            merges = []
+            for span, largest, block_sum in zip(self.spans, block_max, block_sums, strict=True):
+                merges.append(merge := Merge.of(self.points[panel, span], largest))
+                self.points[panel, span] = merge.point
+                self.row_sum[panel, span] = merge.added(self.row_sum[panel, span], block_sum)
+            self._add_values(panel, merges, low, high)
 
     def _load_mask(self, mask: Array, first: Value, block: Value, high: Value) -> None:
-        """Leaves the mask's biases in `scores`."""
         lanes = self.tile.lanes
         for column in jit.loop(0, self.tile.nr, lanes):
             for line in jit.loop(lanes):
                 row = self._row(first + column + line)
                 self.sequence.load_biases(mask, self.kv_head, row, block, high, self.lines.at(line))
             for key in jit.loop(0, high, lanes):
-                tiles.transpose_square(self.lines.shifted(0, key), self.scores.shifted(key, column))
+                tiles.transpose_square(self.lines.shifted(0, key), self.biases.shifted(key, column))
 
-    def _score(self, panel: Value, block: Value, low: Value, high: Value) -> list[Value]:
-        """Fills `scores`, and returns each row's largest so far."""
-        tile, problem = self.tile, self.problem
-        # Hiding scores in place would become a masked store, which AMD's AVX2 does in microcode.
-        products = jit.scratch(self.compute_dtype, _KEYS, tile.nr)
+    def _multiply(self, panel: Value, low: Value, high: Value) -> None:
+        tile, steps = self.tile, self.microkernel.words(self.sizes.key)
         for key in jit.loop(low & -tile.mr, high, tile.mr):
             sums = self.microkernel.zeros(tile.mr, tile.vectors)
-            steps = self.microkernel.words(self.key_size)
             keys = tiles.lines_of(self.keys.shifted(key), tile.mr)
             self.microkernel.accumulate(sums, keys, self.queries.at(panel), steps)
             for offset, totals in enumerate(sums):
                 for span, total in zip(self.spans, totals, strict=True):
-                    products[key + offset, span] = total.value
+                    self.scores[key + offset, span] = total.value
 
-        row_max = [Variable(self.row_max[panel, span]) for span in self.spans]
+    def _score(self, panel: Value, block: Value, low: Value, high: Value) -> list[Value]:
+        """Turns products into scores, and returns each row's largest."""
+        nothing = jit.constant(-math.inf, self.compute_dtype, self.tile.lanes)
+        block_max = [Variable(nothing) for _ in self.spans]
         windows = [
             (self.low[panel, span], self.seen[panel, span].view(dtypes.uint32))
             for span in self.spans
         ]
         for key in jit.loop(low, high):
             position = (block + key).to(dtypes.int32)
-            for span, (first, seen), running in zip(self.spans, windows, row_max, strict=True):
-                scores = self.sequence.capped(
-                    products[key, span] * problem.scale.to(self.compute_dtype)
-                )
-                if problem.alibi_slopes is not None:
+            for span, (first, seen), running in zip(self.spans, windows, block_max, strict=True):
+                scores = self.sequence.scaled(self.scores[key, span])
+                if self.problem.alibi_slopes is not None:
                     distance = abs(self.positions[panel, span] - position).to(self.compute_dtype)
                     scores = scores - self.slopes[panel, span] * distance
-                if problem.mask is not None:
-                    scores = scores + self.scores[key, span]
-                scores = jit.select(
-                    (position - first).view(dtypes.uint32) < seen, scores, -math.inf
-                )
-                self.scores[key, span] = scores
+                if self.problem.mask is not None:
+                    scores = scores + self.biases[key, span]
+                is_seen = (position - first).view(dtypes.uint32) < seen
+                self.scores[key, span] = scores = jit.select(is_seen, scores, -math.inf)
                 running.value = jit.maximum(running.value, scores)
-        return [running.value for running in row_max]
+        return [running.value for running in block_max]
 
-    def _exponentiate(
-        self, panel: Value, row_max: list[Value], low: Value, high: Value
-    ) -> list[Value]:
-        """Turns `scores` into `weights`, and returns the factors by which earlier sums shrink."""
-        fast_math = self.problem.out.dtype.size < 4
-        points = [reference_point(value) for value in row_max]
-        (totals,) = self.microkernel.zeros(1, self.tile.vectors)
-        for key in jit.loop(low, high, self.step):
-            for span, point, total in zip(self.spans, points, totals, strict=True):
-                scores = [self.scores[key + n, span] for n in range(self.step)]
-                word = self.microkernel.as_word(
-                    [jit.exp(x - point, fast_math, True) for x in scores]
-                )
-                self.weights[self.microkernel.words(key), span] = word
-                total.value = self.microkernel.add_word(word, total.value)
-        rescales = []
-        for span, new, total in zip(self.spans, row_max, totals, strict=True):
-            rescales.append(shrinkage(self.row_max[panel, span], new))
-            self.row_max[panel, span] = new
-            self.row_sum[panel, span] = jit.fma(
-                self.row_sum[panel, span], rescales[-1], total.value
-            )
-        return rescales
+    def _exponentiate(self, block_max: list[Value], low: Value, high: Value) -> list[Value]:
+        """Turns `scores` into `weights`, and returns each row's sum of them."""
+        microkernel, lanes = self.microkernel, self.tile.lanes
+        points = [softmax.reference_point(value) for value in block_max]
+        chains = jit.scratch(self.compute_dtype, lanes, self.tile.nr)
+        for chain in jit.loop(lanes):
+            for span in self.spans:
+                chains[chain, span] = 0.0
+        for word in jit.loop(microkernel.words(low), microkernel.words(high)):
+            for span, point in zip(self.spans, points, strict=True):
+                scores = [self.scores[word * self.step + n, span] for n in range(self.step)]
+                weights = microkernel.as_word([self.sequence.weights(x, point) for x in scores])
+                self.weights[word, span], chain = weights, word & lanes - 1
+                chains[chain, span] = microkernel.add_word(weights, chains[chain, span])
+        half = Variable(lanes // 2)
+        for _ in jit.loop_while(lambda: half.value > 0):
+            for chain in jit.loop(half.value):
+                for span in self.spans:
+                    chains[chain, span] += chains[chain + half.value, span]
+            half.value >>= 1
+        return [chains[0, span] for span in self.spans]
 
-    def _add_values(self, panel: Value, rescales: list[Value], low: Value, high: Value) -> None:
+    def _add_values(self, panel: Value, merges: list[Merge], low: Value, high: Value) -> None:
         first, count = self.microkernel.words(low), self.microkernel.words(high - low)
-        for channel in jit.loop(0, self.value_size, self.tile.mr):
+        for channel in jit.loop(0, self.sizes.value, self.tile.mr):
             results = self.results.at(panel).shifted(channel)
             sums = self.microkernel.zeros(self.tile.mr, self.tile.vectors)
             values = tiles.lines_of(self.values.shifted(first, channel).transposed, len(sums))
             self.microkernel.accumulate(sums, values, self.weights.shifted(first), count)
             for offset, totals in enumerate(sums):
-                for span, rescale, total in zip(self.spans, rescales, totals, strict=True):
-                    results[offset, span] = jit.fma(results[offset, span], rescale, total.value)
-
-    def carry(self, stretch: Stretch, panels: Value) -> None:
-        """A row's bank has its results, then its sum, and then the maximum that they belong to."""
-        size, (_, width, lanes) = self.value_size, self.tile
-        banks = jit.scratch(self.compute_dtype, _MOST_ROWS // width, size + 2, width)
-        for panel in jit.loop(panels):
-            for column in jit.loop(0, width, lanes):
-                span, bank = Span(column, lanes), banks.at(panel)
-                rescale = shrinkage(bank[size + 1, span], self.row_max[panel, span])
-                bank[size + 1, span] = self.row_max[panel, span]
-                stretch.carry(
-                    Cell(self.row_sum.at(panel), span), Cell(bank.at(size), span), rescale
-                )
-                for channel in jit.loop(size):
-                    results = self.results.at(panel, channel)
-                    stretch.carry(Cell(results, span), Cell(bank.at(channel), span), rescale)
+                for span, merge, total in zip(self.spans, merges, totals, strict=True):
+                    results[offset, span] = merge.added(results[offset, span], total.value)
 
     def store_results(self) -> None:
         lanes, width = self.tile.lanes, self.tile.nr
         for start in jit.loop(0, self.count, lanes):
             panel, column = start // width, start % width
-            for channel in jit.loop(0, self.value_size, lanes):
-                tiles.transpose_square(
-                    self.results.at(panel).shifted(channel, column), self.lines.shifted(0, channel)
-                )
+            rows = Span(column, lanes)
+            factor = softmax.normaliser(self.row_sum[panel, rows], self.compute_dtype)
+            for channel in jit.loop(0, self.sizes.value, lanes):
+                totals = (self.results[panel, channel + n, rows] for n in range(lanes))
+                square = jit.transpose([softmax.normalised(total, factor) for total in totals])
+                for n, vector in enumerate(square):
+                    self.lines[n, Span(channel, lanes)] = vector
             for line in jit.loop(jit.minimum(lanes, self.count - start)):
-                row, row_sum = self.first + start + line, self.row_sum[panel, column + line]
+                row, place = self.first + start + line, (panel, column + line)
                 out = self.sequence.line(self.problem.out, self.kv_head, row)
-                factor = normaliser(row_sum)
-                for span in jit.spans(self.value_size, lanes):
-                    out[span] = self.lines[line, Span(span.start, lanes)] * factor
-                self.sequence.store_lse(
-                    self.kv_head, row, self.row_max[panel, column + line], row_sum
-                )
+                for span in jit.spans(self.sizes.value, lanes):
+                    out[span] = self.lines[line, Span(span.start, lanes)]
+                self.sequence.store_lse(self.kv_head, row, self.points[place], self.row_sum[place])

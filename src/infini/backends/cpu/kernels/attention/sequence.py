@@ -6,20 +6,36 @@ from collections.abc import Callable
 from infini import jit
 from infini.backends.cpu import microkernels
 from infini.backends.cpu.drivers.program import Int64Arg
+from infini.backends.cpu.kernels.attention import softmax
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Index, Value
 
 Traced = Attention[Array, Value, Value]
-BLOCKS_IN_A_STRETCH = 64
-"""A block of keys is summed from zero, and so many blocks in one chain."""
 
 
 def packed_for_kernel(problem: Attention) -> Attention[Tensor, Number | Int64Arg, int]:
     packed: Attention[Tensor, Number | Int64Arg, int] = problem
     end = problem.key_end
     return packed._replace(key_end=Int64Arg(end)) if isinstance(end, Number) else packed
+
+
+def microkernel_of(problem: Traced) -> microkernels.Microkernel:
+    if problem.key_scales or problem.split_keys:
+        return microkernels.widening(jit.target(), dtypes.working_float(problem.q.dtype))
+    return microkernels.select(jit.target(), problem.q.dtype, problem.k.dtype, problem.out.dtype)
+
+
+def find_sequence(starts: Array, place: Value) -> Value:
+    """The last sequence that starts at or before `place`, given running totals."""
+    low, high = jit.Variable(0), jit.Variable(starts.shape[0] - 2)
+    for _ in jit.loop_while(lambda: low.value < high.value):
+        middle = (low.value + high.value + 1) >> 1
+        is_reached = starts[middle] <= place
+        low.value = jit.select(is_reached, middle, low.value)
+        high.value = jit.select(is_reached, high.value, middle - 1)
+    return low.value
 
 
 class Sequence:
@@ -30,9 +46,6 @@ class Sequence:
 
         self.problem, self.number = problem, number
         self.compute_dtype = dtypes.working_float(problem.q.dtype)
-        self.microkernel = microkernels.select(
-            jit.target(), *(x.dtype for x in (problem.q, problem.k, problem.out))
-        )
         self.group = jit.index(problem.q.shape[-2] // problem.k.shape[-2])
         self.query_begin = read(problem.query_begin, 0)
         self.query_end = read(problem.query_end, problem.q.shape[-3])
@@ -73,6 +86,12 @@ class Sequence:
     def slope(self, slopes: Array, kv_head: Value, row: Index) -> Value:
         return slopes[self.number, self.locate_row(kv_head, row)[1]].to(self.compute_dtype)
 
+    def start(self, kv_head: Value, row: Index) -> tuple[Value, float]:
+        """The row's reference point and sum before any key. A sink is a key with no value."""
+        if self.problem.sinks is None:
+            return jit.constant(-math.inf, self.compute_dtype), 0.0
+        return self.problem.sinks[self.locate_row(kv_head, row)[1]].to(self.compute_dtype), 1.0
+
     def page(self, table: Array, entry: Value) -> Value:
         """Reads the block table, which another thread may change, and fails beyond the cache."""
         page = jit.index(table.load_once(self.cache_row, entry))
@@ -98,7 +117,8 @@ class Sequence:
                 visit(key, page, key - origin)
             entry.value, done.value = entry.value + 1, end
 
-    def capped(self, scores: Value) -> Value:
+    def scaled(self, products: Value) -> Value:
+        scores = products * self.problem.scale.to(self.compute_dtype)
         if self.problem.softcap is None:
             return scores
         cap = self.problem.softcap.to(self.compute_dtype)
@@ -115,23 +135,11 @@ class Sequence:
                 bias = jit.select(bias.differs(0), jit.constant(0, self.compute_dtype), -math.inf)
             biases[jit.Span(span.start, span.lanes)] = bias
 
-    def store_lse(self, kv_head: Value, row: Index, row_max: Value, row_sum: Value) -> None:
+    def weights(self, scores: Value, point: Value) -> Value:
+        return jit.exp(scores - point, self.problem.out.dtype.size < 4, never_positive=True)
+
+    def store_lse(self, kv_head: Value, row: Index, point: Value, row_sum: Value) -> None:
         if self.problem.lse is not None:
             lse = self.problem.lse.row(self.number, 2)
-            lse[self.locate_row(kv_head, row)] = reference_point(row_max) + jit.log(row_sum)
-
-
-def reference_point(row_max: Value) -> Value:
-    """Returns the row maximum for softmax to subtract, or 0 if all keys are masked, since
-    `-inf - -inf` is NaN."""
-    return jit.select(row_max.equals(-math.inf), 0, row_max)
-
-
-def shrinkage(old_max: Value, row_max: Value) -> Value:
-    """Returns the factor for sums that were weighed against an earlier maximum."""
-    return jit.exp(old_max - reference_point(row_max), never_positive=True)
-
-
-def normaliser(row_sum: Value) -> Value:
-    """A row that saw no key becomes zeros."""
-    return jit.select(row_sum.equals(0), 0, 1 / row_sum)
+            logarithm = jit.log(row_sum.to(self.compute_dtype))
+            lse[self.locate_row(kv_head, row)] = softmax.reference_point(point) + logarithm

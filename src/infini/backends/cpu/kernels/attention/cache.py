@@ -1,0 +1,123 @@
+"""Reading keys and values, which may be quantised or lie in pieces."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from infini import jit
+from infini.backends.cpu.kernels.attention.sequence import Traced
+from infini.contracts.attention_problem import Attention
+from infini.core import dtypes
+from infini.jit import Array, Index, Span, Value
+from infini.jit.memory import CACHE_LINE, Where
+
+_Reader = Callable[[Span], Value]
+
+
+class HeadSizes(NamedTuple):
+    """What the kernels compile in."""
+
+    key: int
+    value: int
+    key_piece: int
+
+    @classmethod
+    def of(cls, problem: Attention) -> "HeadSizes":
+        keys = problem.split_keys or problem.k
+        return cls(problem.k.shape[-1], problem.v.shape[-1], keys.shape[-1])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Computed(Array):
+    """A line whose loads are computed."""
+
+    read: _Reader = dataclasses.field(kw_only=True)
+
+    def load(self, where: Where, fill: float = 0) -> Value:
+        return self.read(where if isinstance(where, Span) else self._locate(where)[1])
+
+
+class Cache:
+    """The keys or the values. A token's head has a place: its offset in each of `arrays`."""
+
+    def __init__(self, problem: Traced, sizes: HeadSizes, are_keys: bool) -> None:
+        self.size = sizes.key if are_keys else sizes.value
+        self._piece = sizes.key_piece if are_keys and problem.split_keys else None
+        self._bias, self._cos_sin = problem.key_bias if are_keys else None, problem.rotary_table
+        self._compute_dtype = dtypes.working_float(problem.q.dtype)
+        data = (problem.split_keys or problem.k) if are_keys else problem.v
+        scales = problem.key_scales if are_keys else problem.value_scales
+        self.arrays = [data, scales] if scales else [data]
+        self._axes = (2 if self._piece else 1, 0)
+        self.has_pairs = data.dtype is dtypes.bfloat16 and data.has_unit_stride and not self._piece
+        """Whether paired spans are the quicker way to read it."""
+
+    def place(self, page: Value, slot: Value, head: Value) -> list[Index]:
+        return [
+            array.row(page, axes + 2).at(slot, head).offset
+            for array, axes in zip(self.arrays, self._axes, strict=False)
+        ]
+
+    def _parts(self, place: Sequence[Index]) -> list[Array]:
+        parts = []
+        for array, axes, offset in zip(self.arrays, self._axes, place, strict=False):
+            shape, strides = (array.shape[-axes:], array.strides[-axes:]) if axes else ((1,), (1,))
+            parts.append(dataclasses.replace(array, shape=shape, strides=strides, offset=offset))
+        return parts
+
+    def prefetch(self, place: Sequence[Index], start: Index, count: int) -> None:
+        """Asks L2 for so many channels, which are a whole number of cache lines."""
+        data, *scales = self._parts(place)
+        if not self._piece:
+            data.prefetch_span(Span(start, count))
+        for scale in scales:
+            scale.prefetch(level=2)
+
+    @property
+    def line_channels(self) -> int:
+        return CACHE_LINE // self.arrays[0].dtype.size
+
+    def line(self, place: Sequence[Index], head: Value, key: Index) -> Array:
+        """One head of one token, as floats."""
+        data, *scales = self._parts(place)
+        if not (scales or self._piece):
+            return data
+
+        def read(span: Span) -> Value:
+            if self._piece:
+                values = _in_pieces(span, self._piece, self.size, lambda n, part: data[n, part])
+            else:
+                values = data[span]
+            if not scales:
+                return values
+            values = values.to(self._compute_dtype) * scales[0][0].to(self._compute_dtype)
+            if self._bias and self._cos_sin:
+                values = self._with_bias(values, span, self._bias.at(head), self._cos_sin.at(key))
+            return values
+
+        return _Computed(data.base, data.dtype, (self.size,), (1,), read=read)
+
+    def _with_bias(self, values: Value, span: Span, bias: Array, cos_sin: Array) -> Value:
+        half, dtype = self.size // 2, dtypes.working_float(bias.dtype)
+
+        def read(source: Callable[[Value, Span], Value]) -> Value:
+            return _in_pieces(span, half, self.size, source).to(self._compute_dtype)
+
+        own = read(lambda n, part: bias[part.moved(n * half)])
+        other = read(lambda n, part: bias[part.moved(half - n * half)] * (2 * n - 1).to(dtype))
+        cos, sin = read(lambda _, part: cos_sin[part]), read(lambda _, p: cos_sin[p.moved(half)])
+        return jit.fma(other, sin, jit.fma(own, cos, values))
+
+
+def _in_pieces(span: Span, width: int, size: int, read: Callable[[Value, Span], Value]) -> Value:
+    """Loads a span of a line of `size` that is cut into pieces of `width`, by `read(piece, span)`.
+
+    Lanes beyond the line's end repeat its last ones.
+    """
+    lanes, parts = math.gcd(width, span.lanes), []
+    for distance in range(0, span.lanes, lanes):
+        start = jit.index(span.start + distance).view(dtypes.uint64)
+        start = start if span.length is None else jit.minimum(start, size - lanes)
+        parts.append(read(jit.index(start // width), Span(jit.index(start % width), lanes)))
+    return jit.concatenate(parts)
