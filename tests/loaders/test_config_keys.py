@@ -17,21 +17,35 @@ import transformers
 from transformers import modeling_rope_utils
 from transformers.activations import ACT2CLS
 
-from infini.loaders.config import ARCHITECTURES
 from infini.loaders.files import ModelError
+from infini.models.architectures import ARCHITECTURES
 from tests.support.calls import on_threads
-from tests.support.models import LLAMA3, edit_json, load, save_model
+from tests.support.models import LLAMA3, LONGROPE, YARN, edit_json, load, save_model
 
 PROMPT, STEPS = [5, 200, 31, 9, 77, 140, 3, 18, 250, 64], [[12], [99]]
 FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOW = {"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1}
-MODELS = {"llama": {}, "mistral": {"sliding_window": 7}, "qwen2": WINDOW, "qwen3": WINDOW}
+MODELS = {
+    **{name: {"sliding_window": 7} for name in ("mistral", "mixtral", "phi3")},
+    **{name: WINDOW for name in ("qwen2", "qwen3")},
+    "qwen3_moe": {"sliding_window": 7, "use_sliding_window": True},
+}
+ROPES = {
+    **{kind: {**LLAMA3, "rope_type": kind} for kind in ("default", "linear", "llama3")},
+    "yarn": {**YARN, "rope_theta": 500.0, "mscale": 1.5, "mscale_all_dim": 0.7, "truncate": True},
+    "longrope": {**LONGROPE, "original_max_position_embeddings": 8},
+}
 ABSENT = object()
 """Stands for leaving the key out."""
 OF_ANY_TYPE = [True, False, 4, "other", [SLIDING, FULL], {"1": {"rms_norm_eps": 0.5}}]
 CHOICES = {
     "hidden_act": list(ACT2CLS),
+    "hidden_activation": ["gelu_python_tanh", "gelu_new", "gelu", "silu", ABSENT],
     "model_type": [*ARCHITECTURES, "gemma"],
+    "mlp_only_layers": [[1], [-1, 7], None],
+    "partial_rotary_factor": [0.5, 0.4, 2.0],
+    "short_factor": [[2.0] * 6, [2.0], ABSENT],
+    "long_factor": [[2.0] * 6, [2.0], ABSENT],
     "rope_type": ["default", *modeling_rope_utils.ROPE_INIT_FUNCTIONS],
     "layer_types": [[SLIDING, FULL], [FULL, FULL], [FULL, "chunked_attention"]],
     "rope_scaling": [{"type": "linear", "factor": 3.0}, {FULL: LLAMA3, SLIDING: LLAMA3}],
@@ -41,7 +55,11 @@ CHOICES = {
 def their_logits(folder, pieces=(PROMPT, *STEPS)):
     """`None` if the weights do not fit the configuration."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        folder,
+        dtype=torch.float32,
+        experts_implementation="eager",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
     if any(report.values()):
         return None
@@ -66,10 +84,11 @@ def keys_read(folder):
         their_logits(folder)
     kind = type(transformers.AutoConfig.from_pretrained(folder))
     source = inspect.getsource(base.__post_init__) + inspect.getsource(base.get_config_dict)
-    source += inspect.getsource(base.convert_rope_params_to_dict)
+    source += inspect.getsource(kind.convert_rope_params_to_dict)
+    source += inspect.getsource(kind.__post_init__)
     spelt = re.findall(r'(?:pop|get)\("(\w+)"|"(\w+)" in ', source)
     attributes = {key for key in sought if not hasattr(kind, key) and not key.startswith("_")}
-    return attributes | set(map("".join, spelt))
+    return attributes | set(map("".join, spelt)) | set(kind.attribute_map)
 
 
 def declared_keys(*kinds):
@@ -92,12 +111,12 @@ def shared_keys(tmp_path_factory):
     save(folder := tmp_path_factory.mktemp("llama"), "llama")
     keys = keys_read(folder) | declared_keys(transformers.PreTrainedConfig)
     assert keys >= {"is_causal", "rope_scaling", "transformers_weights", "configuration_files"}
-    return keys - own_keys()
+    return keys - own_keys(*ARCHITECTURES) - {"model_type"}
 
 
-def own_keys():
-    kinds = [transformers.CONFIG_MAPPING[architecture] for architecture in ARCHITECTURES]
-    return (declared_keys(*kinds) - declared_keys(transformers.PreTrainedConfig)) | {"model_type"}
+def own_keys(*architectures):
+    kinds = [transformers.CONFIG_MAPPING[architecture] for architecture in architectures]
+    return declared_keys(*kinds) - declared_keys(transformers.PreTrainedConfig)
 
 
 def other_values(key, value):
@@ -147,7 +166,7 @@ def agrees(decoder, expected, pieces=(PROMPT, *STEPS)):
 
 
 def save(folder, architecture, **changes):
-    save_model(folder, architecture, head_dim=12, **{**MODELS[architecture], **changes})
+    save_model(folder, architecture, head_dim=12, **{**MODELS.get(architecture, {}), **changes})
     config = json.loads((folder / "config.json").read_text())
     assert agrees(load(folder, 16), their_logits(folder))
     return config
@@ -156,8 +175,15 @@ def save(folder, architecture, **changes):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_key(architecture, shared_keys, tmp_path):
     config = save(tmp_path, architecture)
-    keys = keys_read(tmp_path) | own_keys()
-    keys = keys | shared_keys if architecture == "llama" else keys - shared_keys
+    keys = keys_read(tmp_path) | own_keys(architecture)
+    foreign = own_keys(*ARCHITECTURES) - keys
+    for value in (True, 3):
+        (tmp_path / "config.json").write_text(json.dumps(config | dict.fromkeys(foreign, value)))
+        assert agrees(load(tmp_path, 16), their_logits(tmp_path))
+    if architecture == "llama":
+        keys |= shared_keys | {"model_type"}
+    else:
+        keys -= shared_keys - {"rope_scaling", "rope_theta", "partial_rotary_factor", "layer_types"}
     faults = [
         f"{key}={value!r} {found}"
         for key in sorted(keys)
@@ -167,10 +193,10 @@ def test_every_key(architecture, shared_keys, tmp_path):
     assert not faults
 
 
-@pytest.mark.parametrize("kind", ["default", "linear", "llama3"])
+@pytest.mark.parametrize("kind", ROPES)
 def test_every_key_of_the_rope(kind, tmp_path):
     config = save(tmp_path, "llama", rope_parameters=LLAMA3)
-    rope, faults = {**LLAMA3, "rope_type": kind}, []
+    rope, faults = ROPES[kind], []
     for key in modeling_rope_utils.RopeParameters.__annotations__:
         for value in other_values(key, rope[key]) if key in rope else [0.5]:
             inside = {**config, "rope_parameters": changed(rope, key, value)}

@@ -51,7 +51,7 @@ def read_ropes(fields: Fields, options: Fields, head_size: int) -> tuple[dict[st
     settings.unset(FULL, SLIDING)
     channels = head_size
     if fields.get(_ORIGINAL) is not None:
-        settings = settings.having({**settings.values, _ORIGINAL: fields.size(_ORIGINAL)})
+        settings = settings.having({**settings.values, _ORIGINAL: fields.get(_ORIGINAL)})
     if may_be_partial:
         holder = fields if settings.get(_PARTIAL) is None else settings
         channels = int(head_size * holder.real(_PARTIAL, 1))
