@@ -1,8 +1,9 @@
 """The `infini` command. Each module of `commands` is one of its subcommands."""
 
 import argparse
+import contextlib
+import errno
 import importlib.metadata
-import os
 import signal
 import sys
 import warnings
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from infini import ops
+from infini.cli import streams
 from infini.cli.options import CommandError
 from infini.core import platforms, settings
 from infini.core.command import lack_of_resources
@@ -53,29 +55,40 @@ def _show_warning(message: Warning | str, *origin: object) -> None:
 def _is_for_the_user(error: Exception) -> bool:
     if isinstance(error, AttributeError):
         return error.obj is ops
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return True
     return isinstance(error, CommandError | ModelError | ValueError)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _run(arguments: Sequence[str] | None) -> int:
     try:
         parser = make_parser()
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
             options = parser.parse_args(arguments)
             _check_variables()
-            status = int(options.run(options))
-        sys.stdout.flush()
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # Python flushes standard output again at exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except Exception as error:
-        cause = lack_of_resources(error)
-        if not cause and not _is_for_the_user(error):
-            raise
-        print(f"infini: {cause or error}", file=sys.stderr)
-        return 1
-    return status
+            return int(options.run(options))
+    finally:
+        sys.stdout.flush()  # The parser leaves by `SystemExit` after --help and --version.
+
+
+def _report(line: str) -> None:
+    with contextlib.suppress(streams.StreamError):
+        print(line, file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    with streams.guarded() as failures:
+        try:
+            return _run(arguments) or int(bool(failures))
+        except KeyboardInterrupt:
+            _report("")
+            return 128 + signal.SIGINT
+        except Exception as error:
+            if isinstance(error, BrokenPipeError) or any(each.is_broken_pipe for each in failures):
+                return 128 + signal.SIGPIPE
+            cause = lack_of_resources(error)
+            if not cause and not _is_for_the_user(error):
+                raise
+            _report(f"infini: {cause or error}")
+            return 1
