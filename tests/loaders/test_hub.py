@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from infini.cli import main
 from infini.loaders import hub as client
@@ -223,3 +223,22 @@ def test_with_no_network_only_a_template_that_was_never_sought_gets_a_warning(
     assert "going on with no chat template" in offline()
     generate()
     assert offline().startswith(RAW)
+
+
+@pytest.mark.parametrize("way", ["snapshot", "files", "files of a commit", "copy"])
+def test_a_model_with_no_template_starts_offline_however_it_was_cached(
+    way, generate, hub, tmp_path, monkeypatch
+):
+    if way == "snapshot":
+        snapshot_download("owner/name", max_workers=1)
+    elif way == "copy":
+        shutil.copytree(hub.folder, tmp_path / "cache/models--owner--name/snapshots" / hub.commit)
+    else:
+        for path in hub.folder.iterdir():
+            hf_hub_download("owner/name", path.name, revision=hub.commit if " " in way else None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    errors = generate()
+    assert RAW in errors
+    assert ("going on with no chat template" in errors) == (way != "snapshot")
+    assert not hub.requests

@@ -62,7 +62,10 @@ class Hub(http.server.ThreadingHTTPServer):
         revision, _, name = path.removeprefix("/owner/name/resolve/").partition("/")
         folder = self.history.get(revision, self.folder)
         files = {str(file.relative_to(folder)): file for file in folder.rglob("*.*")}
-        if path == "/api/models/owner/name" and not self.is_bare:
+        if path.startswith("/api/models/owner/name/tree/") and not self.is_bare:
+            tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+            return 200, None, json.dumps(tree).encode()
+        if path.removesuffix("/revision/main") == "/api/models/owner/name" and not self.is_bare:
             siblings = [{"rfilename": name} for name in [*files, *self.extra_names]]
             info = {"id": "owner/name", "sha": self.commit, "siblings": siblings}
             return 200, None, json.dumps(info).encode()

@@ -5,12 +5,13 @@ skipped. The one difference is that a first word keeps its space if the prompt h
 """
 
 import codecs
-import json
 import re
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from tokenizers import Tokenizer
+
+from infini.loaders.tokenizer_steps import Step, steps
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -42,9 +43,8 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._decoder = tokenizer, tokenizer.decoder
         self._tokens: dict[int, str] = {}
-        steps = _steps(json.loads(self._decoder.__getstate__())) if self._decoder else []
-        self._steps = "".join(f"{step}," for step in steps)
-        self.has_byte_fallback = "ByteFallback" in steps
+        self._steps = "".join(f"{_kind(step)}," for step in steps(self._decoder))
+        self.has_byte_fallback = "ByteFallback" in self._steps
 
     def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
         if self._steps == "ByteLevel,":
@@ -68,12 +68,9 @@ class Vocabulary:
         return text[follows_text:]
 
 
-def _steps(decoder: dict[str, Any]) -> list[str]:
-    if decoder["type"] == "Sequence":
-        return [step for each in decoder["decoders"] for step in _steps(each)]
-    if decoder["type"] == "Strip" and (decoder["start"] > 1 or decoder["stop"]):
-        return ["WideStrip"]
-    return [decoder["type"]]
+def _kind(step: Step) -> str:
+    is_wide = step["type"] == "Strip" and (step["start"] > 1 or step["stop"])
+    return "WideStrip" if is_wide else str(step["type"])
 
 
 class _ByteLevel:

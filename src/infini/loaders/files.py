@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from infini.loaders import hub
 
 MAX_TEXT_MIB = 128
 """Several times the largest tokenizers."""
+DEFAULT_TEMPLATE = "additional_chat_templates/default.jinja"
+"""The only file that is read from a subfolder."""
 
 
 class ModelError(Exception):
@@ -34,7 +37,7 @@ class ModelFiles:
         return ModelError(f"{self.source}: {name}: {problem}")
 
     def find(self, name: str) -> Path | None:
-        if Path(name).name != name or name == ".." or "\0" in name:
+        if name != DEFAULT_TEMPLATE and (Path(name).name != name or name == ".." or "\0" in name):
             raise self.error(repr(name), "needs to be a file in the model's own folder")
         if self._repository:
             try:
@@ -56,6 +59,11 @@ class ModelFiles:
     def doubt(self, name: str) -> str | None:
         """Why a file that was not found may exist all the same."""
         return self._repository.doubt(name) if self._repository else None
+
+    def warn_if_in_doubt(self, name: str, consequence: str) -> None:
+        if not self.find(name) and (doubt := self.doubt(name)):
+            problem = f"{doubt}; going on with {consequence}"
+            warnings.warn(str(self.error(name, problem)), stacklevel=2)
 
     def read_text(self, name: str) -> str:
         path = self.path(name)

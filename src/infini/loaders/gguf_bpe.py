@@ -38,6 +38,9 @@ def _cased_words(digits: int, ending: str = "") -> str:
     return rf"{words}|\p{{N}}{{1,{digits}}}|{signs}|{_BLANKS}"
 
 
+TEKKEN_PATTERN = _cased_words(1)
+
+
 class _Splitting(NamedTuple):
     pattern: str | None = None
     """Takes the place of GPT-2's."""
@@ -57,7 +60,7 @@ _SPLITTINGS = {
     "refact": _Splitting(single_digits=True),
     "smollm": _Splitting(single_digits=True),
     "starcoder": _Splitting(single_digits=True),
-    "tekken": _Splitting(_cased_words(1), ignore_merges=True, add_bos=True),
+    "tekken": _Splitting(TEKKEN_PATTERN, ignore_merges=True, add_bos=True),
 }
 
 
@@ -70,7 +73,11 @@ def read_tokenizer(file: GgufFile) -> Tokenizer:
     _limit(keys, "all tokens together have", sum(lengths), MAX_CHARACTERS)
     _limit(keys, "a token has", max(lengths), MAX_TOKEN_CHARACTERS)
     memory.require(len(lengths) << 10, "for the tokenizer")  # The library would abort.
-    tokenizer: Tokenizer = build(keys, keys.for_each_token("token_type"))
+    types = [  # Older converters gave Phi-3's padding the type of the unknown token.
+        _UNUSED if kind == _UNKNOWN and keys.tokens[id] == f"[PAD{id}]" else kind
+        for id, kind in enumerate(keys.for_each_token("token_type"))
+    ]
+    tokenizer: Tokenizer = build(keys, types)
     return tokenizer
 
 
@@ -117,7 +124,8 @@ def _sentencepiece(keys: TokenizerKeys, types: list[int]) -> Tokenizer:
     normal.sort(key=lambda id: -scores[id])
     vocabulary = _vocabulary(tokens, types)
     merges = _merges(keys, [tokens[id] for id in runs + normal], vocabulary)
-    unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
+    unknown_id = types.index(_UNKNOWN) if _UNKNOWN in types else keys.id("unknown")
+    unknown = None if unknown_id is None else tokens[unknown_id]
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
     prefixes = keys.get("add_space_prefix", bool, True)

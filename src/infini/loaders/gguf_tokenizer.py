@@ -22,6 +22,7 @@ _END_NAMES = {
     "<|im_end|>",
     "<|end|>",
     "<end_of_turn>",
+    "<eos>",
 }
 
 

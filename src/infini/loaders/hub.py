@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import json
 import os
 import re
 import time
@@ -87,7 +88,14 @@ class Repository:
         return f"cannot be downloaded: {self._outage}"
 
     def is_known_absent(self, name: str, commit: str | None) -> bool:
-        return commit is not None and os.path.isfile(self._cache / ".no_exist" / commit / name)
+        """The client notes each 404, and keeps the list of files when it downloads a snapshot."""
+        if commit is None:
+            return False
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            tree = json.loads((self._cache / "trees" / f"{commit}.json").read_bytes())
+            if tree["format_version"] == 1:
+                return name not in tree["files"]
+        return os.path.isfile(self._cache / ".no_exist" / commit / name)
 
     def _download(self, name: str) -> Path | None:
         if self._listed and name not in self._listed:

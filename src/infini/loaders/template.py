@@ -95,10 +95,11 @@ def _sandbox() -> Any:
     return sandbox
 
 
-def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates differ in their name for a message's reasoning, so transformers gives it both."""
+def _normalize(message: dict[str, Any]) -> dict[str, Any]:
+    """transformers drops null values, and gives reasoning both names that templates have for it."""
+    message = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:
-        if message.get(key) is not None:
+        if key in message:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}
     return message
 
@@ -118,7 +119,7 @@ def _serve(job: dict[str, Any]) -> None:
         print(flush=True)
         for line in sys.stdin.buffer:
             signal.setitimer(signal.ITIMER_PROF, job["seconds"])
-            messages = list(map(_with_reasoning, json.loads(line)))
+            messages = list(map(_normalize, json.loads(line)))
             text = template.render(job["variables"], messages=messages)
             if len(text) > MAX_CHARACTERS:
                 raise ValueError(f"it wrote more than {MAX_CHARACTERS} characters")

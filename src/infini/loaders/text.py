@@ -4,19 +4,18 @@ import contextlib
 import functools
 import json
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from infini.core import memory
-from infini.loaders import gguf_bpe, gguf_tokenizer, template
+from infini.loaders import gguf_bpe, gguf_tokenizer, template, tokenizer_config
 from infini.loaders.detokenizer import Detokenizer, Vocabulary
-from infini.loaders.files import ModelFiles
+from infini.loaders.files import DEFAULT_TEMPLATE, ModelError, ModelFiles
 from infini.loaders.gguf import GgufFile
 
-_TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_TOKENIZER, _TEMPLATE = "tokenizer.json", "chat_template.jinja"
 _GGUF_TOKENIZER, _GGUF_TEMPLATE = "tokenizer.ggml", "tokenizer.chat_template"
 # The library aborts when memory runs out. These are twice what it takes for each character.
 _BYTES_TO_READ, _BYTES_TO_ENCODE = 24, 400
@@ -24,30 +23,22 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Text:
+    end_tokens: frozenset[int]
+    """The tokenizer's own. The model's configuration may name others."""
+
     def __init__(self, model: ModelFiles | GgufFile) -> None:
         self._model = model
         if isinstance(model, GgufFile):
             self._tokenizer = gguf_bpe.read_tokenizer(model)
-            return
-        source = model.read_text(_TOKENIZER)
-        memory.require(len(source) * _BYTES_TO_READ, "for the tokenizer")
-        with self._blaming_tokenizer("cannot be read"):
-            self._tokenizer = Tokenizer.from_str(source)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+            self._special_tokens = gguf_tokenizer.special_tokens(model)
+            self.end_tokens = gguf_tokenizer.end_tokens(model)
+        else:
+            self._read_folder(model)
+        self._vocabulary = Vocabulary(self._tokenizer)
 
-    @functools.cached_property
+    @property
     def has_chat_template(self) -> bool:
         return bool(self._template[1])
-
-    @functools.cached_property
-    def end_tokens(self) -> frozenset[int]:
-        """The tokenizer's own. The model's configuration may name others."""
-        if isinstance(self._model, GgufFile):
-            return gguf_tokenizer.end_tokens(self._model)
-        token = _special_tokens(self._model.read_json(_SETTINGS, required=False)).get("eos_token")
-        id = self._tokenizer.token_to_id(token) if token else None
-        return frozenset(() if id is None else (id,))
 
     def encode(self, prompt: str) -> list[int]:
         """The prompt as it is, with the special tokens that the tokenizer adds."""
@@ -56,12 +47,12 @@ class Text:
     def encode_chats(self, conversations: Sequence[Sequence[Mapping[str, Any]]]) -> list[list[int]]:
         """Each conversation in the chat template, up to where the model's answer begins."""
         lines = [_serialize(index, messages) for index, messages in enumerate(conversations)]
-        name, source, special_tokens = self._template
+        name, source = self._template
         if not source:
             raise self._model.error(name, "the model has no chat template; give it a raw prompt")
         variables = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            chats = template.render(_default_template(source), special_tokens | variables, lines)
+            chats = template.render(_default(source), self._special_tokens | variables, lines)
         except template.TemplateError as error:
             place = "" if error.index is None else f" on conversation {error.index}"
             problem = f"the chat template failed ({error}){place}; a raw prompt skips it"
@@ -72,13 +63,38 @@ class Text:
         """For the tokens that follow the prompt."""
         return self._vocabulary.detokenizer(prompt_ids)
 
-    @functools.cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._tokenizer)
+    def _read_folder(self, model: ModelFiles) -> None:
+        if not model.find(_TOKENIZER) and not model.doubt(_TOKENIZER):
+            remedy = "transformers' save_pretrained writes it from a tokenizer's other files"
+            raise model.error(_TOKENIZER, f"there is no such file; {remedy}")
+        source = model.read_text(_TOKENIZER)
+        self._settings = tokenizer_config.read_settings(model)
+        memory.require(len(source) * _BYTES_TO_READ, "for the tokenizer")
+        with self._blaming_tokenizer("cannot be read"):
+            self._tokenizer = tokenizer = Tokenizer.from_str(source)
+        with self._blaming_tokenizer("cannot take the settings of the other files"):
+            self._special_tokens = tokenizer_config.configure(tokenizer, model, self._settings)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        end = tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        self.end_tokens = frozenset(() if end is None else (end,))
 
     @functools.cached_property
-    def _template(self) -> tuple[str, object, dict[str, str]]:
-        return _chat_template(self._model)
+    def _template(self) -> tuple[str, object]:
+        """Where the chat template is, and its source."""
+        model = self._model
+        if isinstance(model, GgufFile):
+            source = model.metadata.get(_GGUF_TEMPLATE, "")
+            if not isinstance(source, str):
+                raise model.error(_GGUF_TEMPLATE, "needs text; a raw prompt skips it")
+            return _GGUF_TEMPLATE, source
+        self._settings.unset("sanitize_control_tokens")
+        for name in (DEFAULT_TEMPLATE, _TEMPLATE):  # The first wins, as in transformers.
+            if model.find(name):
+                return name, model.read_text(name)
+        if not (source := self._settings.get("chat_template")):
+            model.warn_if_in_doubt(_TEMPLATE, "no chat template")
+        return tokenizer_config.SETTINGS, source
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         memory.require(len(text) * _BYTES_TO_ENCODE, "to encode the prompt")
@@ -91,7 +107,7 @@ class Text:
     def _blaming_tokenizer(self, problem: str) -> Iterator[None]:
         try:
             yield
-        except (KeyboardInterrupt, SystemExit):
+        except (KeyboardInterrupt, SystemExit, MemoryError, ModelError, Warning):
             raise
         except BaseException as error:  # The library's Rust panics have no narrower type.
             name = _GGUF_TOKENIZER if isinstance(self._model, GgufFile) else _TOKENIZER
@@ -106,43 +122,18 @@ def _serialize(index: int, messages: object) -> str:
         raise ValueError(f"{subject} a list of messages, got an empty one")
     for message in messages:
         if not isinstance(message, Mapping):
-            raise TypeError(f"{subject} a list of dicts, got a {type(message).__name__} in it")
+            raise TypeError(f"{subject} a list of dicts, got a list with {type(message).__name__}")
     try:
         return json.dumps([dict(message) for message in messages])
     except (TypeError, ValueError, RecursionError) as error:
         raise TypeError(f"{subject} made of what JSON can hold: {error}") from None
 
 
-def _chat_template(model: ModelFiles | GgufFile) -> tuple[str, object, dict[str, str]]:
-    """Where the template is, its source, and the special tokens that it may name."""
-    if isinstance(model, GgufFile):
-        source = model.metadata.get(_GGUF_TEMPLATE, "")
-        if not isinstance(source, str):
-            raise model.error(_GGUF_TEMPLATE, "needs text; a raw prompt skips it")
-        return _GGUF_TEMPLATE, source, gguf_tokenizer.special_tokens(model)
-    settings = model.read_json(_SETTINGS, required=False)
-    name, source = _SETTINGS, settings.get("chat_template")
-    if model.find(_TEMPLATE):  # It wins, as in transformers.
-        name, source = _TEMPLATE, model.read_text(_TEMPLATE)
-    elif not source and (doubt := model.doubt(_TEMPLATE)):
-        problem = f"{doubt}; going on with no chat template"
-        warnings.warn(str(model.error(_TEMPLATE, problem)), stacklevel=2)
-    return name, source, _special_tokens(settings)
-
-
-def _default_template(source: object) -> str:
-    for entry in source if isinstance(source, list) else ():
-        if isinstance(entry, dict) and entry.get("name") == "default":
-            source = entry.get("template")
+def _default(templates: object) -> str:
+    if isinstance(templates, list):
+        entries = (entry for entry in templates if isinstance(entry, dict))
+        templates = {str(entry.get("name")): entry.get("template") for entry in entries}
+    source = templates.get("default") if isinstance(templates, dict) else templates
     if not isinstance(source, str):
         raise template.TemplateError("it needs to be text, or a list with one named 'default'")
     return source
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in tokens.items() if isinstance(text, str)}
