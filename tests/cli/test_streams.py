@@ -78,6 +78,12 @@ def test_standard_input(read, state, capsys, monkeypatch):
     assert capsys.readouterr().err == UNREADABLE
 
 
+def test_a_command_sees_the_kind_of_its_stream(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    monkeypatch.setattr(info, "run", lambda _: 7 * isinstance(sys.stdin, io.TextIOWrapper))
+    assert main(["info"]) == 7
+
+
 def test_a_full_disk_under_another_file(capsys, monkeypatch):
     def run(options):
         raise OSError(errno.ENOSPC, "No space left on device", "a.so")

@@ -29,6 +29,11 @@ class _Guarded:
     def __init__(self, name: str, stream: Any, failures: list[StreamError]) -> None:
         self._name, self._stream, self._failures = name, stream, failures
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """Lets `isinstance` see the stream's own type."""
+        return type(self._stream)
+
     def __getattr__(self, attribute: str) -> Any:
         value = getattr(self._stream, attribute)
         if attribute == "buffer":
