@@ -8,7 +8,7 @@ import pytest
 from tokenizers import AddedToken, decoders
 
 from infini.loaders import detokenizer
-from infini.loaders.files import ModelFiles
+from infini.loaders.files import ModelError, ModelFiles
 from infini.loaders.gguf import GgufFile
 from infini.loaders.text import Text
 from tests.support.gguf_files import tokenizer_metadata, write_gguf
@@ -142,3 +142,10 @@ def test_each_token_is_decoded_at_most_once(token, tmp_path, monkeypatch):
     ids = [tokenizer.token_to_id(token)] * 5000
     assert streamed(text, [], ids) == tokenizer.decode(ids)
     assert sum(counts) <= len(ids)
+
+
+def test_a_decoder_that_makes_the_library_panic_is_named(tmp_path):
+    tokenizer = tiny_tokenizer("llama")
+    tokenizer.decoder = decoders.Strip(SPACE, left=1, right=1)
+    with pytest.raises(ModelError, match=r"tokenizer\.json: cannot decode token"):
+        streamed(from_folder(tokenizer, tmp_path), [], [tokenizer.token_to_id(SPACE)])

@@ -236,6 +236,19 @@ def test_sentencepiece_output_keeps_its_spaces_and_whole_characters(write):
     assert streamed(text, prompt, ids[1:]) == " a  \N{LLAMA}"
 
 
+def test_the_padding_of_an_older_phi3_is_neither_read_nor_printed(write):
+    metadata = sentencepiece(["\u2581", "[PAD260]"], [0, -1])
+    metadata["tokenizer.ggml.token_type"][[0, 260]] = 3, 2
+    text = Text(write(metadata, "phi3", unknown_token_id=0))
+    assert text.encode("[PAD260]") == [1, 259, *(3 + byte for byte in b"[PAD260]")]
+    assert streamed(text, [], [260, 3 + ord("a")]) == "a"
+
+
+def test_gemma_ends_at_the_end_of_a_turn_or_of_the_text(write):
+    metadata = sentencepiece(["a"], [0], ["<eos>", "<end_of_turn>"])
+    assert Text(write(metadata, "gemma3", eos_token_id=260)).end_tokens == {259, 260}
+
+
 def vocabulary(tokens, kind=1):
     types = np.full(len(tokens), kind, np.int32)
     return {"tokens": tokens, "token_type": types, "scores": types, "merges": None}

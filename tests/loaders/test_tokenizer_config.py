@@ -95,7 +95,7 @@ def test_drawn_folders_agree_with_transformers(family, tmp_path):
         folder = draw_folder(chance, tmp_path / str(seed), *family)
         text, reference = load(folder), AutoTokenizer.from_pretrained(folder)
         assert text.end_tokens == {reference.eos_token_id} - {None}, folder
-        assert text._special_tokens == reference.special_tokens_map, folder
+        assert text._named == reference.special_tokens_map, folder
         prompts = [sentence(chance, WORDS + UNTRAINED + TOKENS + DEFAULTS) for _ in range(30)]
         for prompt in prompts:
             ids = reference.encode(prompt)
@@ -106,6 +106,16 @@ def test_drawn_folders_agree_with_transformers(family, tmp_path):
             chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
             expected = reference.apply_chat_template(chats, add_generation_prompt=True)
             assert text.encode_chats(chats) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("class_name", ["LlamaTokenizer", "CodeLlamaTokenizer"])
+@pytest.mark.parametrize("legacy", [False, True])
+def test_only_a_legacy_llama_puts_a_space_after_a_special_token(legacy, class_name, tmp_path):
+    settings = {"tokenizer_class": class_name, "legacy": legacy}
+    save(tmp_path, tokenizer := tiny_tokenizer("llama"), tokenizer_config=settings)
+    ids = load(tmp_path).encode("go</s>yes")
+    assert ids == AutoTokenizer.from_pretrained(tmp_path).encode("go</s>yes")
+    assert tokenizer.decode(ids) == ("go yes" if legacy and "Code" not in class_name else "goyes")
 
 
 @pytest.mark.parametrize(("kind", "class_name"), [("gpt2", "GPT2"), ("mistral", "Llama")])

@@ -6,7 +6,8 @@ skipped. The one difference is that a first word keeps its space if the prompt h
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from tokenizers import Tokenizer
@@ -40,7 +41,11 @@ class Detokenizer(Protocol):
 class Vocabulary:
     """What the detokenizers of one tokenizer share."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, blaming: Callable[[str], AbstractContextManager[None]]
+    ) -> None:
+        self.blaming = blaming
+        """Turns the library's failure into an error that names the file."""
         self._tokenizer, self._decoder = tokenizer, tokenizer.decoder
         self._tokens: dict[int, str] = {}
         self._steps = "".join(f"{_kind(step)}," for step in steps(self._decoder))
@@ -56,8 +61,9 @@ class Vocabulary:
         """Is empty for a special token, and for an id that the tokenizer lacks."""
         if (token := self._tokens.get(id)) is None:
             token = self._tokenizer.id_to_token(id) or ""
-            if self._tokenizer.decode([id]) != self._tokenizer.decode([id], False):
-                token = ""
+            with self.blaming(f"cannot decode token {id}"):
+                if self._tokenizer.decode([id]) != self._tokenizer.decode([id], False):
+                    token = ""
             self._tokens[id] = token
         return token
 
@@ -141,4 +147,5 @@ class _AllAtOnce:
 
     def finish(self) -> str:
         tokens, self._tokens = self._tokens, []
-        return self._vocabulary.decode(tokens, self._follows_text) if tokens else ""
+        with self._vocabulary.blaming("cannot decode the answer"):
+            return self._vocabulary.decode(tokens, self._follows_text) if tokens else ""

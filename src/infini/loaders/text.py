@@ -30,11 +30,10 @@ class Text:
         self._model = model
         if isinstance(model, GgufFile):
             self._tokenizer = gguf_bpe.read_tokenizer(model)
-            self._special_tokens = gguf_tokenizer.special_tokens(model)
             self.end_tokens = gguf_tokenizer.end_tokens(model)
         else:
             self._read_folder(model)
-        self._vocabulary = Vocabulary(self._tokenizer)
+        self._vocabulary = Vocabulary(self._tokenizer, self._blaming_tokenizer)
 
     @property
     def has_chat_template(self) -> bool:
@@ -50,9 +49,13 @@ class Text:
         name, source = self._template
         if not source:
             raise self._model.error(name, "the model has no chat template; give it a raw prompt")
-        variables = {"add_generation_prompt": True, "tools": None, "documents": None}
+        model = self._model
+        tokens = (
+            gguf_tokenizer.special_tokens(model) if isinstance(model, GgufFile) else self._named
+        )
+        variables = {**tokens, "add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            chats = template.render(_default(source), self._special_tokens | variables, lines)
+            chats = template.render(_default(source), variables, lines)
         except template.TemplateError as error:
             place = "" if error.index is None else f" on conversation {error.index}"
             problem = f"the chat template failed ({error}){place}; a raw prompt skips it"
@@ -73,10 +76,10 @@ class Text:
         with self._blaming_tokenizer("cannot be read"):
             self._tokenizer = tokenizer = Tokenizer.from_str(source)
         with self._blaming_tokenizer("cannot take the settings of the other files"):
-            self._special_tokens = tokenizer_config.configure(tokenizer, model, self._settings)
+            self._named = tokenizer_config.configure(tokenizer, model, self._settings)
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        end = tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        end = tokenizer.token_to_id(self._named.get("eos_token", ""))
         self.end_tokens = frozenset(() if end is None else (end,))
 
     @functools.cached_property

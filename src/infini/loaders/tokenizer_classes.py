@@ -5,6 +5,7 @@ normalising and splitting text. We keep those, because the model was trained wit
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -13,9 +14,10 @@ from infini.loaders.fields import Fields
 from infini.loaders.gguf_bpe import TEKKEN_PATTERN
 from infini.loaders.tokenizer_steps import Step, steps
 
-_END = "<|endoftext|>"
-DEFAULT_TOKENS: dict[str, dict[str, str | None]] = {
-    "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+_END, _LLAMAS = "<|endoftext|>", ("Llama", "CodeLlama")
+_LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+DEFAULT_TOKENS: dict[str, Mapping[str, str | None]] = {
+    **dict.fromkeys(_LLAMAS, _LLAMA_TOKENS),
     "GPT2": {"bos_token": _END, "eos_token": _END, "unk_token": _END, "pad_token": None},
     "Qwen2": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
     "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
@@ -59,9 +61,10 @@ def choose_class(tokenizer: Tokenizer, settings: Fields, config: dict[str, Any])
 
 def apply_class(name: str, tokenizer: Tokenizer, settings: Fields, config: dict[str, Any]) -> None:
     normalizers, splitters = steps(tokenizer.normalizer), steps(tokenizer.pre_tokenizer)
-    if name == "Llama" and (_MARK_SPACES in normalizers or _of_type(splitters, "Metaspace")):
+    if name in _LLAMAS and (_MARK_SPACES in normalizers or _of_type(splitters, "Metaspace")):
         prefixes = settings.flag("add_prefix_space", True)
-        scheme = "never" if not prefixes else "always" if settings.flag("legacy") else "first"
+        is_legacy = name == "Llama" and settings.flag("legacy")
+        scheme = "never" if not prefixes else "always" if is_legacy else "first"
         if not _of_type(splitters, "Metaspace"):
             splitters.insert(0, {"type": "Metaspace", "replacement": _SPACE, "split": False})
         for step in _of_type(splitters, "Metaspace"):

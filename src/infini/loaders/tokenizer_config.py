@@ -41,7 +41,7 @@ def configure(tokenizer: Tokenizer, model: ModelFiles, settings: Fields) -> dict
     tokenizer.encode_special_tokens = settings.flag("split_special_tokens")
 
     defaults = {"pad_token": (tokenizer.padding or {}).get("pad_token")}
-    special = _SpecialTokens(Fields(model, SETTINGS, defaults | DEFAULT_TOKENS.get(kind, {})))
+    special = _SpecialTokens(Fields(model, SETTINGS, {**defaults, **DEFAULT_TOKENS.get(kind, {})}))
     special.read(settings)
     present = {
         id: {"content": token.content} | {flag: getattr(token, flag) for flag in _FLAGS}
