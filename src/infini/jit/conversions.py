@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from infini.core import dtypes
 from infini.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint16, uint32
+from infini.jit.dots import pinned
 from infini.jit.lanes import concatenate, shuffle, split
 from infini.jit.trace import current, target
 from infini.jit.values import Value, constant, emit, minimum, select
@@ -70,6 +71,24 @@ def rounded(value: Value, dtype: DType) -> Value:
 def widen_pairs(pairs: Value) -> Value:
     """The even bfloat16 elements and then the odd ones, without moving any between lanes."""
     return concatenate([(pairs << 16).view(float32), (pairs & 0xFFFF0000).view(float32)])
+
+
+def widen_words(words: Value, dtype: DType) -> list[Value]:
+    """For uint32 words of a dtype's elements: the first element of each, the second, and so on."""
+    count = words.dtype.size // dtype.size
+    if dtype is bfloat16:
+        return split(widen_pairs(words), words.lanes)
+    if dtype is float16:
+        halves = words.view(uint16)
+        order = [*range(0, halves.lanes, 2), *range(1, halves.lanes, 2)]
+        # LLVM would otherwise narrow the words twice, which takes twice the shuffles.
+        halves = pinned(shuffle(halves, halves, order).view(uint32)).view(uint16)
+        return [widen(half, dtype) for half in split(halves, words.lanes)]
+    if count == 1:
+        return [words.view(dtype)]
+    signed = words.view(dtypes.int32)
+    codes = [signed << 24 - 8 * n >> 24 for n in range(count)]
+    return [widen(code.to(dtypes.uint8), dtype) for code in codes] if dtype.is_float else codes
 
 
 def narrow_pairs(value: Value) -> Value:

@@ -107,7 +107,8 @@ def _exchange(first: Value, second: Value, block: int) -> tuple[Value, Value]:
 
 
 def transpose(square: Sequence[Value]) -> list[Value]:
-    """Takes as many vectors as each has lanes."""
+    """Takes as many vectors as each has lanes. Given fewer, which hold several squares side by
+    side, it transposes each. A square is at least 16 bytes wide."""
     rows, group = list(square), _group(square[0])
     for _ in range(group.bit_length() - 1):
         rows = [

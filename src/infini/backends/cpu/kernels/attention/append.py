@@ -63,20 +63,15 @@ def _append(
     for number in jit.loop(problem.q.shape[0]):
         sequence = Sequence(problem, number)
         old = sequence.key_count - problem.appended
-
-        def append(
-            key: Value, page: Value, slot: Value, sequence: Sequence = sequence, old: Value = old
-        ) -> None:
+        for key, page, slot in sequence.each_key(old, sequence.key_count):
             with jit.when(kv_cache.owns(task, owners, page * problem.k.shape[1] + slot)):
                 for source, cache in ((k, problem.k), (v, problem.v)):
-                    new = source.at(sequence.number, key - old, head)
+                    new = source.at(number, key - old, head)
                     copy_row(new, cache.at(page, slot, head), source.shape[3])
                 if cos_sin:
                     cos, sin = (table.at(sequence.key_end + key - old) for table in cos_sin)
                     line = _one_head(problem.k.at(page, slot), head)
                     rotate([(line, line)], cos, sin, pairs, interleaved)
-
-        sequence.each_key(old, sequence.key_count, append)
 
 
 @jit.kernel

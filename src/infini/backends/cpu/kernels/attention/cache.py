@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from infini import jit
@@ -10,6 +10,7 @@ from infini.backends.cpu.kernels.attention.sequence import Traced
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.jit import Array, Index, Span, Value
+from infini.jit.conversions import stored_as, widen_words
 from infini.jit.memory import CACHE_LINE, Where
 
 _Reader = Callable[[Span], Value]
@@ -49,9 +50,16 @@ class Cache:
         data = (problem.split_keys or problem.k) if are_keys else problem.v
         scales = problem.key_scales if are_keys else problem.value_scales
         self.arrays = [data, scales] if scales else [data]
+        self.is_scaled = scales is not None
         self._axes = (2 if self._piece else 1, 0)
         self.has_pairs = data.dtype is dtypes.bfloat16 and data.has_unit_stride and not self._piece
         """Whether paired spans are the quicker way to read it."""
+
+    @property
+    def slot_strides(self) -> list[Index]:
+        return [
+            array.strides[-2 - axes] for array, axes in zip(self.arrays, self._axes, strict=False)
+        ]
 
     def place(self, page: Value, slot: Value, head: Value) -> list[Index]:
         return [
@@ -78,6 +86,36 @@ class Cache:
     def line_channels(self) -> int:
         return CACHE_LINE // self.arrays[0].dtype.size
 
+    @property
+    def square_channels(self) -> int:
+        """How many channels `transposed_words` takes at once, or 0 if it cannot read this cache."""
+        data, vector_bytes = self.arrays[0], jit.target().vector_bytes
+        is_plain = data.has_unit_stride and not (self._piece or self._bias)
+        if not is_plain or self._compute_dtype is not dtypes.float32:
+            return 0
+        return max(vector_bytes // 2, 16) // data.dtype.size
+
+    def transposed_words(self, places: Sequence[Sequence[Index]], channel: Value) -> list[Value]:
+        """Returns words of 32 bits as they are stored, with a lane for each place.
+
+        Shuffles bound the decode. Words need fewer than floats do, and loading two halves into a
+        register does the work of some.
+        """
+        span, bits = Span(channel, self.square_channels), stored_as(self.arrays[0].dtype)
+        rows = [self._parts(place)[0].view(bits)[span].view(dtypes.uint32) for place in places]
+        count = rows[0].lanes
+        return jit.transpose([jit.pinned(jit.concatenate(rows[n::count])) for n in range(count)])
+
+    def scale(self, place: Sequence[Index]) -> Value:
+        return self._parts(place)[1][0].to(self._compute_dtype)
+
+    def widened(self, words: Sequence[Value], scales: Value | None) -> Iterator[Value]:
+        """Yields a vector for each channel in the words, with the values that `line` has."""
+        for word in words:
+            for channel in widen_words(jit.pinned(word), self.arrays[0].dtype):
+                channel = channel.to(self._compute_dtype)
+                yield channel if scales is None else channel * scales
+
     def line(self, place: Sequence[Index], head: Value, key: Index) -> Array:
         """One head of one token, as floats."""
         data, *scales = self._parts(place)
@@ -91,7 +129,7 @@ class Cache:
                 values = data[span]
             if not scales:
                 return values
-            values = values.to(self._compute_dtype) * scales[0][0].to(self._compute_dtype)
+            values = values.to(self._compute_dtype) * self.scale(place)
             if self._bias and self._cos_sin:
                 values = self._with_bias(values, span, self._bias.at(head), self._cos_sin.at(key))
             return values

@@ -5,8 +5,9 @@ chain of multiply-adds that it has in `prefill`. For the values, lanes run along
 Each half prefetches what the next one reads.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from infini import jit
@@ -20,6 +21,7 @@ from infini.core.integers import power_of_two
 from infini.jit import Array, Index, Span, Value, Variable
 
 MOST_ROWS = 16
+_KEYS_AT_ONCE = 32
 
 
 class Item(NamedTuple):
@@ -38,10 +40,21 @@ class _Located:
     """A cache, and the places of a block's keys in it for two items in turn."""
 
     def __init__(self, cache: Cache) -> None:
-        self.cache, self.table = cache, jit.scratch(dtypes.int64, 2, len(cache.arrays), BLOCK)
+        self.cache, self.lanes = cache, jit.lanes_of(dtypes.int64)
+        self.table = jit.scratch(dtypes.int64, 2, len(cache.arrays), BLOCK + self.lanes)
 
-    def note(self, turn: Value, key: Index, place: list[Index]) -> None:
-        for part, offset in enumerate(place):
+    def note(
+        self, turn: Value, keys: tuple[Value, Value], first: list[Index], steps: list[Index]
+    ) -> None:
+        """Notes evenly spaced places for a range of keys, and overwrites a few after them."""
+        for part, (offset, step) in enumerate(zip(first, steps, strict=True)):
+            offsets = Variable(jit.iota(self.lanes, dtypes.int64) * step + offset)
+            for key in jit.loop(*keys, self.lanes):
+                self.table[turn & 1, part, Span(key, self.lanes)] = offsets.value
+                offsets.value += step * self.lanes
+
+    def copy(self, turn: Value, source: Value, key: Value) -> None:
+        for part, offset in enumerate(self.place(turn, source)):
             self.table[turn & 1, part, key] = offset
 
     def place(self, turn: Value, key: Index) -> list[Index]:
@@ -56,8 +69,8 @@ class Block:
         dtype, word_dtype = sequence.compute_dtype, self.microkernel.word_dtype
         self.lanes, self.step = jit.lanes_of(dtype), self.microkernel.per_word
         self.keys, self.values = (_Located(Cache(self.problem, sizes, x)) for x in (True, False))
-        self.queries = jit.scratch(word_dtype, MOST_ROWS, tiles.padded(sizes.key, dtype))
-        self.scores = jit.scratch(dtype, MOST_ROWS, BLOCK)
+        self.queries = jit.scratch(word_dtype, MOST_ROWS + height, tiles.padded(sizes.key, dtype))
+        self.scores = jit.scratch(dtype, MOST_ROWS + height, BLOCK)
         self.weights = jit.scratch(word_dtype, MOST_ROWS + height, BLOCK // self.step)
         self.sums = jit.scratch(dtype, MOST_ROWS + height, tiles.padded(sizes.value + 2, dtype))
         """For each row: its sums of values, its largest score, and its sum of weights."""
@@ -69,17 +82,20 @@ class Block:
 
     def locate(self, item: Item, turn: Value) -> None:
         """The keys that only fill up a vector get the place of one that is seen."""
-
-        def note(key: Value, page: Value, slot: Value) -> None:
+        origin, (begin, end) = item.origin, self._edges(item)
+        for first, stop, page, slot in self.sequence.each_run(
+            origin + item.low, origin + item.high
+        ):
             for each in (self.keys, self.values):
-                each.note(turn, key - item.origin, each.cache.place(page, slot, item.kv_head))
-
-        self.sequence.each_key(item.origin + item.low, item.origin + item.high, note)
-        begin, end = self._edges(item)
+                place, keys = (
+                    each.cache.place(page, slot, item.kv_head),
+                    (first - origin, stop - origin),
+                )
+                each.note(turn, keys, place, each.cache.slot_strides)
         for start, stop in ((begin, item.low), (item.high, end)):
             for key in jit.loop(start, stop):
                 for each in (self.keys, self.values):
-                    each.note(turn, key, each.place(turn, item.low))
+                    each.copy(turn, item.low, key)
 
     def reduce(self, item: Item, turn: Value) -> None:
         """Fills `sums`. The item has been located in this turn, and another in the next."""
@@ -101,26 +117,50 @@ class Block:
         return which.cache.line(which.place(turn, key), item.kv_head, position)
 
     def _multiply(self, item: Item, turn: Value) -> None:
-        microkernel, lanes, upcoming = self.microkernel, self.lanes, self.values.cache
-        squares = jit.ceil_div(self.sizes.key, lanes * self.step)
-        for first in jit.loop(*self._edges(item), lanes):
-            keys = Span(first, lanes)
-            lines = [self._line(self.keys, item, turn, first + n) for n in range(lanes)]
+        microkernel, lanes, cache = self.microkernel, self.lanes, self.keys.cache
+        width = cache.square_channels or lanes * self.step
+        quick = self.sizes.key // width * width if cache.square_channels else 0
+        share = jit.ceil_div(lanes, jit.ceil_div(self.sizes.key, width))
+
+        def add(first: Value, channel: Index, operands: Callable[[], Iterable[Value]]) -> None:
+            for n in range(share):
+                key = first + jit.minimum(jit.index(channel) // width * share + n, lanes - 1)
+                self.values.cache.prefetch(self.values.place(turn, key), 0, self.sizes.value)
+            keys, word = Span(first, lanes), microkernel.word_of(channel)
+            for row in jit.loop(0, item.rows, self.height):
+                queries = self.queries.shifted(row, word).pinned()
+                totals = [self.scores[row + n, keys] for n in range(self.height)]
+                for step, operand in enumerate(operands()):
+                    for n, total in enumerate(totals):
+                        query = queries[n, step].broadcast(lanes)
+                        totals[n] = jit.pinned(microkernel.multiply_add(operand, query, total))
+                for n, total in enumerate(totals):
+                    self.scores[row + n, keys] = total
+
+        begin, end = self._edges(item)
+        scales = jit.scratch(self.scores.dtype, BLOCK)
+        for first in jit.loop(begin, end, lanes):
             for row in jit.loop(item.rows):
-                self.scores[row, keys] = 0.0
-            for span in jit.spans(self.sizes.key, lanes * self.step):
-                word = microkernel.words(span.start)
-                for n in range(share := jit.ceil_div(lanes, squares)):
-                    key = first + jit.minimum(jit.index(word) // lanes * share + n, lanes - 1)
-                    upcoming.prefetch(self.values.place(turn, key), 0, upcoming.size)
-                square = jit.transpose([microkernel.read_words(line, span) for line in lines])
-                steps = lanes if span.length is None else microkernel.words(span.length)
-                for row in jit.loop(item.rows):
-                    total = self.scores[row, keys]
-                    for n, words in enumerate(square[: int(steps)]):
-                        query = self.queries[row, word + n].broadcast(lanes)
-                        total = microkernel.multiply_add(words, query, total)
-                    self.scores[row, keys] = total
+                self.scores[row, Span(first, lanes)] = 0.0
+        for key in jit.loop(begin, end) if cache.is_scaled and quick else ():
+            scales[key] = cache.scale(self.keys.place(turn, key))
+        # Neighbouring rounds add to the scores of different keys, and so overlap.
+        for start in jit.loop(begin, end, _KEYS_AT_ONCE):
+            stop = jit.minimum(start + _KEYS_AT_ONCE, end)
+            for channel in jit.loop(0, quick, width) if quick else ():
+                for first in jit.loop(start, stop, lanes):
+                    places = [self.keys.place(turn, first + n) for n in range(lanes)]
+                    words = cache.transposed_words(places, channel)
+                    factors = scales[Span(first, lanes)] if cache.is_scaled else None
+                    widened = functools.partial(cache.widened, words, factors)
+                    add(first, channel, words.copy if self.step > 1 else widened)
+            for rest in jit.spans(self.sizes.key - quick, lanes * self.step):
+                span = rest.moved(quick)
+                steps = lanes if span.length is None else int(microkernel.words(span.length))
+                for first in jit.loop(start, stop, lanes):
+                    lines = [self._line(self.keys, item, turn, first + n) for n in range(lanes)]
+                    square = jit.transpose([microkernel.read_words(line, span) for line in lines])
+                    add(first, span.start, square[:steps].copy)
 
     def _score(self, item: Item, number: Value) -> Value:
         """Turns one row's products into scores, and returns the largest."""

@@ -165,13 +165,10 @@ class _Rows:
 
     def load_block(self, block: Value, low: Value, high: Value) -> None:
         caches = [Cache(self.problem, self.sizes, are_keys) for are_keys in (True, False)]
-
-        def widen(key: Value, page: Value, slot: Value) -> None:
+        for key, page, slot in self.sequence.each_key(low, high):
             k, v = (x.line(x.place(page, slot, self.kv_head), self.kv_head, key) for x in caches)
             self.microkernel.widen_line(k, self.keys.at(key - block), self.sizes.key)
             self.microkernel.pack_row(v, self.sizes.value, self.values, key, block, low)
-
-        self.sequence.each_key(low, high, widen)
 
     def attend(self, panel: Value, block: Value) -> None:
         first = panel * self.tile.nr

@@ -1,7 +1,7 @@
 """One sequence of a traced `Attention`: its queries, its keys, and which keys a query sees."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from infini import jit
 from infini.backends.cpu import microkernels
@@ -99,23 +99,26 @@ class Sequence:
             jit.fail()
         return page
 
-    def each_key(
-        self, low: Index, high: Index, visit: Callable[[Value, Value, Value], None]
-    ) -> None:
-        """Calls `visit(key, page, slot)`, where the key is at `k.row(page, 3)[slot]`."""
+    def each_run(self, low: Index, high: Index) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Loops over the runs of keys that are neighbours in the cache. Yields a run's first key,
+        its end, a page and a slot, where that key is at `k.row(page, 3)[slot]`."""
         table = self.problem.block_table
         if table is None:
-            for key in jit.loop(low, high):
-                visit(key, self.cache_row, self.first_key + key)
+            yield jit.index(low), jit.index(high), self.cache_row, self.first_key + low
             return
         page_size = self.problem.k.shape[1]
         entry, done = jit.Variable((self.first_key + low) // page_size), jit.Variable(low)
         for _ in jit.loop_while(lambda: done.value < high):
             page, origin = self.page(table, entry.value), entry.value * page_size - self.first_key
             end = jit.minimum(origin + page_size, high)
-            for key in jit.loop(done.value, end):
-                visit(key, page, key - origin)
+            yield done.value, end, page, done.value - origin
             entry.value, done.value = entry.value + 1, end
+
+    def each_key(self, low: Index, high: Index) -> Iterator[tuple[Value, Value, Value]]:
+        """Yields a key, its page and its slot."""
+        for first, end, page, slot in self.each_run(low, high):
+            for key in jit.loop(first, end):
+                yield key, page, slot + (key - first)
 
     def scaled(self, products: Value) -> Value:
         scores = products * self.problem.scale.to(self.compute_dtype)
