@@ -18,6 +18,8 @@ from infini.core import platforms, signatures
 from infini.core.contract import CONTRACTS
 from infini.cpp import PREFIX
 from infini.dispatch import surface
+from infini.engine import requests
+from infini.engine.results import Piece, Result
 from infini.integrations.dispatcher import schemas
 from infini.runtime.reports import Row
 
@@ -55,7 +57,7 @@ def broken(present: set[str]) -> set[str]:
 
 
 def _function(line: str) -> tuple[str, Mapping[str, inspect.Parameter]] | None:
-    parts = re.fullmatch(r"(infini\.\w+)\(([^<]*)\)", line)
+    parts = re.fullmatch(r"(infini\.[\w.]+)\(([^<]*)\)", line)
     return parts and (parts[1], inspect.signature(eval(f"lambda {parts[2]}: 0")).parameters)
 
 
@@ -72,9 +74,12 @@ def _names() -> Iterator[str]:
     for function in (infini.record, infini.profile):
         members = [name for name in dir(function()) if not name.startswith("_")]
         yield from (f"infini.{function.__name__}().{name}" for name in members)
-    yield from (
-        f"field {place} of a profile's row: {name}" for place, name in enumerate(Row._fields)
-    )
+    for record, what in ((Row, "a profile's row"), (Result, "a result"), (Piece, "a piece")):
+        yield from (f"field {place} of {what}: {name}" for place, name in enumerate(record._fields))
+    for name, method in inspect.getmembers(infini.LLM):
+        if not name.startswith("_"):
+            yield f"infini.LLM.{name}{_parameters(method)}"
+    yield from (f"setting of a request: {name}" for name in requests.SETTINGS)
     for name in vars(surface.Prepared):
         if not name.startswith("_") or name in ("__init__", "__call__"):
             yield f"method {name}{_parameters(getattr(surface.Prepared, name))}"

@@ -12,10 +12,10 @@ LAYERS = [
     "__main__",
     "cli",
     "bench",
+    "__init__",
     "engine",
     "loaders",
     "models",
-    "__init__",
     "integrations",
     "cpp",
     "conformance",
@@ -101,6 +101,8 @@ def test_no_back_end_imports_another():
 
 def test_the_cpu_path_and_the_decoder_import_no_torch():
     users = {tuple(a[1:3]) for a, b in imports() if b[0] == "torch"}
-    assert not [user for user in users if user[0] in ("loaders", "models", "contracts", "jit")]
+    assert not [
+        user for user in users if user[0] in ("engine", "loaders", "models", "contracts", "jit")
+    ]
     assert ("backends", "cpu") not in users
     assert ("backends", "aten") in users

@@ -23,6 +23,7 @@ if _typing.TYPE_CHECKING:
 
     from infini.backends.linked.declaration import link
     from infini.backends.linked.library import Library
+    from infini.engine.llm import LLM
     from infini.quantization import dequantize, quantize
 else:
     # This precedes the import of `ops`, whose check of the selected slots can load providers.
@@ -32,6 +33,8 @@ else:
             from infini.backends.linked import declaration as home
         elif name in ("quantize", "dequantize"):
             from infini import quantization as home
+        elif name == "LLM":
+            from infini.engine import llm as home
         else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(home, name)
@@ -47,6 +50,7 @@ with _command.one_line_errors():  # The import checks INFINI_OPS_OPS and INFINI_
     from infini.integrations import hooks as _hooks
 
 __all__ = [
+    "LLM",
     "Library",
     "PackedWeight",
     "Platform",

@@ -1,9 +1,11 @@
+import io
 import json
 import os
 import re
 import shutil
 import socket
 import sys
+import time
 import types
 
 import pytest
@@ -13,6 +15,7 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from infini.cli import main
+from infini.dispatch.planner import Planner
 from infini.loaders import template as templates
 from infini.loaders.text import Text
 from tests.support.models import edit_json, save_model
@@ -69,7 +72,7 @@ def test_the_end_token_stops_unless_it_is_ignored(generate, original, folder):
 def test_a_profile_goes_to_standard_error(generate):
     plain, profiled = (generate("--temperature=0", *flags) for flags in ([], ["--profile"]))
     assert profiled.out == plain.out
-    assert re.search(r"^flash_attn_with_kvcache +0 +\d+ ", profiled.err, re.MULTILINE)
+    assert re.search(r"^flash_attn_varlen_func +0 +\d+ ", profiled.err, re.MULTILINE)
     assert "planning" not in plain.err
 
 
@@ -307,3 +310,32 @@ def test_a_fresh_process_reads_bfloat16_weights_for_float32(tmp_path):
     flags = ["generate", "hi", "--model", str(tmp_path), "--dtype", "float32", "--max-tokens", "2"]
     _, errors = run_python(f"{WITHOUT_TORCH}from infini.cli import main; main({flags})")
     assert "float32" in errors
+
+
+@pytest.mark.parametrize("typed", [b"a\nb\xff", b"a\nb\xff\n", b"\xef\xbb\xbfa\r\nb\xff\r\n"])
+def test_a_dash_reads_the_prompt_from_standard_input(typed, generate, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+    flags = ("--seed=1", "--max-tokens=9")
+    output, errors = generate(*flags, prompt="-")
+    assert output == generate(*flags, prompt="a\nb\N{REPLACEMENT CHARACTER}").out
+    assert "prefill: 9 tokens" in errors
+
+
+def test_the_rates_leave_out_planning_and_compiling(generate, monkeypatch, tmp_path):
+    save_model(tmp_path / "new", vocab_size=263)  # No other test has planned its head.
+    now, plan = [0], Planner.plan
+
+    def slow_plan(*arguments, **keywords):
+        now[0] += 1000
+        return plan(*arguments, **keywords)
+
+    def clock():
+        now[0] += 0.001
+        return now[0]
+
+    monkeypatch.setattr(Planner, "plan", slow_plan)
+    monkeypatch.setattr(time, "perf_counter", clock)
+    errors = generate("--model", str(tmp_path / "new"), "--max-tokens=3", "--ignore-eos").err
+    rates = re.findall(r"at ([\d.]+) tokens/s", errors)
+    assert now[0] > 1000
+    assert [float(rate) > 10 for rate in rates] == [True, True]

@@ -27,7 +27,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOW = {"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1}
 MODELS = {
     **{name: {"sliding_window": 7} for name in ("mistral", "mixtral", "phi3")},
-    **{name: WINDOW for name in ("qwen2", "qwen3")},
+    **dict.fromkeys(("qwen2", "qwen3"), WINDOW),
     "qwen3_moe": {"sliding_window": 7, "use_sliding_window": True},
 }
 ROPES = {

@@ -5,19 +5,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import infini
 from infini.backends import REGISTRY
-from infini.core import platforms
+from infini.core import errors, platforms
 from infini.core.contract import CONTRACTS, Contract
 from infini.core.dtypes import DType
-from infini.core.errors import is_installed, missing_extra, suggestion
+from infini.core.errors import suggestion
 from infini.runtime import threads
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT_NAMES = ("bfloat16", "float16", "float32")
-_EXTRAS = {
-    "bench": ("matplotlib",),
-    "models": ("huggingface_hub", "jinja2", "safetensors", "tokenizers"),
-    "torch": ("torch",),
-}
 
 
 class CommandError(Exception):
@@ -50,9 +45,10 @@ def use_threads(options: argparse.Namespace) -> int:
 
 
 def require_extra(what: str, extra: str) -> None:
-    for package in _EXTRAS[extra]:
-        if not is_installed(package):
-            raise CommandError(missing_extra(what, extra, ImportError(name=package)))
+    try:
+        errors.require_extra(what, extra)
+    except ImportError as error:
+        raise CommandError(error) from None
 
 
 def find_device(text: str) -> tuple[platforms.Platform, str]:

@@ -4,6 +4,12 @@ import importlib.util
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_EXTRAS = {
+    "bench": ("matplotlib",),
+    "models": ("huggingface_hub", "jinja2", "safetensors", "tokenizers"),
+    "torch": ("torch",),
+}
+
 
 class InvalidArgument(Exception):
     """A caller's mistake. It reaches the caller as `kind`, with the operator's name in front."""
@@ -33,6 +39,12 @@ def missing_extra(what: str, extra: str, error: ImportError) -> ImportError:
         f"{what} needs the package {error.name}: in a clone of InfiniOps, "
         f'run `pip install ".[{extra}]"`'
     )
+
+
+def require_extra(what: str, extra: str) -> None:
+    for package in _EXTRAS[extra]:
+        if not is_installed(package):
+            raise missing_extra(what, extra, ImportError(name=package))
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -3,10 +3,13 @@
 import errno
 import importlib.util
 import mmap
+import os
 import resource
 import sys
 from pathlib import Path
 from typing import NoReturn
+
+from infini.core import cgroups
 
 MIB = 1 << 20
 
@@ -48,6 +51,15 @@ def limit() -> int | None:
     """The bytes that `ulimit -v` or `ulimit -d` allows, whichever is less."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return min((size for size in limits if size != resource.RLIM_INFINITY), default=None)
+
+
+def total() -> int:
+    """The bytes of the machine's memory, or what a container or `ulimit` allows, if less."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, limit() or sys.maxsize]
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        texts = (cgroups.read(folder / name).strip() for folder in cgroups.folders(controller))
+        sizes += map(int, filter(str.isdecimal, texts))
+    return min(sizes)
 
 
 def blame(operator: str, error: Exception) -> NoReturn:

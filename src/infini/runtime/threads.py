@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from infini.core import settings
+from infini.core import cgroups, settings
 from infini.runtime import _launcher, torch_layout
 
 MAX_THREADS = _launcher.MAX_THREADS
@@ -77,42 +77,29 @@ def _openmp_stack() -> int:
     return int(size[1]) << 10 * "bkmg".index(size[2] or "k") if size else 0
 
 
-def allowed_cpus(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
+def allowed_cpus(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> int:
     """The CPUs in the affinity mask, or the container's quota, rounded down, if that is less."""
     cpus = _launcher.find_openmp() or len(os.sched_getaffinity(0))
-    return max(1, min([cpus, *_quotas(cgroups, membership)]))
+    return max(1, min([cpus, *_quotas(root, membership)]))
 
 
-def _quotas(cgroups: Path, membership: Path) -> Iterator[int]:
+def _quotas(root: Path, membership: Path) -> Iterator[int]:
     """Yields the quotas of the process's group and of those above it, in cgroup v2 and v1."""
-    groups = {"": Path(), "cpu": Path()}
-    for line in _read(membership).splitlines():
-        controllers, _, group = line.partition(":")[2].partition(":")
-        groups |= dict.fromkeys(controllers.split(","), Path(group.lstrip("/")))
     for controller, files in (
         ("", ["cpu.max"]),
         ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
     ):
-        for level in (groups[controller], *groups[controller].parents):
-            limit = " ".join(_read(cgroups / controller / level / name) for name in files).split()
+        for folder in cgroups.folders(controller, root, membership):
+            limit = " ".join(cgroups.read(folder / name) for name in files).split()
             if len(limit) == 2 and all(map(str.isdecimal, limit)):
                 yield int(limit[0]) // int(limit[1])
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def _imported_after_fork_with_openmp() -> bool:
     """The runtime releases OpenMP's threads before a fork, but only once it has been imported."""
-    fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
+    fields = cgroups.read(Path("/proc/self/stat")).rpartition(")")[2].split()
     forked = len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
-    return forked and "/libgomp" in _read(Path("/proc/self/maps"))
+    return forked and "/libgomp" in cgroups.read(Path("/proc/self/maps"))
 
 
 if _imported_after_fork_with_openmp():

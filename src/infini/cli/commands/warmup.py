@@ -12,13 +12,15 @@ from infini.core.contract import CONTRACTS, Contract
 from infini.core.dtypes import DType
 from infini.dispatch import preference
 from infini.formats.mixtures import MIXTURES
+from infini.models.kv_cache import KINDS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("operators", nargs="*", metavar="OPERATOR", help="default: all, or none with --model")
-    add("--model", metavar="MODEL", help="compile what `infini generate` needs for it")
+    add("--model", metavar="MODEL", help="compile what generating with it needs")
     add("--quantize", choices=MIXTURES, help="with --model, as for `infini generate`")
+    add("--kv-cache", choices=KINDS, help="with --model, as for `infini generate`")
     add(
         "--dtype",
         action="append",
@@ -30,8 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from rich.progress import track
 
-    if options.quantize and not options.model:
-        raise CommandError("--quantize needs --model")
+    if (options.quantize or options.kv_cache) and not options.model:
+        raise CommandError(f"{'--quantize' if options.quantize else '--kv-cache'} needs --model")
     chosen = [dtypes.BY_NAME[name] for name in options.dtype or ()]
     native = [
         contract.name for contract in shared.native_contracts() if samples.has_cases(contract)
@@ -44,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
             if options.model:
                 shared.require_extra("--model", "models")
                 for dtype in [*chosen] if chosen else [None]:
-                    _run_model(options.model, dtype, options.quantize)
+                    _run_model(options.model, dtype, options.quantize, options.kv_cache or "auto")
             if options.operators or not options.model:
                 floats = chosen or [dtypes.BY_NAME[name] for name in shared.FLOAT_NAMES]
                 for name in track(names, "Compiling", transient=True):
@@ -62,17 +64,19 @@ def _run_cases(contract: Contract, floats: list[DType]) -> None:
             getattr(ops, contract.name)(**case.arguments)
 
 
-def _run_model(source: str, dtype: DType | None, quantize: str | None) -> None:
-    from infini.engine.sampler import Sampling, generate
+def _run_model(source: str, dtype: DType | None, quantize: str | None, kv_cache: str) -> None:
+    from infini.engine.loop import compile_sampler, default_pages
+    from infini.engine.runner import Runner
+    from infini.engine.sampler import Sampler
     from infini.loaders.config import read_config
     from infini.loaders.sources import open_model
     from infini.loaders.weights import read_weights
-    from infini.models.decoder import CHUNK, Decoder
 
     model = open_model(source)
     config = read_config(model)
-    # Short and long pieces take different kernels, and so do short and long contexts.
-    lengths = [1, 2, 3, 5, 8, 16, 64, CHUNK, 1, 2]
-    decoder = Decoder(config, read_weights(model, config, dtype, quantize), sum(lengths))
-    for length in lengths:
-        next(generate(decoder.feed, [0] * length, Sampling()))
+    weights = read_weights(model, config, dtype, quantize, pack=True)
+    runner = Runner(config, weights, default_pages(config, weights, kv_cache), kv_cache)
+    runner.compile()
+    sampler = Sampler(config.vocabulary, runner.max_sequences)
+    for rows in range(1, runner.max_sequences + 1):
+        compile_sampler(sampler, rows)

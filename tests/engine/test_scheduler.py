@@ -1,0 +1,162 @@
+"""The scheduler and the pool, with no model: a slot holds the whole prefix that was fed to it."""
+
+import random
+
+import pytest
+
+from infini.engine.block_pool import BlockPool
+from infini.engine.scheduler import Job, Scheduler, Sequence, pages_for
+from infini.models.kv_cache import PAGE
+
+
+class Machine:
+    def __init__(self, pages=100, kept=100, tokens=64, sequences=8, regime=lambda length: 0):
+        self.pool, self.regime, self.limits = BlockPool(pages, kept), regime, (tokens, sequences)
+        self.scheduler = Scheduler(self.pool, tokens, sequences, regime)
+        self.slots, self.goals = {}, {}
+
+    def job(self, prompts, new=1):
+        job = Job(map(Sequence, prompts))
+        self.goals |= {each: len(each.tokens) + new for each in job.unfinished}
+        return job
+
+    def contents(self, sequence, start, stop):
+        content = self.regime(len(sequence.tokens))
+        for position, token in enumerate(sequence.tokens[:stop]):
+            content = hash((content, token))
+            if position >= start:
+                yield (sequence.pages[position // PAGE], position % PAGE), content
+
+    def step(self, job, is_interrupted=False):
+        step = self.scheduler.schedule(job)
+        assert 0 < len(step) <= self.limits[1]
+        assert all(count > 0 for _, count in step)
+        written = [
+            item
+            for each, n in step
+            for item in self.contents(each, each.computed, each.computed + n)
+        ]
+        assert len(dict(written)) == len(written) <= self.limits[0]
+        assert all(0 <= page < self.pool.size for (page, _), _ in written)
+        if is_interrupted:
+            self.slots |= {slot: "half written" for slot, _ in written}
+            return self.scheduler.recover()
+        self.slots |= dict(written)
+        self.scheduler.complete(step)
+        for sequence, _ in step:
+            assert dict(self.contents(sequence, 0, sequence.computed)).items() <= self.slots.items()
+            if sequence.computed == len(sequence.tokens):
+                sequence.tokens.append(sum(sequence.tokens) % 3)
+                if len(sequence.tokens) == self.goals[sequence]:
+                    self.scheduler.finish(job, sequence)
+        return [count for _, count in step]
+
+    def run(self, prompts, new=1):
+        job, steps = self.job(prompts, new), []
+        while job.unfinished:
+            steps.append(self.step(job))
+        assert self.pool.available == self.pool.size
+        return steps
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_sequence_reads_its_own_prefix_and_ends(seed):
+    rng = random.Random(seed)
+    boundary = rng.choice([30, 1000])
+    machine = Machine(
+        pages=rng.randint(pages_for(90), 20),
+        kept=rng.choice([0, 3, 100]),
+        tokens=rng.choice([3, 16, 50, 512]),
+        sequences=rng.choice([1, 3, 64]),
+        regime=lambda length: int(length > boundary),
+    )
+    stems = [rng.choices(range(3), k=50) for _ in range(2)]
+
+    def prompt():
+        return rng.choice(stems)[: rng.randint(1, 50)] + [7] * rng.choice([0, 0, 20])
+
+    jobs = [
+        machine.job([prompt() for _ in range(rng.randint(1, 6))], rng.randint(1, 20))
+        for _ in range(4)
+    ]
+    for _ in range(5000):
+        if not (live := [job for job in jobs if job.unfinished and not job.is_abandoned]):
+            break
+        job = rng.choice(live)
+        before = sum(len(each.tokens) for each in machine.goals)
+        while sum(len(each.tokens) for each in machine.goals) == before:
+            machine.step(job, is_interrupted=rng.random() < 0.02)
+        job.is_abandoned = rng.random() < 0.01
+    assert not live
+    machine.scheduler.drop_abandoned()
+    assert machine.pool.available == machine.pool.size
+
+
+def test_a_long_prompt_goes_in_chunks_beside_the_decodes():
+    assert Machine(tokens=32).run([[1] * 4, [2] * 70], new=3) == [
+        [4, 28],
+        [1, 31],
+        [1, 11],
+        [1],
+        [1],
+    ]
+
+
+def test_a_sequence_joins_as_another_leaves():
+    machine = Machine(sequences=2)
+    job = machine.job([[1], [2], [3] * 5], new=3)
+    machine.goals[job.waiting[0]] = 2
+    assert [machine.step(job) for _ in range(3)] == [[1, 1], [1, 5], [1, 1]]
+
+
+def test_requests_of_one_step_share_their_prefix_and_so_do_later_ones():
+    machine, stem = Machine(tokens=512), list(range(2 * PAGE))
+    assert machine.run([[*stem, 1], [*stem, 2, 3], stem]) == [[2 * PAGE + 1, 2, PAGE]]
+    assert machine.run([[*stem, 4]]) == [[1]]
+
+
+def test_generated_pages_are_shared_too():
+    machine = Machine()
+    job = machine.job([[1] * 10], new=3 * PAGE)
+    (sequence,) = job.unfinished
+    while job.unfinished:
+        machine.step(job)
+    assert machine.run([sequence.tokens]) == [[10]]
+
+
+def test_an_equal_page_after_another_prefix_is_not_shared():
+    machine = Machine()
+    machine.run([[1] * PAGE + [2] * PAGE + [0], [3] * PAGE + [0]])
+    assert machine.run([[3] * PAGE + [2] * PAGE + [0]]) == [[PAGE + 1]]
+
+
+def test_a_full_pool_makes_requests_wait():
+    prompts = [[token] * (2 * PAGE - 2) for token in range(3)]
+    assert Machine(pages=3, tokens=512).run(prompts, new=2) == [[2 * PAGE - 2], [1]] * 3
+
+
+def test_a_sequence_that_outgrows_its_regime_starts_again():
+    machine = Machine(regime=lambda length: int(length > 20))
+    assert machine.run([[1] * 19], new=4) == [[19], [1], [21], [1]]
+
+
+def test_the_pool_reuses_its_pages_before_it_grows():
+    machine = Machine(pages=10_000, kept=6, sequences=2)
+    machine.run([[token] * 40 for token in range(200)])
+    assert machine.pool.touched <= 6 + 2 * pages_for(40) + 1
+    assert machine.run([[199] * 40]) == [[40 - 2 * PAGE]]
+
+
+def test_the_start_of_a_prefix_outlasts_its_end():
+    machine = Machine(pages=4)
+    machine.run([[1] * (3 * PAGE + 1)])
+    machine.run([[2] * (PAGE + 1)])
+    assert machine.run([[1] * (3 * PAGE + 1)]) == [[PAGE + 1]]
+
+
+def test_a_paused_job_gives_up_half_of_a_full_pool():
+    machine = Machine(pages=16, tokens=512, sequences=64)
+    paused = machine.job([[token] * 3 for token in range(20)], new=5)
+    assert len(machine.step(paused)) == 8
+    other = machine.job([[token] * 3 for token in range(20)], new=5)
+    assert abs(len(machine.step(other)) - len(paused.running)) <= 1
