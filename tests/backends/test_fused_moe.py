@@ -181,7 +181,7 @@ def test_both_products_have_a_task_for_each_of_64_threads(tokens):
 
 def test_scratch_memory_is_bounded():
     _, shared_bytes, *_ = planned(TARGETS["avx2"], 50_000)
-    assert shared_bytes < 130 << 20
+    assert shared_bytes < 50 << 20
 
 
 def test_bad_calls_are_named():

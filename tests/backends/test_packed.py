@@ -104,6 +104,22 @@ def test_floats_and_the_formats_of_checkpoints(target, name):
             assert_near(out[0], first)
 
 
+@pytest.mark.parametrize(
+    ("name", "columns"), [("bf16", 0), ("bf16", 5), ("bf16", 4500), ("q4_0", 32), ("q4_0", 4512)]
+)
+def test_matrix_registers_at_each_edge_of_their_tiles_and_passes(name, columns):
+    packed = random_weight(InputGenerator(dtypes.float32, name), name, 139, columns)
+    values = ops.quantized_embedding(np.arange(139), packed, implementation_index=8)
+    x, whole = normal(81, columns, dtype=BFLOAT16), np.empty((81, 139), np.float32)
+    with running_as("avx512-amx", checked=True):
+        ops.quantized_linear(x, packed, None, whole)
+        assert_product(whole, x if name == "bf16" else rounded(x), values)
+        for count in (1, 8, 9, 16, 17, 32, 33):
+            out = np.empty((count, 139), np.float32)
+            ops.quantized_linear(x[-count:], packed, None, out)
+            assert_near(out, whole[-count:])
+
+
 @pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k"])
 def test_products_of_integers_have_the_same_bits_with_every_fused_multiply_add(name):
     packed, x, results = weight(name), normal(21, 512), []

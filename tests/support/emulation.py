@@ -7,7 +7,7 @@ import contextlib
 from unittest import mock
 
 from infini import jit
-from infini.core.dtypes import float32, int16, int32, uint16
+from infini.core.dtypes import float32, int16, int32, uint8, uint16
 from infini.jit import Span, amx, compiler, conversions, dots
 from infini.jit.targets import TARGETS, host_targets
 from infini.jit.values import intrinsic
@@ -47,17 +47,29 @@ class _Amx:
     def _copy(self, register, source, out):
         rows, row_bytes = self.shapes[register]
         for row in jit.loop(rows):
-            out[row, Span(0, row_bytes // 4)] = source[row, Span(0, row_bytes // 4)]
+            out.view(uint8)[row, Span(0, row_bytes)] = source.view(uint8)[row, Span(0, row_bytes)]
 
     def load(self, register, matrix):
-        self._copy(register, matrix.view(int32), self.registers.at(register))
+        self._copy(register, matrix, self.registers.at(register))
 
     def store(self, register, matrix):
         self._copy(register, self.registers.at(register), matrix)
 
+    def clear(self, register):
+        for row in jit.loop(16):
+            self.registers[register, row, Span(0, 16)] = 0
+
+    def multiply_pairs(self, out, left, right):
+        for row in jit.loop(self.shapes[out][0]):
+            total = jit.Variable(jit.constant(0, float32, 16))
+            for k in jit.loop(self.shapes[right][0]):
+                lefts = self.registers[left, row, k].broadcast(16)
+                total.value = _dot_pairs(lefts, self.registers[right, k, Span(0, 16)], total.value)
+            self.registers.view(float32)[out, row, Span(0, 16)] += total.value
+
     def multiply_bytes(self, out, left, right, is_right_signed):
         for row in jit.loop(self.shapes[out][0]):
-            total = jit.Variable(jit.constant(0, int32, 16))
+            total = jit.Variable(self.registers[out, row, Span(0, 16)])
             for k in jit.loop(self.shapes[right][0]):
                 lefts = _halves(self.registers[left, row, k].broadcast(16), int16)
                 words = self.registers[right, k, Span(0, 16)]
@@ -79,7 +91,7 @@ def running_as(name, checked=False):
     if host.architecture != "x86_64":
         stand_ins["multiply_byte_pairs"] = _multiply_byte_pairs
     target = wanted._replace(name=f"{name} on {host.name}", architecture=host.architecture)
-    tiles, names = _Amx(), ("configured", "load", "store", "multiply_bytes")
+    tiles, names = _Amx(), [name for name in vars(_Amx) if not name.startswith("_")]
     with (
         mock.patch.multiple(amx, **{name: getattr(tiles, name) for name in names}),
         mock.patch.multiple(jit, **stand_ins),

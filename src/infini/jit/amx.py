@@ -7,23 +7,25 @@ from infini.core.dtypes import uint8
 from infini.jit.lanes import constants
 from infini.jit.memory import Array, Span, scratch
 from infini.jit.trace import current
-from infini.jit.values import index
+from infini.jit.values import Index, index
 
 ROWS, ROW_BYTES = 16, 64
 _CONFIGURATION_BYTES, _WIDTHS_AT, _HEIGHTS_AT = 64, 16, 48
 
 
 @contextlib.contextmanager
-def configured(shapes: Sequence[tuple[int, int]]) -> Iterator[None]:
+def configured(shapes: Sequence[tuple[Index, int]]) -> Iterator[None]:
     """Gives the first registers these rows and bytes in a row.
 
     The old shapes come back afterwards, as other libraries set theirs once for each thread.
     """
     fields = [1, *[0] * (_CONFIGURATION_BYTES - 1)]
-    for number, (rows, row_bytes) in enumerate(shapes):
-        fields[_HEIGHTS_AT + number], fields[_WIDTHS_AT + 2 * number] = rows, row_bytes
+    for number, (_, row_bytes) in enumerate(shapes):
+        fields[_WIDTHS_AT + 2 * number] = row_bytes
     old, new = (scratch(uint8, _CONFIGURATION_BYTES) for _ in range(2))
     new[Span(0, len(fields))] = constants(fields, uint8)
+    for number, (rows, _) in enumerate(shapes):
+        new[_HEIGHTS_AT + number] = index(rows).to(uint8)
     _call("sttilecfg", ("ptr", old.pointer()))
     _call("ldtilecfg", ("ptr", new.pointer()))
     yield
@@ -31,7 +33,7 @@ def configured(shapes: Sequence[tuple[int, int]]) -> Iterator[None]:
 
 
 def load(register: int, matrix: Array) -> None:
-    """The matrix is dense, and has the register's shape."""
+    """The matrix is dense, and has at least the register's rows."""
     _call("tileloadd64", _register(register), *_rows(matrix))
 
 
@@ -39,10 +41,19 @@ def store(register: int, matrix: Array) -> None:
     _call("tilestored64", _register(register), *_rows(matrix))
 
 
+def clear(register: int) -> None:
+    _call("tilezero", _register(register))
+
+
 def multiply_bytes(out: int, left: int, right: int, is_right_signed: bool) -> None:
-    """Sets `out` to int32 sums. `left` has int8, and a row of `right` four depths in each word."""
-    _call("tilezero", _register(out))
+    """Adds int32 sums to `out`. `left` has int8, and a row of `right` four depths in each word."""
     _call("tdpbssd" if is_right_signed else "tdpbsud", *map(_register, (out, left, right)))
+
+
+def multiply_pairs(out: int, left: int, right: int) -> None:
+    """Adds float32 sums to `out`. `left` has bfloat16, and a row of `right` two depths in each
+    word. Subnormal operands and sums count as 0."""
+    _call("tdpbf16ps", *map(_register, (out, left, right)))
 
 
 def _register(number: int) -> tuple[str, str]:

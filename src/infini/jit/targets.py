@@ -58,11 +58,12 @@ _SSE4 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf"
 _AVX2 = _SSE4 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _VNNI = _AVX512 | {"avx512vnni"}
+_AMX = _VNNI | {"amx-tile", "amx-int8", "amx-bf16"}
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512-amx", "x86_64", "x86-64-v4", 64, 32, _VNNI | {"amx-tile", "amx-int8"}),
+        Target("avx512-amx", "x86_64", "x86-64-v4", 64, 32, _AMX),
         Target("avx512-bf16", "x86_64", "x86-64-v4", 64, 32, _VNNI | {"avx512bf16"}),
         Target("avx512-vnni", "x86_64", "x86-64-v4", 64, 32, _VNNI),
         Target("avx512", "x86_64", "x86-64-v4", 64, 32, _AVX512),

@@ -37,6 +37,7 @@ VECTOR_INSTRUCTIONS = {
 PRODUCTS = {"large._blocked", "product._gemv_dot"}
 DOT_INSTRUCTIONS = {
     "amx-int8": ("tdpbs", {"panels._gemm"}),
+    "amx-bf16": ("tdpbf16ps", {"panels._gemm", "fused_moe._gate_and_up", "fused_moe._down"}),
     "avx512vnni": ("vpdpbusd", PRODUCTS | {"panels._gemv"}),
     "avx512bf16": (
         "vdpbf16ps",
@@ -45,6 +46,7 @@ DOT_INSTRUCTIONS = {
 }
 # These walk small tables of indices, one at a time.
 SCALAR_KERNELS = {
+    "grouped._sort",
     "indices._indices_within",
     "moe_layout._count",
     "moe_layout._describe_products",

@@ -5,7 +5,8 @@ A "line" is one such run along `k`. `blocked` multiplies two large operands, and
 `large` plan them for plain tensors; convolutions bring operands of their own.
 
 `packed` multiplies by a weight that has a channel in each lane, and `panels` plans it for a
-`PackedWeight`, whose `records` it reads. `grouped` shares tokens out among experts.
+`PackedWeight`, whose `records` it reads. `packed_amx` has the loops for matrix registers, and
+`grouped` shares tokens out among experts.
 
 A microkernel does the arithmetic and owns the register tile. Other sizes are in `tuning` and
 `packed_tuning`.

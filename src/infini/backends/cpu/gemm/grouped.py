@@ -13,7 +13,7 @@ from infini.backends.cpu.drivers.generics import IntT, TensorT
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
 from infini.backends.cpu.gemm import packed
 from infini.backends.cpu.gemm import packed_tuning as tuning
-from infini.backends.cpu.gemm.panels import Panels, tile_of
+from infini.backends.cpu.gemm.panels import Panels, gemm, tile_of
 from infini.backends.cpu.microkernels import PackedMicrokernel
 from infini.core.dtypes import DType, bfloat16, float32, int64, uint8, uint16
 from infini.core.tensor import Tensor
@@ -44,6 +44,7 @@ class Method(NamedTuple):
     many: PackedMicrokernel | None
     """That of `gemm`, if a job can have enough tokens."""
     height: int
+    """The most tokens that go to `gemv`."""
     streams: int
     parts: int
     """An expert has so many matrices, of which a task multiplies the same channels."""
@@ -54,37 +55,42 @@ class Method(NamedTuple):
 
 
 class Schedule(Struct, Generic[TensorT]):
+    """A route is a token's choice of an expert. Its *place* is where it stands among the routes
+    when they are sorted by expert."""
+
     jobs: TensorT
-    """Rows of an expert, a start in `routes`, and a count, which is 0 in the unused ones."""
-    routes: TensorT
-    """Numbers `token * top_k + choice`, sorted by expert."""
+    """Rows of an expert, a first place, and a count, which is 0 in the unused ones."""
+    tokens: TensorT
+    """The token at each place."""
+    places: TensorT
+    """`[token, choice]`, which is unset where there is no expert."""
 
 
 def schedule(program: Program, ids: Tensor, experts: int, job_size: int) -> Schedule[Tensor]:
     """Adds a step that sorts checked ids. An expert's routes are cut into even jobs."""
     jobs = min(ids.size, experts + ids.size // job_size)
-    made = Schedule(program.buffer(int64, (jobs, 3)), program.buffer(int64, (ids.size,)))
-    places = program.buffer(int64, (experts,))
-    program.run(_sort, 1, ids, places, made, job_size, cost=2 * ids.size + experts)
+    made = Schedule(*(program.buffer(int64, x) for x in ((jobs, 3), (ids.size,), ids.shape)))
+    counters = program.buffer(int64, (experts,))
+    program.run(_sort, 1, ids, counters, made, job_size, cost=2 * ids.size + experts)
     return made
 
 
 @jit.kernel
-def _sort(task: Value, ids: Array, places: Array, made: Schedule[Array], job_size: Value) -> None:
-    def routes() -> Iterator[tuple[Value, Value]]:
+def _sort(task: Value, ids: Array, counters: Array, made: Schedule[Array], job_size: Value) -> None:
+    def routes() -> Iterator[tuple[Value, Value, Value]]:
         for token in jit.loop(ids.shape[0]):
             for choice in jit.loop(ids.shape[1]):
                 expert = jit.index(ids[token, choice])
                 with jit.when(expert >= 0):
-                    yield token * ids.shape[1] + choice, expert
+                    yield token, choice, expert
 
-    for expert in jit.loop(places.shape[0]):
-        places[expert] = 0
-    for _, expert in routes():
-        places[expert] += 1
+    for expert in jit.loop(counters.shape[0]):
+        counters[expert] = 0
+    for _, _, expert in routes():
+        counters[expert] += 1
     job, start = jit.Variable(0), jit.Variable(0)
-    for expert in jit.loop(places.shape[0]):
-        count, places[expert] = places[expert], start.value
+    for expert in jit.loop(counters.shape[0]):
+        count, counters[expert] = counters[expert], start.value
         end, pieces = start.value + count, jit.ceil_div(count, job_size)
         for piece in jit.loop(pieces):
             size = jit.ceil_div(end - start.value, pieces - piece)
@@ -94,9 +100,9 @@ def _sort(task: Value, ids: Array, places: Array, made: Schedule[Array], job_siz
             start.value += size
     for unused in jit.loop(job.value, made.jobs.shape[0]):
         made.jobs[unused, 2] = 0
-    for route, expert in routes():
-        made.routes[places[expert]] = route
-        places[expert] += 1
+    for token, choice, expert in routes():
+        made.tokens[counters[expert]], made.places[token, choice] = token, counters[expert]
+        counters[expert] += 1
 
 
 class Shape(NamedTuple):
@@ -125,6 +131,7 @@ def shape_of(
         for in_tiles in (False, True)
     )
     height, streams = tuning.gemv_shape(target, tokens, width // PANEL, 1)
+    height = 0 if few.needs_tiles else height
     method = Method(few, many if tokens > height else None, height, streams, parts)
     cost = ids.size * rows * (weight.shape[-1] / FLOPS_PER_NANOSECOND + 1)
     cost += busy * rows * weight.shape[-1] * layout.bits / 8 / BYTES_PER_NANOSECOND
@@ -132,9 +139,9 @@ def shape_of(
 
 
 class Block(NamedTuple):
-    """The sums of a job's tokens, for `channels` channels from `first` on."""
+    """The sums of a job's tokens from `place` on, for `channels` channels from `first` on."""
 
-    routes: Array
+    place: Value
     tokens: Value
     first: Value
     channels: Value
@@ -143,10 +150,11 @@ class Block(NamedTuple):
 
 
 class Product(Struct, Generic[TensorT, IntT]):
-    schedule: Schedule[TensorT]
+    jobs: TensorT
     tokens: TensorT
     """As `panels.packed_tokens` gives them, one to a tile."""
-    routes_of_a_token: IntT
+    rows: TensorT | None
+    """Which of those stands at each place, if they are not in that order."""
     weight: TensorT
     """The data of a packed weight, or a plain one."""
     channels: IntT
@@ -159,18 +167,19 @@ class Product(Struct, Generic[TensorT, IntT]):
     def blocks(self: "Product[Array, Value]", task: Value, method: Method) -> Iterator[Block]:
         """In a kernel, loops over the blocks of sums of one task."""
         across = jit.ceil_div(self.channels, self.width)
-        expert, start, count = (self.schedule.jobs[task // across, field] for field in range(3))
+        expert, place, count = (self.jobs[task // across, field] for field in range(3))
         with jit.when(count.equals(0)):
             jit.stop()
-        routes, begin = self.schedule.routes.shifted(start), task % across * self.width
+        begin = task % across * self.width
         if method.many:
             with jit.when(count > method.height):
-                self._gather(method, routes, count)
+                self._gather(method, place, count)
         microkernel = method.many or method.few
         sums = packed.block_of_sums(microkernel, method.parts, spare_tiles=1)
+        data = self.panels.view(uint8) if self.panels else self.weight
         step, end = tuning.MOST_CHANNELS, jit.minimum(begin + self.width, self.channels)
 
-        def place_of(part: jit.Index, first: Value) -> tuple[Value, Value]:
+        def origin_of(part: jit.Index, first: Value) -> tuple[Value, Value]:
             """An expert may start within a panel. Returns that, and the channels to skip in it."""
             row = (expert * method.parts + part) * self.channels + first
             row = jit.index(0) if self.panels else row
@@ -182,82 +191,69 @@ class Product(Struct, Generic[TensorT, IntT]):
                 if self.panels:
                     rows = self.weight.at(expert).shifted(part * self.channels + first)
                     _pack(rows, channels, self.panels, microkernel.layout)
-                origin, skipped = place_of(part, first)
+                origin, skipped = origin_of(part, first)
                 is_last = part.equals(method.parts - 1)
                 following = jit.select(
-                    is_last, place_of(0, first + step)[0], origin + self.channels
+                    is_last, origin_of(0, first + step)[0], origin + self.channels
                 )
                 following = jit.select(
                     is_last & (first + step >= self.channels), origin + channels, following
                 )
-                span = origin, skipped + channels
-                self._multiply(method, routes, count, *span, sums.at(part), following & -PANEL)
-            found = [sums.at(n).shifted(0, place_of(n, first)[1]) for n in range(method.parts)]
-            yield Block(routes, count, first, channels, found)
+                rest, out = (data, origin, skipped + channels), sums.at(part)
+                if method.height:
+                    with jit.when(count <= method.height):
+                        self._gemv(method, *rest, place, count, out)
+                if method.many and self.tiles:
+                    with jit.when(count > method.height):
+                        gemm(method.many, *rest, self.tiles, count, out, following & -PANEL)
+            found = [sums.at(n).shifted(0, origin_of(n, first)[1]) for n in range(method.parts)]
+            yield Block(place, count, first, channels, found)
 
-    def _token(self: "Product[Array, Value]", method: Method, route: Value) -> Array:
-        return tile_of(self.tokens, method.few, 1, route // self.routes_of_a_token)[0]
+    def _token(self: "Product[Array, Value]", method: Method, place: Value) -> Array:
+        return tile_of(self.tokens, method.few, 1, self.rows[place] if self.rows else place)[0]
 
-    def _gather(self: "Product[Array, Value]", method: Method, routes: Array, count: Value) -> None:
+    def _gather(self: "Product[Array, Value]", method: Method, place: Value, count: Value) -> None:
         assert method.many is not None
         assert self.tiles is not None
         mr = tuning.blocking(jit.target(), method.many).mr
         for line in jit.loop(count):
-            token = self._token(method, routes[line])
+            token = self._token(method, place + line)
             out = tile_of(self.tiles, method.many, mr, line)[0]
             for number in jit.loop(self.tokens.shape[1]):
                 method.many.copy_record(method.few, token.at(number), out.at(number))
 
-    def _multiply(
+    def _gemv(
         self: "Product[Array, Value]",
         method: Method,
-        routes: Array,
-        count: Value,
+        data: Array,
         first: Value,
         channels: Value,
+        place: Value,
+        count: Value,
         sums: Array,
-        following: Value,
     ) -> None:
-        few, many, height, streams, _ = method
-        weight = Panels(self.panels.view(uint8) if self.panels else self.weight, few.layout)
-        records = jit.index(self.tokens.shape[1])
-        with jit.when(count <= height):
-            lines = [self._token(method, routes[jit.minimum(n, count - 1)]) for n in range(height)]
-            panels = jit.ceil_div(channels, PANEL)
-            passes, found = (
-                jit.ceil_div(panels, streams),
-                jit.scratch(float32, height, streams, PANEL),
-            )
-            for panel in jit.loop(passes):
-                starts = [
-                    jit.minimum(panel + n * passes, panels - 1) * PANEL for n in range(streams)
-                ]
-                firsts = [first + start for start in starts]
-                packed.gemv(few, weight, firsts, lines, count, records, found)
-                for line in jit.loop(count):
-                    for n, start in enumerate(starts):
-                        sums[line, Span(start, PANEL)] = found[line, n, Span(0, PANEL)]
-        if many and self.tiles:
-            tiles, mr = self.tiles, tuning.blocking(jit.target(), many).mr
-
-            def tokens_of(line: Value, height: int) -> list[Array]:
-                return tile_of(tiles, many, mr, line)[:height]
-
-            with jit.when(count > height), many.configured():
-                packed.gemm(
-                    many, weight, first, channels, tokens_of, count, records, sums, following
-                )
+        few, _, height, streams, _ = method
+        weight, records = Panels(data, few.layout), jit.index(self.tokens.shape[1])
+        lines = [self._token(method, place + jit.minimum(n, count - 1)) for n in range(height)]
+        total = jit.ceil_div(channels, PANEL)
+        passes, found = jit.ceil_div(total, streams), jit.scratch(float32, height, streams, PANEL)
+        for panel in jit.loop(passes):
+            starts = [jit.minimum(panel + n * passes, total - 1) * PANEL for n in range(streams)]
+            packed.gemv(few, weight, [first + x for x in starts], lines, count, records, found)
+            for line in jit.loop(count):
+                for n, start in enumerate(starts):
+                    sums[line, Span(start, PANEL)] = found[line, n, Span(0, PANEL)]
 
 
 def product(
     program: Program,
     shape: Shape,
-    jobs: Schedule[Tensor],
+    jobs: Tensor,
     job_size: int,
     tokens: Tensor,
-    top_k: int,
+    rows: Tensor | None = None,
 ) -> tuple[int, Product[Tensor, int]]:
-    """Returns the number of tasks, and their argument. Each token serves `top_k` routes."""
+    """Returns the number of tasks, and their argument."""
     weight, method, channels, records, width, _ = shape
     tiles = panels = None
     if method.many:
@@ -270,8 +266,8 @@ def product(
         )
         panels = program.thread_buffer(float32, (count, size // float32.size))
     data = weight if isinstance(weight, Tensor) else weight.data
-    tasks = jobs.jobs.shape[0] * jit.ceil_div(channels, width)
-    return tasks, Product(jobs, tokens, top_k, data, channels, width, tiles, panels)
+    tasks = jobs.shape[0] * jit.ceil_div(channels, width)
+    return tasks, Product(jobs, tokens, rows, data, channels, width, tiles, panels)
 
 
 def _pack(rows: Array, count: Value, out: Array, layout: Layout) -> None:

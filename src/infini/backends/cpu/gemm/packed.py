@@ -17,7 +17,7 @@ from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.formats.layout import RECORD
 from infini.jit import Array, Cell, Index, Span, Value, Variable
 
-_STRETCH = 128
+STRETCH = 128
 """In records, which is whole blocks of any layout. Another value would change results."""
 
 
@@ -56,7 +56,7 @@ def prepare_record(
     microkernel.prepare(values.value, out)
 
 
-class _Unpacking:
+class Unpacking:
     """`Operands` that are unpacked as they are used."""
 
     def __init__(self, microkernel: PackedMicrokernel, record: Record) -> None:
@@ -86,11 +86,11 @@ def gemv(
         for row in range(len(tokens))
     ]
     totals = [[Variable(zero) for _ in row] for row in cells]
-    for start, stop, _, _ in jit.summing([x for row in totals for x in row], records, _STRETCH):
+    for start, stop, _, _ in jit.summing([x for row in totals for x in row], records, STRETCH):
         for number, found in weight.records(firsts, vectors, start, stop, streams=True):
             lines = [line.at(number) for line in tokens]
             for height in tiles.each_case(count, heights) if len(tokens) > 1 else heights:
-                weights = [_Unpacking(microkernel, record) for record in found]
+                weights = [Unpacking(microkernel, record) for record in found]
                 microkernel.accumulate(weights, lines[:height], totals)
     operands.copy(totals, cells)
 
@@ -125,7 +125,7 @@ def gemm(
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
     # Even passes over `k`. No block has more than 8 records, so each starts on a block.
-    unit, longest = math.gcd(most, 8), jit.minimum(records, _STRETCH)
+    unit, longest = math.gcd(most, 8), jit.minimum(records, STRETCH)
     step = jit.ceil_div(longest, jit.maximum(jit.ceil_div(longest, most), 1) * unit) * unit
     # The tokens that are left over get a whole tile if lower ones would come to as much.
     whole = (count + last - 1) // mr * mr
@@ -135,27 +135,30 @@ def gemm(
             for number, found in weight.records([first + column], nr // lanes, start, stop, False):
                 for vector, record in enumerate(found):
                     place = microkernel.unpacked(unpacked.at(number - start, vector))
-                    place.fill(_Unpacking(microkernel, record))
+                    place.fill(Unpacking(microkernel, record))
             # What comes next is the next panel, the rest of `k`, or else what follows.
             is_last, is_deepest = column + nr >= channels, stop.equals(records)
             after = jit.select(is_deepest, following, first)
             upcoming = jit.select(is_last, after, first + column + nr)
             begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start)
             upcoming_records = jit.minimum(step, records - begin)
-            prefetch = weight.prefetcher(
-                upcoming, nr, begin, upcoming_records, jit.ceil_div(count, mr)
-            )
+            calls = jit.ceil_div(count, mr) * (stop - start)
+            prefetch = weight.prefetcher(upcoming, nr, begin, upcoming_records, calls)
             for height, low, high in ((mr, jit.index(0), whole), (last, whole, count)):
                 for row in jit.loop(low, high, height):
-                    prefetch()
                     tokens = [token.shifted(start) for token in tokens_of(row, height)]
                     cells = sums.shifted(row, column)
-                    microkernel.multiply_tile(unpacked, stop - start, tokens, cells)
+                    microkernel.multiply_tile(unpacked, stop - start, tokens, cells, prefetch)
 
-    for stretch in jit.stretches(0, records, _STRETCH):
+    for stretch in jit.stretches(0, records, STRETCH):
         for start in jit.loop(stretch.start, stretch.stop, step):
             add_pass(start, jit.minimum(start + step, stretch.stop))
-        with stretch.carrying():
-            banks = jit.scratch(dtype, *map(int, sums.shape))
-            for row in jit.loop(count):
-                stretch.carry_lines(sums.at(row), banks.at(row), channels)
+        carry(stretch, sums, count, channels)
+
+
+def carry(stretch: jit.Stretch, sums: Array, count: Value, channels: Value) -> None:
+    """Ends a stretch of the sums of `count` tokens."""
+    with stretch.carrying():
+        banks = jit.scratch(sums.dtype, *map(int, sums.shape))
+        for row in jit.loop(count):
+            stretch.carry_lines(sums.at(row), banks.at(row), channels)

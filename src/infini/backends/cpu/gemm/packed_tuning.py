@@ -13,6 +13,10 @@ PREPARED_RECORDS = 64
 """The most that a task prepares for a token, so that threads share a long one."""
 _MOST_TOKENS, MOST_CHANNELS = 256, 128
 """Of a task. It unpacks the weight once for all its tokens."""
+AMX_PREFETCH_BYTES = 1152, 8192
+"""How far ahead integer codes are asked for, by L1 and by L2."""
+AMX_RECORDS = 32
+"""The depth of a pass over bfloat16, whose tokens should stay in L2."""
 _FEWEST_FLOAT_RECORDS = 16
 _TASKS_FOR_A_THREAD = 8
 _FEWEST_JOB_TOKENS = 96

@@ -9,7 +9,7 @@ from infini import jit
 from infini.backends.cpu import microkernels
 from infini.backends.cpu.drivers import layout as tasks
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, FLOPS_PER_NANOSECOND, Program
-from infini.backends.cpu.gemm import packed
+from infini.backends.cpu.gemm import packed, packed_amx
 from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
@@ -63,11 +63,13 @@ class Panels(NamedTuple):
     ) -> Callable[[], None]:
         layout = self.layout
         begin, size = (number // layout.records * layout.block_bytes for number in (start, count))
-        share = jit.ceil_div(size, calls * CACHE_LINE) * CACHE_LINE
+        share = jit.ceil_div(size, calls)
         done, panels = jit.Variable(begin), self.data.shifted(first // PANEL)
 
         def prefetch() -> None:
-            for offset in jit.loop(done.value, done.value + share, CACHE_LINE):
+            for offset in jit.loop(
+                done.value & -CACHE_LINE, done.value + share & -CACHE_LINE, CACHE_LINE
+            ):
                 for panel in range(jit.ceil_div(channels, PANEL)):
                     panels.prefetch(panel, offset, level=2)
             done.value += share
@@ -84,6 +86,7 @@ def multiply(
     microkernel = microkernels.select_packed(
         program.target, layout, input.dtype, not layout.floats, in_tiles=in_tiles
     )
+    in_tiles = in_tiles or microkernel.needs_tiles
     records = jit.ceil_div(weight.columns, layout.block) * layout.records
     blocks = tuning.blocking(program.target, microkernel)
     height = blocks.mr if in_tiles else 1
@@ -91,12 +94,12 @@ def multiply(
     cost = count * weight.rows * (weight.columns / FLOPS_PER_NANOSECOND + 1)
     cost += weight.data.size / BYTES_PER_NANOSECOND
     run = functools.partial(program.run, cost=cost, flush_denormals=True, microkernel=microkernel)
-    operands = tokens, weight.data, epilogue, records
+    operands = tokens, weight.data, epilogue
     if not in_tiles:
         panels = weight.data.shape[0]
         height, streams = tuning.gemv_shape(program.target, count, panels, program.threads)
         task_count, share = tasks.batches(jit.ceil_div(panels, streams), cost)
-        run(_gemv, task_count, *operands, share, height=height, streams=streams)
+        run(_gemv, task_count, *operands, records, share, height=height, streams=streams)
     else:
         mc, nc = tuning.task_size(blocks, count, weight.rows, program.threads)
         across = jit.ceil_div(weight.rows, nc)
@@ -132,6 +135,35 @@ def tile_of(tokens: Array, microkernel: PackedMicrokernel, height: int, row: Ind
     words = microkernel.token_record_words
     first = tokens.at(row // height).restrided((tokens.shape[1], words), (height * words, 1))
     return [first.shifted(0, (row % height + n) * words) for n in range(height)]
+
+
+def gemm(
+    microkernel: PackedMicrokernel,
+    data: Array,
+    first: Value,
+    channels: Value,
+    tokens: Array,
+    count: Value,
+    sums: Array,
+    following: Value,
+) -> None:
+    """`packed.gemm`, for the data of a packed weight and tokens in the microkernel's tiles."""
+    mr, records = tuning.blocking(jit.target(), microkernel).mr, jit.index(tokens.shape[1])
+
+    def tokens_of(line: Value, height: int) -> list[Array]:
+        return tile_of(tokens, microkernel, mr, line)[:height]
+
+    if not microkernel.needs_tiles:
+        weight = Panels(data, microkernel.layout)
+        packed.gemm(
+            microkernel, weight, first, channels, tokens_of, count, records, sums, following
+        )
+    elif microkernel.rounds_tokens:
+        packed_amx.multiply_codes(microkernel, data, first, channels, tokens, count, sums)
+    else:
+        packed_amx.multiply_floats(
+            microkernel.layout, data, first, channels, tokens, count, sums, following
+        )
 
 
 @jit.kernel
@@ -190,7 +222,6 @@ def _gemm(
     tokens: Array,
     data: Array,
     epilogue: Epilogue[Array, Value],
-    records: Value,
     mc: Value,
     nc: Value,
     across: Value,
@@ -200,17 +231,8 @@ def _gemm(
     row, first = task // across * mc, task % across * nc
     count = jit.minimum(mc, epilogue.out.shape[0] - row)
     channels = jit.minimum(nc, epilogue.out.shape[1] - first)
-    weight = Panels(data, microkernel.layout)
-    mr = tuning.blocking(jit.target(), microkernel).mr
-    block = tokens.shifted(row // mr)
-
-    def tokens_of(line: Value, height: int) -> list[Array]:
-        return tile_of(block, microkernel, mr, line)[:height]
-
-    sums, following = packed.block_of_sums(microkernel), first + channels
-    with microkernel.configured():
-        packed.gemm(
-            microkernel, weight, first, channels, tokens_of, count, records, sums, following
-        )
+    block = tokens.shifted(row // tuning.blocking(jit.target(), microkernel).mr)
+    sums = packed.block_of_sums(microkernel)
+    gemm(microkernel, data, first, channels, block, count, sums, first + channels)
     for line in jit.loop(count):
         epilogue.store_line(row + line, first, channels, sums.at(line))

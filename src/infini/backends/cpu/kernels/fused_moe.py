@@ -11,6 +11,7 @@ from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.gemm import grouped, panels
+from infini.backends.cpu.gemm.packed_tuning import MOST_CHANNELS
 from infini.backends.cpu.kernels.packed import ACTIVATIONS, with_dense_data
 from infini.backends.cpu.microkernels import PackedMicrokernel
 from infini.contracts.fused_moe import sizes_of
@@ -20,9 +21,10 @@ from infini.formats.layout import RECORD
 from infini.formats.packed import PackedWeight
 from infini.jit import Array, Const, Span, Value
 
-_MOST_SCRATCH_BYTES = 128 << 20
-"""For what the routes hold between the steps. More tokens go in chunks."""
-_SUMMED_CHANNELS = 256
+_MOST_SCRATCH_BYTES = 48 << 20
+"""For what the routes hold between the steps. More tokens go in chunks, since the runtime would
+map much more anew in each call."""
+_ROWS_AHEAD = 8
 
 
 @implements("fused_moe", in_place=("hidden_states",))
@@ -49,11 +51,10 @@ def fused_moe(
             x.narrow(0, start, min(chunk, tokens - start)) for x in tensors
         )
         with program.reusing_buffers():
-            routes = _experts(program, input, weights, experts, ids, activation)
-            cost = routes.size * float32.size / BYTES_PER_NANOSECOND
-            across = jit.ceil_div(hidden, _SUMMED_CHANNELS)
-            tasks, pieces = layout.batches(ids.shape[0] * across, cost)
-            program.run(_sum, tasks, routes, factors, ids, results, across, pieces, cost=cost)
+            sums, places = _experts(program, input, weights, experts, ids, activation)
+            cost = sums.size * float32.size / BYTES_PER_NANOSECOND
+            tasks, pieces = layout.batches(sums.shape[0] * ids.shape[0], cost)
+            program.run(_sum, tasks, sums, places, factors, ids, results, pieces, cost=cost)
     return None
 
 
@@ -68,14 +69,15 @@ def _experts(
     experts: int,
     ids: Tensor,
     activation: str,
-) -> Tensor:
-    """Returns a row of sums for each route, which is unset if it has no expert."""
-    (w1, w2), (_, top_k) = weights, ids.shape
+) -> tuple[Tensor, Tensor]:
+    """Returns the sums of the routes as `[block of channels, place, channel]`, so that what a task
+    writes adjoins, and the place of each route."""
+    w1, w2 = weights
     dtype = bfloat16 if input.dtype is grouped.layout_of(w2).floats is bfloat16 else float32
     up = grouped.shape_of(program, w1, experts, 2, input.dtype, ids)
     down = grouped.shape_of(program, w2, experts, 1, dtype, ids)
     job_size = min(x.method.job_size(program.target, x.records) for x in (up, down))
-    jobs = grouped.schedule(program, ids, experts, job_size)
+    schedule = grouped.schedule(program, ids, experts, job_size)
     tokens = panels.packed_tokens(program, up.method.few, input, up.records, order=_order_of(w1))
 
     # A record of reordered columns comes from many tasks, and so needs a step of its own.
@@ -84,7 +86,7 @@ def _experts(
     gated = program.buffer(float32, (ids.size, *sizes))
     program.run(
         _gate_and_up,
-        *grouped.product(program, up, jobs, job_size, tokens, top_k),
+        *grouped.product(program, up, schedule.jobs, job_size, tokens, schedule.tokens),
         gated,
         cost=up.cost,
         flush_denormals=True,
@@ -99,12 +101,14 @@ def _experts(
             program, down.method.few, gated, down.records, 1, _order_of(w2)
         )
 
-    routes = program.buffer(float32, (ids.size, jit.ceil_div(down.channels, RECORD) * RECORD))
-    tasks, product = grouped.product(program, down, jobs, job_size, gated, 1)
-    program.run(
-        _down, tasks, product, routes, cost=down.cost, flush_denormals=True, method=down.method
+    sums = program.buffer(
+        float32, (jit.ceil_div(down.channels, MOST_CHANNELS), ids.size, MOST_CHANNELS)
     )
-    return routes
+    tasks, product = grouped.product(program, down, schedule.jobs, job_size, gated)
+    program.run(
+        _down, tasks, product, sums, cost=down.cost, flush_denormals=True, method=down.method
+    )
+    return sums, schedule.places
 
 
 @jit.kernel
@@ -119,9 +123,9 @@ def _gate_and_up(
     reader: Const[PackedMicrokernel | None],
 ) -> None:
     """Writes the records that the `reader` takes, or else plain rows."""
-    for routes, count, first, channels, (gate, up) in product.blocks(task, method):
+    for place, count, first, channels, (gate, up) in product.blocks(task, method):
         for line in jit.loop(count):
-            row = out.at(routes[line])
+            row = out.at(place + line)
             for start in jit.loop(0, channels, RECORD):
                 span = Span(start, RECORD)
                 values = jit.rounded(activation(gate[line, span]) * up[line, span], dtype)
@@ -135,7 +139,7 @@ def _gate_and_up(
                 for line in jit.loop(count):
                     for number in jit.loop(jit.ceil_div(product.channels, RECORD), out.shape[1]):
                         zeros = jit.constant(0, float32, RECORD)
-                        reader.prepare(zeros, out.at(routes[line], number, 0))
+                        reader.prepare(zeros, out.at(place + line, number, 0))
 
 
 @jit.kernel
@@ -147,37 +151,42 @@ def _down(
     method: Const[grouped.Method],
 ) -> None:
     lanes = jit.lanes_of(float32)
-    for routes, count, first, channels, (sums,) in product.blocks(task, method):
+    for place, count, first, channels, (sums,) in product.blocks(task, method):
+        rows = out.at(first // MOST_CHANNELS).shifted(place, first % MOST_CHANNELS)
         for line in jit.loop(count):
-            row = out.at(routes[line]).shifted(first)
             for start in jit.loop(0, channels, lanes):
-                row[Span(start, lanes)] = sums[line, Span(start, lanes)]
+                rows.prefetch(line + _ROWS_AHEAD, start, level=2)
+                rows[line, Span(start, lanes)] = sums[line, Span(start, lanes)]
 
 
 @jit.kernel
 def _sum(
     task: Value,
-    routes: Array,
+    sums: Array,
+    places: Array,
     factors: Array,
     ids: Array,
     out: Array,
-    across: Value,
     pieces: layout.Batches[Value],
 ) -> None:
-    lanes, top_k = jit.lanes_of(float32), ids.shape[1]
-    totals = jit.scratch(float32, _SUMMED_CHANNELS)
+    lanes, (tokens, top_k) = jit.lanes_of(float32), ids.shape
+    spans = [Span(start, lanes) for start in range(0, MOST_CHANNELS, lanes)]
+    line = jit.scratch(float32, MOST_CHANNELS)
     for piece in pieces.of(task):
-        token, first = piece // across, piece % across * _SUMMED_CHANNELS
-        channels = jit.minimum(out.shape[1] - first, _SUMMED_CHANNELS)
-        for start in jit.loop(0, channels, lanes):
-            totals[Span(start, lanes)] = 0.0
+        block, token = piece // tokens, piece % tokens
+        totals = [jit.Variable(jit.constant(0, float32, lanes)) for _ in spans]
         for choice in jit.loop(top_k):
-            row, factor = routes.at(token * top_k + choice), factors[token, choice].to(float32)
-            for start in jit.loop(0, jit.select(ids[token, choice] < 0, 0, channels), lanes):
-                span = Span(start, lanes)
-                totals[span] = jit.fma(row[span.moved(first)], factor, totals[span])
-        for span in jit.spans(channels, lanes):
-            out[token, span.moved(first)] = totals[Span(span.start, lanes)]
+            upcoming = sums.at(block, places[jit.minimum(token + 2, tokens - 1), choice])
+            upcoming.prefetch_span(Span(0, MOST_CHANNELS))
+            with jit.when(ids[token, choice] >= 0):
+                row, factor = sums.at(block, places[token, choice]), factors[token, choice]
+                for total, span in zip(totals, spans, strict=True):
+                    total.value = jit.fma(row[span], factor.to(float32), total.value)
+        for total, span in zip(totals, spans, strict=True):
+            line[span] = total.value
+        first = block * MOST_CHANNELS
+        for span in jit.spans(jit.minimum(out.shape[1] - first, MOST_CHANNELS), lanes):
+            out[token, span.moved(first)] = line[Span(span.start, lanes)]
 
 
 @jit.kernel

@@ -11,7 +11,7 @@ from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
 from infini.backends.cpu.kernels import elementwise
 from infini.core.dtypes import float32
-from infini.core.tensor import Tensor
+from infini.core.tensor import Tensor, dense_strides
 from infini.formats.layout import PANEL, RECORD, Layout, Minimum
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
@@ -31,7 +31,7 @@ ACTIVATIONS = {
 
 def with_dense_data(program: Program, weight: _Weight) -> PackedWeight:
     packed = PackedWeight(*weight)
-    if packed.data.strides[1] == 1 or not packed.data.size:
+    if packed.data.strides == dense_strides(packed.data.shape) or not packed.data.size:
         return packed
     return packed._replace(data=mapping.staged(program, packed.data))
 

@@ -21,7 +21,8 @@ _BEST_FIRST: tuple[type[Microkernel], ...] = (
     fma.Float64,
 )
 _PACKED_BEST_FIRST: tuple[type[PackedMicrokernel], ...] = (
-    amx.PackedTiles,
+    amx.ByteTiles,
+    amx.Bfloat16Tiles,
     avx512_vnni.PackedByteDot,
     avx2.PackedBytePairs,
     int16.PackedWideningDot,
@@ -56,8 +57,11 @@ def select_packed(
     compute_dtype: DType = float32,
     in_tiles: bool = False,
 ) -> PackedMicrokernel:
-    """Returns the quickest microkernel for this layout. Integer codes may have either kind."""
+    """Returns the quickest microkernel for this layout. Integer codes may have either kind.
+
+    Only exact sums let a few tokens have another microkernel than many, and yet the same bits.
+    """
     kinds = [kind for kind in _PACKED_BEST_FIRST if kind.rounds_tokens == rounds_tokens]
-    kinds = [kind for kind in kinds if in_tiles or not kind.needs_tiles]
+    kinds = [kind for kind in kinds if in_tiles or not (kind.needs_tiles and rounds_tokens)]
     usable = [kind(layout, compute_dtype) for kind in kinds if target.has(*kind.features)]
     return next(each for each in usable if each.suits(tokens))

@@ -8,6 +8,9 @@ from infini import jit
 from infini.formats.layout import Layout, Minimum
 from infini.jit import Array, Cell, Span, Total, Value
 
+_STEPS_AT_ONCE = 8
+"""Steps that share a word load it again if a store comes between them."""
+
 
 class Record(Protocol):
     """`RECORD` depths of a weight, with a channel in each lane."""
@@ -42,8 +45,10 @@ class Unpacked:
         self._span = Span(0, jit.lanes_of(vectors.dtype))
 
     def fill(self, source: Operands) -> None:
-        for number in range(self._steps):
-            self._vectors[number, self._span] = source.step(number).view(self._vectors.dtype)
+        for first in range(0, self._steps, _STEPS_AT_ONCE):
+            steps = [source.step(first + n) for n in range(_STEPS_AT_ONCE)]
+            for number, step in enumerate(steps, first):
+                self._vectors[number, self._span] = step.view(self._vectors.dtype)
         groups = range(self._layout.groups)
         factors = [*map(source.scale, groups), *map(source.minimum, groups)]
         for number, factor in enumerate(factors, self._steps):

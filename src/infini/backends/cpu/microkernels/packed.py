@@ -13,7 +13,6 @@ A zero point is instead taken off the sum, as `fma(zero point, -(sum of activati
 rounded activations that is exact, so a weight of 0 adds nothing.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -40,7 +39,7 @@ class PackedMicrokernel:
     """The depths of a step."""
     rounds_tokens: ClassVar[bool] = False
     needs_tiles: ClassVar[bool] = False
-    """Whether it has only `multiply_tile`, and so is no use for a few tokens."""
+    """Whether it multiplies in matrix registers, and so has neither `accumulate` nor a `gemv`."""
     last_tokens: ClassVar[int] = 2
     """The height of the tile for the tokens that fill no whole one. It divides that of a tile."""
 
@@ -62,10 +61,6 @@ class PackedMicrokernel:
 
     def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
         raise NotImplementedError
-
-    def configured(self) -> contextlib.AbstractContextManager[None]:
-        """Stands around the calls of `multiply_tile`."""
-        return contextlib.nullcontext()
 
     @property
     def starts_from_offset(self) -> bool:
@@ -137,15 +132,22 @@ class PackedMicrokernel:
         return Unpacked(self.layout, self.steps, vectors)
 
     def multiply_tile(
-        self, unpacked: Array, records: Value, tokens: Sequence[Array], sums: Array
+        self,
+        unpacked: Array,
+        records: Value,
+        tokens: Sequence[Array],
+        sums: Array,
+        prefetch: Callable[[], None],
     ) -> None:
-        """Adds to `sums` the products of `unpacked[record, vector]` and each token's records."""
+        """Adds to `sums` the products of `unpacked[record, vector]` and each token's records.
+        It calls `prefetch` for each record."""
         vectors = int(unpacked.shape[1])
         cells = operands.cells_of(sums, len(tokens), vectors)
         # The sums of a run take a register each, and the totals get one only if enough are left.
         fits = 2 * len(tokens) * vectors + vectors + 2 <= jit.target().registers
         totals = operands.in_registers(cells) if fits else cells
         for number in jit.loop(records):
+            prefetch()
             weights = [self.unpacked(unpacked.at(number, n)) for n in range(vectors)]
             self.accumulate(weights, [token.at(number) for token in tokens], totals)
         if fits:
@@ -189,7 +191,9 @@ class PackedMicrokernel:
                         sums = jit.fma(minimum, negated_sum, sums)
                     else:
                         value = jit.fma(minimum, negated_sum, value)
-                total.value = jit.pinned(jit.fma(sums, scale, value))
+                value = jit.fma(sums, scale, value)
+                # With 16 totals, pinning would make LLVM copy each of them in every turn.
+                total.value = value if self.needs_tiles else jit.pinned(value)
 
     def _sum_run(
         self, weights: Sequence[Operands], tokens: Sequence[Array], run: int
