@@ -122,3 +122,11 @@ def test_the_largest_gemma_scales_its_scores_as_llama_cpp_assumes(tmp_path):
     _, path = saved(tmp_path, "gemma3_text", query_pre_attn_scalar=16 // 4, **sizes)
     scales = [read_config(open_model(str(each))).attention_scale for each in (tmp_path, path)]
     np.testing.assert_equal(scales, [0.5, 0.5])
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "gemma3_text"])
+def test_a_token_has_the_same_bits_alone_and_among_others(name, tmp_path):
+    save_model(tmp_path, name, **MODELS[name])
+    tokens = list(range(100, 135))
+    whole, decoder = load(tmp_path, 35, pack=True).feed(tokens, 35), load(tmp_path, 35, pack=True)
+    np.testing.assert_array_equal(np.vstack([decoder.feed([token]) for token in tokens]), whole)
