@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 from infini.cli import main
 from infini.loaders import checkpoint
+from infini.loaders.files import ModelError
 from tests.support.checkpoints import edit_tensors, pack_awq, pack_gptq, save_quantized
 from tests.support.models import (
     ROUNDED,
@@ -86,6 +87,23 @@ def test_projections_are_fused_only_if_their_columns_have_one_order(tmp_path):
     assert [weight.rows for weight, _ in decoder.weights.layers[0].qkv] == [192, 64]
     assert_same_weights(decoder.weights, model)
     assert_agrees(decoder, model, tolerance=ROUNDED)
+
+
+@pytest.mark.parametrize("config", [GPTQ, AWQ], ids=["gptq", "awq"])
+def test_experts_stay_quantised(config, tmp_path):
+    model = save_quantized(tmp_path, config, architecture="qwen3_moe", moe_intermediate_size=64)
+    weights = load(tmp_path, 1).weights
+    assert weights.layers[0].experts.down.format == f"uint4_g{config['group_size']}_float16"
+    assert_same_weights(weights, model)
+
+
+def test_experts_with_their_own_orders_of_columns_are_refused(tmp_path):
+    config = GPTQ | {"desc_act": True}
+    save_quantized(tmp_path, config, lambda name: {"seed": int("experts.2" in name)}, "qwen3_moe")
+    with pytest.raises(
+        ModelError, match=r"experts.2.gate_proj.scales has its own order of columns"
+    ):
+        load(tmp_path, 1)
 
 
 def test_dynamic_settings_need_none_of_their_patterns_to_be_run(tmp_path):

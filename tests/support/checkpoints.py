@@ -46,16 +46,28 @@ def edit_tensors(folder, changes):
     save_file(kept, folder / "model.safetensors")
 
 
+def _matrices(model):
+    """Views of the layers' matrices, with the experts one by one as in Qwen3-MoE."""
+    for name, module in model.model.named_modules(prefix="model"):
+        if isinstance(module, torch.nn.Linear):
+            yield name, module.weight.data
+        elif name.endswith(".experts"):
+            for number, down in enumerate(module.down_proj.data):
+                gate, up = module.gate_up_proj.data[number].chunk(2)
+                for role, matrix in (("gate", gate), ("up", up), ("down", down)):
+                    yield f"{name}.{number}.{role}_proj", matrix
+
+
 def save_quantized(folder, config, settings_of=lambda name: {}, architecture="llama", **changes):
     """Returns the float64 model with the checkpoint's values. `settings_of` a layer's name gives
     what differs from `config` for it, or `None` to leave it in floats."""
     model = save_model(folder, architecture, **{**SIZES, **changes})
     random, tensors = np.random.default_rng(0), {}
-    for name, module in model.model.named_modules(prefix="model"):
-        if not isinstance(module, torch.nn.Linear) or settings_of(name) is None:
+    for name, matrix in _matrices(model):
+        if settings_of(name) is None:
             continue
         settings = config | settings_of(name)
-        bits, (rows, columns) = settings["bits"], module.weight.shape
+        bits, (rows, columns) = settings["bits"], matrix.shape
         groups = np.arange(columns) // (columns if (size := settings["group_size"]) < 0 else size)
         if settings.get("desc_act"):
             groups = np.random.default_rng(settings.get("seed", 0)).permutation(groups)
@@ -66,7 +78,7 @@ def save_quantized(folder, config, settings_of=lambda name: {}, architecture="ll
         codes = random.integers(1 << bits, size=(rows, columns))
         scales = (random.uniform(0.1, 0.2, grid) / (1 << bits)).astype(np.float16)
         values = (codes - zeros[:, groups]) * scales[:, groups].astype(np.float64)
-        module.weight.data = torch.from_numpy(values)
+        matrix[:] = torch.from_numpy(values)
         if config["quant_method"] == "awq":
             packed = pack_awq(codes, zeros)
         else:

@@ -1,1 +1,1 @@
-"""A Llama-family decoder made of public operator calls. It needs the `models` extra, not torch."""
+"""One decoder for every architecture, made of public operator calls. It needs no torch."""

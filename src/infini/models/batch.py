@@ -48,6 +48,8 @@ class Activations(NamedTuple):
     @classmethod
     def allocate(cls, config: Config, weights: Weights, tokens: int) -> "Activations":
         heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
+        has_mlp = len(config.routing.layers) < len(weights.layers)
+        inner = config.intermediate if has_mlp else 0
 
         def rows(width: int, dtype: DType = weights.dtype) -> Array:
             return aligned_empty((tokens, width), dtype.numpy)
@@ -62,8 +64,8 @@ class Activations(NamedTuple):
             k=k,
             v=v,
             attended=aligned_empty(q.shape, q.dtype),
-            gate_up=rows(2 * config.intermediate),
-            gated=rows(config.intermediate),
+            gate_up=rows(2 * inner),
+            gated=rows(inner),
             router_logits=rows(config.routing.experts, float32),
             expert_weights=rows(config.routing.chosen, float32),
             expert_ids=rows(config.routing.chosen, int32),
