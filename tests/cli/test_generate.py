@@ -141,7 +141,7 @@ FOR_EVER = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{%
     ("damage", "message"),
     [
         (config(model_type="gpt2"), "'model_type' needs one of llama, mistral, .*, got 'gpt2'"),
-        (config(rope_scaling={"type": "yarn"}), "needs one of default, linear, llama3, got 'yarn'"),
+        (config(rope_scaling={"type": "dynamic"}), "needs one of default, .*, got 'dynamic'"),
         (config(quantization_config={"bits": 4}), "'quant_method' needs one of gptq, awq, "),
         (config(hidden_size="48"), "'hidden_size' needs a whole number .*, got '48'"),
         (config(num_key_value_heads=3), "'num_key_value_heads' needs to divide the 4 heads"),
