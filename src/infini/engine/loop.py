@@ -20,7 +20,7 @@ from infini.engine.stops import StopFilter, StopStrings
 from infini.models import kv_cache
 from infini.models.config import Config
 from infini.models.weights import Array, Weights
-from infini.runtime import recording
+from infini.runtime import _launcher, recording
 from infini.runtime.forking import delays_fork
 
 if TYPE_CHECKING:
@@ -120,7 +120,10 @@ class Engine:
     @delays_fork
     def _in_turn(self, work: Callable[[Job, Report], _Result], job: Job, report: Report) -> _Result:
         """Ctrl-C can end the work anywhere, and any clean-up too, so the next turn repairs it."""
-        with self._lock, recording.paused():
+        if _launcher.current_recording():
+            with recording.paused():
+                return self._in_turn(work, job, report)
+        with self._lock:
             if self._was_cut_short:
                 self.scheduler.recover()
                 self.sampler = Sampler(self.sampler.vocabulary, self.sampler.max_rows)

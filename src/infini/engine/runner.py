@@ -1,6 +1,7 @@
 """Runs the forward pass. It owns the KV cache, the buffers and the recordings."""
 
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -37,7 +38,11 @@ class Chunk(NamedTuple):
 
 
 class Runner:
-    """Its caller decides which sequence has which pages."""
+    """Its caller decides which sequence has which pages.
+
+    A step's Python runs on caches that the weights have just swept. So it writes its indices
+    through plain buffers, which run far less code than NumPy's assignments do.
+    """
 
     def __init__(
         self,
@@ -57,10 +62,10 @@ class Runner:
         self.caches = kv_cache.allocate(config, weights, kind, pages)
         self._work = Activations.allocate(config, weights, max_tokens)
         self._table = np.zeros((max_sequences, -(-self.context // PAGE)), np.int32)
-        self._rows = np.zeros(max_sequences, np.int64)
+        self._table_rows = [row.data for row in self._table]
         self._logits = aligned_empty((max_sequences, config.vocabulary), np.float32)
-        self._layers: dict[int, tuple[Batch, _Replay]] = {}
-        self._heads: dict[int, tuple[Array, Array, _Replay]] = {}
+        self._layers: dict[int, tuple[memoryview, _Replay]] = {}
+        self._heads: dict[int, tuple[memoryview, Array, _Replay]] = {}
 
     def forward(self, chunks: Sequence[Chunk]) -> None:
         """Runs one step, of at most `max_sequences` chunks and `max_tokens` tokens in all."""
@@ -76,19 +81,19 @@ class Runner:
                 slots.append(pages[position // PAGE] * PAGE + position % PAGE)
             query_starts.append(len(tokens))
             key_starts.append(key_starts[-1] + stop)
-            self._table[row, : len(pages)] = pages
-        batch, replay = self._layers_for(len(tokens))
-        absent = len(batch.block_table) - len(chunks)
-        batch.tokens[:], batch.positions[:], batch.slots[:] = tokens, positions, slots
-        batch.query_starts[:] = query_starts + query_starts[-1:] * absent
-        batch.key_starts[:] = key_starts + key_starts[-1:] * absent
+            self._table_rows[row][: len(pages)] = array("i", pages)
+        for _ in range(len(chunks), min(len(tokens), self.max_sequences)):
+            query_starts.append(query_starts[-1])
+            key_starts.append(key_starts[-1])
+        indices, replay = self._layers_for(len(tokens))
+        indices[:] = array("i", tokens + positions + slots + query_starts + key_starts)
         replay()
 
     def logits(self, rows: Sequence[int]) -> Array:
         """The logits that follow at most `max_sequences` of the last step's tokens, which `rows`
         counts across its chunks. The next call overwrites them."""
         indices, logits, replay = self._head_for(len(rows))
-        indices[:] = rows
+        indices[:] = array("i", rows)
         replay()
         return logits
 
@@ -100,27 +105,28 @@ class Runner:
         for tokens in (*long_steps, *range(1, min(self.max_sequences, self.max_tokens) + 1)):
             self._layers_for(tokens)
 
-    def _layers_for(self, count: int) -> tuple[Batch, _Replay]:
+    def _layers_for(self, count: int) -> tuple[memoryview, _Replay]:
         """Padding would cost arithmetic, so each count of tokens has its own recording."""
         found = self._layers.pop(count, None)
         if found is None:
             table = self._table[:count]
-            tokens, positions, slots = np.zeros((3, count), np.int64)
-            query_starts, key_starts = np.zeros((2, len(table) + 1), np.int32)
+            indices = np.zeros(3 * count + 2 * (len(table) + 1), np.int32)
+            tokens, positions, slots = indices[: 3 * count].reshape(3, -1)
+            query_starts, key_starts = indices[3 * count :].reshape(2, -1)
             batch = Batch(tokens, positions, slots, query_starts, key_starts, table)
             work = self._work.first(count)
             replay = self.prepare(lambda: forward.forward(self.model, self.caches, batch, work))
-            found = batch, replay
+            found = indices.data, replay
             if len(self._layers) >= _RECORDINGS:
                 del self._layers[next(iter(self._layers))]  # The least recently used.
         self._layers[count] = found
         return found
 
-    def _head_for(self, count: int) -> tuple[Array, Array, _Replay]:
+    def _head_for(self, count: int) -> tuple[memoryview, Array, _Replay]:
         if count not in self._heads:
-            rows, out = self._rows[:count], self._logits[:count]
+            rows, out = np.zeros(count, np.int32), self._logits[:count]
             replay = self.prepare(lambda: forward.logits(self.model, self._work, rows, out))
-            self._heads[count] = rows, out, replay
+            self._heads[count] = rows.data, out, replay
         return self._heads[count]
 
     def prepare(self, run: Callable[[], None]) -> _Replay:
