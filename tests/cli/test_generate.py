@@ -72,7 +72,7 @@ def test_the_end_token_stops_unless_it_is_ignored(generate, original, folder):
 def test_a_profile_goes_to_standard_error(generate):
     plain, profiled = (generate("--temperature=0", *flags) for flags in ([], ["--profile"]))
     assert profiled.out == plain.out
-    assert re.search(r"^flash_attn_varlen_func +0 +\d+ ", profiled.err, re.MULTILINE)
+    assert re.search(r"^paged_attention +0 +\d+ ", profiled.err, re.MULTILINE)
     assert "planning" not in plain.err
 
 

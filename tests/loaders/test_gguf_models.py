@@ -78,7 +78,10 @@ def test_only_neighbours_of_one_type_are_fused_and_a_tied_head_is_the_embedding(
     weights, layer = decoder.weights, decoder.weights.layers[1]
     assert (formats(layer.qkv), formats(layer.gate_up)) == (["q4_k", "q6_k"], ["q4_k"])
     assert weights.head is weights.embedding
-    assert (weights.dtype, decoder.caches[0][0].dtype) == (dtypes.float32, np.float16)
+    assert (weights.dtype, decoder.caches[0].tensors["key_cache"].dtype) == (
+        dtypes.float32,
+        np.float16,
+    )
     assert_same_weights(weights, model)
     assert_agrees(decoder, model, tolerance=ROUNDED)
     assert load(path, 1, dtypes.bfloat16).weights[:2] == (dtypes.bfloat16, dtypes.bfloat16)

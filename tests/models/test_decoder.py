@@ -79,7 +79,7 @@ def test_a_prompt_longer_than_a_chunk(tmp_path):
 def test_sixteen_bit_activations(dtype, tolerance, tmp_path):
     model = save_model(tmp_path, dtype=getattr(torch, dtype))
     decoder = load(tmp_path, 35, dtype=None)
-    assert decoder.caches[0][0].dtype.name == dtype
+    assert decoder.caches[0].tensors["key_cache"].dtype.name == dtype
     assert_agrees(decoder, model, tolerance=tolerance)
 
 

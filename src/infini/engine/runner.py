@@ -58,6 +58,7 @@ class Runner:
         """The most tokens that one sequence can have."""
         self.recording_seconds = 0.0
         """The time that has gone into planning and compiling."""
+        weights = kv_cache.suit_weights(config, weights, kind)
         self.model = forward.Model(config, weights, RotaryTables(config, self.context))
         self.caches = kv_cache.allocate(config, weights, kind, pages)
         self._work = Activations.allocate(config, weights, max_tokens)
@@ -72,7 +73,7 @@ class Runner:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        query_starts, key_starts = [0], [0]
+        query_starts, lengths = [0], []
         for row, (new, start, pages, length) in enumerate(chunks):
             stop, first_row = start + len(new), self.model.rotary.first_row(length)
             tokens += new
@@ -80,13 +81,13 @@ class Runner:
             for position in range(start, stop):
                 slots.append(pages[position // PAGE] * PAGE + position % PAGE)
             query_starts.append(len(tokens))
-            key_starts.append(key_starts[-1] + stop)
+            lengths.append(stop)
             self._table_rows[row][: len(pages)] = array("i", pages)
         for _ in range(len(chunks), min(len(tokens), self.max_sequences)):
             query_starts.append(query_starts[-1])
-            key_starts.append(key_starts[-1])
+            lengths.append(0)
         indices, replay = self._layers_for(len(tokens))
-        indices[:] = array("i", tokens + positions + slots + query_starts + key_starts)
+        indices[:] = array("i", tokens + positions + slots + query_starts + lengths)
         replay()
 
     def logits(self, rows: Sequence[int]) -> Array:
@@ -110,10 +111,10 @@ class Runner:
         found = self._layers.pop(count, None)
         if found is None:
             table = self._table[:count]
-            indices = np.zeros(3 * count + 2 * (len(table) + 1), np.int32)
+            indices = np.zeros(3 * count + 2 * len(table) + 1, np.int32)
             tokens, positions, slots = indices[: 3 * count].reshape(3, -1)
-            query_starts, key_starts = indices[3 * count :].reshape(2, -1)
-            batch = Batch(tokens, positions, slots, query_starts, key_starts, table)
+            query_starts, lengths = np.split(indices[3 * count :], [len(table) + 1])
+            batch = Batch(tokens, positions, slots, query_starts, lengths, table)
             work = self._work.first(count)
             replay = self.prepare(lambda: forward.forward(self.model, self.caches, batch, work))
             found = indices.data, replay

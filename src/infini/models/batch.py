@@ -21,8 +21,8 @@ class Batch(NamedTuple):
     """[tokens]: each one's place in the KV cache."""
     query_starts: Array
     """[sequences + 1]: running totals of the new tokens."""
-    key_starts: Array
-    """[sequences + 1]: running totals of the sequences' lengths, new tokens included."""
+    lengths: Array
+    """[sequences]: new tokens included."""
     block_table: Array
     """[sequences, pages]"""
 

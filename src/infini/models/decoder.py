@@ -37,7 +37,7 @@ class Decoder:
             batch.tokens[:], batch.slots[:] = piece, range(self.length, self.length + len(piece))
             batch.positions[:] = batch.slots + first_row
             self.length += len(piece)
-            batch.key_starts[1] = self.length
+            batch.lengths[0] = self.length
             run()
         logits = np.empty((kept, self.config.vocabulary), np.float32)
         forward.logits(self.model, self._work, np.arange(len(piece) - kept, len(piece)), logits)
@@ -48,7 +48,7 @@ class Decoder:
         tokens, positions, slots = np.empty((3, count), np.int64)
         starts = np.array([[0, count], [0, 0]], np.int32)
         table = np.arange(self._pages, dtype=np.int32)[None]
-        batch = Batch(tokens, positions, slots, starts[0], starts[1], table)
+        batch = Batch(tokens, positions, slots, starts[0], starts[1, :1], table)
         work = self._work.first(count)
         return batch, self.prepare(lambda: forward.forward(self.model, self.caches, batch, work))
 

@@ -43,7 +43,7 @@ def forward(model: Model, caches: list[LayerCache], batch: Batch, work: Activati
         if layer.head_norms:
             ops.rms_norm(q, layer.head_norms[0], config.eps, out=q)
             ops.rms_norm(k, layer.head_norms[1], config.eps, out=k)
-        _attend(model, number, caches[number], batch, work)
+        _attend(model, number, layer.key_bias, caches[number], batch, work)
         _project(work.attended.reshape(len(x), -1), layer.attention_out, out=x)
         if layer.output_norms:
             ops.rms_norm(x, layer.output_norms[0], config.eps, out=x)
@@ -70,23 +70,28 @@ def logits(model: Model, work: Activations, rows: Array, out: Array) -> None:
         ops.add(np.array(-cap, out.dtype), out, alpha=2 * cap, out=out)
 
 
-def _attend(model: Model, number: int, cache: LayerCache, batch: Batch, work: Activations) -> None:
+def _attend(
+    model: Model,
+    number: int,
+    key_bias: Array | None,
+    cache: LayerCache,
+    batch: Batch,
+    work: Activations,
+) -> None:
     config, cos_sin = model.config, model.rotary.of_layer(number)
     ops.rotary_embedding(batch.positions, work.q, work.k, cos_sin, config.head_size, is_neox=True)
-    ops.reshape_and_cache_flash(
-        work.k, work.v, batch.slots, key_cache=cache.keys, value_cache=cache.values
-    )
-    ops.flash_attn_varlen_func(
+    write = ops.quantize_and_cache if cache.kind == "int8" else ops.reshape_and_cache_flash
+    write(work.k, work.v, slot_mapping=batch.slots, **cache.tensors)
+    ops.paged_attention(
         work.q,
-        cache.keys,
-        cache.values,
+        **cache.tensors,
+        kv_cache_dtype=cache.kind,
         cu_seqlens_q=batch.query_starts,
-        cu_seqlens_k=batch.key_starts,
-        max_seqlen_q=len(work.q),
-        max_seqlen_k=config.context,
+        seq_lens=batch.lengths,
         block_table=batch.block_table,
+        k_bias=key_bias,
+        cos_sin_cache=None if key_bias is None else cos_sin,
         softmax_scale=config.attention_scale,
-        causal=True,
         window_size=(config.windows[number], 0),
         out=work.attended,
     )

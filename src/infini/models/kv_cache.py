@@ -1,30 +1,84 @@
 """The pool of pages that holds the keys and values of all sequences."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from infini.core import dtypes
 from infini.core.allocation import aligned_empty
-from infini.models.config import Config
-from infini.models.weights import Array, Weights
+from infini.models.config import Config, Rope
+from infini.models.weights import Array, Layer, Weights
 
 PAGE = 16
 """The tokens of a page."""
-KINDS = ("auto",)
+KINDS = ("auto", "int8")
 
 
 class LayerCache(NamedTuple):
-    keys: Array
-    """[pages, PAGE, KV heads, head size]"""
-    values: Array
+    kind: str
+    tensors: dict[str, Any]
+    """By the operators' names for them. The caches are `[pages, PAGE, KV heads, head size]`, and
+    the scales of int8 lack the last axis."""
+
+
+def head_bytes(config: Config, weights: Weights, kind: str) -> int:
+    if kind == "int8":
+        return config.head_size + dtypes.float32.size
+    return config.head_size * weights.cache_dtype.size
 
 
 def page_bytes(config: Config, weights: Weights, kind: str) -> int:
-    lines = len(config.windows) * 2 * config.kv_heads * PAGE
-    return lines * config.head_size * weights.cache_dtype.size
+    return len(config.windows) * 2 * config.kv_heads * PAGE * head_bytes(config, weights, kind)
 
 
 def allocate(config: Config, weights: Weights, kind: str, pages: int) -> list[LayerCache]:
     """A page takes memory only once it is written."""
-    # Each head's keys lie together in memory, and the operators see a view of that.
-    shape = (len(config.windows), 2, config.kv_heads, pages, PAGE, config.head_size)
-    memory = aligned_empty(shape, weights.cache_dtype.numpy).transpose(0, 1, 3, 4, 2, 5)
-    return [LayerCache(keys, values) for keys, values in memory]
+
+    def pool(dtype: dtypes.DType, *head: int) -> Array:
+        # Each head's tokens lie together in memory, and the operators see a view of that.
+        shape = (len(config.windows), 2, config.kv_heads, pages, PAGE, *head)
+        return np.moveaxis(aligned_empty(shape, dtype.numpy), 2, 4)
+
+    memory = pool(dtypes.int8 if kind == "int8" else weights.cache_dtype, config.head_size)
+    caches = [LayerCache(kind, {"key_cache": k, "value_cache": v}) for k, v in memory]
+    for cache, (k, v) in zip(caches, pool(dtypes.float32) if kind == "int8" else (), strict=False):
+        cache.tensors.update(k_scale=k, v_scale=v)
+    return caches
+
+
+def suit_weights(config: Config, weights: Weights, kind: str) -> Weights:
+    """Returns the same model with keys that round well. One large channel would coarsen all."""
+    if kind != "int8":
+        return weights
+    layers = [
+        _with_even_norm(layer, rope) if layer.head_norms else _without_bias(config, layer, rope)
+        for layer, rope in zip(weights.layers, config.ropes, strict=True)
+    ]
+    return weights._replace(layers=layers)
+
+
+def _with_even_norm(layer: Layer, rope: Rope) -> Layer:
+    """Moves the large weights of the keys' norm to that of the queries. Factors that are powers of
+    two, and equal within a rotary pair, change no score."""
+    for_queries, for_keys = layer.head_norms
+    sizes, pairs = abs(for_keys.astype(np.float64)), len(rope.frequencies)
+    sizes[: 2 * pairs] = np.tile(sizes[: 2 * pairs].reshape(2, pairs).max(0), 2)
+    factors = 2 ** np.floor(np.log2(np.clip(sizes / (np.median(sizes) or np.inf), 1, 256)))
+    norms = ((for_queries, factors), (for_keys, 1 / factors))
+    return layer._replace(head_norms=tuple((norm * by).astype(norm.dtype) for norm, by in norms))
+
+
+def _without_bias(config: Config, layer: Layer, rope: Rope) -> Layer:
+    """Takes the keys' bias out of the projection, for attention to add."""
+    is_plain = 2 * len(rope.frequencies) == config.head_size and rope.short_context is None
+    if "k" not in config.biased or not is_plain:
+        return layer
+    first, qkv = config.heads * config.head_size, []
+    for weight, bias in layer.qkv:
+        if bias is not None and 0 <= first < len(bias):
+            keys, bias = slice(first, first + config.kv_heads * config.head_size), bias.copy()
+            layer = layer._replace(key_bias=bias[keys].reshape(config.kv_heads, -1).astype("f"))
+            bias[keys] = 0
+        qkv.append((weight, bias))
+        first -= weight.shape[0]
+    return layer._replace(qkv=tuple(qkv))

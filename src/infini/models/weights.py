@@ -35,6 +35,8 @@ class Layer(NamedTuple):
     """A layer that has them has no matrix in `gate_up` and `down`."""
     output_norms: tuple[Array, ...]
     """After attention and after the MLP, in the models that have them."""
+    key_bias: Array | None = None
+    """[KV heads, head size], if attention adds it and `qkv` does not."""
 
 
 class Weights(NamedTuple):
