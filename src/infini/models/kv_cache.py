@@ -35,9 +35,10 @@ def allocate(config: Config, weights: Weights, kind: str, pages: int) -> list[La
     """A page takes memory only once it is written."""
 
     def pool(dtype: dtypes.DType, *head: int) -> Array:
-        # Each head's tokens lie together in memory, and the operators see a view of that.
-        shape = (len(config.windows), 2, config.kv_heads, pages, PAGE, *head)
-        return np.moveaxis(aligned_empty(shape, dtype.numpy), 2, 4)
+        # Pages are outermost, so that the first few lie in the same huge pages of memory. Within
+        # one, each head's tokens lie together.
+        shape = (pages, len(config.windows), 2, config.kv_heads, PAGE, *head)
+        return np.moveaxis(aligned_empty(shape, dtype.numpy), (0, 3), (2, 4))
 
     memory = pool(dtypes.int8 if kind == "int8" else weights.cache_dtype, config.head_size)
     caches = [LayerCache(kind, {"key_cache": k, "value_cache": v}) for k, v in memory]
