@@ -252,6 +252,10 @@ def test_other_bad_arguments_are_named(llm, folder):
         llm.chat("Hello")
     with pytest.raises(TypeError, match="chat: conversation 1 needs"):
         llm.chat([[{"role": "user", "content": "a"}], "b"])
+    with pytest.raises(ValueError, match=r"chat: conversation 0 needs .* got \['role', 'text'\]"):
+        llm.chat([{"role": "user", "text": "a"}])
+    with pytest.raises(ValueError, match=r"LLM: .*missing.gguf"):
+        infini.LLM(folder / "missing.gguf")
     with pytest.raises(TypeError, match=r"logits: .* token ids, got str"):
         llm.logits("Hello")
     with pytest.raises(ValueError, match="logits: the prompt has 129 tokens"):

@@ -8,7 +8,7 @@ import sys
 from typing import TextIO
 
 from infini.cli import options as shared
-from infini.cli.options import CommandError, number
+from infini.cli.options import number
 from infini.core import memory
 from infini.formats.mixtures import MIXTURES
 from infini.models.kv_cache import KINDS
@@ -57,8 +57,6 @@ def prepare(command: str) -> None:
 
 def standard_input() -> TextIO:
     """It reads any line ends, and bytes that are not text in the locale's encoding."""
-    if sys.stdin is None:
-        raise CommandError("standard input is closed")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace", newline=None)
     return sys.stdin

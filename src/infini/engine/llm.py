@@ -75,7 +75,7 @@ class LLM:
         from infini.loaders.text import Text
         from infini.loaders.weights import read_weights
 
-        with blaming("LLM"):
+        with blaming("LLM"), recording.paused():
             source = os.fspath(model) if isinstance(model, os.PathLike) else model
             if not isinstance(source, str):
                 raise TypeError(f"`model` needs a string or a path, got {type(model).__name__}")
@@ -84,13 +84,11 @@ class LLM:
             _check_choice("kv_cache", kv_cache, KINDS)
             if kv_cache_tokens is not None:
                 kv_cache_tokens = requests.whole_number("kv_cache_tokens", kv_cache_tokens)
-        files = open_model(source)
-        self._config, self._text = read_config(files), Text(files)
-        self._defaults = read_defaults(files, requests.checked_setting)
-        with recording.paused():
-            weights = read_weights(
-                files, self._config, dtypes.BY_NAME.get(dtype), quantize, pack=True
-            )
+            files = open_model(source)
+            self._config, self._text = read_config(files), Text(files)
+            self._defaults = read_defaults(files, requests.checked_setting)
+            chosen = dtypes.BY_NAME.get(dtype)
+            weights = read_weights(files, self._config, chosen, quantize, pack=True)
         self._engine = make_engine(self._config, weights, self._text, kv_cache, kv_cache_tokens)
 
     @overload

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from infini.core.errors import suggestion
 from infini.engine import sampler
 from infini.engine.sampler import Sampling
+from infini.loaders.files import ModelError
 from infini.models.config import Config
 
 MAX_TOKENS = 256
@@ -27,10 +28,10 @@ SETTINGS = (*Sampling._fields, *Request._field_defaults)
 
 @contextlib.contextmanager
 def blaming(subject: str) -> Iterator[None]:
-    """Puts the subject before the message of a caller's mistake."""
+    """Puts the subject before the message of a caller's mistake, and gives it a public type."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, ModelError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{subject}: {error}") from None
 
@@ -56,7 +57,16 @@ def split_conversations(messages: object) -> list[Any]:
     if not isinstance(messages, list | tuple):
         rule = "a list of dicts with a role and a content, or a list of such lists"
         raise TypeError(f"`messages` needs {rule}, got {type(messages).__name__}")
-    return [messages] if messages and isinstance(messages[0], Mapping) else list(messages)
+    split = [messages] if messages and isinstance(messages[0], Mapping) else list(messages)
+    for index, conversation in enumerate(split):
+        # A template takes a missing key for an empty text, so a misspelled one would go unnoticed.
+        for message in conversation if isinstance(conversation, list | tuple) else ():
+            if isinstance(message, Mapping) and not (
+                "role" in message and ("content" in message or "tool_calls" in message)
+            ):
+                rule = "needs a 'role' and a 'content' in each message"
+                raise ValueError(f"conversation {index} {rule}, got {list(message)!r:.80}")
+    return split
 
 
 def token_ids(prompt: object, vocabulary: int) -> list[int]:
