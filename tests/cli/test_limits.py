@@ -52,4 +52,4 @@ def test_a_template_for_which_no_process_starts_is_a_template_error(monkeypatch)
 
     monkeypatch.setattr(subprocess, "run", refuse)
     with pytest.raises(template.TemplateError, match="no process can be started for it: Try again"):
-        template.render("", {})
+        template.render("", {}, ["[]"])
