@@ -8,16 +8,13 @@ import subprocess
 import sys
 import sysconfig
 
-import numpy as np
 import pytest
 import torch
 
-from infini import ops, samples
-from infini.bench import divergence, limits, operators, timing
+from infini import ops
+from infini.bench import limits, operators, timing
 from infini.cli import main
 from infini.core.contract import CONTRACTS
-from tests.support.gguf_files import write_gguf
-from tests.support.gguf_models import convert
 from tests.support.models import save_model
 from tests.support.processes import WITHOUT_TORCH, run_python
 
@@ -60,6 +57,8 @@ def test_check_fails_on_a_wrong_kernel(capsys, monkeypatch):
         (["check", "--device", "cpu:7"], "--device needs a number below 1"),
         (["bench", "lineer"], "did you mean 'linear'"),
         (["bench", "silu", "--plot", "chart.doc"], "--plot needs a .png"),
+        (["bench", "--measure", "decode"], "--measure needs --model"),
+        (["bench", "--kv-cache", "auto"], "--kv-cache needs --model"),
     ],
 )
 def test_mistakes_get_one_line(arguments, message, capsys):
@@ -96,22 +95,6 @@ def test_a_deselected_operator_that_a_command_needs_gets_one_line():
     assert re.fullmatch("infini: .*it is not selected.*\n", errors)
 
 
-@pytest.fixture
-def bench(monkeypatch, capsys):
-    every_workload = samples.workloads
-    monkeypatch.setattr(samples, "workloads", lambda *given: [next(every_workload(*given))])
-    monkeypatch.setattr(limits, "beyond_cache_bytes", lambda: 1 << 20)
-    monkeypatch.setattr(timing, "ROUND_SECONDS", 1e-3)
-    monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)
-
-    def run(*arguments):
-        capsys.readouterr()
-        assert main(["bench", "--json", "--rounds=1", *arguments]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
-
-
 @pytest.mark.xdist_group("linked")  # `--overhead` needs the glue that those tests compile.
 def test_bench_counts_bytes_and_times_the_peers(bench, tmp_path):
     chart = tmp_path / "chart.svg"
@@ -123,31 +106,6 @@ def test_bench_counts_bytes_and_times_the_peers(bench, tmp_path):
     assert {"beside 0", "beside 1"} <= report["neighbours"].keys()
     assert all(figure > 0 for group in (*groups, report["neighbours"]) for figure in group.values())
     assert "silu_and_mul" in chart.read_text()
-
-
-@pytest.mark.filterwarnings("error:the logits")
-def test_bench_times_a_model_beside_transformers(bench, tmp_path):
-    save_model(tmp_path, hidden_size=128)
-    rows = bench("--model", str(tmp_path))["model"]
-    errors = {(row["engine"], row["dtype"]): row["logit_error"] for row in rows}
-    assert errors["hardware limit", "bfloat16"] is None
-    assert errors["transformers", "float32"] == 0
-    for engine in ("infini", "accelerated"):
-        assert 0 < errors[engine, "float32"] < 1e-3 < errors[engine, "bfloat16"]
-
-
-def test_bench_times_a_gguf_file_and_gives_the_divergence(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(divergence, "TOKENS", 16)
-    _, metadata, tensors = convert(tmp_path, format_of=lambda name: "q4_0", **WIDTHS)
-    (path,) = write_gguf(tmp_path / "model.gguf", metadata, tensors)
-    ours, *_, limit = bench("--model", str(path))["model"]
-    assert (ours["engine"], ours["dtype"], limit["kl_divergence"]) == ("infini", "q4_0", None)
-    assert 1e-8 < ours["kl_divergence"] < 0.003
-
-
-def test_the_divergence_is_from_the_exact_distribution():
-    exact, other = np.log([0.5, 0.5]), np.log([0.25, 0.75]) + 7
-    assert divergence.kl_divergence(exact, other) == pytest.approx(np.log(4 / 3) / 2)
 
 
 def test_bench_times_a_packed_weight(bench):

@@ -1,6 +1,5 @@
 """The decoder against transformers."""
 
-import itertools
 import json
 
 import pytest
@@ -8,8 +7,8 @@ import torch
 import transformers
 
 import infini
+from infini import LLM
 from infini.cli.options import DEFAULT_MODEL
-from infini.engine.sampler import Sampling, generate
 from infini.loaders import checkpoint
 from infini.loaders.files import ModelFiles
 from infini.loaders.text import Text
@@ -121,7 +120,8 @@ def test_a_real_model_gives_the_tokens_of_transformers():
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)[
         0
     ].tolist()
-    tokens = list(itertools.islice(generate(load(DEFAULT_MODEL, 64).feed, prompt, Sampling(0)), 40))
+    (result,) = LLM(DEFAULT_MODEL, "float32").generate(prompt, max_tokens=40, temperature=0)
+    tokens = result.token_ids
     assert prompt + tokens == expected
     assert streamed(text, prompt, tokens) == tokenizer.decode(tokens)
 

@@ -1,46 +1,44 @@
-"""How far an engine's predictions are from those of its dequantised weights in float32.
-
-The text is drawn from the model itself at temperature 1, so it is the kind that the model meets.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from infini import ops
+from infini.bench.engines import Engine
 from infini.core.dtypes import float32
+from infini.engine.runner import Chunk, Runner
+from infini.engine.scheduler import pages_for
 from infini.formats.packed import PackedWeight
 from infini.models.config import Config
-from infini.models.decoder import Decoder
-from infini.models.weights import Array, Weights
+from infini.models.weights import Array, Experts, Weights
 from infini.quantization import dequantize
 
 TEXTS, TOKENS = 4, 128
 """The tokens of one text are much alike, so several short ones give a steadier mean."""
 
 
-class Engine(Protocol):
-    def restart(self) -> None: ...
-    def feed(self, tokens: Sequence[int]) -> Array:
-        """The logits of the next token."""
-
-
-class _Dequantized(Decoder):
-    """It holds the floats of one layer at a time, where a recording would keep them all."""
-
-    def __init__(self, config: Config, weights: Weights, capacity: int) -> None:
-        layers: Any = map(_dequantized, weights.layers)
-        in_float32 = weights._replace(dtype=float32, cache_dtype=float32, layers=layers)
-        super().__init__(config, in_float32._replace(head=_dequantized(weights.head)), capacity)
-
+class _Unrecorded(Runner):
     def prepare(self, run: Callable[[], None]) -> Callable[[], None]:
         return run
+
+
+def _exact_logits(config: Config, weights: Weights, tokens: list[int]) -> Array:
+    """It holds the floats of one layer at a time, where a recording would keep them all."""
+    head, count, pages = _dequantized(weights.head), len(tokens), pages_for(len(tokens))
+    in_float32 = weights._replace(dtype=float32, cache_dtype=float32, head=head)
+    runner = _Unrecorded(config, in_float32, pages, max_tokens=count, max_sequences=count)
+    layers: Any = map(_dequantized, weights.layers)
+    runner.model = runner.model._replace(weights=in_float32._replace(layers=layers))
+    runner.forward([Chunk(tokens, 0, range(pages), count)])
+    return runner.logits(range(count))
 
 
 def _dequantized(part: Any) -> Any:
     if isinstance(part, PackedWeight):
         return dequantize(part)
+    if isinstance(part, Experts):
+        router, *stacks = map(_dequantized, part)
+        return Experts(router, *(x.reshape(len(router), -1, x.shape[-1]) for x in stacks))
     if isinstance(part, tuple):
         return getattr(part, "_make", tuple)(map(_dequantized, part))
     return part
@@ -58,13 +56,14 @@ def _of_one_text(
     tokens = [min(config.end_tokens, default=0) % config.vocabulary]
     logits: dict[str, list[Array]] = {name: [] for name in engines}
     for name, engine in engines.items():
-        engine.restart()
+        engine.rewind(0)
         for place in range(TOKENS):
-            logits[name].append(engine.feed(tokens[place : place + 1]).ravel().copy())
+            row = engine.feed([tokens[place : place + 1]])
+            logits[name].append(row[0].copy())
             if len(tokens) == place + 1:
-                row, seeds, places = logits[name][-1][None], np.array([seed]), np.array([place])
-                tokens += ops.sample_tokens(row, seed=seeds, offset=places).tolist()
-    exact = _Dequantized(config, weights, TOKENS).feed(tokens[:TOKENS], kept=TOKENS)
+                drawn = ops.sample_tokens(row, seed=np.array([seed]), offset=np.array([place]))
+                tokens.append(drawn.item())
+    exact = _exact_logits(config, weights, tokens[:TOKENS])
     return {name: [*map(kl_divergence, exact, logits[name])] for name in engines}
 
 

@@ -24,7 +24,7 @@ from infini.core.dtypes import DType
 from infini.core.tensor import Tensor
 from infini.dispatch import preference
 from infini.formats.layout import Layout
-from infini.jit import Array, Const, Span, Value
+from infini.jit import Array, Const, Span, Value, amx
 
 Operand = DType | Layout
 """What is multiplied: plain tensors of a dtype, or a packed weight."""
@@ -32,6 +32,7 @@ Operand = DType | Layout
 _STREAMS, _STREAM_WORDS = 4, 4096
 """A task reads this many runs of memory side by side, which keeps more lines in flight."""
 _FMA_STEPS, _FMA_TASKS_PER_THREAD = 50_000, 16
+_TILE_STEPS, _SUM_TILES = 10_000, 6
 
 
 class Limits(NamedTuple):
@@ -108,7 +109,10 @@ def copies(size: int, rotation: int = 1) -> list[Call]:
 
 
 def _microkernel(operand: Operand) -> Microkernel | PackedMicrokernel:
-    """Returns the processor's vector dot instruction for such operands, or else the float32 FMA."""
+    """Returns the processor's dot instruction for such operands, or else the float32 FMA.
+
+    It is AMX's only for packed bfloat16, as vector instructions set the pace of quantised tiles.
+    """
     target = jit.current_target()
     if isinstance(operand, Layout):
         tokens = operand.floats if operand.floats is dtypes.bfloat16 else dtypes.float32
@@ -120,13 +124,20 @@ def _microkernel(operand: Operand) -> Microkernel | PackedMicrokernel:
 def multiplies(operand: Operand) -> list[Call]:
     microkernel = _microkernel(operand)
     values = np.zeros((_fma_tasks(), 1024), np.float32)
-    return [functools.partial(_multiplier(microkernel), values)]
+    multiply = _multiply_tiles if _is_in_tiles(microkernel) else _multiplier(microkernel)
+    return [functools.partial(multiply, values)]
 
 
 def flops_of_multiplies(operand: Operand) -> int:
-    target = jit.current_target()
-    products = _microkernel(operand).kr * target.lanes(dtypes.float32) * _chains(target)
-    return 2 * products * _FMA_STEPS * _fma_tasks()
+    target, microkernel = jit.current_target(), _microkernel(operand)
+    products = microkernel.kr * target.lanes(dtypes.float32)
+    if _is_in_tiles(microkernel):
+        return 2 * products * amx.ROWS**2 * _SUM_TILES * _TILE_STEPS * _fma_tasks()
+    return 2 * products * _chains(target) * _FMA_STEPS * _fma_tasks()
+
+
+def _is_in_tiles(microkernel: Microkernel | PackedMicrokernel) -> bool:
+    return isinstance(microkernel, PackedMicrokernel) and microkernel.needs_tiles
 
 
 def _fma_tasks() -> int:
@@ -192,3 +203,22 @@ def _fma_kernel(
             total.value = microkernel.multiply_add(left, factor, total.value)
     for span, total in zip(spans, totals, strict=True):
         sums[task, span] = total.value
+
+
+@standalone
+def _multiply_tiles(program: Program, values: Tensor) -> None:
+    cost = flops_of_multiplies(dtypes.float32) / FLOPS_PER_NANOSECOND
+    program.run(_tile_kernel, values.shape[0], values, cost=cost)
+
+
+@jit.kernel
+def _tile_kernel(task: Value, values: Array) -> None:
+    words, left, right = amx.ROW_BYTES // values.dtype.size, _SUM_TILES, _SUM_TILES + 1
+    matrix = values.at(task).restrided((amx.ROWS, words), (words, 1))
+    with amx.configured([(amx.ROWS, amx.ROW_BYTES)] * (right + 1)):
+        for register in range(right + 1):
+            amx.load(register, matrix)
+        for _ in jit.loop(_TILE_STEPS):
+            for register in range(_SUM_TILES):
+                amx.multiply_pairs(register, left, right)
+        amx.store(0, matrix)

@@ -1,20 +1,32 @@
 """llama.cpp as a peer, on the same GGUF file, or on one written from the weights that we run."""
 
 import ctypes
+import itertools
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import llama_cpp
 import numpy as np
 
 import infini
+from infini.bench import engines
+from infini.bench.engines import Rows
+from infini.bench.model_work import STEP_TOKENS, Work
 from infini.core import dtypes
+from infini.core.integers import ceil_div
 from infini.loaders.files import ModelError
 from infini.models.config import Config
 from infini.models.weights import Array, Projection, Weights
+
+WRITABLE = ("llama", "mistral", "qwen2", "qwen3")
+"""The architectures whose float weights `_write` can make a file of."""
+_CONTEXT_STEP = 256
+"""llama.cpp's contexts hold a multiple of this for each sequence."""
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator, unused-ignore]
@@ -22,8 +34,19 @@ def _ignore_log(level: int, text: bytes, data: object) -> None:
     pass
 
 
-class LlamaCpp:
-    def __init__(self, config: Config, source: Weights | Path, capacity: int) -> None:
+class Settings(NamedTuple):
+    has_flash_attention: bool = True
+    is_unified: bool = False
+    """Whether all sequences share one buffer of keys and values."""
+    cache_type: str = "f16"
+
+    def __str__(self) -> str:
+        attention = f"flash attention {'on' if self.has_flash_attention else 'off'}"
+        return f"{attention}, {'unified ' * self.is_unified}{self.cache_type} cache"
+
+
+class LlamaModel:
+    def __init__(self, config: Config, source: Weights | Path) -> None:
         llama_cpp.llama_log_set(_ignore_log, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
         loading = llama_cpp.llama_model_default_params()
@@ -31,26 +54,85 @@ class LlamaCpp:
             path = source if isinstance(source, Path) else Path(folder, "model.gguf")
             if isinstance(source, Weights):
                 _write(path, config, source)
-            model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
-        settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = settings.n_ubatch = capacity
-        settings.n_threads = settings.n_threads_batch = infini.get_num_threads()
-        settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        context = model and llama_cpp.llama_init_from_model(model, settings)
-        if not context:
-            raise ModelError("llama.cpp cannot load this model")
-        self._context, self._vocabulary = context, config.vocabulary
+            self.handle = llama_cpp.llama_model_load_from_file(bytes(path), loading)
+        if not self.handle:
+            raise ModelError("it cannot load this model")
+        weakref.finalize(self, llama_cpp.llama_model_free, self.handle)
+        self.config = config
 
-    def restart(self) -> None:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+    def context(self, work: Work) -> "Context":
+        return Context(self, work, Settings())
 
-    def feed(self, tokens: Sequence[int]) -> Array:
-        ids = (llama_cpp.llama_token * len(tokens))(*tokens)
-        batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
-        if status := llama_cpp.llama_decode(self._context, batch):
+    def quickest(self, work: Work, tokens: Array, may_quantize_cache: bool) -> "Context":
+        """Returns a context with the settings that won a short trial of the work."""
+        unified = (False, True) if work.sequences > 1 else (False,)
+        choices = [Settings(*pair) for pair in itertools.product((True, False), unified)]
+        # llama.cpp quantises values only for flash attention, and only in whole blocks.
+        if may_quantize_cache and self.config.head_size % 32 == 0:
+            choices += [x._replace(cache_type="q8_0") for x in choices if x.has_flash_attention]
+        trial = work._replace(steps=max(work.steps // 8, 1))
+
+        def rate(settings: Settings) -> float:
+            context = Context(self, work, settings)
+            engines.fill(context, tokens[:1, : work.depth])
+            context.copy_first_sequence()
+            return max(engines.rate(context, trial, tokens) for _ in range(2))
+
+        return Context(self, work, max(choices, key=rate))
+
+
+class Context:
+    def __init__(self, model: LlamaModel, work: Work, settings: Settings) -> None:
+        given = llama_cpp.llama_context_default_params()
+        given.n_ctx = work.sequences * ceil_div(work.length, _CONTEXT_STEP) * _CONTEXT_STEP
+        given.n_seq_max, given.kv_unified = work.sequences, settings.is_unified
+        given.n_batch = given.n_ubatch = STEP_TOKENS
+        given.n_threads = given.n_threads_batch = infini.get_num_threads()
+        given.swa_full = False
+        given.type_k = given.type_v = gguf.GGMLQuantizationType[settings.cache_type.upper()]
+        given.flash_attn_type = (
+            llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            if settings.has_flash_attention
+            else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
+        self._handle = llama_cpp.llama_init_from_model(model.handle, given)
+        if not self._handle:
+            raise ModelError(f"llama.cpp cannot run this model with {settings}")
+        self._batch = llama_cpp.llama_batch_init(STEP_TOKENS, 0, 1)
+        weakref.finalize(self, llama_cpp.llama_free, self._handle)
+        weakref.finalize(self, llama_cpp.llama_batch_free, self._batch)
+        self.settings, self._model = settings, model
+        self._sequences, self._length = work.sequences, 0
+
+    def rewind(self, length: int) -> None:
+        memory, self._length = llama_cpp.llama_get_memory(self._handle), length
+        for sequence in range(self._sequences):
+            if not llama_cpp.llama_memory_seq_rm(memory, sequence, length, -1):
+                raise ModelError("llama.cpp cannot rewind this model")
+
+    def feed(self, rows: Rows) -> Array:
+        batch, count = self._batch, 0
+        for sequence, row in enumerate(rows):
+            for position, token in enumerate(row, self._length):
+                batch.token[count], batch.pos[count], batch.logits[count] = token, position, False
+                batch.n_seq_id[count], batch.seq_id[count][0] = 1, sequence
+                count += 1
+            batch.logits[count - 1] = True
+        batch.n_tokens = count
+        if status := llama_cpp.llama_decode(self._handle, batch):
             raise ModelError(f"llama.cpp failed with status {status}")
-        logits = llama_cpp.llama_get_logits_ith(self._context, -1)
-        return np.ctypeslib.as_array(logits, (self._vocabulary,))
+        self._length += len(rows[0])
+        logits = llama_cpp.llama_get_logits(self._handle)
+        return np.ctypeslib.as_array(logits, (len(rows), self._model.config.vocabulary))
+
+    def copy_first_sequence(self) -> None:
+        """Saves running the other prompts. Unlike `llama_memory_seq_cp`, it shares no cell."""
+        size = llama_cpp.llama_state_seq_get_size(self._handle, 0)
+        state = (ctypes.c_uint8 * size)()
+        llama_cpp.llama_state_seq_get_data(self._handle, state, size, 0)
+        for sequence in range(1, self._sequences):
+            if not llama_cpp.llama_state_seq_set_data(self._handle, state, size, sequence):
+                raise ModelError("llama.cpp cannot copy a sequence of this model")
 
 
 def _write(path: Path, config: Config, weights: Weights) -> None:

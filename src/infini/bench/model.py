@@ -1,81 +1,47 @@
-"""Times a language model's prefill and decode: ours, and the peers that are installed."""
+"""Times a language model: on our runner, and on the peers that are installed."""
 
-import functools
-import inspect
-import math
-import time
+import statistics
 import warnings
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-import infini
-from infini.bench import divergence, limits, timing
-from infini.bench.divergence import Engine
+from infini.bench import divergence, engines, limits, model_work, timing
+from infini.bench.engines import Engine, Ours, Transformers
+from infini.bench.model_work import Work
 from infini.core.dtypes import DType, bfloat16, float32
 from infini.core.errors import is_installed
 from infini.formats.packed import PackedWeight
-from infini.formats.table import FORMATS
+from infini.formats.table import FORMATS, Format
 from infini.loaders.config import read_config
 from infini.loaders.files import ModelError, ModelFiles
 from infini.loaders.gguf import GgufFile
 from infini.loaders.sources import open_model
 from infini.loaders.weights import read_weights
-from infini.models.config import Config
-from infini.models.decoder import Decoder
 from infini.models.weights import Array, Weights
 
-PREFILL_TOKENS, DECODE_TOKENS = 512, 128
-STOCK, ACCELERATED = "transformers", "accelerated"
-_LIMIT = "hardware limit"
-_COMPARED_PROMPT, _COMPARED_STEPS = 32, 32
+if TYPE_CHECKING:
+    from infini.bench.llama_cpp import LlamaModel
+
+OURS, LLAMA_CPP, STOCK, ACCELERATED = "infini", "llama.cpp", "transformers", "accelerated"
+LIMIT = "hardware limit"
+COMPARED = Work("logits", 1, 32, 32)
+"""A prompt and then single tokens, so that both phases count."""
 
 
-class Rates(NamedTuple):
-    """In tokens per second. Decode starts from an empty context, as in `llama-bench`."""
+class Rate(NamedTuple):
+    tokens_per_second: float
+    settings: str
+    """Those that llama.cpp ran with, or the resource that sets the limit."""
 
-    engine: str
-    dtype: str
-    """Or the main format of quantised weights."""
-    prefill: float
-    decode: float
+
+class Errors(NamedTuple):
     logit_error: float | None
     """The root mean square of the difference from the logits of transformers in float32."""
     kl_divergence: float | None
-    """What the kernels add to a quantised model. See `divergence`."""
-
-
-class _Ours(Decoder):
-    def restart(self) -> None:
-        self.length = 0
-
-
-class _Transformers:
-    def __init__(self, source: str, dtype: DType, is_accelerated: bool = False) -> None:
-        import transformers
-
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        loader: Any = transformers.AutoModelForCausalLM
-        self._model = loader.from_pretrained(source, dtype=dtype.name).eval()
-        if is_accelerated:
-            infini.accelerate(self._model)
-        self._make_cache = functools.partial(transformers.DynamicCache, config=self._model.config)
-        self.restart()
-
-    def restart(self) -> None:
-        names = inspect.signature(self._model.forward).parameters
-        self._cache = {"cache" if "cache" in names else "past_key_values": self._make_cache()}
-
-    def feed(self, tokens: Sequence[int]) -> Array:
-        import torch
-
-        with torch.inference_mode():
-            ids = torch.tensor([tokens])
-            output = self._model(ids, **self._cache, use_cache=True, logits_to_keep=1)
-        return np.asarray(output.logits[0].float())
+    """What the kernels and the KV cache add to a quantised model. See `divergence`."""
 
 
 def usual_dtypes(source: str) -> list[DType | None]:
@@ -87,89 +53,119 @@ def usual_dtypes(source: str) -> list[DType | None]:
     return [bfloat16, float32] if is_plain else [None]
 
 
-def measure(source: str, dtype: DType | None, rounds: int) -> list[Rates]:
-    model = open_model(source)
-    config = read_config(model)
-    if config.context < PREFILL_TOKENS:
-        raise ModelError(f"{source}: the benchmark needs a context of {PREFILL_TOKENS} tokens")
-    path = Path(model.source) if isinstance(model, GgufFile) else None
-    weights = read_weights(model, config, dtype, keep_narrower=path is not None)
-    format = _main_format(weights)
-    engines: dict[str, Engine] = {"infini": _Ours(config, weights, PREFILL_TOKENS)}
-    if is_installed("llama_cpp") and is_installed("gguf") and (path or not format):
-        from infini.bench.llama_cpp import LlamaCpp
+class Comparison:
+    """One model, loaded into each engine. `kind` is that of our KV cache."""
 
-        engines["llama.cpp"] = LlamaCpp(config, path or weights, PREFILL_TOKENS)
-    tokens = np.random.default_rng(0).integers(config.vocabulary, size=PREFILL_TOKENS).tolist()
-    exact = None
-    if is_installed("transformers") and is_installed("torch") and not (path or format):
-        exact = _logits(_Transformers(source, float32), tokens)
-        engines[ACCELERATED] = _Transformers(source, weights.dtype, is_accelerated=True)
-        engines[STOCK] = _Transformers(source, weights.dtype)
-    logits = {name: _logits(engine, tokens) for name, engine in engines.items()}
-    _check_agreement(logits)
-    errors = {} if exact is None else {n: _distance(each, exact) for n, each in logits.items()}
-    divergences = divergence.measure(config, weights, engines) if format else {}
+    def __init__(self, source: str, dtype: DType | None, kind: str) -> None:
+        self._source, self._kind = source, kind
+        model = open_model(source)
+        is_gguf = isinstance(model, GgufFile)
+        self._config = config = read_config(model)
+        self._weights = weights = read_weights(
+            model, config, dtype, keep_narrower=is_gguf, pack=True
+        )
+        self._format = _main_format(weights)
+        self._is_quantized = not self._format.layout.floats
+        self.dtype = self._format.name if self._is_quantized else weights.dtype.name
+        """Or the main format of quantised weights."""
+        self.notes: list[str] = []
 
-    flops, read_bytes = _work(config, weights)
-    operand = FORMATS[format].layout if format else weights.dtype
-    probes = {"fma": limits.multiplies(operand), "read": limits.reads(read_bytes)}
-    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in (*engines, _LIMIT)}
-    steps = [[token] for token in tokens[:DECODE_TOKENS]]
-    for _ in range(rounds):
-        for name, engine in engines.items():
-            samples[name].append((_rate(engine, [tokens]), _rate(engine, steps)))
-        seconds = timing.race(probes, 9)
-        peak = limits.flops_of_multiplies(operand) / seconds["fma"]
-        samples[_LIMIT].append((PREFILL_TOKENS * peak / flops, 1 / seconds["read"]))
-    medians = {name: np.median(pairs, axis=0).tolist() for name, pairs in samples.items()}
-    kind = format or weights.dtype.name
-    return [
-        Rates(name, kind, prefill, decode, errors.get(name), divergences.get(name))
-        for name, (prefill, decode) in medians.items()
-    ]
+        self._llama: LlamaModel | None = None
+        if is_installed("llama_cpp") and is_installed("gguf"):
+            try:
+                self._llama = self._in_llama_cpp(model)
+            except ModelError as error:
+                self.notes.append(f"llama.cpp is left out: {error}")
+        self._in_torch: dict[str, Engine] = {}
+        has_torch = is_installed("transformers") and is_installed("torch")
+        if has_torch and not (is_gguf or self._is_quantized):
+            self._in_torch[ACCELERATED] = Transformers(source, weights.dtype, is_accelerated=True)
+            self._in_torch[STOCK] = Transformers(source, weights.dtype)
+
+        self._logits = {
+            name: self._compared(each) for name, each in self._engines(COMPARED).items()
+        }
+        for name, logits in self._logits.items():
+            if not np.corrcoef(logits, self._logits[OURS])[0, 1] > 0.99:
+                warnings.warn(f"the logits of {name} differ from ours", stacklevel=1)
+
+    def _in_llama_cpp(self, model: ModelFiles | GgufFile) -> "LlamaModel":
+        from infini.bench.llama_cpp import WRITABLE, LlamaModel
+
+        config = self._config
+        if isinstance(model, GgufFile):
+            return LlamaModel(config, Path(model.source))
+        if self._is_quantized or config.architecture not in WRITABLE:
+            raise ModelError("a GGUF file of this model brings it in")
+        plain = read_weights(model, config, self._weights.dtype, keep_narrower=False)
+        return LlamaModel(config, plain)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._logits, LIMIT]
+
+    def rates(self, work: Work, rounds: int) -> dict[str, Rate]:
+        """Returns the medians of alternating rounds, ours first and the hardware's limit last."""
+        tokens, settings = self._tokens(work), {}
+        rivals: dict[str, Engine] = {OURS: Ours(self._config, self._weights, self._kind, work)}
+        if self._llama:
+            rivals[LLAMA_CPP] = quickest = self._llama.quickest(work, tokens, self._kind != "auto")
+            settings[LLAMA_CPP] = str(quickest.settings)
+        if not work.depth:
+            rivals |= self._in_torch
+        for engine in rivals.values():
+            engines.fill(engine, tokens[:, : work.depth])
+            engine.feed(tokens[:, work.depth :][:, : work.width].tolist())  # This may compile.
+
+        layout = self._format.layout
+        flops = model_work.flops(work, self._config, self._weights)
+        size = model_work.read_bytes(work, self._config, self._weights, self._kind)
+        probes = {"arithmetic": limits.multiplies(layout), "bandwidth": limits.reads(int(size))}
+        samples: dict[str, list[float]] = {name: [] for name in (*rivals, *probes)}
+        for _ in range(rounds):
+            for name, engine in rivals.items():
+                samples[name].append(engines.rate(engine, work, tokens))
+            seconds = timing.race(probes, 9)
+            seconds["arithmetic"] *= flops / limits.flops_of_multiplies(layout)
+            for name, of_step in seconds.items():
+                samples[name].append(work.sequences * work.width / of_step)
+
+        medians = {name: statistics.median(each) for name, each in samples.items()}
+        tighter = min(probes, key=medians.__getitem__)
+        rates = {name: Rate(medians[name], settings.get(name, "")) for name in rivals}
+        return rates | {LIMIT: Rate(medians[tighter], tighter)}
+
+    def errors(self) -> dict[str, Errors]:
+        distances, divergences = {}, {}
+        if self._in_torch:
+            exact = self._compared(Transformers(self._source, float32))
+            for name, logits in self._logits.items():
+                distances[name] = float(np.sqrt(np.mean(np.square(logits - exact))))
+        if self._is_quantized or self._kind != "auto":
+            rivals = self._engines(Work("text", 1, 0, divergence.TOKENS))
+            divergences = divergence.measure(self._config, self._weights, rivals)
+        return {name: Errors(distances.get(name), divergences.get(name)) for name in self._logits}
+
+    def _engines(self, work: Work) -> dict[str, Engine]:
+        found: dict[str, Engine] = {OURS: Ours(self._config, self._weights, self._kind, work)}
+        if self._llama:
+            found[LLAMA_CPP] = self._llama.context(work)
+        return found | self._in_torch
+
+    def _tokens(self, work: Work) -> Array:
+        shape = work.sequences, work.length
+        return np.random.default_rng(0).integers(self._config.vocabulary, size=shape)
+
+    def _compared(self, engine: Engine) -> Array:
+        pieces = np.split(self._tokens(COMPARED), range(COMPARED.depth, COMPARED.length), axis=1)
+        engine.rewind(0)
+        return np.concatenate([engine.feed(piece.tolist())[0].astype(float) for piece in pieces])
 
 
-def _main_format(weights: Weights) -> str | None:
-    """Returns the format that most of the layers' packed weights have, if there are any."""
+def _main_format(weights: Weights) -> Format:
+    """Returns the format that most of the layers' weights have."""
     counts: Counter[str] = Counter()
     for matrix in weights.layer_matrices():
-        if isinstance(matrix, PackedWeight):
-            counts[matrix.format] += matrix.rows * matrix.columns
-    return max(counts, key=counts.__getitem__, default=None)
-
-
-def _rate(engine: Engine, pieces: list[list[int]]) -> float:
-    for warming in (True, False):
-        engine.restart()
-        started = time.perf_counter()
-        for piece in pieces[:1] if warming else pieces:
-            engine.feed(piece)
-    return sum(map(len, pieces)) / (time.perf_counter() - started)
-
-
-def _logits(engine: Engine, tokens: list[int]) -> Array:
-    """After a prompt and after each of some single tokens, so that both phases count."""
-    steps = [[token] for token in tokens[_COMPARED_PROMPT:][:_COMPARED_STEPS]]
-    pieces = [tokens[:_COMPARED_PROMPT], *steps]
-    return np.concatenate([engine.feed(piece).ravel().astype(np.float64) for piece in pieces])
-
-
-def _distance(logits: Array, exact: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(logits - exact))))
-
-
-def _check_agreement(logits: dict[str, Array]) -> None:
-    for name in logits:
-        if not np.corrcoef(logits[name], logits["infini"])[0, 1] > 0.99:
-            warnings.warn(f"the logits of {name} differ from ours", stacklevel=1)
-
-
-def _work(config: Config, weights: Weights) -> tuple[int, int]:
-    """The FLOPs of the prefill, and the mean bytes that a step of the decode reads."""
-    matrices = list(weights.layer_matrices())
-    channels = len(weights.layers) * config.head_size
-    flops = 2 * PREFILL_TOKENS * sum(math.prod(matrix.shape) for matrix in matrices)
-    flops += 2 * math.prod(weights.head.shape) + 2 * PREFILL_TOKENS**2 * config.heads * channels
-    cache_bytes = DECODE_TOKENS * config.kv_heads * channels * weights.cache_dtype.size
-    return flops, sum(matrix.nbytes for matrix in (*matrices, weights.head)) + cache_bytes
+        assert isinstance(matrix, PackedWeight)
+        counts[matrix.format] += matrix.rows * matrix.columns
+    return FORMATS[max(counts, key=counts.__getitem__)]

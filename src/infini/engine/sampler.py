@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -131,21 +131,3 @@ class Sampler:
         histories = self._token_ids, self._table[: count + 1, -2], prompt_lens
         self._arguments[count] = (*settings, *histories, True, self._chosen[:count])
         return self._arguments[count]
-
-
-class _Single(NamedTuple):
-    sampling: Sampling
-    tokens: list[int]
-    prompt_length: int
-
-
-def generate(
-    feed: Callable[[Sequence[int]], Array], prompt: Sequence[int], sampling: Sampling
-) -> Iterator[int]:
-    """Continues one sequence for as long as it is asked. `feed` gives the next token's logits."""
-    row, logits = _Single(sampling, [*prompt], len(prompt)), feed(prompt)
-    sampler = Sampler(logits.shape[1], 1)
-    while True:
-        row.tokens.extend(sampler.choose(logits, [row]))
-        yield row.tokens[-1]
-        logits = feed(row.tokens[-1:])

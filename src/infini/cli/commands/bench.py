@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from infini.cli import options as shared
 from infini.cli.options import CommandError
-from infini.cli.tables import MODEL_ROUNDS, ROUNDS, Say, others
+from infini.cli.tables import MEASURES, MODEL_ROUNDS, ROUNDS, Say, others
 from infini.core import platforms
 from infini.core.contract import Contract
 from infini.core.errors import is_installed
 from infini.core.platforms import Platform
+from infini.models.kv_cache import KINDS
 
 if TYPE_CHECKING:
     from infini.bench.operators import Result
@@ -38,6 +39,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cpu", help="such as nvidia, mlu or cuda:1 (default: cpu)")
     add("--workloads", type=_pattern, default="", metavar="REGEX", help="only those of such labels")
     add("--model", metavar="MODEL", help="time a language model instead of operators")
+    add(
+        "--measure",
+        action="append",
+        choices=MEASURES,
+        help="repeatable, for --model (default: all)",
+    )
+    add("--kv-cache", choices=KINDS, help="the type of our KV cache, for --model (default: auto)")
     add("--overhead", action="store_true", help="time tiny calls and threads instead of operators")
     add("--cpp", action="store_true", help="time calls from a C++ program instead of operators")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
@@ -116,7 +124,9 @@ def _on_these_threads(options: argparse.Namespace, say: Say) -> Findings:
         say(f"warning    {doubt}; is the machine busy?")
 
     if options.model:
-        report["model"] = others.time_model(options, say)
+        from infini.cli.tables.model import time_model
+
+        report["model"] = time_model(options, say)
     if options.overhead:
         report["overhead"] = others.time_overhead(options, say)
         report["neighbours"] = others.time_neighbours(options, say)
@@ -167,6 +177,8 @@ def _check(options: argparse.Namespace, platform: Platform) -> None:
         )
     if options.model:
         shared.require_extra("--model", "models")
+    elif options.measure or options.kv_cache:
+        raise CommandError(f"{'--measure' if options.measure else '--kv-cache'} needs --model")
     if options.overhead or options.plot:
         shared.require_extra("--overhead" if options.overhead else "--plot", "torch")
     if options.cpp and not shutil.which("c++"):

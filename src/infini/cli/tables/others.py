@@ -1,34 +1,10 @@
-"""The tables of `--model`, `--overhead` and `--cpp`. Each imports what is slow when it runs."""
+"""The tables of `--overhead` and `--cpp`. Each imports what is slow when it runs."""
 
 import argparse
 from typing import Any
 
 from infini.cli.options import CommandError
-from infini.cli.tables import MODEL_ROUNDS, ROUNDS, Say
-from infini.core import dtypes
-
-
-def time_model(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
-    from infini.bench import model
-
-    row, report = "{:<16} {:<9} {:>12} {:>8} {:>12} {:>8} {:>12} {:>9}", []
-    phases = (f"prefill {model.PREFILL_TOKENS}", "ours", f"decode {model.DECODE_TOKENS}", "ours")
-    say("\n" + row.format("tokens/s", "dtype", *phases, "logit error", "added KL"))
-    asked = [dtypes.BY_NAME[name] for name in dict.fromkeys(options.dtype or ())]
-    for chosen in asked or model.usual_dtypes(options.model):
-        rates = model.measure(options.model, chosen, options.rounds or MODEL_ROUNDS)
-        for engine, dtype, prefill, decode, *errors in rates:
-            cells = [f"{prefill:.1f}", f"{rates[0].prefill / prefill:.2f} x"]
-            cells += [f"{decode:.1f}", f"{rates[0].decode / decode:.2f} x"]
-            cells += ["" if error is None else f"{error:.3g}" for error in errors]
-            say(row.format(engine, dtype, *cells).rstrip())
-        by_engine = {each.engine: each for each in rates}
-        if stock := by_engine.get(model.STOCK):
-            ours = by_engine[model.ACCELERATED]
-            gains = ours.prefill / stock.prefill, ours.decode / stock.decode
-            say("infini.accelerate gains {:.2f} x in prefill and {:.2f} x in decode".format(*gains))
-        report += [each._asdict() for each in rates]
-    return report
+from infini.cli.tables import ROUNDS, Say
 
 
 def time_overhead(options: argparse.Namespace, say: Say) -> dict[str, float]:
