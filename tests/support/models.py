@@ -10,10 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import infini
 from infini.core import dtypes
+from infini.engine.runner import MAX_TOKENS, Chunk, Runner
+from infini.engine.scheduler import pages_for
 from infini.loaders.config import read_config
 from infini.loaders.sources import open_model
 from infini.loaders.weights import read_weights
-from infini.models.decoder import Decoder
 
 SIZES = {
     "vocab_size": 260,
@@ -105,6 +106,23 @@ def _save_tokenizer(folder):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+class Decoder(Runner):
+    """The engine's runner, with one sequence."""
+
+    def __init__(self, config, weights, capacity):
+        super().__init__(config, weights, pages_for(capacity))
+        self.config, self.weights, self.length = config, weights, 0
+
+    def feed(self, tokens, kept=1):
+        """Appends the tokens, and returns the logits that follow the last `kept` of them."""
+        length = self.length + len(tokens)
+        for start in range(0, len(tokens), MAX_TOKENS):
+            piece = tokens[start : start + MAX_TOKENS]
+            self.forward([Chunk(piece, self.length, range(self.pages), length)])
+            self.length += len(piece)
+        return self.logits(range(len(piece) - kept, len(piece))).copy()
 
 
 def load(source, capacity, dtype=dtypes.float32, quantize=None, pack=False):

@@ -9,10 +9,10 @@ import transformers
 import infini
 from infini import LLM
 from infini.cli.options import DEFAULT_MODEL
+from infini.engine.runner import MAX_TOKENS
 from infini.loaders import checkpoint
 from infini.loaders.files import ModelFiles
 from infini.loaders.text import Text
-from infini.models.decoder import CHUNK
 from tests.support import preferences
 from tests.support.models import (
     LLAMA3,
@@ -71,7 +71,7 @@ def test_it_loads_and_decodes_on_a_preferred_slot(slot, tmp_path):
 
 def test_a_prompt_longer_than_a_chunk(tmp_path):
     model = save_model(tmp_path)
-    assert_agrees(load(tmp_path, CHUNK + 32), model, prompt_length=CHUNK + 30, steps=2)
+    assert_agrees(load(tmp_path, MAX_TOKENS + 32), model, prompt_length=MAX_TOKENS + 30, steps=2)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 5e-2), ("float16", 1e-2)])
