@@ -46,6 +46,7 @@ class Method(NamedTuple):
     height: int
     """The most tokens that go to `gemv`."""
     streams: int
+    unpacks: bool
     parts: int
     """An expert has so many matrices, of which a task multiplies the same channels."""
 
@@ -132,7 +133,8 @@ def shape_of(
     )
     height, streams = tuning.gemv_shape(target, tokens, width // PANEL, 1)
     height = 0 if few.needs_tiles else height
-    method = Method(few, many if tokens > height else None, height, streams, parts)
+    unpacks = tuning.unpacks(many, ids.size // busy)
+    method = Method(few, many if tokens > height else None, height, streams, unpacks, parts)
     cost = ids.size * rows * (weight.shape[-1] / FLOPS_PER_NANOSECOND + 1)
     cost += busy * rows * weight.shape[-1] * layout.bits / 8 / BYTES_PER_NANOSECOND
     return Shape(weight, method, rows // parts, records, width, cost)
@@ -205,7 +207,15 @@ class Product(Struct, Generic[TensorT, IntT]):
                         self._gemv(method, *rest, place, count, out)
                 if method.many and self.tiles:
                     with jit.when(count > method.height):
-                        gemm(method.many, *rest, self.tiles, count, out, following & -PANEL)
+                        gemm(
+                            method.many,
+                            *rest,
+                            self.tiles,
+                            count,
+                            out,
+                            following & -PANEL,
+                            method.unpacks,
+                        )
             found = [sums.at(n).shifted(0, origin_of(n, first)[1]) for n in range(method.parts)]
             yield Block(place, count, first, channels, found)
 
@@ -232,7 +242,7 @@ class Product(Struct, Generic[TensorT, IntT]):
         count: Value,
         sums: Array,
     ) -> None:
-        few, _, height, streams, _ = method
+        few, height, streams = method.few, method.height, method.streams
         weight, records = Panels(data, few.layout), jit.index(self.tokens.shape[1])
         lines = [self._token(method, place + jit.minimum(n, count - 1)) for n in range(height)]
         total = jit.ceil_div(channels, PANEL)

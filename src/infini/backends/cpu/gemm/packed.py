@@ -12,7 +12,7 @@ from typing import Protocol
 from infini import jit
 from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.backends.cpu.microkernels import operands, tiles
-from infini.backends.cpu.microkernels.operands import Record
+from infini.backends.cpu.microkernels.operands import Operands, Record
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.formats.layout import RECORD
 from infini.jit import Array, Cell, Index, Span, Value, Variable
@@ -67,6 +67,20 @@ class Unpacking:
         return self._microkernel.unpack(self._record, number)
 
 
+class _Prefetching:
+    """`Operands` that prefetch every few steps. A burst for a whole record of floats would fill
+    the queue for memory, and the arithmetic would wait behind it."""
+
+    def __init__(self, source: Operands, prefetch: Callable[[], None], period: int) -> None:
+        self._source, self._prefetch, self._period = source, prefetch, period
+        self.scale, self.minimum = source.scale, source.minimum
+
+    def step(self, number: int) -> Value:
+        if number % self._period == 0:
+            self._prefetch()
+        return self._source.step(number)
+
+
 def gemv(
     microkernel: PackedMicrokernel,
     weight: Weight,
@@ -112,30 +126,51 @@ def gemm(
     records: Value,
     sums: Array,
     following: Value,
+    unpacks: bool = True,
 ) -> None:
     """Sets the sums of `count` tokens, by `channels` channels from `first` on.
 
     `tokens_of(row, height)` gives the records of a tile's tokens, and any beyond `count`. The
-    channels from `following` on are likely to be read next.
+    channels from `following` on are likely to be read next. Unless it `unpacks` each cache block
+    once, every tile reads the weight where it lies.
     """
-    dtype, last = microkernel.compute_dtype, microkernel.last_tokens
-    lanes, (mr, nr, most, _, _) = jit.lanes_of(dtype), tuning.blocking(jit.target(), microkernel)
-    unpacked = jit.scratch(dtype, most, nr // lanes, microkernel.unpacked_vectors, lanes)
-    for row in jit.loop(jit.ceil_div(count, last) * last):
+    dtype, (mr, nr, most, _, _) = (
+        microkernel.compute_dtype,
+        tuning.blocking(jit.target(), microkernel),
+    )
+    lanes, low = jit.lanes_of(dtype), tuning.low_tile(mr)
+    vectors = nr // lanes
+    unpacked = jit.scratch(dtype, most * unpacks, vectors, microkernel.unpacked_vectors, lanes)
+    # The tokens that are left over get a low tile if they fit into it.
+    whole = jit.ceil_div(jit.maximum(count - low, 0), mr) * mr
+    for row in jit.loop(jit.select(whole < count, whole + low, whole)):
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
     # Even passes over `k`. No block has more than 8 records, so each starts on a block.
     unit, longest = math.gcd(most, 8), jit.minimum(records, STRETCH)
     step = jit.ceil_div(longest, jit.maximum(jit.ceil_div(longest, most), 1) * unit) * unit
-    # The tokens that are left over get a whole tile if lower ones would come to as much.
-    whole = (count + last - 1) // mr * mr
+
+    def read(column: Value, start: Value, stop: Value) -> Iterator[tuple[Value, list[Operands]]]:
+        for number, found in weight.records([first + column], vectors, start, stop, False):
+            yield number, [Unpacking(microkernel, record) for record in found]
+
+    def operands_of(
+        column: Value, start: Value, stop: Value, prefetch: Callable[[], None]
+    ) -> Iterator[tuple[Value, Sequence[Operands]]]:
+        if unpacks:
+            for number in jit.loop(stop - start):
+                prefetch()
+                yield number, [microkernel.unpacked(unpacked.at(number, n)) for n in range(vectors)]
+        else:
+            for number, (leading, *others) in read(column, start, stop):
+                period = microkernel.steps // tuning.PREFETCHES_IN_A_RECORD
+                yield number - start, [_Prefetching(leading, prefetch, period), *others]
 
     def add_pass(start: Value, stop: Value) -> None:
         for column in jit.loop(0, channels, nr):
-            for number, found in weight.records([first + column], nr // lanes, start, stop, False):
-                for vector, record in enumerate(found):
-                    place = microkernel.unpacked(unpacked.at(number - start, vector))
-                    place.fill(Unpacking(microkernel, record))
+            for number, found in read(column, start, stop) if unpacks else ():
+                for vector, each in enumerate(found):
+                    microkernel.unpacked(unpacked.at(number - start, vector)).fill(each)
             # What comes next is the next panel, the rest of `k`, or else what follows.
             is_last, is_deepest = column + nr >= channels, stop.equals(records)
             after = jit.select(is_deepest, following, first)
@@ -143,12 +178,13 @@ def gemm(
             begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start)
             upcoming_records = jit.minimum(step, records - begin)
             calls = jit.ceil_div(count, mr) * (stop - start)
+            calls *= 1 if unpacks else tuning.PREFETCHES_IN_A_RECORD
             prefetch = weight.prefetcher(upcoming, nr, begin, upcoming_records, calls)
-            for height, low, high in ((mr, jit.index(0), whole), (last, whole, count)):
-                for row in jit.loop(low, high, height):
+            for height, lowest, highest in ((mr, jit.index(0), whole), (low, whole, count)):
+                for row in jit.loop(lowest, highest, height):
                     tokens = [token.shifted(start) for token in tokens_of(row, height)]
-                    cells = sums.shifted(row, column)
-                    microkernel.multiply_tile(unpacked, stop - start, tokens, cells, prefetch)
+                    weights = operands_of(column, start, stop, prefetch)
+                    microkernel.multiply_tile(weights, tokens, sums.shifted(row, column))
 
     for stretch in jit.stretches(0, records, STRETCH):
         for start in jit.loop(stretch.start, stretch.stop, step):

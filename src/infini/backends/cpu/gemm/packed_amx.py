@@ -87,9 +87,7 @@ class _Pipeline:
         number = jit.minimum(self._number.value, data.shape[0] * self._records - 1)
         block = data.at(0).shifted(number // layout.records * layout.block_bytes)
         header, within = Header(layout, block.pinned(), 0, PANEL), number % layout.records
-        for offset in range(0, layout.block_bytes // layout.records, CACHE_LINE):
-            for level, distance in enumerate(tuning.AMX_PREFETCH_BYTES, 1):
-                header.block.prefetch(within * layout.record_bytes + offset + distance, level=level)
+        header.prefetch(within)
         record = PackedRecord(header, within, header.factors())
         self._microkernel.unpacked(out).fill(Unpacking(self._microkernel, record))
 
@@ -214,9 +212,7 @@ def multiply_floats(
         begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start) * size
         end = stop * size
         ahead = Variable(
-            jit.select(
-                visits > 1, end, jit.minimum(start * size + tuning.prefetch_bytes(layout), end)
-            )
+            jit.select(visits > 1, end, jit.minimum(start * size + tuning.PREFETCH_BYTES[-1], end))
         )
 
         def prefetch() -> None:

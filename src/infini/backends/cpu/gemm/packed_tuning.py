@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from infini import jit
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
-from infini.formats.layout import PANEL, RECORD, Layout
+from infini.formats.layout import PANEL, RECORD
 
 MOST_GEMV_TOKENS = 4
 PREPARING_NANOSECONDS = 8
@@ -13,18 +13,17 @@ PREPARED_RECORDS = 64
 """The most that a task prepares for a token, so that threads share a long one."""
 _MOST_TOKENS, MOST_CHANNELS = 256, 128
 """Of a task. It unpacks the weight once for all its tokens."""
-AMX_PREFETCH_BYTES = 1152, 8192
-"""How far ahead integer codes are asked for, by L1 and by L2."""
+PREFETCH_BYTES = 1024, 4096
+"""How far ahead L1 and L2 are asked for a panel that streams."""
+PREFETCHES_IN_A_RECORD = 4
+"""For a tile that reads floats where they lie."""
 AMX_RECORDS = 32
 """The depth of a pass over bfloat16, whose tokens should stay in L2."""
 _FEWEST_FLOAT_RECORDS = 16
 _TASKS_FOR_A_THREAD = 8
 _FEWEST_JOB_TOKENS = 96
-
-
-def prefetch_bytes(layout: Layout) -> int:
-    """How far `gemv` asks ahead in each panel."""
-    return min(8 * layout.record_bytes, 4096)
+_FEW_TOKENS = 32
+"""With no more than these, what a task does once is a large part of its time."""
 
 
 def gemv_shape(target: jit.Target, tokens: int, panels: int, threads: int) -> tuple[int, int]:
@@ -55,12 +54,25 @@ def blocking(target: jit.Target, microkernel: PackedMicrokernel) -> Blocking:
     return Blocking(mr, vectors * lanes, records, _MOST_TOKENS // mr * mr, MOST_CHANNELS)
 
 
+def low_tile(mr: int) -> int:
+    """Returns the height of the tile for a few tokens that are left over."""
+    return (mr + 2) // 4 * 2
+
+
+def unpacks(microkernel: PackedMicrokernel, tokens: int) -> bool:
+    """Whether `gemm` unpacks into memory. Floats need at most one instruction to be widened."""
+    bits = microkernel.layout.bits
+    is_widened = bits * microkernel.kr < 32
+    return bits < 16 or (is_widened and tokens > _FEW_TOKENS)
+
+
 def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tuple[int, int]:
     """Returns even blocks of tokens, and as many channels as leave each thread several tasks."""
     unit = max(blocks.nr, PANEL)
     down = max(jit.ceil_div(tokens, blocks.mc), jit.ceil_div(threads * unit, max(channels, 1)))
     mc = jit.ceil_div(tokens, down * blocks.mr) * blocks.mr
-    units = channels * down // (_TASKS_FOR_A_THREAD * threads * unit)
+    share = _TASKS_FOR_A_THREAD if tokens > _FEW_TOKENS else _TASKS_FOR_A_THREAD // 2
+    units = channels * down // (share * threads * unit)
     return mc, min(max(units, 1) * unit, blocks.nc)
 
 

@@ -51,9 +51,7 @@ class Panels(NamedTuple):
             factors = [header.factors() for header in headers]
             for within in jit.loop(layout.records):
                 for header in headers[:: PANEL // lanes] if streams else ():
-                    ahead = within * layout.record_bytes + tuning.prefetch_bytes(layout)
-                    for offset in range(0, layout.block_bytes // layout.records, CACHE_LINE):
-                        header.block.prefetch(ahead + offset)
+                    header.prefetch(within)
                 pairs = zip(headers, factors, strict=True)
                 found: list[Record] = [PackedRecord(each, within, known) for each, known in pairs]
                 yield block * layout.records + within, found
@@ -63,16 +61,15 @@ class Panels(NamedTuple):
     ) -> Callable[[], None]:
         layout = self.layout
         begin, size = (number // layout.records * layout.block_bytes for number in (start, count))
-        share = jit.ceil_div(size, calls)
-        done, panels = jit.Variable(begin), self.data.shifted(first // PANEL)
+        share = jit.maximum(jit.ceil_div(size, calls), CACHE_LINE // 2)
+        done, panels = jit.Variable(jit.index(0)), self.data.shifted(first // PANEL, begin)
 
         def prefetch() -> None:
-            for offset in jit.loop(
-                done.value & -CACHE_LINE, done.value + share & -CACHE_LINE, CACHE_LINE
-            ):
-                for panel in range(jit.ceil_div(channels, PANEL)):
-                    panels.prefetch(panel, offset, level=2)
-            done.value += share
+            with jit.when(done.value < size):
+                start, done.value = done.value & -CACHE_LINE, done.value + share
+                for offset in jit.loop(start, done.value & -CACHE_LINE, CACHE_LINE):
+                    for panel in range(jit.ceil_div(channels, PANEL)):
+                        panels.prefetch(panel, offset, level=2)
 
         return prefetch
 
@@ -103,7 +100,8 @@ def multiply(
     else:
         mc, nc = tuning.task_size(blocks, count, weight.rows, program.threads)
         across = jit.ceil_div(weight.rows, nc)
-        run(_gemm, jit.ceil_div(count, mc) * across, *operands, mc, nc, across)
+        unpacks = tuning.unpacks(microkernel, count)
+        run(_gemm, jit.ceil_div(count, mc) * across, *operands, mc, nc, across, unpacks=unpacks)
 
 
 def packed_tokens(
@@ -146,6 +144,7 @@ def gemm(
     count: Value,
     sums: Array,
     following: Value,
+    unpacks: bool,
 ) -> None:
     """`packed.gemm`, for the data of a packed weight and tokens in the microkernel's tiles."""
     mr, records = tuning.blocking(jit.target(), microkernel).mr, jit.index(tokens.shape[1])
@@ -156,7 +155,16 @@ def gemm(
     if not microkernel.needs_tiles:
         weight = Panels(data, microkernel.layout)
         packed.gemm(
-            microkernel, weight, first, channels, tokens_of, count, records, sums, following
+            microkernel,
+            weight,
+            first,
+            channels,
+            tokens_of,
+            count,
+            records,
+            sums,
+            following,
+            unpacks,
         )
     elif microkernel.rounds_tokens:
         packed_amx.multiply_codes(microkernel, data, first, channels, tokens, count, sums)
@@ -227,12 +235,13 @@ def _gemm(
     across: Value,
     *,
     microkernel: Const[PackedMicrokernel],
+    unpacks: Const[bool],
 ) -> None:
     row, first = task // across * mc, task % across * nc
     count = jit.minimum(mc, epilogue.out.shape[0] - row)
     channels = jit.minimum(nc, epilogue.out.shape[1] - first)
     block = tokens.shifted(row // tuning.blocking(jit.target(), microkernel).mr)
     sums = packed.block_of_sums(microkernel)
-    gemm(microkernel, data, first, channels, block, count, sums, first + channels)
+    gemm(microkernel, data, first, channels, block, count, sums, first + channels, unpacks)
     for line in jit.loop(count):
         epilogue.store_line(row + line, first, channels, sums.at(line))

@@ -1,10 +1,12 @@
 """Reads and writes the records of a packed weight. `formats/layout.py` describes them."""
 
 from infini import jit
+from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.core import dtypes
 from infini.core.dtypes import DType, bfloat16, float16, float32, int8, int16, uint8, uint16, uint32
 from infini.formats.layout import PANEL, QUAD, Layout, Minimum
 from infini.jit import Array, Index, Span, Value, conversions
+from infini.jit.memory import CACHE_LINE
 
 _FLOAT8_FACTOR = 256.0
 """A float8_e4m3fn that is moved into the bits of a float16 becomes this much smaller."""
@@ -30,6 +32,13 @@ class Header:
 
     def store(self, start: Index, bits: Value) -> None:
         self.block[self.span(start, bits.dtype)] = bits.view(uint8)
+
+    def prefetch(self, record: Index) -> None:
+        """Asks for a record's worth of what follows this record, for a loop that streams."""
+        layout = self.layout
+        for offset in range(0, layout.block_bytes // layout.records, CACHE_LINE):
+            for level, distance in enumerate(tuning.PREFETCH_BYTES, 1):
+                self.block.prefetch(record * layout.record_bytes + offset + distance, level=level)
 
     def factors(self) -> tuple[Value | None, Value | None]:
         """Returns the block's scale, and its minimum or zero point."""

@@ -15,7 +15,7 @@ rounded activations that is exact, so a weight of 0 adds nothing.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 from infini import jit
@@ -40,8 +40,6 @@ class PackedMicrokernel:
     rounds_tokens: ClassVar[bool] = False
     needs_tiles: ClassVar[bool] = False
     """Whether it multiplies in matrix registers, and so has neither `accumulate` nor a `gemv`."""
-    last_tokens: ClassVar[int] = 2
-    """The height of the tile for the tokens that fill no whole one. It divides that of a tile."""
 
     def suits(self, tokens: DType) -> bool:
         """Whether it can multiply its layout by tokens of this dtype."""
@@ -133,22 +131,18 @@ class PackedMicrokernel:
 
     def multiply_tile(
         self,
-        unpacked: Array,
-        records: Value,
+        records: Iterable[tuple[Value, Sequence[Operands]]],
         tokens: Sequence[Array],
         sums: Array,
-        prefetch: Callable[[], None],
     ) -> None:
-        """Adds to `sums` the products of `unpacked[record, vector]` and each token's records.
-        It calls `prefetch` for each record."""
-        vectors = int(unpacked.shape[1])
+        """Adds to `sums` the products of the numbered records, which are a run-time loop, and
+        each token's."""
+        _, vectors = self.tile(jit.target())
         cells = operands.cells_of(sums, len(tokens), vectors)
         # The sums of a run take a register each, and the totals get one only if enough are left.
         fits = 2 * len(tokens) * vectors + vectors + 2 <= jit.target().registers
         totals = operands.in_registers(cells) if fits else cells
-        for number in jit.loop(records):
-            prefetch()
-            weights = [self.unpacked(unpacked.at(number, n)) for n in range(vectors)]
+        for number, weights in records:
             self.accumulate(weights, [token.at(number) for token in tokens], totals)
         if fits:
             operands.copy(totals, cells)
