@@ -114,7 +114,7 @@ def test_matrix_registers_at_each_edge_of_their_tiles_and_passes(name, columns):
     with running_as("avx512-amx", checked=True):
         ops.quantized_linear(x, packed, None, whole)
         assert_product(whole, x if name == "bf16" else rounded(x), values)
-        for count in (1, 8, 9, 16, 17, 32, 33):
+        for count in (1, 8, 9, 16, 17, 32, 33, 65):
             out = np.empty((count, 139), np.float32)
             ops.quantized_linear(x[-count:], packed, None, out)
             assert_near(out, whole[-count:])

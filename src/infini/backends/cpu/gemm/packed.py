@@ -7,7 +7,7 @@ stretches.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from infini import jit
 from infini.backends.cpu.gemm import packed_tuning as tuning
@@ -134,62 +134,101 @@ def gemm(
     channels from `following` on are likely to be read next. Unless it `unpacks` each cache block
     once, every tile reads the weight where it lies.
     """
-    dtype, (mr, nr, most, _, _) = (
-        microkernel.compute_dtype,
-        tuning.blocking(jit.target(), microkernel),
-    )
-    lanes, low = jit.lanes_of(dtype), tuning.low_tile(mr)
-    vectors = nr // lanes
-    unpacked = jit.scratch(dtype, most * unpacks, vectors, microkernel.unpacked_vectors, lanes)
+    mr, nr, *_ = tuning.blocking(jit.target(), microkernel)
+    vectors, low = nr // jit.lanes_of(sums.dtype), tuning.low_tile(mr)
     # The tokens that are left over get a low tile if they fit into it.
     whole = jit.ceil_div(jit.maximum(count - low, 0), mr) * mr
-    for row in jit.loop(jit.select(whole < count, whole + low, whole)):
+
+    def from_memory(block: Pass, unpacked: Array) -> Iterator[tuple[Value, Sequence[Operands]]]:
+        for number in jit.loop(block.stop - block.start):
+            block.prefetch()
+            yield number, [microkernel.unpacked(unpacked.at(number, n)) for n in range(vectors)]
+
+    def in_place(block: Pass) -> Iterator[tuple[Value, Sequence[Operands]]]:
+        period = microkernel.steps // tuning.PREFETCHES_IN_A_RECORD
+        for number, (leading, *others) in _read(microkernel, weight, first, block):
+            yield number, [_Prefetching(leading, block.prefetch, period), *others]
+
+    sizes, prefetches = (
+        (first, channels, count, records),
+        1 if unpacks else tuning.PREFETCHES_IN_A_RECORD,
+    )
+    for block in passes(microkernel, weight, *sizes, sums, following, prefetches):
+        unpacked = unpack(microkernel, weight, first, block) if unpacks else None
+        for height, start, stop in ((mr, jit.index(0), whole), (low, whole, count)):
+            for row in jit.loop(start, stop, height):
+                tokens = [token.shifted(block.start) for token in tokens_of(row, height)]
+                weights = from_memory(block, unpacked) if unpacked else in_place(block)
+                microkernel.multiply_tile(weights, tokens, sums.shifted(row, block.column))
+
+
+class Pass(NamedTuple):
+    """A cache block: a tile's channels from `column` on, by the records from `start` to `stop`."""
+
+    column: Value
+    start: Value
+    stop: Value
+    prefetch: Callable[[], None]
+    """Asks for a little of the next block."""
+
+
+def passes(
+    microkernel: PackedMicrokernel,
+    weight: Weight,
+    first: Value,
+    channels: Value,
+    count: Value,
+    records: Value,
+    sums: Array,
+    following: Value,
+    prefetches: int = 1,
+) -> Iterator[Pass]:
+    """Clears the sums, and loops over the cache blocks that are to be added to them. Each tile of
+    tokens has to prefetch so many times for each record."""
+    lanes, (mr, nr, most, _, _) = (
+        jit.lanes_of(sums.dtype),
+        tuning.blocking(jit.target(), microkernel),
+    )
+    down = jit.ceil_div(count, mr)
+    for row in jit.loop(down * mr):
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
     # Even passes over `k`. No block has more than 8 records, so each starts on a block.
     unit, longest = math.gcd(most, 8), jit.minimum(records, STRETCH)
     step = jit.ceil_div(longest, jit.maximum(jit.ceil_div(longest, most), 1) * unit) * unit
-
-    def read(column: Value, start: Value, stop: Value) -> Iterator[tuple[Value, list[Operands]]]:
-        for number, found in weight.records([first + column], vectors, start, stop, False):
-            yield number, [Unpacking(microkernel, record) for record in found]
-
-    def operands_of(
-        column: Value, start: Value, stop: Value, prefetch: Callable[[], None]
-    ) -> Iterator[tuple[Value, Sequence[Operands]]]:
-        if unpacks:
-            for number in jit.loop(stop - start):
-                prefetch()
-                yield number, [microkernel.unpacked(unpacked.at(number, n)) for n in range(vectors)]
-        else:
-            for number, (leading, *others) in read(column, start, stop):
-                period = microkernel.steps // tuning.PREFETCHES_IN_A_RECORD
-                yield number - start, [_Prefetching(leading, prefetch, period), *others]
-
-    def add_pass(start: Value, stop: Value) -> None:
-        for column in jit.loop(0, channels, nr):
-            for number, found in read(column, start, stop) if unpacks else ():
-                for vector, each in enumerate(found):
-                    microkernel.unpacked(unpacked.at(number - start, vector)).fill(each)
-            # What comes next is the next panel, the rest of `k`, or else what follows.
-            is_last, is_deepest = column + nr >= channels, stop.equals(records)
-            after = jit.select(is_deepest, following, first)
-            upcoming = jit.select(is_last, after, first + column + nr)
-            begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start)
-            upcoming_records = jit.minimum(step, records - begin)
-            calls = jit.ceil_div(count, mr) * (stop - start)
-            calls *= 1 if unpacks else tuning.PREFETCHES_IN_A_RECORD
-            prefetch = weight.prefetcher(upcoming, nr, begin, upcoming_records, calls)
-            for height, lowest, highest in ((mr, jit.index(0), whole), (low, whole, count)):
-                for row in jit.loop(lowest, highest, height):
-                    tokens = [token.shifted(start) for token in tokens_of(row, height)]
-                    weights = operands_of(column, start, stop, prefetch)
-                    microkernel.multiply_tile(weights, tokens, sums.shifted(row, column))
-
     for stretch in jit.stretches(0, records, STRETCH):
         for start in jit.loop(stretch.start, stretch.stop, step):
-            add_pass(start, jit.minimum(start + step, stretch.stop))
+            stop = jit.minimum(start + step, stretch.stop)
+            for column in jit.loop(0, channels, nr):
+                # What comes next is the next panel, the rest of `k`, or else what follows.
+                is_last, is_deepest = column + nr >= channels, stop.equals(records)
+                after = jit.select(is_deepest, following, first)
+                upcoming = jit.select(is_last, after, first + column + nr)
+                begin = jit.select(is_last, jit.select(is_deepest, 0, stop), start)
+                size, calls = jit.minimum(step, records - begin), down * (stop - start) * prefetches
+                yield Pass(column, start, stop, weight.prefetcher(upcoming, nr, begin, size, calls))
         carry(stretch, sums, count, channels)
+
+
+def _read(
+    microkernel: PackedMicrokernel, weight: Weight, first: Value, block: Pass
+) -> Iterator[tuple[Value, list[Operands]]]:
+    (_, vectors), (column, start, stop, _) = microkernel.tile(jit.target()), block
+    for number, found in weight.records([first + column], vectors, start, stop, streams=False):
+        yield number - start, [Unpacking(microkernel, record) for record in found]
+
+
+def unpack(microkernel: PackedMicrokernel, weight: Weight, first: Value, block: Pass) -> Array:
+    """Returns the block in scratch memory, as `[record, vector of channels, operand, lane]`."""
+    dtype, blocks = microkernel.compute_dtype, tuning.blocking(jit.target(), microkernel)
+    lanes = jit.lanes_of(dtype)
+    out = jit.scratch(
+        dtype, blocks.records, blocks.nr // lanes, microkernel.unpacked_vectors, lanes
+    )
+    for number, found in _read(microkernel, weight, first, block):
+        for vector, each in enumerate(found):
+            microkernel.unpacked(out.at(number, vector)).fill(each)
+    return out
 
 
 def carry(stretch: jit.Stretch, sums: Array, count: Value, channels: Value) -> None:

@@ -1,16 +1,16 @@
 """`packed.gemm` in matrix registers, for the data of a packed weight.
 
-Both loops read the weight from memory as they multiply, and prefetch a little at each step. Tokens
-are `[tile, record, token, word]`, and the rows of a register past the last token may hold anything.
+Tokens are `[tile, record, token, word]`, and the rows of a register past the last token may hold
+anything. The data has no gaps between its panels.
 """
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from infini import jit
 from infini.backends.cpu.gemm import packed_tuning as tuning
-from infini.backends.cpu.gemm.packed import STRETCH, Unpacking, carry
+from infini.backends.cpu.gemm.packed import STRETCH, Pass, Unpacking, Weight, carry, passes, unpack
 from infini.backends.cpu.gemm.records import Header, PackedRecord
 from infini.backends.cpu.microkernels import PackedMicrokernel, operands, tiles
 from infini.core.dtypes import float32, int32
@@ -21,7 +21,6 @@ from infini.jit.memory import CACHE_LINE
 
 _SUMS, _TOKENS, _WEIGHTS = 0, 4, 6
 """The first of the registers of each kind."""
-_TURNS = 5
 
 
 def _shapes(count: Value, token_bytes: int) -> list[tuple[Index, int]]:
@@ -38,71 +37,159 @@ def _matrix(array: Array, rows: int, width: int, stride: Index) -> Array:
 
 
 class _Pipeline:
-    """The integer products of a tile of tokens, record after record and panel after panel.
+    """Integer products, in which a record is multiplied, stored and scaled in a turn each.
 
-    A record is unpacked, left alone, multiplied, stored and scaled, in a turn each. Loading a
-    matrix register from what the last turn wrote measured half as slow again.
+    Scales change with each group, so every product goes through memory to the vector units. Their
+    three instructions for each token set the pace, as only one of them starts in a cycle while AMX
+    is in use. A subclass says which records follow one another.
+    """
+
+    def __init__(self, microkernel: PackedMicrokernel, turns: int, spare_vectors: int = 0) -> None:
+        self.microkernel, self._groups = microkernel, microkernel.layout.groups
+        size = self._groups * ROWS + spare_vectors
+        self._slots = jit.scratch(float32, turns * size, PANEL)
+        self._starts = [Variable(slot * size * PANEL) for slot in range(turns)]
+        self.turn = Variable(0)
+
+    def feed(self, spare: list[Array], number: Index) -> tuple[Array, Array, Array]:
+        """Returns the tokens and the weights to multiply in this turn, and the weights of record
+        `number`, which is scaled. `spare` has the vectors of each turn, from the latest on."""
+        raise NotImplementedError
+
+    def fill(self, start: Index, stop: Value) -> None:
+        """Takes the turns before record `start` can be scaled."""
+        for _ in jit.loop(jit.select(stop > start, len(self._starts) - 1, 0)):
+            self._advance(start, [], [])
+
+    def add(self, tile: Array, start: Value, stop: Value, height: int, sums: Array) -> None:
+        """Adds the products of the next records, which are these of the tile, to `sums`."""
+        cells = operands.cells_of(sums, height, 1)
+        totals = operands.in_registers(cells)
+        for number in jit.loop(start, stop):
+            first = tile.at(number).pinned()
+            self._advance(number, tiles.lines_of(first, height), totals)
+        operands.copy(totals, cells)
+
+    def _advance(self, number: Index, lines: list[Array], totals: operands.Totals) -> None:
+        microkernel, groups, starts = (
+            self.microkernel,
+            self._groups,
+            [x.value for x in self._starts],
+        )
+        slots = [self._slots.shifted(0, start) for start in starts]
+        tokens, weights, scaled = self.feed([x.shifted(groups * ROWS) for x in slots], number)
+
+        def products(slot: int, group: int) -> Array:
+            return _matrix(slots[slot].shifted(group * ROWS), ROWS, PANEL, PANEL).view(int32)
+
+        for group in range(groups):
+            # Two sets of registers take turns, so that no store waits for its product.
+            for parity in (
+                tiles.each_case(self.turn.value & 1, range(2)) if groups == 1 else [group]
+            ):
+                self._multiply(tokens, weights, group, parity)
+                amx.store(_SUMS + 1 - parity, products(-3 if group else -2, (group - 1) % groups))
+            sums_of = functools.partial(_vector, products(-1, group).pinned())
+            microkernel.add_group([microkernel.unpacked(scaled)], group, lines, sums_of, totals)
+        for slot, start in enumerate(self._starts):
+            start.value = starts[slot - 1]
+        self.turn.value += 1
+
+    def _multiply(self, tokens: Array, weights: Array, group: int, parity: int) -> None:
+        microkernel, steps = self.microkernel, self.microkernel.steps // self._groups
+        rows = _matrix(tokens.shifted(0, group * steps), ROWS, steps, tokens.strides[0])
+        amx.clear(_SUMS + parity)
+        amx.load(_TOKENS + parity, rows)
+        amx.load(_WEIGHTS + parity, _matrix(weights.shifted(group * steps), steps, PANEL, PANEL))
+        is_signed = bool(microkernel.layout.offset)
+        amx.multiply_bytes(_SUMS + parity, _TOKENS + parity, _WEIGHTS + parity, is_signed)
+
+
+def _vector(products: Array, row: int, vector: int) -> Value:
+    return products[row, Span(vector, PANEL)]
+
+
+class _AlongPanels(_Pipeline):
+    """One tile of tokens meets panel after panel, which are unpacked on the way.
+
+    That happens two turns early. Loading a register from what the last turn wrote measured half
+    as slow again.
     """
 
     def __init__(
         self, microkernel: PackedMicrokernel, data: Array, panel: Value, tile: Array
     ) -> None:
-        self._microkernel, self._data, self._tile = microkernel, data, tile
-        self._records, self._groups = jit.index(tile.shape[0]), microkernel.layout.groups
-        size = self._groups * ROWS + microkernel.unpacked_vectors
-        self._slots = jit.scratch(float32, _TURNS * size, PANEL)
-        self._starts = [Variable(slot * size * PANEL) for slot in range(_TURNS)]
-        self._number, self._depth = (
-            Variable(panel * self._records),
+        super().__init__(microkernel, 5, microkernel.unpacked_vectors)
+        self._data, self._tile, self._records = data, tile, jit.index(tile.shape[0])
+        self.turn.value, self._depth = (
+            panel * self._records,
             Variable(jit.maximum(self._records - 2, 0)),
         )
-        for _ in jit.loop(jit.select(self._records > 0, _TURNS - 1, 0)):
-            self.advance(lambda *_: None)
+        self.fill(0, self._records)
 
-    def advance(self, use: Callable[[operands.Operands, int, Array], None]) -> None:
-        """Calls `use` with the oldest record, each of its groups, and that group's products."""
-        starts, groups = [start.value for start in self._starts], self._groups
-        slots = [self._slots.shifted(0, start) for start in starts]
-        products = [
-            [_matrix(x.shifted(g * ROWS), ROWS, PANEL, PANEL).view(int32) for g in range(groups)]
-            for x in slots
-        ]
-        newest, _, multiplied, _, oldest = (slot.shifted(groups * ROWS) for slot in slots)
-        for group in range(groups):
-            parities = tiles.each_case(self._number.value & 1, range(2)) if groups == 1 else [group]
-            for parity in parities:
-                self._multiply(multiplied, group, parity)
-                amx.store(_SUMS + 1 - parity, products[2 if group else 3][group - 1])
-            if not group:
-                self._unpack(newest.pinned())
-            use(self._microkernel.unpacked(oldest), group, products[-1][group].pinned())
-        for slot, start in enumerate(self._starts):
-            start.value = starts[slot - 1]
-        depth = self._depth.value + 1
-        self._depth.value = jit.select(depth.equals(self._records), 0, depth)
-        self._number.value += 1
-
-    def _unpack(self, out: Array) -> None:
-        layout, data = self._microkernel.layout, self._data
-        number = jit.minimum(self._number.value, data.shape[0] * self._records - 1)
-        block = data.at(0).shifted(number // layout.records * layout.block_bytes)
-        header, within = Header(layout, block.pinned(), 0, PANEL), number % layout.records
+    def feed(self, spare: list[Array], number: Index) -> tuple[Array, Array, Array]:
+        microkernel, layout, depth = self.microkernel, self.microkernel.layout, self._depth.value
+        place = jit.minimum(self.turn.value, self._data.shape[0] * self._records - 1)
+        block = self._data.at(0).shifted(place // layout.records * layout.block_bytes)
+        header, within = Header(layout, block.pinned(), 0, PANEL), place % layout.records
         header.prefetch(within)
         record = PackedRecord(header, within, header.factors())
-        self._microkernel.unpacked(out).fill(Unpacking(self._microkernel, record))
-
-    def _multiply(self, unpacked: Array, group: int, parity: int) -> None:
-        microkernel, sums = self._microkernel, _SUMS + parity
-        steps, words = microkernel.steps // self._groups, microkernel.token_record_words
-        rows = self._tile.shifted(self._depth.value, 0, group * steps)
-        amx.clear(sums)
-        amx.load(_TOKENS + parity, _matrix(rows, ROWS, steps, words))
-        amx.load(_WEIGHTS + parity, _matrix(unpacked.shifted(group * steps), steps, PANEL, PANEL))
-        is_signed = bool(microkernel.layout.offset)
-        amx.multiply_bytes(sums, _TOKENS + parity, _WEIGHTS + parity, is_signed)
+        microkernel.unpacked(spare[0].pinned()).fill(Unpacking(microkernel, record))
+        self._depth.value = jit.select((depth + 1).equals(self._records), 0, depth + 1)
+        return self._tile.at(depth), spare[-3], spare[-1]
 
 
-def multiply_codes(
+class _AlongTiles(_Pipeline):
+    """The unpacked records of a pass meet tile after tile."""
+
+    def __init__(
+        self,
+        microkernel: PackedMicrokernel,
+        block: Pass,
+        unpacked: Array,
+        tokens: Array,
+        count: Value,
+    ) -> None:
+        super().__init__(microkernel, 3)
+        self._block, self._unpacked, self._tokens = block, unpacked.shifted(-block.start), tokens
+        self._tile, self._last, self._depth = (
+            Variable(0),
+            (count - 1) // ROWS,
+            Variable(block.start),
+        )
+        self.fill(block.start, block.stop)
+
+    def feed(self, spare: list[Array], number: Index) -> tuple[Array, Array, Array]:
+        tile, depth = self._tile.value, self._depth.value
+        self._block.prefetch()
+        self._depth.value = depth + 1
+        with jit.when((depth + 1).equals(self._block.stop)):
+            self._tile.value, self._depth.value = (
+                jit.minimum(tile + 1, self._last),
+                self._block.start,
+            )
+        return (
+            self._tokens.at(tile, depth),
+            self._unpacked.at(depth, 0),
+            self._unpacked.at(number, 0),
+        )
+
+
+def _heights(tokens: Value) -> Iterator[int]:
+    """Half a tile is scaled in half the time."""
+    for halves in tiles.each_case(jit.index(tokens > ROWS // 2) + 1, range(1, 3)):
+        yield halves * ROWS // 2
+
+
+def _in_records(microkernel: PackedMicrokernel, tokens: Array) -> Array:
+    """Compiles in the strides within a tile."""
+    words = microkernel.token_record_words
+    return tokens.restrided(
+        (*tokens.shape[:2], ROWS, words), (tokens.strides[0], ROWS * words, words, 1)
+    )
+
+
+def stream_codes(
     microkernel: PackedMicrokernel,
     data: Array,
     first: Value,
@@ -111,45 +198,43 @@ def multiply_codes(
     count: Value,
     sums: Array,
 ) -> None:
-    """Scales change with each group, so every product goes through memory to the vector units.
-
-    Their three instructions for each token set the pace, as only one of them starts in a cycle
-    while AMX is in use. Unpacking fits between them, so each tile of tokens does it anew.
-    """
-    records, words = jit.index(tokens.shape[1]), microkernel.token_record_words
-
-    def add(
-        totals: operands.Totals,
-        record: Array,
-        weights: operands.Operands,
-        group: int,
-        products: Array,
-    ) -> None:
-        lines = [record.shifted(row * words) for row in range(len(totals))]
-        microkernel.add_group(
-            [weights], group, lines, lambda row, _: products[row, Span(0, PANEL)], totals
-        )
-
-    def sum_panel(pipeline: _Pipeline, tile: Array, height: int, out: Array) -> None:
-        cells = operands.cells_of(out, height, 1)
-        operands.copy(tiles.zeros(float32, height, 1), cells)
-        for stretch in jit.stretches(0, records, STRETCH):
-            totals = operands.in_registers(cells)
-            for number in jit.loop(stretch.start, stretch.stop):
-                pipeline.advance(functools.partial(add, totals, tile.at(number, 0).pinned()))
-            operands.copy(totals, cells)
-            carry(stretch, out, jit.index(height), jit.index(PANEL))
-
+    """For a few tiles of tokens. Reading, unpacking and arithmetic all overlap."""
+    records = jit.index(tokens.shape[1])
     with amx.configured(_shapes(count, microkernel.layout.group)):
         for row in jit.loop(0, count, ROWS):
-            tile = tokens.at(row // ROWS).restrided(
-                (records, ROWS, words), (ROWS * words, words, 1)
-            )
-            pipeline = _Pipeline(microkernel, data, first // PANEL, tile)
-            for halves in tiles.each_case(jit.index(count - row > ROWS // 2) + 1, range(1, 3)):
+            tile = _in_records(microkernel, tokens).at(row // ROWS)
+            pipeline = _AlongPanels(microkernel, data, first // PANEL, tile)
+            for height in _heights(count - row):
                 for column in jit.loop(0, channels, PANEL):
                     out = _matrix(sums.shifted(row, column), ROWS, PANEL, sums.strides[0])
-                    sum_panel(pipeline, tile, halves * ROWS // 2, out)
+                    operands.copy(
+                        tiles.zeros(float32, height, 1), operands.cells_of(out, height, 1)
+                    )
+                    for stretch in jit.stretches(0, records, STRETCH):
+                        pipeline.add(tile, stretch.start, stretch.stop, height, out)
+                        carry(stretch, out, jit.index(height), jit.index(PANEL))
+
+
+def multiply_codes(
+    microkernel: PackedMicrokernel,
+    weight: Weight,
+    first: Value,
+    channels: Value,
+    tokens: Array,
+    count: Value,
+    sums: Array,
+    following: Value,
+) -> None:
+    """For many tokens, which share the unpacking of each cache block."""
+    tokens, records = _in_records(microkernel, tokens), jit.index(tokens.shape[1])
+    with amx.configured(_shapes(count, microkernel.layout.group)):
+        for block in passes(microkernel, weight, first, channels, count, records, sums, following):
+            unpacked = unpack(microkernel, weight, first, block)
+            pipeline = _AlongTiles(microkernel, block, unpacked, tokens, count)
+            for row in jit.loop(0, count, ROWS):
+                for height in _heights(count - row):
+                    out = sums.shifted(row, block.column)
+                    pipeline.add(tokens.at(row // ROWS), block.start, block.stop, height, out)
 
 
 def multiply_floats(

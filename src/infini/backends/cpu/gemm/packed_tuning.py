@@ -22,6 +22,8 @@ AMX_RECORDS = 32
 _FEWEST_FLOAT_RECORDS = 16
 _TASKS_FOR_A_THREAD = 8
 _FEWEST_JOB_TOKENS = 96
+_MOST_STREAMED_TOKENS = 64
+"""With AMX, most of the unpacking fits between the float instructions."""
 _FEW_TOKENS = 32
 """With no more than these, what a task does once is a large part of its time."""
 
@@ -60,10 +62,11 @@ def low_tile(mr: int) -> int:
 
 
 def unpacks(microkernel: PackedMicrokernel, tokens: int) -> bool:
-    """Whether `gemm` unpacks into memory. Floats need at most one instruction to be widened."""
+    """Whether `gemm` unpacks each cache block into memory, once for all its tiles."""
     bits = microkernel.layout.bits
-    is_widened = bits * microkernel.kr < 32
-    return bits < 16 or (is_widened and tokens > _FEW_TOKENS)
+    if bits >= 16:  # Floats need one instruction to be widened, or none.
+        return bits * microkernel.kr < 32 and tokens > _FEW_TOKENS
+    return not microkernel.needs_tiles or tokens > _MOST_STREAMED_TOKENS
 
 
 def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tuple[int, int]:

@@ -152,26 +152,16 @@ def gemm(
     def tokens_of(line: Value, height: int) -> list[Array]:
         return tile_of(tokens, microkernel, mr, line)[:height]
 
+    layout, part = microkernel.layout, (first, channels)
+    weight = Panels(data, layout)
     if not microkernel.needs_tiles:
-        weight = Panels(data, microkernel.layout)
-        packed.gemm(
-            microkernel,
-            weight,
-            first,
-            channels,
-            tokens_of,
-            count,
-            records,
-            sums,
-            following,
-            unpacks,
-        )
-    elif microkernel.rounds_tokens:
-        packed_amx.multiply_codes(microkernel, data, first, channels, tokens, count, sums)
+        packed.gemm(microkernel, weight, *part, tokens_of, count, records, sums, following, unpacks)
+    elif layout.floats:
+        packed_amx.multiply_floats(layout, data, *part, tokens, count, sums, following)
+    elif unpacks:
+        packed_amx.multiply_codes(microkernel, weight, *part, tokens, count, sums, following)
     else:
-        packed_amx.multiply_floats(
-            microkernel.layout, data, first, channels, tokens, count, sums, following
-        )
+        packed_amx.stream_codes(microkernel, data, *part, tokens, count, sums)
 
 
 @jit.kernel
