@@ -136,8 +136,10 @@ def gemm(
     """
     mr, nr, *_ = tuning.blocking(jit.target(), microkernel)
     vectors, low = nr // jit.lanes_of(sums.dtype), tuning.low_tile(mr)
-    # The tokens that are left over get a low tile if they fit into it.
+    # The tokens that are left over get a whole tile unless they fit into a low one.
     whole = jit.ceil_div(jit.maximum(count - low, 0), mr) * mr
+    if unpacks and not microkernel.rounds_tokens:  # These tiles are slow to compile.
+        low = 2
 
     def from_memory(block: Pass, unpacked: Array) -> Iterator[tuple[Value, Sequence[Operands]]]:
         for number in jit.loop(block.stop - block.start):

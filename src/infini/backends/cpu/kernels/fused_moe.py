@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from infini import jit
-from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers import layout, mapping
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.gemm import grouped, panels
@@ -16,7 +16,7 @@ from infini.backends.cpu.kernels.packed import ACTIVATIONS, with_dense_data
 from infini.backends.cpu.microkernels import PackedMicrokernel
 from infini.contracts.fused_moe import sizes_of
 from infini.core.dtypes import DType, bfloat16, float32
-from infini.core.tensor import Tensor
+from infini.core.tensor import Tensor, constant
 from infini.formats.layout import RECORD
 from infini.formats.packed import PackedWeight
 from infini.jit import Array, Const, Span, Value
@@ -40,8 +40,8 @@ def fused_moe(
 ) -> None:
     (experts, hidden, intermediate), (tokens, top_k) = sizes_of(w1, w2), topk_ids.shape
     if not experts * intermediate * top_k:
-        tasks, rows = layout.batches(tokens, out.size)
-        return program.run(_clear, tasks, out, rows, cost=out.size)
+        mapping.map_elements(program, mapping.identity, out, constant(0))
+        return
     weights = [w if isinstance(w, Tensor) else with_dense_data(program, w) for w in (w1, w2)]
     most = max(_MOST_SCRATCH_BYTES // (top_k * float32.size * (hidden + intermediate)), 1)
     chunk = jit.ceil_div(tokens, jit.ceil_div(tokens, most))
@@ -55,7 +55,6 @@ def fused_moe(
             cost = sums.size * float32.size / BYTES_PER_NANOSECOND
             tasks, pieces = layout.batches(sums.shape[0] * ids.shape[0], cost)
             program.run(_sum, tasks, sums, places, factors, ids, results, pieces, cost=cost)
-    return None
 
 
 def _order_of(weight: grouped.Experts) -> Any:
@@ -187,10 +186,3 @@ def _sum(
         first = block * MOST_CHANNELS
         for span in jit.spans(jit.minimum(out.shape[1] - first, MOST_CHANNELS), lanes):
             out[token, span.moved(first)] = line[Span(span.start, lanes)]
-
-
-@jit.kernel
-def _clear(task: Value, out: Array, rows: layout.Batches[Value]) -> None:
-    for row in rows.of(task):
-        for span in jit.spans(out.shape[1], jit.lanes_of(float32)):
-            out[row, span] = 0.0
