@@ -254,6 +254,8 @@ def test_other_bad_arguments_are_named(llm, folder):
         llm.chat([[{"role": "user", "content": "a"}], "b"])
     with pytest.raises(ValueError, match=r"chat: conversation 0 needs .* got \['role', 'text'\]"):
         llm.chat([{"role": "user", "text": "a"}])
+    with pytest.raises(ValueError, match=r"chat: conversation 0 needs .* got \['role'\]"):
+        llm.chat([{"role": "user", "content": None}])
     with pytest.raises(ValueError, match=r"LLM: .*missing.gguf"):
         infini.LLM(folder / "missing.gguf")
     with pytest.raises(TypeError, match=r"logits: .* token ids, got str"):

@@ -68,6 +68,8 @@ class _Answer(Sequence):
             text = self._detokenizer.push(token)
             if len(self.tokens) in (context, self.prompt_length + self.request.max_tokens):
                 reason = "length"
+            elif self.request.stop and self._filter.would_stop(text + self._detokenizer.peek()):
+                reason = "stop"  # No later token can now change what the detokenizer holds back.
         if reason:
             text += self._detokenizer.finish()
         if self.request.stop:

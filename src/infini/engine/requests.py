@@ -61,11 +61,12 @@ def split_conversations(messages: object) -> list[Any]:
     for index, conversation in enumerate(split):
         # A template takes a missing key for an empty text, so a misspelled one would go unnoticed.
         for message in conversation if isinstance(conversation, list | tuple) else ():
-            if isinstance(message, Mapping) and not (
-                "role" in message and ("content" in message or "tool_calls" in message)
-            ):
+            if not isinstance(message, Mapping):
+                continue
+            keys = [key for key, value in message.items() if value is not None]
+            if "role" not in keys or {"content", "tool_calls"}.isdisjoint(keys):
                 rule = "needs a 'role' and a 'content' in each message"
-                raise ValueError(f"conversation {index} {rule}, got {list(message)!r:.80}")
+                raise ValueError(f"conversation {index} {rule}, got {keys!r:.80}")
     return split
 
 

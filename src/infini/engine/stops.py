@@ -45,6 +45,14 @@ class StopFilter:
         self.held = ""
         self.has_stopped = False
 
+    def would_stop(self, piece: str) -> bool:
+        state = self._state
+        for character in piece:
+            state = self._strings.after(state, character)
+            if self._strings.matches[state]:
+                return True
+        return False
+
     def push(self, piece: str) -> str:
         strings, text = self._strings, self.held + piece
         cut = len(text)

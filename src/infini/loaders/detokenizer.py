@@ -34,6 +34,9 @@ class Detokenizer(Protocol):
     def push(self, token: int) -> str:
         """Returns the text that no later token can change, and that was not yet returned."""
 
+    def peek(self) -> str:
+        """Returns what `finish` would, or nothing in the midst of a character."""
+
     def finish(self) -> str:
         """Returns the text that was held back."""
 
@@ -91,6 +94,9 @@ class _ByteLevel:
             data = spelling.encode()
         return self._utf8.decode(data)
 
+    def peek(self) -> str:
+        return ""
+
     def finish(self) -> str:
         return self._utf8.decode(b"", final=True)
 
@@ -119,6 +125,12 @@ class _TokenByToken:
             return text
         return ""
 
+    def peek(self) -> str:
+        unfinished, _ = self._utf8.getstate()
+        if unfinished or not self._run:
+            return ""
+        return self._vocabulary.decode(self._run, self._follows_text)
+
     def finish(self) -> str:
         self._is_invalid = False
         if not self._run:
@@ -145,7 +157,12 @@ class _AllAtOnce:
             self._tokens.append(spelling)
         return ""
 
-    def finish(self) -> str:
-        tokens, self._tokens = self._tokens, []
+    def peek(self) -> str:
+        if not self._tokens:
+            return ""
         with self._vocabulary.blaming("cannot decode the answer"):
-            return self._vocabulary.decode(tokens, self._follows_text) if tokens else ""
+            return self._vocabulary.decode(self._tokens, self._follows_text)
+
+    def finish(self) -> str:
+        text, self._tokens = self.peek(), []
+        return text
