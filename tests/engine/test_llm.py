@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 import infini
+from infini.core import memory
 from infini.engine import progress, runner
 from tests.support.models import edit_json, save_model
 from tests.support.processes import WITHOUT_TORCH, run_python
@@ -195,6 +196,13 @@ def test_generation_ends_with_the_context_or_the_kv_cache(llm, tight):
 def test_a_huge_context_allocates_nothing_by_itself(llm, folder):
     edit_json(folder / "config.json", max_position_embeddings=2**30)
     assert infini.LLM(folder).generate(PROMPTS, **DRAWN) == llm.generate(PROMPTS, **DRAWN)
+
+
+def test_under_a_ulimit_the_kv_cache_fits_what_the_weights_have_left(llm, original, monkeypatch):
+    monkeypatch.setattr(memory, "limit", lambda: 1 << 30)
+    monkeypatch.setattr(memory, "has_room", lambda size, unwritten=0: size <= 64 * memory.MIB)
+    limited = infini.LLM(original[0])
+    assert limited.generate(PROMPTS, **DRAWN) == llm.generate(PROMPTS, **DRAWN)
 
 
 def test_a_prefix_is_computed_once(llm, fed):

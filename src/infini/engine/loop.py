@@ -33,9 +33,13 @@ _Result = TypeVar("_Result")
 
 
 def default_pages(config: Config, weights: Weights, kind: str) -> int:
-    """As many as a quarter of the memory holds."""
-    pages = memory.total() // 4 // kv_cache.page_bytes(config, weights, kind)
-    return max(1, min(pages, _MOST_TOKENS // kv_cache.PAGE))
+    """As many as a quarter of the memory holds. `ulimit` counts even the pages that are never
+    written, so under it they take a quarter of what the weights and the libraries have left."""
+    size = kv_cache.page_bytes(config, weights, kind)
+    pages = min(memory.total() // 4 // size, _MOST_TOKENS // kv_cache.PAGE)
+    while pages and memory.limit() and not memory.has_room(4 * pages * size):
+        pages = pages * 7 // 8
+    return max(1, pages)
 
 
 class _Draw(NamedTuple):
