@@ -243,6 +243,20 @@ def test_a_bad_request_is_refused_before_any_work(prompts, settings, error, mess
     assert not fed
 
 
+def test_a_huge_text_is_refused_without_encoding_all_of_it(llm, monkeypatch):
+    monkeypatch.setattr(memory, "has_room", lambda size, unwritten=0: size <= 64 * memory.MIB)
+    with pytest.raises(ValueError, match="request 1: the prompt has over 4352 tokens"):
+        llm.generate(["a", "word " * 10**6])
+
+
+def test_a_long_text_of_few_tokens_is_encoded_whole(folder, tokenizer):
+    longer, word = Tokenizer.from_str(tokenizer.to_str()), "x" * 1000
+    longer.add_tokens([word])
+    longer.save(str(folder / "tokenizer.json"))
+    (result,) = infini.LLM(folder).generate(word * 100, max_tokens=1)
+    assert result.prompt_token_ids == [258] * 100
+
+
 def test_other_bad_arguments_are_named(llm, folder):
     for name, value in {
         "dtype": "int8",

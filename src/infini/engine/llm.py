@@ -115,8 +115,7 @@ class LLM:
         with blaming("generate"):
             split = requests.split_prompts(prompts)
             each = requests.settings_of_each(len(split), settings, self._defaults)
-            ids = [self._text.encode(one) if isinstance(one, str) else one for one in split]
-            checked = self._requests(ids, each)
+            checked = self._requests(split, each)
         return self._run(checked, stream)
 
     @overload
@@ -154,10 +153,12 @@ class LLM:
             return self._engine.logits(ids, report)
 
     def _requests(self, prompts: list[Any], each: list[dict[str, Any]]) -> list[requests.Request]:
-        checked = []
+        checked, context = [], self._engine.runner.context
         for index, (prompt, settings) in enumerate(zip(prompts, each, strict=True)):
             with blaming(f"request {index}"):
-                ids = requests.checked_prompt(prompt, self._config, self._engine.runner.context)
+                if isinstance(prompt, str):
+                    prompt = self._text.encode(prompt, requests.far_too_many(context))
+                ids = requests.checked_prompt(prompt, self._config, context)
             checked.append(requests.make_request(ids, settings))
         return checked
 

@@ -97,13 +97,20 @@ def describe_context(config: Config, context: int) -> str:
     return f"{context} tokens{cause}"
 
 
+def far_too_many(context: int) -> int:
+    """A text whose start has more tokens cannot fit, however the rest changes the last of them."""
+    return 2 * context + 4096
+
+
 def checked_prompt(prompt: object, config: Config, context: int, new_tokens: int = 1) -> list[int]:
     ids = token_ids(prompt, config.vocabulary)
     if len(ids) + new_tokens > context:
         room = describe_context(config, context)
         hint = "; `kv_cache_tokens` sets it" * (context < config.context)
+        most = far_too_many(context)
+        size = f"over {most}" if len(ids) > most else len(ids)
         raise ValueError(
-            f"the prompt has {len(ids)} tokens, and the model's context holds {room}{hint}"
+            f"the prompt has {size} tokens, and the model's context holds {room}{hint}"
         )
     return ids
 

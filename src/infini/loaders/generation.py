@@ -67,4 +67,4 @@ def read_defaults(
 
 
 def _warn(model: ModelFiles | GgufFile, file: str, problem: str) -> None:
-    warnings.warn(str(model.error(file, problem)), stacklevel=4)
+    warnings.warn(str(model.error(file, problem)), stacklevel=5)

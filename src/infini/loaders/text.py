@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,8 +40,14 @@ class Text:
     def has_chat_template(self) -> bool:
         return bool(self._template[1])
 
-    def encode(self, prompt: str) -> list[int]:
-        """The prompt as it is, with the special tokens that the tokenizer adds."""
+    def encode(self, prompt: str, enough: int = sys.maxsize) -> list[int]:
+        """The prompt as it is, with the special tokens that the tokenizer adds. If its start
+        already has more than `enough` tokens, only those may be returned."""
+        length = 8 * enough
+        while length < len(prompt):
+            if len(ids := self.encode(prompt[:length])) > enough:
+                return ids
+            length *= 4
         return self._encode(prompt, add_special_tokens=True)
 
     def encode_chats(self, conversations: Sequence[Sequence[Mapping[str, Any]]]) -> list[list[int]]:

@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     model = open_model(options.model)
     config, text = read_config(model), Text(model)
     if options.raw or not text.has_chat_template:
-        prompt = text.encode(words)
+        prompt = text.encode(words, requests.far_too_many(config.context))
     else:
         (prompt,) = text.encode_chats([[{"role": "user", "content": words}]])
     requests.checked_prompt(prompt, config, config.context)
