@@ -107,7 +107,14 @@ def reshape_and_cache(
     return _slots_within(slot_mapping, blocks, block_size)
 
 
-@contract(*(f"key, value, slot_mapping, {scaling}, {_CACHES}" for scaling in _SCALINGS))
+def _needed_for_float8(kv_cache_dtype: str) -> tuple[str, ...]:
+    return ("k_scale", "v_scale", "kv_cache_dtype") if kv_cache_dtype in FLOAT8_CACHES else ()
+
+
+@contract(
+    *(f"key, value, slot_mapping, {scaling}, {_CACHES}" for scaling in _SCALINGS),
+    adapter_must_name=_needed_for_float8,
+)
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -121,7 +128,8 @@ def reshape_and_cache_flash(
     """Copies token `t` of `key` and `value`, `[tokens, heads, D]`, to slot `slot_mapping[t]` of
     the caches, `[blocks, block_size, heads, D]`.
 
-    `kv_cache_dtype` and the scales are as for `reshape_and_cache`.
+    `kv_cache_dtype` and the scales are as for `reshape_and_cache`. A linked slot declines float8
+    unless its adapter names all three.
     """
     _check_new_tokens(key, value, slot_mapping)
     _check_dtypes(key, key_cache, value_cache, k_scale, v_scale, kv_cache_dtype)

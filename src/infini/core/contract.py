@@ -84,6 +84,9 @@ class Contract:
     """Those of `signatures` that C++ marks as deprecated. Python gives no warning."""
     check_for_providers: Callable[[Any], None] | None = None
     """Makes the checks that `check` leaves to slot 8, before a linked slot plans the `Call`."""
+    adapter_must_name: Callable[..., Sequence[str]] | None = None
+    """For a kind of call that an earlier release refused, gives the parameters without which a
+    linked provider cannot serve it. One that was written for that release is then passed over."""
 
     @functools.cached_property
     def matching_order(self) -> list[Signature]:

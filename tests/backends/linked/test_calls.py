@@ -170,6 +170,24 @@ def test_a_call_that_one_provider_declines_goes_to_the_next(monkeypatch):
         ops.silu(torch.zeros(3), **SLOT)
 
 
+def test_float8_reaches_only_an_adapter_that_names_its_scales():
+    seen = []
+    infini.link("reshape_and_cache_flash", platform="cpu", slot=TEST_SLOT)(
+        lambda key, key_cache: seen.append("copies")
+    )
+    infini.link("reshape_and_cache_flash", platform="cpu", slot=31)(
+        lambda k_scale, v_scale, kv_cache_dtype, key_cache: seen.append(kv_cache_dtype)
+    )
+    key, scale = np.ones((1, 1, 4), "f"), np.ones(1, "f")
+    tokens = key, key, np.array([0]), scale, scale
+    floats, codes = (np.zeros((2, 1, 1, 1, 4), dtype) for dtype in ("f", "u1"))
+    ops.reshape_and_cache_flash(*tokens, "auto", *floats, **SLOT)
+    with pytest.raises(NotImplementedError, match="its adapter does not name `k_scale`"):
+        ops.reshape_and_cache_flash(*tokens, "fp8", *codes, **SLOT)
+    ops.reshape_and_cache_flash(*tokens, "fp8", *codes, implementation_index=31)
+    assert seen == ["copies", "fp8"]
+
+
 def test_a_legacy_name_gets_every_linked_slot_of_its_target():
     for slot in (TEST_SLOT, 31):
         infini.link("silu_and_mul", platform="cpu", slot=slot, library=TORCH_CPU, **SILU)(

@@ -9,7 +9,7 @@ from infini.backends.linked.providers import Inactive, Provider
 from infini.backends.linked.resolution import Kind
 from infini.backends.linked.staging import Layout, Passed
 from infini.core import memory, platforms
-from infini.core.contract import named_parameters
+from infini.core.contract import call_by_name, named_parameters
 from infini.core.errors import Declined
 from infini.core.signatures import python_name
 from infini.core.tensor import Library, Number, Tensor
@@ -100,6 +100,11 @@ def _check_accepted(provider: Provider, call: Call, tensors: Tensors) -> None:
             return tuple(map(without_data, value))
         return value.pinned() if isinstance(value, Number) else tensors.constant(value)
 
+    if must_name := call.contract.adapter_must_name:
+        named = named_parameters(provider.adapter, bool(provider.library)) or ()
+        for name in call_by_name(must_name, call.arguments):
+            if name not in named:
+                raise Declined(f"its adapter does not name `{name}`, which this call needs")
     if provider.declines is not None:
         arguments = {"device": tensors.device(call), **_arguments(call)}
         names = named_parameters(provider.declines) or ()
