@@ -6,6 +6,7 @@ import numpy as np
 
 from infini import PackedWeight, conformance, samples
 from infini.contracts.checks import IndicesWithin
+from infini.contracts.sampling import SettingWithin
 from infini.core import dtypes
 from infini.core.errors import InvalidArgument
 
@@ -56,7 +57,7 @@ def draw_case(contract, draw):
             changed = replaced(arguments, {name: array})
             arguments = changed if _checked(contract, changed) else arguments
     if draw.pick(False, False, False, True):
-        arguments = _with_special_values(arguments, draw)
+        arguments = _with_special_values(contract, arguments, draw)
     return case._replace(arguments=arguments)
 
 
@@ -144,9 +145,12 @@ def _broadcast(array, draw):
     return np.broadcast_to(array.take([0], axis), array.shape)
 
 
-def _with_special_values(arguments, draw):
+def _with_special_values(contract, arguments, draw):
+    """A setting keeps its values, since one beyond its range is refused."""
+    rules = conformance.bound(contract, arguments).rules
+    settings = {rule.tensor.name for rule in rules if type(rule) is SettingWithin}
     floats = {n: x for n, x in arrays_in(arguments).items() if dtype_of(x).is_float and x.size}
-    floats = {name: array for name, array in floats.items() if array.flags.writeable}
+    floats = {n: x for n, x in floats.items() if x.flags.writeable and n not in settings}
     if not floats:
         return arguments
     name = draw.pick(*floats, next(iter(floats)))

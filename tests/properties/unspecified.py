@@ -45,8 +45,10 @@ def _attends_to_infinity(**given):
         if is_floats and name not in ("out", "softmax_lse"):
             sizes = abs(value.astype(np.float32))
             is_beyond = sizes > (1 if name.startswith("rotary") else 1e38)
+            if name in ("attn_mask", "sinks"):  # In these, -inf only hides a key.
+                is_beyond = value == np.inf
             if is_beyond.any() or (name not in ("q", "query") and np.isnan(sizes).any()):
-                return name != "attn_mask" or not (value < np.inf).all()
+                return True
     return False
 
 
@@ -71,6 +73,7 @@ UNSPECIFIED = {
     "top_k_top_p_sampling_from_logits": _ranks_subnormals,
     "flash_attn_varlen_func": _attends_to_infinity,
     "flash_attn_with_kvcache": _attends_to_infinity,
+    "paged_attention": _attends_to_infinity,
     "paged_attention_infinilm": _attends_to_infinity,
     "paged_attention_prefill_infinilm": _attends_to_infinity,
     "scaled_dot_product_attention": _attends_to_infinity,
@@ -85,5 +88,6 @@ UNSPECIFIED = {
         np.isinf(input).any() or np.isinf(b_scales).any()
     ),
     "reshape_and_cache": lambda **given: _shares_a_slot(**given) or _saturates(**given),
-    "reshape_and_cache_flash": _shares_a_slot,
+    "reshape_and_cache_flash": lambda **given: _shares_a_slot(**given) or _saturates(**given),
+    "quantize_and_cache": _shares_a_slot,
 }
