@@ -148,3 +148,9 @@ def test_refusals(changes, error, message):
     caches, options, _ = in_int8(k, v)
     with pytest.raises(error, match=f"paged_attention: {message}"):
         paged(q, *caches, **options | changes)
+
+
+def test_split_keys_of_another_head_size_are_refused_with_their_own_shape():
+    keys, values = np.zeros((PAGES, 2, 3, PAGE, 8), "f"), np.zeros((PAGES, 2, SIZE, PAGE), "f")
+    with pytest.raises(ValueError, match=r"head size of `q`, 64, got shape \(20, 2, 3, 16, 8\)"):
+        paged(tokens(1)[0], keys, values)

@@ -228,3 +228,17 @@ def test_bad_input(argument, value, kind, rule, slot):
     valid |= {"logits": np.zeros((2, 3)), "check_nan": True, "out": np.full(2, 7, np.int32)}
     bad = valid | {argument: value and np.array(value), "implementation_index": slot}
     assert_refused(kind, f"`{argument}` needs {rule}", ops.sample_tokens, **bad)
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+def test_the_end_of_a_range_is_accepted_as_its_dtype_rounds_it(dtype, slot):
+    def draw(penalty):
+        history = {"token_ids": np.array([0]), "cu_seqlens": np.array([0, 1])}
+        options = {"repetition_penalty": penalty, **history, "implementation_index": slot}
+        return ops.sample_tokens(np.array([[1, 90]], "f"), **options).tolist()
+
+    assert draw(np.array([1e-6], dtype)) == [0]
+    for beyond in (np.array([9.9e-7], dtype), np.array([np.inf], np.float16)):
+        with pytest.raises(ValueError, match="`repetition_penalty` needs values from 1e-06"):
+            draw(beyond)

@@ -44,6 +44,12 @@ def check_scaled_cache(cache: Tensor, scale: Tensor | None, scale_name: str, kin
     return cache.reinterpret(dtype)
 
 
+def check_split_head(key_cache: Tensor, like: Tensor) -> None:
+    shape, size = key_cache.shape, like.shape[-1]
+    rule = f"axes 2 and 4 that multiply to the head size of `{like.name}`, {size}"
+    checks.require(shape[2] * shape[4] == size, "key_cache", rule, f"shape {shape}")
+
+
 def _check_dtypes(
     key: Tensor,
     key_cache: Tensor,
@@ -98,11 +104,10 @@ def reshape_and_cache(
     """
     _check_new_tokens(key, value, slot_mapping)
     _check_dtypes(key, key_cache, value_cache, k_scale, v_scale, kv_cache_dtype)
-    _, heads, size = key.shape
+    heads = key.shape[1]
     checks.shape(key_cache, (None, heads, None, None, None), like=key)
-    blocks, _, pieces, block_size, width = key_cache.shape
-    rule = f"axes 2 and 4 that multiply to the head size of `key`, {size}"
-    checks.require(pieces * width == size, "key_cache", rule, f"shape {key_cache.shape}")
+    check_split_head(key_cache, key)
+    blocks, _, _, block_size, _ = key_cache.shape
     checks.shape(value_cache, (blocks, heads, value.shape[2], block_size), like=key_cache)
     return _slots_within(slot_mapping, blocks, block_size)
 

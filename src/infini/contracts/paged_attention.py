@@ -12,7 +12,7 @@ from infini.contracts.attention_problem import (
     packed,
 )
 from infini.contracts.flash_attention import TOLERANCE, score_fields
-from infini.contracts.kv_cache import FLOAT8_CACHES, check_scaled_cache
+from infini.contracts.kv_cache import FLOAT8_CACHES, check_scaled_cache, check_split_head
 from infini.core.contract import contract
 from infini.core.tensor import Tensor
 
@@ -60,6 +60,7 @@ def paged_attention(**given: Any) -> list[Attention]:
     split_keys = None
     if keys.rank == 5:
         blocks, heads, pieces, block_size, width = keys.shape
+        check_split_head(keys, q)
         checks.shape(values, (blocks, heads, None, block_size), like=keys)
         split_keys, values = keys.permute(0, 3, 1, 2, 4), values.permute(0, 3, 1, 2)
         keys = keys.view((blocks, block_size, heads, pieces * width), (0, 0, 0, 0))

@@ -64,10 +64,20 @@ class SettingWithin(NamedTuple):
     low: float
     high: float
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """They take in each end as the tensor's dtype rounds it, since float32 has no 1e-6."""
+        ends = np.array([self.low, self.high], np.float64)
+        if self.tensor.dtype.is_float:
+            with np.errstate(all="ignore"):
+                rounded = ends.astype(self.tensor.dtype.numpy).astype(np.float64)
+            ends = np.append(ends, rounded[np.isfinite(rounded)])
+        return float(ends.min()), float(ends.max())
+
     def verify(self, contents: Contents) -> None:
-        given = contents.array(self.tensor)
+        given, (low, high) = contents.array(self.tensor), self.bounds
         values = given.astype(np.float64)
-        for row in np.flatnonzero(~((values >= self.low) & (values <= self.high)))[:1]:
+        for row in np.flatnonzero(~((values >= low) & (values <= high)))[:1]:
             rule = f"values from {self.low} to {self.high}"
             checks.refuse(self.tensor.name, rule, f"{given[row]} in row {row}")
 

@@ -238,7 +238,7 @@ def _sample_by_rank(
 
 @check_rule.register
 def _check_setting(rule: SettingWithin, program: Program) -> Copies:
-    tensor, bounds = rule.tensor, (float(rule.low), float(rule.high))
+    tensor, bounds = rule.tensor, rule.bounds
     # With one dtype for the copies, one sampling kernel serves settings of any.
     copy = program.buffer(dtypes.float64 if tensor.dtype.is_float else dtypes.int64, tensor.shape)
     program.run(_setting_within, min(tensor.size, 1), tensor, copy, *bounds, cost=tensor.size)
