@@ -297,7 +297,7 @@ BYTE_CACHES = {
         (SPLIT, "value_cache", zeros(2, 2, 8, 4), TypeError, BYTE_CACHES),
         (SPLIT, "k_scale", zeros(0), ValueError, BYTE_CACHES),
         (SPLIT, "v_scale", zeros(2), ValueError, BYTE_CACHES),
-        (FLASH, "kv_cache_dtype", "fp8", ValueError, {}),
+        (FLASH, "kv_cache_dtype", "int8", ValueError, {}),
         (FLASH, "slot_mapping", zeros(4, dtype=int64), ValueError, {}),
         (FLASH, "slot_mapping", zeros(3), TypeError, {}),
         (FLASH, "value", zeros(2, 2, 8), ValueError, {}),

@@ -55,6 +55,9 @@ SCALAR_KERNELS = {
     "operators._tables_are_valid",
     "routing._schedule",
     "direct._list_distances",
+    "decode._schedule",
+    "prefill._count_tasks",
+    "sampling._setting_within",
 }
 # These move squares of a fixed size, which need not fill the widest register.
 NARROW_KERNELS = {"kv_cache._scatter_split", "mapping._transpose", "marlin._repack"}
