@@ -11,7 +11,7 @@ from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.jit import Array, Index, Span, Value
 from infini.jit.conversions import stored_as, widen_words
-from infini.jit.memory import CACHE_LINE, Where
+from infini.jit.memory import Where
 
 _Reader = Callable[[Span], Value]
 
@@ -52,14 +52,14 @@ class Cache:
         self.arrays = [data, scales] if scales else [data]
         self.is_scaled = scales is not None
         self._axes = (2 if self._piece else 1, 0)
-        self.has_pairs = data.dtype is dtypes.bfloat16 and data.has_unit_stride and not self._piece
+        self.is_dense = data.has_unit_stride and not self._piece
+        self.has_pairs = data.dtype is dtypes.bfloat16 and self.is_dense
         """Whether paired spans are the quicker way to read it."""
 
-    @property
-    def slot_strides(self) -> list[Index]:
-        return [
-            array.strides[-2 - axes] for array, axes in zip(self.arrays, self._axes, strict=False)
-        ]
+    def strides(self, axis: int) -> list[Index]:
+        """Those of `arrays` from slot to slot, for axis 1, or from head to head, for axis 2."""
+        pairs = zip(self.arrays, self._axes, strict=False)
+        return [array.strides[axis - 3 - axes] for array, axes in pairs]
 
     def place(self, page: Value, slot: Value, head: Value) -> list[Index]:
         return [
@@ -74,24 +74,11 @@ class Cache:
             parts.append(dataclasses.replace(array, shape=shape, strides=strides, offset=offset))
         return parts
 
-    def prefetch(self, place: Sequence[Index], start: Index, count: int) -> None:
-        """Asks L2 for so many channels, which are a whole number of cache lines."""
-        data, *scales = self._parts(place)
-        if not self._piece:
-            data.prefetch_span(Span(start, count))
-        for scale in scales:
-            scale.prefetch(level=2)
-
-    @property
-    def line_channels(self) -> int:
-        return CACHE_LINE // self.arrays[0].dtype.size
-
     @property
     def square_channels(self) -> int:
         """How many channels `transposed_words` takes at once, or 0 if it cannot read this cache."""
         data, vector_bytes = self.arrays[0], jit.target().vector_bytes
-        is_plain = data.has_unit_stride and not (self._piece or self._bias)
-        if not is_plain or self._compute_dtype is not dtypes.float32:
+        if not self.is_dense or self._bias or self._compute_dtype is not dtypes.float32:
             return 0
         return max(vector_bytes // 2, 16) // data.dtype.size
 

@@ -1,6 +1,6 @@
 """Attention for a few rows, where reading the cache is the limit: sharing out the work.
 
-A unit is up to `MOST_ROWS` rows of one sequence and KV head, and an item is a unit's block of keys.
+A unit is some rows and KV heads of one sequence, and an item is a unit's block of keys.
 A first step counts the items, as lengths live in tensors, and each task takes an equal run of them.
 A task adds up the blocks of a short unit itself. Those of a long one go to several tasks, which
 save each block's sums for a last step to add.
@@ -14,7 +14,8 @@ from infini.backends.cpu.drivers.generics import TensorT
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.kernels.attention import softmax
 from infini.backends.cpu.kernels.attention.cache import HeadSizes
-from infini.backends.cpu.kernels.attention.decode_block import MOST_ROWS, Block, Item
+from infini.backends.cpu.kernels.attention.decode_block import MOST_ROWS, SLOTS, Block
+from infini.backends.cpu.kernels.attention.places import Item
 from infini.backends.cpu.kernels.attention.sequence import (
     Sequence,
     Traced,
@@ -22,6 +23,7 @@ from infini.backends.cpu.kernels.attention.sequence import (
     packed_for_kernel,
 )
 from infini.backends.cpu.kernels.attention.softmax import BLOCK, TOTAL_DTYPE, Merge
+from infini.backends.cpu.kernels.movement import copy_row
 from infini.backends.cpu.microkernels import tiles
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
@@ -29,6 +31,8 @@ from infini.jit import Array, Const, Index, Span, Struct, Value, Variable
 
 _TASKS_FOR_A_THREAD = 8
 _BLOCKS_AHEAD = 4
+_TASKS_FOR_AN_ITEM = 4
+"""Units get fewer heads if the items would otherwise be fewer than this share of the tasks."""
 _MOST_SAVED_BYTES = 32 << 20
 """The runtime keeps so much scratch memory between calls. A sequence beyond it is not split."""
 
@@ -38,6 +42,8 @@ class _Schedule(Struct, Generic[TensorT]):
     """[B + 1]: running totals of the items."""
     places: TensorT
     """[B]: where a split sequence's sums start in `saved`, or -1."""
+    heads: TensorT
+    """[B]: the KV heads of a unit."""
     splits: TensorT
     """How many sequences are split, and then their numbers."""
     saved: TensorT
@@ -53,13 +59,14 @@ def plan(program: Program, problem: Attention, most_rows: int) -> None:
     blocks = max(jit.ceil_div(problem.key_capacity, BLOCK), 1)
     tasks = min(units * blocks, _TASKS_FOR_A_THREAD * program.threads)
     dtype, width = dtypes.working_float(problem.q.dtype), jit.ceil_div(sizes.value + 2, 16) * 16
-    saved = min(units, 2 * tasks) * blocks * min(most_rows, MOST_ROWS)
+    saved = min(units * min(most_rows, MOST_ROWS), tasks * SLOTS) * blocks
     saved = min(saved, _MOST_SAVED_BYTES // (width * dtype.size)) if blocks > 1 else 0
-    starts, places, splits = (program.buffer(dtypes.int64, (batch + 1,)) for _ in range(3))
-    schedule = _Schedule(starts, places, splits, program.buffer(dtype, (saved, width)))
+    starts, places, widths, splits = (program.buffer(dtypes.int64, (batch + 1,)) for _ in range(4))
+    schedule = _Schedule(starts, places, widths, splits, program.buffer(dtype, (saved, width)))
+    height = group if group <= 4 else 3 if group % 4 and not group % 3 else 4
     moved = units * problem.key_capacity * (sizes.key + sizes.value)
     cost = units * 300 + moved * max(problem.k.dtype.size, group) / BYTES_PER_NANOSECOND
-    program.run(_schedule, 1, traced, schedule, most_rows, tasks, cost=10 * batch)
+    program.run(_schedule, 1, traced, schedule, most_rows, tasks, height, cost=10 * batch)
     program.run(
         _decode,
         tasks,
@@ -67,7 +74,7 @@ def plan(program: Program, problem: Attention, most_rows: int) -> None:
         cost=cost,
         flush_denormals=True,
         sizes=sizes,
-        height=group if group <= 4 else 3 if group % 4 and not group % 3 else 4,
+        height=height,
     )
     if saved:
         owners, cost = min(heads, tasks), sequences * heads * blocks * sizes.value / 8
@@ -78,25 +85,24 @@ def plan(program: Program, problem: Attention, most_rows: int) -> None:
 class _Extent:
     """The units and the blocks of a sequence that has rows."""
 
-    def __init__(self, sequence: Sequence) -> None:
+    def __init__(self, sequence: Sequence, heads: Index) -> None:
         self.low, self.high = sequence.visible(0)[0], sequence.visible(sequence.rows - 1)[1]
-        self.first_key = self.low & -BLOCK
+        self.first_key, self.heads = self.low & -BLOCK, jit.index(heads)
         self.blocks = jit.maximum(jit.ceil_div(self.high - self.first_key, BLOCK), 1)
         self.rows, self.kv_heads = sequence.rows, jit.index(sequence.problem.k.shape[-2])
-        self.units = self.kv_heads * jit.ceil_div(sequence.rows, MOST_ROWS)
+        self.across = jit.ceil_div(self.kv_heads, heads)
+        self.units = self.across * jit.ceil_div(sequence.rows, MOST_ROWS)
+        self.items = self.units * self.blocks
 
-    def item(self, number: Value, is_split: Value) -> tuple[Item, Value]:
-        """Also returns the number of its block. A split sequence goes block by block, since a
-        token's heads are often neighbours in memory."""
-        inner = jit.select(is_split, self.units, self.blocks)
-        slow, quick = number // inner, number % inner
-        unit, block = jit.select(is_split, quick, slow), jit.select(is_split, slow, quick)
-        first, origin = unit // self.kv_heads * MOST_ROWS, self.first_key + block * BLOCK
+    def item(self, number: Value) -> tuple[Item, Value]:
+        """Also returns the number of its block."""
+        unit, block = number // self.blocks, number % self.blocks
+        kv_head, first = unit % self.across * self.heads, unit // self.across * MOST_ROWS
+        heads = jit.minimum(self.kv_heads - kv_head, self.heads)
+        rows, origin = jit.minimum(self.rows - first, MOST_ROWS), self.first_key + block * BLOCK
         low, high = jit.maximum(self.low - origin, 0), jit.minimum(self.high - origin, BLOCK)
-        rows = jit.minimum(self.rows - first, MOST_ROWS)
-        has_keys = low < high
-        low, high = jit.select(has_keys, low, 0), jit.select(has_keys, high, 0)
-        return Item(unit % self.kv_heads, first, rows, origin, low, high), block
+        low, high = jit.select(low < high, low, 0), jit.select(low < high, high, 0)
+        return Item(kv_head, heads, first, rows, origin, low, high), block
 
     def saved_at(self, block: Index, kv_head: Index, row: Index) -> Value:
         return (block * self.kv_heads + kv_head) * self.rows + row
@@ -104,21 +110,37 @@ class _Extent:
 
 @jit.kernel
 def _schedule(
-    task: Value, problem: Traced, schedule: _Schedule[Array], most_rows: Value, tasks: Value
+    task: Value,
+    problem: Traced,
+    schedule: _Schedule[Array],
+    most_rows: Value,
+    tasks: Value,
+    height: Value,
 ) -> None:
     starts, places, splits = schedule.starts, schedule.places, schedule.splits
-    batch, used = starts.shape[0] - 1, Variable(0)
+    batch, of_one_head, used = starts.shape[0] - 1, Variable(0), Variable(0)
+
+    def served(number: Value) -> Iterator[Sequence]:
+        sequence = Sequence(problem, number)
+        with jit.when((sequence.rows > 0) & (sequence.rows <= most_rows)):
+            yield sequence
+
+    for number in jit.loop(batch):
+        for sequence in served(number):
+            of_one_head.value += _Extent(sequence, 1).items
+    most_heads = jit.maximum(of_one_head.value * _TASKS_FOR_AN_ITEM // tasks, 1)
     starts[0] = splits[0] = 0
     for number in jit.loop(batch):
-        sequence, items = Sequence(problem, number), Variable(0)
-        with jit.when((sequence.rows > 0) & (sequence.rows <= most_rows)):
-            extent = _Extent(sequence)
-            items.value = extent.units * extent.blocks
-        starts[number + 1], places[number] = starts[number] + items.value, -1
-    longest = jit.maximum(starts[batch] // (2 * tasks), 1)
+        starts[number + 1], places[number] = starts[number], -1
+        for sequence in served(number):
+            slots = jit.ceil_div(jit.minimum(sequence.rows, MOST_ROWS), height) * height
+            widest = _Extent(sequence, jit.minimum(SLOTS // slots, most_heads))
+            schedule.heads[number] = jit.ceil_div(widest.kv_heads, widest.across)
+            starts[number + 1] += widest.items
+    longest = jit.maximum(starts[batch] // tasks, 1)
     for number in jit.loop(batch):
         with jit.when(starts[number + 1] - starts[number] > longest):
-            extent = _Extent(Sequence(problem, number))
+            extent = _Extent(Sequence(problem, number), 1)
             end = used.value + extent.saved_at(extent.blocks, 0, 0)
             with jit.when((extent.blocks > longest) & (end <= schedule.saved.shape[0])):
                 places[number], used.value = used.value, end
@@ -156,32 +178,30 @@ def _run_items(
     sizes: HeadSizes,
     height: int,
 ) -> None:
-    extent, place = _Extent(sequence), schedule.places[sequence.number]
-    is_split, last = place >= 0, extent.units * extent.blocks - 1
+    extent = _Extent(sequence, schedule.heads[sequence.number])
+    place = schedule.places[sequence.number]
+    is_split = place >= 0
     # A unit that is not split belongs to the task in which it starts.
     whole = jit.select(is_split, 1, extent.blocks)
     low, high = (jit.ceil_div(edge, whole) * whole for edge in (low, high))
-    block, totals = Block(sequence, sizes, height), _Totals(sequence, sizes.value, MOST_ROWS)
-    # Each round locates the next item, whose keys the present one prefetches.
+    block, totals = Block(sequence, sizes, height), _Totals(sequence, sizes.value, SLOTS)
+    # The first round only locates the first item.
     for number in jit.loop(low - 1, jit.select(low < high, high, low - 1)):
-        block.locate(extent.item(jit.minimum(number + 1, last), is_split)[0], number + 1)
+        item, rank = extent.item(jit.maximum(number, low))
+        block.places.move_on(item, extent.item(jit.minimum(number + 1, extent.items - 1))[0])
         with jit.when(number >= low):
-            item, rank = extent.item(number, is_split)
-            block.reduce(item, number)
-            for row in jit.loop(item.rows):
-                sums = block.sums.at(row)
+            block.reduce(item)
+            for slot, kv_head, row in block.rows(item):
+                sums = block.sums.at(slot)
                 with jit.when(is_split):
-                    at = place + extent.saved_at(rank, item.kv_head, item.first + row)
-                    for span in totals.spans():
-                        schedule.saved[at, span] = sums[span]
-                    for extra in range(sizes.value, sizes.value + 2):
-                        schedule.saved[at, extra] = sums[extra]
+                    saved = schedule.saved.at(place + extent.saved_at(rank, kv_head, row))
+                    copy_row(sums, saved, sizes.value + 2)
                 with jit.otherwise():
                     with jit.when(rank.equals(0)):
-                        totals.start(row, item.kv_head, item.first + row)
-                    totals.add(row, sums)
+                        totals.start(slot, kv_head, row)
+                    totals.add(slot, sums)
                     with jit.when(rank.equals(extent.blocks - 1)):
-                        totals.store(row, item.kv_head, item.first + row)
+                        totals.store(slot, kv_head, row)
 
 
 class _Totals:
@@ -225,7 +245,7 @@ def _merge(
 ) -> None:
     for split in jit.loop(schedule.splits[0]):
         sequence = Sequence(problem, schedule.splits[split + 1])
-        extent, totals = _Extent(sequence), _Totals(sequence, size, 1)
+        extent, totals = _Extent(sequence, 1), _Totals(sequence, size, 1)
         saved = schedule.saved.shifted(schedule.places[sequence.number])
         for number in jit.loop(task, extent.kv_heads * extent.rows, owners):
             kv_head, row = number // extent.rows, number % extent.rows
