@@ -7,10 +7,10 @@ from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.formats.layout import PANEL, RECORD
 
 MOST_GEMV_TOKENS = 4
-PREPARING_NANOSECONDS = 8
+PREPARING_NANOSECONDS = 12
 """The cost of one record of a token."""
 PREPARED_RECORDS = 64
-"""The most that a task prepares for a token, so that threads share a long one."""
+"""The most that a task prepares, so that threads share a long token or a single tile."""
 _MOST_TOKENS, MOST_CHANNELS = 256, 128
 """Of a task. It unpacks the weight once for all its tokens."""
 PREFETCH_BYTES = 1024, 4096

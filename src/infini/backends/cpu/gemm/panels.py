@@ -118,9 +118,10 @@ def packed_tokens(
     shape = jit.ceil_div(count, height), records, height, microkernel.token_record_words
     tokens = program.buffer(microkernel.compute_dtype, shape)
     cost = count * records * tuning.PREPARING_NANOSECONDS
-    across = jit.ceil_div(records, tuning.PREPARED_RECORDS)
+    step = tuning.PREPARED_RECORDS // (height if shape[0] < program.threads else 1)
+    across = jit.ceil_div(records, step)
     task_count, pieces = tasks.batches(shape[0] * across, cost)
-    arguments = input, order, tokens, count, across, pieces
+    arguments = input, order, tokens, count, step, across, pieces
     program.run(_prepare, task_count, *arguments, cost=cost, microkernel=microkernel)
     return tokens
 
@@ -171,6 +172,7 @@ def _prepare(
     order: Array | None,
     tokens: Array,
     count: Value,
+    step: Value,
     across: Value,
     pieces: tasks.Batches[Value],
     *,
@@ -178,10 +180,10 @@ def _prepare(
 ) -> None:
     _, records, height, _ = tokens.shape
     for piece in pieces.of(task):
-        tile, start = piece // across, piece % across * tuning.PREPARED_RECORDS
+        tile, start = piece // across, piece % across * step
         for line in jit.loop(jit.minimum(height, count - tile * height)):
             token = input.row(tile * height + line)
-            for number in jit.loop(start, jit.minimum(start + tuning.PREPARED_RECORDS, records)):
+            for number in jit.loop(start, jit.minimum(start + step, records)):
                 out = tokens.at(tile, number, line)
                 packed.prepare_record(microkernel, token, order, number, out)
 

@@ -25,7 +25,7 @@ from infini.jit import Index, Span, Value, Variable
 MOST_ROWS = 16
 """Of one KV head."""
 SLOTS = 32
-"""The rows of all KV heads of an item, where each head's are filled up to a multiple of `height`."""
+"""The rows of all KV heads of an item. Each head's are filled up to a multiple of `height`."""
 
 
 class Block:
