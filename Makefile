@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 BUILD_INPUTS = pyproject.toml setup.py src/infini/cpp/generated_headers.txt \
 	$(wildcard src/infini/runtime/*/*.[ch] src/infini/cpp/*/*.[ch] src/infini/cpp/*.py) \
 	$(wildcard src/infini/cpp/prefix/include/infini/*_c.h)
@@ -9,13 +10,16 @@ BUILD_INPUTS = pyproject.toml setup.py src/infini/cpp/generated_headers.txt \
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-install test-gpu fuzz soak lint format generate
+.PHONY: run test test-slow test-install test-gpu fuzz soak lint format generate
 
 run: $(VENV)/.models
 	$(BIN)/infini generate "$$PROMPT"
 
 test: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-install: $(VENV)/.dev
 	$(BIN)/python scripts/check_install.py $(ARGS)

@@ -147,11 +147,26 @@ def test_an_empty_output_may_be_impossible_too(make):
         ("rms_norm", lambda n: [np.empty((n, 64), "f"), blank(64)]),
         ("softmax", lambda n: [np.empty((n, 64), "f"), 1]),
         ("scaled_dot_product_attention", lambda n: [np.empty((1, 1, n, 8), "f")] * 3),
-        ("scaled_dot_product_attention", lambda n: [blank(1, 8), *[np.empty((n, 8), "f")] * 2]),
     ],
-    ids=["elementwise", "norm", "softmax", "prefill", "decode"],
+    ids=["elementwise", "norm", "softmax", "prefill"],
 )
 def test_scratch_memory_does_not_grow_with_the_tokens(name, make, monkeypatch):
+    fewer, more = scratch_bytes(name, make, (100_000, 1_000_000), monkeypatch)
+    assert fewer == more < 1 << 20
+
+
+def test_decode_attention_saves_sums_for_a_small_part_of_the_cache(monkeypatch):
+    def make(keys):
+        return [blank(1, 64), *[blank(keys, 64)] * 2]
+
+    counts = 100_000, 1_000_000, 500_000_000
+    sizes = scratch_bytes("scaled_dot_product_attention", make, counts, monkeypatch)
+    assert sizes[1] - sizes[0] < (counts[1] - counts[0]) * 2 * 64 * 4 / 128
+    assert sizes[0] < 1 << 20
+    assert sizes[2] < 33 << 20
+
+
+def scratch_bytes(name, make, counts, monkeypatch):
     finish, sizes = Program.work, []
 
     def note(program, on_fault):
@@ -161,11 +176,11 @@ def test_scratch_memory_does_not_grow_with_the_tokens(name, make, monkeypatch):
 
     monkeypatch.setattr(Program, "work", note)
     try:
-        for tokens in (100_000, 1_000_000):
+        for tokens in counts:
             getattr(ops, name)(*make(tokens), implementation_index=0)
     finally:
         forget_plans()
-    assert sizes[0] == sizes[1] < 1 << 20
+    return sizes
 
 
 SHORT_OF_MEMORY = """

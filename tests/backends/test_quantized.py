@@ -216,6 +216,7 @@ def test_experts_in_float64_without_route_weights(slot):
     check_experts({**arguments, "topk_weights": None}, slot)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lanes", "bit"), [(4, 8), (16, 4)])
 def test_experts_on_other_vector_widths_with_every_access_checked(lanes, bit):
     with compiled_for(target_with_lanes(lanes, checked=True)):

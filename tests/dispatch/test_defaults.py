@@ -43,9 +43,11 @@ UPSTREAM = {
     },
     # vLLM
     "awq_marlin_repack": {"is_a_8bit": False},
+    "fused_moe": {"activation": "silu"},
     "gptq_marlin_repack": {"is_a_8bit": False},
     "grouped_topk": {"scoring_func": 0},
     "moe_wna16_marlin_gemm": {"thread_k": -1, "thread_n": -1, "blocks_per_sm": -1},
+    "paged_attention": {**_SCORING, "causal": True, "kv_cache_dtype": "auto"},
     "reshape_and_cache": {"kv_cache_dtype": "auto"},
     "reshape_and_cache_flash": {"kv_cache_dtype": "auto"},
     "rotary_embedding": {"rope_dim_offset": 0, "inverse": False},

@@ -20,8 +20,11 @@ OUR_ADDITIONS = {
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "layer_norm",
+    "paged_attention",
+    "quantize_and_cache",
     "quantized_embedding",
     "quantized_linear",
+    "sample_tokens",
 }
 
 

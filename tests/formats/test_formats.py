@@ -154,7 +154,7 @@ def test_bad_weights_and_formats_are_named():
         (ValueError, "a multiple of 256 for q4_k, got shape (4, 96)", weight, "q4_k"),
         (ValueError, "`format` needs one of 'f32'", weight, "q3_k"),
         (TypeError, "`format` needs a str, got an object of type int", weight, 4),
-        (ValueError, "`weight` needs rank 2, got shape (96,)", weight[0], "q4_0"),
+        (ValueError, "`weight` needs rank 2 to 3, got shape (96,)", weight[0], "q4_0"),
         (TypeError, "`weight` needs the dtype", weight.astype(int), "q4_0"),
         (TypeError, "`weight` needs a tensor, got an object of type list", [[1.0]], "q4_0"),
         (ValueError, "`weight` cannot be used", torch.ones(4, 32, device="meta"), "q4_0"),

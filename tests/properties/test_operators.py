@@ -38,6 +38,7 @@ def run(name, property, style, examples, calls):
     return tally.calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 def test_valid_calls_are_right_in_the_checked_mode(name):
     assert run(name, "valid", style=0, examples=8, calls=4)["right"] >= 16

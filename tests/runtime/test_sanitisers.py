@@ -49,6 +49,7 @@ def cc(*arguments):
     return subprocess.check_output(["cc", *map(str, arguments)], text=True).strip()
 
 
+@pytest.mark.slow
 def test_the_launcher_under_sanitisers(tmp_path):
     launcher = tmp_path / "_launcher.so"
     cc(

@@ -97,6 +97,7 @@ def loops_of(assembly):
     return [assembly[labels[jump[1]] : jump.end()] for jump in jumps]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypatch):
     variants = {}
@@ -166,6 +167,7 @@ if "neon" in RUNS:
     RUNS["neon"] = DOTS + CORES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "target"), [(n, target) for target in RUNS for n in RUNS[target]])
 def test_the_cores_are_right_and_in_bounds_with_each_set_of_dot_instructions(name, target):
     with running_as(target, checked=True):

@@ -42,6 +42,7 @@ def heaviest_launches(name, target):
     return list({launch.kernel: launch for launch in found}.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", SERVED)
 @compiling

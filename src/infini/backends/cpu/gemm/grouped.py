@@ -223,14 +223,15 @@ class Product(Struct, Generic[TensorT, IntT]):
         return tile_of(self.tokens, method.few, 1, self.rows[place] if self.rows else place)[0]
 
     def _gather(self: "Product[Array, Value]", method: Method, place: Value, count: Value) -> None:
-        assert method.many is not None
-        assert self.tiles is not None
-        mr = tuning.blocking(jit.target(), method.many).mr
+        many, tiles = method.many, self.tiles
+        assert many is not None
+        assert tiles is not None
+        mr = tuning.blocking(jit.target(), many).mr
         for line in jit.loop(count):
             token = self._token(method, place + line)
-            out = tile_of(self.tiles, method.many, mr, line)[0]
+            out = tile_of(tiles, many, mr, line)[0]
             for number in jit.loop(self.tokens.shape[1]):
-                method.many.copy_record(method.few, token.at(number), out.at(number))
+                many.copy_record(method.few, token.at(number), out.at(number))
 
     def _gemv(
         self: "Product[Array, Value]",
