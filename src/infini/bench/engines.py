@@ -86,7 +86,6 @@ class Transformers:
         self.rewind(0)
 
     def rewind(self, length: int) -> None:
-        assert not length
         names = inspect.signature(self._model.forward).parameters
         self._cache = {"cache" if "cache" in names else "past_key_values": self._make_cache()}
 

@@ -166,6 +166,6 @@ def _main_format(weights: Weights) -> Format:
     """Returns the format that most of the layers' weights have."""
     counts: Counter[str] = Counter()
     for matrix in weights.layer_matrices():
-        assert isinstance(matrix, PackedWeight)
-        counts[matrix.format] += matrix.rows * matrix.columns
+        if isinstance(matrix, PackedWeight):
+            counts[matrix.format] += matrix.rows * matrix.columns
     return FORMATS[max(counts, key=counts.__getitem__)]

@@ -1,6 +1,6 @@
 """The feed-forward layer of a mixture of experts."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from numpy.typing import NDArray
 
@@ -66,9 +66,7 @@ def fused_moe(
         experts, _, intermediate = w2.shape
         checks.shape(w1, (experts, 2 * intermediate, hidden), w2)
     else:
-        assert isinstance(w1, tuple)
-        assert isinstance(w2, tuple)
-        first, second = PackedWeight(*w1), PackedWeight(*w2)
+        first, second = (PackedWeight(*cast("tuple[Any, ...]", w)) for w in (w1, w2))
         rules += check_weight(first, "w1") + check_weight(second, "w2")
         rule = f"{hidden} columns to match `hidden_states`"
         checks.require(first.columns == hidden, "w1", rule, f"shape {first.shape}")

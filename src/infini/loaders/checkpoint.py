@@ -65,7 +65,8 @@ def place_of_expert(
     config: Config, name: Name, shape: tuple[int, ...], has_gate_and_up: bool
 ) -> tuple[int, tuple[int, ...]]:
     """Returns the matrix's first row in a tensor of all the experts, and that tensor's shape."""
-    assert name.expert is not None
+    expert = name.expert
+    assert expert is not None
     rows = shape[0] * (2 if has_gate_and_up else 1)
-    start = name.expert * rows + (shape[0] if has_gate_and_up and name.role == "up" else 0)
+    start = expert * rows + (shape[0] if has_gate_and_up and name.role == "up" else 0)
     return start, (config.routing.experts, rows, shape[1])

@@ -1,6 +1,7 @@
 """Puts tensors that are still in their files one under the other."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -41,8 +42,7 @@ def stack(tensors: Sequence[Floats | Quantized]) -> Floats | Quantized:
     def write(out: PackedWeight) -> None:
         start = 0
         for tensor in tensors:
-            assert isinstance(tensor, Quantized)
-            tensor.write(out.narrow(start, tensor.shape[0]))
+            cast("Quantized", tensor).write(out.narrow(start, tensor.shape[0]))
             start += tensor.shape[0]
 
     if isinstance(first, Quantized):

@@ -5,7 +5,7 @@ Every tensor is checked before the first is read. Each is then written straight 
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from infini import ops, quantization
 from infini.core import dtypes
@@ -225,8 +225,7 @@ class _Reader(NamedTuple):
         return out
 
     def floats(self, names: Sequence[Name]) -> Array:
-        tensor = stack([self.stored[name] for name in names])
-        assert isinstance(tensor, Floats)
+        tensor = cast("Floats", stack([self.stored[name] for name in names]))
         out = aligned_empty(tensor.shape, self._dtype_for(tensor).numpy)
         for place, piece in tensor.pieces():
             ops.cast(piece, out[place])
