@@ -71,10 +71,9 @@ def measure(
 
     function = getattr(ops, contract.name)
     call = conformance.bound(contract, arguments)
-    signature, weight = call.signature, arguments.get("weight")
-    layout = FORMATS[weight.format].layout if isinstance(weight, PackedWeight) else None
-    operand = layout or call.tensors[0].dtype
-    calls = [_by_position(function, signature, each) for each in sets]
+    layouts = [FORMATS[x.format].layout for x in arguments.values() if isinstance(x, PackedWeight)]
+    operand = layouts[0] if layouts else call.tensors[0].dtype
+    calls = [_by_position(function, call.signature, each) for each in sets]
     entrants = Entrants(slots, lambda slot: calls[0](implementation_index=slot))
 
     def calls_of(slot: int) -> list[Call]:
