@@ -57,14 +57,14 @@ class Stretch(NamedTuple):
         """Stands around the calls of `carry`, which a sum of one stretch skips."""
         return when(~(self.is_first & self.is_last))
 
-    def carry(self, total: Total, bank: Total, rescale: Value | None = None) -> None:
+    def carry(self, total: Total, bank: Total) -> None:
         """Adds `total` to `bank`, which holds the earlier stretches and needs no first value.
 
         `total` is left with what that addition rounded away, for the next stretch to go on from.
-        After the last it has the whole sum. The earlier stretches shrink by `rescale` first.
+        After the last it has the whole sum.
         """
         recent = total.value
-        earlier = select(self.is_first, 0, bank.value if rescale is None else bank.value * rescale)
+        earlier = select(self.is_first, 0, bank.value)
         bank.value = both = earlier + recent
         added = both - earlier
         lost = (earlier - (both - added)) + (recent - added)  # Knuth's two-sum, which is exact.
@@ -72,14 +72,12 @@ class Stretch(NamedTuple):
             lost = select(abs(lost) < math.inf, lost, 0)
         total.value = select(self.is_last, both, lost)
 
-    def carry_lines(
-        self, totals: Array, banks: Array, count: Index, rescale: Value | None = None
-    ) -> None:
+    def carry_lines(self, totals: Array, banks: Array, count: Index) -> None:
         """`carry` for `count` sums in scratch memory, which has room for whole vectors."""
         lanes = lanes_of(totals.dtype)
         for start in loop(0, count, lanes):
             span = Span(start, lanes)
-            self.carry(Cell(totals, span), Cell(banks, span), rescale)
+            self.carry(Cell(totals, span), Cell(banks, span))
 
 
 def stretches(start: Index, stop: Index, size: Index) -> Iterator[Stretch]:

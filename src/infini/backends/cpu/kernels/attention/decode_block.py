@@ -93,7 +93,7 @@ class Block:
 
         def add(first: Value, channel: Index, vectors: Callable[[], Iterable[Value]]) -> None:
             for n in range(share):
-                key = first + jit.index(channel) // width * share + n
+                key = first + (jit.index(channel) // width * share + n & lanes - 1)
                 places.prefetch(cache, item, key, head, Span(0, self.sizes.key))
             span, word = Span(first, lanes), microkernel.word_of(channel)
             for slot in jit.loop(first_slot, first_slot + item.rows, self.height):

@@ -43,7 +43,7 @@ class Places:
             for cache in (self.keys, self.values)
         }
         self._turn = Variable(0)
-        self._stream = jit.scratch(int64, 2 * (BLOCK + self.run) + self._lanes * unit)
+        self._stream = jit.scratch(int64, 2 * BLOCK + self.run)
         """The addresses of the item's keys, of its values, and of the next item's first keys."""
 
     def edges(self, item: Item) -> tuple[Value, Value]:
