@@ -30,8 +30,8 @@ def paged_attention(**given: Any) -> list[Attention]:
     `cu_seqlens_q`, `[B + 1]`, has running totals of the query counts; rows of `out` that it leaves
     out are not written. `seq_lens`, `[B]`, has the key counts, new tokens included, and
     `block_table`, `[B, pages]`, each sequence's blocks. The caches are
-    `[blocks, block_size, Hkv, D]`. They may also have the layouts of `reshape_and_cache`, which are
-    several times slower to read. Scores are as in `flash_attn_varlen_func`.
+    `[blocks, block_size, Hkv, D]`. They may also have the layouts of `reshape_and_cache`, whose
+    values have to be gathered. Scores are as in `flash_attn_varlen_func`.
 
     With a `kv_cache_dtype` of `"int8"`, or of `"fp8"`, `"fp8_e4m3"` or `"fp8_e5m2"` as for
     `reshape_and_cache`, the caches are multiplied by `k_scale` and `v_scale`. Each has one element,

@@ -137,7 +137,7 @@ def checked_setting(name: str, value: Any) -> Any:
         if not all(strings):
             raise ValueError("`stop` needs strings that are not empty, got ''")
         return tuple(strings)
-    return getattr(sampler.checked(**{name: value}), name)
+    return sampler.checked_value(name, value)
 
 
 def settings_of_each(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infini.core.allocation import aligned_empty
+from infini.core.integers import ceil_div
 from infini.models import forward, kv_cache
 from infini.models.batch import Activations, Batch
 from infini.models.config import Config
@@ -62,7 +63,7 @@ class Runner:
         self.model = forward.Model(config, weights, RotaryTables(config, self.context))
         self.caches = kv_cache.allocate(config, weights, kind, pages)
         self._work = Activations.allocate(config, weights, max_tokens)
-        self._table = np.zeros((max_sequences, -(-self.context // PAGE)), np.int32)
+        self._table = np.zeros((max_sequences, ceil_div(self.context, PAGE)), np.int32)
         self._table_rows = [row.data for row in self._table]
         self._logits = aligned_empty((max_sequences, config.vocabulary), np.float32)
         self._layers: dict[int, tuple[memoryview, _Replay]] = {}

@@ -37,10 +37,10 @@ def checked(**settings: object) -> Sampling:
     """Returns a user's settings, as Python's numbers. A seed that is `None` or absent is drawn."""
     if settings.get("seed") is None:
         settings["seed"] = int.from_bytes(os.urandom(8), "little")
-    return Sampling(**{name: _checked(name, value) for name, value in settings.items()})
+    return Sampling(**{name: checked_value(name, value) for name, value in settings.items()})
 
 
-def _checked(name: str, value: Any) -> Any:
+def checked_value(name: str, value: Any) -> Any:
     if name not in Sampling._fields:
         raise TypeError(f"`{name}` is not a setting{suggestion(name, Sampling._fields)}")
     is_int = isinstance(Sampling._field_defaults[name], int)

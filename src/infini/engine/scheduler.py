@@ -4,12 +4,13 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from infini.core.integers import ceil_div
 from infini.engine.block_pool import BlockPool, page_key
 from infini.models.kv_cache import PAGE
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return ceil_div(tokens, PAGE)
 
 
 class Sequence:

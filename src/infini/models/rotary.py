@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from infini.core.integers import ceil_div
 from infini.models.config import Config
 from infini.models.weights import Array
 
@@ -38,7 +39,7 @@ class RotaryTables:
         regime = self.regime(length)
         first, start = regime * self._sizes[0], self._filled[regime]
         if length > start:
-            stop = min(-(-length // _STRIDE) * _STRIDE, self._sizes[regime])
+            stop = min(ceil_div(length, _STRIDE) * _STRIDE, self._sizes[regime])
             for rope, table in self._tables.items():
                 long = rope.long_frequencies if regime else None
                 angles = np.outer(range(start, stop), rope.frequencies if long is None else long)
