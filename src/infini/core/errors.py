@@ -30,6 +30,11 @@ class NeedsTorch(Declined):
     """A call that only torch can get right. It goes to a PyTorch slot even if another was named."""
 
 
+class CompileFailed(Declined):
+    """A kernel that should serve the call does not compile. The next slot takes a program's call,
+    but a check counts it as a failure."""
+
+
 def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 

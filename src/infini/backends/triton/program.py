@@ -15,7 +15,7 @@ from infini.backends.triton.language import INTERPRETED
 from infini.backends.triton.launch import Computed, Launch
 from infini.core import dtypes, platforms
 from infini.core.dtypes import DType
-from infini.core.errors import Declined
+from infini.core.errors import CompileFailed, Declined
 from infini.core.integers import as_int64, ceil_div
 from infini.core.tensor import Argument, Library, Number, Shape, Tensor, dense_strides
 from infini.dispatch import torch_bridge
@@ -195,7 +195,7 @@ def _compile(launch: Launch, call: Call) -> None:
             _FAILURES[variant] = f"{type(error).__name__}: {error}"
     reason = f"Triton cannot compile {kernel.__name__} for {call.device}: {_FAILURES[variant]}"
     _warn_once(call, kernel, reason)
-    raise Declined(reason)
+    raise CompileFailed(reason)
 
 
 def _warn_once(call: Call, subject: object, reason: str) -> None:
