@@ -30,11 +30,12 @@ class KernelLimits(NamedTuple):
     max_programs: int = 65535
     """In one launch."""
     shared_memory: int = 64 << 10
-    """In bytes, for one program, on the platform's smaller chips."""
+    """In bytes, for one program, on the platform's smaller chips. A device's own comes first."""
     lacks: tuple[str, ...] = ()
     """The dtypes that kernels cannot load."""
 
 
+LEAST_SHARED_MEMORY = 16 << 10
 _BLOCKS = [2**power for power in range(8, 17)]
 _WARPS = [2**power for power in range(7)]
 
@@ -61,7 +62,7 @@ def limits(given: object) -> KernelLimits:
         _integer(key, getattr(result, key), _BLOCKS, "a power of two from 256 to 65536")
     _integer("max_programs", result.max_programs, range(1, 2**31), "an int from 1 to 2^31 - 1")
     rule = "a number of bytes from 16384 to 2^31 - 1"
-    _integer("shared_memory", result.shared_memory, range(16 << 10, 2**31), rule)
+    _integer("shared_memory", result.shared_memory, range(LEAST_SHARED_MEMORY, 2**31), rule)
 
     rule = "a list of powers of two up to 64"
     for count in _items("warps", result.warps, rule) or refuse('limits["warps"]', rule, []):

@@ -80,6 +80,27 @@ def test_launches_keep_to_the_platforms_limits(name):
         assert launch.arguments["ROWS"] * launch.arguments["COLUMNS"] <= limits.max_row
 
 
+@pytest.mark.parametrize(
+    ("properties", "expected"),
+    [
+        ([{"max_shared_mem": 227 << 10}, {"max_shared_mem": 48 << 10}], [227 << 10, 48 << 10]),
+        ([{"max_shared_mem": 1}, {}], [99 << 10] * 2),
+    ],
+)
+@compiling
+def test_shared_memory_is_that_of_the_calls_own_device_if_it_can_say(properties, expected):
+    from infini.backends.triton.program import Program
+
+    driver = Driver("sm_80")
+    with installed("nvidia") as plugin, driving(driver):
+        driver.get_current_device = plugin.current_device
+        driver.utils.get_device_properties = properties.__getitem__
+        for number in range(2):
+            x = zeros(8, number=number)
+            call = conformance.bound(CONTRACTS["relu"], {"input": x, "out": x})
+            assert Program(call).limits.shared_memory == expected[number]
+
+
 @compiling
 def test_a_dtype_that_the_platform_lacks_goes_to_pytorch_silently():
     with accelerator("iluvatar"), warnings.catch_warnings():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 
+from infini.backends.triton import device
 from infini.backends.triton.language import INTERPRETED
 from infini.backends.triton.launch import Computed, Launch
 from infini.core import dtypes, platforms
@@ -40,7 +41,7 @@ def exactly(number: Number, dtype: DType) -> Computed:
 
 class Program:
     def __init__(self, call: Call) -> None:
-        self.limits = call.platform.limits
+        self.limits = device.limits(call)
         self.steps: list[Callable[[Operands], None]] = []
         self._device, self._platform = call.device, call.platform
         # A running call appends the scratch memory to its operands.
@@ -128,13 +129,13 @@ class Program:
                 for launch in self.launches:
                     _compile(launch, call)
         steps, size, verify = self.steps, self._scratch_size, call.verifier()
-        guard, device = torch_bridge.stream_guard(call), str(call.device)
+        guard, place = torch_bridge.stream_guard(call), str(call.device)
 
         def run(operands: Operands) -> None:
             verify(operands)
             with guard(operands):
                 if size:
-                    operands = (*operands, torch.empty(size, dtype=torch.uint8, device=device))
+                    operands = (*operands, torch.empty(size, dtype=torch.uint8, device=place))
                 for step in steps:
                     step(operands)
 
