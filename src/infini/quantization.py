@@ -32,11 +32,19 @@ def quantize(weight: Any, format: str) -> PackedWeight:
     "q6_k" and "q4_k", for which it is one of 256. "f32", "f16" and "bf16" pack floats. The result
     holds a torch tensor if `weight` is one, and otherwise a NumPy array.
 
+    A torch tensor may be on an accelerator, and the result then is too. The CPU rounds a copy, so
+    the bits are the same on every device, and the call waits for the device.
+
     Experts of `[E, N, K]` are stacked as `[E * N, K]`, for `ops.fused_moe`.
     """
     try:
         described = _checked(weight, format, highest_rank=3)
+        is_torch, device = described.argument.library == Library.TORCH, described.argument.device
+        rule = "to be on cpu, or a torch tensor"
+        checks.require(is_torch or device == platforms.HOST, "weight", rule, device)
         packed = empty(format, math.prod(described.shape[:-1]), described.shape[-1])
+        if device != platforms.HOST:
+            weight = weight.detach().cpu()
         if described.rank == 3:
             weight = readers.as_array(weight).reshape(packed.shape)
     except InvalidArgument as refusal:
@@ -44,18 +52,18 @@ def quantize(weight: Any, format: str) -> PackedWeight:
     except MemoryError as error:
         raise MemoryError(f"quantize: {error}") from None
     quantize_into(weight, packed)
-    if described.argument.library == Library.TORCH:
-        return packed._replace(data=sys.modules["torch"].from_numpy(packed.data))
-    return packed
+    return packed.to(str(device)) if is_torch else packed
 
 
 def data_shape(weight: object, format: Any) -> tuple[int, ...]:
-    """Refuses what `quantize` would, and returns the shape of the packed data."""
+    """Refuses what `quantize_into` cannot take, and returns the shape of the packed data."""
     try:
-        rows, columns = _checked(weight, format).shape
+        described = _checked(weight, format)
+        device = described.argument.device
+        checks.require(device == platforms.HOST, "weight", "to be on cpu", device)
     except InvalidArgument as refusal:
         raise refusal.for_operator("quantize") from None
-    return FORMATS[format].layout.data_shape(rows, columns)
+    return FORMATS[format].layout.data_shape(*described.shape)
 
 
 def _checked(weight: object, format: object, highest_rank: int = 2) -> Tensor:
@@ -66,12 +74,11 @@ def _checked(weight: object, format: object, highest_rank: int = 2) -> Tensor:
         checks.refuse("weight", "a tensor", f"an object of type {type(weight).__name__}", TypeError)
     if not isinstance(format, str):
         checks.refuse("format", "a str", f"an object of type {type(format).__name__}", TypeError)
-    described.argument.name, device = "weight", described.argument.device
+    described.argument.name = "weight"
     checks.one_of("format", format[:80], _TARGETS)
     checks.floats(described)
     checks.rank(described, 2, highest_rank)
     rows, columns = math.prod(described.shape[:-1]), described.shape[-1]
-    checks.require(device == platforms.HOST, "weight", "to be on cpu", device)
     rule = f"fewer than {MOST_ROWS} rows and columns"
     checks.require(max(rows, columns) < MOST_ROWS, "weight", rule, f"shape {described.shape}")
     layout = FORMATS[format].layout

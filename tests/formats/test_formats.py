@@ -1,7 +1,9 @@
 """Packing, quantising and unpacking, against the `gguf` package and plain NumPy."""
 
 import hashlib
+import os
 import pickle
+from pathlib import Path
 
 import gguf
 import ml_dtypes
@@ -17,6 +19,7 @@ from infini.formats.table import BY_GGUF_TYPE, FORMATS, fp8_format, integer_form
 from tests.support.calls import assert_near, assert_refused, normal
 from tests.support.matrices import beside_protected_page
 from tests.support.packed import BLOCK_TYPES, gguf_type, packed_from, random_blocks, values_of
+from tests.support.processes import run_python
 
 
 def assert_holds(packed, values):
@@ -222,3 +225,37 @@ STORED = [
         for dtype in ("float16", "bfloat16", "float32")
     ),
 ]
+
+
+def test_a_packed_weight_moves_with_its_order():
+    order = np.arange(32, dtype=np.int32)[::-1].copy()
+    packed = infini.quantize(normal(20, 32), "q4_0")._replace(order=order)
+    with torch.device("meta"):
+        moved = packed.to("cpu")
+    assert moved.data.data_ptr() == packed.data.ctypes.data
+    assert_near(infini.dequantize(moved).numpy(), infini.dequantize(packed))
+    assert [tensor.device.type for tensor in moved.to("meta")[:2]] == ["meta", "meta"]
+    assert_refused(TypeError, "`device` needs a torch device", packed.to, torch.float16)
+    assert_refused(ValueError, "`device` needs a torch device, got 'gpu'", packed.to, "gpu")
+
+
+@pytest.mark.slow
+def test_a_weight_on_a_device_is_quantised_as_on_the_cpu():
+    code = """
+        import numpy as np, pytest, torch, torch_acme, infini
+        from tests.support.accelerators import OnDevice
+
+        for shape in ((20, 64), (3, 16, 64)):
+            weight, x = torch.randn(shape, dtype=torch.bfloat16), torch.randn(2, 64)
+            expected = infini.quantize(weight, "q4_0")
+            packed = infini.quantize(torch.nn.Parameter(weight.to("acme")), "q4_0")
+            assert packed.data.device == torch.device("acme", 0)
+            assert torch.equal(packed.to("cpu").data, expected.data)
+            product = infini.ops.quantized_linear(x.to("acme"), packed).cpu()
+            torch.testing.assert_close(product, x @ infini.dequantize(packed).cpu().T)
+        with pytest.raises(ValueError, match="on cpu, or a torch tensor, got acme:0"):
+            infini.quantize(OnDevice(np.ones((4, 32), "f"), "acme"), "q4_0")
+    """
+    root = Path(__file__).parents[2]
+    paths = [root, root / "examples/vendor/src", os.environ.get("PYTHONPATH", "")]
+    run_python(code, PYTHONPATH=os.pathsep.join(map(str, paths)))

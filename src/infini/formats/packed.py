@@ -38,6 +38,18 @@ class PackedWeight(NamedTuple):
         panels = slice(start // PANEL, -(-(start + count) // PANEL))
         return self._replace(data=self.data[panels], rows=count)
 
+    def to(self, device: Any) -> "PackedWeight":
+        """The weight as torch tensors on `device`. What is there already is not copied."""
+        import torch
+
+        try:
+            device = torch.device(device)
+        except (TypeError, RuntimeError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"to: `device` needs a torch device, got {device!r:.80}") from error
+        order = None if self.order is None else torch.as_tensor(self.order, device=device)
+        return self._replace(data=torch.as_tensor(self.data, device=device), order=order)
+
     def __repr__(self) -> str:
         return f"<packed weight, {self.format} [{self.rows}, {self.columns}]>"
 
