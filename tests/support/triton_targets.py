@@ -21,13 +21,17 @@ class Target(NamedTuple):
     architecture: int | str
     warp_size: int
     shared_memory: int
+    processors: int
 
 
 TARGETS = {
-    "sm_80": Target("nvidia", "cuda", 80, 32, 163 << 10),
-    "sm_90": Target("nvidia", "cuda", 90, 32, 227 << 10),
-    "gfx942": Target("amd", "hip", "gfx942", 64, 64 << 10),
+    "sm_80": Target("nvidia", "cuda", 80, 32, 163 << 10, 108),
+    "sm_90": Target("nvidia", "cuda", 90, 32, 227 << 10, 132),
+    "gfx942": Target("amd", "hip", "gfx942", 64, 64 << 10, 304),
 }
+"""Every kernel is compiled for these: an A100, an H100 and an MI300X."""
+ALL_TARGETS = {**TARGETS, "sm_89": Target("nvidia", "cuda", 89, 32, 99 << 10, 58)}
+"""With an L4, for kernels whose tiles follow the device."""
 BY_THE_VENDOR = ("convolution", "gemm", "linear", "matmul")
 """Their planners call torch, and launch kernels only to convert or copy."""
 
@@ -36,10 +40,13 @@ class Driver:
     """Stands in for a GPU's. It loads what fits the target, and hands launches to `on_launch`."""
 
     def __init__(self, name, on_launch=None):
-        self._name, self._target = name, TARGETS[name]
+        self._name, self._target = name, ALL_TARGETS[name]
         self.launcher_cls = lambda source, metadata: on_launch
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": self._target.shared_memory},
+            get_device_properties=lambda device: {
+                "max_shared_mem": self._target.shared_memory,
+                "multiprocessor_count": self._target.processors,
+            },
             load_binary=lambda *_: (None, None, 0, 0, 1024),
         )
 
@@ -89,17 +96,23 @@ def launches(name, arguments, platform="nvidia"):
     return backend._planners()[call.contract.name].program(call).launches
 
 
+def launches_on(name, arguments, target):
+    """What a call would launch on that GPU, whose own limits come before its platform's."""
+    with driving(Driver(target)):
+        return launches(name, arguments, ALL_TARGETS[target].platform)
+
+
 def compile_launch(launch, target):
     """Triton's compiled kernel, with `asm` and `metadata`."""
     with driving(Driver(target)):
         compiled = launch.compile()
-    assert compiled.asm["cubin" if TARGETS[target].backend == "cuda" else "hsaco"]
-    assert compiled.metadata.shared <= TARGETS[target].shared_memory
+    assert compiled.asm["cubin" if ALL_TARGETS[target].backend == "cuda" else "hsaco"]
+    assert compiled.metadata.shared <= ALL_TARGETS[target].shared_memory
     return compiled
 
 
 def compile_call(name, arguments, target):
-    planned = launches(name, arguments, TARGETS[target].platform)
+    planned = launches_on(name, arguments, target)
     assert planned
     return [compile_launch(launch, target) for launch in planned]
 

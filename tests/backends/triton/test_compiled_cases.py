@@ -14,7 +14,7 @@ from tests.support.triton_targets import (
     BY_THE_VENDOR,
     TARGETS,
     compile_launch,
-    launches,
+    launches_on,
     planner_name,
     served_operators,
 )
@@ -26,19 +26,18 @@ OTHER_CALLS = {"copy": [{"src": np.empty((64, 128), np.float16).T, "non_blocking
 
 
 @functools.cache
-def planned(name, platform):
+def planned(name, target):
     """The launches of the operator's cases, from the least data to the most."""
     cases = conformance.cases(CONTRACTS[name], usual_dtype(name, dtypes.bfloat16))
     calls = [*(case.arguments for case in cases), *OTHER_CALLS.get(name, ())]
-    found = [launch for call in calls for launch in launches(name, call, platform)]
+    found = [launch for call in calls for launch in launches_on(name, call, target)]
     return sorted(found, key=lambda launch: sum(x.size for x in launch.tensors.values()))
 
 
 def heaviest_launches(name, target):
     """For each of the operator's kernels, the launch with the most data. An adapter shares those
     of the operator that it adapts to, so only a kernel that it alone reaches costs a compile."""
-    platform = TARGETS[target].platform
-    found = planned(name, platform) + planned(planner_name(name), platform)
+    found = planned(name, target) + planned(planner_name(name), target)
     return list({launch.kernel: launch for launch in found}.values())
 
 
