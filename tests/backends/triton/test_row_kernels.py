@@ -194,7 +194,10 @@ def test_float8_is_the_nearest_finite_value(float8, dtype):
             (np.nextafter(ties, dtype(0)), codes[:-1]),
             (np.nextafter(ties, dtype(np.inf)), codes[1:]),
             (ties, codes[1:] // 2 * 2),
-            ([1e9, np.inf, np.nan], [codes[-1], codes[-1], 0x7F]),
+            (
+                [1e9, np.inf, np.nan],
+                [codes[-1], codes[-1], np.array(np.nan, float8.numpy).view("B")],
+            ),
             strict=True,
         ),
     )

@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
-from infini.backends.triton.language import divide, kernel, this_task, widen
+from infini.backends.triton.language import divide, kernel, load, this_task, widen
 from infini.backends.triton.mapping import as_bits
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program
 from infini.contracts.kv_cache import FLOAT8_CACHES
+from infini.contracts.packed import LARGEST_ACTIVATION_CODE, SMALLEST_ROUNDED
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.integers import ceil_div, power_of_two
@@ -15,6 +16,8 @@ from infini.core.tensor import Tensor
 
 _FLOAT8_FORMATS = {dtypes.float8_e4m3fn: (3, 448.0), dtypes.float8_e5m2: (2, 57344.0)}
 """The bits of the fraction, and the largest finite value."""
+_LARGEST_CODE = tl.constexpr(float(LARGEST_ACTIVATION_CODE))
+_SMALLEST_ROUNDED = tl.constexpr(SMALLEST_ROUNDED)
 
 
 @implements("reshape_and_cache_flash")
@@ -61,6 +64,43 @@ def kv_caching_infinilm(
 ) -> None:
     k, v, k_cache, v_cache = (tensor.transpose(1, 2) for tensor in (k, v, k_cache, v_cache))
     _plan(program, past_kv_lengths, k, v, k_cache.unsqueeze(3), v_cache)
+
+
+@implements("quantize_and_cache")
+def quantize_and_cache(
+    program: Program,
+    key: Tensor,
+    value: Tensor,
+    slot_mapping: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    _, heads, key_size = key.shape
+    size = max(key_size, value.shape[2], 1)
+    channels = min(power_of_two(size), program.limits.max_row)
+    rows = min(power_of_two(heads), max(program.limits.tile // 2 // channels, 1))
+    program.launch(
+        _quantize,
+        slot_mapping.size * ceil_div(heads, rows),
+        warps=max(rows * channels // 512, 1),
+        fuses=False,
+        slots=slot_mapping,
+        key=key,
+        value=value,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        blocks=key_cache.shape[0],
+        block_size=key_cache.shape[1],
+        HEADS=heads,
+        KEY_SIZE=key_size,
+        VALUE_SIZE=value.shape[2],
+        ROWS=rows,
+        CHANNELS=channels,
+    )
 
 
 def _plan(
@@ -177,7 +217,9 @@ def _float8_bits(
     x, BITS: tl.constexpr, WIDE_FRACTION_BITS: tl.constexpr, WIDE_BIAS: tl.constexpr,
     FRACTION_BITS: tl.constexpr, LARGEST: tl.constexpr,
 ):
-    """Rounds to nearest even and saturates. Most chips lack one of the formats, or both."""
+    """Rounds to nearest even and saturates. Most chips lack one of the formats, or both, and
+    those that have them differ in their NaNs and in how often they round."""
+    NAN: tl.constexpr = 0x7F if FRACTION_BITS == 3 else 0x7E
     BIAS: tl.constexpr = (1 << (6 - FRACTION_BITS)) - 1
     DROPPED: tl.constexpr = WIDE_FRACTION_BITS - FRACTION_BITS
     size = tl.minimum(tl.abs(x), LARGEST)
@@ -187,6 +229,87 @@ def _float8_bits(
     # Beside this number, the last place of a float is worth the least float8.
     anchor = tl.full((), 2.0 ** (DROPPED + 1 - BIAS), x.dtype)
     subnormal = (size + anchor).to(BITS, bitcast=True) - anchor.to(BITS, bitcast=True)
-    code = tl.where(x != x, 0x7F, tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal))
+    code = tl.where(x != x, NAN, tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal))
     return tl.where(x.to(BITS, bitcast=True) < 0, code - 0x80, code).to(tl.int8)
 # fmt: on
+
+
+# fmt: off
+@kernel("blocks", "block_size", "slots_stride0")
+def _quantize(
+    first_task, blocks, block_size, slots, slots_stride0,
+    key, key_stride0, key_stride1, key_stride2,
+    value, value_stride0, value_stride1, value_stride2,
+    key_cache, key_cache_stride0, key_cache_stride1, key_cache_stride2, key_cache_stride3,
+    value_cache, value_cache_stride0, value_cache_stride1, value_cache_stride2, value_cache_stride3,
+    k_scale, k_scale_stride0, k_scale_stride1, k_scale_stride2,
+    v_scale, v_scale_stride0, v_scale_stride1, v_scale_stride2,
+    HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, INDEX: tl.constexpr,
+):
+    """A program takes `ROWS` heads of one token."""
+    TILES: tl.constexpr = (HEADS + ROWS - 1) // ROWS
+    task = this_task(first_task, INDEX)
+    token = task // TILES
+    slot = tl.load(slots + token * slots_stride0).to(tl.int64)
+    if (slot < 0) | (slot >= blocks.to(tl.int64) * block_size):
+        return
+    block, place = slot.to(INDEX) // block_size, slot.to(INDEX) % block_size
+    head = task % TILES * ROWS + tl.arange(0, ROWS)
+    key_cache += block * key_cache_stride0 + place * key_cache_stride1
+    _round_heads(
+        key + token * key_stride0 + head * key_stride1, key_stride2,
+        key_cache + head * key_cache_stride2, key_cache_stride3,
+        k_scale + block * k_scale_stride0 + place * k_scale_stride1 + head * k_scale_stride2,
+        head < HEADS, KEY_SIZE, CHANNELS, INDEX,
+    )
+    value_cache += block * value_cache_stride0 + place * value_cache_stride1
+    _round_heads(
+        value + token * value_stride0 + head * value_stride1, value_stride2,
+        value_cache + head * value_cache_stride2, value_cache_stride3,
+        v_scale + block * v_scale_stride0 + place * v_scale_stride1 + head * v_scale_stride2,
+        head < HEADS, VALUE_SIZE, CHANNELS, INDEX,
+    )
+
+
+@triton.jit
+def _round_heads(
+    heads, stride, codes, code_stride, scales, is_head,
+    SIZE: tl.constexpr, CHANNELS: tl.constexpr, INDEX: tl.constexpr,
+):
+    """Takes the CPU's steps, so that ties fall alike. A head that fits is read once."""
+    channel = tl.arange(0, CHANNELS).to(INDEX)[None, :]
+    heads, codes, exists = heads[:, None], codes[:, None], is_head[:, None]
+    front = load(heads + channel * stride, exists & (channel < SIZE)).to(tl.float32)
+    bits = _magnitude_bits(front)
+    if SIZE > CHANNELS:
+        for start in range(CHANNELS, SIZE, CHANNELS):
+            x = load(heads + (start + channel) * stride, exists & (start + channel < SIZE))
+            bits = tl.maximum(bits, _magnitude_bits(x.to(tl.float32)))
+    largest = tl.max(bits, 1).to(tl.float32, bitcast=True)
+    top = tl.full(largest.shape, _LARGEST_CODE, tl.float32)
+    tl.store(scales, divide(largest, top) + largest * 0.0, is_head)
+
+    is_usual = ((largest >= _SMALLEST_ROUNDED) & (largest < float("inf")))[:, None]
+    factor = divide(top, largest)[:, None]
+    codes += channel * code_stride
+    tl.store(codes, _int8(front * factor, is_usual), exists & (channel < SIZE))
+    if SIZE > CHANNELS:
+        for start in range(CHANNELS, SIZE, CHANNELS):
+            is_element = exists & (start + channel < SIZE)
+            x = load(heads + (start + channel) * stride, is_element).to(tl.float32)
+            codes += tl.full((), CHANNELS, INDEX) * code_stride
+            tl.store(codes, _int8(x * factor, is_usual), is_element)
+# fmt: on
+
+
+@triton.jit
+def _magnitude_bits(x):
+    """As integers, NaN's bits exceed infinity's, so a maximum of these cannot drop a NaN."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _int8(x, is_usual):
+    """Rounds to nearest even: beside 1.5 * 2^23, the last place of a float32 is worth 1."""
+    return tl.where(is_usual, (x + 12582912.0).to(tl.int32, bitcast=True), 0).to(tl.int8)
