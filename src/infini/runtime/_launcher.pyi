@@ -26,7 +26,7 @@ class Operator:
     def _run_directly(self, *arguments: Any, **keywords: Any) -> Any: ...
 
 def set_hooks(
-    convert: Callable[[Any], tuple[int, object]],
+    convert: Callable[[Any, object], tuple[int, object]],
     describe_tensor: Callable[..., object],
     describe_number: Callable[[int, float], object],
     /,

@@ -25,12 +25,11 @@ from infini.core.tensor import (
     Unreadable,
     dense_strides,
 )
-from infini.runtime import _launcher, torch_layout
+from infini.runtime import _launcher, dlpack, torch_layout
 from infini.runtime.forking import delays_fork
 
 MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN, _TO_DTYPE = range(5)
-_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda", 14: "xpu"}
 _KEY_TEST = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
 """torch's C++ test for a thread's dispatch key. It saves each call one into Python."""
 _adopted_torch: Any = None
@@ -55,13 +54,15 @@ class _Reading(NamedTuple):
     owner: object = None
 
 
-def _convert(value: Any) -> tuple[int, object]:
+def _convert(value: Any, stream: object = None) -> tuple[int, object]:
     if reader := _tensor_reader(value):
         if reader is _read_torch and is_stand_in(value):
             reason = f"only torch can reach the data of this {type(value).__name__}"
             return _TO_STAND_IN, Unreadable(ValueError, reason)
         try:
-            return _TO_TENSOR, reader(value)
+            return _TO_TENSOR, _read_dlpack(value, stream) if reader is _read_dlpack else reader(
+                value
+            )
         except (MemoryError, RecursionError):
             raise
         except Exception as error:
@@ -254,17 +255,14 @@ def _read_numpy(array: NDArray[Any]) -> _Reading:
     return _Reading(Library.NUMPY, dtype, 1, 0, address, array.shape, strides, is_writable)
 
 
-def _read_dlpack(producer: Any) -> _Reading:
-    try:
-        capsule = producer.__dlpack__(max_version=(1, 0))
-    except TypeError:
-        capsule = producer.__dlpack__()
+def _read_dlpack(producer: Any, stream: object = None) -> _Reading:
+    capsule = dlpack.export(producer, stream)
     dtype, device, number, address, shape, strides, is_writable = _launcher.read_capsule(capsule)
     if dtype not in dtypes.BY_CODE:
         raise TypeError(
             f"its DLPack dtype (code {dtype & 255}, {dtype >> 8} bits) is not supported"
         )
-    device = _device_code(_DLPACK_DEVICES.get(device, f"DLPack device {device}"))
+    device = _device_code(dlpack.DEVICES.get(device, f"DLPack device {device}"))
     shape, strides = _checked_layout(shape, dense_strides(shape) if strides is None else strides)
     number = 0 if device == 1 else number
     # JAX's arrays are immutable, but its capsules have no flag that says so.
@@ -308,8 +306,19 @@ def _read(tensor: object) -> _Reading:
     return (_tensor_reader(tensor) or _read_duck)(tensor)
 
 
+def exported(value: object, stream: object) -> object:
+    """What stands for `value` in a call on this stream. A DLPack producer is read once, and its
+    reading owns the memory. Anything else stands for itself."""
+    if _tensor_reader(value) is not _read_dlpack:
+        return value
+    _, result = _convert(value, stream)
+    return result if isinstance(result, _Reading) else value
+
+
 def describe(value: object, operand: int) -> object:
     """What the launcher would hand a planner for `value`. Slow: for tools and tests."""
+    if isinstance(value, _Reading):
+        return _describe_tensor(operand, *value[:-1])
     if type(value) in (int, float):
         return _describe_number(operand, value)  # type: ignore[arg-type]
     if isinstance(value, list | tuple):
@@ -317,9 +326,7 @@ def describe(value: object, operand: int) -> object:
     if value is None or isinstance(value, bool | str):
         return value
     conversion, result = _convert(value)
-    if isinstance(result, _Reading):
-        return _describe_tensor(operand, *result[:-1])
-    return describe(result, operand) if conversion == _TO_PLAIN else result
+    return describe(result, operand) if conversion in (_TO_TENSOR, _TO_PLAIN) else result
 
 
 def address_of(tensor: object) -> int:

@@ -1,5 +1,6 @@
 """Matches and checks a call from metadata alone: tensors may be fake, and sizes symbolic."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ class Binding(torch_bridge.Running):
         super().__init__(())
         self.foreign: list[Tensor] = []
         self._whole: list[Tensor] = []
+        self._stream = keywords.get("stream")
         try:
             values = [self._describe(value) for value in (*arguments, *keywords.values())]
             match = contract.match(values, list(keywords))
@@ -55,6 +57,7 @@ class Binding(torch_bridge.Running):
             return Integer(operand, value)  # type: ignore[arg-type]
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             value = value.node.pytype(value)
+        value = readers.exported(value, self._stream)
         described = readers.describe(value, operand)
         if isinstance(described, Number):
             plain = int(value) if type(described) is Integer else float(value)
@@ -62,7 +65,11 @@ class Binding(torch_bridge.Running):
                 return plain
             self.operands += (plain,)
         elif isinstance(described, Tensor):
-            with torch.utils._python_dispatch._disable_current_modes():
+            handle = int(self._stream) if isinstance(self._stream, numbers.Integral) else None
+            with (
+                torch.utils._python_dispatch._disable_current_modes(),
+                torch_bridge.on_stream(described.argument.device, handle),
+            ):
                 copy = torch_bridge.Running((*self.operands, value)).tensor(described).clone()
             self.foreign.append(described := self._describe_tensor(copy))
         return described

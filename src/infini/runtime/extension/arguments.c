@@ -11,6 +11,17 @@ static PyObject *convert, *describe_tensor, *describe_number;
 
 int arguments_init(void) { return _import_array(); }
 
+/* Returns a borrowed reference to the argument `stream`, which is always a keyword, or to None. */
+PyObject *arguments_stream(const Arguments *arguments) {
+  PyObject *keywords = arguments ? arguments->keywords : NULL;
+  for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+    PyObject *name = PyTuple_GET_ITEM(keywords, i);
+    if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "stream"))
+      return arguments->values[arguments->positional + i];
+  }
+  return Py_None;
+}
+
 void call_init(Call *call, bool holds_storages) {
   call->holds_storages = holds_storages;
   call->parts = (InfiniCall){call->inline_key, call->inline_operands, 0, 0, 0};
@@ -18,6 +29,7 @@ void call_init(Call *call, bool holds_storages) {
   call->held_count = call->queued_count = 0;
   call->key_capacity = INLINE_KEY_WORDS;
   call->operand_capacity = INLINE_OPERANDS;
+  call->arguments = NULL;
   call->kept = NULL;
   call->has_torch = call->has_stand_in = call->ran_python = false;
 }
@@ -267,7 +279,8 @@ static Py_ssize_t dtype_code(PyObject *dtype) {
 
 static int read_converted(Call *call, PyObject *object, int depth, PyObject **description) {
   if (call_let_python_run(call) < 0) return -1;
-  PyObject *result = PyObject_CallOneArg(convert, object), *payload, *shape, *strides, *owner;
+  PyObject *stream = arguments_stream(call->arguments), *payload, *shape, *strides, *owner;
+  PyObject *result = PyObject_CallFunctionObjArgs(convert, object, stream, NULL);
   if (!result) return -1;
   int conversion, library, kept = keep(call, result);
   Py_DECREF(result);
@@ -355,6 +368,7 @@ static inline uint64_t hash_origins(const Call *call) {
 int call_read_all(Call *call, const Arguments *arguments, PyObject **descriptions) {
   Py_ssize_t count = arguments->positional;
   if (arguments->keywords) count += PyTuple_GET_SIZE(arguments->keywords);
+  call->arguments = arguments;
   call->ran_python |= descriptions != NULL;
   if (descriptions && !(*descriptions = PyTuple_New(count))) return -1;
   for (Py_ssize_t i = 0; i < count; i++) {

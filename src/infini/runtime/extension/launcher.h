@@ -37,6 +37,7 @@ typedef struct {
   Holder *queued;    /* Of the calls that wait to run with this one. */
   size_t queued_count;
   size_t key_capacity, operand_capacity;
+  const Arguments *arguments; /* Those being read, or NULL. */
   PyObject *kept; /* Objects that must outlive the call, or NULL. */
   bool holds_storages; /* Whether to take the slow path, which holds each storage as it reads. */
   bool has_torch, has_stand_in;
@@ -68,6 +69,7 @@ extern PyTypeObject OperatorType, RecordingType;
 
 /* arguments.c */
 int arguments_init(void);
+PyObject *arguments_stream(const Arguments *arguments);
 void call_init(Call *call, bool holds_storages);
 void call_release(Call *call);
 int call_let_python_run(Call *call);

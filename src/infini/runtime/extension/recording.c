@@ -103,20 +103,24 @@ static int add_written(Recording *self, PyObject *tensor) {
   return status;
 }
 
-/* The identity is the object, its address and its key. */
+/* The identity is the object, its address and its key. A DLPack producer learns of a stream when
+   its watch reads it, so another library's tensor has a watch for each stream. */
 static int add_watch(Recording *self, const Call *call, size_t operand) {
   const int64_t *key = &call->parts.key[call->holders[operand].key_start];
   size_t key_bytes = tensor_key_length(key) * sizeof(int64_t);
-  PyObject *identity = PyBytes_FromStringAndSize(NULL, 2 * sizeof(int64_t) + key_bytes);
+  PyObject *identity = PyBytes_FromStringAndSize(NULL, 3 * sizeof(int64_t) + key_bytes);
   if (!identity) return -1;
   int64_t *words = (int64_t *)PyBytes_AS_STRING(identity);
   words[0] = (intptr_t)call->holders[operand].source;
   words[1] = call->parts.operands[operand].address;
-  memcpy(words + 2, key, key_bytes);
+  const Arguments *arguments = &self->origins[self->job_count - 1].arguments;
+  bool is_foreign = call->holders[operand].library == OTHER_LIBRARY;
+  words[2] = is_foreign ? (intptr_t)arguments_stream(arguments) : 0;
+  memcpy(words + 3, key, key_bytes);
   int status = PySet_Contains(self->watched, identity);
   if (status == 0 && (status = keep(self, identity)) == 0 &&
       (status = PySet_Add(self->watched, identity)) == 0)
-    self->watches[self->watch_count++] = (Watch){self->job_count - 1, operand, words + 2};
+    self->watches[self->watch_count++] = (Watch){self->job_count - 1, operand, words + 3};
   Py_DECREF(identity);
   return status < 0 ? -1 : 0;
 }
@@ -226,6 +230,7 @@ static int check_watch(const Recording *self, Watch *watch, bool *ran_python) {
   size_t length = tensor_key_length(watch->key);
   Call call;
   call_init(&call, false);
+  call.arguments = &self->origins[watch->job].arguments;
   int status = call_read(&call, holder->source);
   bool is_same = status == 0 && call.parts.key_length == length &&
                  !memcmp(call.parts.key, watch->key, length * sizeof(int64_t)) &&

@@ -1,0 +1,56 @@
+"""Asks a DLPack producer for its capsule, and tells it the stream on which the data is needed."""
+
+import contextlib
+import numbers
+import sys
+from typing import Any
+
+from infini.core import platforms
+from infini.runtime import _launcher
+from infini.runtime.forking import delays_fork
+
+DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda", 14: "xpu"}
+"""torch's name for each of DLPack's types of device. Pinned memory counts as the host's."""
+_ROCM = 10
+_CUDA_LEGACY_STREAM = 1
+_find_platform = delays_fork(platforms.find)
+
+
+def export(producer: Any, stream: object) -> object:
+    """The producer makes the stream wait for its own work on the data.
+
+    `stream` is the call's argument of that name, which nothing has checked yet.
+    """
+    if hasattr(producer, "__dlpack_device__"):
+        capsule, (device_type, number) = None, producer.__dlpack_device__()
+    else:
+        capsule = _capsule(producer)
+        _, device_type, number, *_ = _launcher.read_capsule(capsule)
+    # The standard gives streams a form only on CUDA and ROCm.
+    if DEVICES.get(device_type) != "cuda" or not _find_platform("cuda"):
+        return capsule or _capsule(producer)
+    cuda = sys.modules["torch"].cuda
+    if isinstance(stream, numbers.Integral) and int(stream) >= 0:
+        handle = int(stream)
+    else:
+        handle = cuda.current_stream(number).cuda_stream
+    # ROCm's 1 and 2 may not be passed. The one is its default stream, and the other waits for that.
+    default = 0 if device_type == _ROCM else _CUDA_LEGACY_STREAM
+    is_default = handle <= (2 if device_type == _ROCM else 1)
+    # Each device has a default stream of its own, and a producer takes the current device's.
+    with contextlib.nullcontext() if cuda.current_device() == number else cuda.device(number):
+        try:
+            return _capsule(producer, stream=default if is_default else handle)
+        except (TypeError, RuntimeError):
+            # Some producers take no stream. With none, the standard has them assume the default.
+            capsule = _capsule(producer)
+        if not is_default:
+            cuda.ExternalStream(handle, number).wait_stream(cuda.default_stream(number))
+        return capsule
+
+
+def _capsule(producer: Any, **options: int) -> object:
+    try:
+        return producer.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        return producer.__dlpack__(**options)
