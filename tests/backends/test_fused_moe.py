@@ -85,6 +85,13 @@ def assert_right(actual, sizes, hidden_states, w1, w2, topk_weights, topk_ids):
         (OWN, None, Sizes(5, 300, 133), dtypes.bfloat16),
         (OWN, None, Sizes(5, 133, 37), dtypes.float32),
         ("avx2", ("q4_0", "q4_0"), Sizes(5, 288, 160), dtypes.float32),
+        *(
+            pytest.param("neon-bf16", *case, marks=pytest.mark.slow)
+            for case in (
+                (("q4_0", "q4_1"), Sizes(5, 288, 160), dtypes.float32),
+                (None, Sizes(5, 300, 133), dtypes.bfloat16),
+            )
+        ),
     ],
 )
 def test_a_token_is_right_and_has_the_same_bits_in_any_batch(target, formats, sizes, dtype):

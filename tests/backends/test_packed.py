@@ -22,7 +22,7 @@ from tests.support.operators import each_cpu_slot
 from tests.support.packed import BLOCK_TYPES, packed_from, random_blocks, values_of
 
 OWN = host_targets()[0].name
-OTHERS = [name for name in TARGETS if name != OWN and name != "neon"]
+OTHERS = [name for name in TARGETS if name != OWN and name not in ("avx512-bf16", "neon-bf16")]
 # These differ in each thing that a microkernel looks at.
 TELLING = ("q4_0", "q5_k", "q6_k", "q8_0", "iq4_nl")
 
@@ -62,7 +62,7 @@ def extreme_blocks(name):
 @pytest.mark.parametrize(
     ("target", "name"),
     [(OWN, name) for name in BLOCK_TYPES]
-    + [(t, name) for t in OTHERS for name in TELLING if t != "avx512-bf16"],
+    + [pytest.param(t, name, marks=pytest.mark.slow) for t in OTHERS for name in TELLING],
 )
 def test_each_microkernel_is_exact_and_gives_a_row_the_same_bits_in_any_batch(target, name):
     with running_as(target):
@@ -87,8 +87,12 @@ def test_each_microkernel_is_exact_and_gives_a_row_the_same_bits_in_any_batch(ta
     ("target", "name"),
     [(OWN, name) for name in KINDS if name not in BLOCK_TYPES]
     + [
-        (t, name) for t in OTHERS if t in ("avx512-bf16", "x86-64") for name in ("bf16", "fp8_g128")
-    ],
+        (target, name)
+        for target in ("avx512-bf16", "neon-bf16", "x86-64")
+        for name in ("bf16", "fp8_g128")
+        if target != OWN
+    ]
+    + [("neon-i8mm", name) for name in KINDS if name.startswith("uint") and OWN != "neon-i8mm"],
 )
 def test_floats_and_the_formats_of_checkpoints(target, name):
     floats = FORMATS[name].layout.floats
@@ -123,11 +127,11 @@ def test_matrix_registers_at_each_edge_of_their_tiles_and_passes(name, columns):
 @pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k"])
 def test_products_of_integers_have_the_same_bits_with_every_fused_multiply_add(name):
     packed, x, results = weight(name), normal(21, 512), []
-    for target in ("avx512-amx", "avx512-vnni", "avx2"):
+    for target in ("avx512-amx", "avx512-vnni", "avx2", "neon-i8mm"):
         with running_as(target):
             results.append(ops.quantized_linear(x, packed))
-    assert_near(results[1], results[0])
-    assert_near(results[2], results[0])
+    for result in results[1:]:
+        assert_near(result, results[0])
 
 
 @functools.cache

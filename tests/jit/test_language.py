@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -7,7 +5,7 @@ from infini import jit
 from infini.backends.cpu.drivers.standalone import standalone
 from infini.core import dtypes
 from infini.jit import Span, compiler
-from infini.jit.targets import TARGETS, host_targets, supported
+from infini.jit.targets import host_targets
 from tests.support.operators import target_with_lanes
 from tests.support.processes import run_python
 
@@ -75,32 +73,6 @@ def test_moves_between_lanes(lanes):
     assert (turned == square.T).all()
     assert (sums == square.sum(1)).all()
     assert extremes.tolist() == [square[1].min(), square[1].max()]
-
-
-def test_features_decide_the_target():
-    avx2 = "sse3 ssse3 sse4.1 sse4.2 popcnt cx16 sahf avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
-    features = {*avx2.split(), "avx512f"}
-    assert [target.name for target in supported("x86_64", features)] == ["avx2", "x86-64"]
-    assert [target.name for target in supported("x86_64", features - {"f16c"})] == ["x86-64"]
-
-
-def test_only_amd_takes_the_bfloat16_dot():
-    intel = TARGETS["avx512-bf16"].features
-    assert supported("x86_64", intel)[0].name == "avx512-vnni"
-    assert supported("x86_64", intel | {"sse4a"})[0].name == "avx512-bf16"
-
-
-def test_amx_is_left_out_if_linux_refuses_it(monkeypatch):
-    features = dict.fromkeys(TARGETS["avx512-amx"].features, True)
-    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: features)
-    monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    for cap, status, best in (("", 0, "amx"), ("", -1, "vnni"), ("avx2", 0, "vnni")):
-        library = SimpleNamespace(syscall=lambda *request, status=status: status)
-        monkeypatch.setattr(
-            "infini.jit.targets.ctypes", SimpleNamespace(CDLL=lambda _, it=library: it, c_long=int)
-        )
-        monkeypatch.setenv("INFINI_OPS_CPU", cap)
-        assert host_targets.__wrapped__()[0].name == f"avx512-{best}"
 
 
 def test_an_unresolved_symbol_is_an_error():

@@ -1,4 +1,4 @@
-"""Runs the kernels of any x86 target on this processor, with stand-ins for its dot instructions.
+"""Runs the kernels of any target on this processor, with stand-ins for its dot instructions.
 
 Tiles, layouts and the order of sums are the target's own. Only the instructions differ.
 """
@@ -9,6 +9,7 @@ from unittest import mock
 from infini import jit
 from infini.core.dtypes import float32, int16, int32, uint8, uint16
 from infini.jit import Span, amx, compiler, conversions, dots
+from infini.jit.lanes import shuffle
 from infini.jit.targets import TARGETS, host_targets
 from infini.jit.values import intrinsic
 from tests.support.operators import compiled_for
@@ -22,6 +23,20 @@ def _halves(words, dtype):
 def _dot_bytes(unsigned, signed, total):
     even, odd = map(jit.multiply_pairs, _halves(unsigned, uint16), _halves(signed, int16))
     return jit.pinned(total + even + odd)
+
+
+def _dot_signed_bytes(left, right, total):
+    even, odd = map(jit.multiply_pairs, _halves(left, int16), _halves(right, int16))
+    return jit.pinned(total + even + odd)
+
+
+def _dot_squares(left, right, total):
+    dot = _dot_pairs if total.dtype is float32 else _dot_signed_bytes
+    left, right = left.view(int32), right.view(int32)
+    for k in (0, 1):
+        rows, columns = [k, k, k + 2, k + 2], [k, k + 2] * 2
+        total = dot(shuffle(left, left, rows), shuffle(right, right, columns), total)
+    return total
 
 
 def _multiply_byte_pairs(unsigned, signed):
@@ -88,6 +103,7 @@ def running_as(name, checked=False):
         return
     host, load = hosts[0], compiler.load
     stand_ins = {"dot_bytes": _dot_bytes, "dot_pairs": _dot_pairs}
+    stand_ins |= {"dot_signed_bytes": _dot_signed_bytes, "dot_squares": _dot_squares}
     if host.architecture != "x86_64":
         stand_ins["multiply_byte_pairs"] = _multiply_byte_pairs
     target = wanted._replace(name=f"{name} on {host.name}", architecture=host.architecture)

@@ -6,8 +6,11 @@ It knows no operator. docs/vector-language.md is the guide.
 from infini.jit.control import Variable, fail, loop, loop_while, otherwise, spans, stop, when
 from infini.jit.conversions import rounded
 from infini.jit.dots import (
+    as_factor,
     dot_bytes,
     dot_pairs,
+    dot_signed_bytes,
+    dot_squares,
     field_as_float,
     look_up,
     multiply_byte_pairs,
@@ -64,6 +67,7 @@ __all__ = [
     "TraceError",
     "Value",
     "Variable",
+    "as_factor",
     "bits_of",
     "ceil_div",
     "concatenate",
@@ -71,6 +75,8 @@ __all__ = [
     "current_target",
     "dot_bytes",
     "dot_pairs",
+    "dot_signed_bytes",
+    "dot_squares",
     "erf",
     "erfc",
     "exp",

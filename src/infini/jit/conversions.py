@@ -7,7 +7,7 @@ from infini.core.dtypes import DType, bfloat16, bool_, float16, float32, float64
 from infini.jit.dots import pinned
 from infini.jit.lanes import concatenate, shuffle, split
 from infini.jit.trace import current, target
-from infini.jit.values import Value, constant, emit, minimum, select
+from infini.jit.values import Value, constant, emit, ir_type, minimum, select
 
 
 class _Format(NamedTuple):
@@ -105,13 +105,18 @@ def interleaved(vector: Value) -> Value:
 
 
 def _rounds_natively(value: Value) -> bool:
-    """The instruction turns subnormals into zero, whatever the mode."""
-    return (
+    """x86's instruction turns subnormals into zero, whatever the mode."""
+    return target().has("bf16") or (
         target().has("avx512bf16") and current().flushes_denormals and value.lanes >= _NATIVE_LANES
     )
 
 
 def _native_bfloat16(value: Value) -> Value:
+    if target().has("bf16"):
+        kind = ir_type(uint16, value.lanes).replace("i16", "bfloat")
+        halves = current().assign(f"fptrunc {value.type} {value.ref} to {kind}")
+        bits = f"bitcast {kind} {halves} to {ir_type(uint16, value.lanes)}"
+        return emit(uint16, value.lanes, bits)
     pieces = []
     for piece in split(value, 2 * _NATIVE_LANES):
         registers = [register.typed for register in reversed(split(piece, _NATIVE_LANES))]

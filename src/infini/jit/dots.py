@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from infini.core.dtypes import DType, float32, int16, int32, uint8
+from infini.core.dtypes import DType, float32, int8, int16, int32, uint8, uint32
 from infini.jit.lanes import concatenate, constants, iota, shuffle, split
 from infini.jit.trace import current
-from infini.jit.values import Value, constant, emit, ir_type, select
+from infini.jit.values import Value, constant, emit, ir_type, select, type_suffix
 
 _TABLE_BYTES = 16
 _X86_NAMES = {
@@ -19,16 +19,39 @@ _X86_NAMES = {
 def dot_pairs(left: Value, right: Value, total: Value) -> Value:
     """Two bfloat16 products to a float32. They are exact, and subnormals count as zero.
 
-    The target needs `avx512bf16`.
+    The target needs `avx512bf16` or Arm's `bf16`, whose additions round to odd.
     """
-    kind = f"<{2 * total.lanes} x bfloat>"
-    pairs = [(kind, current().assign(f"bitcast {x.type} {x.ref} to {kind}")) for x in (left, right)]
-    return _add_to(total, "avx512bf16.dpbf16ps", *pairs)
+    is_x86 = current().target.architecture == "x86_64"
+    name = f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+    name = name if is_x86 else "aarch64.neon.bfdot.v4f32.v8bf16"
+    return _add_to(total, name, _as_bfloat16(left), _as_bfloat16(right))
 
 
 def dot_bytes(unsigned: Value, signed: Value, total: Value) -> Value:
-    """Four products of bytes to an int32, which wraps. The target needs `avx512vnni`."""
-    return _add_to(total, "avx512.vpdpbusd", unsigned.typed, signed.typed)
+    """Four products of bytes to an int32, which wraps. The target needs either kind of VNNI."""
+    return _add_to(total, f"x86.avx512.vpdpbusd.{32 * total.lanes}", unsigned.typed, signed.typed)
+
+
+def dot_signed_bytes(left: Value, right: Value, total: Value) -> Value:
+    """Four products of int8 to an int32, which wraps. The target is Arm's, and without `dotprod`
+    no two neighbouring products may both be -128 times -128."""
+    left, right = left.view(int8), right.view(int8)
+    if current().target.has("dotprod"):
+        return _add_to(total, "aarch64.neon.sdot.v4i32.v16i8", left.typed, right.typed)
+    pairs = _add_neighbours(left.to(int16) * right.to(int16))
+    return total + _call("aarch64.neon.saddlp.v4i32.v8i16", int32, pairs)
+
+
+def dot_squares(left: Value, right: Value, total: Value) -> Value:
+    """Adds to lane `2 * i + j` the dot product of half `i` of `left` and half `j` of `right`.
+
+    For int32 sums they are int8, which needs `i8mm`. For float32 they are bfloat16, which needs
+    `bf16`, and it adds as two `dot_pairs` would.
+    """
+    if total.dtype is float32:
+        return _add_to(total, "aarch64.neon.bfmmla", _as_bfloat16(left), _as_bfloat16(right))
+    operands = left.view(int8).typed, right.view(int8).typed
+    return _add_to(total, "aarch64.neon.smmla.v4i32.v16i8", *operands)
 
 
 def multiply_byte_pairs(unsigned: Value, signed: Value) -> Value:
@@ -41,9 +64,15 @@ def multiply_pairs(left: Value, right: Value) -> Value:
     left, right = left.view(int16), right.view(int16)
     if current().target.architecture == "x86_64":
         return _on_x86("pmaddwd", int32, left, right)
-    products = left.to(int32) * right.to(int32)
-    even, odd = (shuffle(products, products, range(n, products.lanes, 2)) for n in (0, 1))
-    return even + odd
+    return _add_neighbours(left.to(int32) * right.to(int32))
+
+
+def _add_neighbours(terms: Value) -> Value:
+    """On Arm, for two registers or more."""
+    pieces = split(terms, _register_bytes() // terms.dtype.size)
+    name = f"aarch64.neon.addp.{type_suffix(terms.dtype, pieces[0].lanes)}"
+    pairs = zip(pieces[::2], pieces[1::2], strict=True)
+    return concatenate([_call(name, terms.dtype, *pair) for pair in pairs])
 
 
 def look_up(table: Sequence[int], indices: Value) -> Value:
@@ -91,6 +120,19 @@ def pinned(vector: Value) -> Value:
     )
 
 
+def as_factor(word: Value, lanes: int) -> Value:
+    """Broadcasts a word that was just loaded, for multiplying. Arm multiplies by a register's lane
+    for free, but LLVM would pick the load that broadcasts, which takes a vector pipeline's turn."""
+    if current().target.architecture == "x86_64" or word.lanes > 1:
+        return word.broadcast(lanes)
+    # LLVM finds the lane of `bfdot` only as a float32.
+    dtype = float32 if word.dtype is uint32 else word.dtype
+    bits, count = word.view(dtype), _register_bytes() // dtype.size
+    inserted = f"insertelement {ir_type(dtype, count)} poison, {bits.type} {bits.ref}, i64 0"
+    register = pinned(emit(dtype, count, inserted))
+    return shuffle(register, register, [0] * lanes).view(word.dtype)
+
+
 def _register_bytes() -> int:
     target = current().target
     return 64 if target.has("avx512bw") else 32 if target.has("avx2") else 16
@@ -110,7 +152,12 @@ def _call(intrinsic: str, dtype: DType, *operands: Value) -> Value:
     return Value(dtype, lanes, ref, trace.scopes[-1])
 
 
-def _add_to(total: Value, instruction: str, *operands: tuple[str, str]) -> Value:
+def _as_bfloat16(words: Value) -> tuple[str, str]:
+    kind = f"<{2 * words.lanes} x bfloat>"
+    return kind, current().assign(f"bitcast {words.type} {words.ref} to {kind}")
+
+
+def _add_to(total: Value, intrinsic: str, *operands: tuple[str, str]) -> Value:
     trace = current()
-    ref = trace.call(total.type, f"x86.{instruction}.{32 * total.lanes}", total.typed, *operands)
+    ref = trace.call(total.type, intrinsic, total.typed, *operands)
     return Value(total.dtype, total.lanes, ref, trace.scopes[-1])

@@ -1,15 +1,14 @@
 """The processors that kernels are compiled for."""
 
 import contextlib
-import ctypes
 import functools
 import platform
 from collections.abc import Iterator, Set
-from pathlib import Path
 from typing import NamedTuple
 
 from infini.core import settings
 from infini.core.dtypes import DType
+from infini.jit import processor
 from infini.jit.exclusive import exclusive
 
 
@@ -18,8 +17,6 @@ class Tuning(NamedTuple):
 
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
-    prefers_bfloat16_dot: bool = True
-    """Whether the bfloat16 dot instruction, if there is one, beats the FMAs that it replaces."""
 
 
 class Target(NamedTuple):
@@ -30,7 +27,7 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
     features: frozenset[str] = frozenset()
-    """What code may use beyond the architecture's baseline, in LLVM's names."""
+    """What code may use beyond SSE2 or plain AArch64, in LLVM's names."""
     tuning: Tuning = Tuning()
     checked: bool = False
     """Whether every access is checked against its array's bounds."""
@@ -59,6 +56,8 @@ _AVX2 = _SSE4 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", 
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _VNNI = _AVX512 | {"avx512vnni"}
 _AMX = _VNNI | {"amx-tile", "amx-int8", "amx-bf16"}
+_NEON = frozenset({"neon"})
+_I8MM = _NEON | {"dotprod", "i8mm"}
 
 TARGETS = {
     target.name: target
@@ -67,68 +66,40 @@ TARGETS = {
         Target("avx512-bf16", "x86_64", "x86-64-v4", 64, 32, _VNNI | {"avx512bf16"}),
         Target("avx512-vnni", "x86_64", "x86-64-v4", 64, 32, _VNNI),
         Target("avx512", "x86_64", "x86-64-v4", 64, 32, _AVX512),
+        Target("avx-vnni", "x86_64", "x86-64-v3", 32, 16, _AVX2 | {"avxvnni"}),
         Target("avx2", "x86_64", "x86-64-v3", 32, 16, _AVX2),
         Target("x86-64", "x86_64", "x86-64", 16, 16),
-        Target("neon", "aarch64", "generic", 16, 32),
+        Target("neon-bf16", "aarch64", "generic", 16, 32, _I8MM | {"bf16"}),
+        Target("neon-i8mm", "aarch64", "generic", 16, 32, _I8MM),
+        Target("neon-dotprod", "aarch64", "generic", 16, 32, _NEON | {"dotprod"}),
+        Target("neon", "aarch64", "generic", 16, 32, _NEON),
     )
 }
 """The best comes first."""
 
-_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _override: Target | None = None
 
 
 def supported(architecture: str, features: Set[str]) -> list[Target]:
     """Returns the targets that suit a processor with this machine's caches, the best first."""
-    tuning = _tuning(features)
-    if not tuning.prefers_bfloat16_dot:
-        features = features - {"avx512bf16"}
+    usual = Tuning()
+    tuning = Tuning(
+        processor.cache_bytes(1) or usual.level1_bytes,
+        processor.cache_bytes(2) or usual.level2_bytes,
+    )
+    if not processor.prefers_bfloat16_dot(architecture, features):
+        features = features - {"avx512bf16", "bf16"}
     return [
         target._replace(tuning=tuning)
         for target in TARGETS.values()
-        if target.architecture == architecture and target.features <= features
+        if target.architecture == architecture and target.features <= features | _NEON
     ]
 
 
 @functools.cache
 @exclusive
 def host_targets() -> list[Target]:
-    from llvmlite import binding
-
-    architecture = platform.machine()
-    features = binding.get_host_cpu_features() if architecture == "x86_64" else {}
-    present = {name for name in features if features[name]}
-    if "amx-tile" in present and not _may_use_amx():
-        present.remove("amx-tile")
-    return supported(architecture, present)
-
-
-def _may_use_amx() -> bool:
-    """Asks Linux, for the whole process. That raises the least size of a signal stack, so it
-    refuses if a thread has a smaller one, and we do not ask under a cap."""
-    if settings.instruction_set() not in ("", "avx512-amx"):
-        return False
-    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
-    return not ctypes.CDLL(None).syscall(*request)
-
-
-def _tuning(features: Set[str]) -> Tuning:
-    usual = Tuning()
-    return Tuning(
-        _cache_bytes(1) or usual.level1_bytes,
-        _cache_bytes(2) or usual.level2_bytes,
-        # Only AMD has SSE4a. Intel's bfloat16 dot does no more than the FMAs that it replaces.
-        prefers_bfloat16_dot="sse4a" in features,
-    )
-
-
-def _cache_bytes(level: int) -> int | None:
-    with contextlib.suppress(OSError, ValueError):
-        for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-            found, kind, size = ((cache / n).read_text().strip() for n in ("level", "type", "size"))
-            if int(found) == level and kind != "Instruction":
-                return int(size.removesuffix("K")) << 10
-    return None
+    return supported(platform.machine(), processor.features())
 
 
 @functools.cache

@@ -87,7 +87,7 @@ def test_random_schedules(heads, dtype, options):
 def every_target():
     """Also the bfloat16 dot on a processor that has it and does not prefer it."""
     hosts = jit.targets.host_targets()
-    found = {(each.vector_bytes, each.has("avx512bf16")): each for each in reversed(hosts)}
+    found = {(each.vector_bytes, each.name.endswith("bf16")): each for each in reversed(hosts)}
     if hosts[0].has("amx-tile"):
         found["dot"] = jit.targets.TARGETS["avx512-bf16"]
     return [each for each in found.values() if each.name != jit.current_target().name]

@@ -21,29 +21,33 @@ from infini.jit import compiler
 from infini.jit.kernel import Compiled
 from infini.jit.targets import TARGETS, host_targets
 from infini.runtime import readers
+from scripts import inner_loops
 from tests.support.emulation import running_as
 from tests.support.operators import TESTED, check_on_arrays, usual_dtype
 
 VECTOR_INSTRUCTIONS = {
-    "avx512-amx": r"%zmm",
-    "avx512-bf16": r"%zmm",
-    "avx512-vnni": r"%zmm",
-    "avx512": r"%zmm",
-    "avx2": r"%ymm",
-    "x86-64": r"\t(p\w+|\w+p[sd]|movdq[ua])\t.*%xmm",
-    "neon": r"\bv\d+\.\d+[bhsd]\b|\bq\d+\b",
+    ("x86_64", 64): r"%zmm",
+    ("x86_64", 32): r"%ymm",
+    ("x86_64", 16): r"\t(p\w+|\w+p[sd]|movdq[ua])\t.*%xmm",
+    ("aarch64", 16): r"\bv\d+\.\d+[bhsd]\b|\bq\d+\b",
 }
 # A feature's dot instruction, and the kernels that need to have it in a loop.
 PRODUCTS = {"large._blocked", "product._gemv_dot"}
+PAIRS = {"product._gemv_dot", "decode._decode", "experts._gemm", "prefill._prefill"}
 DOT_INSTRUCTIONS = {
-    "amx-int8": ("tdpbs", {"panels._gemm"}),
-    "amx-bf16": ("tdpbf16ps", {"panels._gemm", "fused_moe._gate_and_up", "fused_moe._down"}),
-    "avx512vnni": ("vpdpbusd", PRODUCTS | {"panels._gemv"}),
-    "avx512bf16": (
-        "vdpbf16ps",
-        PRODUCTS | {"decode._decode", "experts._gemm", "im2col._convolve", "prefill._prefill"},
-    ),
+    "amx-int8": {"tdpbs": {"panels._gemm"}},
+    "amx-bf16": {"tdpbf16ps": {"panels._gemm", "fused_moe._gate_and_up", "fused_moe._down"}},
+    "avx512vnni": {r"\n\tvpdpbusd": PRODUCTS | {"panels._gemv"}},
+    "avxvnni": {r"\{vex\}\tvpdpbusd": PRODUCTS | {"panels._gemv"}},
+    "avx512bf16": {"vdpbf16ps": PAIRS | {"large._blocked", "im2col._convolve"}},
+    "dotprod": {"\tsdot": PRODUCTS | {"panels._gemv"}},
+    "i8mm": {"smmla": {"large._blocked", "panels._gemm", "fused_moe._down"}},
+    "bf16": {
+        "bfdot": PAIRS | {"panels._gemv"},
+        "bfmmla": {"large._blocked", "im2col._convolve", "panels._gemm", "fused_moe._down"},
+    },
 }
+FMAS = {"aarch64": "fmla", "x86_64": "vfmadd"}
 # These walk small tables of indices, one at a time.
 SCALAR_KERNELS = {
     "grouped._sort",
@@ -120,14 +124,19 @@ def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypat
         assembly = compiler.assembly(kernel.trace(variant, target)[0], target)
         assert not re.findall(r"^\t(?:callq?|bl|blr)\t.*", assembly, re.M), kernel.name
         is_narrow = kernel.name in NARROW_KERNELS and name.startswith("avx")
-        wanted = r"%[xyz]mm" if is_narrow else VECTOR_INSTRUCTIONS[name]
+        wanted = (
+            r"%[xyz]mm"
+            if is_narrow
+            else VECTOR_INSTRUCTIONS[target.architecture, target.vector_bytes]
+        )
         if not any(re.search(wanted, loop) for loop in loops_of(assembly)):
             scalar.add(kernel.name)
         loops[kernel.name] += "".join(loops_of(assembly))
     assert scalar - SCALAR_KERNELS == set()
-    for feature, (instruction, kernels) in DOT_INSTRUCTIONS.items():
-        users = {kernel for kernel, code in loops.items() if instruction in code}
-        assert users >= kernels if target.has(feature) else not users, instruction
+    for feature, instructions in DOT_INSTRUCTIONS.items():
+        for instruction, kernels in instructions.items():
+            users = {kernel for kernel, code in loops.items() if re.search(instruction, code)}
+            assert users >= kernels if target.has(feature) else not users, instruction
 
 
 @pytest.mark.parametrize(
@@ -154,14 +163,39 @@ def test_the_tile_of_a_packed_product_spills_no_vector(name, instruction, format
     assert not re.findall(r"%[yz]mm\d+, -?\d*\(%rsp\)", tile)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "bytes_by", "bfloat16_by"),
+    [
+        ("neon-bf16", ("sdot", "smmla"), ("bfdot", "bfmmla")),
+        ("neon-dotprod", ("sdot", "sdot"), ("fmla", "fmla")),
+        ("neon", ("smull", "smull"), ("fmla", "fmla")),
+        ("avx-vnni", ("vpdpbusd", "vpdpbusd"), ("vfmadd", "vfmadd")),
+    ],
+)
+def test_inner_loops_have_their_instruction_and_spill_nothing(name, bytes_by, bfloat16_by):
+    for work in inner_loops.WORK:
+        kind, stage = work.split()
+        wanted = bfloat16_by if kind in ("bf16", "bfloat16") else bytes_by
+        wanted = (
+            FMAS[TARGETS[name].architecture] if kind == "float32" else wanted[stage != "decode"]
+        )
+        loop = inner_loops.inner_loop(work, TARGETS[name])
+        assert (loop.instruction, loop.spills) == (wanted, []), work
+        assert len(loop.multiplies) >= 16, work
+
+
 DOTS = ["cutlass_scaled_mm", "quantized_linear"]
 CORES = ["linear", "moe_wna16_gemm", "scaled_dot_product_attention"]
-# Every x86 target with dot instructions runs, on stand-ins where this processor lacks them.
+# Every target with dot instructions runs, on stand-ins where this processor lacks them.
 RUNS = {target.name: DOTS for target in host_targets()} | {
     "avx512-amx": DOTS,
     "avx512-bf16": [*CORES, "conv2d", "quantized_linear"],
     "avx512-vnni": DOTS,
+    "avx-vnni": DOTS,
     "avx2": DOTS + CORES,
+    "neon-bf16": [*DOTS, *CORES, "conv2d"],
+    "neon-dotprod": DOTS,
 }
 if "neon" in RUNS:
     RUNS["neon"] = DOTS + CORES

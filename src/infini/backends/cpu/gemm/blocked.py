@@ -98,7 +98,7 @@ class Block:
         self.sums = jit.scratch(dtype, self.sizes.mc, tiles.padded(width, dtype))
 
     def multiply(self, broadcast: Broadcast, packed: Packed | Array, k: Index, kc: Index) -> None:
-        """`packed` may be the panels of all of `k`."""
+        """`packed` may be the arranged panels of all of `k`."""
         for stretch in jit.stretches(0, k, kc * tuning.PASSES_IN_A_STRETCH):
             self._add_stretch(broadcast, packed, stretch, kc)
             with stretch.carrying():
@@ -124,6 +124,7 @@ class Block:
             else:
                 panels = jit.scratch(word_dtype, sizes.nc // tile.nr, words, tile.nr)
                 packed.pack(self.columns, start, count, panels, microkernel)
+                microkernel.arrange(panels, self.columns, microkernel.words(count))
             if compensation:
                 for first in jit.loop(0, self.columns, tile.lanes):
                     panel = panels.at(first // tile.nr).shifted(0, first % tile.nr)
@@ -142,7 +143,7 @@ class Block:
                         if compensation:
                             _subtract(totals, compensation.shifted(first * tile.lanes))
                         panel, steps = panels.at(first // tile.vectors), microkernel.words(count)
-                        microkernel.accumulate(totals, lines, panel, steps, prefetch)
+                        microkernel.multiply_tile(totals, lines, panel, steps, prefetch)
                         self._save(totals, sums, start > 0)
 
     def _save(self, totals: tiles.Accumulators, sums: Array, add: Value) -> None:

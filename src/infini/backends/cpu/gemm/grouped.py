@@ -232,6 +232,9 @@ class Product(Struct, Generic[TensorT, IntT]):
             out = tile_of(tiles, many, mr, line)[0]
             for number in jit.loop(self.tokens.shape[1]):
                 many.copy_record(method.few, token.at(number), out.at(number))
+        for first in jit.loop(0, count, mr):
+            for number in jit.loop(self.tokens.shape[1]):
+                many.arrange(tiles.at(first // mr, number), jit.minimum(mr, count - first))
 
     def _gemv(
         self: "Product[Array, Value]",

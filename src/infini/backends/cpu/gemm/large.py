@@ -118,6 +118,7 @@ def _pack(
     n, k = (jit.minimum(chunk[i], operand.shape[i] - at) for i, at in enumerate((first, start)))
     place = _with_known_width(panels.at(batch), nr).shifted(first // nr, microkernel.words(start))
     blocked.Plain(operand.shifted(first)).pack(n, start, k, place, microkernel)
+    microkernel.arrange(place, n, microkernel.words(k))
 
 
 def _with_known_width(panels: Array, nr: int) -> Array:

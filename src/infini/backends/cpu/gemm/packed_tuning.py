@@ -26,12 +26,13 @@ _MOST_STREAMED_TOKENS = 64
 """With AMX, most of the unpacking fits between the float instructions."""
 _FEW_TOKENS = 32
 """With no more than these, what a task does once is a large part of its time."""
+_STREAMS = {64: (4, 2), 32: (2, 1), 16: (1, 1)}
+"""By a vector's bytes: the panels whose sums fit into registers, for one token and for more."""
 
 
 def gemv_shape(target: jit.Target, tokens: int, panels: int, threads: int) -> tuple[int, int]:
     """Returns the most tokens that a kernel serves, and how many panels it reads at once."""
-    is_wide = target.vector_bytes >= 64
-    streams = (4 if is_wide else 3) if tokens == 1 else 2 if is_wide else 1
+    streams = _STREAMS[target.vector_bytes][tokens > 1]
     return 1 if tokens == 1 else MOST_GEMV_TOKENS, streams if panels >= streams * threads else 1
 
 
@@ -64,8 +65,9 @@ def low_tile(mr: int) -> int:
 def unpacks(microkernel: PackedMicrokernel, tokens: int) -> bool:
     """Whether `gemm` unpacks each cache block into memory, once for all its tiles."""
     bits = microkernel.layout.bits
-    if bits >= 16:  # Floats need one instruction to be widened, or none.
-        return bits * microkernel.kr < 32 and tokens > _FEW_TOKENS
+    if bits >= 16:  # Floats need one instruction to be widened or arranged, or none.
+        is_ready = bits * microkernel.kr >= 32 and microkernel.words_at_once == 1
+        return not is_ready and tokens > _FEW_TOKENS
     return not microkernel.needs_tiles or tokens > _MOST_STREAMED_TOKENS
 
 

@@ -48,7 +48,8 @@ class Panels(NamedTuple):
                 Header(layout, panel.shifted(block * layout.block_bytes), channel, lanes)
                 for panel, channel in places
             ]
-            factors = [header.factors() for header in headers]
+            # A block of one record reads them after its codes, which leaves registers for those.
+            factors = [header.factors() if layout.records > 1 else None for header in headers]
             for within in jit.loop(layout.records):
                 for header in headers[:: PANEL // lanes] if streams else ():
                     header.prefetch(within)
@@ -181,11 +182,14 @@ def _prepare(
     _, records, height, _ = tokens.shape
     for piece in pieces.of(task):
         tile, start = piece // across, piece % across * step
-        for line in jit.loop(jit.minimum(height, count - tile * height)):
+        lines, stop = jit.minimum(height, count - tile * height), jit.minimum(start + step, records)
+        for line in jit.loop(lines):
             token = input.row(tile * height + line)
-            for number in jit.loop(start, jit.minimum(start + step, records)):
+            for number in jit.loop(start, stop):
                 out = tokens.at(tile, number, line)
                 packed.prepare_record(microkernel, token, order, number, out)
+        for number in jit.loop(start, stop):
+            microkernel.arrange(tokens.at(tile, number), lines)
 
 
 @jit.kernel

@@ -11,6 +11,8 @@ from infini.jit.memory import CACHE_LINE
 _FLOAT8_FACTOR = 256.0
 """A float8_e4m3fn that is moved into the bits of a float16 becomes this much smaller."""
 
+Factors = tuple[Value | None, Value | None]
+
 
 def as_pair(low: Value, high: Value) -> Value:
     """`Record.pair` for codes of at most eight significant bits."""
@@ -40,7 +42,7 @@ class Header:
             for level, distance in enumerate(tuning.PREFETCH_BYTES, 1):
                 self.block.prefetch(record * layout.record_bytes + offset + distance, level=level)
 
-    def factors(self) -> tuple[Value | None, Value | None]:
+    def factors(self) -> Factors:
         """Returns the block's scale, and its minimum or zero point."""
         layout = self.layout
         if layout.scale is None:
@@ -65,12 +67,10 @@ def _as_float(integers: Value) -> Value:
 
 
 class PackedRecord:
-    """A `Record` of a block, given the header's `factors`."""
+    """A `Record` of a block. It reads the header's `factors` when it needs them, unless given."""
 
-    def __init__(
-        self, header: Header, number: Index, factors: tuple[Value | None, Value | None]
-    ) -> None:
-        self._header, self._layout, (self._scale, self._minimum) = header, header.layout, factors
+    def __init__(self, header: Header, number: Index, factors: Factors | None = None) -> None:
+        self._header, self._layout, self._factors = header, header.layout, factors
         self._start = header.layout.header_bytes + number * header.layout.record_bytes
 
     def _load(self, offset: int, dtype: DType) -> Value:
@@ -79,7 +79,11 @@ class PackedRecord:
     def quad(self, number: int) -> Value:
         low, *high = self._layout.planes
         offset, shift = low.locate(number)
-        codes = self._load(offset, uint32) >> shift & low.mask
+        codes = self._load(offset, uint32)
+        if shift + low.width == 8:  # Arm shifts bytes, and then needs no mask.
+            codes = (codes.view(uint8) >> shift).view(uint32)
+        else:
+            codes = codes >> shift & low.mask
         for plane in high:
             offset, shift = plane.locate(number)
             codes |= (self._load(offset, uint32) >> shift & plane.mask) << plane.position
@@ -113,18 +117,18 @@ class PackedRecord:
         return as_pair(self.code(2 * number), self.code(2 * number + 1))
 
     def scale(self, group: int) -> Value | None:
-        bits = self._layout.group_scale_bits
-        if not bits or self._scale is None:
-            return self._scale
+        bits, (scale, _) = self._layout.group_scale_bits, self._factors or self._header.factors()
+        if not bits or scale is None:
+            return scale
         byte = self._load(self._layout.group_scales_at + group * PANEL, int8)
-        return self._scale * _as_float(byte if bits == 8 else byte & 15)
+        return scale * _as_float(byte if bits == 8 else byte & 15)
 
     def minimum(self, group: int) -> Value | None:
-        layout = self._layout
-        if layout.minimum is not Minimum.GROUP or self._minimum is None:
-            return self._minimum
+        layout, (_, minimum) = self._layout, self._factors or self._header.factors()
+        if layout.minimum is not Minimum.GROUP or minimum is None:
+            return minimum
         byte = self._load(layout.group_minimums_at + group * PANEL, uint8)
-        return self._minimum * _as_float(byte >> 4 if layout.group_scale_bits == 4 else byte)
+        return minimum * _as_float(byte >> 4 if layout.group_scale_bits == 4 else byte)
 
 
 class RecordWriter:

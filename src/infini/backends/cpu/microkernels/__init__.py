@@ -7,15 +7,19 @@ write a subclass and put it in its list here.
 import functools
 
 from infini import jit
-from infini.backends.cpu.microkernels import amx, avx2, avx512_bf16, avx512_vnni, fma, int16
+from infini.backends.cpu.microkernels import amx, avx2, bfloat16, fma, int16, mmla, neon, vnni
 from infini.backends.cpu.microkernels.base import Microkernel as Microkernel
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel as PackedMicrokernel
 from infini.core.dtypes import DType, float32
 from infini.formats.layout import Layout
 
 _BEST_FIRST: tuple[type[Microkernel], ...] = (
-    avx512_bf16.Bfloat16Dot,
-    avx512_vnni.ByteDot,
+    bfloat16.Bfloat16Dot,
+    mmla.Bfloat16Matrix,
+    vnni.ByteDot,
+    vnni.ByteDot256,
+    mmla.ByteMatrix,
+    neon.SignedByteDot,
     int16.WideningDot,
     fma.Float32,
     fma.Float64,
@@ -23,10 +27,16 @@ _BEST_FIRST: tuple[type[Microkernel], ...] = (
 _PACKED_BEST_FIRST: tuple[type[PackedMicrokernel], ...] = (
     amx.ByteTiles,
     amx.Bfloat16Tiles,
-    avx512_vnni.PackedByteDot,
+    vnni.PackedByteDot,
+    vnni.PackedByteDot256,
     avx2.PackedBytePairs,
+    mmla.PackedByteMatrix,
+    neon.PackedSignedByteDot,
+    neon.PackedSignedBytePairs,
     int16.PackedWideningDot,
-    avx512_bf16.PackedBfloat16Dot,
+    bfloat16.PackedBfloat16Dot,
+    mmla.PackedBfloat16Matrix,
+    mmla.PackedBfloat16NeonDot,
     fma.PackedFma,
 )
 
@@ -57,11 +67,8 @@ def select_packed(
     compute_dtype: DType = float32,
     in_tiles: bool = False,
 ) -> PackedMicrokernel:
-    """Returns the quickest microkernel for this layout. Integer codes may have either kind.
-
-    Only exact sums let a few tokens have another microkernel than many, and yet the same bits.
-    """
+    """Returns the quickest microkernel for this layout. Integer codes may have either kind."""
     kinds = [kind for kind in _PACKED_BEST_FIRST if kind.rounds_tokens == rounds_tokens]
-    kinds = [kind for kind in kinds if in_tiles or not (kind.needs_tiles and rounds_tokens)]
+    kinds = [kind for kind in kinds if in_tiles or not kind.is_for_many_tokens]
     usable = [kind(layout, compute_dtype) for kind in kinds if target.has(*kind.features)]
     return next(each for each in usable if each.suits(tokens))

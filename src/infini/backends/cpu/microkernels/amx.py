@@ -4,7 +4,7 @@ A register takes its tokens from adjoining records. `gemm/packed_amx.py` has the
 """
 
 from infini import jit
-from infini.backends.cpu.microkernels.avx512_bf16 import PackedBfloat16Dot
+from infini.backends.cpu.microkernels.bfloat16 import PackedBfloat16Dot
 from infini.backends.cpu.microkernels.operands import Record
 from infini.backends.cpu.microkernels.packed import ByteMicrokernel
 from infini.core.dtypes import DType, bfloat16, uint8
@@ -17,7 +17,7 @@ class ByteTiles(ByteMicrokernel):
 
     name = "i8_amx"
     features = ("amx-int8",)
-    needs_tiles = True
+    needs_tiles = is_for_many_tokens = True
 
     def tile(self, target: jit.Target) -> tuple[int, int]:
         return amx.ROWS, 1

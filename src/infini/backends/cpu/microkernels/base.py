@@ -27,6 +27,8 @@ class Microkernel(abc.ABC):
     """What the target needs to have."""
     kr: ClassVar[int] = 1
     """How many depths one step multiplies."""
+    words_at_once: ClassVar[int] = 1
+    """How many steps an instruction of `multiply_tile` takes."""
     word_dtype: ClassVar[DType]
     accumulator_dtype: ClassVar[DType]
     element_dtype: ClassVar[DType]
@@ -134,23 +136,42 @@ class Microkernel(abc.ABC):
         The lines hold words or `element_dtype`. `each_round` is given k once in every `UNROLL`
         steps, to spread prefetches over the work.
         """
-        lanes, per_word = self.lanes, self.per_word
-
-        def step(k: Index) -> None:
-            vectors = [panel[k, Span(number * lanes, lanes)] for number in range(len(sums[0]))]
-            for line, totals in zip(lines, sums, strict=True):
-                is_packed = line.dtype is self.word_dtype
-                word = line[k] if is_packed else self.read_words(line, Span(per_word * k, per_word))
-                factor = word.broadcast(lanes)
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.value = self.multiply_add(factor, vector, total.value)
-
         whole = steps & -UNROLL
         for start in jit.loop(0, whole, UNROLL):
             if each_round:
                 each_round(start)
             for offset in range(UNROLL):
-                step(start + offset)
+                self.step(sums, lines, panel, start + offset)
         if not isinstance(steps, int) or steps % UNROLL:
             for k in jit.loop(whole, steps):
-                step(k)
+                self.step(sums, lines, panel, k)
+
+    def step(
+        self, sums: tiles.Accumulators, lines: Sequence[Array], panel: Array, k: Index
+    ) -> None:
+        lanes = self.lanes
+        vectors = [panel[k, Span(number * lanes, lanes)] for number in range(len(sums[0]))]
+        for line, totals in zip(lines, sums, strict=True):
+            factor = jit.as_factor(self.words_of(line, k, 1), lanes)
+            for total, vector in zip(totals, vectors, strict=True):
+                total.value = self.multiply_add(factor, vector, total.value)
+
+    def words_of(self, line: Array, k: Index, count: int) -> Value:
+        if line.dtype is self.word_dtype:
+            return line[Span(k, count)]
+        return self.read_words(line, Span(self.per_word * k, self.per_word * count))
+
+    def arrange(self, panels: Array, n: Value, steps: Index) -> None:  # noqa: B027
+        """Puts `n` packed lines in the order in which `multiply_tile` reads them. Both have to
+        start at multiples of `UNROLL` steps."""
+
+    def multiply_tile(
+        self,
+        sums: tiles.Accumulators,
+        lines: Sequence[Array],
+        panel: Array,
+        steps: Index,
+        each_round: Callable[[Value], None] | None,
+    ) -> None:
+        """`accumulate`, for an arranged panel."""
+        self.accumulate(sums, lines, panel, steps, each_round)

@@ -19,11 +19,16 @@ class WideningDot(Microkernel):
     word_dtype = accumulator_dtype = element_dtype = int32
     group_dtype = int16
 
+    def __init__(self, target: jit.Target) -> None:
+        super().__init__(target)
+        if target.architecture == "aarch64":  # A step's products take two registers there.
+            self.mr -= 1
+
     def accepts(self, lhs: DType, rhs: DType, out: DType) -> bool:
         return lhs is rhs is int8
 
     def multiply_add(self, lhs: Value, rhs: Value, total: Value) -> Value:
-        return total + jit.multiply_pairs(lhs, rhs)
+        return jit.pinned(total + jit.multiply_pairs(lhs, rhs))
 
     def widened(self, elements: Value) -> Value:
         return elements.view(int8).to(int16).view(int32)

@@ -37,6 +37,12 @@ class Operands(Protocol):
     def minimum(self, group: int) -> Value | None: ...
 
 
+class Token(Protocol):
+    """The words of a token's record."""
+
+    def __getitem__(self, number: int, /) -> Value: ...
+
+
 class Unpacked:
     """`Operands` in scratch memory: a vector for each step, scale and minimum."""
 

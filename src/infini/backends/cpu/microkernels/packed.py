@@ -20,11 +20,11 @@ from typing import ClassVar
 
 from infini import jit
 from infini.backends.cpu.microkernels import operands
-from infini.backends.cpu.microkernels.operands import Operands, Record, Totals, Unpacked
+from infini.backends.cpu.microkernels.operands import Operands, Record, Token, Totals, Unpacked
 from infini.backends.cpu.microkernels.rounding import Rounding, magnitude_bits
 from infini.core.dtypes import DType, float32, int8, int32
 from infini.formats.layout import QUAD, RECORD, Layout, Minimum
-from infini.jit import Array, Span, Value
+from infini.jit import Array, Index, Span, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,11 @@ class PackedMicrokernel:
     features: ClassVar[tuple[str, ...]] = ()
     kr: ClassVar[int]
     """The depths of a step."""
+    words_at_once: ClassVar[int] = 1
+    """How many steps one `multiply_add` takes."""
     rounds_tokens: ClassVar[bool] = False
+    is_for_many_tokens: ClassVar[bool] = False
+    """Whether a few tokens go to the next microkernel, which has to give the same bits."""
     needs_tiles: ClassVar[bool] = False
     """Whether it multiplies in matrix registers, and so has neither `accumulate` nor a `gemv`."""
 
@@ -126,6 +130,10 @@ class PackedMicrokernel:
         if rest:
             out[Span(self.steps, rest)] = record[Span(source.token_record_words - rest, rest)]
 
+    def arrange(self, tile: Array, count: Index) -> None:
+        """Puts one record of a tile's `count` tokens, as `[token, word]`, in the order in which
+        `multiply_tile` reads them."""
+
     def unpacked(self, vectors: Array) -> Unpacked:
         return Unpacked(self.layout, self.steps, vectors)
 
@@ -148,7 +156,7 @@ class PackedMicrokernel:
             operands.copy(totals, cells)
 
     def accumulate(
-        self, weights: Sequence[Operands], tokens: Sequence[Array], totals: Totals
+        self, weights: Sequence[Operands], tokens: Sequence[Token], totals: Totals
     ) -> None:
         """Adds one record's products to the totals."""
         runs = self.layout.group // self.run
@@ -164,7 +172,7 @@ class PackedMicrokernel:
         self,
         weights: Sequence[Operands],
         group: int,
-        tokens: Sequence[Array],
+        tokens: Sequence[Token],
         sums_of: Callable[[int, int], Value],
         totals: Totals,
     ) -> None:
@@ -190,7 +198,7 @@ class PackedMicrokernel:
                 total.value = value if self.needs_tiles else jit.pinned(value)
 
     def _sum_run(
-        self, weights: Sequence[Operands], tokens: Sequence[Array], run: int
+        self, weights: Sequence[Operands], tokens: Sequence[Token], run: int
     ) -> list[list[Value]]:
         lanes, dtype = (
             jit.lanes_of(self.compute_dtype),
@@ -204,10 +212,13 @@ class PackedMicrokernel:
             for token in tokens
         ]
         sums = [[start] * len(weights) for start in starts]
-        for step in range(run * self.run // self.kr, (run + 1) * self.run // self.kr):
-            vectors = [each.step(step) for each in weights]
+        steps = self.run // self.kr
+        for step in range(run * steps, (run + 1) * steps, self.words_at_once):
+            # One token uses each vector once, so they need not all be in registers.
+            unpacked = (each.step(step) for each in weights)
+            vectors = list(unpacked) if len(tokens) > 1 else unpacked
             for token, row in zip(tokens, sums, strict=True):
-                word = token[step].broadcast(lanes)
+                word = jit.as_factor(token[step].view(dtype), lanes)
                 for vector, operand in enumerate(vectors):
                     row[vector] = self.multiply_add(operand, word, row[vector])
         return sums

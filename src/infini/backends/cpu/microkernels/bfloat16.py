@@ -1,4 +1,4 @@
-"""`vdpbf16ps`: two products of bfloat16 neighbours, added to a float32."""
+"""`vdpbf16ps`, or Arm's `bfdot`: two products of bfloat16 neighbours, added to a float32."""
 
 from collections.abc import Sequence
 

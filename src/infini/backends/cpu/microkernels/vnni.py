@@ -4,6 +4,7 @@ from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel
 from infini.backends.cpu.microkernels.packed import ByteMicrokernel
 from infini.core.dtypes import DType, int8, int32
+from infini.formats.layout import Minimum
 from infini.jit import Value
 
 _FOUR_SIGNS = 0x80808080
@@ -24,6 +25,10 @@ class ByteDot(Microkernel):
         return jit.dot_bytes(lhs ^ _FOUR_SIGNS, rhs, total)
 
 
+class ByteDot256(ByteDot):
+    name, features = "i8_avx_vnni", ("avxvnni",)
+
+
 class PackedByteDot(ByteMicrokernel):
     name, features = ByteDot.name, ByteDot.features
 
@@ -32,3 +37,11 @@ class PackedByteDot(ByteMicrokernel):
 
     def multiply_add(self, weights: Value, token: Value, total: Value) -> Value:
         return jit.pinned(jit.dot_bytes(weights.view(int32), token.view(int32), total))
+
+
+class PackedByteDot256(PackedByteDot):
+    name, features = ByteDot256.name, ByteDot256.features
+
+    def tile(self, target: jit.Target) -> tuple[int, int]:
+        """Minimums take two of the 16 registers."""
+        return 6 if self.layout.minimum is Minimum.NONE else 5, 2
