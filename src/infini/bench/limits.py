@@ -116,7 +116,10 @@ def _microkernel(operand: Operand) -> Microkernel | PackedMicrokernel:
     target = jit.current_target()
     if isinstance(operand, Layout):
         tokens = operand.floats if operand.floats is dtypes.bfloat16 else dtypes.float32
-        return microkernels.select_packed(target, operand, tokens, not operand.floats)
+        in_tiles = not target.has("amx-int8")
+        return microkernels.select_packed(
+            target, operand, tokens, not operand.floats, in_tiles=in_tiles
+        )
     quickest = microkernels.select(target, operand, operand, operand)
     return quickest if quickest.features else microkernels.widening(target, dtypes.float32)
 
@@ -130,7 +133,7 @@ def multiplies(operand: Operand) -> list[Call]:
 
 def flops_of_multiplies(operand: Operand) -> int:
     target, microkernel = jit.current_target(), _microkernel(operand)
-    products = microkernel.kr * target.lanes(dtypes.float32)
+    products = microkernel.kr * microkernel.words_at_once * target.lanes(dtypes.float32)
     if _is_in_tiles(microkernel):
         return 2 * products * amx.ROWS**2 * _SUM_TILES * _TILE_STEPS * _fma_tasks()
     return 2 * products * _chains(target) * _FMA_STEPS * _fma_tasks()
@@ -196,11 +199,12 @@ def _fma_kernel(
     *spans, last = (Span(number * lanes, lanes) for number in range(_chains(jit.target()) + 1))
     factor = values[task, last]
     totals = [jit.Variable(sums[task, span]) for span in spans]
+    multiply_add = jit.dot_squares if microkernel.words_at_once > 1 else microkernel.multiply_add
     for _ in jit.loop(_FMA_STEPS):
         for total in totals:
             # A product of two constants would be hoisted where it is not fused with the sum.
             left = total.value if values.dtype.is_float else factor
-            total.value = microkernel.multiply_add(left, factor, total.value)
+            total.value = multiply_add(left, factor, total.value)
     for span, total in zip(spans, totals, strict=True):
         sums[task, span] = total.value
 

@@ -5,6 +5,7 @@ dot for a few tokens, and differ only in their tiles. There a *square* of sums, 
 fills a register, and each operand holds the two words of one line and then those of the next.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -34,8 +35,12 @@ def _zip_halves(first: Value, second: Value, half: int) -> Value:
 
 def _squares_of(rows: Totals) -> tiles.Accumulators:
     return [
-        [Variable(_zip_halves(a.value, b.value, half)) for a, b in zip(*pair) for half in (0, 1)]  # noqa: B905
-        for pair in zip(rows[::2], rows[1::2], strict=True)
+        [
+            Variable(_zip_halves(above.value, below.value, half))
+            for above, below in zip(upper, lower, strict=True)
+            for half in (0, 1)
+        ]
+        for upper, lower in zip(rows[::2], rows[1::2], strict=True)
     ]
 
 
@@ -102,7 +107,8 @@ class Bfloat16Matrix(_Matrix, Bfloat16Dot):
         return jit.pinned(jit.dot_pairs(rhs, lhs, total))
 
 
-class _TokenPair(NamedTuple):
+@dataclasses.dataclass
+class _TokenPair:
     """The records of two tokens after `arrange`. Each of their words comes as a square wants it."""
 
     words: Array
