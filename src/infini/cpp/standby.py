@@ -28,7 +28,7 @@ _NO_ANSWER = requests.reply(requests.NOT_ANSWERED, b"")
 
 
 def _link(address: int, name: str, code: bytes) -> int:
-    """Each kernel starts on a new page, which no processor's instruction cache has seen."""
+    """Each kernel starts on a new page, so no page is written while it runs."""
     image, entry = images.flatten(code)
     start = jit.ceil_div(os.fstat(_CODE).st_size, mmap.PAGESIZE) * mmap.PAGESIZE
     if start + len(image) > _CODE_BYTES or os.pwrite(_CODE, image, start) < len(image):

@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,7 +15,8 @@ enum { CODE_BYTES = 256 << 20 }; /* The file grows into this. It is mirrored in 
 
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 static int channel = -1, code_file = -1;
-static void *code; /* It stays mapped for good, since plans outlive the child. */
+static char *code; /* It stays mapped for good, since plans outlive the child. */
+static off_t published_bytes;
 static pid_t child;
 
 /* The current directory is taken off the path, as it is not on that of an embedded Python. */
@@ -49,6 +51,7 @@ static bool start(void) {
     code = mmap(NULL, CODE_BYTES, PROT_READ | PROT_EXEC, MAP_SHARED, file, 0);
     if (code == MAP_FAILED) return close(file), false;
     code_file = file;
+    published_bytes = 0;
   }
   char executable[PATH_MAX], argument[PATH_MAX + 32];
   python_executable(executable);
@@ -88,6 +91,15 @@ static Reply *exchange(const Request *request, const char *order) {
   return reply;
 }
 
+/* Linux cleans the instruction cache as it maps a page, but new code may join a huge page that is
+   mapped already. */
+static void publish_code(void) {
+  struct stat file;
+  if (fstat(code_file, &file)) return;
+  __builtin___clear_cache(code + published_bytes, code + file.st_size);
+  published_bytes = file.st_size;
+}
+
 /* Returns a reply as Python's own, with no cache in it, or NULL if it has none. */
 Reply *standby_plan(const Request *request) {
   uint64_t edition;
@@ -97,6 +109,7 @@ Reply *standby_plan(const Request *request) {
   Reply *reply = channel >= 0 ? exchange(request, order) : NULL;
   if (!reply) stop();
   if (!reply && start() && !(reply = exchange(request, order))) stop();
+  if (reply) publish_code();
   pthread_mutex_unlock(&turn);
   free(order);
   if (reply && !reply->status) { /* It has a number of threads, and then the plan's bytes. */

@@ -14,7 +14,7 @@
 #include "processor.h"
 #include "runtime.h"
 
-enum { CACHE_LINE = 64, MICROSECOND = 1000, MILLISECOND = 1000 * MICROSECOND };
+enum { MICROSECOND = 1000, MILLISECOND = 1000 * MICROSECOND };
 
 /* A helper offers its core to others between tasks, sooner than the scheduler would take it in the
    middle of one. */
@@ -58,6 +58,7 @@ typedef struct {
   char *scratch;
   size_t scratch_bytes;
   Pool *pool;
+  uint64_t plans_seen; /* `plans_made` when the thread last refetched its code. */
   int fixed_threads;
   bool is_greeted;
   bool is_first; /* Of the threads to run a threaded job. */
@@ -88,6 +89,9 @@ static inline bool follows_order(const InfiniPlan *plan) {
   return plan->edition == atomic_load_explicit(&edition_in_force, memory_order_relaxed) ||
          !plan->edition;
 }
+
+/* plan.c */
+extern _Atomic uint64_t plans_made __attribute__((visibility("hidden")));
 
 /* pool.c */
 Team *pool_team(Pool **pool, int threads);

@@ -7,6 +7,7 @@ typedef struct CountedPlan {
   struct CountedPlan *next_dead;
 } CountedPlan;
 
+_Atomic uint64_t plans_made;
 static CountedPlan *_Atomic first_dead;
 
 /* Copies to `*free_space`, and moves that on. Only text has a size that is no multiple of 8. */
@@ -47,6 +48,7 @@ InfiniPlan *infini_plan_new(const InfiniPlan *draft) {
       plan->needs_entropy |= step->patches[i].source == INFINI_ENTROPY;
   }
   if (draft->trace) plan->trace = append(&free_space, draft->trace, trace_bytes);
+  plans_made++;
   return plan;
 }
 

@@ -48,6 +48,7 @@ static inline int32_t run_job(Run *run, const InfiniJob *job, Team *team) {
                  ? team_run_step(team, &context, is_last, &run->mode)
                  : step_run_alone(&context, &run->mode);
   }
+  if (plan->is_long) drain_streaming_stores();
   return status;
 }
 
@@ -91,10 +92,20 @@ static void run_with_team(Run *run) {
   lead(team, run);
 }
 
+/* Any plan that is new to this thread may have kernels that another has just written. */
+static inline void catch_up_with_code(Caller *caller) {
+  if (!FETCHES_STALE_CODE) return;
+  uint64_t count = atomic_load_explicit(&plans_made, memory_order_relaxed);
+  if (caller->plans_seen == count) return;
+  caller->plans_seen = count;
+  refetch_code();
+}
+
 InfiniOutcome infini_run(const InfiniJob *jobs, size_t count, int64_t patience, InfiniSpan *spans) {
   uint64_t callers_mode = get_mode();
   Run run = {this_caller(), jobs, count, INT64_MAX, spans, 0, callers_mode, {0, 0, 0}};
   if (!run.caller) return (InfiniOutcome){0, INFINI_NO_MEMORY, sizeof(Caller)};
+  catch_up_with_code(run.caller);
   if (count > 1 && __builtin_add_overflow(infini_now(), patience, &run.deadline))
     run.deadline = INT64_MAX;
   if (run_jobs(&run, NULL)) run_with_team(&run);

@@ -3,7 +3,11 @@
    The leader waits for tasks, never for threads: a helper that is asleep or has lost its core
    holds nothing up unless it holds a task. Tasks are numbered on through all the steps of a team's
    life, so no counter is reset, and a helper that returns late fails to claim one of an old step.
-   A helper reads the step's context only while it holds a task, which keeps the step open. */
+   A helper reads the step's context only while it holds a task, which keeps the step open.
+
+   Two edges order all plain memory, the tensors included. The leader releases `end`, which a helper
+   acquires before it claims a task. A helper releases `helped`, which the leader acquires before it
+   opens another step or returns. An access that names no order is sequentially consistent. */
 #include "internal.h"
 
 #include <limits.h>
@@ -141,9 +145,11 @@ int32_t team_run_step(Team *team, const StepContext *context, bool is_last, uint
   int64_t first = team->end;
   Tasks tasks = {first, first + context->step->tasks, team->size};
   team->context = *context;
+  drain_streaming_stores();
   atomic_store_explicit(&team->status, 0, memory_order_relaxed);
   atomic_store_explicit(&team->first, first, memory_order_relaxed);
   if (team->may_sleep) {
+    /* A helper sets `sleepers` and then reads `end`. Release and acquire would let both miss. */
     team->end = tasks.end;
     if (team->sleepers && atomic_exchange(&team->sleepers, 0)) wake(team);
   } else {
@@ -201,8 +207,12 @@ void team_help(Team *team, int thread) {
     tasks.end = team->end;
     tasks.size = team->size;
     tasks.first = team->first;
-    if (thread >= tasks.size) futex(&team->size, FUTEX_WAIT_PRIVATE, tasks.size);
-    else if (tasks.first < tasks.end) take_tasks(team, tasks, &helper);
+    if (thread >= tasks.size) {
+      futex(&team->size, FUTEX_WAIT_PRIVATE, tasks.size);
+    } else if (tasks.first < tasks.end) {
+      refetch_code();
+      take_tasks(team, tasks, &helper);
+    }
   }
   if (mode != owners_mode) set_mode(owners_mode);
 }
