@@ -35,6 +35,8 @@ WORK = [
     "int8 matrices",
     "bfloat16 matrices",
     "float32 matrices",
+    "float32 attention",
+    "bfloat16 attention",
 ]
 PRODUCTS = {
     "smmla": 32,
@@ -67,7 +69,10 @@ class Loop(NamedTuple):
 
 def call_of(work: str) -> tuple[str, dict[str, object]]:
     kind, stage = work.split()
-    if stage != "matrices":
+    if stage == "attention":
+        heads = np.ones((1, 2, 256, 128), getattr(dtypes, kind).numpy)
+        return "scaled_dot_product_attention", dict.fromkeys(("query", "key", "value"), heads)
+    if stage in TOKENS:
         dtype = dtypes.bfloat16.numpy if kind == "bf16" else np.float32
         tokens = np.ones((TOKENS[stage], 256), dtype)
         weight = infini.quantize(np.ones((256, 256), np.float32), kind)
@@ -96,11 +101,11 @@ def assembly_of(work: str, target: jit.Target) -> str:
 
 
 def inner_loop(work: str, target: jit.Target) -> Loop:
-    """The stretch between two labels that has the most multiplies."""
+    """The stretch between two labels that has the most multiplies, weighted by their share."""
     assembly = assembly_of(work, target)
     instruction = next(name for name in PRODUCTS if name in assembly)
     blocks = re.split(r"^\.LBB\w+:", assembly, flags=re.M)
-    block = max(blocks, key=lambda block: block.count(instruction))
+    block = max(blocks, key=lambda block: block.count(instruction) ** 2 / len(block))
     return Loop(instruction, re.findall(r"^\t([a-z{].*)", block, re.M))
 
 

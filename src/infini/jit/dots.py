@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from infini.core.dtypes import DType, float32, int8, int16, int32, uint8, uint32
+from infini.core.dtypes import DType, float32, int8, int16, int32, uint8
 from infini.jit.lanes import concatenate, constants, iota, shuffle, split
 from infini.jit.trace import current
 from infini.jit.values import Value, constant, emit, ir_type, select, type_suffix
@@ -125,12 +125,10 @@ def as_factor(word: Value, lanes: int) -> Value:
     for free, but LLVM would pick the load that broadcasts, which takes a vector pipeline's turn."""
     if current().target.architecture == "x86_64" or word.lanes > 1:
         return word.broadcast(lanes)
-    # LLVM finds the lane of `bfdot` only as a float32.
-    dtype = float32 if word.dtype is uint32 else word.dtype
-    bits, count = word.view(dtype), _register_bytes() // dtype.size
-    inserted = f"insertelement {ir_type(dtype, count)} poison, {bits.type} {bits.ref}, i64 0"
-    register = pinned(emit(dtype, count, inserted))
-    return shuffle(register, register, [0] * lanes).view(word.dtype)
+    count = _register_bytes() // word.dtype.size
+    inserted = f"insertelement {ir_type(word.dtype, count)} poison, {word.type} {word.ref}, i64 0"
+    register = pinned(emit(word.dtype, count, inserted))
+    return shuffle(register, register, [0] * lanes)
 
 
 def _register_bytes() -> int:

@@ -16,8 +16,10 @@ from infini.backends.cpu.microkernels.bfloat16 import Bfloat16Dot, PackedBfloat1
 from infini.backends.cpu.microkernels.neon import PackedSignedByteDot, SignedByteDot
 from infini.backends.cpu.microkernels.operands import Operands, Record, Token, Totals
 from infini.backends.cpu.microkernels.packed import PackedMicrokernel
+from infini.core.dtypes import uint16, uint32
 from infini.formats.layout import Minimum
 from infini.jit import Array, Index, Span, Value, Variable
+from infini.jit.conversions import interleaved
 from infini.jit.lanes import shuffle
 
 _LANES = 4
@@ -105,6 +107,10 @@ class Bfloat16Matrix(_Matrix, Bfloat16Dot):
 
     def multiply_add(self, lhs: Value, rhs: Value, total: Value) -> Value:
         return jit.pinned(jit.dot_pairs(rhs, lhs, total))
+
+    def interleave(self, lines: Sequence[Array], span: Span) -> Value:
+        halves = jit.concatenate([line.view(uint16)[span] for line in lines])
+        return interleaved(halves).view(uint32)
 
 
 @dataclasses.dataclass

@@ -101,8 +101,8 @@ class Block:
                 totals = [self.scores[slot + n, span] for n in range(self.height)]
                 for step, operand in enumerate(vectors()):
                     for n, total in enumerate(totals):
-                        query = queries[n, step].broadcast(lanes)
-                        totals[n] = jit.pinned(microkernel.multiply_add(operand, query, total))
+                        query = jit.as_factor(queries[n, step], lanes)
+                        totals[n] = jit.pinned(microkernel.multiply_add(query, operand, total))
                 for n, total in enumerate(totals):
                     self.scores[slot + n, span] = total
 
@@ -170,6 +170,7 @@ class Block:
                 for n in range(self.height)
             ]
             sums = operands.in_registers(cells)
+            widths = sorted({span.lanes for span in group})
             channels = Span(group[0].start, sum(span.lanes for span in group))
             for word in jit.loop(microkernel.word_of(low), microkernel.words(high)):
                 lines = []
@@ -179,9 +180,11 @@ class Block:
                 values = [microkernel.interleave(lines, span) for span in group]
                 for n, totals in enumerate(sums):
                     weight = self.weights[slot + n, word]
+                    factors = {lanes: jit.as_factor(weight, lanes) for lanes in widths}
                     for total, value in zip(totals, values, strict=True):
-                        factor = weight.broadcast(value.lanes)
-                        total.value = microkernel.multiply_add(value, factor, total.value)
+                        total.value = microkernel.multiply_add(
+                            factors[value.lanes], value, total.value
+                        )
             operands.copy(sums, cells)
 
 
