@@ -125,7 +125,9 @@ def _replayed(
             made.extend([functools.partial(function, *arguments, **keywords)] * _BATCH)
         return function(*arguments, **keywords)
 
-    _with_adapter(provider, contract, functools.partial(provider.adapter, record))(*values)
+    form = resolution.resolve(provider).form or provider
+    adapter = functools.partial(provider.adapter, form.converted(record))
+    _with_adapter(provider, contract, adapter)(*values)
 
     @torch.inference_mode()
     def batch() -> None:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,44 +18,35 @@ NEUWARE = STAND_INS / "neuware"
 NEUWARE_FLAGS = [f"-I{NEUWARE}/include", f"-idirafter{NEUWARE}/lib/clang/11.1.0/include"]
 TEST_SLOT = 30
 
-_GATING = (
-    "(Tensor! topk_weights, Tensor! topk_indices, Tensor! token_expert_indices, "
-    "Tensor gating_output, bool renormalize, Tensor? bias) -> ()"
-)
+
+class Registered(NamedTuple):
+    file: str
+    schema: str
+
+
+def vllm_schemas(minor):
+    """What vLLM 0.`minor` registers, by operator."""
+    lines = (STAND_INS / "vllm_schemas.txt").read_text().splitlines()
+    rows = (line.split(" ", 3) for line in lines if not line.startswith("#"))
+    return {
+        schema.partition("(")[0]: Registered(file, schema)
+        for first, last, file, schema in rows
+        if int(first) <= minor <= int(last)
+    }
+
+
+# The compiled stand-in has the oldest form of `grouped_topk`, and the others as of vLLM 0.17.
+_COMPILED = vllm_schemas(17) | {"grouped_topk": vllm_schemas(11)["grouped_topk"]}
 SCHEMAS = {
-    "_C": [
-        "awq_marlin_repack(Tensor b_q_weight, SymInt size_k, SymInt size_n, int num_bits, "
-        "bool is_a_8bit) -> Tensor",
-        "gptq_marlin_repack(Tensor b_q_weight, Tensor perm, SymInt size_k, SymInt size_n, "
-        "int num_bits, bool is_a_8bit) -> Tensor",
-        "get_cutlass_moe_mm_data(Tensor topk_ids, Tensor! expert_offsets, Tensor! problem_sizes1, "
-        "Tensor! problem_sizes2, Tensor! input_permutation, Tensor! output_permutation, "
-        "int num_experts, int n, int k, Tensor? blockscale_offsets) -> ()",
-    ],
-    "_moe_C": [
-        f"topk_softmax{_GATING}",
-        f"topk_sigmoid{_GATING}",
-        "grouped_topk(Tensor scores, Tensor scores_with_bias, int n_group, int topk_group, "
-        "int topk, bool renormalize, float routed_scaling_factor) -> (Tensor, Tensor)",
-        "moe_wna16_gemm(Tensor input, Tensor! output, Tensor b_qweight, Tensor b_scales, "
-        "Tensor? b_qzeros, Tensor? topk_weights, Tensor sorted_token_ids, Tensor expert_ids, "
-        "Tensor num_tokens_post_pad, int top_k, int BLOCK_SIZE_M, int BLOCK_SIZE_N, "
-        "int BLOCK_SIZE_K, int bit) -> Tensor",
-        "moe_wna16_marlin_gemm(Tensor! a, Tensor? c_or_none, Tensor! b_q_weight, "
-        "Tensor? b_bias_or_none, Tensor! b_scales, Tensor? a_scales, Tensor? global_scale, "
-        "Tensor? b_zeros_or_none, Tensor? g_idx_or_none, Tensor? perm_or_none, Tensor! workspace, "
-        "Tensor sorted_token_ids, Tensor! expert_ids, Tensor! num_tokens_past_padded, "
-        "Tensor! topk_weights, int moe_block_size, int top_k, bool mul_topk_weights, "
-        "int b_type_id, int size_m, int size_n, int size_k, bool is_full_k, bool use_atomic_add, "
-        "bool use_fp32_reduce, bool is_zp_float, int thread_k, int thread_n, int blocks_per_sm) "
-        "-> Tensor",
-    ],
+    scope: {name: each.schema for name, each in _COMPILED.items() if each.file == scope}
+    for scope in ("_C", "_moe_C")
 }
 # By file: the mangled names that it exports, and the scope of the operators that it registers.
 _LIBRARIES = {
     "glu_activation.cpython-310-x86_64-linux-gnu.so": ("_Z15bias_swiglu_fwdRKN2at6TensorES2_", ""),
     "fused_layer_norm_cuda.abi3.so": ("_Z15rms_norm_affineRKN2at6TensorES2_S2_dl", ""),
-    "flash_attn_2_cuda.abi3.so": ("_ZN5flash*; _Z8describe*", ""),
+    "flash_attn_2_cuda.abi3.so": ("_ZN5flash14*GeneratorEE; _ZN5flash15*; _Z8describe*", ""),
+    "flash_attn_main.so": ("_ZN5flash14*i", ""),
     "vllm/_C.abi3.so": ("_Z12silu_and_mulRN2at6TensorES1_; _Z8rms_normRN2at6TensorES1_S1_d", "_C"),
     "vllm/_moe_C.abi3.so": ("define_for_cuda", "_moe_C"),
 }
@@ -89,8 +81,7 @@ def install_vendors(site):
 
     for file, (exports, scope) in _LIBRARIES.items():
         text = 'extern "C" int define_for_cuda(const char*, const char*, const char*);'
-        for schema in SCHEMAS.get(scope, ()):
-            name = schema.partition("(")[0]
+        for name, schema in SCHEMAS.get(scope, {}).items():
             text += f'static int {name} = define_for_cuda("{scope}", "{name}", "{schema}");'
         script = site / "exports.map"
         script.write_text(f"V1 {{ global: {exports}; local: *; }};")
@@ -114,6 +105,18 @@ def move_to_cpu(platform):
 
 def reason(operator, platform="cpu", slot=TEST_SLOT):
     return resolution.resolve(providers.PROVIDERS[operator, platform, slot]).reason
+
+
+def assert_passed(received, **expected):
+    """Tensors must be the same memory, not only equal."""
+
+    def identity(value):
+        is_tensor = isinstance(value, torch.Tensor)
+        return (value.data_ptr(), value.shape, value.stride()) if is_tensor else value
+
+    assert {n: identity(v) for n, v in received.items()} == {
+        name: identity(value) for name, value in expected.items()
+    }
 
 
 def run_python(code, paths=(), **variables):

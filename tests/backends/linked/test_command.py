@@ -92,3 +92,12 @@ def test_the_benchmark_runs_both_rivals(capsys, monkeypatch):
         assert all(row["call_seconds"] > row["library_seconds"] >= 0 for row in timed)
     assert "is not timed: division by zero" in output.err
     assert "2000000.00 added to its own 1000000.00" in output.err
+
+
+def test_info_says_why_a_linked_provider_is_inactive(capsys):
+    library = infini.Library("acme", distribution="acme", glob="acme.so")
+    where = {"platform": "cpu", "slot": 20, "library": library}
+    infini.link("relu", **where, symbol="void relu()")(lambda function: None)
+    assert cli.main(["info"]) == 0
+    line = "cpu 20 (acme) is inactive for relu: the distribution 'acme' is not installed"
+    assert line in capsys.readouterr().out.splitlines()

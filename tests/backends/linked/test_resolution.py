@@ -235,7 +235,7 @@ def test_a_deselected_provider_is_not_resolved(monkeypatch):
 
 def test_each_fault_of_a_schema_is_found_by_one_child(vendors, monkeypatch):
     library = infini.Library("moe", distribution="vllm", glob="vllm/_moe_C.*.so")
-    right = f"_moe_C::{support.SCHEMAS['_moe_C'][0]}"
+    right = f"_moe_C::{support.SCHEMAS['_moe_C']['topk_softmax']}"
     declarations = {
         "add": (right.replace(", ", ",  "), "CUDA", None),
         "mul": (right.replace("bool", "int"), "CUDA", "the schema differs: the library has _moe_C"),
@@ -268,6 +268,48 @@ def test_a_library_that_does_not_load_harms_only_the_child(site, source, expecte
     install(site, "small")
     compile_cpp(site / "kernels.so", source, "-shared")
     assert re.search(expected, declare(schema="small::f() -> ()", dispatch_key="CPU").reason)
+
+
+@pytest.mark.parametrize(("found", "children"), [([None, "differs"], 1), (["no", "no"], 2)])
+def test_a_check_is_remembered_unless_all_is_wrong(small, monkeypatch, found, children):
+    probes = []
+    monkeypatch.setattr(schemas, "_probe", lambda *request: probes.append(request) or found)
+    expected = (("small::f() -> ()", "CPU"), ("small::f(int n) -> ()", "CPU"))
+    for _ in range(2):
+        assert schemas.problems.__wrapped__(small, CPU, expected) == found
+    assert len(probes) == children
+
+
+@pytest.mark.parametrize(
+    ("tail", "is_known"),
+    [
+        ("std::optional<at::Generator>", True),
+        ("std::optional<at::Generator>, int", True),
+        ("std::optional<at::Tensor>", True),
+        ("std::optional<at::Tensor>, int", True),
+        ("std::optional<at::Tensor>, int, bool", False),
+    ],
+)
+def test_the_forms_of_mha_varlen_fwd(site, monkeypatch, tail, is_known):
+    source = """namespace at { class Tensor; struct Generator; }
+    namespace std { template <class> struct optional {}; }
+    using T = at::Tensor;
+    using O = std::optional<T>;
+    namespace flash {
+    void mha_varlen_fwd(T&, const T&, const T&, O&, const T&, const T&, O&, std::optional<const T>&,
+                        O&, O&, int, int, float, float, bool, bool, int, int, float, bool, TAIL) {}
+    }"""
+    install(site, "flash_attn")
+    compile_cpp(site / "flash_attn_2_cuda.so", source.replace("TAIL", tail), "-shared")
+    provider = support.shipped("flash_attn_varlen_func", "nvidia")
+    found = resolution.resolve(provider)
+    if is_known:
+        assert found.form.symbol.endswith(f"bool, {tail})")
+        monkeypatch.setenv("CXX", "absent++")
+        assert resolution.resolve.__wrapped__(provider).reason.startswith("there is no C++")
+    else:
+        assert found.reason.count("does not export") == 1
+        assert found.reason.endswith(f"bool, {tail})")
 
 
 def test_a_clean_check_is_remembered_until_the_file_changes(small, code, monkeypatch):

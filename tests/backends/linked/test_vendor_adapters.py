@@ -1,5 +1,7 @@
 """The MetaX, Moore and NVIDIA providers, moved to the CPU and run on stand-in libraries."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from infini.backends.linked import providers, resolution
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.backends.linked import support
-from tests.backends.linked.support import TEST_SLOT
+from tests.backends.linked.support import TEST_SLOT, assert_passed
 from tests.support.layouts import Guarded
 from tests.support.operators import cases_with_references, check_on_arrays
 
@@ -92,18 +94,6 @@ def kernel(monkeypatch):
             owner._destroy()
 
 
-def assert_passed(received, **expected):
-    """Tensors must be the same memory, not only equal."""
-
-    def identity(value):
-        is_tensor = isinstance(value, torch.Tensor)
-        return (value.data_ptr(), value.shape, value.stride()) if is_tensor else value
-
-    assert {n: identity(v) for n, v in received.items()} == {
-        name: identity(value) for name, value in expected.items()
-    }
-
-
 def half(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).half()
 
@@ -125,7 +115,11 @@ def declined(function, message, *arguments, **keywords):
         function(*arguments, **keywords, **SLOT)
 
 
-def test_flash_attn_varlen_func(kernel):
+@pytest.mark.parametrize("version", ["2.8.3", pytest.param("main", marks=pytest.mark.slow)])
+def test_flash_attn_varlen_func(kernel, vendors, site, version):
+    if version == "main":
+        support.install(site, "flash_attn")
+        shutil.copy(vendors / "flash_attn_main.so", site / "flash_attn_2_cuda.so")
     results = [half(5, 4, 16), half(4, 5).float(), half(0), ints(0, 0)]
     received = kernel("mha_varlen_fwd", lambda **_: results)
     q, k, v = half(5, 8, 16).split([4, 2, 2], 1)
@@ -137,6 +131,8 @@ def test_flash_attn_varlen_func(kernel):
     plain = {"block_table": None, "alibi_slopes": None, "causal": False, "softcap": 0}
     assert_passed(received, **short, **fixed, **plain, softmax_scale=0.25, left=-1, right=-1)
     assert q.shape == (5, 4, 16)
+    form = resolution.resolve(providers.PROVIDERS["flash_attn_varlen_func", "cpu", TEST_SLOT]).form
+    assert form.symbol.endswith("Tensor>, int)" if version == "main" else "Generator>)")
 
     pages = {"k": half(2, 256, 2, 16), "v": half(2, 256, 2, 16), "block_table": words(2, 1)}
     long = {**short, **pages, "alibi_slopes": torch.ones(4), "softmax_scale": 0.5, "softcap": 30.0}
@@ -157,8 +153,104 @@ def test_flash_attn_varlen_func(kernel):
         "multiple of 8": {name: long[name][..., :12] for name in "qkv"},
         "`q` needs the dtype": {name: long[name].float() for name in "qkv"},
         "`cu_seqlens_k` needs the dtype int32": {"cu_seqlens_k": torch.tensor([0, 1, 5])},
+        "`softmax_scale` needs to be positive": {"softmax_scale": -0.5},
+        "1 to 65535 sequences and heads, got 0 and 4": {
+            "cu_seqlens_q": ints(0),
+            "cu_seqlens_k": ints(0),
+            "block_table": words(0, 1),
+        },
     }.items():
         declined(ops.flash_attn_varlen_func, message, **{**long, **changes}, **ours)
+
+
+@pytest.mark.parametrize(
+    ("starts", "tokens", "keys", "given", "passed"),
+    [
+        ((0, 1, 2), 2, 8, (1, 8), (1, 8)),
+        ((0, 1, 2), 3, 8, (1, 8), (2, 8)),
+        ((0, 0, 1), 1, 8, (1, 8), (2, 8)),
+        ((0, 0, 0), 3, 8, (0, 0), (2, 0)),
+        ((0, 6, 6), 6, 2, (6, 2), (6, 6)),
+        ((0, 2, 5), 5, 8, (2**40, 2**40), (5, 8)),
+    ],
+)
+def test_flash_attn_gets_bounds_that_it_handles(kernel, starts, tokens, keys, given, passed):
+    q, k = half(tokens, 4, 16), half(keys, 2, 16)
+    received = kernel("mha_varlen_fwd", lambda **_: [q])
+    lengths = ints(*starts), ints(0, 0, min(keys, given[1]))
+    ops.flash_attn_varlen_func(q, k, k, *lengths, *given, window_size=(2**40, 3), **SLOT)
+    assert (received["max_seqlen_q"], received["max_seqlen_k"]) == passed
+    assert (received["left"], received["right"]) == (2**31 - 1, 3)
+
+
+def kvcache_call(queries=1, heads=4, length=256, **others):
+    """It appends one token to each of two sequences."""
+    caches = {name: half(2, length, 2, 16) for name in ("k_cache", "v_cache")}
+    new = {"k": half(2, 1, 2, 16), "v": half(2, 1, 2, 16), "cache_seqlens": ints(0, 0)}
+    return {"q": half(2, queries, heads, 16), **caches, **new, **others}
+
+
+def rotary(positions):
+    return {"rotary_cos": half(positions, 8), "rotary_sin": half(positions, 8)}
+
+
+PAGES, TWO_PAGES = {"block_table": words(2, 1)}, {"block_table": words(2, 2) % 2}
+NO_NEW = {"k": None, "v": None}
+
+
+@pytest.mark.parametrize(
+    ("message", "refused", "served"),
+    [
+        ("`cache_batch_idx` needs to be None", {**PAGES, "cache_batch_idx": ints(1, 0)}, PAGES),
+        ("`cache_leftpad` needs to be None", {**PAGES, "cache_leftpad": ints(0, 0)}, PAGES),
+        ("one row for each of 2 sequences, got 3", {"block_table": words(3, 1) % 2}, PAGES),
+        ("cache's 256 keys, got 255", rotary(255), rotary(256)),
+        ("cache's 512 keys, got 511", {**TWO_PAGES, **rotary(511)}, {**TWO_PAGES, **rotary(512)}),
+        ("room for at least 5 keys", {"queries": 5, "length": 4}, {"queries": 4, "length": 4}),
+        (
+            "room for at least 8 keys",
+            {"heads": 16, "length": 4},
+            {"heads": 16, "length": 4, "window_size": (2, 0)},
+        ),
+        (
+            "room for at least 9 keys",
+            {**NO_NEW, "queries": 9, "length": 4, "window_size": (-1, 5)},
+            {**NO_NEW, "queries": 9, "length": 4},
+        ),
+        (
+            "`window_size` needs a bound below 256",
+            {**rotary(256), "queries": 2, "window_size": (256, -1)},
+            {**rotary(256), "queries": 2, "window_size": (255, -1)},
+        ),
+        ("`q` must not be empty", {"queries": 0}, {}),
+        ("needs to be positive, got 0.0", {"softmax_scale": 0.0}, {"softmax_scale": 1e-3}),
+        ("sequences and heads, got 2 and 65536", {"heads": 65536}, {"heads": 512}),
+    ],
+)
+def test_what_flash_attn_refuses_is_declined(kernel, message, refused, served):
+    received = kernel("mha_fwd_kvcache", lambda q, **_: [q])
+    declined(ops.flash_attn_with_kvcache, message, **kvcache_call(**refused))
+    assert not received
+    ops.flash_attn_with_kvcache(**kvcache_call(**served), **SLOT)
+    assert received
+
+
+def test_flash_attn_needs_ampere(kernel, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    message, x = "compute capability 8.0 or later, and cpu has 7.5", half(1, 2, 16)
+    declined(ops.flash_attn_with_kvcache, message, **kvcache_call())
+    declined(ops.flash_attn_varlen_func, message, x, x, x, ints(0, 1), ints(0, 1), 1, 1)
+
+
+def test_flash_attn_gets_hints_and_tables_that_it_accepts(kernel):
+    received = kernel("mha_fwd_kvcache", lambda q, **_: [q])
+    ops.flash_attn_with_kvcache(**kvcache_call(num_splits=129, block_table=words(1, 2).T), **SLOT)
+    assert (received["num_splits"], received["block_table"].stride(-1)) == (128, 1)
+    ops.flash_attn_with_kvcache(**kvcache_call(**NO_NEW, heads=32768, num_splits=2), **SLOT)
+    assert received["num_splits"] == 0
+    padded = kvcache_call(**NO_NEW, cache_seqlens=None, cache_leftpad=ints(1, 2))
+    ops.flash_attn_with_kvcache(**padded, **SLOT)
+    assert received["cache_seqlens"].tolist() == [256, 256]
 
 
 def test_flash_attn_with_kvcache(kernel):
@@ -177,11 +269,10 @@ def test_flash_attn_with_kvcache(kernel):
         "k": half(2, 1, 2, 16),
         "v": half(2, 1, 2, 16),
         "cache_seqlens": ints(5, 3),
-        "rotary_cos": half(9, 8),
-        "rotary_sin": half(9, 8),
+        **rotary(256),
         "cache_batch_idx": ints(1, 0),
         "cache_leftpad": ints(0, 1),
-        "block_table": words(2, 1),
+        "block_table": None,
         "alibi_slopes": torch.ones(4),
     }
     plain = {"softmax_scale": 0.25, "causal": False, "softcap": 0, "rotary_interleaved": False}
@@ -195,6 +286,9 @@ def test_flash_attn_with_kvcache(kernel):
     assert torch.equal(out, results[0])
     assert torch.equal(lse, results[1])
     assert_passed(received, **long, out=None, left=7, right=2)
+    paged = {**long, **PAGES, "cache_batch_idx": None, "cache_leftpad": None}
+    ops.flash_attn_with_kvcache(**paged, **ours, **SLOT)
+    assert_passed(received, **paged, out=None, left=7, right=2)
 
     stepped = half(2, 256, 2, 32)[..., ::2]
     for length in (4, np.int64(6)):
@@ -203,7 +297,7 @@ def test_flash_attn_with_kvcache(kernel):
         torch.testing.assert_close(received["cache_seqlens"], ints(length, length))
     assert received["k_cache"].stride(-1) == 1
     assert (stepped[0, 0] == 9).all()
-    narrow = {"rotary_cos": half(9, 4), "rotary_sin": half(9, 4)}
+    narrow = {"rotary_cos": half(256, 4), "rotary_sin": half(256, 4)}
     declined(
         ops.flash_attn_with_kvcache, "`rotary_cos` needs a width", **{**long, **narrow}, **ours
     )
@@ -230,7 +324,7 @@ def test_get_cutlass_moe_mm_data(kernel, monkeypatch):
     outputs = {name: words(*shape) for name, shape in shapes.items()}
     function(**arguments, **outputs, **SLOT)
     assert_passed(received, **arguments, **outputs)
-    declined(function, "`is_gated` needs to be true", **arguments, is_gated=False)
+    declined(function, "`is_gated` to be true", **arguments, is_gated=False)
     declined(function, "must not be empty", **{**arguments, "topk_ids": words(0, 2)})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     declined(function, "compute capability 9.0 or later, and cpu has 8.9", **arguments)
@@ -249,7 +343,7 @@ def test_gating(kernel, name, factor):
     declined(function, "`is_padding`", scores, bias, torch.ones(3).bool(), True, *factor, *outputs)
     declined(function, "bias` needs the dtype", scores, bias.half(), None, True, *factor, *outputs)
     if factor:
-        declined(function, "needs to be 1, got 2.5", scores, bias, None, True, 2.5, *outputs)
+        declined(function, "to be 1, got 2.5", scores, bias, None, True, 2.5, *outputs)
 
 
 def test_the_legacy_topk_softmax(kernel):

@@ -34,19 +34,20 @@ def plan(provider: Provider, call: Call, adapter: Adapter | None = None) -> Work
     """An `adapter` takes the place of the provider's, and already has the library's function."""
     if check := call.contract.check_for_providers:
         check(call)
-    kind = resolution.resolve(provider).kind
+    resolved = resolution.resolve(provider)
+    kind, form = resolved.kind, resolved.form or provider
     tensors = _tensors(provider, kind, call)
-    is_raw = kind in (Kind.C, Kind.PYTHON) or _has_pointers(provider)
+    is_raw = kind in (Kind.C, Kind.PYTHON) or _has_pointers(form)
     if is_raw and call.device != platforms.HOST:
         from infini.dispatch import torch_bridge
 
         torch_bridge.require_plain_memory(call)
-    _check_accepted(provider, call, tensors)
+    _check_accepted(form, call, tensors)
     if not any(tensor.size for tensor in call.written + call.pending):
         # Libraries tend to launch an empty grid, which is an error.
         return Work(function=call.verifier())
     try:
-        function = resolution.function(provider)
+        function = form.converted(resolution.function(provider))
     except Inactive as error:
         raise Declined(str(error)) from None
     leading = (function,) if provider.library else ()
@@ -105,10 +106,10 @@ def _check_accepted(provider: Provider, call: Call, tensors: Tensors) -> None:
         for name in call_by_name(must_name, call.arguments):
             if name not in named:
                 raise Declined(f"its adapter does not name `{name}`, which this call needs")
-    if provider.declines is not None:
+    for declines in filter(None, (*provider.limits, provider.declines)):
         arguments = {"device": tensors.device(call), **_arguments(call)}
-        names = named_parameters(provider.declines) or ()
-        if reason := provider.declines(*[without_data(arguments[name]) for name in names]):
+        names = named_parameters(declines) or ()
+        if reason := declines(*[without_data(arguments[name]) for name in names]):
             raise Declined(reason)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from infini.backends import REGISTRY
 from infini.backends.linked import c_prototypes, checks, prototypes, providers
 from infini.backends.linked.library import Library
-from infini.backends.linked.providers import Provider
+from infini.backends.linked.providers import Form, Provider
 from infini.core import platforms
 from infini.core.contract import Contract
 from infini.core.errors import is_installed, suggestion
@@ -93,6 +93,34 @@ def link(
     @delays_fork
     def declare(adapter: Adapter) -> Adapter:
         provider = Provider(operator, platform, slot, library, adapter, **fields)
+        _check_adapter(provider, contract)
+        providers.add(provider)
+        return adapter
+
+    return declare
+
+
+def link_forms(
+    operator: str,
+    platform: str,
+    forms: Sequence[Form],
+    declines: Callable[..., str | None] | None = None,
+    strided: Sequence[str] = (),
+) -> Callable[[Adapter], Adapter]:
+    """`link` for a shipped provider whose function differs between its library's versions.
+
+    The first of the `forms` that is installed counts. Those of one library have to be adjacent.
+    """
+    contract = _contract(operator)
+    assert contract is not None
+    for check in filter(None, (declines, *(limit for form in forms for limit in form.limits))):
+        _parameters("`declines`", check, None, contract, "device")
+    fields: dict[str, Any] = forms[0]._asdict() | {"forms": tuple(forms), "declines": declines}
+    fields["strided"] = _tensor_names("strided", strided, contract)
+
+    @delays_fork
+    def declare(adapter: Adapter) -> Adapter:
+        provider = Provider(operator, platform, LINKED_SLOTS.start, adapter=adapter, **fields)
         _check_adapter(provider, contract)
         providers.add(provider)
         return adapter

@@ -3,8 +3,8 @@
 import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from infini.backends.linked.c_prototypes import Interface
 from infini.backends.linked.library import Library
@@ -19,6 +19,18 @@ _SHIPPED = "infini.backends.linked.shipped"
 
 class Inactive(Exception):
     """Why a provider cannot be used on this machine."""
+
+
+class Form(NamedTuple):
+    """Where and how some versions of a library have a function. Each field is a provider's."""
+
+    library: Library
+    symbol: str | None = None
+    prototype: Prototype | None = None
+    schema: str | None = None
+    dispatch_key: str | None = None
+    convert: Callable[[Any], Any] | None = None
+    limits: tuple[Callable[..., str | None], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +54,18 @@ class Provider:
     tensors: str | None = None
     declines: Callable[..., str | None] | None = None
     handle: Callable[..., Any] | None = None
+    convert: Callable[[Any], Any] | None = None
+    """Wraps the library's function, so that it takes the arguments that the adapter passes."""
+    limits: tuple[Callable[..., str | None], ...] = ()
+    """More functions like `declines`, for what only this form cannot do."""
+    forms: tuple[Form, ...] = ()
+    """All of them, if the function differs between versions. The fields above are the first's."""
+
+    def in_each_form(self) -> list["Provider"]:
+        return [replace(self, forms=(), **form._asdict()) for form in self.forms] or [self]
+
+    def converted(self, function: Any) -> Any:
+        return self.convert(function) if self.convert else function
 
     @property
     def name(self) -> str:

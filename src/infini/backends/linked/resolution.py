@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from enum import Enum
+from enum import Enum, IntEnum
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from infini.backends import REGISTRY
-from infini.backends.linked import c_functions, c_prototypes, loader, providers
+from infini.backends.linked import c_functions, c_prototypes, loader, providers, schema_probe
+from infini.backends.linked.library import Library
 from infini.backends.linked.location import Location, locate
 from infini.backends.linked.prototypes import Prototype
 from infini.backends.linked.providers import Inactive, Provider
@@ -36,6 +38,22 @@ class Resolution(NamedTuple):
     kind: Kind | None = None
     load: Callable[[], Any] | None = None
     glue: Glue | None = None
+    form: Provider | None = None
+    """The provider in the form that is installed, if it is active."""
+
+
+class _Miss(IntEnum):
+    """How near a search came to a form that is not the installed one."""
+
+    NO_FILE = 0
+    NO_FUNCTION = 1
+    OTHER_SCHEMA = 2
+
+
+class _NotThisForm(Inactive):
+    def __init__(self, reason: str, miss: _Miss) -> None:
+        super().__init__(reason)
+        self.miss = miss
 
 
 _loading = threading.Lock()
@@ -45,25 +63,55 @@ _functions: dict[Provider, Any] = {}
 @functools.cache
 def resolve(provider: Provider) -> Resolution:
     """Whether its platform is present, and its slot selected, is for the caller to ask first."""
+    missed: dict[Library | None, tuple[_Miss, Resolution]] = {}
+    nearest = _Miss.NO_FILE
+    for form in provider.in_each_form():
+        # A second file with the same operator is a stale build, and loading both would abort.
+        if nearest is _Miss.OTHER_SCHEMA and form.library not in missed:
+            break
+        found, miss = _resolve_form(form)
+        if miss is None:
+            return found if found.reason else found._replace(form=form)
+        missed.setdefault(form.library, (miss, found))
+        nearest = max(nearest, miss)
+    best = [found for miss, found in missed.values() if miss is nearest]
+    return Resolution(best[0].file, "; ".join(dict.fromkeys(str(each.reason) for each in best)))
+
+
+def _resolve_form(provider: Provider) -> tuple[Resolution, _Miss | None]:
     file = None
     try:
         if provider.tensors == "torch":
             _require_torch("it")
         if provider.library is None:
-            return Resolution(None, None, Kind.PYTHON, lambda: None)
+            return Resolution(None, None, Kind.PYTHON, lambda: None), None
         location = locate(provider.library)
         file = location.file
         if provider.schema:
-            return _resolve_schema(provider, file)
+            return _resolve_schema(provider, file), None
         if provider.prototype and not _is_c(provider, provider.prototype, _symbols(file)):
-            return _resolve_cpp(provider, provider.prototype, location)
-        return _resolve_c(provider, file)
+            return _resolve_cpp(provider, provider.prototype, location), None
+        return _resolve_c(provider, file), None
+    except _NotThisForm as error:
+        return Resolution(file, str(error)), error.miss
     except (Inactive, OSError) as error:  # Listing slots must survive a broken installation.
-        return Resolution(file, str(error))
+        return Resolution(file, str(error)), None if file else _Miss.NO_FILE
+
+
+def is_expected(provider: Provider) -> bool:
+    """Whether its being inactive is news: someone has installed it, or the package that it links.
+
+    The shipped providers for the CPU are examples, which a machine with no compiler goes without.
+    """
+    if not provider.is_shipped:
+        return True
+    if provider.platform == platforms.CPU.name or provider.library is None:
+        return False
+    return any(metadata.distributions(name=provider.library.distribution))
 
 
 def function(provider: Provider) -> Any:
-    """What the adapter is passed. The first request compiles any glue that the cache lacks."""
+    """The library's function. The first request compiles any glue that the cache lacks."""
     resolved = resolve(provider)
     if resolved.load is None:
         raise Inactive(resolved.reason)
@@ -119,7 +167,7 @@ def _resolve_c(provider: Provider, file: Path) -> Resolution:
 
 def _not_exported(file: Path, what: str, nearest: list[str]) -> Inactive:
     hint = f"; the nearest are: {'; '.join(nearest)}" if nearest else ""
-    return Inactive(f"{file.name} does not export {what}{hint}")
+    return _NotThisForm(f"{file.name} does not export {what}{hint}", _Miss.NO_FUNCTION)
 
 
 def _check_abi(file: Path) -> None:
@@ -134,9 +182,11 @@ def _check_abi(file: Path) -> None:
 def _siblings(provider: Provider) -> list[Provider]:
     """It and the selected providers of its library, which share one check or one compile."""
     return [provider] + [
-        other
+        form
         for other in providers.declared(provider.platform)
-        if other.library == provider.library and REGISTRY.selects(other.operator, other.slot)
+        if REGISTRY.selects(other.operator, other.slot)
+        for form in other.in_each_form()
+        if form.library == provider.library
     ]
 
 
@@ -151,6 +201,10 @@ def _resolve_schema(provider: Provider, file: Path) -> Resolution:
     together = tuple(sorted({expected(other) for other in _siblings(provider) if other.schema}))
     problems = schemas.problems(file, platforms.known()[provider.platform], together)
     if problem := problems[together.index(expected(provider))]:
+        if problem.startswith(schema_probe.NOT_REGISTERED):
+            raise _NotThisForm(problem, _Miss.NO_FUNCTION)
+        if problem.startswith(schema_probe.DIFFERS):
+            raise _NotThisForm(problem, _Miss.OTHER_SCHEMA)
         raise Inactive(problem)
     load = functools.partial(schemas.load, file, str(provider.schema))
     return Resolution(file, None, Kind.SCHEMA, load)

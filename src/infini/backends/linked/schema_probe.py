@@ -10,6 +10,9 @@ import os
 import sys
 from typing import Any
 
+NOT_REGISTERED = "the library does not register"
+DIFFERS = "the schema differs"
+
 
 def problem(torch: Any, declared: str, key: str) -> str | None:
     try:
@@ -20,9 +23,9 @@ def problem(torch: Any, declared: str, key: str) -> str | None:
     try:
         actual = torch._C._get_schema(schema.name, schema.overload_name)
     except RuntimeError:
-        return f"the library does not register {name}"
+        return f"{NOT_REGISTERED} {name}"
     if str(actual) != str(schema):
-        return f"the schema differs: the library has {actual}"
+        return f"{DIFFERS}: the library has {actual}"
     if key not in torch._C.DispatchKey.__members__:
         return f"torch has no dispatch key {key!r}"
     if not torch._C._dispatch_has_kernel_for_dispatch_key(name, key):

@@ -23,18 +23,21 @@ Expected = tuple[str, str]
 
 @functools.cache
 def problems(file: Path, platform: Platform, schemas: tuple[Expected, ...]) -> list[str | None]:
-    """What is wrong with each. A child takes seconds, so a clean answer is also kept on disk."""
+    """What is wrong with each. A child takes seconds, so its answer is also kept on disk, unless
+    all are wrong: the fault may then lie outside the file."""
     status = file.stat()
     identity = (str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    key = cache.key_of(identity, schemas, platform.name, torch.__version__, torch.__file__)
-    if cache.read(key) is not None:
-        return [None] * len(schemas)
+    key = cache.key_of(
+        "problems", identity, schemas, platform.name, torch.__version__, torch.__file__
+    )
+    if kept := cache.read(key):
+        return list(json.loads(kept))
     try:
         found = _probe(file, platform, schemas)
     except Inactive as error:
         return [str(error)] * len(schemas)
-    if not any(found):
-        cache.write(key, b"")
+    if not all(found):
+        cache.write(key, json.dumps(found).encode())
     return found
 
 

@@ -53,7 +53,23 @@ def run(options: argparse.Namespace) -> int:
     if unlisted := len(names) - len(listed):
         print(f"{unlisted} more operators run in slot 8 through ATen; --all lists them.")
     _print_changed_orders(cells)
+    _print_inactive(platform.name for platform in present)
     return 0
+
+
+def _print_inactive(platforms: Iterable[str]) -> None:
+    """Prints each reason once, unwrapped, since people copy the paths and schemas in it."""
+    from infini.backends import REGISTRY
+    from infini.backends.linked import providers, resolution
+
+    sharing: dict[tuple[str, str], list[str]] = {}
+    for each in itertools.chain.from_iterable(map(providers.declared, platforms)):
+        is_wanted = REGISTRY.selects(each.operator, each.slot) and resolution.is_expected(each)
+        if is_wanted and (reason := resolution.resolve(each).reason):
+            slot = f"{each.platform} {each.slot} ({each.name})"
+            sharing.setdefault((slot, reason), []).append(each.operator)
+    for (slot, reason), names in sharing.items():
+        print(f"{slot} is inactive for {', '.join(sorted(names))}: {reason}")
 
 
 def _print_changed_orders(places: Iterable[tuple[str, str, int]]) -> None:

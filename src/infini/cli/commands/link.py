@@ -75,6 +75,7 @@ def _resolved(provider: Provider, options: argparse.Namespace) -> Resolution:
 
 
 def _row(provider: Provider, found: Resolution) -> Row:
+    provider = found.form or provider
     return {
         "platform": provider.platform,
         "operator": provider.operator,

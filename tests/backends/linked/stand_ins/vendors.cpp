@@ -88,6 +88,18 @@ std::vector<Tensor> mha_varlen_fwd(
   return results;
 }
 
+// The form after 2.8.3.
+std::vector<Tensor> mha_varlen_fwd(
+    Tensor& q, const Tensor& k, const Tensor& v, Optional& out, const Tensor& cu_q,
+    const Tensor& cu_k, Optional& used, OptionalConst& leftpad, Optional& table, Optional& slopes,
+    int max_q, int max_k, float dropout, float scale, bool zero, bool causal, int left, int right,
+    float softcap, bool return_softmax, Optional generator, int splits) {
+  TORCH_CHECK(!generator && splits == 0, "wrong generator or splits");
+  return mha_varlen_fwd(q, k, v, out, cu_q, cu_k, used, leftpad, table, slopes, max_q, max_k,
+                        dropout, scale, zero, causal, left, right, softcap, return_softmax,
+                        std::optional<at::Generator>());
+}
+
 std::vector<Tensor> mha_fwd_kvcache(
     Tensor& q, const Tensor& k_cache, const Tensor& v_cache, OptionalConst& k, OptionalConst& v,
     OptionalConst& lengths, OptionalConst& cos, OptionalConst& sin, OptionalConst& rows,

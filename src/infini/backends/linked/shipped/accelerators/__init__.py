@@ -16,6 +16,14 @@ def other_dtype(allowed: tuple[torch.dtype, ...], **tensors: Tensor | None) -> s
     return None
 
 
+def older_gpu(device: torch.device, needed: int) -> str | None:
+    """The reason to decline, if an NVIDIA GPU's major compute capability is below `needed`."""
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < needed:
+        return f"it needs compute capability {needed}.0 or later, and {device} has {major}.{minor}"
+    return None
+
+
 def declines_activation(input: Tensor) -> str | None:
     return other_dtype(FLOATS, input=input)
 

@@ -1,63 +1,64 @@
-"""vLLM's libraries, and the functions of its MetaX and Moore ports. Tested on a stand-in only."""
+"""vLLM's libraries on NVIDIA, and the forms that their operators have had up to version 0.36."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from torch import Tensor
-
-from infini.backends.linked.declaration import Adapter, link
+from infini.backends.linked.declaration import Adapter, link_forms
 from infini.backends.linked.library import Library
-from infini.backends.linked.shipped.accelerators import declines_activation, declines_norm
+from infini.backends.linked.providers import Form
 
-PORT = Library("vllm", distribution="vllm", glob="vllm/_C*.so")
-# NVIDIA's wheels can have other libraries whose names begin with `_C`.
+Declines = Callable[..., str | None]
+Convert = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# The operators of `_C` moved from one file to the other over several versions, which have both.
+STABLE = Library("vllm", distribution="vllm", glob="vllm/_C_stable_libtorch.*.so")
+UNSTABLE = Library("vllm", distribution="vllm", glob="vllm/_C.*.so")
 _BY_SCOPE = {
-    "_C": Library("vllm", distribution="vllm", glob="vllm/_C.*.so"),
-    "_moe_C": Library("vllm_moe", distribution="vllm", glob="vllm/_moe_C.*.so"),
+    "_C": [STABLE, UNSTABLE],
+    "_moe_C": [Library("vllm_moe", distribution="vllm", glob="vllm/_moe_C*.so")],
 }
 
 
 def link_operator(
-    schema: str, declines: Callable[..., str | None] | None = None
+    schema: str,
+    declines: Declines | None = None,
+    *,
+    without: Sequence[Mapping[str, Declines | None]] = (),
+    others: Sequence[tuple[str, Convert]] = (),
 ) -> Callable[[Adapter], Adapter]:
-    """Links one of vLLM's dispatcher operators on NVIDIA, to our operator of the same name."""
+    """Links one of vLLM's dispatcher operators on NVIDIA, to our operator of the same name.
+
+    The adapter passes every argument of `schema`, by position. Each item of `without` is a version
+    that lacks some of them: it maps their names to what declines the calls that need them. Each of
+    `others` is a schema that differs in another way, with what converts its function.
+    """
     scope, _, name = schema.partition("(")[0].partition("::")
-    return link(
-        name,
-        platform="nvidia",
-        slot=16,
-        library=_BY_SCOPE[scope],
-        schema=schema,
-        dispatch_key="CUDA",
-        declines=declines,
-    )
+    versions: list[tuple[str, Convert | None, tuple[Declines, ...]]] = [(schema, None, ())]
+    for lacking in without:
+        versions.append((*_reduced(schema, lacking), tuple(filter(None, lacking.values()))))
+    versions += [(text, convert, ()) for text, convert in others]
+    forms = [
+        Form(library, schema=text, dispatch_key="CUDA", convert=convert, limits=limits)
+        for library in _BY_SCOPE[scope]
+        for text, convert, limits in versions
+    ]
+    return link_forms(name, "nvidia", forms, declines)
 
 
-def vllm_silu_and_mul(silu_and_mul: Callable[..., None], input: Tensor, out: Tensor) -> None:
-    silu_and_mul(out, input)
+def _reduced(schema: str, lacking: Mapping[str, object]) -> tuple[str, Convert]:
+    """The schema without those arguments, and what drops them from a call."""
+    name, _, rest = schema.partition("(")
+    listed, _, returned = rest.partition(") -> ")
+    kept = {
+        place: argument
+        for place, argument in enumerate(listed.split(", "))
+        if argument.split()[1].partition("=")[0] not in lacking
+    }
+    convert = functools.partial(_picking, operator.itemgetter(*kept))
+    return f"{name}({', '.join(kept.values())}) -> {returned}", convert
 
 
-def vllm_rms_norm(
-    rms_norm: Callable[..., None], input: Tensor, weight: Tensor, eps: float, out: Tensor
-) -> None:
-    rms_norm(out, input, weight, eps)
-
-
-for _platform in ("metax", "moore"):
-    link(
-        "silu_and_mul",
-        platform=_platform,
-        slot=16,
-        library=PORT,
-        symbol="silu_and_mul(at::Tensor&, at::Tensor&)",
-        returns="void",
-        declines=declines_activation,
-    )(vllm_silu_and_mul)
-    link(
-        "rms_norm",
-        platform=_platform,
-        slot=16,
-        library=PORT,
-        symbol="rms_norm(at::Tensor&, at::Tensor&, at::Tensor&, double)",
-        returns="void",
-        declines=declines_norm,
-    )(vllm_rms_norm)
+def _picking(pick: Callable[[Any], Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: function(*pick(arguments))

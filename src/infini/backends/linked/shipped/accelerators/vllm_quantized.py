@@ -1,4 +1,4 @@
-"""vLLM's quantised products and Marlin repacks on NVIDIA. Tested against a stand-in only."""
+"""vLLM's quantised products and Marlin repacks on NVIDIA. Only stand-ins have been called."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,18 @@ from infini.backends.linked.shipped.accelerators.vllm import link_operator
 _FLOAT4_E2M1F = 562949953487106
 
 
+def _needs_8bit_layout(is_a_8bit: bool) -> str | None:
+    return "this version of vLLM needs `is_a_8bit` to be false" if is_a_8bit else None
+
+
+def _needs_perm(perm: Tensor) -> str | None:
+    return "this version of vLLM needs `perm` to be empty" if perm.numel() else None
+
+
 @link_operator(
     "_C::awq_marlin_repack(Tensor b_q_weight, SymInt size_k, SymInt size_n, int num_bits, "
-    "bool is_a_8bit) -> Tensor"
+    "bool is_a_8bit) -> Tensor",
+    without=[{"is_a_8bit": _needs_8bit_layout}],  # Up to 0.11, and from 0.34.
 )
 def awq_marlin_repack(
     repack: Callable[..., Tensor],
@@ -31,6 +40,11 @@ def awq_marlin_repack(
     "_C::gptq_marlin_repack(Tensor b_q_weight, Tensor perm, SymInt size_k, SymInt size_n, "
     "int num_bits, bool is_a_8bit) -> Tensor",
     lambda perm: other_dtype((torch.int32,), perm=perm),
+    without=[
+        {"is_a_8bit": _needs_8bit_layout},  # Up to 0.11.
+        {"perm": _needs_perm},  # From 0.30.
+        {"perm": _needs_perm, "is_a_8bit": _needs_8bit_layout},  # From 0.34.
+    ],
 )
 def gptq_marlin_repack(
     repack: Callable[..., Tensor],
@@ -120,6 +134,21 @@ def _declines_marlin(global_scale: Tensor | None, b_type_id: int) -> str | None:
     return "`b_type_id` must not be float4_e2m1f" if b_type_id == _FLOAT4_E2M1F else None
 
 
+def _needs_row_order(g_idx_or_none: Tensor | None) -> str | None:
+    if g_idx_or_none is not None and g_idx_or_none.shape[-1]:
+        return "this version of vLLM needs `g_idx_or_none` to be None or empty"
+    return None
+
+
+def _needs_int8(a: Tensor) -> str | None:
+    reason = other_dtype(HALVES, a=a)
+    return reason and f"in this version of vLLM, {reason}"
+
+
+# `is_full_k` means nothing unless the rows are reordered.
+_ROW_ORDER = {"g_idx_or_none": _needs_row_order, "perm_or_none": None, "is_full_k": None}
+
+
 @link_operator(
     "_moe_C::moe_wna16_marlin_gemm(Tensor! a, Tensor? c_or_none, Tensor! b_q_weight, "
     "Tensor? b_bias_or_none, Tensor! b_scales, Tensor? a_scales, Tensor? global_scale, "
@@ -130,6 +159,7 @@ def _declines_marlin(global_scale: Tensor | None, b_type_id: int) -> str | None:
     "bool use_fp32_reduce, bool is_zp_float, int thread_k, int thread_n, int blocks_per_sm) "
     "-> Tensor",
     _declines_marlin,
+    without=[_ROW_ORDER, {**_ROW_ORDER, "a_scales": _needs_int8}],  # From 0.30, and from 0.34.
 )
 def moe_wna16_marlin_gemm(
     multiply: Callable[..., Tensor],
