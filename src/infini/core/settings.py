@@ -50,9 +50,20 @@ def cuda_platform() -> str:
     return _text("PLATFORM").lower()
 
 
+def triton_may_interpret() -> bool:
+    """Whether Triton's own variable is set. Only Triton knows which values turn it on."""
+    return bool(os.environ.get("TRITON_INTERPRET"))
+
+
+@functools.cache  # Our kernels stay what they were when they were defined.
 def triton_interprets() -> bool:
-    """Triton's own variable, which must be set before Triton is imported."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
+    """Imports Triton, and sees what it makes of a function. Older forks have no knob to read."""
+    import triton
+
+    def kernel() -> None:
+        pass
+
+    return not isinstance(triton.jit(kernel), triton.JITFunction)
 
 
 def selected_operators() -> str:

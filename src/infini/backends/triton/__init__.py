@@ -16,7 +16,7 @@ INTERPRETER_SLOT = 10
 
 
 def first_slot(platform: Platform) -> int | None:
-    if platform is CPU and not settings.triton_interprets():
+    if platform is CPU and not settings.triton_may_interpret():
         return None
     if not platforms.is_listed(platform):
         return None
@@ -26,18 +26,39 @@ def first_slot(platform: Platform) -> int | None:
 
 
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
+    if platform is CPU and not _import_failure() and not settings.triton_interprets():
+        return
     if plan := _planners().get(contract.name):
         yield Implementation(INTERPRETER_SLOT if platform is CPU else 0, "triton", plan)
         if contract.name == "add" and platform.name == "nvidia":  # As in the C++ InfiniOps.
             yield Implementation(INTERPRETER_SLOT, "triton", plan)
 
 
+def is_expected(platform: Platform) -> bool:
+    """Whether this is an accelerator whose row says that it has a Triton."""
+    return platform is not CPU and platforms.has_limits(platform)
+
+
+def why_missing(platform: Platform) -> str | None:
+    """Why a platform that is expected to have the kernels has none, which a check fails for."""
+    if is_expected(platform) and (failure := _import_failure()):
+        return f"Triton cannot be imported: {failure}"
+    return None
+
+
 @functools.cache
-def _planners() -> Mapping[str, Callable[[Call], Work]]:
+def _import_failure() -> str | None:
     try:
         importlib.import_module("triton.language")
     except Exception as error:
-        message = f"Triton cannot be imported, so InfiniOps uses PyTorch instead: {error}"
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+@functools.cache
+def _planners() -> Mapping[str, Callable[[Call], Work]]:
+    if failure := _import_failure():
+        message = f"Triton cannot be imported, so InfiniOps uses PyTorch instead: {failure}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return {}
     from infini.backends.triton.planners import PLANNERS
