@@ -20,6 +20,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("platform", _platforms(metafunc.config), ids=lambda row: row.name)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("on_device"):
+            # PyTorch would pass the test in place of a kernel that does not work.
+            item.add_marker(pytest.mark.filterwarnings("error:.*(falls back to|uses) PyTorch"))
+
+
 def pytest_configure(config):
     if config.getoption("numprocesses", None):
         # The workers fill the cores, so a spinning thread only delays the one that it waits for.

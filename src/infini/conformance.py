@@ -10,6 +10,7 @@ from infini import backends, samples
 from infini.core import dtypes
 from infini.core.contract import Contract, call_by_name
 from infini.core.dtypes import DType
+from infini.core.errors import BrokenKernel
 from infini.dispatch.planner import Planner
 from infini.dispatch.registry import Registry
 from infini.dispatch.selection import ATEN_SLOT, Selection
@@ -116,7 +117,14 @@ def run_guarded(
 
 def is_declined(error: BaseException) -> bool:
     """Whether a slot said beforehand that it cannot serve the call, which is no fault."""
-    return isinstance(error, NotImplementedError) and "no slot accepts this call" in str(error)
+    return type(error) is NotImplementedError and "no slot accepts this call" in str(error)
+
+
+def summary(error: BaseException) -> str:
+    """One line, or all that a compiler has said, since its reason comes after the source."""
+    if isinstance(error, BrokenKernel):
+        return str(error).partition("): ")[2].strip()
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
 
 
 def compare(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from infini import conformance, ops, samples
+from infini.backends import triton
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
 from infini.samples import registry
@@ -44,6 +45,7 @@ def test_torch_tensors(name, dtype, platform):
     contract = CONTRACTS[name]
     slots = own_slots(name, platform)
     assert slots
+    assert not triton.why_missing(platform)
     for case, expected in cases_with_references(name, dtype):
         for slot in slots:
             try:
@@ -69,6 +71,12 @@ def test_an_accelerator_whose_kernels_decline_everything_fails(monkeypatch):
         test_torch_tensors("silu", dtypes.float64, nvidia)
         with pytest.raises(NotImplementedError, match="no slot accepts"):
             test_torch_tensors("silu", dtypes.float32, nvidia)
+
+
+def test_an_accelerator_without_triton_fails(monkeypatch):
+    monkeypatch.setattr(triton, "_import_failure", lambda: "OSError: no driver")
+    with installed("nvidia"), pytest.raises(AssertionError, match="no driver"):
+        test_torch_tensors("silu", dtypes.float32, platforms.PLATFORMS["nvidia"])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
-"""`infini bench --device` and `make test-gpu`, with the CPU passed off as an accelerator."""
+"""`infini bench --device`, with the CPU passed off as an accelerator."""
 
 import contextlib
 import json
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +12,11 @@ from infini.bench import accelerator
 from infini.cli import main, options
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
-from scripts import gpu_report
+from infini.core.errors import CompileFailed, Declined
+from infini.dispatch.planner import Planner
+from infini.dispatch.registry import Implementation
 from tests.support.accelerators import Event
+from tests.support.operators import forget_plans
 from tests.support.triton_workers import needs_triton
 
 
@@ -50,6 +52,27 @@ def test_bench_uses_the_devices_timers(stand_in, monkeypatch, capsys):
     assert attention["share_of_limit"] == pytest.approx(attention["flops"] / (2 * 32**3))
 
 
+@needs_triton
+@pytest.mark.parametrize(("refusal", "status"), [(Declined, "declined"), (CompileFailed, "failed")])
+def test_a_kernel_that_does_not_compile_fails(stand_in, monkeypatch, capsys, refusal, status):
+    def refuse(call):
+        print("What Triton prints")
+        raise refusal("at 1:2:\nno such name")
+
+    usual, kernel = Planner._candidates, Implementation(0, "triton", refuse)
+    monkeypatch.setattr(
+        Planner,
+        "_candidates",
+        lambda self, call: usual(self, call) if call.slot else iter([kernel]),
+    )
+    forget_plans()
+    flags = ["--device=x", "--json", "--no-compile", "--rounds=1", "--dtype=float32"]
+    assert main(["bench", "silu", *flags, "--workloads", "^1 x"]) == (status == "failed")
+    ours = json.loads(capsys.readouterr().out)["operators"][0]["slots"][0]
+    assert ours["status"] == status
+    assert ("no such name" in ours["message"]) == (status == "failed")
+
+
 @pytest.mark.parametrize("name", ["flash_attn_varlen_func", "flash_attn_with_kvcache"])
 def test_the_attention_peers_do_the_same_work(name):
     workload = next(samples.workloads(CONTRACTS[name], dtypes.float32))
@@ -80,22 +103,3 @@ def test_a_provider_that_raises_leaves_the_race(stand_in):
 def test_only_operators_are_timed_on_a_device(stand_in, capsys):
     assert main(["bench", "--device=x", "--overhead"]) == 1
     assert "--device times operators" in capsys.readouterr().err
-
-
-def test_the_report_tells_what_failed_and_what_was_cut_short(tmp_path):
-    finite = {"good": ["-c", "print('all right')"], "bad": ["-c", "1 / 0"]}
-    good, bad = gpu_report.run_together(finite, time.monotonic() + 200)
-    endless = {"slow": ["-c", "import signal; signal.pause()"]}
-    (slow,) = gpu_report.run_together(endless, time.monotonic())
-    path = tmp_path / "report.md"
-    assert gpu_report.write([good, slow], "nvidia", path)
-    assert not gpu_report.write([slow, good], "nvidia", path)
-    assert not gpu_report.write([good, slow, bad], "nvidia", path)
-    for text in ("| good | passed |", "| slow | cut short |", "| bad | failed |", "ZeroDivision"):
-        assert text in path.read_text()
-
-
-def test_each_operator_is_checked_once():
-    names = [f"operator{number}" for number in range(30)]
-    commands = gpu_report.proofs("nvidia", names).values()
-    assert sorted(word for words in commands for word in words if word in names) == sorted(names)

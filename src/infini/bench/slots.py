@@ -132,7 +132,7 @@ def _untimed(found: Implementation, error: BaseException) -> SlotTime:
     slot, name, line = found.slot, found.name, str(error).strip().partition("\n")[0]
     if conformance.is_declined(error):
         return SlotTime(slot, name, "declined", message=line.split(f" ({name}): ", 1)[-1])
-    return SlotTime(slot, name, "failed", message=f"{type(error).__name__}: {line}")
+    return SlotTime(slot, name, "failed", message=conformance.summary(error))
 
 
 def why_untimed(time: SlotTime) -> str:

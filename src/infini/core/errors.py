@@ -35,6 +35,10 @@ class CompileFailed(Declined):
     but a check counts it as a failure."""
 
 
+class BrokenKernel(NotImplementedError):
+    """What a caller gets if no slot accepts the call, and one of them for a `CompileFailed`."""
+
+
 def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from infini.core import memory, settings, signatures
 from infini.core.contract import Contract, scoped_class_name
-from infini.core.errors import Declined, InvalidArgument, NeedsTorch
+from infini.core.errors import BrokenKernel, CompileFailed, Declined, InvalidArgument, NeedsTorch
 from infini.core.signatures import Match
 from infini.core.tensor import Unreadable
 from infini.dispatch.call import Call
@@ -78,19 +78,19 @@ class Planner:
         return Call(contract, match, values, operand_count)
 
     def choose(self, call: Call) -> tuple[int, Work]:
-        reasons, candidates = [], self._candidates(call)
+        reasons, candidates, is_broken = [], self._candidates(call), False
         while candidate := next(candidates, None):
             try:
                 return candidate.slot, candidate.plan(call)
             except Declined as declined:
                 reasons.append(f"slot {candidate.slot} ({candidate.name}): {declined}")
+                is_broken |= isinstance(declined, CompileFailed)
                 if isinstance(declined, NeedsTorch) and candidate.slot == call.slot:
                     every = self.registry.implementations(self.contract, call.platform)
                     candidates = islice((found for found in every if found.name == "torch"), 1)
         if reasons:
-            raise InvalidArgument(
-                NotImplementedError, "no slot accepts this call; " + "; ".join(reasons)
-            )
+            kind = BrokenKernel if is_broken else NotImplementedError
+            raise InvalidArgument(kind, "no slot accepts this call; " + "; ".join(reasons))
         slots = self.registry.slots(self.contract, call.platform)
         where = f"{self.contract.class_name} on {call.platform.name}"
         note = self.registry.inactive_note(self.contract, call.platform, call.slot)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import json
 import re
@@ -68,18 +69,18 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    def say(line: str) -> None:
-        print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
-
+    say = functools.partial(print, flush=True)
     platform, device = platforms.CPU, options.device
     if device != "cpu":
         shared.require_extra("--device", "torch")
         platform, device = shared.find_device(device)
     _check(options, platform)
-    if platform is platforms.CPU:
-        report, results = _on_cpu(options, say)
-    else:
-        report, results = _on_accelerator(platform, device, options, say)
+    # Triton prints some of its errors, which must not land in the JSON.
+    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        if platform is platforms.CPU:
+            report, results = _on_cpu(options, say)
+        else:
+            report, results = _on_accelerator(platform, device, options, say)
     report["operators"] = [result.as_json() for result in results]
     if options.json:
         print(json.dumps(report, indent=1))
@@ -93,7 +94,8 @@ def run(options: argparse.Namespace) -> int:
             chart.draw(headline(results, options), caption, options.plot)
         except OSError as error:
             raise CommandError(f"--plot: {error}") from None
-    return 0
+    times = (time for result in results for time in result.slots)
+    return int(any(time.slot == 0 and time.status == "failed" for time in times))
 
 
 def _on_cpu(options: argparse.Namespace, say: Say) -> Findings:
