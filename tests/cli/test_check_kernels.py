@@ -120,7 +120,7 @@ def test_a_triton_that_cannot_be_imported_fails(is_installed, tmp_path):
     """
     output, _ = run_python(code)
     assert output.endswith("[1, 1, 0]")
-    reason = "OSError: no driver" if is_installed else "ModuleNotFoundError"
+    reason = "no driver" if is_installed else "No module named"
     assert output.count(f"silu, slot 0 cannot be loaded: Triton cannot be imported: {reason}") == 2
 
 

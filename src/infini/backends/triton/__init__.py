@@ -51,7 +51,7 @@ def _import_failure() -> str | None:
     try:
         importlib.import_module("triton.language")
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        return str(error) or type(error).__name__
     return None
 
 
