@@ -145,6 +145,16 @@ def test_a_torch_tensor_that_has_changed_is_refused_before_anything_runs(kind, s
     assert (first == 4).all()
 
 
+def test_a_torch_tensor_that_has_since_been_negated_is_refused():
+    x = torch.ones(4)
+    with infini.record() as step:
+        ops.relu(x, torch.ones(4))
+    step.replay()
+    torch._C._set_neg(x, True)
+    with pytest.raises(RuntimeError, match=r"^relu: `input`"):
+        step.replay()
+
+
 @pytest.mark.parametrize(
     "change", [lambda a: a.resize(99, refcheck=False), lambda a: a.setflags(write=False)]
 )

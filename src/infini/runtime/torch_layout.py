@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MARKS = ("Negative", "Functionalize", "ZeroTensor")
-_IMPL_BYTES = 176  # Of a `TensorImpl`, whose size torch pins with static assertions.
+_IMPL_BYTES = 176  # Of the smallest `TensorImpl`. torch 2.11's has a word more.
+_MOST_IMPL_BYTES = 208  # torch pins that with a static assertion.
 _COUNTER_BYTES = 24  # Of a `VersionCounter`: its counts of references, and then the version.
 _STORAGE_BYTES = 64  # Of the start of a `StorageImpl`.
 
@@ -93,9 +94,12 @@ def _find_version(torch: Any, tensor: Any) -> tuple[int, int]:
 
 
 def _find_marks(torch: Any, tensor: Any) -> tuple[int, int]:
-    before = np.frombuffer(ctypes.string_at(tensor._cdata, _IMPL_BYTES), np.uint8)
+    # The dispatch keys are the last field, so a search that stops there stays within the object.
+    keys, ends = torch._C._dispatch_keys(tensor).raw_repr(), range(8, _MOST_IMPL_BYTES + 1, 8)
+    size = next((end for end in ends if int(_words(tensor._cdata, end)[-1]) == keys), 0)
+    before = np.frombuffer(ctypes.string_at(tensor._cdata, size), np.uint8)
     torch._C._set_neg(tensor, True)
-    set_bits = np.frombuffer(ctypes.string_at(tensor._cdata, _IMPL_BYTES), np.uint8) & ~before
+    set_bits = np.frombuffer(ctypes.string_at(tensor._cdata, size), np.uint8) & ~before
     if np.unpackbits(set_bits).sum() != 1 or not tensor.is_neg():
         raise ValueError("negation is not one bit")
     bits = [

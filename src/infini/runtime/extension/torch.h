@@ -20,17 +20,21 @@ static inline const uint8_t *pointer_at(const void *object, int offset) {
   return *(const uint8_t *const *)((const char *)object + offset);
 }
 
+static inline bool torch_is_marked(const uint8_t *impl) {
+  return (impl[torch.marks - 1] | impl[torch.marks] << 8) & torch.mask;
+}
+
 /* Whether DLPack can describe the tensor. The description holds until Python code next runs. */
 static inline bool torch_borrow(PyObject *tensor, DLTensor *borrowed) {
   const uint8_t *impl = pointer_at(tensor, torch.impl);
-  if (!impl || (impl[torch.marks - 1] | impl[torch.marks] << 8) & torch.mask) return false;
+  if (!impl || torch_is_marked(impl)) return false;
   if (torch.exchange->borrow(tensor, borrowed) == 0) return true;
   PyErr_Clear();
   return false;
 }
 
 /* All that describes a tensor of low rank lies in this part of its `TensorImpl`, after the counts
-   of references. The end is mirrored in torch_layout.py. */
+   of references. Only the marks may follow it. The end is mirrored in torch_layout.py. */
 enum { IMPL_START = 16, IMPL_END = 176 };
 typedef struct { bool is_taken; uint8_t bytes[IMPL_END - IMPL_START]; } Snapshot;
 
@@ -53,7 +57,8 @@ static inline void torch_take_snapshot(PyObject *tensor, Snapshot *snapshot) {
 
 static inline bool torch_matches_snapshot(PyObject *tensor, const Snapshot *snapshot) {
   const uint8_t *impl = snapshot->is_taken ? pointer_at(tensor, torch.impl) : NULL;
-  return impl && !memcmp(impl + IMPL_START, snapshot->bytes, sizeof snapshot->bytes);
+  return impl && !torch_is_marked(impl) &&
+         !memcmp(impl + IMPL_START, snapshot->bytes, sizeof snapshot->bytes);
 }
 
 /* Of a storage that the holder has. */
