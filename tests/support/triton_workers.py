@@ -1,4 +1,4 @@
-"""Runs tests in the two processes that Triton needs: one that interprets, and one that compiles.
+"""Runs tests in the processes that Triton needs: one that interprets, and others that compile.
 
 `TRITON_INTERPRET` is read when Triton is imported, so one process cannot do both.
 """
@@ -100,7 +100,7 @@ def _describe_each_type_once():
 
 
 @functools.cache
-def _worker(interprets):
+def _worker(interprets, name):
     context = multiprocessing.get_context("spawn")
     return ProcessPoolExecutor(1, context, _start, (interprets, gc.get_threshold()))
 
@@ -113,12 +113,13 @@ def _run(module, name, arguments):
     return None
 
 
-def _in_worker(interprets, test):
+def _in_worker(interprets, test, name=""):
     @needs_triton
     @functools.wraps(test)
     def run(**arguments):
         try:
-            failure = _worker(interprets).submit(_run, test.__module__, test.__name__, arguments)
+            worker = _worker(interprets, name)
+            failure = worker.submit(_run, test.__module__, test.__name__, arguments)
             if failure.result():
                 pytest.fail(failure.result(), pytrace=False)
         except BrokenProcessPool:
@@ -132,3 +133,5 @@ interpreted = functools.partial(_in_worker, True)
 """Decorates a test that calls `SLOT`. Its parameters must be picklable, so it has no fixtures."""
 compiling = functools.partial(_in_worker, False)
 """The same for a test that uses `triton_targets`."""
+launching = functools.partial(_in_worker, False, name="null GPU")
+"""The same for a test that uses `null_gpu`, whose driver a process cannot unload."""

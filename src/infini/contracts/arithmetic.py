@@ -11,6 +11,8 @@ from infini.core.tensor import Number, Options, Tensor
 _TOLERANCE = Tolerance(1e-7, 1e-3, (1e-2, 5e-3))
 _NUMERIC = (*dtypes.FLOATS, *dtypes.INTEGERS)
 _ACCEPTED = (*dtypes.REALS, dtypes.complex64, dtypes.complex128)
+_LAUNCH_KEYS = ("num_warps", "num_stages", "constexprs")
+_TUNING_TIMES = ("warmup_milliseconds", "repetition_milliseconds")
 
 
 def _check_pair(input: Tensor, other: Tensor, out: Tensor) -> None:
@@ -30,12 +32,32 @@ def _check_keys(name: str, given: object, known: Sequence[str]) -> None:
 
 
 def _check_config(config: dict[str, Any]) -> None:
-    _check_keys("config", config, ("num_warps", "num_stages", "constexprs", "auto_tuning"))
+    _check_keys("config", config, (*_LAUNCH_KEYS, "auto_tuning"))
     if "auto_tuning" in config:
         checks.require(len(config) == 1, "config", "no key beside auto_tuning", list(config))
-        known = ("warmup_milliseconds", "repetition_milliseconds", "keys", "candidates")
-        _check_keys("config['auto_tuning']", config["auto_tuning"], known)
-    _check_keys("config['constexprs']", config.get("constexprs", {}), ("BLOCK_SIZE",))
+        _check_tuning("config['auto_tuning']", config["auto_tuning"])
+    else:
+        _check_launch("config", config)
+
+
+def _check_tuning(name: str, tuning: dict[str, Any]) -> None:
+    _check_keys(name, tuning, (*_TUNING_TIMES, "keys", "candidates"))
+    for key in _TUNING_TIMES:
+        value = tuning.get(key, 0)
+        is_allowed = isinstance(value, int | float) and 0 <= value <= 10_000
+        checks.require(is_allowed, name, f"{key} to be a number from 0 to 10000", repr(value))
+    keys, candidates = tuning.get("keys", []), tuning.get("candidates", [])
+    if not (isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys)):
+        checks.refuse(f"{name}['keys']", "a list of names", repr(keys), TypeError)
+    if not isinstance(candidates, list | tuple):
+        checks.refuse(f"{name}['candidates']", "a list of dicts", repr(candidates), TypeError)
+    for index, candidate in enumerate(candidates):
+        _check_launch(f"{name}['candidates'][{index}]", candidate)
+
+
+def _check_launch(name: str, config: dict[str, Any]) -> None:
+    _check_keys(name, config, _LAUNCH_KEYS)
+    _check_keys(f"{name}['constexprs']", config.get("constexprs", {}), ("BLOCK_SIZE",))
     given = {**config, **config.get("constexprs", {})}
     for key, rule, allowed in (
         ("num_warps", "a power of two up to 32", [1 << n for n in range(6)]),
@@ -44,7 +66,7 @@ def _check_config(config: dict[str, Any]) -> None:
     ):
         value = given.get(key, 1)
         is_allowed = type(value) is int and value in allowed
-        checks.require(is_allowed, "config", f"{key} to be {rule}", repr(value))
+        checks.require(is_allowed, name, f"{key} to be {rule}", repr(value))
 
 
 @contract(
@@ -61,7 +83,16 @@ def add(
 
     The keyword `config` sets the Triton kernel's launch, and other slots ignore it. It is a dict of
     `num_warps`, `num_stages` and `constexprs`, as in `{"constexprs": {"BLOCK_SIZE": 1024}}`. It may
-    instead hold only `auto_tuning`, which leaves the launch as it is: tuning waits for the device.
+    instead hold only `auto_tuning`, a dict with which the first call times some launches, and so
+    waits for the device. The fastest is kept in the cache for that model of device, dtype and kind
+    of layout. A call that a graph captures times nothing. Each of its keys may be left out:
+
+    - `candidates`: a list of such dicts, of which those that do not compile are passed over. By
+      default there are up to five.
+    - `warmup_milliseconds`, `repetition_milliseconds`: how long each runs before it is timed, and
+      while it is. By default 5 and 25.
+    - `keys`: the names of the sizes for which to tune apart. `add` has only its count of elements,
+      so any name tunes each count, and `[]` tunes once. By default each power of two is tuned.
     """
     _check_pair(input, other, out)
     if config is not None:

@@ -34,6 +34,9 @@ class KernelLimits(NamedTuple):
     lacks: tuple[str, ...] = ()
     """The dtypes that kernels cannot load."""
 
+    def fitting_warps(self, wanted: int) -> int:
+        return max([count for count in self.warps if count <= wanted], default=self.warps[0])
+
 
 LEAST_SHARED_MEMORY = 16 << 10
 _BLOCKS = [2**power for power in range(8, 17)]

@@ -1,6 +1,7 @@
 """The accelerator's path, from the call to the driver, with stand-ins for plugin and driver."""
 
 import contextlib
+import math
 import warnings
 from unittest import mock
 
@@ -168,7 +169,8 @@ def test_a_host_tensor_is_read_during_the_call_unless_a_graph_is_to_read_it(is_c
         mock.patch.object(torch, "empty", lambda *a, pin_memory, **k: empty(*a, **k)),
     ):
         plugin.is_current_stream_capturing = lambda: is_capturing
-        program._upload("cuda", to, source)
+        with torch.device("meta"):  # A program's default device is not the buffer's.
+            program._upload("cuda", to, source)
     source += 10  # Before the device gets to the copy.
     (queued,), flags = to.copy_.call_args
     assert queued.tolist() == ([10, 11, 12] if is_capturing else [0, 1, 2])
@@ -215,7 +217,7 @@ def test_the_config_of_add_sets_its_launch():
         for block in (256, 1024):
             config["constexprs"]["BLOCK_SIZE"] = block
             ops.add(x, x, out, implementation_index=10, config=config)
-        ops.add(x, x, out, config={"auto_tuning": {"keys": ["n"], "candidates": []}})
+        ops.add(x, x, out)
     assert [programs for programs, *_ in seen] == [32, 8, 4]
     (launch,) = launches("add", {"input": x.array, "other": x.array, "config": config})
     assert launch.options["num_warps"] == 2
@@ -229,6 +231,16 @@ def test_the_config_of_add_sets_its_launch():
         ({"num_warps": 4, "auto_tuning": {}}, ValueError, "no key beside auto_tuning"),
         ({"auto_tuning": {"rounds": 1}}, ValueError, "got 'rounds'"),
         ({"constexprs": {"BLOCK_SIZE": [1]}}, ValueError, "BLOCK_SIZE to be a power of two"),
+        ({"auto_tuning": {"warmup_milliseconds": -1}}, ValueError, "from 0 to 10000, got -1"),
+        ({"auto_tuning": {"repetition_milliseconds": math.inf}}, ValueError, "10000, got inf"),
+        ({"auto_tuning": {"keys": "n"}}, TypeError, "keys.* a list of names, got 'n'"),
+        ({"auto_tuning": {"candidates": {}}}, TypeError, "a list of dicts, got {}"),
+        (
+            {"auto_tuning": {"candidates": [{}, {"num_warps": 3}]}},
+            ValueError,
+            r"\[1\]` needs num_w",
+        ),
+        ({"auto_tuning": {"candidates": [{"auto_tuning": {}}]}}, ValueError, "got 'auto_tuning'"),
         ({"constexprs": 256}, TypeError, "needs a dict, got 256"),
         (4, TypeError, "needs a dict, got 4"),
     ],

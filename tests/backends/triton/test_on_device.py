@@ -1,12 +1,16 @@
 """What only a real device shows. On CPU, which has no streams, only the values are tested."""
 
+import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 from infini import ops
 from infini.core import platforms
+from tests.support.operators import forget_plans
 
 pytestmark = pytest.mark.on_device
 
@@ -16,6 +20,26 @@ def module(platform):
     if platform is platforms.CPU:
         pytest.skip("needs an accelerator")
     return getattr(torch, platform.device_type)
+
+
+@pytest.fixture
+def triton(module):
+    return pytest.importorskip("triton")
+
+
+@pytest.fixture
+def capturing(platform, module):
+    """Returns a graph of the function's calls."""
+    if platform.device_type != "cuda":
+        pytest.skip("the plugins each have graphs of their own")
+
+    def capture(function):
+        graph = module.CUDAGraph()
+        with module.graph(graph):
+            function()
+        return graph
+
+    return capture
 
 
 class Block:
@@ -117,14 +141,11 @@ def test_a_call_follows_slow_work_on_its_stream(platform, module, is_named):
 
 
 @pytest.mark.parametrize("kind", [Block, Decode])
-def test_calls_can_be_captured_in_a_graph(platform, module, kind):
+def test_calls_can_be_captured_in_a_graph(platform, capturing, kind):
     """Capture also fails if a call waits for the device."""
-    if platform.device_type != "cuda":
-        pytest.skip("the plugins each have graphs of their own")
-    block, graph = kind(platform), module.CUDAGraph()
+    block = kind(platform)
     block.run()
-    with module.graph(graph):
-        block.run()
+    graph = capturing(block.run)
     block.change()
     block.out.fill_(math.nan)
     graph.replay()
@@ -135,3 +156,99 @@ def test_ids_outside_the_table_give_zeros(platform, module):
     block = Block(platform)
     ops.embedding(torch.where(block.ids < 25, -(2**40), 2**40), block.table, block.x.fill_(1))
     assert not block.x.any()
+
+
+def watching(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+@pytest.mark.parametrize("kind", [Block, Decode])
+def test_a_known_call_goes_straight_to_the_launcher(platform, triton, kind):
+    if platform.name not in ("nvidia", "amd"):
+        pytest.skip("a fork's kernels are launched through `JITFunction.run`")
+    block = kind(platform)
+    block.run()
+    block.change()
+    with watching(triton.JITFunction, "run") as run:
+        block.run()
+    block.check()
+    assert not run.called
+
+
+def test_a_profilers_hook_sees_each_launch(platform, triton):
+    hooks, block, names = pytest.importorskip("triton.knobs").runtime, Block(platform), []
+    block.run()
+    block.change()
+    with mock.patch.object(hooks, "launch_enter_hook", lambda x: names.append(x.get()["name"])):
+        block.run()
+    block.check()
+    assert names == ["_gather", "_normalise", "_map_elements"]
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_known_shape_at_other_addresses_compiles_nothing(platform, triton, is_captured, request):
+    ids = torch.arange(4, device=platform.device_type)
+    table = torch.randn(4, 4096, device=platform.device_type)
+    rows, sums = (torch.zeros(4 * 4100, device=platform.device_type) for _ in range(2))
+
+    def call(index):
+        row, total = (x[4097 * index :][:4096].view(1, -1) for x in (rows, sums))
+        ops.embedding(ids[index : index + 1], table, row)
+        ops.add(row, table[:1], total)
+
+    call(0)
+    with watching(triton.compiler.CompiledKernel, "__init__") as compiled:
+        for index in range(1, 4):
+            if is_captured:
+                request.getfixturevalue("capturing")(functools.partial(call, index)).replay()
+            else:
+                call(index)
+    assert not compiled.called
+    actual = sums.cpu()[: 4 * 4097].view(4, 4097)[:, :4096]
+    assert torch.equal(actual, table.cpu() + table.cpu()[:1])
+
+
+def test_an_argument_on_the_host_when_the_device_is_torchs_default(platform, module):
+    decode = Decode(platform)
+    decode.top_k = decode.top_k.cpu()
+    with torch.device(platform.device_type):
+        decode.run()
+    decode.check()
+
+
+def test_a_call_from_a_new_thread(platform, module):
+    block = Block(platform)
+    block.run()
+    block.change()
+    module.synchronize()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(block.run).result()
+    module.synchronize()
+    block.check()
+
+
+@pytest.mark.filterwarnings("error:add is not tuned")
+def test_tuning_adds_once_in_place_and_times_once(platform, triton, monkeypatch, tmp_path):
+    from infini.backends.triton import tuning
+
+    monkeypatch.setenv("INFINI_OPS_CACHE_DIR", str(tmp_path))
+    x = torch.ones(1 << 22, device=platform.device_type)
+    timings = []
+    for _ in range(2):
+        forget_plans()
+        tuning._WINNERS.clear()
+        with watching(triton.testing, "do_bench") as timed:
+            ops.add(x, x, x, config={"auto_tuning": {}}, implementation_index=0)
+        timings.append(timed.call_count)
+    assert timings[0] > 1
+    assert timings[1] == 0
+    assert x.cpu().unique().tolist() == [4]
+
+
+def test_a_captured_call_is_not_tuned(platform, triton, capturing, monkeypatch, tmp_path):
+    monkeypatch.setenv("INFINI_OPS_CACHE_DIR", str(tmp_path))
+    x, config = torch.ones(5000, device=platform.device_type), {"auto_tuning": {"keys": ["n"]}}
+    ops.add(x, x, x)
+    capturing(lambda: ops.add(x, x, x, config=config)).replay()
+    assert x.cpu().unique().tolist() == [4]
+    assert not list(tmp_path.iterdir())

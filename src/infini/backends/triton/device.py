@@ -1,11 +1,17 @@
-"""What Triton's driver knows of the device that a call is on."""
+"""What Triton's driver and torch know of the device that a call is on."""
 
+import ctypes
 import functools
+import os
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 
 from infini.backends.triton.language import INTERPRETED
+from infini.core import platforms
+from infini.core.errors import Declined
 from infini.core.platform_facts import LEAST_SHARED_MEMORY, KernelLimits
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
@@ -30,3 +36,47 @@ def limits(call: Call) -> KernelLimits:
 def _shared_memory(driver: Any, device: object) -> int:
     """The figure against which Triton checks a kernel that it loads."""
     return int(driver.utils.get_device_properties(device)["max_shared_mem"])
+
+
+def model(call: Call) -> tuple[str, ...]:
+    """What tells the call's device from one of another speed, in any process."""
+    ask = getattr(getattr(torch, call.device.type), "get_device_name", None)
+    with torch_bridge.on_stream(call.device, None):
+        target = triton.runtime.driver.active.get_current_target()
+    return call.platform.name, repr(target), ask(call.device.number) if ask else str(call.device)
+
+
+def why_unserved(device_type: str) -> str | None:
+    """Triton has one driver in a process, which may be another chip's."""
+    try:
+        ask = getattr(triton.runtime.driver.active, "get_active_torch_device", None)
+        served = ask().type if ask else device_type  # Older forks cannot say.
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None if served == device_type else f"its driver is for {served}"
+
+
+def require_host_memory(call: Call) -> None:
+    """The interpreter would crash on an address that only the device can reach."""
+    tensor = next((x for x in call.tensors if x.size and x.argument.device == call.device), None)
+    if call.device == platforms.HOST or tensor is None:
+        return
+    reading, writing = os.pipe()
+    try:
+        os.write(writing, (ctypes.c_char * 1).from_address(tensor.argument.address))
+    except OSError:
+        raise Declined(f"Triton's interpreter cannot reach the memory of {call.device}") from None
+    finally:
+        os.close(reading)
+        os.close(writing)
+
+
+def is_capturing(device_type: str) -> bool:
+    """Whether a graph is being captured on the current stream."""
+    ask = getattr(getattr(torch, device_type), "is_current_stream_capturing", None)
+    return bool(ask and ask())
+
+
+def allocator(device: platforms.Device, size: int) -> Callable[[], torch.Tensor]:
+    """Makes so many bytes, for use on the current stream."""
+    return functools.partial(torch.empty, size, dtype=torch.uint8, device=torch.device(str(device)))

@@ -39,7 +39,7 @@ def embedding(
 
 
 # fmt: off
-@kernel("size1", "size2", "count", "ids_stride0", "ids_stride1", "ids_stride2")
+@kernel("size1", "size2", "count", "ids", "ids_stride0", "ids_stride1", "ids_stride2")
 def _gather(
     first_task, size1, size2, width, count,
     out, out_stride0, out_stride1, out_stride2, out_stride3,

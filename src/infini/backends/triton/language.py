@@ -4,6 +4,7 @@ Kernels keep to Triton 3.0's language and avoid libdevice, for the sake of the v
 interpreter miscomputes bfloat16, so floats are read through `widen` and written through `narrow`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +21,25 @@ def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
 
     Triton compiles anew for an int that is 1 or a multiple of 16. `varying` names the parameters
     for which it must not: token counts, lengths, seeds, and strides that depend on them.
+
+    It also names the tensors that are read an element at a time, such as ids and positions. Callers
+    slice those anywhere, and one that is not named costs all the others their wide loads when its
+    address is no multiple of 16.
     """
 
     def declare(function: Callable[..., None]) -> Any:
         return triton.jit(function, do_not_specialize=["first_task", *varying])
 
     return declare
+
+
+@functools.cache
+def also_varying(declared: Any, names: frozenset[str]) -> Any:
+    """The same kernel, with more parameters that vary."""
+    varying = {parameter.name for parameter in declared.params if parameter.do_not_specialize}
+    if names <= varying:
+        return declared
+    return triton.jit(declared.fn, do_not_specialize=sorted(varying | names))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""One launch of a kernel: planned once, and given each call's addresses and numbers."""
+"""One launch of a kernel as it was planned: its arguments, and how to compile or interpret it."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from infini.backends.triton.language import INTERPRETED
+from infini.backends.triton.language import INTERPRETED, also_varying
 from infini.core.dtypes import DType
 from infini.core.platform_facts import KernelLimits
 from infini.core.tensor import Library, Number, Tensor
@@ -18,6 +18,8 @@ from infini.dispatch import torch_bridge
 from infini.runtime import readers
 from infini.runtime.plan import Operands
 
+ALIGNMENT = 16
+"""Triton compiles wide loads and stores for an address that is a multiple of this."""
 _STRIDE = re.compile(r"(\w+)_stride(\d+)")
 _MAX_NARROW_INDEX = 2**31 - 2**20  # Leaves room for the masked lanes of the last tile.
 _INTERPRETER = threading.Lock()
@@ -27,7 +29,11 @@ class Computed(NamedTuple):
     """An argument that is worked out from a number in each call."""
 
     number: Number
-    convert: Callable[[Any], object]
+    convert: Callable[[Any], Any]
+
+    @property
+    def example(self) -> object:
+        return self.convert(self.number.example)
 
     def read(self, operands: Operands) -> object:
         return self.convert(self.number.read(operands))
@@ -44,6 +50,22 @@ class Pointer:
 
     def data_ptr(self) -> int:
         return self.address
+
+
+class Address(NamedTuple):
+    """A tensor among a kernel's arguments."""
+
+    place: int
+    tensor: Tensor
+    dtype: torch.dtype
+
+    def read(self, operands: Operands) -> int:
+        argument = self.tensor.argument
+        source = operands[argument.operand]
+        start = (
+            source.data_ptr() if argument.library == Library.TORCH else readers.address_of(source)
+        )
+        return start + self.tensor.offset
 
 
 def _first_element(address: int, dtype: torch.dtype) -> torch.Tensor:
@@ -78,7 +100,7 @@ class Launch:
     ) -> None:
         self.kernel, self.tasks, self.options = kernel, tasks, options
         self.tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-        self._max_programs = limits.max_programs
+        self.max_programs = limits.max_programs
 
         is_wide = tasks > _MAX_NARROW_INDEX or any(map(_needs_wide_indices, self.tensors.values()))
         known: dict[str, Any] = {"first_task": 0, "INDEX": tl.int64 if is_wide else tl.int32}
@@ -91,21 +113,22 @@ class Launch:
 
         self.arguments = {name: known[name] for name in kernel.arg_names}
         self._first_task = kernel.arg_names.index("first_task")
-        self._values = list(self.arguments.values())
-        self._pointers: list[tuple[int, Tensor, torch.dtype]] = []
-        self._numbers: list[tuple[int, Computed]] = []
-        for place, value in enumerate(self._values):
+        self.values = list(self.arguments.values())
+        """For Triton, once a call's `addresses` and `numbers` are put in their places."""
+        self.addresses: list[Address] = []
+        self.numbers: list[tuple[int, Computed]] = []
+        for place, value in enumerate(self.values):
             if isinstance(value, Tensor) and not value.size and not INTERPRETED.value:
                 # Triton refuses an address outside the device's memory, unless it is null.
-                self._values[place] = Pointer(0, torch_bridge.torch_dtype(value.dtype))
+                self.values[place] = Pointer(0, torch_bridge.torch_dtype(value.dtype))
             elif isinstance(value, Tensor):
-                self._pointers.append((place, value, torch_bridge.torch_dtype(value.dtype)))
+                self.addresses.append(Address(place, value, torch_bridge.torch_dtype(value.dtype)))
             elif isinstance(value, Number):
-                self._numbers.append((place, Computed(value, float)))
+                self.numbers.append((place, Computed(value, float)))
             elif isinstance(value, Computed):
-                self._numbers.append((place, value))
+                self.numbers.append((place, value))
             elif isinstance(value, DType):
-                self._values[place] = triton_dtype(value)
+                self.values[place] = triton_dtype(value)
 
     def variant(self) -> tuple[object, ...]:
         """What Triton compiles apart, but for the alignment of addresses."""
@@ -121,32 +144,53 @@ class Launch:
                 traits.append(None)
         return tuple(traits)
 
-    def compile(self) -> Any:
-        """Compiles and loads the kernel on the current device, for the call being planned."""
-        values = self._values.copy()
-        for place, tensor, dtype in self._pointers:
-            values[place] = Pointer(tensor.argument.address + tensor.offset, dtype)
-        for place, computed in self._numbers:
-            values[place] = computed.convert(computed.number.example)
-        compiled = self.kernel.run(*values, grid=(1,), warmup=True, **self.options)
+    def aligned_places(self, as_planned: bool = False) -> frozenset[int]:
+        """Of the tensors whose alignment counts, those that are aligned if the caller's are, or
+        else in the call being planned."""
+        return frozenset(
+            place
+            for place, tensor, _ in self.addresses
+            if not self.kernel.params[place].do_not_specialize
+            and tensor.offset % ALIGNMENT == 0
+            and not (as_planned and tensor.argument.address % ALIGNMENT)
+        )
+
+    def assuming(self, aligned: frozenset[int]) -> Any:
+        """The kernel, blind to the alignment of every tensor but those in these places."""
+        others = (address.place for address in self.addresses if address.place not in aligned)
+        return also_varying(self.kernel, frozenset(self.kernel.arg_names[at] for at in others))
+
+    def compile(self, aligned: frozenset[int] | None = None) -> Any:
+        """Compiles and loads the kernel on the current device, for tensors that are aligned in
+        these places, or else as in the call being planned."""
+        kernel = self.assuming(self.aligned_places(as_planned=True) if aligned is None else aligned)
+        values = self.values.copy()
+        for place, _, dtype in self.addresses:
+            values[place] = Pointer(0, dtype)
+        for place, computed in self.numbers:
+            values[place] = computed.example
+        compiled = kernel.run(*values, grid=(1,), warmup=True, **self.options)
         compiled[1, 1, 1]  # Loads it, which fails if the device has too little shared memory.
         return compiled
 
-    def __call__(self, operands: Operands) -> None:
-        values = self._values.copy()
-        point = _first_element if INTERPRETED.value else Pointer
-        for place, tensor, dtype in self._pointers:
-            source = operands[tensor.argument.operand]
-            is_torch = tensor.argument.library == Library.TORCH
-            address = source.data_ptr() if is_torch else readers.address_of(source)
-            values[place] = point(address + tensor.offset, dtype)
-        for place, computed in self._numbers:
+    def filled_in(self, operands: Operands, point: Callable[[int, torch.dtype], Any]) -> list[Any]:
+        """A running call's arguments, with what `point` makes of each address."""
+        values = self.values.copy()
+        for address in self.addresses:
+            values[address.place] = point(address.read(operands), address.dtype)
+        for place, computed in self.numbers:
             values[place] = computed.read(operands)
-        for first in range(0, self.tasks, self._max_programs):
+        return values
+
+    def run(self, kernel: Any, values: list[Any], options: Mapping[str, object]) -> None:
+        """Triton's own way to launch, which every version and fork has."""
+        for first in range(0, self.tasks, self.max_programs):
             values[self._first_task] = first
-            grid = (min(self.tasks - first, self._max_programs),)
-            if INTERPRETED.value:
-                with _INTERPRETER, np.errstate(all="ignore"):
-                    self.kernel.run(*values, grid=grid, warmup=False)
-            else:
-                self.kernel.run(*values, grid=grid, warmup=False, **self.options)
+            grid = (min(self.tasks - first, self.max_programs),)
+            kernel.run(*values, grid=grid, warmup=False, **options)
+
+    def __call__(self, operands: Operands) -> None:
+        """Interprets it."""
+        values = self.filled_in(operands, _first_element)
+        with _INTERPRETER, np.errstate(all="ignore"):
+            self.run(self.kernel, values, {})

@@ -35,7 +35,7 @@ def moe_sum(
 
 
 # fmt: off
-@kernel()
+@kernel("ids", "expert_map")
 def _sum_terms(
     first_task, terms, width, map_size,
     input, input_stride0, input_stride1, input_stride2,

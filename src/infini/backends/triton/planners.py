@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from infini.backends.triton import mapping
+from infini.backends.triton import mapping, tuning
 from infini.backends.triton.program import Program
 from infini.core import dtypes
 from infini.core.contract import call_by_name, named_parameters
@@ -38,6 +38,9 @@ class Planner:
 
     def __call__(self, call: Call) -> Work:
         torch_bridge.require_plain_memory(call)
+        config = call.arguments.get("config")
+        if config is not None and "auto_tuning" in config.items:
+            return tuning.work(call, self.program, config.items["auto_tuning"])
         return self.program(call).work(call)
 
 

@@ -1,17 +1,15 @@
 """What a planner builds: launches that run in order on one stream, and their scratch memory."""
 
-import ctypes
 import functools
-import os
 import struct
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 
 from infini.backends.triton import device
+from infini.backends.triton.compiled import CompiledLaunch, DirectLaunch, compile_launch
 from infini.backends.triton.language import INTERPRETED
 from infini.backends.triton.launch import Computed, Launch
 from infini.core import dtypes, platforms
@@ -33,10 +31,10 @@ def exactly(number: Number, dtype: DType) -> Computed:
     """A number as `dtype`, widened. The parameter is a varying `tl.int64`, for `from_bits`."""
     if not dtype.is_float:
         return Computed(number, lambda value: as_int64(int(value)))
-    if dtype is dtypes.float64:
-        return Computed(number, lambda value: struct.unpack("q", struct.pack("d", value))[0])
     # Unlike the standard format, the native one rounds an overflow to infinity.
-    return Computed(number, lambda value: struct.unpack("i", struct.pack("f", value))[0])
+    real, whole = ("d", "q") if dtype is dtypes.float64 else ("f", "i")
+    pack, unpack = struct.Struct(real).pack, struct.Struct(whole).unpack
+    return Computed(number, lambda value: unpack(pack(value))[0])
 
 
 class Program:
@@ -78,9 +76,7 @@ class Program:
         for tensor in arguments.values():
             if isinstance(tensor, Tensor):
                 self._check(tensor)
-        allowed = self.limits.warps
-        warps = max([count for count in allowed if count <= warps], default=allowed[0])
-        options = {"num_warps": warps, "enable_fp_fusion": fuses}
+        options = {"num_warps": self.limits.fitting_warps(warps), "enable_fp_fusion": fuses}
         if stages:
             options["num_stages"] = stages
         if tasks:
@@ -119,83 +115,96 @@ class Program:
         self.through_torch(functools.partial(_upload, self._device.type), copy, tensor)
         return copy
 
-    def work(self, call: Call) -> Work:
-        """Compiles the kernels, so that a failure can still decline the call."""
+    def work(self, call: Call, warns: bool = True) -> Work:
+        """Compiles the kernels, so that a failure can still decline the call.
+
+        If it `warns`, it then says that PyTorch takes the call.
+        """
+        steps = self.steps
         if INTERPRETED.value:
-            _require_host_memory(call)
+            device.require_host_memory(call)
         elif self.launches:
             with torch_bridge.on_stream(call.device, None):
-                _require_driver(call)
-                for launch in self.launches:
-                    _compile(launch, call)
-        steps, size, verify = self.steps, self._scratch_size, call.verifier()
-        guard, place = torch_bridge.stream_guard(call), str(call.device)
+                require_driver(call)
+                steps = [_compile(x, call, warns) if isinstance(x, Launch) else x for x in steps]
+        size, verify, guard = self._scratch_size, call.verifier(), torch_bridge.stream_guard(call)
+        scratch = device.allocator(call.device, size) if size else None
 
         def run(operands: Operands) -> None:
             verify(operands)
             with guard(operands):
-                if size:
-                    operands = (*operands, torch.empty(size, dtype=torch.uint8, device=place))
+                if scratch:
+                    operands = (*operands, scratch())
                 for step in steps:
                     step(operands)
 
-        return Work(function=run)
+        direct = [step for step in steps if isinstance(step, DirectLaunch)]
+        is_direct = bool(steps) and len(direct) == len(steps)
+        return Work(function=_unguarded(call, direct, scratch, run) if is_direct else run)
+
+
+def _unguarded(
+    call: Call,
+    launches: list[DirectLaunch],
+    scratch: Callable[[], torch.Tensor] | None,
+    guarded: Callable[[Operands], None],
+) -> Callable[[Operands], None]:
+    """Switching torch's stream costs more than a launch, and only its allocator needs that."""
+    current_device, number = getattr(torch, call.device.type).current_device, call.device.number
+    current_stream, named = torch_bridge.stream_reader(call.device), call.stream
+    starts = [launch.start for launch in launches]
+
+    def run(operands: Operands) -> None:
+        if current_device() != number:
+            return guarded(operands)
+        if named is None:
+            stream = current_stream()
+        else:
+            stream = int(named.read(operands))
+            if not 0 <= stream < 2**63 or (scratch and stream != current_stream()):
+                return guarded(operands)
+        if scratch:
+            operands = (*operands, scratch())
+        for start in starts:
+            start(operands, stream)
+        return None
+
+    return run
 
 
 def _upload(device_type: str, to: torch.Tensor, source: torch.Tensor) -> None:
     """Goes through pinned memory of its own. A copy from pageable memory may wait for the stream,
     and one from the caller's pinned memory would read it after the call has returned."""
-    is_capturing = getattr(getattr(torch, device_type), "is_current_stream_capturing", None)
     # A graph would outlive that memory, and the interpreter's device may be unable to pin any.
-    if not (INTERPRETED.value or (is_capturing and is_capturing())):
-        source = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
+    if not (INTERPRETED.value or device.is_capturing(device_type)):
+        pinned = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+        source = pinned.copy_(source)
     to.copy_(source, non_blocking=not INTERPRETED.value)
 
 
-def _require_host_memory(call: Call) -> None:
-    """The interpreter would crash on an address that only the device can reach."""
-    tensor = next((x for x in call.tensors if x.size and x.argument.device == call.device), None)
-    if call.device == platforms.HOST or tensor is None:
-        return
-    reading, writing = os.pipe()
-    try:
-        os.write(writing, (ctypes.c_char * 1).from_address(tensor.argument.address))
-    except OSError:
-        raise Declined(f"Triton's interpreter cannot reach the memory of {call.device}") from None
-    finally:
-        os.close(reading)
-        os.close(writing)
+def require_driver(call: Call) -> None:
+    if cause := device.why_unserved(call.device.type):
+        reason = f"Triton has no back end for {call.device.type}: {cause}"
+        if platforms.has_limits(call.platform):
+            _warn_once(call, call.platform, reason)
+        raise Declined(reason)
 
 
-def _require_driver(call: Call) -> None:
-    """Triton has one driver in a process, which may be another chip's."""
-    try:
-        driver = triton.runtime.driver.active
-        ask = getattr(driver, "get_active_torch_device", None)  # Older forks lack it.
-        served = ask().type if ask else call.device.type
-        if served == call.device.type:
-            return
-        cause = f"its driver is for {served}"
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-    reason = f"Triton has no back end for {call.device.type}: {cause}"
-    if platforms.has_limits(call.platform):
-        _warn_once(call, call.platform, reason)
-    raise Declined(reason)
-
-
-def _compile(launch: Launch, call: Call) -> None:
+def _compile(launch: Launch, call: Call, warns: bool) -> CompiledLaunch:
     kernel, variant = launch.kernel, (call.device, launch.variant())
-    if variant not in _FAILURES:
+    if (failure := _FAILURES.get(variant)) is None:
+        is_capturing = device.is_capturing(call.device.type)
         try:
-            launch.compile()
-            return
+            return compile_launch(launch, call, is_capturing)
         except Exception as error:
             while isinstance(error.__cause__, Exception):
                 error = error.__cause__
-            _FAILURES[variant] = f"{type(error).__name__}: {error}"
-    reason = f"Triton cannot compile {kernel.__name__} for {call.device}: {_FAILURES[variant]}"
-    _warn_once(call, kernel, reason)
+            failure = f"{type(error).__name__}: {error}"
+        if not is_capturing:  # A driver may refuse to load code only for so long.
+            _FAILURES[variant] = failure
+    reason = f"Triton cannot compile {kernel.__name__} for {call.device}: {failure}"
+    if warns:
+        _warn_once(call, kernel, reason)
     raise CompileFailed(reason)
 
 

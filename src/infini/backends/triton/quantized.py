@@ -63,7 +63,7 @@ def cutlass_scaled_mm(
 
 
 # fmt: off
-@kernel("height", "scale_a_stride0")
+@kernel("height", "scale_a", "scale_a_stride0")
 def _scaled_product(
     first_task, height, width, depth,
     a, a_stride0, a_stride1,
@@ -157,7 +157,7 @@ def moe_wna16_gemm(
 
 
 # fmt: off
-@kernel("entry_count", "route_count", "pieces")
+@kernel("entry_count", "route_count", "pieces", "factors", "entries", "owners")
 def _expert_product(
     first_task, entry_count, route_count, pieces, block_size, top_k, experts, width, depth, length,
     input, input_stride0, input_stride1,

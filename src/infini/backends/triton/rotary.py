@@ -95,7 +95,7 @@ def _plan(
 
 
 # fmt: off
-@kernel("length", "count", "positions_stride0", "positions_stride1")
+@kernel("length", "count", "positions", "positions_stride0", "positions_stride1")
 def _rotate(
     first_task, length, count, positions, positions_stride0, positions_stride1,
     x, x_stride0, x_stride1, x_stride2, x_stride3,

@@ -128,7 +128,7 @@ def _tiling(
 
 
 # fmt: off
-@kernel("tokens")
+@kernel("tokens", "is_padding", "weights", "indices", "sources")
 def _gate(
     first_task, tokens, experts, factor,
     scores, scores_stride0, scores_stride1,
@@ -174,7 +174,7 @@ def _gate(
         store(places, choice * tokens + token, exists)
 
 
-@kernel("tokens")
+@kernel("tokens", "weights", "indices")
 def _gate_by_groups(
     first_task, tokens, groups, size, kept_groups, factor,
     scores, scores_stride0, scores_stride1,

@@ -137,7 +137,10 @@ def _row_arguments(program: Program, logits: Tensor, programs: int) -> dict[str,
 
 
 # fmt: off
-@kernel("programs", "count", "row_count", "seed", "offset", "shared_k")
+@kernel(
+    "programs", "count", "row_count", "seed", "offset", "shared_k",
+    "top_k", "top_p", "indices", "out",
+)
 def _sample(
     first_task, programs, count, row_count, size, seed: tl.int64, offset: tl.int64, keys, ids,
     logits, logits_stride0, logits_stride1,
@@ -174,7 +177,11 @@ def _sample(
         number += programs
 
 
-@kernel("programs", "count", "fresh_seed", "history_size")
+@kernel(
+    "programs", "count", "fresh_seed", "history_size", "temperature", "top_k", "top_p", "min_p",
+    "repetition_penalty", "presence_penalty", "frequency_penalty", "seed", "offset", "token_ids",
+    "cu_seqlens", "prompt_lens", "out",
+)
 def _sample_each(
     first_task, programs, count, size, history_size, fresh_seed: tl.int64, keys, ids, penalized,
     logits, logits_stride0, logits_stride1,
@@ -283,7 +290,7 @@ def _draw(
     return token
 
 
-@kernel("k")
+@kernel("k", "out")
 def _sample_by_rank(
     first_task, size, point, p, k, inv_temperature, keys, ids, logits, logits_stride1, out,
     BLOCK: tl.constexpr, LISTED: tl.constexpr, INDEX: tl.constexpr,
