@@ -1,6 +1,7 @@
 """`infini bench --device`, with the CPU passed off as an accelerator."""
 
 import contextlib
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -91,6 +92,18 @@ def test_a_device_without_events_is_timed_between_waits(stand_in, monkeypatch):
     timed = accelerator.Accelerator(platforms.CPU, "cpu", rounds=3)
     assert timed.race({"ours": lambda: queued.append(0.5)}) == {"ours": 0.5}
     assert "the host's clock" in timed.describe()["timer"]
+
+
+def test_bench_shows_the_hosts_time_beside_the_devices(stand_in, monkeypatch, capsys):
+    clock = itertools.count(step=7e-6)
+    monkeypatch.setattr(Event, "elapsed_time", lambda start, end: 2.0)
+    monkeypatch.setattr(accelerator, "time", SimpleNamespace(perf_counter=clock.__next__))
+    flags = ["--device=x", "--json", "--no-compile", "--rounds=1", "--workloads=^1 x 4096$"]
+    assert main(["bench", "relu", *flags]) == 0
+    output, table = capsys.readouterr()
+    assert json.loads(output)["operators"][0]["host_seconds"] == pytest.approx(7e-6)
+    heading, row = (next(x for x in table.splitlines() if word in x) for word in ("host", "4096"))
+    assert row[: heading.index("host") + len("host")].endswith(" 7.0")
 
 
 def test_a_provider_that_raises_leaves_the_race(stand_in):

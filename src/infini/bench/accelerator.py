@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -30,6 +31,8 @@ MORE_ROWS = (4096,)
 FLUSHED_BYTES = 1 << 30
 """Writing these empties the caches, and keeps the device busy while the host queues a call."""
 MATRIX_SIZE = 8192
+_QUEUED_CALLS = 10
+"""So few fit a device's queue, and none has to wait for room."""
 
 
 class _HostTimer:
@@ -101,6 +104,18 @@ class Accelerator:
     def race(self, rivals: Mapping[str, Call]) -> dict[str, float]:
         return self._run_rounds(rivals).medians()
 
+    def host_seconds(self, call: Call) -> float:
+        """Until the call returns, among others like it. The device is idle at first."""
+        seconds = []
+        with self._made_current():
+            self._synchronize()
+            for _ in range(_QUEUED_CALLS):
+                started = time.perf_counter()
+                call()
+                seconds.append(time.perf_counter() - started)
+            self._synchronize()
+        return statistics.median(seconds)
+
     def _run_rounds(self, rivals: Mapping[str, Call], guests: Collection[str] = ()) -> Rounds:
         """The seconds on the device, of calls that take turns."""
         timers: dict[str, list[list[Any]]] = {name: [] for name in rivals}
@@ -157,7 +172,7 @@ class Accelerator:
         limits = {"memory": seconds["memory"]}
         if workload.flops and dtype.is_float:
             limits["arithmetic"] = workload.flops / self.flops_per_second(dtype)
-        return operators.result(
+        result = operators.result(
             contract,
             workload,
             dtype,
@@ -166,6 +181,7 @@ class Accelerator:
             {n: seconds[n] for n in peers},
             limits,
         )
+        return result._replace(host_seconds=self.host_seconds(*calls_of(result.slot)))
 
 
 def _attend(sequences: list[list[torch.Tensor]], is_causal: bool) -> Call:

@@ -45,6 +45,8 @@ class Result(NamedTuple):
     slot: int
     """The lowest that ran."""
     slots: list[SlotTime]
+    host_seconds: float | None = None
+    """What a call of `slot` on an accelerator takes to return, which `seconds` leaves out."""
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {"slots": [time._asdict() for time in self.slots]}

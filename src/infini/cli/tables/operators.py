@@ -14,7 +14,7 @@ from infini.cli.tables import Say
 from infini.core import dtypes
 from infini.core.contract import Contract
 from infini.core.dtypes import DType
-from infini.core.platforms import Platform
+from infini.core.platforms import CPU, Platform
 from infini.dispatch import preference
 from infini.dispatch.registry import Implementation
 
@@ -53,7 +53,8 @@ class OperatorTable:
         if found := next((i for i in every if slots.is_interpreted(i, self._platform)), None):
             self._say(f"\nSlot {found.slot} runs in Triton's interpreter, and is not timed.")
         names = [f"slot {slot}" if slot else "ours" for slot in self._columns]
-        headings = _line("microseconds", "dtype", [*names, *_PEERS], "speed-up", "rate", "of limit")
+        names += [*_PEERS, *["host"] * (self._platform is not CPU)]
+        headings = _line("microseconds", "dtype", names, "speed-up", "rate", "of limit")
         self._say(f"\n{headings}")
 
     def _time(self, contract: Contract, rivals: list[Implementation]) -> list[Result]:
@@ -95,6 +96,8 @@ class OperatorTable:
         by_slot = {time.slot: _cell(time) for time in result.slots}
         cells = [by_slot.get(slot, "") for slot in self._columns]
         cells += [_microseconds(result.peer_seconds.get(peer)) for peer in _PEERS]
+        if self._platform is not CPU:
+            cells.append(_microseconds(result.host_seconds))
         is_arithmetic = result.bound == "arithmetic"
         work, unit = (result.flops, "GFLOPS") if is_arithmetic else (result.moved_bytes, "GB/s")
         return _line(
