@@ -106,7 +106,7 @@ def _calls(caller: subprocess.Popen[str]) -> tuple[Timers, Timers]:
     if is_installed("torch"):
         import torch
 
-        calls = [(torch.zeros(8), torch.zeros(8))] * _ATEN_BATCH
+        calls = [(torch.zeros(8, device="cpu"), torch.zeros(8, device="cpu"))] * _ATEN_BATCH
         timers["ATen's abs"] = beside("aten", lambda: _each(ops.abs, calls))
     return in_c, timers
 

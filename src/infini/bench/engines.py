@@ -93,6 +93,6 @@ class Transformers:
         import torch
 
         with torch.inference_mode():
-            ids = torch.tensor(rows)
+            ids = torch.tensor(rows, device="cpu")
             output = self._model(ids, **self._cache, use_cache=True, logits_to_keep=1)
         return np.asarray(output.logits[:, -1].float())

@@ -21,7 +21,7 @@ _SHAPES = 5000
 @preference.suspended()
 def measure(rounds: int) -> dict[str, float]:
     """Seconds for a product of eight floats."""
-    a, b, c = (torch.ones(8) for _ in range(3))
+    a, b, c = (torch.ones(8, device="cpu") for _ in range(3))
     x, y, z = (tensor.numpy() for tensor in (a, b, c))
     our_mul, torch_mul, batch = ops.mul, torch.mul, range(_BATCH)
 
@@ -58,7 +58,7 @@ def measure(rounds: int) -> dict[str, float]:
 
 def _rotating() -> list[timing.Call]:
     """Batches of calls whose rows lie at different distances, so that each has its own plan."""
-    memory, out = torch.ones(_SHAPES + 4), torch.ones(2, 4)
+    memory, out = torch.ones(_SHAPES + 4, device="cpu"), torch.ones(2, 4, device="cpu")
     views = [memory.as_strided((2, 4), (step, 1)) for step in range(_SHAPES)]
 
     def multiply(start: int) -> None:
@@ -72,9 +72,19 @@ def _rotating() -> list[timing.Call]:
 
 
 _TINY_CALLS: dict[str, Callable[[int, int], list[Any]]] = {
-    "mul": lambda m, n: [torch.ones(m, n) for _ in range(3)],
-    "rms_norm": lambda m, n: [torch.ones(m, n), torch.ones(n), 1e-6, torch.ones(m, n)],
-    "linear": lambda m, n: [torch.ones(m, n), torch.ones(8, n), None, torch.ones(m, 8)],
+    "mul": lambda m, n: [torch.ones(m, n, device="cpu") for _ in range(3)],
+    "rms_norm": lambda m, n: [
+        torch.ones(m, n, device="cpu"),
+        torch.ones(n, device="cpu"),
+        1e-6,
+        torch.ones(m, n, device="cpu"),
+    ],
+    "linear": lambda m, n: [
+        torch.ones(m, n, device="cpu"),
+        torch.ones(8, n, device="cpu"),
+        None,
+        torch.ones(m, 8, device="cpu"),
+    ],
 }
 
 

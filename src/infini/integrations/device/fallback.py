@@ -120,7 +120,9 @@ class _OnHost:
         for place in self._tensors:  # torch shows Python a wrapped number as the number.
             if isinstance(number := values[place], int | float | complex):
                 first = next(value for value in values if isinstance(value, Tensor))
-                values[place] = torch.tensor(number, dtype=torch.result_type(first, number))
+                values[place] = torch.tensor(
+                    number, dtype=torch.result_type(first, number), device="cpu"
+                )
         written = []
         if self._written:
             ours = dict(zip(self._names, arguments, strict=False), **keywords)

@@ -131,7 +131,7 @@ def _few_factors(d: Draw) -> Arguments:
 def _nearly_all(d: Draw) -> Arguments:
     """Only the last element differs, so that just its row and column have another result."""
     values = d.floats(*d.shape)
-    is_last = torch.arange(values.numel()).view(d.shape) == values.numel() - 1
+    is_last = torch.arange(values.numel(), device="cpu").view(d.shape) == values.numel() - 1
     return {"input": values * (is_last if d.name == "any" else ~is_last)}
 
 
@@ -162,7 +162,13 @@ given("histc", lambda d: {"input": d.eighths(*d.shape), "bins": 4, "min:float": 
 given(
     "histogram", lambda d: {"input": d.eighths(*d.shape), "weight": d.maybe(d.fractions(*d.shape))}
 )
-given("histogram", lambda d: {"bins:int": 4, "bins": torch.tensor([-2, 0.25, 2]).double()})
+given(
+    "histogram",
+    lambda d: {
+        "bins:int": 4,
+        "bins": torch.tensor([-2, 0.25, 2], dtype=torch.float64, device="cpu"),
+    },
+)
 given("histogram", lambda d: {"range": [-2.0, 2.0]})
 given("bucketize", lambda d: {"input": d.eighths(*d.shape), "boundaries": d.eighths(9).sort()[0]})
 
@@ -203,11 +209,17 @@ given("linspace logspace", lambda d: {"steps": d.columns + 1})
 given("set", lambda d: {"storage_offset": 1, "size": [2, 3], "stride": [4, 1]})
 given("narrow_copy", lambda d: {"length": 2})
 given("internal_chunk_cat", lambda d: {"num_chunks": 2})
-given("internal_convert_indices_from_coo_to_csr", lambda d: {"input": torch.tensor([0, 0, 2, 3])})
+given(
+    "internal_convert_indices_from_coo_to_csr",
+    lambda d: {"input": torch.tensor([0, 0, 2, 3], device="cpu")},
+)
 given("internal_convert_indices_from_coo_to_csr", lambda d: {"size": 5})
 given(
     "internal_convert_indices_from_csr_to_coo",
-    lambda d: {"crow_indices": torch.tensor([0, 2, 2, 3]), "col_indices": d.ints(4, 3)},
+    lambda d: {
+        "crow_indices": torch.tensor([0, 2, 2, 3], device="cpu"),
+        "col_indices": d.ints(4, 3),
+    },
 )
 given("glu*", lambda d: {"input": d.floats(d.rows + d.rows % 2, d.columns + d.columns % 2)})
 
@@ -223,7 +235,7 @@ def _glu_backward(d: Draw) -> Arguments:
 def _indexing(d: Draw) -> Arguments:
     size = d.shape[d.dim]
     if d.name == "index":
-        mask = torch.arange(d.rows) % 3 != 1
+        mask = torch.arange(d.rows, device="cpu") % 3 != 1
         return {"indices": [mask] if d.is_flipped else [None, d.ints(size, 2, 5)]}
     if d.name.startswith("index"):
         index = d.order_of(size)[: size // 2]
@@ -415,13 +427,15 @@ def _loss(d: Draw) -> Arguments:
     elif d.name.startswith(("nll", "multi_")):
         losses = (rows, 2, 5) if "2d" in d.name else (rows,)
         target = d.ints(classes, *losses)
-        target.view(-1)[:3] = torch.tensor([3, 0, 2])  # The last is the one to ignore.
+        target.view(-1)[:3] = torch.tensor(
+            [3, 0, 2], device="cpu"
+        )  # The last is the one to ignore.
         input = -d.fractions(rows, classes, *losses[1:])
         arguments |= {"input": input, "target": target, "weight": d.maybe(d.fractions(classes))}
     elif d.name.startswith("multilabel"):
         losses, input = (rows,), d.eighths(*d.shape) * 0.75
         target = d.distinct(*d.shape).argsort()
-        target[torch.arange(rows), torch.arange(rows) % 3 + 1] = -1
+        target[torch.arange(rows, device="cpu"), torch.arange(rows, device="cpu") % 3 + 1] = -1
         forward = {"input": input, "target": target, "reduction": 1}
         is_target = functional("multilabel_margin_loss_forward", forward)[1]
         arguments |= {"input": input, "target": target, "is_target": is_target}

@@ -155,7 +155,8 @@ class _Blanks(torch_bridge.Running):
             return blank
         if operator.startswith("linalg_tensor"):  # It sees a matrix in some other shape.
             generator = torch.Generator().manual_seed(0)
-            return blank.copy_(torch.rand(view.shape, generator=generator, device="cpu"))
+            drawn = torch.rand(view.shape, generator=generator, dtype=torch.float32, device="cpu")
+            return blank.copy_(drawn)
         if operator == "linalg_lstsq" and not self._arguments["residuals"].size:
             return blank.zero_()  # Only a matrix of full rank has residuals.
         if operator == "rrelu_with_noise" and view.dtype.is_float:
