@@ -103,10 +103,11 @@ def prefer(*slots: int, operators: "Iterable[str | Callable[..., object]] | None
 
 @_delays_fork
 def accelerate(model: _Model, *, quantize: str | None = None) -> _Model:
-    """Makes the recognised layers of a torch model use our CPU kernels. Returns the same model.
+    """Makes the recognised layers of a torch model use our kernels. Returns the same model.
 
-    No weight is copied. A call that needs gradients, or that the kernels cannot express, runs the
-    original code. The logger `infini` says, at level INFO, what was replaced and what was left.
+    The model may be on the CPU or on accelerators, and may be moved later. No weight is copied.
+    A call that needs gradients, or that the kernels cannot express, runs the original code. The
+    logger `infini` says, at level INFO, what was replaced and what was left.
 
     With `quantize`, one of "q8_0", "q4_0" and "q4_k", the weights of linear layers and of the token
     embedding are rounded as llama-quantize rounds them, and the model lets go of their floats.

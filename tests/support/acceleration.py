@@ -1,6 +1,7 @@
 """Tiny random models in pairs, stock and accelerated."""
 
 import copy
+import inspect
 
 import torch
 import transformers
@@ -19,6 +20,14 @@ DECODERS = {
     "gemma2": {"head_dim": 12, "attn_logit_softcapping": 0.5, **_LOCAL},
     "gemma3_text": {"head_dim": 12, **_LOCAL},
 }
+
+
+CACHE = next(
+    name
+    for name in inspect.signature(transformers.LlamaModel.forward).parameters
+    if name in ("cache", "past_key_values")
+)
+"""What this version of transformers calls it."""
 
 
 def make_model(architecture="llama", loader=transformers.AutoModelForCausalLM, **changes):

@@ -41,6 +41,14 @@ def test_gradients_autocast_and_restore_compile_the_original():
     assert counts == [1, 0, 0, 0]
 
 
+def test_a_default_device_does_not_turn_it_off():
+    layer, x, counts = infini.accelerate(torch.nn.Linear(8, 5)), torch.randn(3, 8), []
+    with torch.device("cpu"):
+        actual = compile_counting(lambda x: layer(x), counts)(x)
+    assert_close(actual, x @ layer.weight.T + layer.bias)
+    assert counts == [1]
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_has_only_torch_operators(strict):
     model, x = infini.accelerate(torch.nn.Sequential(torch.nn.Linear(8, 5))), torch.randn(3, 8)

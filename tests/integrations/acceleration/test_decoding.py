@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 import infini
 from infini.integrations.acceleration import decoding, queueing
-from tests.support.acceleration import assert_close, make_model, make_pair, padding, tokens
+from tests.support.acceleration import CACHE, assert_close, make_model, make_pair, padding, tokens
 
 LAYERS, PROMPT = 3, 10
 LEFT_PADDED = padding(left=(0, 7))
@@ -41,7 +41,7 @@ def _decode(model, mask=None, cache=None):
     logits = []
     for end, piece in enumerate(tokens().split([PROMPT, 1, 1, 1], dim=1), PROMPT):
         seen = None if mask is None else mask[:, :end]
-        logits.append(model(piece, attention_mask=seen, cache=cache).logits)
+        logits.append(model(piece, attention_mask=seen, **{CACHE: cache}).logits)
     return [*logits[1:], *(each for part in cache.layers for each in (part.keys, part.values))]
 
 
@@ -129,8 +129,10 @@ def test_hidden_states_that_are_first_asked_for_with_one_token():
     states = []
     for model in _pair():
         cache = transformers.DynamicCache(config=model.config)
-        model(tokens(), cache=cache)
-        states.append(model(tokens(length=1), cache=cache, output_hidden_states=True).hidden_states)
+        model(tokens(), **{CACHE: cache})
+        states.append(
+            model(tokens(length=1), **{CACHE: cache}, output_hidden_states=True).hidden_states
+        )
     _assert_all_close(*states)
 
 
@@ -142,11 +144,11 @@ def test_a_shallow_copy_of_a_layer_drops_no_other_layer():
 
 
 def test_a_forward_that_the_model_gets_later_may_work_between_the_layers(monkeypatch):
-    def forward(self, input_ids, cache, **_):
-        x = self.embed_tokens(input_ids)
+    def forward(self, input_ids, **keywords):
+        x, cache = self.embed_tokens(input_ids), keywords[CACHE]
         angles = self.rotary_emb(x, torch.arange(x.shape[1])[None] + cache.get_seq_length())
         for layer in self.layers:
-            x = layer(x, attention_mask=None, position_embeddings=angles, cache=cache) / 2
+            x = layer(x, attention_mask=None, position_embeddings=angles, **{CACHE: cache}) / 2
         return transformers.modeling_outputs.BaseModelOutputWithPast(x)
 
     stock, ours = _pair()
@@ -191,8 +193,8 @@ def test_the_embeddings_that_a_caller_gives_are_not_written(runs):
     _, ours = _pair()
     cache, given = transformers.DynamicCache(config=ours.config), torch.randn(2, 1, 48)
     before = given.clone()
-    ours(tokens(), cache=cache)
-    ours(inputs_embeds=given, cache=cache)
+    ours(tokens(), **{CACHE: cache})
+    ours(inputs_embeds=given, **{CACHE: cache})
     assert torch.equal(given, before)
     assert runs == [LAYERS]
 

@@ -7,8 +7,9 @@ import torch
 import transformers
 
 import infini
-from infini.integrations.acceleration import attention, blocks
+from infini.integrations.acceleration import attention, rotation
 from tests.support.acceleration import (
+    CACHE,
     DECODERS,
     assert_close,
     assert_same_output,
@@ -77,10 +78,11 @@ def test_a_prompt_may_come_in_pieces(architecture, is_static):
         cache = transformers.StaticCache(config=ours.config, max_cache_len=20)
     else:
         cache = transformers.DynamicCache(config=ours.config)
-    pieces = [ours(piece, cache=cache).logits for piece in tokens().split([4, 1, 7, 1], dim=1)]
+    pieces = [ours(piece, **{CACHE: cache}).logits for piece in tokens().split([4, 1, 7, 1], dim=1)]
     assert_close(torch.cat(pieces, dim=1), stock(tokens()).logits)
 
 
+@pytest.mark.skipif(CACHE != "cache", reason="this transformers has only one name for it")
 def test_the_older_name_of_the_cache_is_understood():
     stock, ours = make_pair()
     layer, x = ours.model.layers[0], torch.randn(2, 3, 48)
@@ -168,14 +170,14 @@ def test_a_hook_may_change_a_mask_or_angles_in_place_within_a_pass(change, mode)
 
 def test_masks_and_angles_are_read_once_in_a_pass_and_not_kept(monkeypatch):
     reads = []
-    for memo in (attention.band_of, blocks._table_of):
+    for memo in (attention.band_of, rotation._table_of):
         derive = memo._derive
         monkeypatch.setattr(memo, "_derive", lambda *a, f=derive: reads.append(f) or f(*a))
         monkeypatch.setattr(memo, "_entries", {})
     make_pair(num_hidden_layers=3)[1](tokens(), attention_mask=LEFT_PADDED)
     assert len(reads) == 2
     assert not attention.band_of._entries
-    assert not blocks._table_of._entries
+    assert not rotation._table_of._entries
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,16 @@ def test_restore_reaches_a_forward_that_was_wrapped_since(calls):
     assert not calls
 
 
+def test_it_works_beneath_the_wrappers_of_a_device_map(tmp_path, calls):
+    hugging_face = pytest.importorskip("accelerate")
+    stock, ours = make_model().double(), make_model()
+    infini.accelerate(hugging_face.disk_offload(ours, tmp_path, torch.device("cpu")))
+    assert_same_output(stock, ours, tokens())
+    assert (calls["linear"], calls["rotary_embedding"]) == (15, 2)
+    assert_same_output(stock, infini.restore(ours), tokens())
+    assert calls["linear"] == 15
+
+
 def test_a_model_with_the_same_config_is_untouched(calls):
     model = make_model()
     other = type(model)(model.config)
@@ -225,6 +235,17 @@ def test_reasons_for_no_gain_are_logged(make, message, caplog):
     with caplog.at_level(logging.INFO, "infini"):
         infini.accelerate(make())
     assert message in caplog.text
+
+
+def test_a_version_of_transformers_that_gives_its_cache_positions_is_left(monkeypatch, caplog):
+    def forward(self, hidden_states, past_key_values=None, cache_position=None): ...
+
+    kind = transformers.models.llama.modeling_llama.LlamaDecoderLayer
+    forward.__module__ = kind.__module__
+    monkeypatch.setattr(kind, "forward", forward)
+    with caplog.at_level(logging.INFO, "infini"):
+        infini.accelerate(make_model())
+    assert "left 2 LlamaDecoderLayer: its signature in this version of" in caplog.text
 
 
 def test_a_class_that_other_code_has_patched_is_left(monkeypatch):

@@ -12,7 +12,7 @@ import transformers
 
 import infini
 from infini.integrations.acceleration import queueing
-from tests.support.acceleration import assert_close, make_model, tokens
+from tests.support.acceleration import CACHE, assert_close, make_model, tokens
 from tests.support.packed import gguf_type, values_of
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -76,7 +76,7 @@ def test_single_tokens_run_joined(monkeypatch):
     runs, run = [], queueing.Queue.run
     monkeypatch.setattr(queueing.Queue, "run", lambda queue: runs.append(1) or run(queue))
     cache = transformers.DynamicCache(config=ours.config)
-    logits = [ours(piece, cache=cache).logits for piece in tokens().split([11, 1, 1], dim=1)]
+    logits = [ours(piece, **{CACHE: cache}).logits for piece in tokens().split([11, 1, 1], dim=1)]
     assert len(runs) == 2
     assert_near_logits(torch.cat(logits[1:], 1), stock(tokens()).logits[:, 11:])
 

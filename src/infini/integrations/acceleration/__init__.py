@@ -1,20 +1,19 @@
 """`infini.accelerate` and `infini.restore`."""
 
 import contextlib
-import logging
+import types
 from collections import Counter
 from typing import Any
 
 from torch import nn
 
 from infini import ops
-from infini.integrations.acceleration import attention, quantizing
-from infini.integrations.acceleration.catalogue import ATTENTIONS, FORWARDS
+from infini.integrations.acceleration import attention, devices, log, quantizing
+from infini.integrations.acceleration.catalogue import ATTENTIONS, FORWARDS, Kind
 from infini.integrations.acceleration.layers import Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
 from infini.integrations.acceleration.replacement import Replacement
 
-_LOG = logging.getLogger("infini")
 _INSTALLED = "_infini_forward"
 """Finds a replacement again after other code has wrapped `forward`."""
 
@@ -27,23 +26,14 @@ def accelerate(model: nn.Module, quantize: str | None) -> None:
     _require_module("accelerate", model)
     if quantize is not None:
         _quantize(model, quantize)
-    replaced: Counter[tuple[str, str]] = Counter()
-    left: Counter[tuple[str, str]] = Counter()
+    outcomes: dict[nn.Module, Kind | str] = {}
     for module in model.modules():
-        name = type(module).__name__
         try:
-            if what := _replace(module):
-                replaced[name, what] += 1
+            if kind := _replace(module):
+                outcomes[module] = kind
         except _Left as reason:
-            left[name, str(reason)] += 1
-    for verb, counts in (("replaced", replaced), ("left", left)):
-        for (name, detail), count in counts.items():
-            _LOG.info("accelerate: %s %d %s: %s", verb, count, name, detail)
-    if not replaced:
-        _LOG.warning("accelerate: nothing in this %s was replaced", type(model).__name__)
-    elif devices := {each.device.type for each in model.parameters()} - {"cpu"}:
-        where = " and ".join(sorted(devices))
-        _LOG.warning("accelerate: layers on %s run as before until they are on cpu", where)
+            outcomes[module] = str(reason)
+    log.report(model, outcomes)
 
 
 def _quantize(model: nn.Module, mixture: str) -> None:
@@ -57,9 +47,9 @@ def _quantize(model: nn.Module, mixture: str) -> None:
     made = quantizing.quantized_weights(model, linears, mixture)
     quantizing.install(model, made)
     for format, count in Counter(weight.form[0] for weight in made.values()).items():
-        _LOG.info("accelerate: quantised %d weights to %s", count, format)
+        log.LOG.info("accelerate: quantised %d weights to %s", count, format)
     if not any(isinstance(each, QuantizedWeight) for each in model.parameters()):
-        _LOG.warning("accelerate: no weight of this %s was quantised", type(model).__name__)
+        log.LOG.warning("accelerate: no weight of this %s was quantised", type(model).__name__)
 
 
 def restore(model: nn.Module) -> None:
@@ -71,6 +61,8 @@ def restore(model: nn.Module) -> None:
             forward.__class__ = Replacement  # For whoever has wrapped it.
             if state.get("forward") is forward:
                 del state["forward"]
+            elif state.get(attribute := devices.forward_attribute(module)) is forward:
+                state[attribute] = types.MethodType(type(module).forward, module)
         if type(state.get("config")) is attention.ConfigView:
             state["config"] = state["config"].viewed
 
@@ -80,7 +72,7 @@ def _require_module(function: str, model: object) -> None:
         raise TypeError(f"{function}: `model` needs a torch.nn.Module, got {type(model).__name__}")
 
 
-def _replace(module: Any) -> str | None:
+def _replace(module: Any) -> Kind | None:
     """Returns what now serves the module, or `None` for one that only holds others."""
     name, state = _recognised(type(module)), vars(module)
     if name is None:
@@ -101,15 +93,16 @@ def _replace(module: Any) -> str | None:
     if absent := [operator for operator in operators if not hasattr(ops, operator)]:
         raise _Left(f"INFINI_OPS_OPS leaves out {', '.join(absent)}")
     if kind is not None and _INSTALLED not in state:
-        state["forward"] = state[_INSTALLED] = kind(module)
+        state[devices.forward_attribute(module)] = state[_INSTALLED] = kind(module)
     if name in ATTENTIONS:
         _choose_attention(module, ("sdpa", "eager") if kind else ("sdpa",))
-    return ", ".join(operators)
+    return kind or attention.InterfaceOnly
 
 
 def _has_other_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return not (forward is None or type(forward) is Replacement or _INSTALLED in vars(module))
+    forward = vars(module).get(devices.forward_attribute(module))
+    is_ours = type(forward) is Replacement or _INSTALLED in vars(module)
+    return not (is_ours or devices.is_original(module, forward))
 
 
 def _choose_attention(module: Any, served: tuple[str, ...]) -> None:

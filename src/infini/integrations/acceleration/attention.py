@@ -9,11 +9,29 @@ from torch import Tensor
 from infini import ops
 from infini.integrations.acceleration import masks
 from infini.integrations.acceleration.per_pass import PerPass
-from infini.integrations.acceleration.replacement import REFUSALS, is_plain, is_unobserved
+from infini.integrations.acceleration.replacement import (
+    REFUSALS,
+    Replacement,
+    is_autocast,
+    is_plain,
+    is_unobserved,
+)
 
 NAME = "infini"
 OPERATORS = ("scaled_dot_product_attention", "flash_attn_with_kvcache")
+ON_ACCELERATOR = OPERATORS[:1]
+"""To find a mask's band would wait for the device, so there the kernel reads the mask itself."""
 band_of = PerPass(masks.recognise)
+
+
+class InterfaceOnly(Replacement):
+    """Describes a module that keeps its `forward`, and reaches us through a `ConfigView`."""
+
+    operators = OPERATORS
+
+    @classmethod
+    def on_accelerator(cls, module: Any) -> tuple[str, ...]:
+        return ON_ACCELERATOR
 
 
 class ConfigView:
@@ -70,7 +88,7 @@ def original_sdpa(*arguments: Any, **keywords: Any) -> tuple[Tensor, Any]:
 def _is_inference(*tensors: Any) -> bool:
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
         return False
-    return not torch.is_autocast_enabled("cpu")
+    return not is_autocast(tensors[0])
 
 
 def is_usual(keywords: dict[str, Any]) -> bool:
@@ -121,11 +139,14 @@ def _attend(
     if mask is not None:
         if not is_plain(mask) or mask.dtype not in (torch.bool, query.dtype):
             return None
-        if mask.shape == (batch, 1, length, key.shape[2]):
-            band = band_of(module, mask)
-        # Whether a query whose scores all sink to the lowest float sees no key or all of them
-        # is a matter of rounding.
-        if band is None and mask.dtype is not torch.bool:
+        if mask.is_cpu:
+            if mask.shape == (batch, 1, length, key.shape[2]):
+                band = band_of(module, mask)
+            # Whether a query whose scores all sink to the lowest float sees no key or all of them
+            # is a matter of rounding.
+            if band is None and mask.dtype is not torch.bool:
+                return None
+        elif softcap is not None:  # No operator takes both.
             return None
     out = query.new_empty((batch, length, heads, value.shape[3]))
     attend, *arguments = call_of(

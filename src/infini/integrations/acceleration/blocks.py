@@ -4,19 +4,16 @@ Decoding is bound by the Python between the kernels, so these call their childre
 directly. A child that has a hook, or is of another kind, is called as usual.
 """
 
+import functools
 import inspect
 import sys
 from typing import Any, ClassVar
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from infini import ops
-from infini.integrations.acceleration import attention
+from infini.integrations.acceleration import attention, devices, rotation
 from infini.integrations.acceleration.layers import Silu
-from infini.integrations.acceleration.per_pass import PerPass
 from infini.integrations.acceleration.replacement import (
     REFUSALS,
     Replacement,
@@ -32,8 +29,13 @@ from infini.integrations.acceleration.replacement import (
 class GatedMlp(Unary):
     operators = ("swiglu", "mul")
 
+    @classmethod
+    def on_accelerator(cls, module: Any) -> tuple[str, ...]:
+        activation = module._modules.get("act_fn")
+        return ("swiglu",) if activation is not None and type(unhooked(activation)) is Silu else ()
+
     def serve(self, module: Any, x: Tensor) -> Tensor | None:
-        return self.compute(module, x) if can_fuse() else None
+        return self.compute(module, x) if can_fuse(x) else None
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
         children = module._modules
@@ -56,52 +58,44 @@ class GatedMlp(Unary):
         return apply(children["down_proj"], gated)
 
 
-def _rotary_table(cos: Tensor, sin: Tensor) -> tuple[NDArray[np.int64], Tensor] | None:
-    """transformers hands over each token's angles twice, once for each half of a head."""
-    if not (is_plain(cos) and is_plain(sin) and cos.ndim == 3 and cos.shape == sin.shape):
-        return None
-    batch, length, size = cos.shape
-    if size % 2 or not cos.numel():
-        return None
-    table, repeat = torch.stack((cos, sin), 2).view(batch * length, 2, 2, size // 2).unbind(2)
-    if not torch.equal(table, repeat):
-        return None
-    return np.arange(batch * length).reshape(batch, length), table.reshape(-1, size)
-
-
-_table_of = PerPass(_rotary_table)
-
-
-def angles_of(
-    module: Any, angles: tuple[Tensor, Tensor], x: Tensor
-) -> tuple[NDArray[np.int64], Tensor] | None:
-    """The positions and the table with which `rotary_embedding` rotates the tokens of `x`."""
-    found = _table_of(module, *angles)
-    if found is None or found[1].shape[1] != module.head_dim:
-        return None
-    (positions, table), (batch, length, _) = found, x.shape
-    if positions.shape == (1, length) and batch > 1:
-        positions = positions.repeat(batch, 0)
-    return positions, table
+def cache_keyword(module: nn.Module) -> str:
+    """What its `forward` calls the cache, or "" if that may use it in a way that we do not know."""
+    parameters = inspect.signature(type(module).forward).parameters
+    if "cache" in parameters:
+        return "cache"
+    # Older versions pass the cache its positions as well.
+    is_known = "past_key_values" in parameters and "cache_position" not in parameters
+    return "past_key_values" if is_known else ""
 
 
 class Block(Replacement):
     """For a module that takes hidden states, and the rest by keyword as its parent passes it."""
 
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.cache_keyword = cache_keyword(module)
+
     @classmethod
     def objection(cls, module: Any) -> str | None:
-        if "cache" not in inspect.signature(type(module).forward).parameters:
+        if not cache_keyword(module):
             return "its signature in this version of transformers is not known"
         return None
 
+    def is_usual(self, keywords: dict[str, Any]) -> bool:
+        return (
+            "attention_mask" in keywords
+            and type(keywords.get("position_embeddings")) is tuple
+            and ("past_key_values" not in keywords or self.cache_keyword == "past_key_values")
+        )
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
-        if is_unobserved() and can_fuse() and is_usual(keywords):
+        if is_unobserved() and self.is_usual(keywords):
             rest = dict(keywords)
             given = (
                 (*arguments, rest.pop("hidden_states")) if "hidden_states" in rest else arguments
             )
-            if len(given) == 1 and is_plain(given[0]):
+            if len(given) == 1 and is_plain(given[0]) and can_fuse(given[0]):
                 result = self.run(module, given[0], rest)
                 if result is not None:
                     return result
@@ -112,18 +106,15 @@ class Block(Replacement):
         raise NotImplementedError
 
 
-def is_usual(keywords: dict[str, Any]) -> bool:
-    return (
-        "attention_mask" in keywords
-        and type(keywords.get("position_embeddings")) is tuple
-        and "past_key_values" not in keywords
-    )
-
-
 class Attention(Block):
     operators = ("rotary_embedding", *attention.OPERATORS)
     norms_heads: ClassVar = False
     caps_scores: ClassVar = False
+
+    @classmethod
+    def on_accelerator(cls, module: Any) -> tuple[str, ...]:
+        is_capped = cls.caps_scores and module.attn_logit_softcapping is not None
+        return "rotary_embedding", *(() if is_capped else attention.ON_ACCELERATOR)
 
     def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Any:
         out = self.attend(module, x, keywords, may_drop_weights=False)
@@ -153,9 +144,11 @@ class Attention(Block):
 
         options = dict(keywords)
         del options["position_embeddings"]
-        mask, cache = options.pop("attention_mask"), options.pop("cache", None)
-        if cache is not None:
+        mask, cache = options.pop("attention_mask"), options.pop(self.cache_keyword, None)
+        if cache is not None and self.cache_keyword == "cache":
             k, v = cache.update(k, v, module.layer_idx, kwargs=options)
+        elif cache is not None:
+            k, v = cache.update(k, v, module.layer_idx)
         options["dropout"] = module.attention_dropout if module.training else 0.0
         options["scaling"] = module.scaling
         if self.caps_scores:
@@ -174,9 +167,12 @@ class Attention(Block):
         """The queries and keys. They are rotated in place, so nobody else may have seen them."""
         children, size = module._modules, module.head_dim
         for name in ("q_proj", "k_proj", "q_norm", "k_norm")[: 4 if self.norms_heads else 2]:
-            if not isinstance(unhooked(children[name]), Unary):
+            forward = unhooked(children[name])
+            if type(forward) is functools.partial:
+                forward = devices.beneath_device_map(children[name])
+            if not isinstance(forward, Unary):
                 return None
-        found = angles_of(module, angles, x)
+        found = rotation.angles_of(module, angles, x)
         if found is None:
             return None
         positions, table = found
@@ -231,7 +227,7 @@ class SandwichLayer(Block):
 
 
 def _add(x: Tensor, branch: Tensor) -> Tensor:
-    if type(x) is type(branch) is Tensor and x.dtype is branch.dtype:
+    if type(x) is type(branch) is Tensor and x.is_cpu and x.dtype is branch.dtype:
         try:
             return ops.add(x, branch)  # type: ignore[no-any-return]
         except REFUSALS:

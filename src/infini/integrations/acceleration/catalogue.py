@@ -1,6 +1,6 @@
 """Which classes are recognised. They are named, so that none has to be imported."""
 
-from infini.integrations.acceleration import blocks, decoding, layers
+from infini.integrations.acceleration import blocks, decoding, layers, rotation
 from infini.integrations.acceleration.replacement import Replacement
 
 Kind = type[Replacement]
@@ -29,7 +29,7 @@ FORWARDS: dict[str, Kind] = {
     "transformers.pytorch_utils.Conv1D": layers.TransposedLinear,
     "transformers.activations.GELUActivation": layers.Gelu,
     "transformers.activations.GELUTanh": layers.TanhGelu,
-    "transformers.activations.NewGELUActivation": layers.TanhGelu,
+    "transformers.activations.NewGELUActivation": layers.NewGelu,
     "transformers.activations.SiLUActivation": layers.Silu,
     **{_model(family.lower(), f"{family}MLP"): blocks.GatedMlp for family in _FAMILIES},
     **{
@@ -37,6 +37,9 @@ FORWARDS: dict[str, Kind] = {
         for family, kinds in _FAMILIES.items()
         if decoding.JoinedLayer in kinds
     },
+    _model("gemma", "GemmaModel"): rotation.Model,
+    _model("gemma2", "Gemma2Model"): rotation.Model,
+    _model("gemma3", "Gemma3TextModel"): rotation.Model,
     **{
         _model(family.lower(), family + part): kind
         for family, kinds in _FAMILIES.items()

@@ -2,7 +2,7 @@
 
 Reading a layer's weights empties the processor's caches, which makes the Python that follows
 several times slower. So while the model's own `forward` runs, its layers only note their arguments,
-and the last of them has them all run together.
+and the last of them has them all run together. Layers on an accelerator run one by one.
 """
 
 import contextlib
@@ -12,35 +12,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infini.integrations.acceleration import blocks, queueing
-from infini.integrations.acceleration.replacement import (
-    REFUSALS,
-    Replacement,
-    can_fuse,
-    is_plain,
-    is_unobserved,
-    unhooked,
-)
+from infini.integrations.acceleration import blocks, queueing, rotation
+from infini.integrations.acceleration.replacement import REFUSALS, can_fuse, unhooked
 
 _Call = tuple["JoinedLayer", dict[str, Any]]
 _PASS: ContextVar[tuple[list[Any], list[_Call]]] = ContextVar("pass")
 """The layers that the running model is going to call in turn, and its calls so far."""
 
 
-class Model(Replacement):
+class Model(rotation.Model):
     """For a model that does nothing to the hidden states between its layers."""
 
     operators = queueing.OPERATORS
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._cache_keyword = blocks.cache_keyword(module)
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
         return blocks.Block.objection(module)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        model = self.module()
+    def run(self, model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         forward = type(model).forward
-        may_join = is_unobserved() and can_fuse() and keywords.get("cache") is not None
-        if not (may_join and getattr(forward, "__module__", "").startswith("transformers.")):
+        if keywords.get(self._cache_keyword) is None:
             return forward(model, *arguments, **keywords)
         outer = _PASS.set((list(model.layers)[: model.config.num_hidden_layers], []))
         try:
@@ -65,14 +60,16 @@ class JoinedLayer(blocks.DecoderLayer):
         layers, calls = ([], []) if torch.compiler.is_compiling() else _PASS.get(([], []))
         is_next = len(calls) < len(layers) and layers[len(calls)] is self._module()
         # The first layer decides, as the model's `forward` may have hooked the layers just now.
-        if not (is_next and (calls or (_is_one_token(arguments) and all(map(_can_wait, layers))))):
+        if not (is_next and (calls or (_can_join(arguments) and all(map(_can_wait, layers))))):
             return self.alone(*arguments, **keywords)
         calls.append((self, keywords))
         return arguments[0] if len(calls) < len(layers) else _run_together(calls, arguments[0])
 
 
-def _is_one_token(arguments: tuple[Any, ...]) -> bool:
-    return len(arguments) == 1 and is_plain(x := arguments[0]) and x.ndim == 3 and x.shape[1] == 1
+def _can_join(arguments: tuple[Any, ...]) -> bool:
+    if len(arguments) != 1 or type(x := arguments[0]) is not Tensor:
+        return False
+    return x.is_cpu and x.ndim == 3 and x.shape[1] == 1 and can_fuse(x)
 
 
 def _run_together(calls: list[_Call], x: Tensor) -> Tensor:

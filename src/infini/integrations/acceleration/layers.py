@@ -8,7 +8,12 @@ from torch import Tensor, nn
 
 from infini import ops
 from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
-from infini.integrations.acceleration.replacement import REFUSALS, Unary, needs_gradients
+from infini.integrations.acceleration.replacement import (
+    REFUSALS,
+    Unary,
+    is_autocast,
+    needs_gradients,
+)
 
 PLAIN = (nn.Parameter, Tensor)
 WEIGHTS = (*PLAIN, QuantizedWeight)
@@ -40,17 +45,22 @@ class Linear(Unary):
     operators = ("linear",)
     is_transposed: ClassVar = False
 
+    @classmethod
+    def on_accelerator(cls, module: Any) -> tuple[str, ...]:
+        is_packed = type(module._parameters.get("weight")) is QuantizedWeight
+        return ("quantized_linear",) if is_packed else ()
+
     def serve(self, module: Any, x: Tensor) -> Tensor | None:
         if needs_gradients(module, x):
             return None
-        if not (torch.is_autocast_enabled("cpu") and x.dtype in _AUTOCAST):
+        if not (is_autocast(x) and x.dtype in _AUTOCAST):
             return self.compute(module, x)
         # The kernel reads the weights in their own dtype, so autocast's copy is not made.
         weight, bias = _weight(module), _bias(module)
         for each in (weight,) if bias is None else (weight, bias):
             if type(each) not in WEIGHTS or each.dtype not in _AUTOCAST:
                 return None
-        x = x.to(torch.get_autocast_dtype("cpu"))
+        x = x.to(torch.get_autocast_dtype(x.device.type))
         try:
             return self._multiply(x, weight, bias)
         except REFUSALS:
@@ -59,11 +69,12 @@ class Linear(Unary):
     def serve_compiled(self, module: Any, x: Tensor) -> Tensor | None:
         """A refusal would fail the compilation, so the operator's checks are made first."""
         weight, bias = module.weight, module.bias
-        if torch.is_autocast_enabled("cpu") or not x.is_floating_point():
+        if x.is_meta or torch.is_autocast_enabled(x.device.type) or not x.is_floating_point():
             return None
         for each in (x, weight) if bias is None else (x, weight, bias):
-            is_dense = each.is_cpu and each.layout == torch.strided and not each.is_nested
-            if not (is_dense and type(each) in WEIGHTS and each.dtype is x.dtype):
+            if each.device != x.device or each.layout != torch.strided or each.is_nested:
+                return None
+            if type(each) not in WEIGHTS or each.dtype is not x.dtype:
                 return None
             if each.requires_grad and torch.is_grad_enabled():
                 return None
@@ -102,7 +113,15 @@ class TransposedLinear(Linear):
     is_transposed = True
 
 
-class RmsNorm(Unary):
+class _Fusing(Unary):
+    """For a module whose `forward` is several of torch's kernels."""
+
+    @classmethod
+    def on_accelerator(cls, module: Any) -> tuple[str, ...]:
+        return cls.operators
+
+
+class RmsNorm(_Fusing):
     operators = ("rms_norm",)
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
@@ -110,7 +129,7 @@ class RmsNorm(Unary):
         return _rms_norm(x, weight, module.variance_epsilon) if _matches(weight, x) else None
 
 
-class GemmaRmsNorm(Unary):
+class GemmaRmsNorm(_Fusing):
     operators = ("rms_norm",)
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
@@ -196,3 +215,7 @@ class TanhGelu(Activation):
 
     def activate(self, module: Any, x: Tensor) -> Tensor:
         return ops.gelu(x, "tanh")
+
+
+class NewGelu(TanhGelu, _Fusing):
+    """GPT-2's, which spells out the formula."""

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from infini import ops
 from infini.formats.packed import PackedWeight
+from infini.integrations.acceleration import devices
 from infini.runtime import recording
 
 _ATEN: Any = torch.ops.aten
@@ -158,8 +159,11 @@ class QuantizedWeight(_ReadOnly):
             form = format, rows, columns, not is_transposed
             return QuantizedWeight(self.held, form, self.dtype)
         if function is _ATEN._to_copy.default:
-            dtype, device = keywords.get("dtype") or self.dtype, keywords.get("device", self.device)
-            if dtype in _FLOATS and dtype is not self.dtype and device in (None, self.device):
+            dtype, device = (keywords.get(key) or getattr(self, key) for key in ("dtype", "device"))
+            if dtype in _FLOATS and device != self.device and not devices.objection(device):
+                held = self.held.to(device, non_blocking=keywords.get("non_blocking", False))
+                return QuantizedWeight(held, self.form, dtype)
+            if dtype in _FLOATS and device == self.device and dtype is not self.dtype:
                 return QuantizedWeight(self.held, self.form, dtype)
         if function is _ATEN.embedding.default and not is_transposed:
             return self._look_up(arguments[0])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from infini import ops, quantization
 from infini.formats.mixtures import MIXTURES, format_for
+from infini.integrations.acceleration import devices
 from infini.integrations.acceleration.layers import Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
 
@@ -40,13 +41,18 @@ def quantized_weights(
             if weight.form[0] != format:
                 problem = f"`quantize` needs float weights, got {weight} as {name}"
                 raise ValueError(f"accelerate: {problem}; call infini.restore(model) first")
-        elif type(weight) is nn.Parameter and weight.is_cpu and weight.is_floating_point():
+        elif _can_pack(weight):
             try:
                 packed = quantization.quantize(weight.t() if is_transposed else weight, format)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"accelerate: {name}: {error}") from None
             made[weight] = QuantizedWeight(packed.data, (*packed[2:], is_transposed), weight.dtype)
     return made
+
+
+def _can_pack(weight: Tensor) -> bool:
+    is_float = type(weight) is nn.Parameter and weight.is_floating_point()
+    return is_float and not devices.objection(weight.device)
 
 
 def _choices(

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from infini import ops
 from infini.core import dtypes
-from infini.integrations.acceleration import attention, blocks
+from infini.integrations.acceleration import attention, blocks, rotation
 from infini.integrations.acceleration.layers import PLAIN, WEIGHTS, Linear, RmsNorm, Silu
 from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
-from infini.integrations.acceleration.replacement import can_fuse, is_plain, unhooked
+from infini.integrations.acceleration.replacement import can_fuse, unhooked
 from infini.runtime import _launcher
 
 OPERATORS = ("linear", "rms_norm", "swiglu", "add", "cat", *blocks.Attention.operators)
@@ -75,9 +75,9 @@ class Queue:
         to_q, to_k, to_v, to_o = self._arguments(module._modules, _ATTENTION, Linear)
         to_gate, to_up, to_down = self._arguments(mlp._modules, _MLP, Linear)
         first_norm, second_norm = self._arguments(children, _NORMS, RmsNorm)
-        held = self._part_of_cache(module, keywords)
+        held = self._part_of_cache(module, keywords.get(forward.cache_keyword))
         (_, heads, length, _), size = held.keys.shape, module.head_dim
-        positions, table, band = self._angles_and_band(module, keywords, length + 1)
+        positions, table, band = self._angles_and_band(forward, module, keywords, length + 1)
         branch, gate, up, q, k, v, mixed, q_heads, k_heads, v_heads, mixed_heads = self._room(
             size, to_q.weight.shape[0], to_k.weight.shape[0], to_gate.weight.shape[0]
         )
@@ -143,9 +143,8 @@ class Queue:
                 found.append(_named(_Projection, (ops.quantized_linear, packed_form(weight), bias)))
         return found
 
-    def _part_of_cache(self, module: Any, keywords: dict[str, Any]) -> Any:
+    def _part_of_cache(self, module: Any, cache: Any) -> Any:
         """One whose `update` would only append."""
-        cache: Any = keywords.get("cache")
         number = module.layer_idx
         if not _is_stock(cache, "DynamicCache") or cache.offloading or number >= len(cache.layers):
             raise _Unusual
@@ -158,7 +157,7 @@ class Queue:
         return held
 
     def _angles_and_band(
-        self, module: Any, keywords: dict[str, Any], length: int
+        self, forward: blocks.Attention, module: Any, keywords: dict[str, Any], length: int
     ) -> tuple[Any, ...]:
         config = module.config
         if type(config) is not attention.ConfigView or (
@@ -167,10 +166,12 @@ class Queue:
             raise _Unusual
         key = id(config.viewed), module.head_dim, length, *map(id, keywords.values())
         if key not in self._derived:
-            is_usual = can_fuse() and blocks.is_usual(keywords) and attention.is_usual(keywords)
+            is_usual = (
+                can_fuse(self._x) and forward.is_usual(keywords) and attention.is_usual(keywords)
+            )
             if not is_usual or config.viewed._attn_implementation != "sdpa":
                 raise _Unusual
-            angles = blocks.angles_of(module, keywords["position_embeddings"], self._out)
+            angles = rotation.angles_of(module, keywords["position_embeddings"], self._out)
             if angles is None or angles[1].dtype is not self._dtype:
                 raise _Unusual
             self._derived[key] = *angles, self._band(module, keywords["attention_mask"], length)
@@ -180,7 +181,8 @@ class Queue:
         if mask is None:
             return None
         fits = (
-            is_plain(mask)
+            type(mask) is Tensor
+            and mask.is_cpu
             and mask.dtype is torch.bool
             and mask.shape == (self._batch, 1, 1, length)
         )

@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as hooks
 from torch.utils._device import DeviceContext
 
+from infini.integrations.acceleration import devices
+
 REFUSALS = (TypeError, ValueError, NotImplementedError)
 """An operator raises these before it writes anything, so the original path can still run."""
 
@@ -17,6 +19,7 @@ class Replacement:
     """Goes into one module's `__dict__` as `forward`. This base runs the original."""
 
     operators: ClassVar[tuple[str, ...]] = ()
+    """Those that it may call on the CPU."""
 
     def __init__(self, module: nn.Module) -> None:
         # A cycle would keep the weights alive after `del model`.
@@ -52,6 +55,14 @@ class Replacement:
         """Why no call of this module could be served."""
         return None
 
+    @classmethod
+    def on_accelerator(cls, module: Any) -> tuple[str, ...]:
+        """The operators that it calls there: only those that save launches or bytes.
+
+        What torch does in one kernel is left to torch, whose launch takes the host less time.
+        """
+        return ()
+
 
 class Unary(Replacement):
     """For a module that maps one tensor to another."""
@@ -59,9 +70,10 @@ class Unary(Replacement):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
         result = None
-        if len(arguments) == 1 and not keywords and is_plain(x := arguments[0]):
+        is_unary = len(arguments) == 1 and not keywords and type(x := arguments[0]) is Tensor
+        if is_unary and ((is_cpu := x.is_cpu) or self.on_accelerator(module)):
             if is_unobserved():
-                result = self.serve(module, x)
+                result = self.serve(module, x) if is_cpu or is_plain(x) else None
             elif _is_compiled_for_this_process():
                 result = self.serve_compiled(module, x)
         return type(module).forward(module, *arguments, **keywords) if result is None else result
@@ -72,7 +84,7 @@ class Unary(Replacement):
 
     def serve(self, module: Any, x: Tensor) -> Tensor | None:
         """`None` asks for the original."""
-        if torch.is_autocast_enabled("cpu") or needs_gradients(module, x):
+        if is_autocast(x) or needs_gradients(module, x):
             return None
         return self.compute(module, x)
 
@@ -96,10 +108,11 @@ def is_unobserved() -> bool:
 def _is_compiled_for_this_process() -> bool:
     """An exported program has to run where our operators are not installed."""
     return torch.compiler.is_dynamo_compiling() and not (
-        torch.compiler.is_exporting()
+        # In torch 2.10 and 2.11, Dynamo answers `is_exporting()` with true whenever it traces.
+        torch.compiler._is_exporting_flag
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._len_torch_function_stack()
+        or (torch._C._len_torch_function_stack() and _has_function_mode())
     )
 
 
@@ -109,7 +122,13 @@ def _has_function_mode() -> bool:
 
 
 def is_plain(value: object) -> TypeGuard[Tensor]:
-    return type(value) is Tensor and value.is_cpu
+    """Whether it is an ordinary tensor, on a device that has our kernels."""
+    return type(value) is Tensor and (value.is_cpu or not devices.objection(value.device))
+
+
+def is_autocast(x: Tensor) -> bool:
+    # The first test takes a third of the time of the second.
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
 
 
 def needs_gradients(module: nn.Module, x: Tensor) -> bool:
@@ -122,11 +141,11 @@ def needs_gradients(module: nn.Module, x: Tensor) -> bool:
     return any(isinstance(other, Tensor) and other.requires_grad for other in others)
 
 
-def can_fuse() -> bool:
-    """Whether a module may run its children with `apply`."""
+def can_fuse(x: Tensor) -> bool:
+    """Whether a module that is given `x` may run its children with `apply`."""
     return not (
         torch.is_grad_enabled()
-        or torch.is_autocast_enabled("cpu")
+        or (torch._C._is_any_autocast_enabled() and is_autocast(x))
         or hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
     )
@@ -142,6 +161,8 @@ def apply(child: nn.Module, x: Tensor) -> Tensor:
     """`child(x)`, less the cost of `Module.__call__` and of the checks that `can_fuse` made."""
     forward = unhooked(child)
     if isinstance(forward, Unary) and type(x) is Tensor:
+        if not (x.is_cpu or forward.on_accelerator(child)):
+            return type(child).forward(child, x)  # type: ignore[no-any-return]
         result = forward.compute(child, x)
         if result is not None:
             return result

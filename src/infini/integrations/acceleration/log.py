@@ -1,0 +1,44 @@
+"""What `accelerate` logs: which operators serve each module on its device, or why none does."""
+
+import logging
+from collections import Counter
+
+from torch import nn
+
+from infini.integrations.acceleration import devices
+from infini.integrations.acceleration.replacement import Replacement, Unary
+
+LOG = logging.getLogger("infini")
+
+
+def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str]) -> None:
+    """A string is the reason why the module was left."""
+    replaced: Counter[tuple[str, str]] = Counter()
+    left: Counter[tuple[str, str]] = Counter()
+    unserved: dict[str, str] = {}
+    places = devices.where_each_runs(model)
+    for module, outcome in outcomes.items():
+        device, name = places[module], type(module).__name__
+        if device.type != "cpu":
+            name += f" on {device.type}"
+        if isinstance(outcome, str):
+            left[name, outcome] += 1
+        elif objection := devices.objection(device):
+            unserved[device.type] = objection
+            left[name, "the device has no kernels of ours"] += 1
+        elif operators := _operators(outcome, module, device.type == "cpu"):
+            replaced[name, ", ".join(operators)] += 1
+        elif issubclass(outcome, Unary):  # The others only pass tensors on to their children.
+            left[name, "our kernels would save it no launch"] += 1
+    for verb, counts in (("replaced", replaced), ("left", left)):
+        for (name, detail), count in counts.items():
+            LOG.info("accelerate: %s %d %s: %s", verb, count, name, detail)
+    for where, why in unserved.items():
+        LOG.warning("accelerate: layers on %s run as before until they are moved: %s", where, why)
+    if not (replaced or unserved):
+        LOG.warning("accelerate: nothing in this %s was replaced", type(model).__name__)
+
+
+def _operators(kind: type[Replacement], module: nn.Module, is_cpu: bool) -> tuple[str, ...]:
+    on_accelerator = kind.on_accelerator(module)
+    return kind.operators if is_cpu and "quantized_linear" not in on_accelerator else on_accelerator
