@@ -42,13 +42,10 @@ from infini.backends import REGISTRY
 from infini.core import contract, platforms
 row = next((row for row in platforms.present() if row is not platforms.CPU), None)
 if row:
-    # A long run that started last would leave the other cores idle.
-    sizes = {
-        name: sum(1 for dtype in declared.tested_dtypes for _ in samples.cases(declared, dtype))
-        for name, declared in contract.CONTRACTS.items()
+    print("found", row.name, *[
+        name for name, declared in sorted(contract.CONTRACTS.items())
         if samples.has_cases(declared) and REGISTRY.slots(declared, row)
-    }
-    print("found", row.name, *sorted(sizes, key=sizes.get, reverse=True))
+    ])
 """
 
 Commands = dict[str, list[str]]
