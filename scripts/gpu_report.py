@@ -202,6 +202,7 @@ def main() -> int:
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.setdefault("OMP_NUM_THREADS", "2")  # For the references, in many processes.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The machine's may be slow or broken.
     with tempfile.TemporaryDirectory() as folder:
         make_importable(Path(folder))
         survey = subprocess.check_output([sys.executable, "-c", SURVEY], text=True)

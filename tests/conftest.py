@@ -28,6 +28,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group: for `make test-gpu`, which loads no plugins")
     if config.getoption("numprocesses", None):
         # The workers fill the cores, so a spinning thread only delays the one that it waits for.
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")

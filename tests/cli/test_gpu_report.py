@@ -65,12 +65,13 @@ print(ops.relu(np.float32([-1, 2])).tolist(), main(["warmup", "silu", "--dtype=f
 
 @pytest.mark.slow
 def test_every_test_for_a_device_is_found_and_needs_no_missing_package():
-    def collected(code, *paths):
+    def collected(code, *paths, **variables):
         arguments = ["--collect-only", "-q", "-m", "on_device", *paths]
-        output, _ = run_python(f"{code}import pytest; raise SystemExit(pytest.main({arguments}))")
+        code += f"import pytest; raise SystemExit(pytest.main({arguments}))"
+        output, _ = run_python(code, **variables)
         return {line for line in output.splitlines() if "::" in line}
 
-    found = collected(HIDING, *gpu_report.files_for_a_device())
+    found = collected(HIDING, *gpu_report.files_for_a_device(), PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
     assert found
     assert found == collected("")
 
