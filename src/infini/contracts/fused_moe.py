@@ -52,9 +52,9 @@ def fused_moe(
     `activation` is "silu", "gelu", "gelu_tanh" or "relu". Each tensor may have another float dtype
     than `hidden_states`, which may be `out` itself.
 
-    Slot 0 on CPU sums in float32, and adds a token's experts in the order of `topk_ids`. Each
-    product rounds its input as `quantized_linear` does. The input of `w2` is float32, or bfloat16
-    if both `hidden_states` and `w2` are. A token's bits do not depend on the other tokens, or on
+    Slot 0 sums in float32, and adds a token's experts in the order of `topk_ids`. Each product
+    rounds its input as `quantized_linear` does. The input of `w2` is float32, or bfloat16 if both
+    `hidden_states` and `w2` are. On CPU, a token's bits do not depend on the other tokens, or on
     the number of threads. The PyTorch slot rounds nothing between the products.
     """
     checks.floats(hidden_states, topk_weights)

@@ -55,9 +55,9 @@ def quantized_linear(
     `activation` is "silu", "gelu", "gelu_tanh" or "relu". `gate` and `residual` have the shape of
     `out`, and may be `out` itself. Each tensor may have another float dtype than `input`.
 
-    Slot 0 on CPU sums in float32. For a weight of integer codes it first rounds each 32 values of
-    a row of `input` to int8, with a float32 scale, and a NaN or an infinity there makes that row
-    of the product NaN. A row's bits do not depend on the other rows, or on the number of threads.
+    Slot 0 sums in float32. For a weight of integer codes it first rounds each 32 values of a row
+    of `input` to int8, with a float32 scale, and a NaN or an infinity there makes that row of the
+    product NaN. On CPU, a row's bits do not depend on the other rows, or on the number of threads.
     The PyTorch slot does not round `input`.
     """
     packed = PackedWeight(*weight)

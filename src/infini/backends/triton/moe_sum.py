@@ -17,6 +17,19 @@ def moe_sum(
     expert_map: Tensor | None,
     output: Tensor,
 ) -> None:
+    experts = expert_map.size if expert_map else None
+    sum_terms(program, input, topk_ids, experts, expert_map, output)
+
+
+def sum_terms(
+    program: Program,
+    input: Tensor,
+    topk_ids: Tensor | None,
+    experts: int | None,
+    expert_map: Tensor | None,
+    output: Tensor,
+) -> None:
+    """Also skips the terms whose ids are `experts` or more."""
     tokens, terms, width = input.shape
     tile = min(power_of_two(width), program.limits.tile // 2)
     program.launch(
@@ -25,7 +38,7 @@ def moe_sum(
         input=input,
         ids=topk_ids,
         expert_map=expert_map,
-        map_size=expert_map.size if expert_map else 0,
+        experts=experts,
         out=output,
         width=width,
         terms=terms,
@@ -37,7 +50,7 @@ def moe_sum(
 # fmt: off
 @kernel("ids", "expert_map")
 def _sum_terms(
-    first_task, terms, width, map_size,
+    first_task, terms, width, experts,
     input, input_stride0, input_stride1, input_stride2,
     ids, ids_stride0, ids_stride1,
     expert_map, expert_map_stride0,
@@ -57,8 +70,9 @@ def _sum_terms(
             if ids is not None:
                 expert = tl.load(ids + token * ids_stride0 + term * ids_stride1, is_kept)
                 is_kept = is_kept & (expert >= 0)
+                if experts is not None:
+                    is_kept = is_kept & (expert < experts)
                 if expert_map is not None:
-                    is_kept = is_kept & (expert < map_size)
                     mapped = tl.load(expert_map + expert.to(INDEX) * expert_map_stride0, is_kept)
                     is_kept = is_kept & (mapped >= 0)
             part += load(input + term * input_stride1, column < tl.where(is_kept, width, 0))
