@@ -193,6 +193,20 @@ def test_a_kernel_beyond_the_devices_shared_memory_declines():
         ops.rms_norm(zeros(2, 4096), zeros(4096), zeros(2, 4096), implementation_index=0)
 
 
+@compiling
+def test_an_old_triton_gets_a_formula_that_it_cannot_call_but_can_compile():
+    from triton import JITFunction
+
+    from infini.backends.triton import elementwise, language
+
+    with mock.patch("triton.__version__", "3.2.0"):
+        formula = language.as_constant.__wrapped__(elementwise.relu)
+    assert not callable(formula)
+    assert isinstance(formula, JITFunction)
+    assert formula.fn is elementwise.relu.fn
+    assert elementwise.relu.cache_key in repr(formula)
+
+
 @needs_triton
 def test_a_triton_that_cannot_be_imported_leaves_pytorch(tmp_path):
     (tmp_path / "triton").mkdir()

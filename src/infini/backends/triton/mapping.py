@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from infini.backends.triton import layout
-from infini.backends.triton.language import from_bits, kernel, narrow, this_task, widen
+from infini.backends.triton.language import as_constant, from_bits, kernel, narrow, this_task, widen
 from infini.backends.triton.layout import offsets
 from infini.backends.triton.program import Program, exactly
 from infini.core import dtypes
@@ -47,7 +47,7 @@ def map_elements(
             HAS_NUMBER=number is not None,
             count=piece[0].size,
             **layout.inner_sizes(piece[0]),
-            FORMULA=formula,
+            FORMULA=as_constant(formula),
             HAS_EXTRA=bool(extra),
             OPTION=extra[0] if extra and not number else None,
             TILE=tile,
