@@ -202,13 +202,27 @@ def _scatter(
 def _move(source, cache, mask, scale, FRACTION_BITS: tl.constexpr, LARGEST: tl.constexpr):
     x = tl.load(source, mask)
     if scale is not None:
-        x = widen(x)
-        x = divide(x, widen(tl.load(scale)).to(x.dtype))
+        wide = widen(x)
+        scaled = divide(wide, widen(tl.load(scale)).to(wide.dtype))
         if x.dtype == tl.float64:
-            x = _float8_bits(x, tl.int64, 52, 1023, FRACTION_BITS, LARGEST)
+            code = _float8_bits(scaled, tl.int64, 52, 1023, FRACTION_BITS, LARGEST)
         else:
-            x = _float8_bits(x, tl.int32, 23, 127, FRACTION_BITS, LARGEST)
+            code = _float8_bits(scaled, tl.int32, 23, 127, FRACTION_BITS, LARGEST)
+        # A CPU's arithmetic keeps the sign of a NaN, and a GPU's does not.
+        is_negative = tl.where(wide != wide, _has_sign(x), _has_sign(scaled))
+        x = tl.where(is_negative, code - 0x80, code).to(tl.int8)
     tl.store(cache, x, mask)
+
+
+@triton.jit
+def _has_sign(x):
+    if x.dtype == tl.float64:
+        bits = x.to(tl.int64, bitcast=True)
+    elif x.dtype == tl.float32:
+        bits = x.to(tl.int32, bitcast=True)
+    else:
+        bits = x.to(tl.int16, bitcast=True)
+    return bits < 0
 
 
 # fmt: off
@@ -217,8 +231,8 @@ def _float8_bits(
     x, BITS: tl.constexpr, WIDE_FRACTION_BITS: tl.constexpr, WIDE_BIAS: tl.constexpr,
     FRACTION_BITS: tl.constexpr, LARGEST: tl.constexpr,
 ):
-    """Rounds to nearest even and saturates. Most chips lack one of the formats, or both, and
-    those that have them differ in their NaNs and in how often they round."""
+    """The code of the magnitude, rounded to nearest even and saturated. Most chips lack one of
+    the formats or both, and NVIDIA's instruction has other NaNs than the CPU's kernels."""
     NAN: tl.constexpr = 0x7F if FRACTION_BITS == 3 else 0x7E
     BIAS: tl.constexpr = (1 << (6 - FRACTION_BITS)) - 1
     DROPPED: tl.constexpr = WIDE_FRACTION_BITS - FRACTION_BITS
@@ -229,8 +243,7 @@ def _float8_bits(
     # Beside this number, the last place of a float is worth the least float8.
     anchor = tl.full((), 2.0 ** (DROPPED + 1 - BIAS), x.dtype)
     subnormal = (size + anchor).to(BITS, bitcast=True) - anchor.to(BITS, bitcast=True)
-    code = tl.where(x != x, NAN, tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal))
-    return tl.where(x.to(BITS, bitcast=True) < 0, code - 0x80, code).to(tl.int8)
+    return tl.where(x != x, NAN, tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal))
 # fmt: on
 
 
