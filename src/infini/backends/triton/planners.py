@@ -9,7 +9,7 @@ from infini.backends.triton import mapping, tuning
 from infini.backends.triton.program import Program
 from infini.core import dtypes
 from infini.core.contract import call_by_name, named_parameters
-from infini.core.errors import Declined
+from infini.core.errors import CompileFailed, Declined
 from infini.core.tensor import Tensor
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
@@ -18,14 +18,19 @@ from infini.runtime.plan import Work
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
+_SHARES = (1.0, 0.75, 0.5, 0.25)
+"""Of the device's shared memory, for a planner whose estimate is too low for this Triton."""
+
 
 @dataclass
 class Planner:
     function: Callable[..., None]
     in_place: Collection[str]
 
-    def program(self, call: Call) -> Program:
+    def program(self, call: Call, share: float = 1.0) -> Program:
         program = Program(call)
+        memory = int(program.limits.shared_memory * share)
+        program.limits = program.limits._replace(shared_memory=memory)
         if any(tensor.size for tensor in call.written + call.pending):
             values = {**call.arguments, "rules": tuple(call.rules)}
             copied = functools.partial(mapping.staged, program)
@@ -41,7 +46,17 @@ class Planner:
         config = call.arguments.get("config")
         if config is not None and "auto_tuning" in config.items:
             return tuning.work(call, self.program, config.items["auto_tuning"])
-        return self.program(call).work(call)
+        for share in _SHARES:
+            try:
+                return self.program(call, share).work(call, warns=False)
+            except CompileFailed as failure:
+                if "OutOfResources" not in str(failure):
+                    break
+            except Declined:
+                if share == 1:
+                    raise
+                break
+        return self.program(call).work(call)  # It fails as it did at first, and warns.
 
 
 PLANNERS: dict[str, Planner] = {}
