@@ -10,6 +10,7 @@ import triton.language as tl
 from infini.backends.triton.attention.heads import bias_terms, load_cached, load_heads
 from infini.backends.triton.language import (
     dot,
+    from_bits,
     kernel,
     load,
     narrow,
@@ -28,10 +29,12 @@ _LN_2 = tl.constexpr(0.6931471805599453)
     "batch", "length", "tiles", "splits", "key_capacity", "default_key_end", "appended",
     "row_count", "page_count", "window_left", "window_right", "table_stride0", "positions",
     "lse_stride0", "lse_stride1", "lse_stride2", "mask_stride0", "mask_stride1", "mask_stride2",
+    "scale", "softcap",
 )
 def attend(
     first_task, batch, length, kv_heads, tiles, splits, key_capacity, default_key_end, appended,
-    row_count, page_count, window_left, window_right, positions, scale, softcap,
+    row_count, page_count, window_left, window_right, positions,
+    scale: tl.int64, softcap: tl.int64,
     q, q_stride0, q_stride1, q_stride2, q_stride3,
     k, k_stride0, k_stride1, k_stride2, k_stride3, piece_stride,
     v, v_stride0, v_stride1, v_stride2, v_stride3,
@@ -40,8 +43,8 @@ def attend(
     mask, mask_stride0, mask_stride1, mask_stride2, mask_stride3,
     slopes, slopes_stride0, slopes_stride1,
     sinks, sinks_stride0,
-    k_scales, k_scales_stride0, k_scales_stride1, k_scales_stride2,
-    v_scales, v_scales_stride0, v_scales_stride1, v_scales_stride2,
+    k_scale, k_scales, k_scales_stride0, k_scales_stride1, k_scales_stride2,
+    v_scale, v_scales, v_scales_stride0, v_scales_stride1, v_scales_stride2,
     bias, bias_stride0, bias_stride1,
     cos_sin, cos_sin_stride0, cos_sin_stride1,
     query_begin, query_begin_stride0,
@@ -54,7 +57,9 @@ def attend(
     GROUP: tl.constexpr, PAGE: tl.constexpr, TOP_LEFT: tl.constexpr, FROM_ZERO: tl.constexpr,
     K_SIZE: tl.constexpr, K_BLOCK: tl.constexpr, K_REST: tl.constexpr,
     V_SIZE: tl.constexpr, V_BLOCK: tl.constexpr, PIECE: tl.constexpr, FORMAT: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, INDEX: tl.constexpr,
+    CAPPED: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    K_ALIGN: tl.constexpr, V_ALIGN: tl.constexpr, NATIVE: tl.constexpr,
+    DECODES_ONCE: tl.constexpr, V_DTYPE: tl.constexpr, WORK: tl.constexpr, INDEX: tl.constexpr,
 ):
     DTYPE: tl.constexpr = q.dtype.element_ty
     task = this_task(first_task, INDEX)
@@ -84,10 +89,12 @@ def attend(
         q_rest = load_heads(q, is_row, q_stride3, K_BLOCK, K_REST, K_SIZE, INDEX)
     if bias is not None:
         bias += kv_head * bias_stride0
-        b_front = bias_terms(q, is_row, q_stride3, bias, bias_stride1, 0, K_BLOCK, K_SIZE, INDEX)
+        b_front = bias_terms(
+            q, is_row, q_stride3, bias, bias_stride1, 0, K_BLOCK, K_SIZE, WORK, INDEX
+        )
         if K_REST > 0:
             b_rest = bias_terms(
-                q, is_row, q_stride3, bias, bias_stride1, K_BLOCK, K_REST, K_SIZE, INDEX
+                q, is_row, q_stride3, bias, bias_stride1, K_BLOCK, K_REST, K_SIZE, WORK, INDEX
             )
     if slopes is not None:
         slope = load(slopes + sequence * slopes_stride0 + head * slopes_stride1, is_row)
@@ -100,6 +107,12 @@ def attend(
     )
     cache_row, has_row = find_cache_row(sequence, cache_rows, cache_rows_stride0, row_count)
     end_key = tl.where(has_row, end_key, first_key)
+    # Triton sees only that a stride is a multiple of 16, and 128-bit loads need less.
+    if K_ALIGN > 1:
+        k_stride0, k_stride1, k_stride2 = _multiples(k_stride0, k_stride1, k_stride2, K_ALIGN)
+        piece_stride = piece_stride // K_ALIGN * K_ALIGN
+    if V_ALIGN > 1:
+        v_stride0, v_stride1, v_stride2 = _multiples(v_stride0, v_stride1, v_stride2, V_ALIGN)
     k += kv_head * k_stride2
     v += kv_head * v_stride2
     if table is None:
@@ -113,19 +126,23 @@ def attend(
     position = origin + (row // GROUP).to(tl.int32)[:, None]
     earliest = origin + (first_row // GROUP).to(tl.int32)
     latest = origin + tl.minimum((first_row + ROWS - 1) // GROUP, queries - 1).to(tl.int32)
+    first_seen = tl.maximum(earliest - window_left, first_key)
     low, high, blocks, first_inner, inner_blocks = _split_blocks(
-        tl.maximum(earliest - window_left, first_key),
-        tl.minimum(latest + window_right + 1, end_key),
+        first_seen // RUN * RUN, tl.minimum(latest + window_right + 1, end_key),
         latest - window_left, earliest + window_right + 1, split, splits, KEYS,
     )
 
+    factor, cap = from_bits(scale, WORK), from_bits(softcap, WORK)
+    if k_scale is not None:
+        factor *= widen(tl.load(k_scale)).to(WORK)
     # Plain scores are kept in powers of two, which saves a product for each of them.
-    IN_BITS: tl.constexpr = (softcap is None and slopes is None) and mask is None
+    IS_PLAIN: tl.constexpr = (not CAPPED and slopes is None) and mask is None
+    IN_BITS: tl.constexpr = IS_PLAIN and tl.float32 == WORK
     if IN_BITS:
-        scale *= _LOG2_E
-    largest = tl.full((ROWS,), float("-inf"), tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    sums = tl.zeros((ROWS, V_BLOCK), tl.float32)
+        factor *= _LOG2_E
+    largest = tl.full((ROWS,), float("-inf"), WORK)
+    total = tl.zeros((ROWS,), WORK)
+    sums = tl.zeros((ROWS, V_BLOCK), WORK)
     # Only float32 results show the drift of a long sum, and compensation takes registers.
     COMPENSATED: tl.constexpr = tl.float32 == DTYPE
     if COMPENSATED:
@@ -138,51 +155,53 @@ def attend(
                 block = tl.where(step < first_inner, step, step + inner_blocks)
             else:
                 block = first_inner + step
+            # Where the values of `RUN` keys are adjacent, they are loaded together or not at all.
             key = low + block * KEYS + tl.arange(0, KEYS)
-            is_key = key < high if AT_EDGE else tl.full((KEYS,), 1, tl.int1)
+            run = low // RUN + block * (KEYS // RUN) + tl.arange(0, KEYS) // RUN
+            is_key = run * RUN < high if AT_EDGE else tl.full((KEYS,), 1, tl.int1)
             if table is None:
                 k_rows = k + key.to(INDEX) * k_stride1
                 v_rows = v + key.to(INDEX) * v_stride1
                 is_stored = is_key
             else:
-                entry = table + (key // PAGE).to(INDEX) * table_stride1
+                entry = table + (run // (PAGE // RUN)).to(INDEX) * table_stride1
                 page = tl.load(entry, is_key, other=-1)
                 is_stored = is_key & (page >= 0) & (page < page_count)
-                slot = (key % PAGE).to(INDEX)
+                slot = (run % (PAGE // RUN) * RUN + tl.arange(0, KEYS) % RUN).to(INDEX)
                 k_rows = k + (page.to(INDEX) * k_stride0 + slot * k_stride1)
                 v_rows = v + (page.to(INDEX) * v_stride0 + slot * v_stride1)
 
             keys = load_cached(
                 k_rows, is_stored, k_stride3, piece_stride, 0, K_BLOCK, K_SIZE, PIECE, FORMAT,
-                DTYPE, INDEX,
+                NATIVE, DECODES_ONCE, DTYPE, INDEX,
             )
-            scores = dot(q_front, tl.trans(keys), tl.zeros((ROWS, KEYS), tl.float32))
+            scores = _product(q_front, tl.trans(keys), tl.zeros((ROWS, KEYS), WORK))
             if K_REST > 0:
                 rest = load_cached(
                     k_rows, is_stored, k_stride3, piece_stride, K_BLOCK, K_REST, K_SIZE, PIECE,
-                    FORMAT, DTYPE, INDEX,
+                    FORMAT, NATIVE, DECODES_ONCE, DTYPE, INDEX,
                 )
-                scores = dot(q_rest, tl.trans(rest), scores)
+                scores = _product(q_rest, tl.trans(rest), scores)
             if k_scales is not None:
                 place = page.to(INDEX) * k_scales_stride0 + slot * k_scales_stride1
                 factors = load(k_scales + place + kv_head * k_scales_stride2, is_stored)
-                scores *= factors.to(tl.float32)[None, :]
+                scores *= factors.to(WORK)[None, :]
             if bias is not None:
                 angles = cos_sin + key.to(INDEX) * cos_sin_stride0
                 has_angles = is_stored & (key < positions)
                 front = load_heads(angles, has_angles, cos_sin_stride1, 0, K_BLOCK, K_SIZE, INDEX)
-                scores = dot(b_front, tl.trans(widen(front).to(tl.float32)), scores)
+                scores = _product(b_front, tl.trans(widen(front).to(WORK)), scores)
                 if K_REST > 0:
                     back = load_heads(
                         angles, has_angles, cos_sin_stride1, K_BLOCK, K_REST, K_SIZE, INDEX
                     )
-                    scores = dot(b_rest, tl.trans(widen(back).to(tl.float32)), scores)
-            scores *= scale
-            if softcap is not None:
-                scores = softcap * _tanh(scores * (1 / softcap))
+                    scores = _product(b_rest, tl.trans(widen(back).to(WORK)), scores)
+            scores *= factor
+            if CAPPED:
+                scores = cap * _tanh(scores * (1 / cap))
             if slopes is not None:
-                distance = tl.abs(key[None, :] - position).to(tl.float32)
-                scores -= slope.to(tl.float32)[:, None] * distance
+                distance = tl.abs(key[None, :] - position).to(WORK)
+                scores -= slope.to(WORK)[:, None] * distance
             if mask is not None:
                 entries = mask[:, None] + key.to(INDEX)[None, :] * mask_stride3
                 scores = _masked(scores, entries, is_row[:, None] & is_key[None, :])
@@ -201,22 +220,31 @@ def attend(
             else:
                 total = total * decay + tl.sum(weights, 1)
             values = load_cached(
-                v_rows, is_stored, v_stride3, 0, 0, V_BLOCK, V_SIZE, None, FORMAT, DTYPE, INDEX
+                v_rows, is_stored, v_stride3, 0, 0, V_BLOCK, V_SIZE, None, FORMAT, NATIVE,
+                DECODES_ONCE, V_DTYPE, INDEX,
             )
+            if AT_EDGE and RUN > 1:
+                is_stored &= (key >= first_seen) & (key < high)
+                values = tl.where(is_stored[:, None], values, tl.zeros_like(values))
             if v_scales is not None:
                 place = page.to(INDEX) * v_scales_stride0 + slot * v_scales_stride1
                 factors = load(v_scales + place + kv_head * v_scales_stride2, is_stored)
-                values = narrow(widen(values) * factors.to(tl.float32)[:, None], DTYPE)
+                if tl.float16 == V_DTYPE:  # Scaled weights would underflow.
+                    values = narrow(widen(values) * factors.to(WORK)[:, None], V_DTYPE)
+                else:
+                    weights *= factors.to(WORK)[None, :]
             if COMPENSATED:
-                block_sums = dot(weights, values, lost_sums * decay[:, None])
+                block_sums = _product(weights, values, lost_sums * decay[:, None])
                 sums, lost_sums = two_sum(sums * decay[:, None], block_sums)
             else:
-                sums = dot(narrow(weights, values.dtype), values, sums * decay[:, None])
+                sums = _product(narrow(weights, values.dtype), values, sums * decay[:, None])
 
     if IN_BITS:
         largest *= _LN_2
+    if v_scale is not None:
+        sums *= tl.where(total == 0, 0.0, widen(tl.load(v_scale)).to(WORK))[:, None]
     if sinks is not None:  # A key with no value, which the first split counts.
-        sink = load(sinks + head * sinks_stride0, is_row).to(tl.float32)
+        sink = load(sinks + head * sinks_stride0, is_row).to(WORK)
         sink = tl.where(split == 0, sink, float("-inf"))
         raised = tl.maximum(largest, sink)
         decay = tl.exp(largest - _reference_point(raised))
@@ -353,10 +381,25 @@ def _split_blocks(low, high, inner_low, inner_high, split, splits, KEYS: tl.cons
 
 
 @triton.jit
+def _multiples(x, y, z, OF: tl.constexpr):
+    return x // OF * OF, y // OF * OF, z // OF * OF
+
+
+@triton.jit
+def _product(left, right, total):
+    """`total + left @ right`. A single row needs neither `tl.dot` nor its shared memory."""
+    if left.shape[0] == 1:
+        total += tl.sum(tl.trans(widen(left)) * widen(right), 0)[None, :]
+    else:
+        total = dot(left, right, total)
+    return total
+
+
+@triton.jit
 def _masked(scores, entries, exists):
     entry = widen(tl.load(entries, exists, other=0))
     if entry.dtype.is_floating():
-        scores += entry.to(tl.float32)
+        scores += entry.to(scores.dtype)
     else:
         scores = tl.where(entry != 0, scores, float("-inf"))
     return scores
@@ -367,7 +410,8 @@ def _tanh(x):
     """Near 0, where the exponential form cancels, by its Taylor series."""
     square = x * x
     series = ((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
-    return tl.where(square < 0.09, x + x * square * series, 1 - 2 / (tl.exp(2 * x) + 1))
+    NEAR: tl.constexpr = 0.001 if x.dtype == tl.float64 else 0.09
+    return tl.where(square < NEAR, x + x * square * series, 1 - 2 / (tl.exp(2 * x) + 1))
 
 
 @triton.jit

@@ -24,7 +24,8 @@ def load_heads(
 def load_cached(
     heads, is_head, stride, piece_stride,
     FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, PIECE: tl.constexpr,
-    FORMAT: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
+    FORMAT: tl.constexpr, NATIVE: tl.constexpr, DECODES_ONCE: tl.constexpr,
+    DTYPE: tl.constexpr, INDEX: tl.constexpr,
 ):
     """Like `load_heads`. Codes of eight bits arrive as int8, and `DTYPE` holds each exactly."""
     if PIECE is None:
@@ -33,31 +34,56 @@ def load_cached(
         channel = FIRST + tl.arange(0, COUNT).to(INDEX)[None, :]
         places = heads[:, None] + (channel // PIECE * piece_stride + channel % PIECE * stride)
         values = tl.load(places, is_head[:, None] & (channel < SIZE), other=0.0)
-    if FORMAT == "float8_e5m2":
-        values = (values.to(tl.int32) << 8).to(tl.int16).to(tl.float16, bitcast=True)
-    elif FORMAT == "float8_e4m3fn":  # As a float16, whose bias is 8 more, but for its one NaN.
-        bits = (values.to(tl.int32) << 7) & 0xBF80
-        bits = tl.where((bits & 0x3F80) == 0x3F80, 0x7E00, bits)
-        values = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     if FORMAT is not None:
+        values = _decoded(values, FORMAT, NATIVE, DTYPE)
+        if DECODES_ONCE:
+            # Triton would have every warp decode the whole block, but it moves nothing past a sum.
+            bits = tl.sum(values.to(tl.int16, bitcast=True)[:, :, None], 2)
+            values = bits.to(tl.int16).to(DTYPE, bitcast=True)
+    return values
+
+
+@triton.jit
+def _decoded(codes, FORMAT: tl.constexpr, NATIVE: tl.constexpr, DTYPE: tl.constexpr):
+    """Unless the chip has a quick conversion, codes are moved into the bits of a float16."""
+    if FORMAT == "float8_e5m2":
+        values = _as_float16(codes.to(tl.int16) << 8)
+    elif FORMAT == "float8_e4m3fn" and NATIVE:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif FORMAT == "float8_e4m3fn":
+        # float16's bias is 8 more. NaN reads as 480, which alone overflows when taken 140 times.
+        small = _as_float16((codes.to(tl.int16) << 7) & -0x4080)
+        overflow = (small * (140 * 256.0)).to(tl.float16)
+        values = small * 256.0 + overflow * 0.0
+    elif NATIVE and tl.bfloat16 == DTYPE:
+        values = codes.to(DTYPE)
+    else:  # From 1024 on, the last place of a float16 is worth 1.
+        values = _as_float16(codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480) - 1152.0
+    if values.dtype != DTYPE:
         values = narrow(values.to(tl.float32), DTYPE)
     return values
 
 
 @triton.jit
+def _as_float16(bits):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
 def bias_terms(
     q, is_row, q_stride, bias, bias_stride,
-    FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, INDEX: tl.constexpr,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, WORK: tl.constexpr,
+    INDEX: tl.constexpr,
 ):
     """What a key's cosines and sines are multiplied by, for the score of its rotated bias."""
     channel = FIRST + tl.arange(0, COUNT).to(INDEX)[None, :]
     low = channel % (SIZE // 2)
     high = low + SIZE // 2
     exists = is_row[:, None] & (channel < SIZE)
-    q_low = load(q[:, None] + low * q_stride, exists).to(tl.float32)
-    q_high = load(q[:, None] + high * q_stride, exists).to(tl.float32)
-    b_low = load(bias + low * bias_stride, channel < SIZE).to(tl.float32)
-    b_high = load(bias + high * bias_stride, channel < SIZE).to(tl.float32)
+    q_low = load(q[:, None] + low * q_stride, exists).to(WORK)
+    q_high = load(q[:, None] + high * q_stride, exists).to(WORK)
+    b_low = load(bias + low * bias_stride, channel < SIZE).to(WORK)
+    b_high = load(bias + high * bias_stride, channel < SIZE).to(WORK)
     return tl.where(
         channel < SIZE // 2, q_low * b_low + q_high * b_high, q_high * b_low - q_low * b_high
     )

@@ -3,18 +3,19 @@
 from typing import Any
 
 from infini.backends.triton import layout
-from infini.backends.triton.attention import flash, tiling
+from infini.backends.triton.attention import cache, flash, tiling
 from infini.backends.triton.attention.append import append_tokens
+from infini.backends.triton.attention.chip import chip_of
 from infini.backends.triton.launch import Computed
 from infini.backends.triton.planners import implements
-from infini.backends.triton.program import Program
+from infini.backends.triton.program import Program, exactly
 from infini.contracts.attention import as_problem
 from infini.contracts.attention_problem import Attention
 from infini.contracts.flash_attention import queries_advance
 from infini.core import dtypes
 from infini.core.errors import Declined, NeedsTorch
 from infini.core.integers import ceil_div, power_of_two
-from infini.core.tensor import Number, Tensor
+from infini.core.tensor import Number, Tensor, constant
 
 _JOINED_CHANNELS = 64
 
@@ -61,7 +62,8 @@ def flash_attn_with_kvcache(
 ) -> None:
     (problem,) = rules
     if k is not None and v is not None:
-        _check_dtype(problem)
+        if problem.q.dtype is dtypes.float64:
+            raise Declined("the kernel that appends has no float64")
         batch, length, heads, _ = problem.q.shape
         pairs = rotary_cos.shape[1] if rotary_cos else 0
         rotated_q = program.buffer(problem.q.dtype, problem.q.shape) if pairs else None
@@ -92,11 +94,6 @@ def flash_attn_with_kvcache(
     _attend(program, problem)
 
 
-def _check_dtype(problem: Attention) -> None:
-    if problem.q.dtype is dtypes.float64:
-        raise Declined("the kernel has no float64")
-
-
 def _cache_arguments(problem: Attention) -> dict[str, Any]:
     """What appending and attending have in common."""
     end, capacity = problem.key_end, problem.key_capacity
@@ -117,44 +114,25 @@ def _cache_arguments(problem: Attention) -> dict[str, Any]:
     }
 
 
-def _cache_contents(problem: Attention) -> dict[str, Any]:
-    split = problem.split_keys
-    k, v = split.transpose(3, 4) if split else problem.k, problem.v
-    if problem.key_scales:
-        k, v = k.reinterpret(dtypes.int8), v.reinterpret(dtypes.int8)
-    cos_sin = problem.key_bias and problem.rotary_table
-    return {
-        "k": _stored(k),
-        "v": _stored(v),
-        "piece_stride": split.strides[3] if split else 0,
-        "k_scales": problem.key_scales,
-        "v_scales": problem.value_scales,
-        "bias": problem.key_bias,
-        "cos_sin": cos_sin,
-        "positions": cos_sin.shape[0] if cos_sin else 0,
-        "PIECE": split and split.shape[4],
-        "FORMAT": problem.key_scales and problem.k.dtype.name,
-    }
-
-
 def _attend(program: Program, problem: Attention) -> None:
     if not problem.out.size:
         return
-    _check_dtype(problem)
+    work = dtypes.working_float(problem.q.dtype)
     batch, length, heads, v_size = problem.out.shape
     kv_heads = problem.k.shape[2]
-    tile = tiling.choose_tiling(problem, program.limits)
+    chip = chip_of(problem.out.argument.device, program.limits)
+    tile = tiling.choose_tiling(problem, chip)
     tiles = tiling.count_tiles(problem, tile)
-    splits = tiling.count_splits(problem, tile, tiles * kv_heads)
+    splits = tiling.count_splits(problem, tile, tiles * kv_heads, chip)
 
     rows = (1 if problem.query_begin else batch) * length * heads
     parts = rows * splits if splits > 1 else 0
     results: dict[str, Any] = {
         "batch": batch,
         "splits": splits,
-        "split_sums": program.buffer(dtypes.float32, (parts, v_size)),
-        "split_norms": program.buffer(dtypes.float32, (parts, 2)),
-        "out": _stored(problem.out),
+        "split_sums": program.buffer(work, (parts, v_size)),
+        "split_norms": program.buffer(work, (parts, 2)),
+        "out": cache.stored(problem.out),
         "lse": problem.lse,
         "query_begin": problem.query_begin,
         "query_end": problem.query_end,
@@ -163,19 +141,21 @@ def _attend(program: Program, problem: Attention) -> None:
         flash.attend,
         tiles * splits * kv_heads,
         warps=tile.warps,
-        stages=tile.stages,
+        stages=tiling.count_stages(problem, tile),
         # Fused, the largest score less itself is its rounding error, which can overflow `exp`.
         fuses=False,
         **_cache_arguments(problem),
         **results,
         tiles=tiles,
-        q=_stored(problem.q),
-        **_cache_contents(problem),
+        q=cache.stored(problem.q),
+        **cache.contents(problem, tile, chip),
         key_begin=problem.key_begin,
         window_left=problem.window_left,
         window_right=problem.window_right,
-        scale=problem.scale,
-        softcap=problem.softcap,
+        scale=exactly(problem.scale, work),
+        softcap=exactly(problem.softcap or constant(0.0), work),
+        CAPPED=problem.softcap is not None,
+        WORK=work,
         slopes=problem.alibi_slopes,
         sinks=problem.sinks,
         mask=problem.mask,
@@ -199,8 +179,3 @@ def _attend(program: Program, problem: Attention) -> None:
             CHANNELS=_JOINED_CHANNELS,
             SPLITS=tiling.MAX_SPLITS,
         )
-
-
-def _stored(tensor: Tensor) -> Tensor:
-    """Packed sequences once, not once for each, which could ask for 64-bit offsets in vain."""
-    return tensor if tensor.strides[0] else tensor.narrow(0, 0, min(tensor.shape[0], 1))

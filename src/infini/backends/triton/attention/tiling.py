@@ -1,17 +1,30 @@
 """How attention is cut into programs."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from infini.backends.triton.attention.chip import Chip
 from infini.contracts.attention_problem import Attention
+from infini.core import dtypes
 from infini.core.errors import Declined
 from infini.core.integers import ceil_div, power_of_two
-from infini.core.platform_facts import KernelLimits
 
 MAX_SPLITS = 64
 _SMALLEST_DOT = 16
+_WARPGROUP_ROWS = 64
 _MOST_DECODE_ROWS = 32
-_MOST_SUMS = 128 * 128
-"""The float32 results that one program keeps in registers."""
+_SINGLE_ROW_ELEMENTS = 2048
+"""Of the keys or the values that a program with one row holds."""
+
+# Each row is: heads up to this wide, rows, keys, warps. The first two tables follow the tiles of
+# FlashAttention and of Triton's tutorial, as far as the inner loop then keeps to its registers.
+_WARPGROUP_TILES = ((64, 128, 64, 4), (128, 128, 128, 8), (256, 128, 64, 8), (512, 32, 32, 8))
+_WARP_TILES = ((64, 128, 64, 4), (128, 128, 64, 8), (256, 64, 32, 8), (512, 32, 32, 8))
+_WAVEFRONT_TILES = ((128, 128, 64, 4), (256, 64, 32, 4), (512, 32, 16, 4))
+# float32 has no matrix instruction that keeps all its bits, so its operands fill registers.
+_FLOAT32_TILES = ((64, 32, 32, 4), (128, 32, 32, 8), (256, 32, 16, 8))
+_DECODE_TILES = ((128, 16, 64, 4), (256, 16, 32, 4), (512, 16, 32, 8))
+_SMALLEST_TILE = (16, 16, 8)
 
 
 class Tiling(NamedTuple):
@@ -22,47 +35,118 @@ class Tiling(NamedTuple):
     """Keys are two blocks of channels wide, so that a head size of 80 or 192 wastes nothing."""
     v_block: int
     warps: int
-    stages: int
+    ahead: int
+    """How many blocks of keys and values are fetched ahead."""
 
 
-def choose_tiling(problem: Attention, limits: KernelLimits) -> Tiling:
+def choose_tiling(problem: Attention, chip: Chip) -> Tiling:
     """For given heads there are two: one for a few rows in each sequence, and one for many."""
+    largest = _largest_tiling(problem, chip)
+    if problem.q.dtype is dtypes.float64:
+        reason = "the tiled kernel has no float64"
+    else:
+        for tiling in _shrinking(largest):
+            # Decode hides the time of its loads best with two programs on a multiprocessor.
+            programs = 2 if tiling.rows == _SMALLEST_DOT and tiling.ahead > 1 else 1
+            if programs * shared_bytes(problem, tiling, chip) <= chip.shared_memory:
+                return tiling
+        reason = f"{problem.q.dtype} heads of {problem.q.shape[3]} do not fit in shared memory"
+    if problem.block_table is None:
+        raise Declined(reason)
+    # One row at a time is slow, but PyTorch would wait for the device and gather the pages.
+    keys = min(_SINGLE_ROW_ELEMENTS // max(largest.k_block, largest.v_block), _SMALLEST_DOT)
+    return largest._replace(rows=1, keys=keys, warps=4, ahead=0)
+
+
+def _largest_tiling(problem: Attention, chip: Chip) -> Tiling:
+    """What the registers have room for."""
     _, length, heads, k_size = problem.q.shape
     rows_each = length * heads // problem.k.shape[2]
     if problem.query_begin is not None:
         rows_each //= problem.batch
+    is_decode = rows_each <= _MOST_DECODE_ROWS
     k_block, k_rest = _two_blocks(k_size)
     v_block = _block(problem.v.shape[3])
-    item = problem.q.dtype.size
-    # float32 has no matrix instruction that keeps all its bits, so its operands fill registers.
-    rows, most_keys = (128, 64) if item == 2 else (32, 32)
-    if problem.key_bias is not None:  # Its scores are a product in float32.
-        rows, most_keys = 32, 32
-    if rows_each <= _MOST_DECODE_ROWS:
+
+    tiles: tuple[tuple[int, int, int, int], ...]
+    if problem.q.dtype.size > 2 or problem.key_bias:  # A bias's scores are a product in float32.
+        tiles = _FLOAT32_TILES
+    elif is_decode:
+        tiles = _DECODE_TILES
+    elif chip.has_warpgroups:
+        tiles = _WARPGROUP_TILES
+    else:
+        tiles = _WARP_TILES if chip.warp_size == 32 else _WAVEFRONT_TILES
+    width = max(k_block, v_block)
+    rows, keys, warps = next((tile[1:] for tile in tiles if width <= tile[0]), _SMALLEST_TILE)
+    if is_decode:
         rows = _SMALLEST_DOT
-    rows = min(rows, _MOST_SUMS // v_block)
-    needs_registers = max(k_block, v_block) > 64 or problem.mask is not None
-    warps = 8 if needs_registers and (rows == 128 or item > 2) else 4
-
-    for keys, stages in ((64, 3), (64, 2), (32, 3), (32, 2), (16, 2)):
-        key_bytes = (k_block + k_rest + v_block) * item
-        if problem.mask is not None:
-            key_bytes += rows * max(problem.mask.dtype.size, 4)
-        held = rows * (k_block + k_rest) * item + (stages - 1) * keys * key_bytes
-        if problem.key_bias is not None:
-            held += (rows + (stages - 1) * keys) * (k_block + k_rest) * 4
-        # Where warps share rows, the weights pass through shared memory too.
-        if rows < max(16 * warps, v_block):
-            held += rows * keys * item
-        if keys <= most_keys and held <= limits.shared_memory:
-            if problem.block_table is not None and rows > _SMALLEST_DOT:
-                stages = 2 * stages - 1  # Triton spends half of them on looking up the pages.
-            return Tiling(rows, keys, k_block, k_rest, v_block, warps, stages)
-    raise Declined(f"{problem.q.dtype} heads of {k_size} do not fit in shared memory")
+    elif rows >= _WARPGROUP_ROWS:
+        # Twice as many wavefronts would each have half the registers, and so gain nothing.
+        most_warps = 8 if chip.warp_size == 32 else 4
+        if problem.key_scales or problem.split_keys:  # Their blocks pass through registers.
+            keys, warps = 64 if chip.has_warpgroups and width <= 128 else 32, most_warps
+        elif problem.mask or problem.alibi_slopes or problem.softcap is not None:
+            keys, warps = min(keys, 64), most_warps
+    # Chips with wavefronts of 64 stage blocks in registers, which have room for one.
+    return Tiling(rows, keys, k_block, k_rest, v_block, warps, 2 if chip.warp_size == 32 else 1)
 
 
-def count_splits(problem: Attention, tiling: Tiling, programs: int) -> int:
-    """Among how many programs each tile's keys are shared, so that a large GPU has enough to do.
+def _shrinking(largest: Tiling) -> Iterator[Tiling]:
+    """Fewer rows mean more passes over the keys, so the rows are the last to shrink."""
+    for rows in _halvings(largest.rows):
+        warps = largest.warps if rows == largest.rows or largest.v_block > 128 else 4
+        for keys in _halvings(largest.keys):
+            for ahead in range(largest.ahead, 0, -1):
+                yield largest._replace(rows=rows, keys=keys, warps=warps, ahead=ahead)
+    yield largest._replace(rows=_SMALLEST_DOT, keys=_SMALLEST_DOT, ahead=0)
+
+
+def _halvings(size: int) -> list[int]:
+    return [size >> step for step in range((size // _SMALLEST_DOT).bit_length())]
+
+
+def shared_bytes(problem: Attention, tiling: Tiling, chip: Chip) -> int:
+    """Estimates the shared memory that Triton allots to the kernel."""
+    rows, keys, item = tiling.rows, tiling.keys, problem.q.dtype.size
+    k_width, v_width = tiling.k_block + tiling.k_rest, tiling.v_block
+    queries = rows * k_width * item
+    buffers = tiling.ahead
+    if uses_warpgroups(problem, tiling, chip) and not problem.key_scales:
+        buffers += 1  # The instruction reads one while the others are filled.
+    key_bytes = (k_width + v_width) * problem.k.dtype.size
+    if problem.block_table:
+        key_bytes += 16 if problem.key_scales else 8
+    if problem.mask:
+        key_bytes += rows * max(problem.mask.dtype.size, 4)
+    if problem.key_bias:
+        queries += rows * k_width * 4
+        key_bytes += k_width * 4
+    blocks = buffers * keys * key_bytes
+    # A block that is changed after its load, or not fetched ahead, is stored for its product.
+    if problem.key_scales or problem.split_keys or not buffers:
+        blocks += keys * max(k_width, v_width) * (4 if problem.key_bias else item)
+    # Where warps share rows, the weights pass through shared memory too.
+    shares_rows = rows < 16 * tiling.warps or item > 2
+    if shares_rows or (rows < v_width and not uses_warpgroups(problem, tiling, chip)):
+        blocks += rows * keys * item
+    if chip.warp_size != 32:  # Wavefronts have the registers to keep the queries.
+        return max(queries, blocks)
+    # After the loop, the sums pass through it on their way out.
+    return max(queries + blocks, rows * v_width * 4)
+
+
+def uses_warpgroups(problem: Attention, tiling: Tiling, chip: Chip) -> bool:
+    return chip.has_warpgroups and problem.q.dtype.size == 2 and tiling.rows >= _WARPGROUP_ROWS
+
+
+def count_stages(problem: Attention, tiling: Tiling) -> int:
+    """Triton spends half of its pipeline's stages on looking up the pages."""
+    return 1 + tiling.ahead * (2 if problem.block_table else 1)
+
+
+def count_splits(problem: Attention, tiling: Tiling, programs: int, chip: Chip) -> int:
+    """Among how many programs each tile's keys are shared, so that the chip has enough to do.
 
     Lengths are on the device, so this goes by the most that there is room for.
     """
@@ -70,8 +154,8 @@ def count_splits(problem: Attention, tiling: Tiling, programs: int) -> int:
     if problem.query_begin is not None and problem.block_table is None:
         keys //= problem.batch
     keys = min(keys, problem.window_left + problem.window_right + tiling.rows)
-    wanted, fewest_keys = (512, 128) if tiling.rows == _SMALLEST_DOT else (128, 1024)
-    return max(min(wanted // programs, keys // fewest_keys, MAX_SPLITS), 1)
+    each, fewest_keys = (4, 128) if tiling.rows <= _SMALLEST_DOT else (1, 1024)
+    return max(min(each * chip.processors // programs, keys // fewest_keys, MAX_SPLITS), 1)
 
 
 def count_tiles(problem: Attention, tiling: Tiling) -> int:
