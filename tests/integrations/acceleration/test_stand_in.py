@@ -47,13 +47,15 @@ def test_a_device_without_our_kernels_runs_the_original_code(device, setup, reas
         import infini, torch
         {setup}
         torch.set_grad_enabled(False)
-        layer, x = torch.nn.Linear(32, 16), torch.randn(3, 32)
-        infini.accelerate(layer, quantize="q8_0").to({device!r})
-        infini.accelerate(layer, quantize="q8_0")
+        if {device!r} == "acme":  # `Module.to` then assigns to `data`, as it does for `cuda`.
+            torch._has_compatible_shallow_copy_type = lambda *tensors: True
+        layer, x = torch.nn.Linear(32, 16, bias=False), torch.randn(3, 32)
+        rounded = infini.accelerate(layer, quantize="q8_0").state_dict()["weight"]
+        infini.accelerate(layer.to({device!r}), quantize="q8_0")
         assert type(layer.weight) is torch.nn.Parameter
         with infini.profile() as profile:
             actual = layer(x.to({device!r})).cpu()
-        torch.testing.assert_close(actual, x @ layer.weight.cpu().T + layer.bias.cpu())
+        torch.testing.assert_close(actual, x @ rounded.T)
         assert {device!r} == "infini" or not profile.rows
         assert not infini.integrations.acceleration.replacement.is_plain(x.to({device!r}))
     """

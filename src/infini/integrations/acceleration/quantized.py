@@ -138,6 +138,14 @@ class QuantizedWeight(_ReadOnly):
     def _arguments(self) -> tuple[Any, ...]:
         return self.form, self.dtype
 
+    def _move(self, floats: Tensor) -> None:
+        """`Module.to` assigns to `data` what a device without our kernels has made of it."""
+        if floats.device == self.device:
+            _refuse_change(self)
+        torch.utils.swap_tensors(self, torch.nn.Parameter(floats, requires_grad=False))
+
+    data = property(Tensor.detach, _move)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.form[0]} weight, standing for {self.dtype} {list(self.shape)}>"
 
