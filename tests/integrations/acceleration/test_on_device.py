@@ -71,7 +71,7 @@ def kernels():
     with infini.profile() as profile:
         yield counts
     for row in profile.rows:
-        assert row.slot == 0 or "quantized" in row.operator, row
+        assert row.slot == 0, row
         counts[row.operator] += row.calls
 
 
