@@ -187,11 +187,10 @@ def test_16_bits_are_no_further_from_float64_than_the_stock_model(device, dtype)
 @pytest.mark.parametrize(
     ("architecture", "changes", "mode"),
     [
-        ("llama", {}, torch.no_grad),
-        ("llama", {"quantize": "q4_0"}, torch.inference_mode),
-        ("gemma3_text", {"attn_implementation": "eager"}, torch.inference_mode),
+        ("llama", {}, torch.inference_mode),
+        ("gemma3_text", {"attn_implementation": "eager"}, torch.no_grad),
     ],
-    ids=["llama", "quantised", "eager"],
+    ids=["sdpa", "eager"],
 )
 def test_the_host_waits_no_more_often_than_for_the_stock_model(device, architecture, changes, mode):
     stock, ours = make_pair(device, architecture, **changes)
@@ -354,15 +353,18 @@ def _formats(model):
 
 
 def test_quantising_on_the_device_or_before_moving_there(device):
-    stock, ours = make_pair(device, quantize="q4_0", tie_word_embeddings=True)
-    moved = infini.accelerate(make(tie_word_embeddings=True), quantize="q4_0").to(device)
+    changes = {"tie_word_embeddings": True, "num_hidden_layers": 1}
+    stock, ours = make_pair(device, quantize="q4_0", **changes)
+    moved = infini.accelerate(make(**changes), quantize="q4_0").to(device)
     with kernels() as counts:
         logits = run(ours)
-    assert counts == LLAMA | {"quantized_linear": 15, "quantized_embedding": 1}
+    assert (counts["quantized_linear"], counts["quantized_embedding"], counts[SDPA]) == (8, 1, 1)
     assert_near(logits, run(stock))
     assert torch.equal(run(moved), logits)
+    mask = torch.zeros(1, 1, 1, 1, device=device)
+    assert waits(device, ours, IDS[:1, :1].to(device), attention_mask=mask, use_cache=False) == 0
     for other in (moved, _pickled(ours), _pickled(ours).cpu()):
-        assert len(_formats(other)) == 15
+        assert len(_formats(other)) == 8
         assert other.lm_head.weight is other.model.embed_tokens.weight
         assert other.lm_head.weight.held.device == other.device
     assert_near(run(other), run(stock))

@@ -142,7 +142,8 @@ class QuantizedWeight(_ReadOnly):
         """`Module.to` assigns to `data` what a device without our kernels has made of it."""
         if floats.device == self.device:
             _refuse_change(self)
-        torch.utils.swap_tensors(self, torch.nn.Parameter(floats, requires_grad=False))
+        parameter = torch.nn.Parameter(floats, requires_grad=False)
+        torch.utils.swap_tensors(self, parameter)  # type: ignore[no-untyped-call]
 
     data = property(Tensor.detach, _move)
 

@@ -159,7 +159,10 @@ def unhooked(child: nn.Module) -> object:
 
 def apply(child: nn.Module, x: Tensor) -> Tensor:
     """`child(x)`, less the cost of `Module.__call__` and of the checks that `can_fuse` made."""
-    forward = unhooked(child)
+    state = child.__dict__  # This is `unhooked`, without the cost of a call.
+    forward = (
+        None if state["_forward_hooks"] or state["_forward_pre_hooks"] else state.get("forward")
+    )
     if isinstance(forward, Unary) and type(x) is Tensor:
         if not (x.is_cpu or forward.on_accelerator(child)):
             return type(child).forward(child, x)  # type: ignore[no-any-return]
