@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+import platform
 import re
 import shlex
 import subprocess
@@ -13,18 +14,20 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from elftools.elf.elffile import ELFFile
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = Path(sysconfig.get_path("scripts"), "infini")
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
 OPERATOR = """
-import ml_dtypes, numpy as np, infini
+import pathlib, ml_dtypes, numpy as np, infini
 x = np.random.default_rng(0).normal(size=(512, 1024))
 for dtype, tolerance in ((np.float32, 1e-5), (ml_dtypes.bfloat16, 1e-2)):
     gate, up = np.hsplit(x.astype(dtype).astype(float), 2)
     y = infini.ops.silu_and_mul(x.astype(dtype)).astype(float)
     np.testing.assert_allclose(y, gate / (1 + np.exp(-gate)) * up, rtol=tolerance)
-print(infini.get_num_threads(), "threads")
+names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+print(infini.get_num_threads(), "threads,", names.count("infini\\n"), "in the pool")
 """
 PROVIDER = """
 import numpy as np, infini
@@ -53,6 +56,20 @@ BUILT_OR_UNSHIPPED = re.compile(
     r".*\.(pyc|so)|(runtime/\w+|cpp/ops|cpp/rt)/\w+\.[ch]|cpp/generated_headers\.txt"
     r"|cpp/prefix/include/base/.*"
 )
+TOOLS = {
+    "a compiler": r"(.+-)?(cc|cc1|gcc|c\+\+|g\+\+|clang|clang\+\+|tcc)(-[\d.]+)?",
+    "binutils": r"(.+-)?(as|ld|ld\.bfd|lld|nm|objdump|readelf|c\+\+filt)",
+    "Python's headers": r"Python\.h|pyconfig\.h",
+    "libc's headers": r"stdio\.h",
+    "OpenMP": r"lib[gi]?omp.*\.so.*",
+}
+# Each binary's soname and rpath.
+BINARIES = {
+    "cpp/prefix/lib/libinfini_runtime.so": ("libinfini_runtime.so", None),
+    "cpp/prefix/lib/libinfinirt.so": ("libinfinirt.so", None),
+    "cpp/prefix/lib/libinfiniops.so": ("libinfiniops.so", "$ORIGIN"),
+    "runtime/_launcher.*.so": (None, "$ORIGIN/../cpp/prefix/lib"),
+}
 
 
 def expect(texts: list[str], *command: object, status: int = 0, **variables: str) -> None:
@@ -64,8 +81,33 @@ def expect(texts: list[str], *command: object, status: int = 0, **variables: str
         sys.exit(f"{command} should end with {status} and print {texts}, but printed:\n{output}")
 
 
-def check_files() -> None:
-    package = Path(importlib.util.find_spec("infini").origin).parent
+def check_bareness(glibc: str) -> None:
+    """Searches the whole file system."""
+    if platform.libc_ver() != ("glibc", glibc):
+        sys.exit(f"this system has {platform.libc_ver()}, and not glibc {glibc}")
+    for folder, folders, names in os.walk("/"):
+        if folder == "/":
+            folders[:] = set(folders) - {"dev", "proc", "sys"}
+        for kind, pattern in TOOLS.items():
+            for name in filter(re.compile(pattern).fullmatch, names):
+                sys.exit(f"this system has {kind}: {Path(folder, name)}")
+
+
+def check_binaries(package: Path) -> None:
+    """Of a portable wheel. Another build also has the paths that its Python asks for."""
+    for pattern, (soname, rpath) in BINARIES.items():
+        (path,) = package.glob(pattern)
+        with path.open("rb") as file:
+            tags = list(ELFFile(file).get_section_by_name(".dynamic").iter_tags())
+        found = [
+            next((getattr(tag, name) for tag in tags if hasattr(tag, name)), None)
+            for name in ("soname", "rpath", "runpath")
+        ]
+        if found != [soname, rpath, None]:
+            sys.exit(f"{path} has the soname, rpath and runpath {found}")
+
+
+def check_files(package: Path) -> None:
     if package.is_relative_to(ROOT / "src") or importlib.util.find_spec("torch"):
         sys.exit("this needs an installation outside the checkout, without torch")
     for path in (ROOT / "src/infini").rglob("*.*"):
@@ -82,14 +124,14 @@ def check_files() -> None:
 
 def check_numpy() -> None:
     operator = (sys.executable, "-c", OPERATOR)
-    expect(["2 threads"], *operator, INFINI_OPS_THREADS="2")
+    expect(["2 threads, 1 in the pool"], *operator, INFINI_OPS_THREADS="2")
     expect(["linked\n[0. 2.]"], sys.executable, "-c", PROVIDER)
     expect(["openblas"], COMMAND, "link")
     expect(["float32 lanes", "rms_norm"], COMMAND, "info")
     expect(['pip install ".[models]"'], COMMAND, "generate", "one", status=1)
 
 
-def check_cpp(folder: Path, has_libpython: bool) -> None:
+def check_cpp(folder: Path) -> None:
     """Only the tools get a PATH, so a program has to find its libraries and Python unaided."""
     bare = ("env", "-i", f"INFINI_OPS_CACHE_DIR={os.environ['INFINI_OPS_CACHE_DIR']}")
 
@@ -99,14 +141,13 @@ def check_cpp(folder: Path, has_libpython: bool) -> None:
 
     (folder / "main.cc").write_text(PROGRAM)
     squares = ["squares: 4 9"]
-    texts, status = (squares, 0) if has_libpython else (["has no shared library"], 1)
     build("c++ -std=c++17 main.cc $(infini config --cflags --libs)")
-    expect(texts, *bare, folder / "a.out", status=status)
+    expect(squares, *bare, folder / "a.out")
     build(
         'export PKG_CONFIG_PATH="$(infini config --prefix)/lib/pkgconfig"; '
         "c++ -std=c++17 main.cc -o b.out $(pkg-config --cflags --libs infiniops)"
     )
-    expect(texts, *bare, folder / "b.out", status=status)
+    expect(squares, *bare, folder / "b.out")
 
     # A library that Python loads uses the running interpreter, and so needs no libpython.
     build("c++ -std=c++17 -shared -fPIC main.cc -o main.so $(infini config --cflags --libs)")
@@ -116,9 +157,8 @@ def check_cpp(folder: Path, has_libpython: bool) -> None:
     example = shlex.quote(str(ROOT / "examples/cpp"))
     build(f'cmake -S {example} -B build -DCMAKE_PREFIX_PATH="$(infini config --prefix)"')
     build("cmake --build build")
-    if has_libpython:
-        texts = ["caught: rms_norm: `weight`", "which is right"]
-        expect(texts, *bare, folder / "build/transformer_block")
+    texts = ["caught: rms_norm: `weight`", "which is right"]
+    expect(texts, *bare, folder / "build/transformer_block")
 
 
 def save_counting_model(folder: Path) -> None:
@@ -158,18 +198,21 @@ def check_models(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", action="store_true", help="the `models` extra is installed")
-    parser.add_argument(
-        "--no-libpython", action="store_true", help="Python has no shared library, as in manylinux"
-    )
+    parser.add_argument("--bare", metavar="GLIBC", help="the system is that of bare_install.py")
     options = parser.parse_args()
-    check_files()
+    package = Path(importlib.util.find_spec("infini").origin).parent
+    check_files(package)
+    if options.bare:
+        check_bareness(options.bare)
+        check_binaries(package)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["INFINI_OPS_CACHE_DIR"] = f"{folder}/cache"
         if options.models:
             check_models(Path(folder))
         else:
             check_numpy()
-            check_cpp(Path(folder), not options.no_libpython)
+            if not options.bare:
+                check_cpp(Path(folder))
 
 
 if __name__ == "__main__":

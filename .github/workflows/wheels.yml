@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 jobs:
-  # pyproject.toml has cibuildwheel's settings. Each wheel is built from the sdist, and then used.
+  # One runner could build them all, but each can use only those for its own processor.
   build:
     strategy:
       fail-fast: false
@@ -22,9 +22,11 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: pip install build "cibuildwheel~=4.4"
-      - run: python -m build --sdist
-      - run: cibuildwheel --output-dir dist dist/*.tar.gz
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq bubblewrap
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0 # For bubblewrap.
+      - run: python scripts/build_wheels.py dist --machine "$(uname -m)"
+      - run: python scripts/bare_install.py dist/*.whl
       - uses: actions/upload-artifact@v4
         with:
           name: dist-${{ runner.arch }}
