@@ -25,8 +25,8 @@ PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.15")
 SYSROOTS = {"x86_64": "sysroot_linux-64", "aarch64": "sysroot_linux-aarch64"}
 BUILD_PRODUCT = re.compile(r"\.(so|o|pyc)$|/include/base/|/include/infini/ops/operators\.h$")
 # These would bring this machine's code, paths or instructions into a wheel.
-LOCAL = ("PYTHONPATH", "CPPFLAGS", "LDFLAGS", "CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
-VARIABLES = {name: os.environ[name] for name in os.environ.keys() - {*LOCAL, "LD_RUN_PATH"}}
+LOCAL = re.compile(r"(CPP|LD)FLAGS|(C|C_INCLUDE_|LD_RUN_|LIBRARY_|PYTHON)PATH")
+VARIABLES = {name: value for name, value in os.environ.items() if not LOCAL.fullmatch(name)}
 
 
 def run(*command: object, folder: Path, **variables: str) -> str:
@@ -90,12 +90,14 @@ def toolchain(environment: Path, machine: str) -> dict[str, str]:
     own_headers = run(gcc, "-print-file-name=include", folder=environment).strip()
     # Debian's cross compilers would search their own glibc before the sysroot.
     headers = ["-nostdinc", "-isystem", own_headers, "-isystem", f"{root}/usr/include"]
+    # A function that this glibc lacks would get no version, and so escape auditwheel.
+    checks = ["-Werror=implicit-function-declaration"]
     libraries = [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64"]
     ask = "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))"
     suffix = run(environment / "bin/python", "-I", "-c", ask, folder=environment).strip()
     return {
         "CC": gcc,
-        "CFLAGS": shlex.join(["-DNDEBUG", *headers]),
+        "CFLAGS": shlex.join(["-DNDEBUG", *headers, *checks]),
         "LDSHARED": shlex.join([gcc, "-shared", *libraries]),
         "SETUPTOOLS_EXT_SUFFIX": suffix.replace(platform.machine(), machine),
     }
