@@ -73,7 +73,7 @@ def widen(x):
     """Floats in the type that kernels compute in. Other types stay as they are."""
     if INTERPRETED and x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    elif (x.dtype == tl.bfloat16) | (x.dtype == tl.float16):  # Before 3.4, two bools have no `or`.
+    elif (x.dtype == tl.bfloat16) | (x.dtype == tl.float16):  # Triton 3.3 has no `or` of bools.
         x = x.to(tl.float32)
     return x
 

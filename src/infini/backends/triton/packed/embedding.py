@@ -45,7 +45,7 @@ def quantized_embedding(
 
 
 # fmt: off
-@kernel("count", "ids_stride0")
+@kernel("count", "ids", "ids_stride0")
 def _look_up(
     first_task, count, depth,
     ids, ids_stride0,

@@ -119,7 +119,7 @@ def multiply(
 
 
 # fmt: off
-@kernel("rows", "row_tiles")
+@kernel("rows", "row_tiles", "owners")
 def _product(
     first_task, rows, row_tiles, channels, channel_tiles, depth, experts, top_k,
     owners, owners_stride0, entries,
