@@ -5,8 +5,10 @@ import re
 import numpy as np
 import pytest
 
+from infini import conformance
 from infini.core import dtypes
-from tests.support.triton_targets import TARGETS, compile_call
+from infini.core.contract import CONTRACTS
+from tests.support.triton_targets import TARGETS, compile_call, launches
 from tests.support.triton_workers import compiling
 
 
@@ -84,6 +86,33 @@ def test_loads_and_stores_have_128_bits(label):
 @compiling
 def test_a_new_token_count_needs_no_new_kernel(label):
     assert len({compiled(label, tokens).hash for tokens in (4096, 1, 2, 16, 77)}) == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "embedding",
+        "quantized_embedding",
+        "rotary_embedding",
+        "reshape_and_cache_flash",
+        "flash_attn_varlen_func",
+        "flash_attn_with_kvcache",
+        "sample_tokens",
+    ],
+)
+@compiling
+def test_indices_at_any_address_cost_no_wide_loads(name):
+    cases = conformance.cases(CONTRACTS[name], dtypes.bfloat16)
+    indices = [
+        (tensor.name, place in launch.aligned_places())
+        for case in cases
+        for launch in launches(name, case.arguments)
+        for place, tensor, _ in launch.addresses
+        if tensor.argument.form and tensor.argument.form[0] in (dtypes.int32, dtypes.int64)
+        if tensor.name != "weight.order" and launch.kernel.__name__ != "_map_elements"
+    ]
+    assert indices
+    assert not {name for name, is_assumed_aligned in indices if is_assumed_aligned}
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -155,7 +155,7 @@ def _plan(
 
 
 # fmt: off
-@kernel("length", "blocks", "block_size", "places_stride0")
+@kernel("length", "blocks", "block_size", "places", "places_stride0", "key_scale", "value_scale")
 def _scatter(
     first_task, length, blocks, block_size, places, places_stride0,
     key, key_stride0, key_stride1, key_stride2, key_stride3, key_scale,
@@ -248,7 +248,7 @@ def _float8_bits(
 
 
 # fmt: off
-@kernel("blocks", "block_size", "slots_stride0")
+@kernel("blocks", "block_size", "slots", "slots_stride0")
 def _quantize(
     first_task, blocks, block_size, slots, slots_stride0,
     key, key_stride0, key_stride1, key_stride2,

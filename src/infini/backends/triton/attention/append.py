@@ -10,7 +10,7 @@ from infini.backends.triton.language import kernel, load, store, this_task
 # fmt: off
 @kernel(
     "tokens", "appended", "length", "key_capacity", "default_key_end", "row_count", "page_count",
-    "positions", "advance", "table_stride0",
+    "positions", "advance", "table_stride0", "key_end", "cache_rows", "table",
 )
 def append_tokens(
     first_task, tokens, appended, length, key_capacity, default_key_end, row_count, page_count,

@@ -29,7 +29,8 @@ _LN_2 = tl.constexpr(0.6931471805599453)
     "batch", "length", "tiles", "splits", "key_capacity", "default_key_end", "appended",
     "row_count", "page_count", "window_left", "window_right", "table_stride0", "positions",
     "lse_stride0", "lse_stride1", "lse_stride2", "mask_stride0", "mask_stride1", "mask_stride2",
-    "scale", "softcap",
+    "scale", "softcap", "query_begin", "query_end", "key_begin", "key_end", "cache_rows", "table",
+    "slopes", "sinks", "k_scale", "v_scale",
 )
 def attend(
     first_task, batch, length, kv_heads, tiles, splits, key_capacity, default_key_end, appended,
@@ -268,7 +269,10 @@ def attend(
             store(lse + place, _reference_point(largest) + tl.log(total), is_row)
 
 
-@kernel("batch", "length", "splits", "lse_stride0", "lse_stride1", "lse_stride2")
+@kernel(
+    "batch", "length", "splits", "lse_stride0", "lse_stride1", "lse_stride2",
+    "query_begin", "query_end",
+)
 def join_splits(
     first_task, batch, length, heads, splits, split_sums, split_norms,
     out, out_stride0, out_stride1, out_stride2, out_stride3,
