@@ -102,7 +102,7 @@ def multiply(
         x_scales=x.scales,
         x_sums=x.sums,
         weight=weight.data,
-        **({"weight_stride2": None} if weight.layout else {}),
+        weight_stride2=None if weight.layout else weight.data.strides[2],
         bias=bias,
         gate=gate,
         residual=residual,
