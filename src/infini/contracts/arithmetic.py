@@ -12,6 +12,7 @@ _TOLERANCE = Tolerance(1e-7, 1e-3, (1e-2, 5e-3))
 _NUMERIC = (*dtypes.FLOATS, *dtypes.INTEGERS)
 _ACCEPTED = (*dtypes.REALS, dtypes.complex64, dtypes.complex128)
 _LAUNCH_KEYS = ("num_warps", "num_stages", "constexprs")
+_TUNING = "config['auto_tuning']"
 _TUNING_TIMES = ("warmup_milliseconds", "repetition_milliseconds")
 
 
@@ -35,24 +36,24 @@ def _check_config(config: dict[str, Any]) -> None:
     _check_keys("config", config, (*_LAUNCH_KEYS, "auto_tuning"))
     if "auto_tuning" in config:
         checks.require(len(config) == 1, "config", "no key beside auto_tuning", list(config))
-        _check_tuning("config['auto_tuning']", config["auto_tuning"])
+        _check_keys(_TUNING, config["auto_tuning"], (*_TUNING_TIMES, "keys", "candidates"))
     else:
         _check_launch("config", config)
 
 
-def _check_tuning(name: str, tuning: dict[str, Any]) -> None:
-    _check_keys(name, tuning, (*_TUNING_TIMES, "keys", "candidates"))
+def check_tuning(tuning: dict[str, Any]) -> None:
+    """For the slot that tunes. A call is not refused for these, as releases have taken any."""
     for key in _TUNING_TIMES:
         value = tuning.get(key, 0)
         is_allowed = isinstance(value, int | float) and 0 <= value <= 10_000
-        checks.require(is_allowed, name, f"{key} to be a number from 0 to 10000", repr(value))
+        checks.require(is_allowed, _TUNING, f"{key} to be a number from 0 to 10000", repr(value))
     keys, candidates = tuning.get("keys", []), tuning.get("candidates", [])
     if not (isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys)):
-        checks.refuse(f"{name}['keys']", "a list of names", repr(keys), TypeError)
+        checks.refuse(f"{_TUNING}['keys']", "a list of names", repr(keys), TypeError)
     if not isinstance(candidates, list | tuple):
-        checks.refuse(f"{name}['candidates']", "a list of dicts", repr(candidates), TypeError)
+        checks.refuse(f"{_TUNING}['candidates']", "a list of dicts", repr(candidates), TypeError)
     for index, candidate in enumerate(candidates):
-        _check_launch(f"{name}['candidates'][{index}]", candidate)
+        _check_launch(f"{_TUNING}['candidates'][{index}]", candidate)
 
 
 def _check_launch(name: str, config: dict[str, Any]) -> None:
@@ -85,7 +86,8 @@ def add(
     `num_warps`, `num_stages` and `constexprs`, as in `{"constexprs": {"BLOCK_SIZE": 1024}}`. It may
     instead hold only `auto_tuning`, a dict with which the first call times some launches, and so
     waits for the device. The fastest is kept in the cache for that model of device, dtype and kind
-    of layout. A call that a graph captures times nothing. Each of its keys may be left out:
+    of layout. A call that a graph captures times nothing. Each of its keys may be left out, and
+    a malformed value gives a warning and no tuning:
 
     - `candidates`: a list of such dicts, of which those that do not compile are passed over. By
       default there are up to five.

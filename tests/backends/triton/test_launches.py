@@ -1,7 +1,6 @@
 """The accelerator's path, from the call to the driver, with stand-ins for plugin and driver."""
 
 import contextlib
-import math
 import warnings
 from unittest import mock
 
@@ -245,16 +244,6 @@ def test_the_config_of_add_sets_its_launch():
         ({"num_warps": 4, "auto_tuning": {}}, ValueError, "no key beside auto_tuning"),
         ({"auto_tuning": {"rounds": 1}}, ValueError, "got 'rounds'"),
         ({"constexprs": {"BLOCK_SIZE": [1]}}, ValueError, "BLOCK_SIZE to be a power of two"),
-        ({"auto_tuning": {"warmup_milliseconds": -1}}, ValueError, "from 0 to 10000, got -1"),
-        ({"auto_tuning": {"repetition_milliseconds": math.inf}}, ValueError, "10000, got inf"),
-        ({"auto_tuning": {"keys": "n"}}, TypeError, "keys.* a list of names, got 'n'"),
-        ({"auto_tuning": {"candidates": {}}}, TypeError, "a list of dicts, got {}"),
-        (
-            {"auto_tuning": {"candidates": [{}, {"num_warps": 3}]}},
-            ValueError,
-            r"\[1\]` needs num_w",
-        ),
-        ({"auto_tuning": {"candidates": [{"auto_tuning": {}}]}}, ValueError, "got 'auto_tuning'"),
         ({"constexprs": 256}, TypeError, "needs a dict, got 256"),
         (4, TypeError, "needs a dict, got 4"),
     ],

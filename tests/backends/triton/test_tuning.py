@@ -252,3 +252,20 @@ def test_the_interpreter_adds_once_in_place():
     x = np.arange(600, dtype=np.float32)
     ops.add(x, x, x, config={"auto_tuning": {}}, implementation_index=SLOT)
     assert x.tolist() == list(range(0, 1200, 2))
+
+
+@interpreted
+def test_malformed_settings_only_stop_the_tuning():
+    x = np.ones(3, np.float32)
+    for settings, message in (
+        ({"warmup_milliseconds": -1}, "from 0 to 10000, got -1"),
+        ({"repetition_milliseconds": float("inf")}, "10000, got inf"),
+        ({"keys": "n"}, "keys.* a list of names, got 'n'"),
+        ({"candidates": {}}, "a list of dicts, got {}"),
+        ({"candidates": [{}, {"num_warps": 3}]}, r"\[1\]` needs num_warps"),
+        ({"candidates": [{"auto_tuning": {}}]}, "got 'auto_tuning'"),
+    ):
+        config = {"auto_tuning": settings}
+        assert ops.add(x, x, config=config, implementation_index=0).tolist() == [2] * 3
+        with pytest.warns(RuntimeWarning, match=f"^add is not tuned. `config.*{message}"):
+            assert ops.add(x, x, config=config, implementation_index=SLOT).tolist() == [2] * 3

@@ -14,8 +14,9 @@ from infini.backends.triton import device
 from infini.backends.triton.language import INTERPRETED
 from infini.backends.triton.launch import ALIGNMENT
 from infini.backends.triton.program import Program, require_driver
+from infini.contracts.arithmetic import check_tuning
 from infini.core import cache
-from infini.core.errors import CompileFailed
+from infini.core.errors import CompileFailed, InvalidArgument
 from infini.core.integers import power_of_two
 from infini.core.platform_facts import KernelLimits
 from infini.core.tensor import Options, Tensor
@@ -34,6 +35,11 @@ _WINNERS: dict[str, bytes] = {}
 
 def work(call: Call, plan: Callable[[Call], Program], settings: Config) -> Work:
     """Timing takes a running call's tensors, so a plan with no known winner finds it later."""
+    try:
+        check_tuning(settings)
+    except InvalidArgument as error:
+        warnings.warn(f"{call.name} is not tuned. {error}", RuntimeWarning, stacklevel=1)
+        return _Tuner(call, plan, {}).planned({})
     tuner = _Tuner(call, plan, copy.deepcopy(settings))
     if INTERPRETED.value or not call.arguments["out"].size:
         return tuner.planned(tuner.candidates[0])
