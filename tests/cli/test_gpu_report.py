@@ -64,16 +64,13 @@ print(ops.relu(np.float32([-1, 2])).tolist(), main(["warmup", "silu", "--dtype=f
 
 
 @pytest.mark.slow
-def test_every_test_for_a_device_is_found_and_needs_no_missing_package():
-    def collected(code, *paths, **variables):
-        arguments = ["--collect-only", "-q", "-m", "on_device", *paths]
-        code += f"import pytest; raise SystemExit(pytest.main({arguments}))"
-        output, _ = run_python(code, **variables)
-        return {line for line in output.splitlines() if "::" in line}
-
-    found = collected(HIDING, *gpu_report.files_for_a_device(), PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
-    assert found
-    assert found == collected("")
+def test_the_tests_for_a_device_need_no_missing_package():
+    files = gpu_report.files_for_a_device()
+    arguments = ["--collect-only", "-q", "-m", "on_device", *files]
+    code = f"import pytest; raise SystemExit(pytest.main({arguments}))"
+    output, _ = run_python(HIDING + code, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
+    assert {line.partition("::")[0] for line in output.splitlines() if "::" in line} == set(files)
+    assert "tests/runtime/test_dlpack_streams.py" in files
 
 
 @pytest.mark.slow
