@@ -35,6 +35,7 @@ MOST_DIRECT_FILTERS = 8
 _PACKING_LINES = 4
 """Packing a line costs about as much as multiplying it by this many."""
 _MOST_SHARED_BYTES = 32 << 20
+_MOST_ROWS = 384
 _FEWEST_PACKED_ROWS = 96
 _PACKED_ROUNDS = 16
 _MOST_REREAD_BYTES = 8 << 20
@@ -75,7 +76,8 @@ def blocking(target: jit.Target, microkernel: Microkernel) -> Blocking:
     words = min(target.tuning.level2_bytes, 2 << 20) * 3 // 8 // microkernel.word_dtype.size
     steps = min(max(words // _FEWEST_COLUMNS & -DEPTH_MULTIPLE, DEPTH_MULTIPLE), 768)
     nc = max(words // steps, _FEWEST_COLUMNS) // microkernel.nr * microkernel.nr
-    return Blocking(microkernel.tile, 384, nc, steps * microkernel.per_word)
+    unit = math.lcm(microkernel.mr, microkernel.lanes)  # Sums are stored by tiles, read by squares.
+    return Blocking(microkernel.tile, _MOST_ROWS // unit * unit, nc, steps * microkernel.per_word)
 
 
 def for_output(sizes: Blocking, microkernel: Microkernel, out: DType) -> Blocking:
