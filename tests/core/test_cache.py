@@ -59,7 +59,7 @@ def test_kernels_compile_in_memory_with_one_warning(reason, tmp_path):
     assert list(tmp_path.rglob("*")) == [folder]
 
 
-@pytest.mark.skipif(len(host_targets()) < 2, reason="this processor has one instruction set")
+@pytest.mark.skipif(not host_targets()[0].has("f16c"), reason="the feature to mask is x86's F16C")
 def test_masked_features_decide_the_code_and_its_key(tmp_path):
     masked = """
         from llvmlite import binding
