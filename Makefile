@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+DIST ?= ../infini-ops-dist
 export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
@@ -10,7 +11,7 @@ BUILD_INPUTS = pyproject.toml setup.py src/infini/cpp/generated_headers.txt \
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-install test-gpu fuzz soak lint format generate
+.PHONY: run test test-slow test-install test-arm test-gpu fuzz soak wheels lint format generate
 
 run: $(VENV)/.models
 	$(BIN)/infini generate "$$PROMPT"
@@ -24,6 +25,10 @@ test-slow: $(VENV)/.dev
 test-install: $(VENV)/.dev
 	$(BIN)/python scripts/check_install.py $(ARGS)
 
+# Under QEMU, also on an AArch64 host, which is only one of the processors that it emulates.
+test-arm: $(VENV)/.dev
+	$(BIN)/python scripts/check_aarch64.py $(ARGS)
+
 # With the torch and Triton that $(PYTHON) already has. It needs no network.
 test-gpu:
 	$(PYTHON) scripts/gpu_report.py $(ARGS)
@@ -33,6 +38,9 @@ fuzz: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python scripts/soak.py $(ARGS)
+
+wheels:
+	$(PYTHON) scripts/build_wheels.py $(DIST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

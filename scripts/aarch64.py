@@ -8,6 +8,7 @@ default `~/.cache/infini-aarch64`. Commands run in the copy, which is brought up
 """
 
 import argparse
+import compileall
 import fcntl
 import hashlib
 import os
@@ -15,6 +16,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import tomllib
@@ -25,7 +27,8 @@ FOLDER = Path(os.environ.get("AARCH64_FOLDER") or "~/.cache/infini-aarch64").exp
 # With the version that runs this script, pip's bytecode serves the emulated Python too.
 VERSION = "{}.{}".format(*sys.version_info)
 PYTHON = FOLDER / f"python-{VERSION}"
-PACKAGES = FOLDER / f"packages-{VERSION}"
+LLVMLITE = metadata.version("llvmlite")  # With one version, either Python can compile a kernel.
+PACKAGES = FOLDER / f"packages-{VERSION}-{LLVMLITE}"
 COPY = FOLDER / f"checkout-{hashlib.sha256(f'{ROOT} {VERSION}'.encode()).hexdigest()[:8]}"
 BIN = COPY / ".venv/bin"
 
@@ -104,7 +107,7 @@ def install():
     pip += [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 35)]
     pip += ["--platform=manylinux2014_aarch64", "--no-warn-conflicts", "--root-user-action=ignore"]
     wanted = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["models"]]
-    wanted += [*TORCH_NEEDS, *TESTS_NEED]
+    wanted += [f"llvmlite=={LLVMLITE}", *TORCH_NEEDS, *TESTS_NEED]
     make_once(
         PACKAGES,
         [sys.executable, "-m", "pip", "--quiet"],
@@ -126,6 +129,7 @@ def copy_checkout():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, copy)
     record.write_text("\0".join(names))
+    compileall.compile_dir(COPY / "src", quiet=2)
     return sorted(names)
 
 
@@ -151,6 +155,8 @@ def build(names):
     if stamp.exists() and stamp.read_text() == digest:
         return
     print(f"Building {COPY}", file=sys.stderr)
+    for library in list(COPY.glob("src/**/*.so")):
+        library.unlink()
     # Python's own flags name the folders of conda's compiler.
     compiler = {"CC": "aarch64-linux-gnu-gcc", "LDSHARED": "aarch64-linux-gnu-gcc -shared"}
     command = [BIN / "python", "setup.py", "--quiet", "build_ext", "--inplace", "--force"]
@@ -179,6 +185,10 @@ def variables(cpu):
     foreign = ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "CC", "CXX")
     return {name: value for name, value in os.environ.items() if name not in foreign} | {
         "QEMU_CPU": CPUS[cpu],
+        "INFINI_OPS_CACHE_DIR": os.environ.get("INFINI_OPS_CACHE_DIR") or f"{FOLDER}/kernels",
+        # See tests/aarch64/native_llvm.py.
+        "HOST_PYTHON": sys.executable,
+        "HOST_CHECKOUT": str(ROOT),
         "PATH": f"{BIN}:{os.environ['PATH']}",
     }
 
