@@ -168,6 +168,15 @@ def test_to_changes_the_dtype_and_the_device(calls):
     assert calls["linear"] == 15
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_device_without_autocast_while_another_has_it_on(architecture):
+    stock, ours = make_pair(architecture)
+    ids, mask = tokens().to("meta"), torch.ones(2, 1, 13, 13, dtype=torch.bool, device="meta")
+    with torch.autocast("cpu", torch.bfloat16):
+        actual, expected = (m.to("meta")(ids, attention_mask=mask).logits for m in (ours, stock))
+    assert (actual.device, actual.shape) == (expected.device, expected.shape)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
 def test_a_hook_on_any_one_module_sees_and_changes_the_same_values(architecture):
     pair = make_pair(architecture)

@@ -88,7 +88,7 @@ def original_sdpa(*arguments: Any, **keywords: Any) -> tuple[Tensor, Any]:
 def _is_inference(*tensors: Any) -> bool:
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
         return False
-    return not is_autocast(tensors[0])
+    return is_plain(tensors[0]) and not is_autocast(tensors[0])
 
 
 def is_usual(keywords: dict[str, Any]) -> bool:

@@ -127,6 +127,7 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
 
 
 def is_autocast(x: Tensor) -> bool:
+    """For a plain tensor. torch raises for a device that has no autocast, such as `meta`."""
     # The first test takes a third of the time of the second.
     return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
 
