@@ -102,10 +102,10 @@ def launches_on(name, arguments, target):
         return launches(name, arguments, ALL_TARGETS[target].platform)
 
 
-def compile_launch(launch, target):
+def compile_launch(launch, target, aligned=None):
     """Triton's compiled kernel, with `asm` and `metadata`."""
     with driving(Driver(target)):
-        compiled = launch.compile()
+        compiled = launch.compile(aligned)
     assert compiled.asm["cubin" if ALL_TARGETS[target].backend == "cuda" else "hsaco"]
     assert compiled.metadata.shared <= ALL_TARGETS[target].shared_memory
     return compiled

@@ -1,6 +1,7 @@
 """Every kernel that the contracts' cases launch compiles for three GPUs, and fits them."""
 
 import functools
+import re
 import sys
 
 import numpy as np
@@ -50,6 +51,17 @@ def test_kernels_compile(name, target):
     assert found or planner_name(name) in BY_THE_VENDOR
     for launch in found:
         compile_launch(launch, target)
+
+
+@pytest.mark.slow
+@compiling
+def test_kernels_compile_for_tensors_at_any_address():
+    """Each plan has that form too, and falls back to PyTorch if it does not compile."""
+    found = {each.kernel: each for name in SERVED for each in heaviest_launches(name, "sm_90")}
+    for launch in found.values():
+        code = compile_launch(launch, "sm_90", frozenset()).asm["ttir"]
+        aligned = re.findall(r"%(\w+): !tt.ptr<\w+> \{[^}]*tt.divisibility", code)
+        assert not any(launch.tensors[name].size for name in aligned), launch.kernel
 
 
 @needs_triton
