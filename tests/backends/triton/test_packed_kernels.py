@@ -17,7 +17,7 @@ from infini.samples.packed import KINDS, random_weight
 from tests.backends import test_fused_moe as moe
 from tests.backends import test_packed as packed
 from tests.backends.triton.test_row_kernels import limited
-from tests.support.calls import BFLOAT16, assert_near, assert_refused, normal
+from tests.support.calls import BFLOAT16, assert_near, normal
 from tests.support.operators import forget_plans
 from tests.support.packed import BLOCK_TYPES, packed_from, random_blocks, values_of
 from tests.support.triton_checks import as_on_a_device, borrowing, run_borrowed
@@ -99,6 +99,17 @@ def test_the_tiles_of_a_small_chip():
 
 
 @interpreted
+def test_the_tiles_of_a_triton_that_cannot_slice():
+    from infini.backends.triton.packed import tiling
+
+    forget_plans()
+    with mock.patch.object(tiling, "_CAN_SLICE", False):
+        check_format("uint4_g32_float16", 3)
+        check_format("bf16", 35)
+    forget_plans()
+
+
+@interpreted
 def test_floats_of_any_two_types_keep_their_bits_and_infinities():
     for name, dtype in itertools.product(("f16", "bf16", "f32", "fp8_g32"), dtypes.FLOATS):
         (weight, values), x = weight_with_values(name, 16, 40), normal(3, 40, dtype=dtype.numpy)
@@ -157,15 +168,23 @@ def test_an_order_and_ids_are_not_trusted(name):
 
 
 @interpreted
-def test_a_weight_at_an_odd_address_is_never_read():
-    (weight, _), x, ids = weight_with_values("q4_0", 16, 64), normal(1, 64), np.array([3])
-    odd = weight._replace(data=np.zeros(weight.data.size + 1, np.uint8)[1:].reshape(1, -1))
-    for operator, input in ((ops.quantized_linear, x), (ops.quantized_embedding, ids)):
-        forget_plans()
-        message = "`weight.data` needs an address that is a multiple of 4"
-        assert_refused(ValueError, message, operator, input, odd, implementation_index=SLOT)
-        operator(input, weight._replace(data=odd.data.copy()), implementation_index=SLOT)
-        assert np.isnan(operator(input, odd, implementation_index=SLOT)).all()
+def test_a_weight_at_an_odd_address_is_refused_even_if_its_shapes_are_known():
+    (weight, _), sizes = weight_with_values("q4_0", 16, 64), Sizes(2, 32, 32)
+    for operator, name, arguments in (
+        (ops.quantized_linear, "weight", {"input": normal(1, 64), "weight": weight}),
+        (ops.quantized_embedding, "weight", {"input": np.array([3]), "weight": weight}),
+        (ops.fused_moe, "w2", moe.call(("q4_0", "q4_0"), 1, 1, sizes)),
+    ):
+        data, call = arguments[name].data, functools.partial(operator, implementation_index=SLOT)
+        moved = np.zeros(data.size + 1, np.uint8)[1:].reshape(data.shape)
+        out = np.full_like(call(**arguments), 7)
+        odd = arguments | {name: arguments[name]._replace(data=moved), "out": out}
+        message = f"{operator.__name__}: `{name}.data` needs an address that is a multiple of 4"
+        for _ in ("new", "known"):
+            with pytest.raises(ValueError, match=message):
+                call(**odd)
+            assert (out == 7).all()
+            call(**arguments, out=out.copy())
 
 
 def check_experts(formats, sizes, dtype, tokens, orders=False):

@@ -26,7 +26,7 @@ def quantized_embedding(
     result = out if order is None and as_matrix(out) else program.buffer(float32, out.shape)
     if order is not None:  # It may name a column twice, or not at all.
         movement.fill(program, constant(0), result)
-    tile = program.limits.tile // RECORD.value
+    data, tile = records.readable(program, data), program.limits.tile // RECORD.value
     program.launch(
         _look_up,
         input.size * ceil_div(depth, tile * RECORD.value),
@@ -34,7 +34,8 @@ def quantized_embedding(
         count=count,
         depth=depth,
         ids=matrix(program, input.unsqueeze(-1)),
-        data=records.readable(program, data),
+        data=data,
+        data_check=records.alignment_check("quantized_embedding", data),
         order=order,
         out=matrix(program, result),
         **records.describe(FORMATS[format].layout),
@@ -45,11 +46,11 @@ def quantized_embedding(
 
 
 # fmt: off
-@kernel("count", "ids", "ids_stride0")
+@kernel("count", "ids", "ids_stride0", "data_check")
 def _look_up(
     first_task, count, depth,
     ids, ids_stride0,
-    data, data_stride0,
+    data, data_check, data_stride0,
     order, order_stride0,
     out, out_stride0, out_stride1,
     BITS: tl.constexpr, FLOATS: tl.constexpr, TABLE: tl.constexpr, OFFSET: tl.constexpr,
@@ -61,7 +62,7 @@ def _look_up(
     task, across = this_task(first_task, INDEX), tl.cdiv(depth, TILE * RECORD)
     token, number = task // across, task % across * TILE + tl.arange(0, TILE)
     row = tl.load(ids + token * ids_stride0)
-    is_readable = (row >= 0) & (row < count) & records.is_aligned(data)
+    is_readable = (row >= 0) & (row < count)
     is_stored = number * RECORD < tl.where(is_readable, depth, 0)
     panel, lane = data + row.to(INDEX) // PANEL * data_stride0, row.to(tl.int32) & (PANEL - 1)
     header, record = records.locate(panel, number, RECORDS, HEADER_BYTES, RECORD_BYTES)
@@ -85,7 +86,7 @@ def _look_up(
         values -= records.minimum_of(
             header, record, lane, is_stored, group, BITS, MINIMUM, GROUPS, GROUP_SCALE_BITS
         )
-    values = tl.where(is_stored, values, tl.where(records.is_aligned(data), 0.0, float("nan")))
+    values = tl.where(is_stored, values, 0.0)
     column = number[:, None] * RECORD + place
     out += token * out_stride0
     if order is None:

@@ -13,7 +13,7 @@ def float_dot(left, right, total):
     The instructions take one 16-bit type. Other operands are split into bfloat16 terms, of which
     float16 needs two and float32 three, and the products below float32's last bit are left out.
     """
-    if left.dtype == right.dtype and left.dtype != tl.float32:
+    if (left.dtype == right.dtype) & (left.dtype != tl.float32):
         total = dot(left, right, total)
     else:
         left0, left1, left2 = _terms(left)
@@ -23,7 +23,7 @@ def float_dot(left, right, total):
             small = dot(left2, right0, small)
         if right.dtype == tl.float32:
             small = dot(left0, right2, small)
-        if left.dtype != tl.bfloat16 and right.dtype != tl.bfloat16:
+        if (left.dtype != tl.bfloat16) & (right.dtype != tl.bfloat16):
             small = dot(left1, right1, small)
         if left.dtype != tl.bfloat16:
             small = dot(left1, right0, small)

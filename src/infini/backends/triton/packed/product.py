@@ -5,6 +5,9 @@ unpacked in. Integer codes meet the rounded input in an exact int8 product for e
 then scaled in float32: two FMAs for each 32 terms, and a third for a minimum.
 """
 
+# In Triton 3.0, a dtype equals no constant unless the constant comes first.
+# ruff: noqa: SIM300
+
 from typing import Any, NamedTuple
 
 import triton
@@ -19,6 +22,7 @@ from infini.backends.triton.language import (
     this_task,
     widen,
 )
+from infini.backends.triton.launch import Computed
 from infini.backends.triton.packed import records
 from infini.backends.triton.packed.floats import float_dot
 from infini.backends.triton.packed.records import PANEL, RECORD, WHOLE, WHOLE_BITS
@@ -42,17 +46,20 @@ class Weight(NamedTuple):
     layout: Layout | None
     order: Tensor | None
     depth: int
+    check: Computed | None = None
 
     @property
     def floats(self) -> DType | None:
         return self.layout.floats if self.layout else self.data.dtype
 
     @classmethod
-    def of(cls, program: Program, given: Tensor | tuple[Any, ...]) -> "Weight":
+    def of(cls, program: Program, operator: str, given: Tensor | tuple[Any, ...]) -> "Weight":
         if isinstance(given, Tensor):
             return cls(given, None, None, given.shape[-1])
         data, order, format, _, columns = PackedWeight(*given)
-        return cls(records.readable(program, data), FORMATS[format].layout, order, columns)
+        data = records.readable(program, data)
+        check = records.alignment_check(operator, data)
+        return cls(data, FORMATS[format].layout, order, columns, check)
 
 
 class Routes(NamedTuple):
@@ -102,6 +109,7 @@ def multiply(
         x_scales=x.scales,
         x_sums=x.sums,
         weight=weight.data,
+        weight_check=weight.check,
         weight_stride2=None if weight.layout else weight.data.strides[2],
         bias=bias,
         gate=gate,
@@ -119,14 +127,14 @@ def multiply(
 
 
 # fmt: off
-@kernel("rows", "row_tiles", "owners")
+@kernel("rows", "row_tiles", "owners", "weight_check")
 def _product(
     first_task, rows, row_tiles, channels, channel_tiles, depth, experts, top_k,
     owners, owners_stride0, entries,
     x, x_stride0, x_stride1,
     x_scales, x_scales_stride1,
     x_sums, x_sums_stride1, x_sums_stride2,
-    weight, weight_stride0, weight_stride1, weight_stride2,
+    weight, weight_check, weight_stride0, weight_stride1, weight_stride2,
     bias, bias_stride0,
     gate, gate_stride0, gate_stride1,
     residual, residual_stride0, residual_stride1,
@@ -185,11 +193,7 @@ def _product(
         sums = tl.zeros((SLICES, CHANNELS, TOKENS), tl.float32)
 
     count, inner = tl.cdiv(depth, RECORD), tl.arange(0, RECORD)[None, :]
-    steps = tl.cdiv(count, SLICES)
-    if weight_stride2 is None:
-        steps = tl.where(records.is_aligned(weight), steps, 0)
-        sums += tl.where(records.is_aligned(weight) | (depth == 0), 0.0, float("nan"))
-    for step in tl.range(0, steps, num_stages=STAGES):
+    for step in tl.range(0, tl.cdiv(count, SLICES), num_stages=STAGES):
         first = tl.full((), SLICES, INDEX) * step
         weight_number, x_number, number = first + weight_slice, first + x_slice, first + slices
         has_weight = is_weight_row & (weight_number < count) if HAS_TAIL else is_weight_row
@@ -223,7 +227,7 @@ def _product(
                 scale = _as_column(records.scale_of(
                     header, record, lane, has_factor, group, BITS, SCALE, GROUP_SCALE_BITS
                 ))
-                if tl.float16 == SCALE:  # Its product with `WHOLE` is exact.
+                if SCALE == tl.float16:  # Its product with `WHOLE` is exact.
                     part = fma(part, scale, scale * -WHOLE)
                 else:
                     part = (part - WHOLE) * scale
@@ -242,7 +246,7 @@ def _product(
                     weight_rows, weight_stride2, has_weight, weight_number, depth, IS_RAGGED
                 )
             values = _floats(x + x_row * x_stride0, x_stride1, has_x, x_number, depth, IS_RAGGED)
-            if tl.int8 == FLOATS and values.dtype != tl.float16:
+            if FLOATS == tl.int8 and values.dtype != tl.float16:
                 codes = narrow(widen(codes), tl.bfloat16)  # This holds float8 too.
             codes, values = _left_operand(codes, SLICES), _right_operand(values, SLICES)
             if SCALE is None:

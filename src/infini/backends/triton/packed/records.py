@@ -3,19 +3,25 @@
 `header` and `record` point at bytes of a panel, and `lane` is a channel's place in it.
 """
 
+# In Triton 3.0, a dtype equals no constant unless the constant comes first, and a constant
+# acts as its dtype only after it has been assigned to a variable.
+# ruff: noqa: SIM300
+
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
 from infini.backends.triton import mapping
 from infini.backends.triton.language import widen
+from infini.backends.triton.launch import Address, Computed
 from infini.backends.triton.program import Program
-from infini.contracts import checks
 from infini.core import dtypes
-from infini.core.tensor import Tensor
+from infini.core.tensor import Number, Tensor
 from infini.formats import layout as formats
 from infini.formats.layout import Layout
+from infini.runtime.plan import Operands
 
 PANEL = tl.constexpr(formats.PANEL)
 RECORD = tl.constexpr(formats.RECORD)
@@ -47,15 +53,32 @@ def readable(program: Program, data: Tensor) -> Tensor:
     """The bytes of a weight, in rows that can be read by words."""
     if data.strides[1] != 1 or data.strides[0] % _WORD.value:
         return mapping.staged(program, data)
-    address, rule = data.argument.address, f"an address that is a multiple of {_WORD.value}"
-    checks.require(not data.size or address % _WORD.value == 0, data.name, rule, hex(address))
     return data
 
 
-@triton.jit
-def is_aligned(data):
-    """A plan serves later calls at any address, and a GPU faults on a word that is not aligned."""
-    return data.to(tl.int64) % _WORD == 0
+class _Start(Number):
+    """The address of a tensor in each call."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(None, 0)
+        self._address = Address(0, tensor, torch.uint8)
+
+    def read(self, operands: Operands) -> float:
+        return self._address.read(operands)
+
+
+def alignment_check(operator: str, data: Tensor) -> Computed:
+    """An argument that stops a launch unless `data` can be read by words. A plan serves later calls
+    at any address, and a GPU faults on a word that is not aligned."""
+    word = _WORD.value if data.size else 1
+
+    def check(address: int) -> int:
+        if address % word:
+            rule = f"an address that is a multiple of {word}"
+            raise ValueError(f"{operator}: `{data.name}` needs {rule}, got {address:#x}")
+        return 0
+
+    return Computed(_Start(data), check)
 
 
 # fmt: off
@@ -70,17 +93,20 @@ def locate(
 
 @triton.jit
 def _load(start, index, mask, dtype: tl.constexpr):
-    return tl.load(start.to(tl.pointer_type(dtype), bitcast=True) + index, mask, other=0)
+    element = dtype
+    return tl.load(start.to(tl.pointer_type(element), bitcast=True) + index, mask, other=0)
 
 
 @triton.jit
 def _field(start, index, mask, dtype: tl.constexpr):
     """It reads whole words, since Triton does not fetch narrower loads ahead of their use."""
-    if dtype.primitive_bitwidth == 32:
+    element = dtype
+    BITS: tl.constexpr = element.primitive_bitwidth
+    if BITS == 32:
         value = _load(start, index, mask, dtype)
-    elif dtype.primitive_bitwidth == 16:
+    elif BITS == 16:
         word = _load(start, index // 2, mask, tl.int32)
-        value = (word >> (index % 2 * 16)).to(tl.int16).to(dtype, bitcast=True)
+        value = (word >> (index % 2 * 16)).to(tl.int16).to(element, bitcast=True)
     else:
         value = (_load(start, index // 4, mask, tl.int32) >> (index % 4 * 8)).to(dtype)
     return value
@@ -154,13 +180,13 @@ def integer_codes(words, TABLE: tl.constexpr):
 @triton.jit
 def float_codes(record, lane, mask, FLOATS: tl.constexpr):
     """Rows as from `_lines`. float8, whose `FLOATS` is int8, comes as float16."""
-    if tl.bfloat16 == FLOATS:
+    if FLOATS == tl.bfloat16:
         pairs = _lines(record, lane, mask, RECORD // 2, tl.uint32)
         codes = tl.interleave(pairs, pairs >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         codes = _lines(record, lane, mask, RECORD, FLOATS)
-        if tl.int8 == FLOATS:  # A packed weight has no NaN code: 0x7F is 480.
-            bits = (codes.to(tl.int16) << 7) & tl.full((), ~0x4000, tl.int16)
+        if FLOATS == tl.int8:  # A packed weight has no NaN code: 0x7F is 480.
+            bits = (codes.to(tl.int16) << 7).to(tl.int16) & tl.full((), ~0x4000, tl.int16)
             codes = bits.to(tl.float16, bitcast=True) * tl.full((), 256, tl.float16)
     return codes
 
@@ -172,7 +198,7 @@ def scale_of(
 ):
     """float32 holds it exactly."""
     scale = widen(_field(header, lane, mask, SCALE))
-    if tl.uint8 == SCALE:
+    if SCALE == tl.uint8:
         exponent = scale.to(tl.int32)
         bits = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23)
         scale = bits.to(tl.float32, bitcast=True)
@@ -186,7 +212,8 @@ def scale_of(
 @triton.jit
 def zero_point_of(header, lane, mask, OFFSET: tl.constexpr, SCALE: tl.constexpr):
     """Less `OFFSET` as the codes are, and as int32."""
-    start = header + PANEL * SCALE.primitive_bitwidth // 8
+    scale = SCALE
+    start = header + PANEL * scale.primitive_bitwidth // 8
     return _field(start, lane, mask, tl.uint8).to(tl.int32) - OFFSET
 
 

@@ -7,6 +7,8 @@ every *slice*. The slices are added at the end, so no sum is shared between prog
 
 from typing import NamedTuple
 
+import triton
+
 from infini.core.dtypes import DType
 from infini.core.platform_facts import KernelLimits
 from infini.formats.layout import PANEL, RECORD, Layout
@@ -14,6 +16,8 @@ from infini.formats.layout import PANEL, RECORD, Layout
 _MOST_STAGES = 4
 _WIDE = 8192
 """From so many channels on, a large GPU has enough programs of two panels."""
+_CAN_SLICE = not triton.__version__.startswith(("3.0.", "3.1."))
+"""Early versions refuse some products of three axes, and report errors within others."""
 
 
 class Tiling(NamedTuple):
@@ -39,6 +43,8 @@ def choose_tiling(
         # Scaling takes a second set of sums in registers, and storing them takes shared memory.
         is_narrow = is_rounded or limits.shared_memory < 128 * 128 * 4
         width, slices, warps = (64, 1, 4) if is_narrow else (128, 1, 8)
+    elif not _CAN_SLICE:
+        width, slices, warps = 2 * PANEL, 1, 2
     elif tokens == 32:
         width, slices, warps = 2 * PANEL, 4, 4
     else:
