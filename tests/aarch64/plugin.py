@@ -14,6 +14,7 @@ LEFT_OUT = {
         "test_torch_is_not_half_imported",
         "test_a_limit_on_data_leaves_out_the_code_of_libraries",
         "test_threads_that_cannot_be_started_are_done_without",
+        "test_calls_before_one_that_gets_no_scratch_memory_run",
     ],
     "QEMU 7.2 aborts a child that starts a thread, if its parent had another at the fork": [
         "test_the_child_can_do_what_the_thread_was_doing",
@@ -29,6 +30,9 @@ LEFT_OUT = {
     ],
     "ThreadSanitizer starts its program anew, and the kernel cannot start an AArch64 one": [
         "test_a_scenario_has_no_data_race",
+    ],
+    "QEMU runs out of time on its 200 billion multiply-adds": [
+        "test_ctrl_c_stops_a_replay_and_run_calls_between_calls",
     ],
     "QEMU has a thread of its own, which this would count as a helper": [
         "test_a_scenario[absent_helpers]",
