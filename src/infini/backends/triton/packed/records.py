@@ -7,6 +7,7 @@
 # acts as its dtype only after it has been assigned to a variable.
 # ruff: noqa: SIM300
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
 from infini.formats import layout as formats
 from infini.formats.layout import Layout
-from infini.runtime.plan import Operands
 
 PANEL = tl.constexpr(formats.PANEL)
 RECORD = tl.constexpr(formats.RECORD)
@@ -63,8 +63,8 @@ class _Start(Number):
         super().__init__(None, 0)
         self._address = Address(0, tensor, torch.uint8)
 
-    def read(self, operands: Operands) -> float:
-        return self._address.read(operands)
+    def read(self, operands: Sequence[Any]) -> float:
+        return self._address.read(tuple(operands))
 
 
 def alignment_check(operator: str, data: Tensor) -> Computed:
