@@ -93,7 +93,10 @@ def compiled_for(target):
 def target_with_lanes(lanes, checked=False):
     """The host's instruction set of that float32 width, or else its best one made to use it."""
     hosts = jit.targets.host_targets()
-    native = next((target for target in hosts if target.vector_bytes == 4 * lanes), hosts[0])
+    # The dot instructions of these features have no wider form.
+    narrow = {"avxvnni", "neon", "dotprod", "i8mm", "bf16"}
+    widened = hosts[0]._replace(features=hosts[0].features - narrow)
+    native = next((target for target in hosts if target.vector_bytes == 4 * lanes), widened)
     return native._replace(vector_bytes=4 * lanes, checked=checked)
 
 
