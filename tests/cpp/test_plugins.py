@@ -30,10 +30,15 @@ def test_a_scenario(scenario, run):
 
 
 @pytest.mark.parametrize("width", [16, 32, 64])
-def test_the_standby_planner_compiles_only_what_its_parent_can_run(width):
-    target = standby.parents_target(width)
-    assert target.vector_bytes == min(width, standby.jit.current_target().vector_bytes)
-    assert not target.has("amx-tile")
+@pytest.mark.parametrize("own", ["avx512-amx", "avx-vnni", "x86-64"])
+def test_the_standby_planner_compiles_only_what_its_parent_can_run(width, own, monkeypatch):
+    known = standby.targets.TARGETS
+    hosts = [target for target in known.values() if target.architecture == "x86_64"]
+    monkeypatch.setattr(standby.targets, "host_targets", lambda: hosts)
+    with standby.jit.using_target(known[own]):
+        target = standby.parents_target(width)
+    assert target.vector_bytes == min(width, known[own].vector_bytes)
+    assert not target.features & {"amx-tile", "avxvnni"}
 
 
 @pytest.mark.parametrize(

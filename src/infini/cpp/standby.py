@@ -74,12 +74,14 @@ def _answer(request: Request, published_order: str) -> bytes:
 
 
 def parents_target(vector_bytes: int) -> targets.Target:
-    """Linux grants AMX to a process, and the parent may not have asked for it."""
+    """Linux grants AMX to a process, and the parent may not have asked for it. Valgrind has the
+    vectors of AVX-VNNI, but not its instructions."""
     own = jit.current_target()
     return next(
         target._replace(checked=own.checked)
         for target in (own, *targets.host_targets())
-        if target.vector_bytes <= vector_bytes and not target.has("amx-tile")
+        if target.vector_bytes <= min(vector_bytes, own.vector_bytes)
+        and not target.features & {"amx-tile", "avxvnni"}
     )
 
 
