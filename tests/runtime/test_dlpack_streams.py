@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import sys
+import types
 from unittest import mock
 
 import numpy as np
@@ -14,6 +16,7 @@ from infini.core import platforms
 from infini.core.contract import CONTRACTS
 from infini.dispatch import torch_bridge
 from infini.integrations.dispatcher.binding import Binding
+from infini.runtime import readers
 from tests.support.accelerators import OnDevice, installed
 from tests.support.operators import providers_restored
 
@@ -63,6 +66,15 @@ class Refusing(Producer):
         if stream is not None:
             raise RuntimeError("no streams")
         return super().__dlpack__()
+
+
+class Jax(Producer):
+    """Stands for `jax.Array`."""
+
+
+@pytest.fixture
+def with_jax(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", types.SimpleNamespace(Array=Jax))
 
 
 @contextlib.contextmanager
@@ -159,6 +171,32 @@ def test_the_call_follows_the_default_stream_for_a_producer_that_takes_none(kind
     assert (waits, plugin.used) == ({(40, 0)}, [0, 0, 40])
 
 
+@pytest.mark.parametrize(
+    ("kind", "told"), [(Producer, -1), (Streamless, None), (Refusing, None), (Jax, None)]
+)
+def test_a_stream_that_is_being_captured_waits_for_nothing(kind, told, with_jax):
+    """The stand-in's streams cannot wait, so to ask that of one would raise."""
+    x = kind()
+    with gpu() as plugin:
+        plugin.capturing.add(40)
+        ops.relu(x, output(), stream=40, **SLOT)
+        with plugin.stream(plugin.ExternalStream(40, 0)):
+            ops.relu(x, output(), **SLOT)
+            assert set(x.told()) == {told}
+            if kind in (Producer, Jax):
+                ops.relu(x, output(), stream=50, **SLOT)
+                assert set(x.told()) == {50}
+
+
+@pytest.mark.parametrize(("kind", "told"), [(Producer, -1), (Streamless, None), (Jax, 1)])
+def test_reading_the_address_again_makes_no_other_stream_wait(kind, told, with_jax):
+    """JAX is told the current stream, since with none it would make the host wait."""
+    x = kind()
+    with gpu():
+        assert readers.address_of(x) == x.array.ctypes.data
+    assert x.told() == [told]
+
+
 @pytest.mark.parametrize("stream", ["40", 40.5, [40]])
 def test_a_bad_stream_does_not_reach_the_producer(stream):
     x = Producer()
@@ -246,3 +284,17 @@ def test_a_call_follows_the_slow_work_of_another_library(platform, library, how,
                     ops.relu(x, out, **named)
             torch.cuda.synchronize()
             assert out.tolist() == [value * 2.0**-12] * 4096
+
+
+@pytest.mark.on_device
+def test_a_call_on_another_librarys_array_can_be_captured(platform):
+    if platform is platforms.CPU or platform.device_type != "cuda":
+        pytest.skip("needs CUDA or ROCm")
+    x, out = pytest.importorskip("cupy").zeros(4096, "float32"), torch.zeros(4096, device="cuda")
+    ops.relu(x, out)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ops.relu(x, out)
+    x.fill(3)
+    torch.cuda.synchronize()
+    graph.replay()
+    assert out.tolist() == [3] * 4096

@@ -31,6 +31,8 @@ class Plugin:
         self._type, self._device = device_type, 0
         self._attribute = "sycl_queue" if device_type == "xpu" else f"{device_type}_stream"
         self._current = [self._default(number) for number in range(2)]
+        self.capturing = set()
+        """The handles of the streams on which a graph is being captured."""
         if device_type == "xpu":  # It has no default stream.
             self.get_stream_from_external = self.wrap
         else:
@@ -45,6 +47,9 @@ class Plugin:
     def state(self):
         """The current device, and the handle of its current stream."""
         return self._device, self.raw_stream(self._device)
+
+    def is_current_stream_capturing(self):
+        return self.raw_stream(self._device) in self.capturing
 
     def is_available(self):
         return True

@@ -60,9 +60,8 @@ def _convert(value: Any, stream: object = None) -> tuple[int, object]:
             reason = f"only torch can reach the data of this {type(value).__name__}"
             return _TO_STAND_IN, Unreadable(ValueError, reason)
         try:
-            return _TO_TENSOR, _read_dlpack(value, stream) if reader is _read_dlpack else reader(
-                value
-            )
+            reading = _read_dlpack(value, stream) if reader is _read_dlpack else reader(value)
+            return _TO_TENSOR, reading
         except (MemoryError, RecursionError):
             raise
         except Exception as error:
@@ -255,7 +254,7 @@ def _read_numpy(array: NDArray[Any]) -> _Reading:
     return _Reading(Library.NUMPY, dtype, 1, 0, address, array.shape, strides, is_writable)
 
 
-def _read_dlpack(producer: Any, stream: object = None) -> _Reading:
+def _read_dlpack(producer: Any, stream: object = dlpack.ALREADY_TOLD) -> _Reading:
     capsule = dlpack.export(producer, stream)
     dtype, device, number, address, shape, strides, is_writable = _launcher.read_capsule(capsule)
     if dtype not in dtypes.BY_CODE:
@@ -266,8 +265,7 @@ def _read_dlpack(producer: Any, stream: object = None) -> _Reading:
     shape, strides = _checked_layout(shape, dense_strides(shape) if strides is None else strides)
     number = 0 if device == 1 else number
     # JAX's arrays are immutable, but its capsules have no flag that says so.
-    is_immutable = isinstance(producer, getattr(sys.modules.get("jax"), "Array", ()))
-    is_writable = bool(is_writable) and not is_immutable
+    is_writable = bool(is_writable) and not dlpack.is_jax(producer)
     return _Reading(
         Library.OTHER, dtype, device, number, address, shape, strides, is_writable, capsule
     )
