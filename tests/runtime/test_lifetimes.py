@@ -1,7 +1,9 @@
 """The memory that a call uses lives until it ends, whatever another thread assigns to a tensor."""
 
 import functools
+import gc
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from infini import ops, quantize, run_calls
+from infini.core.contract import CONTRACTS
+from infini.runtime import readers
 from tests.support.processes import run_python
 
 RACE = """
@@ -143,3 +147,17 @@ def test_indices_that_shrink_before_their_error_is_worded(monkeypatch):
     monkeypatch.setattr(IndicesWithin, "verify", shrink_first)
     with pytest.raises(RuntimeError, match=r"^embedding: `input` was given another dtype or shape"):
         ops.embedding(ids, torch.ones(2, 2))
+
+
+def test_matching_a_later_overload_keeps_no_tensor_of_the_callers_alive():
+    def call():
+        x = torch.ones(3)
+        CONTRACTS["add"].match([readers.describe(x, 0)] * 2, ())
+        return weakref.ref(x)
+
+    call()
+    gc.disable()
+    try:
+        assert call()() is None
+    finally:
+        gc.enable()

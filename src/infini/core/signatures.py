@@ -150,7 +150,8 @@ def match(
             try:
                 return _match_one(signature, keyword_only, values, keywords, *leniency)
             except _Mismatch as mismatch:
-                mismatches.append(mismatch)
+                # With this frame it would make a cycle, which keeps the callers' tensors alive.
+                mismatches.append(mismatch.with_traceback(None))
     closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
     accepted = "".join(f"\n  ({show(signature)})" for signature in signatures)
     raise InvalidArgument(TypeError, f"{closest}{closest.hint() or '.'} It accepts:{accepted}")
