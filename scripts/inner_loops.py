@@ -131,7 +131,7 @@ def peak(loop: Loop, core: str, command: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cores", nargs="*", metavar="core", help=f"of {', '.join(CORES)}")
-    parser.add_argument("--llvm-mca", default="llvm-mca", help="the command, from LLVM 19 on")
+    parser.add_argument("--llvm-mca", default="llvm-mca", help="the command, of a recent LLVM")
     parser.add_argument("--work", default="", help="a pattern for the rows")
     parser.add_argument("--assembly", action="store_true", help="print each loop too")
     options = parser.parse_args()
