@@ -115,7 +115,7 @@ def on_an_added_platform_that_triton_cannot_serve():
         ops.relu(x, implementation_index=0)
     with (
         mock.patch.object(platforms, "has_limits", return_value=True),
-        pytest.warns(RuntimeWarning, match="Triton has no back end for acme") as caught,
+        pytest.warns(RuntimeWarning, match="Triton has no working back end for acme") as caught,
     ):
         assert slots_of(ops.relu, x) == slots_of(ops.sigmoid, x) == [8]
     assert len(caught) == 1

@@ -35,7 +35,7 @@ def test_the_tests_for_an_accelerator_pass_in_the_interpreter():
         pytest.param(
             "acme",
             "import acme_infini, torch_acme; infini.core.platforms._add(acme_infini.PLATFORM)",
-            "Triton has no back end for acme",
+            "Triton has no working back end for acme",
             marks=needs_triton,
         ),
         ("infini", "infini.register_device()", "not the device of any platform"),

@@ -184,7 +184,7 @@ def _upload(device_type: str, to: torch.Tensor, source: torch.Tensor) -> None:
 
 def require_driver(call: Call) -> None:
     if cause := device.why_unserved(call.device.type):
-        reason = f"Triton has no back end for {call.device.type}: {cause}"
+        reason = f"Triton has no working back end for {call.device.type}: {cause}"
         if platforms.has_limits(call.platform):
             _warn_once(call, call.platform, reason)
         raise Declined(reason)

@@ -4,6 +4,9 @@ A program takes a tile of rows of one sequence and KV head, and one split of the
 see. Row `r` is query `r // GROUP` of head `r % GROUP`, so a group's heads share each load of keys.
 """
 
+# In Triton 3.0, a dtype equals no constant unless the constant comes first.
+# ruff: noqa: SIM300
+
 import triton
 import triton.language as tl
 
@@ -138,14 +141,14 @@ def attend(
         factor *= widen(tl.load(k_scale)).to(WORK)
     # Plain scores are kept in powers of two, which saves a product for each of them.
     IS_PLAIN: tl.constexpr = (not CAPPED and slopes is None) and mask is None
-    IN_BITS: tl.constexpr = IS_PLAIN and tl.float32 == WORK
+    IN_BITS: tl.constexpr = IS_PLAIN and WORK == tl.float32
     if IN_BITS:
         factor *= _LOG2_E
     largest = tl.full((ROWS,), float("-inf"), WORK)
     total = tl.zeros((ROWS,), WORK)
     sums = tl.zeros((ROWS, V_BLOCK), WORK)
     # Only float32 results show the drift of a long sum, and compensation takes registers.
-    COMPENSATED: tl.constexpr = tl.float32 == DTYPE
+    COMPENSATED: tl.constexpr = DTYPE == tl.float32
     if COMPENSATED:
         lost_total = tl.zeros_like(total)
         lost_sums = tl.zeros_like(sums)
@@ -230,7 +233,7 @@ def attend(
             if v_scales is not None:
                 place = page.to(INDEX) * v_scales_stride0 + slot * v_scales_stride1
                 factors = load(v_scales + place + kv_head * v_scales_stride2, is_stored)
-                if tl.float16 == V_DTYPE:  # Scaled weights would underflow.
+                if V_DTYPE == tl.float16:  # Scaled weights would underflow.
                     values = narrow(widen(values) * factors.to(WORK)[:, None], V_DTYPE)
                 else:
                     weights *= factors.to(WORK)[None, :]

@@ -1,5 +1,8 @@
 """Loading the heads of queries, and of caches that may be quantised or lie in pieces."""
 
+# In Triton 3.0, a dtype equals no constant unless the constant comes first.
+# ruff: noqa: SIM300
+
 import triton
 import triton.language as tl
 
@@ -55,11 +58,11 @@ def _decoded(codes, FORMAT: tl.constexpr, NATIVE: tl.constexpr, DTYPE: tl.conste
         small = _as_float16((codes.to(tl.int16) << 7) & -0x4080)
         overflow = (small * (140 * 256.0)).to(tl.float16)
         values = small * 256.0 + overflow * 0.0
-    elif NATIVE and tl.bfloat16 == DTYPE:
+    elif NATIVE and DTYPE == tl.bfloat16:
         values = codes.to(DTYPE)
     else:  # From 1024 on, the last place of a float16 is worth 1.
         values = _as_float16(codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480) - 1152.0
-    if values.dtype != DTYPE:
+    if DTYPE != values.dtype:
         values = narrow(values.to(tl.float32), DTYPE)
     return values
 
