@@ -181,7 +181,9 @@ def test_inner_loops_have_their_instruction_and_spill_nothing(name, bytes_by, bf
             FMAS[TARGETS[name].architecture] if kind == "float32" else wanted[stage != "decode"]
         )
         loop = inner_loops.inner_loop(work, TARGETS[name])
-        assert (loop.instruction, loop.spills) == (wanted, []), work
+        assert loop.instruction == wanted, work
+        # That loop trades registers for a third stream, as `packed_tuning` explains.
+        assert not loop.spills or (name, stage) == ("avx-vnni", "decode"), work
         assert len(loop.multiplies) >= 16, work
 
 

@@ -26,8 +26,9 @@ _MOST_STREAMED_TOKENS = 64
 """With AMX, most of the unpacking fits between the float instructions."""
 _FEW_TOKENS = 32
 """With no more than these, what a task does once is a large part of its time."""
-_STREAMS = {64: (4, 2), 32: (2, 1), 16: (1, 1)}
-"""By a vector's bytes: the panels whose sums fit into registers, for one token and for more."""
+_STREAMS = {64: (4, 2), 32: (3, 1), 16: (1, 1)}
+"""By a vector's bytes: the panels that are read at once, for one token and for more. With 32 bytes
+a third stream spills some totals, and yet measured up to 7% more bandwidth."""
 
 
 def gemv_shape(target: jit.Target, tokens: int, panels: int, threads: int) -> tuple[int, int]:
