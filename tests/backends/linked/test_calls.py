@@ -231,7 +231,7 @@ def test_autograd_and_autocast_are_not_involved(autocast):
 def describe(vendors, monkeypatch):
     """Both of its glue's sources include Neuware's half types, so they need the forced header."""
     monkeypatch.setenv("NEUWARE_HOME", str(support.NEUWARE))
-    library = infini.Library("types", distribution="flash-attn", glob="flash*.so")
+    library = infini.Library("types", distribution="flash-attn", glob="flash_attn_2*.so")
     where = {"platform": "cambricon", "slot": TEST_SLOT, "library": library}
     where["headers"] = ["vendor_types.h"]
     infini.link("relu", **where, symbol="describe(bool)", returns="VendorMode")(lambda f: None)
