@@ -168,7 +168,16 @@ def test_an_order_and_ids_are_not_trusted(name):
 
 
 @interpreted
-def test_a_weight_at_an_odd_address_is_refused_even_if_its_shapes_are_known():
+def test_a_weight_at_an_odd_address_is_copied_even_if_its_shapes_are_known():
+    from infini.backends.triton.launch import Launch
+
+    def noting(launch, operands, point, filled_in=Launch.filled_in):
+        """The interpreter would read a word at any address."""
+        names = launch.kernel.arg_names
+        read = [x.read(operands) for x in launch.addresses if names[x.place] in ("data", "weight")]
+        addresses.extend(read)
+        return filled_in(launch, operands, point)
+
     (weight, _), sizes = weight_with_values("q4_0", 16, 64), Sizes(2, 32, 32)
     for operator, name, arguments in (
         (ops.quantized_linear, "weight", {"input": normal(1, 64), "weight": weight}),
@@ -177,14 +186,13 @@ def test_a_weight_at_an_odd_address_is_refused_even_if_its_shapes_are_known():
     ):
         data, call = arguments[name].data, functools.partial(operator, implementation_index=SLOT)
         moved = np.zeros(data.size + 1, np.uint8)[1:].reshape(data.shape)
-        out = np.full_like(call(**arguments), 7)
-        odd = arguments | {name: arguments[name]._replace(data=moved), "out": out}
-        message = f"{operator.__name__}: `{name}.data` needs an address that is a multiple of 4"
-        for _ in ("new", "known"):
-            with pytest.raises(ValueError, match=message):
-                call(**odd)
-            assert (out == 7).all()
-            call(**arguments, out=out.copy())
+        moved[:], addresses = data, []
+        odd = arguments | {name: arguments[name]._replace(data=moved)}
+        with mock.patch.object(Launch, "filled_in", noting):
+            first, *others = (call(**each) for each in (odd, arguments, odd))
+        assert all((first == other).all() for other in others)
+        assert data.ctypes.data in addresses
+        assert not any(address % 4 for address in addresses)
 
 
 def check_experts(formats, sizes, dtype, tokens, orders=False):

@@ -5,8 +5,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 from infini.backends.triton import mapping, tuning
-from infini.backends.triton.program import Program
+from infini.backends.triton.launch import Address
+from infini.backends.triton.program import WORD, Program
 from infini.core import dtypes
 from infini.core.contract import call_by_name, named_parameters
 from infini.core.errors import CompileFailed, Declined
@@ -14,7 +17,7 @@ from infini.core.tensor import Tensor
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 from infini.dispatch.overlap import read_first
-from infini.runtime.plan import Work
+from infini.runtime.plan import Operands, Work
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
@@ -27,8 +30,8 @@ class Planner:
     function: Callable[..., None]
     in_place: Collection[str]
 
-    def program(self, call: Call, share: float = 1.0) -> Program:
-        program = Program(call)
+    def program(self, call: Call, share: float = 1.0, realigns: bool = False) -> Program:
+        program = Program(call, realigns)
         memory = int(program.limits.shared_memory * share)
         program.limits = program.limits._replace(shared_memory=memory)
         if any(tensor.size for tensor in call.written + call.pending):
@@ -48,7 +51,7 @@ class Planner:
             return tuning.work(call, self.program, config.items["auto_tuning"])
         for share in _SHARES:
             try:
-                return self.program(call, share).work(call, warns=False)
+                return self._work(call, share, warns=False)
             except CompileFailed as failure:
                 if "OutOfResources" not in str(failure):
                     break
@@ -56,7 +59,27 @@ class Planner:
                 if share == 1:
                     raise
                 break
-        return self.program(call).work(call)  # It fails as it did at first, and warns.
+        return self._work(call, 1.0, warns=True)  # It fails as it did at first.
+
+    def _work(self, call: Call, share: float, warns: bool) -> Work:
+        """A plan serves later calls at any address."""
+        program = self.program(call, share)
+        work = program.work(call, warns)
+        addresses = [Address(0, x, torch.uint8).read for x in program.read_by_words if x.size]
+        if not addresses:
+            return work
+        usual = work.function
+        realigning = self.program(call, share, realigns=True).work(call, warns).function
+        assert usual is not None
+        assert realigning is not None
+
+        def run(operands: Operands) -> None:
+            for address in addresses:
+                if address(operands) % WORD:
+                    return realigning(operands)
+            return usual(operands)
+
+        return Work(function=run)
 
 
 PLANNERS: dict[str, Planner] = {}

@@ -21,6 +21,7 @@ from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 from infini.runtime.plan import Operands, Work
 
+WORD = 4
 _SCRATCH_ALIGNMENT = 256
 _FAILURES: dict[object, str] = {}
 """Triton would try a failed compile again for every new plan."""
@@ -38,8 +39,12 @@ def exactly(number: Number, dtype: DType) -> Computed:
 
 
 class Program:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, realigns: bool = False) -> None:
         self.limits = device.limits(call)
+        self.read_by_words: list[Tensor] = []
+        """Bytes whose address has to be a multiple of `WORD`, or else a GPU faults."""
+        self.realigns = realigns
+        """Whether to copy such bytes first, for the calls in which it is not."""
         self.steps: list[Callable[[Operands], None]] = []
         self._device, self._platform = call.device, call.platform
         # A running call appends the scratch memory to its operands.

@@ -35,7 +35,6 @@ def quantized_embedding(
         depth=depth,
         ids=matrix(program, input.unsqueeze(-1)),
         data=data,
-        data_check=records.alignment_check("quantized_embedding", data),
         order=order,
         out=matrix(program, result),
         **records.describe(FORMATS[format].layout),
@@ -46,11 +45,11 @@ def quantized_embedding(
 
 
 # fmt: off
-@kernel("count", "ids", "ids_stride0", "data_check")
+@kernel("count", "ids", "ids_stride0")
 def _look_up(
     first_task, count, depth,
     ids, ids_stride0,
-    data, data_check, data_stride0,
+    data, data_stride0,
     order, order_stride0,
     out, out_stride0, out_stride1,
     BITS: tl.constexpr, FLOATS: tl.constexpr, TABLE: tl.constexpr, OFFSET: tl.constexpr,

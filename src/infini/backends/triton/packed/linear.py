@@ -24,7 +24,7 @@ def quantized_linear(
     residual: Tensor | None,
     out: Tensor,
 ) -> None:
-    packed, x = Weight.of(program, "quantized_linear", weight), matrix(program, input)
+    packed, x = Weight.of(program, weight), matrix(program, input)
     dense = None if as_matrix(out) else program.buffer(out.dtype, out.shape)
     multiply(
         program,

@@ -22,7 +22,6 @@ from infini.backends.triton.language import (
     this_task,
     widen,
 )
-from infini.backends.triton.launch import Computed
 from infini.backends.triton.packed import records
 from infini.backends.triton.packed.floats import float_dot
 from infini.backends.triton.packed.records import PANEL, RECORD, WHOLE, WHOLE_BITS
@@ -46,20 +45,18 @@ class Weight(NamedTuple):
     layout: Layout | None
     order: Tensor | None
     depth: int
-    check: Computed | None = None
 
     @property
     def floats(self) -> DType | None:
         return self.layout.floats if self.layout else self.data.dtype
 
     @classmethod
-    def of(cls, program: Program, operator: str, given: Tensor | tuple[Any, ...]) -> "Weight":
+    def of(cls, program: Program, given: Tensor | tuple[Any, ...]) -> "Weight":
         if isinstance(given, Tensor):
             return cls(given, None, None, given.shape[-1])
         data, order, format, _, columns = PackedWeight(*given)
         data = records.readable(program, data)
-        check = records.alignment_check(operator, data)
-        return cls(data, FORMATS[format].layout, order, columns, check)
+        return cls(data, FORMATS[format].layout, order, columns)
 
 
 class Routes(NamedTuple):
@@ -109,7 +106,6 @@ def multiply(
         x_scales=x.scales,
         x_sums=x.sums,
         weight=weight.data,
-        weight_check=weight.check,
         weight_stride2=None if weight.layout else weight.data.strides[2],
         bias=bias,
         gate=gate,
@@ -127,14 +123,14 @@ def multiply(
 
 
 # fmt: off
-@kernel("rows", "row_tiles", "owners", "weight_check")
+@kernel("rows", "row_tiles", "owners")
 def _product(
     first_task, rows, row_tiles, channels, channel_tiles, depth, experts, top_k,
     owners, owners_stride0, entries,
     x, x_stride0, x_stride1,
     x_scales, x_scales_stride1,
     x_sums, x_sums_stride1, x_sums_stride2,
-    weight, weight_check, weight_stride0, weight_stride1, weight_stride2,
+    weight, weight_stride0, weight_stride1, weight_stride2,
     bias, bias_stride0,
     gate, gate_stride0, gate_stride1,
     residual, residual_stride0, residual_stride1,

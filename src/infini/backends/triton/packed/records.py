@@ -7,26 +7,22 @@
 # acts as its dtype only after it has been assigned to a variable.
 # ruff: noqa: SIM300
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from infini.backends.triton import mapping
 from infini.backends.triton.language import widen
-from infini.backends.triton.launch import Address, Computed
-from infini.backends.triton.program import Program
+from infini.backends.triton.program import WORD, Program
 from infini.core import dtypes
-from infini.core.tensor import Number, Tensor
+from infini.core.tensor import Tensor
 from infini.formats import layout as formats
 from infini.formats.layout import Layout
 
 PANEL = tl.constexpr(formats.PANEL)
 RECORD = tl.constexpr(formats.RECORD)
 _WORD_BYTES = tl.constexpr(formats.WORD_BYTES)
-_WORD = tl.constexpr(formats.WORD_BYTES // formats.PANEL)
 WHOLE, WHOLE_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 """The floats within 2^22 of this one are the whole numbers, and their bits count along with them.
 That converts between the two in one quick addition."""
@@ -51,34 +47,10 @@ def describe(layout: Layout) -> dict[str, Any]:
 
 def readable(program: Program, data: Tensor) -> Tensor:
     """The bytes of a weight, in rows that can be read by words."""
-    if data.strides[1] != 1 or data.strides[0] % _WORD.value:
+    if data.strides[1] != 1 or data.strides[0] % WORD or program.realigns:
         return mapping.staged(program, data)
+    program.read_by_words.append(data)
     return data
-
-
-class _Start(Number):
-    """The address of a tensor in each call."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__(None, 0)
-        self._address = Address(0, tensor, torch.uint8)
-
-    def read(self, operands: Sequence[Any]) -> float:
-        return self._address.read(tuple(operands))
-
-
-def alignment_check(operator: str, data: Tensor) -> Computed:
-    """An argument that stops a launch unless `data` can be read by words. A plan serves later calls
-    at any address, and a GPU faults on a word that is not aligned."""
-    word = _WORD.value if data.size else 1
-
-    def check(address: int) -> int:
-        if address % word:
-            rule = f"an address that is a multiple of {word}"
-            raise ValueError(f"{operator}: `{data.name}` needs {rule}, got {address:#x}")
-        return 0
-
-    return Computed(_Start(data), check)
 
 
 # fmt: off
