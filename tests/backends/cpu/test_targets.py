@@ -41,7 +41,7 @@ DOT_INSTRUCTIONS = {
     "avxvnni": {r"\{vex\}\tvpdpbusd": PRODUCTS | {"panels._gemv"}},
     "avx512bf16": {"vdpbf16ps": PAIRS | {"large._blocked", "im2col._convolve"}},
     "dotprod": {"\tsdot": PRODUCTS | {"panels._gemv"}},
-    "i8mm": {"smmla": {"large._blocked", "panels._gemm", "fused_moe._down"}},
+    "i8mm": {"smmla": {"large._blocked", "panels._gemm"}},
     "bf16": {
         "bfdot": PAIRS | {"panels._gemv"},
         "bfmmla": {"large._blocked", "im2col._convolve", "panels._gemm", "fused_moe._down"},
@@ -178,7 +178,9 @@ def test_inner_loops_have_their_instruction_and_spill_nothing(name, bytes_by, bf
         kind, stage = work.split()
         wanted = bfloat16_by if kind in ("bf16", "bfloat16") else bytes_by
         wanted = (
-            FMAS[TARGETS[name].architecture] if kind == "float32" else wanted[stage != "decode"]
+            FMAS[TARGETS[name].architecture]
+            if kind == "float32"
+            else wanted[stage in ("prefill", "matrices")]
         )
         loop = inner_loops.inner_loop(work, TARGETS[name])
         assert loop.instruction == wanted, work
