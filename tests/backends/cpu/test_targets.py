@@ -44,7 +44,8 @@ DOT_INSTRUCTIONS = {
     "i8mm": {"smmla": {"large._blocked", "panels._gemm"}},
     "bf16": {
         "bfdot": PAIRS | {"panels._gemv"},
-        "bfmmla": {"large._blocked", "im2col._convolve", "panels._gemm", "fused_moe._down"},
+        # The cases have too few tokens for a packed tile, which the test of inner loops covers.
+        "bfmmla": {"large._blocked", "im2col._convolve"},
     },
 }
 FMAS = {"aarch64": "fmla", "x86_64": "vfmadd"}
