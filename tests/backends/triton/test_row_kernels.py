@@ -65,8 +65,8 @@ def limited(**limits):
     from infini.backends.triton import planners
 
     class Limited(planners.Program):
-        def __init__(self, call):
-            super().__init__(call)
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
             self.limits = self.limits._replace(**limits)
 
     forget_plans()
