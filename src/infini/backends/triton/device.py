@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -16,18 +16,26 @@ from infini.core.platform_facts import LEAST_SHARED_MEMORY, KernelLimits
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 
+Answer = TypeVar("Answer")
+
+
+def ask_driver(
+    device: platforms.Device, question: Callable[[Any, object], Answer]
+) -> Answer | None:
+    """`question(driver, number)` while the device is current, or `None` if nothing can say."""
+    if INTERPRETED.value:
+        return None
+    try:
+        with torch_bridge.on_stream(device, None):
+            driver = triton.runtime.driver.active
+            return question(driver, driver.get_current_device())
+    except Exception:  # There is no driver, or it is a fork's that cannot say.
+        return None
+
 
 def limits(call: Call) -> KernelLimits:
     """The platform's, with the shared memory that the call's own device offers one program."""
-    stated = call.platform.limits
-    if INTERPRETED.value:
-        return stated
-    try:
-        with torch_bridge.on_stream(call.device, None):
-            driver = triton.runtime.driver.active
-            offered = _shared_memory(driver, driver.get_current_device())
-    except Exception:  # There is no driver, or it is a fork's that cannot say.
-        return stated
+    stated, offered = call.platform.limits, ask_driver(call.device, _shared_memory) or 0
     # A chip that has no such memory reports a token amount.
     return stated._replace(shared_memory=offered) if offered >= LEAST_SHARED_MEMORY else stated
 

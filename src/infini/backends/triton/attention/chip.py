@@ -3,12 +3,9 @@
 import functools
 from typing import Any, NamedTuple
 
-import triton
-
-from infini.backends.triton.language import INTERPRETED
+from infini.backends.triton.device import ask_driver
 from infini.core.platform_facts import KernelLimits
 from infini.core.platforms import Device
-from infini.dispatch import torch_bridge
 
 
 class Chip(NamedTuple):
@@ -26,18 +23,11 @@ class Chip(NamedTuple):
 
 
 def chip_of(device: Device, limits: KernelLimits) -> Chip:
-    if INTERPRETED.value:
-        return Chip(limits.shared_memory)
-    try:
-        with torch_bridge.on_stream(device, None):
-            driver = triton.runtime.driver.active
-            return Chip(limits.shared_memory, *_ask(driver, driver.get_current_device()))
-    except Exception:  # There is no driver, or it is a fork's that cannot say.
-        return Chip(limits.shared_memory)
+    return Chip(limits.shared_memory, *(ask_driver(device, _describe) or ()))
 
 
 @functools.lru_cache
-def _ask(driver: Any, device: object) -> tuple[int, int, int]:
+def _describe(driver: Any, device: object) -> tuple[int, int, int]:
     target = driver.get_current_target()
     processors = int(driver.utils.get_device_properties(device)["multiprocessor_count"])
     return processors, int(target.arch) if target.backend == "cuda" else 0, int(target.warp_size)
