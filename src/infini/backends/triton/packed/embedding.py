@@ -26,7 +26,7 @@ def quantized_embedding(
     result = out if order is None and as_matrix(out) else program.buffer(float32, out.shape)
     if order is not None:  # It may name a column twice, or not at all.
         movement.fill(program, constant(0), result)
-    data, tile = records.readable(program, data), program.limits.tile // RECORD.value
+    tile = program.limits.tile // RECORD.value
     program.launch(
         _look_up,
         input.size * ceil_div(depth, tile * RECORD.value),
@@ -34,7 +34,7 @@ def quantized_embedding(
         count=count,
         depth=depth,
         ids=matrix(program, input.unsqueeze(-1)),
-        data=data,
+        data=records.readable(program, data),
         order=order,
         out=matrix(program, result),
         **records.describe(FORMATS[format].layout),

@@ -36,7 +36,7 @@ def fused_moe(
     if not experts * intermediate * top_k:
         movement.fill(program, constant(0), out)
         return
-    first, second = (Weight.of(program, each) for each in (w1, w2))
+    first, second = Weight.of(program, w1), Weight.of(program, w2)
     between = bfloat16 if hidden_states.dtype is second.floats is bfloat16 else float32
     token_bytes = float32.size * (top_k * (3 * intermediate + hidden) + hidden)
     chunk = ceil_div(tokens, ceil_div(tokens * token_bytes, _MOST_SCRATCH_BYTES))

@@ -55,8 +55,7 @@ class Weight(NamedTuple):
         if isinstance(given, Tensor):
             return cls(given, None, None, given.shape[-1])
         data, order, format, _, columns = PackedWeight(*given)
-        data = records.readable(program, data)
-        return cls(data, FORMATS[format].layout, order, columns)
+        return cls(records.readable(program, data), FORMATS[format].layout, order, columns)
 
 
 class Routes(NamedTuple):
