@@ -1,0 +1,1 @@
+"""A platform plugin that runs vLLM on our CPU kernels. `_infini_vllm.py` is its entry point."""

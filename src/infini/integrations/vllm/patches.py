@@ -1,0 +1,13 @@
+"""Every change that the plugin makes to vLLM where that has no extension point."""
+
+from vllm.model_executor.layers import utils, vocab_parallel_embedding
+
+from infini.integrations.vllm import linear
+
+
+def apply() -> None:
+    # Every unquantised linear layer and output head gets its product from this function, which
+    # knows only the kernels of vLLM's CPU build. Out-of-tree layers are matched by their exact
+    # class, and would miss the many subclasses that models define.
+    for module in (utils, vocab_parallel_embedding):
+        module.dispatch_cpu_unquantized_gemm = linear.pack_floats

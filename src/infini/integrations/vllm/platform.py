@@ -1,0 +1,92 @@
+"""The platform, through which vLLM finds every other part of the plugin."""
+
+import os
+from typing import Any
+
+import vllm.version
+from vllm.logger import init_logger
+from vllm.platforms import Platform
+from vllm.platforms.cpu import CpuPlatform
+
+TESTED_VERSION = "0.36.0"
+LOGGER = init_logger("vllm.infini")
+_FIT_TO_CACHE = -1
+"""vLLM's value for `--max-model-len auto`."""
+
+
+class InfiniPlatform(CpuPlatform):
+    """vLLM is still being imported when it loads this, so methods import what they need."""
+
+    simple_compile_backend = "eager"  # Inductor would need a C++ compiler.
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        from infini.integrations.vllm import kernels  # noqa: F401
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        from infini.integrations.vllm import layers  # noqa: F401
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        ours = ["infini", "native"]
+        return IrOpPriorityConfig.with_default(["native"], rms_norm=ours, fused_add_rms_norm=ours)
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        if vllm.version.__version__.partition("+")[0] != TESTED_VERSION:
+            LOGGER.warning_once(
+                "infini-ops has been tested with vLLM %s, and this is %s. If it fails, run "
+                '`pip install "vllm==%s"`.',
+                TESTED_VERSION,
+                vllm.version.__version__,
+                TESTED_VERSION,
+            )
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        # Recorded steps take the place of both compilation and graphs.
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        """`CpuPlatform`'s insists on Triton, and sets up libraries that we do not use."""
+        parallel, model = vllm_config.parallel_config, vllm_config.model_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "infini.integrations.vllm.worker.Worker"
+        # Scheduling ahead would take a core from the kernels.
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
+        if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
+        if model is not None and model.original_max_model_len is None:
+            model.original_max_model_len = _FIT_TO_CACHE
+        # torch's OpenMP does not survive a fork.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        """Our attention is as fast on vLLM's usual pages as on `CpuPlatform`'s larger ones."""
+        Platform.update_block_size_for_backend.__func__(cls, vllm_config)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from infini.integrations.vllm import attention
+
+        return attention.backend_name(attn_selector_config)
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return False  # A recording can then take in the calls that attention makes.
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
