@@ -1,16 +1,17 @@
-"""Linear layers and embeddings on packed weights."""
+"""Linear layers and embeddings on packed weights. This module needs torch and not vLLM."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from infini import ops
 from infini.formats.packed import PackedWeight
-from infini.integrations.acceleration.quantized import QuantizedWeight
+from infini.integrations.acceleration.quantized import QuantizedWeight, _ReadOnly
 from infini.integrations.vllm.steps import run
-from infini.quantization import quantize
+from infini.quantization import dequantize, quantize
 
 FLOAT_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
@@ -21,23 +22,73 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     return out
 
 
+def _product(parts: Sequence[PackedWeight], x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
+    """`parts` lie one under the other. The other arguments are those of vLLM's `cpu_linear`."""
+    if len(parts) == 1:
+        return multiply(x, parts[0], bias)
+    sizes = [part.rows for part in parts]
+    out = torch.empty((*x.shape[:-1], sum(sizes)), dtype=x.dtype)
+    biases = [None] * len(parts) if bias is None else bias.split_with_sizes(sizes)
+    for part, own_bias, own_out in zip(parts, biases, out.split_with_sizes(sizes, -1), strict=True):
+        run(ops.quantized_linear, x, part, own_bias, out=own_out)
+    return out
+
+
+def look_up(table: PackedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    out = torch.empty((*ids.shape, table.columns), dtype=dtype)
+    run(ops.quantized_embedding, ids, table, out)
+    return out
+
+
+def install(layer: Any, parts: Sequence[PackedWeight], dtype: torch.dtype) -> None:
+    """Puts packed weights in the place of the layer's own."""
+    layer.packed = parts
+    layer.cpu_linear = functools.partial(_product, parts)
+    if len(parts) == 1 and parts[0].order is None:
+        layer.weight = stand_in(parts[0], dtype)
+    else:
+        layer.weight = torch.nn.Parameter(
+            _Stacked(parts[0].data, parts, dtype), requires_grad=False
+        )
+
+
 def stand_in(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """Returns a parameter with the packed weight's values, for models that read `layer.weight`."""
     tensor = QuantizedWeight(weight.data, (weight.format, *weight.shape, False), dtype)
     return torch.nn.Parameter(tensor, requires_grad=False)
 
 
-def pack_floats(layer: torch.nn.Module, remove_weight: bool) -> None:
+class _Stacked(_ReadOnly):
+    """Stands for parts that differ in their formats, or have their own order of columns."""
+
+    parts: Sequence[PackedWeight]
+
+    def __new__(cls, held: Tensor, parts: Sequence[PackedWeight], dtype: torch.dtype) -> Any:
+        shape = sum(part.rows for part in parts), parts[0].columns
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=held.device)
+        self.held, self.parts = held, parts
+        return self
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.parts, self.dtype
+
+    def dequantize(self) -> Tensor:
+        return torch.cat([dequantize(part) for part in self.parts]).to(self.dtype)
+
+    def _shortcut(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+        is_same = function is torch.ops.aten.detach.default
+        return _Stacked(self.held, *self._arguments()) if is_same else None
+
+
+def pack_floats(layer: Any, remove_weight: bool) -> None:
     """Gives an unquantised layer the `cpu_linear` that vLLM calls for its product."""
-    weight: Tensor = layer.weight  # type: ignore[assignment]
-    product: Callable[..., Tensor] = torch.nn.functional.linear
-    if weight.ndim == 2 and weight.dtype in FLOAT_FORMATS and not weight.is_meta:
-        packed = quantize(weight.detach(), FLOAT_FORMATS[weight.dtype])
-        product = functools.partial(_multiply_packed, packed)
+    weight = layer.weight
+    if isinstance(weight, _ReadOnly) and hasattr(layer, "packed"):
+        layer.cpu_linear = functools.partial(_product, layer.packed)
+    elif weight.ndim != 2 or weight.dtype not in FLOAT_FORMATS or weight.is_meta:
+        layer.cpu_linear = torch.nn.functional.linear
+    else:
+        parts = [quantize(weight.detach(), FLOAT_FORMATS[weight.dtype])]
+        layer.cpu_linear = functools.partial(_product, parts)
         if remove_weight:
-            layer.weight = stand_in(packed, weight.dtype)
-    layer.cpu_linear = product  # type: ignore[assignment]
-
-
-def _multiply_packed(packed: PackedWeight, x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
-    return multiply(x, packed, bias)
+            install(layer, parts, weight.dtype)

@@ -36,6 +36,9 @@ class InfiniPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
+        from infini.integrations.vllm.quantization import configs
+
+        configs.register()
         if vllm.version.__version__.partition("+")[0] != TESTED_VERSION:
             LOGGER.warning_once(
                 "infini-ops has been tested with vLLM %s, and this is %s. If it fails, run "

@@ -11,6 +11,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from infini.integrations.vllm import attention, layers, sampler, steps
 from infini.integrations.vllm.platform import LOGGER
+from infini.integrations.vllm.quantization import on_load
 
 _EAGER_STEPS = 2
 """A batch size is recorded once it has run this often, since many come up only in passing."""
@@ -19,6 +20,7 @@ _EAGER_STEPS = 2
 class ModelRunner(StandaloneCPUModelRunner):
     def load_model(self, *arguments: Any, **keywords: Any) -> None:
         super().load_model(*arguments, **keywords)
+        on_load.pack_embeddings(self.model, self.model_config)
         layers.replace_torch_modules(self.model)
         sampler.adopt(self.sampler)
         self._steps = _RecordedSteps(self.model.forward)
