@@ -5,6 +5,8 @@ import pytest
 
 from infini.core import platforms
 
+collect_ignore = ["vllm"]  # Unless the command names it, as `make test-vllm` does.
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -1,0 +1,17 @@
+"""These tests need vLLM, and so an environment of their own, which `make test-vllm` makes."""
+
+import os
+
+import pytest
+
+# vLLM reads some of these as it is imported, and the servers that tests start inherit them.
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    INFINI_OPS_VLLM="1",  # The machine may have a GPU.
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+)
+
+pytest.register_assert_rewrite("tests.vllm.engines", "tests.vllm.servers")
