@@ -218,7 +218,9 @@ class Attention(backend.AttentionImpl):
         tokens, sizes = pages.shape[2], [self.head_size, layer.head_size_v]
         sizes += [_SCALE_BYTES] * 2 * (self._kind == "int8")
         parts = torch.split(pages.flatten(2), [tokens * size for size in sizes], dim=2)
-        keys, values = (part.unflatten(2, (tokens, -1)).transpose(1, 2) for part in parts[:2])
+        keys, values = (
+            torch.unflatten(part, 2, (tokens, -1)).transpose(1, 2) for part in parts[:2]
+        )
         views = {"key_cache": keys, "value_cache": values}
         if self._kind == "int8":
             k_scale, v_scale = (part.view(torch.float32).transpose(1, 2) for part in parts[2:])

@@ -9,7 +9,7 @@ import torch
 from vllm.forward_context import get_forward_context
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-from infini.integrations.vllm import attention, layers, sampler, steps
+from infini.integrations.vllm import attention, layers, rotation, sampler, steps
 from infini.integrations.vllm.platform import LOGGER
 from infini.integrations.vllm.quantization import on_load
 
@@ -22,6 +22,7 @@ class ModelRunner(StandaloneCPUModelRunner):
         super().load_model(*arguments, **keywords)
         on_load.pack_embeddings(self.model, self.model_config)
         layers.replace_torch_modules(self.model)
+        rotation.replace_rotations(self.model)
         sampler.adopt(self.sampler)
         self._steps = _RecordedSteps(self.model.forward)
 

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from infini.integrations.vllm import translations
 from infini.runtime import _launcher
 from infini.runtime.recording import record
 
@@ -47,6 +48,10 @@ def run(function: Callable[..., object], /, *arguments: Any, **keywords: Any) ->
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         tape.call(function, arguments, keywords)
         tape.add(function, arguments, keywords)
+
+
+def is_recording() -> bool:
+    return _state.tape is not None
 
 
 class Arena:
@@ -238,7 +243,7 @@ def _build(tape: _Tape, arena: Arena) -> list[Callable[[], object]]:
         return value.tensor() if isinstance(value, _View) else value
 
     parts: list[Callable[[], object]] = []
-    calls = (_Call(call.function, *_map(real, tuple(call[1:]))) for call in tape.calls)
+    calls = (_translated(_Call(x.function, *_map(real, tuple(x[1:])))) for x in tape.calls)
     for is_ours, group in itertools.groupby(calls, key=_is_ours):
         if not is_ours:
             parts += (partial(_call_and_copy, *call) for call in group)
@@ -248,6 +253,11 @@ def _build(tape: _Tape, arena: Arena) -> list[Callable[[], object]]:
                 call.function(*call.arguments, **call.keywords)
         parts.append(recording.replay)
     return parts
+
+
+def _translated(call: _Call) -> _Call:
+    found = translations.operator_call(*call)
+    return _Call(found[0], found[1:], {}, {}) if found else call
 
 
 def _is_ours(call: _Call) -> bool:
