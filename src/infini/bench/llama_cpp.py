@@ -46,7 +46,7 @@ class Settings(NamedTuple):
 
 
 class LlamaModel:
-    def __init__(self, config: Config, source: Weights | Path) -> None:
+    def __init__(self, config: Config, source: Weights | Path, quantize: str | None = None) -> None:
         llama_cpp.llama_log_set(_ignore_log, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
         loading = llama_cpp.llama_model_default_params()
@@ -54,6 +54,8 @@ class LlamaModel:
             path = source if isinstance(source, Path) else Path(folder, "model.gguf")
             if isinstance(source, Weights):
                 _write(path, config, source)
+            if quantize:
+                path = _quantized(path, Path(folder, "quantized.gguf"), quantize)
             self.handle = llama_cpp.llama_model_load_from_file(bytes(path), loading)
         if not self.handle:
             raise ModelError("it cannot load this model")
@@ -133,6 +135,15 @@ class Context:
         for sequence in range(1, self._sequences):
             if not llama_cpp.llama_state_seq_set_data(self._handle, state, size, sequence):
                 raise ModelError("llama.cpp cannot copy a sequence of this model")
+
+
+def _quantized(source: Path, target: Path, mixture: str) -> Path:
+    """Does what llama-quantize does, to which "q4_k" also means Q4_K_M."""
+    given = llama_cpp.llama_model_quantize_default_params()
+    given.ftype = gguf.LlamaFileType[f"MOSTLY_{mixture.upper().replace('_K', '_K_M')}"]
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(given)):
+        raise ModelError(f"it cannot quantise this model to {mixture}")
+    return target
 
 
 def _write(path: Path, config: Config, weights: Weights) -> None:

@@ -3,6 +3,8 @@
 Their attention calls its module's `apply_rotary_pos_emb`, which is about ten of torch's operators.
 """
 
+import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -19,20 +21,28 @@ _NAME = "apply_rotary_pos_emb"
 def replace_rotations(model: torch.nn.Module) -> None:
     """Each module gets a copy of its `forward` that finds our function under that name. So
     transformers' own models in the same process stay as they are."""
-    rotations: dict[object, _Rotation] = {}
+    rotation_for = functools.cache(_Rotation)
     for module in model.modules():
-        forward = getattr(module.forward, "__func__", None)
-        if forward is None or _NAME not in forward.__code__.co_names:
+        if not isinstance(module.forward, types.MethodType):
             continue
-        if original := forward.__globals__.get(_NAME):
-            names = forward.__globals__ | {
-                _NAME: rotations.setdefault(original, _Rotation(original))
-            }
-            copy = types.FunctionType(
-                forward.__code__, names, None, forward.__defaults__, forward.__closure__
-            )
-            copy.__kwdefaults__ = forward.__kwdefaults__
-            module.forward = types.MethodType(copy, module)
+        innermost = inspect.unwrap(forward := module.forward.__func__)
+        if not (inspect.isfunction(forward) and inspect.isfunction(innermost)):
+            continue
+        if _NAME in innermost.__code__.co_names and _NAME in innermost.__globals__:
+            rotation = rotation_for(innermost.__globals__[_NAME])
+            module.forward = types.MethodType(_rebound(forward, rotation), module)
+
+
+def _rebound(function: Any, rotation: "_Rotation") -> types.FunctionType:
+    """Copies the function, and through its closure any that it decorates."""
+    inner, cells = getattr(function, "__wrapped__", None), function.__closure__
+    if inner and cells:
+        ours = types.CellType(_rebound(inner, rotation))
+        cells = tuple(ours if cell == types.CellType(inner) else cell for cell in cells)
+    names = function.__globals__ | {_NAME: rotation}
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 class _Rotation:

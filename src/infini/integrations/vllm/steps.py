@@ -120,7 +120,7 @@ class _Call(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
-    results: dict[int, _View]
+    results: dict[int, Any]
     """The new tensors, by their places among the results."""
 
 
@@ -256,7 +256,7 @@ def _build(tape: _Tape, arena: Arena) -> list[Callable[[], object]]:
 
 
 def _translated(call: _Call) -> _Call:
-    found = translations.operator_call(*call)
+    found = translations.operator_call(call.function, call.arguments, call.keywords, call.results)
     return _Call(found[0], found[1:], {}, {}) if found else call
 
 
