@@ -1,8 +1,9 @@
 """Every change that the plugin makes to vLLM where that has no extension point."""
 
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
+from vllm.model_executor.layers.fused_moe.router import router_factory
 
-from infini.integrations.vllm import linear
+from infini.integrations.vllm import linear, moe
 
 
 def apply() -> None:
@@ -11,3 +12,5 @@ def apply() -> None:
     # class, and would miss the many subclasses that models define.
     for module in (utils, vocab_parallel_embedding):
         module.dispatch_cpu_unquantized_gemm = linear.pack_floats
+    # A platform cannot choose the router of a mixture of experts.
+    router_factory.CPURouter = moe.Router
