@@ -1,6 +1,7 @@
 """The attention back end: vLLM's pages, read and written in place by our kernels."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -30,8 +31,8 @@ def backend_name(config: Any) -> str:
     kind = config.kv_cache_dtype or "auto"
     if kind not in _CACHE_KINDS:
         raise ValueError(f"--kv-cache-dtype needs one of {', '.join(_CACHE_KINDS)}, got {kind}")
-    if config.use_mla or config.use_sparse:
-        raise NotImplementedError("infini-ops has no latent or sparse attention")
+    if reasons := Backend.validate_configuration(device_capability=None, **config._asdict()):
+        raise NotImplementedError(f"infini-ops cannot run this attention: {'; '.join(reasons)}")
     return f"{__name__}.Backend"
 
 
@@ -84,8 +85,22 @@ class Backend(backend.AttentionBackend):
     def supports_sink(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
-class Batch(NamedTuple):
+
+class _Image(NamedTuple):
+    """Queries that see each other, as the tokens of an image do in Gemma 3."""
+
+    rows: slice
+    query_starts: Tensor
+    lengths: Tensor
+    block_table: Tensor
+
+
+@dataclass  # vLLM's chunked attention adds an attribute.
+class Batch:
     """A step's sequences. The tensors are views of the runner's buffers."""
 
     tokens: int
@@ -94,6 +109,7 @@ class Batch(NamedTuple):
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool
+    images: list[_Image]
 
     @property
     def is_decoding(self) -> bool:
@@ -115,7 +131,21 @@ class BatchBuilder(backend.AttentionMetadataBuilder):
             step.block_table_tensor,
             step.slot_mapping,
             step.causal,
+            list(_images(step)),
         )
+
+
+def _images(step: Any) -> Iterator[_Image]:
+    """The scheduler never ends a step inside an image, but a cached prefix may end there."""
+    for sequence, spans in (step.mm_req_doc_ranges or {}).items():
+        for first, last in spans:
+            start, stop = step.query_start_loc[sequence : sequence + 2].tolist()
+            length = int(step.seq_lens[sequence])
+            rows = slice(max(start, stop - length + first), stop - length + last + 1)
+            if rows.start < rows.stop <= stop:
+                counts = torch.tensor([0, rows.stop - rows.start, last + 1], dtype=torch.int32)
+                table = step.block_table_tensor[sequence : sequence + 1]
+                yield _Image(rows, counts[:2], counts[2:], table)
 
 
 class Attention(backend.AttentionImpl):
@@ -192,20 +222,26 @@ class Attention(backend.AttentionImpl):
         if self._kind == "auto":
             query = query.to(kv_cache.dtype)
         out = output if output.dtype == query.dtype else torch.empty_like(output, dtype=query.dtype)
+        settings = self._views(layer, kv_cache) | self._scoring
+        causal = batch.causal and self.attn_type == AttentionType.DECODER
+        self._attend(query, batch, out, causal=causal, **settings)
+        for image in batch.images if layer.use_mm_prefix else ():
+            settings["window_size"] = (settings["window_size"][0], -1)
+            self._attend(query[image.rows], image, out[image.rows], causal=False, **settings)
+        return output if out is output else output.copy_(out)
+
+    def _attend(self, query: Tensor, batch: Batch | _Image, out: Tensor, **settings: Any) -> None:
         run(
             ops.paged_attention,
             query,
-            **self._views(layer, kv_cache),
             kv_cache_dtype=self._kind,
             cu_seqlens_q=batch.query_starts,
             seq_lens=batch.lengths,
             block_table=batch.block_table,
             sinks=self.sinks,
-            causal=batch.causal and self.attn_type == AttentionType.DECODER,
-            **self._scoring,
+            **settings,
             out=out,
         )
-        return output if out is output else output.copy_(out)
 
     def _views(self, layer: Any, pages: Tensor) -> dict[str, Any]:
         if self._pages is not pages:

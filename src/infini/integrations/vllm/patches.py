@@ -2,8 +2,9 @@
 
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe.router import router_factory
+from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
-from infini.integrations.vllm import linear, moe
+from infini.integrations.vllm import linear, moe, recurrent
 
 
 def apply() -> None:
@@ -14,3 +15,5 @@ def apply() -> None:
         module.dispatch_cpu_unquantized_gemm = linear.pack_floats
     # A platform cannot choose the router of a mixture of experts.
     router_factory.CPURouter = moe.Router
+    # LFM2 decodes with this kernel of vLLM's CPU build, except on AArch64.
+    causal_conv1d.causal_conv1d_update_cpu = recurrent.convolve_step

@@ -39,6 +39,8 @@ class InfiniPlatform(CpuPlatform):
         from infini.integrations.vllm.quantization import configs
 
         configs.register()
+        # DeepSeek's latent attention then runs as ordinary attention, with a larger cache.
+        os.environ["VLLM_MLA_DISABLE"] = "1"
         if vllm.version.__version__.partition("+")[0] != TESTED_VERSION:
             LOGGER.warning_once(
                 "infini-ops has been tested with vLLM %s, and this is %s. If it fails, run "
@@ -59,7 +61,12 @@ class InfiniPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         """`CpuPlatform`'s insists on Triton, and sets up libraries that we do not use."""
+        from infini.integrations.vllm import recurrent
+
         parallel, model = vllm_config.parallel_config, vllm_config.model_config
+        if model is not None:
+            recurrent.check(model)
+            vllm_config.scheduler_config.disable_chunked_mm_input |= model.is_mm_prefix_lm
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "infini.integrations.vllm.worker.Worker"
         # Scheduling ahead would take a core from the kernels.
