@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= $(VENV)/vllm
 DIST ?= ../infini-ops-dist
 export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
@@ -11,7 +12,8 @@ BUILD_INPUTS = pyproject.toml setup.py src/infini/cpp/generated_headers.txt \
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-install test-arm test-gpu fuzz soak wheels lint format generate
+.PHONY: run test test-slow test-install test-vllm test-arm test-gpu fuzz soak wheels lint \
+	format generate
 
 run: $(VENV)/.models
 	$(BIN)/infini generate "$$PROMPT"
@@ -24,6 +26,9 @@ test-slow: $(VENV)/.dev
 
 test-install: $(VENV)/.dev
 	$(BIN)/python scripts/check_install.py $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.vllm
+	$(VLLM_VENV)/bin/pytest -q tests/vllm $(ARGS)
 
 # Under QEMU, also on an AArch64 host, which is only one of the processors that it emulates.
 test-arm: $(VENV)/.dev
@@ -68,3 +73,15 @@ $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@ $(VENV)/.models
+
+# vLLM takes 9 GB and brings its own torch. uv installs it several times faster than pip does.
+$(VLLM_VENV)/bin/uv:
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet uv
+
+# Both environments use the libraries that are built in src, and those go on naming the main one.
+$(VLLM_VENV)/.vllm: $(BUILD_INPUTS) tests/vllm/requirements.txt | $(VLLM_VENV)/bin/uv
+	INFINI_OPS_PYTHON="$(abspath $(BIN)/python)" $(VLLM_VENV)/bin/uv pip install --quiet \
+		--no-cache --python $(VLLM_VENV) --requirements tests/vllm/requirements.txt \
+		--editable ".[vllm]" --reinstall-package infini-ops
+	touch $@

@@ -6,6 +6,7 @@ compiler, and a program may use any standard library.
 
 import hashlib
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -58,8 +59,9 @@ class Build(build_ext):
 
     def run(self) -> None:
         if self.inplace:  # No interpreter can be found from a checkout's path.
+            python = os.environ.get("INFINI_OPS_PYTHON") or sys.executable
             for extension in self.extensions:
-                extension.define_macros.append(("INFINI_PYTHON", json.dumps(sys.executable)))
+                extension.define_macros.append(("INFINI_PYTHON", json.dumps(python)))
         self.parallel = None  # The runtime comes first.
         self.library_dirs.append(f"{self.build_lib}/infini/cpp/prefix/lib")
         super().run()

@@ -143,8 +143,8 @@ def _command(parser: argparse.ArgumentParser | None = None) -> Iterator[str]:
 def _variables() -> Iterator[str]:
     source = (ROOT / "src/infini/core/settings.py").read_text("utf-8")
     names = re.findall(r'\b_\w+\("([A-Z_]+)"\)', source)
-    for path in ROOT.glob("src/infini/cpp/*/*.c"):
-        names += re.findall(r'getenv\("INFINI_OPS_(\w+)"', path.read_text("utf-8"))
+    for path in (*ROOT.glob("src/infini/cpp/*/*.c"), ROOT / "src/_infini_vllm.py"):
+        names += re.findall(r'(?:getenv|environ.get)\("INFINI_OPS_(\w+)"', path.read_text("utf-8"))
     return (f"variable INFINI_OPS_{name}" for name in names)
 
 
@@ -152,7 +152,8 @@ def _packaging() -> Iterator[str]:
     distribution = importlib.metadata.distribution("infini-ops")
     extras = set(distribution.metadata.get_all("Provides-Extra")) - {"dev"}
     yield from (f"extra {name}" for name in extras)
-    yield from (f"program {entry.name}" for entry in distribution.entry_points)
+    programs = distribution.entry_points.select(group="console_scripts")
+    yield from (f"program {entry.name}" for entry in programs)
     yield from (f"entry points {owner.ENTRY_POINTS}" for owner in (providers, platforms))
 
 

@@ -1,6 +1,7 @@
 """Uses an installation that has no torch: an operator, the `infini` command and C++ programs."""
 
 import argparse
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -114,6 +115,9 @@ def check_files(package: Path) -> None:
         name = path.relative_to(ROOT / "src/infini")
         if not BUILT_OR_UNSHIPPED.fullmatch(str(name)) and not (package / name).exists():
             sys.exit(f"the installation lacks {name}")
+    plugins = importlib.metadata.entry_points(group="vllm.platform_plugins")
+    if [entry.load().__name__ for entry in plugins] != ["platform_name"]:
+        sys.exit("the installation lacks its entry point for vLLM")
     text = (ROOT / "src/infini/cpp/generated_headers.txt").read_text("utf-8")
     built = [f"include/{name}" for name in re.findall(r"^// File: (\S+)$", text, re.MULTILINE)]
     built += [f"lib/lib{name}.so" for name in ("infiniops", "infinirt", "infini_runtime")]

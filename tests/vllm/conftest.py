@@ -15,3 +15,8 @@ os.environ.update(
 )
 
 pytest.register_assert_rewrite("tests.vllm.engines", "tests.vllm.servers")
+
+
+def pytest_configure(config):
+    # OpenAI is retiring plain completions, which vLLM serves, and which need no chat template.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:tests.vllm.servers")

@@ -43,9 +43,6 @@ _define_on_arrays(bookkeeping.combine_sampled_and_draft_tokens, "TTTTTTTTii", "T
 _define_on_arrays(bookkeeping.post_update, "TTT?TTT?TT")
 _define_on_arrays(bookkeeping.apply_logit_bias, "TTTTTTTTTTTTb")
 
-# Linux gives a page to the node that first writes it, which is where the worker's threads are.
-define("init_cpu_memory_env(int[] nodes) -> ()", lambda nodes: None)
-
 
 def _rotate(positions: Tensor, query: Tensor, key: Tensor | None, *others: Any) -> None:
     head_size, table, *options = others

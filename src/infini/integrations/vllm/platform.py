@@ -3,12 +3,13 @@
 import os
 from typing import Any
 
-import vllm.version
+import psutil
 from vllm.logger import init_logger
 from vllm.platforms import Platform
 from vllm.platforms.cpu import CpuPlatform
 
-TESTED_VERSION = "0.36.0"
+from infini.integrations.vllm import early_patches
+
 LOGGER = init_logger("vllm.infini")
 _FIT_TO_CACHE = -1
 """vLLM's value for `--max-model-len auto`."""
@@ -19,9 +20,15 @@ class InfiniPlatform(CpuPlatform):
 
     simple_compile_backend = "eager"  # Inductor would need a C++ compiler.
 
+    def __init__(self) -> None:
+        early_patches.drop_misleading_messages()
+        early_patches.hide_triton()
+
     @classmethod
     def import_kernels(cls) -> None:
         from infini.integrations.vllm import kernels  # noqa: F401
+
+        early_patches.leave_cores_to_workers()
 
     @classmethod
     def import_ir_kernels(cls) -> None:
@@ -41,14 +48,6 @@ class InfiniPlatform(CpuPlatform):
         configs.register()
         # DeepSeek's latent attention then runs as ordinary attention, with a larger cache.
         os.environ["VLLM_MLA_DISABLE"] = "1"
-        if vllm.version.__version__.partition("+")[0] != TESTED_VERSION:
-            LOGGER.warning_once(
-                "infini-ops has been tested with vLLM %s, and this is %s. If it fails, run "
-                '`pip install "vllm==%s"`.',
-                TESTED_VERSION,
-                vllm.version.__version__,
-                TESTED_VERSION,
-            )
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
@@ -69,10 +68,18 @@ class InfiniPlatform(CpuPlatform):
             vllm_config.scheduler_config.disable_chunked_mm_input |= model.is_mm_prefix_lm
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "infini.integrations.vllm.worker.Worker"
+        parallel.disable_custom_all_reduce = True
+        parallel.numa_bind = bool(parallel.numa_bind)  # Unset, it goes by where the GPUs are.
+        # A replica's own configuration no longer tells of the others on its machine.
+        machine = {"replicas": max(parallel.data_parallel_size_local, 1), "nodes": _nodes(parallel)}
+        vllm_config.additional_config = {"infini": machine} | vllm_config.additional_config
         # Scheduling ahead would take a core from the kernels.
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            if not gibibytes.isdecimal() or not int(gibibytes):
+                rule = "a whole number of GiB, from 1"
+                raise ValueError(f"VLLM_CPU_KVCACHE_SPACE needs {rule}, got {gibibytes!r:.80}")
             vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
         if model is not None and model.original_max_model_len is None:
             model.original_max_model_len = _FIT_TO_CACHE
@@ -94,9 +101,28 @@ class InfiniPlatform(CpuPlatform):
         return attention.backend_name(attn_selector_config)
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "infini.integrations.vllm.communicator.Communicator"
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> int:
+        """`CpuPlatform`'s counts every process of the machine."""
+        return int(psutil.Process().memory_info().rss)
+
+    @classmethod
     def opaque_attention_op(cls) -> bool:
         return False  # A recording can then take in the calls that attention makes.
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
+
+
+def _nodes(parallel: Any) -> list[int] | None:
+    """The NUMA nodes that the user has chosen, which are vLLM's devices on a CPU."""
+    text = os.environ.get("CPU_VISIBLE_MEMORY_NODES")
+    if parallel.assigned_physical_gpu_ids or not text:
+        return parallel.assigned_physical_gpu_ids  # type: ignore[no-any-return]
+    if not all(node.strip().isdecimal() for node in text.split(",")):
+        raise ValueError(f"CPU_VISIBLE_MEMORY_NODES needs a list such as 0,1, got {text!r:.80}")
+    return list(map(int, text.split(",")))

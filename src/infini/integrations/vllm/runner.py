@@ -77,6 +77,8 @@ class _RecordedSteps:
             LOGGER.info("Decoding steps are not recorded, as the model calls %s.", step.obstacle)
             self._can_record = False
         else:
+            if not self._recorded:
+                LOGGER.info("Decoding steps are recorded and replayed.")
             self._recorded[key] = step
         return step.result
 
