@@ -19,4 +19,6 @@ pytest.register_assert_rewrite("tests.vllm.engines", "tests.vllm.servers")
 
 def pytest_configure(config):
     # OpenAI is retiring plain completions, which vLLM serves, and which need no chat template.
-    config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:tests.vllm.servers")
+    config.addinivalue_line(
+        "filterwarnings", "ignore:deprecated:DeprecationWarning:tests.vllm.servers"
+    )

@@ -16,6 +16,8 @@ import openai
 import psutil
 
 HOST = "127.0.0.1"
+GRACE = "--shutdown-timeout=100"
+"""Without it, vLLM kills its other processes at once."""
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -91,6 +93,7 @@ class Server:
         assert self.process.wait(120) == 0
         wait_for(lambda: not any(map(_is_alive, children)))
         assert "Traceback" not in self.log()
+        assert GRACE not in self.process.args or "force killing" not in self.log()
 
 
 def _is_alive(process):

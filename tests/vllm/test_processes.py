@@ -7,10 +7,10 @@ import pytest
 
 from tests.support.models import save_model
 from tests.vllm.engines import assert_greedy, random_prompts, reference
-from tests.vllm.servers import HOST, free_port, serve, start
+from tests.vllm.servers import GRACE, HOST, free_port, serve, start
 
 SMALL = ["--dtype=float32", "--kv-cache-memory-bytes=16M", "--max-num-seqs=8"]
-SMALL += ["--max-num-batched-tokens=32"]
+SMALL += ["--max-num-batched-tokens=32", GRACE]
 CPUS = sorted(os.sched_getaffinity(0))
 
 

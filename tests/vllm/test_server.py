@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from tests.vllm.engines import assert_greedy, reference, their_logprobs
-from tests.vllm.servers import serve, wait_for
+from tests.vllm.servers import GRACE, serve, wait_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNK, PAGE, PAGES, CONTEXT = 48, 16, 20, 256
@@ -60,7 +60,7 @@ class TestOneServer:
         """Its steps and its cache are small, so that short requests overflow them."""
         flags = [f"--max-num-batched-tokens={CHUNK}", f"--max-model-len={CONTEXT}"]
         flags += [f"--block-size={PAGE}", f"--num-gpu-blocks-override={PAGES}", "--max-num-seqs=16"]
-        with serve(MODEL, "--dtype=float32", *flags) as server:
+        with serve(MODEL, "--dtype=float32", GRACE, *flags) as server:
             yield server
 
     def test_greedy_tokens_are_those_of_generate(self, server, model, prompts):
