@@ -8,12 +8,14 @@ PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 BUILD_INPUTS = pyproject.toml setup.py src/infini/cpp/generated_headers.txt \
 	$(wildcard src/infini/runtime/*/*.[ch] src/infini/cpp/*/*.[ch] src/infini/cpp/*.py) \
 	$(wildcard src/infini/cpp/prefix/include/infini/*_c.h)
+OLDEST_LLVMLITE := $(shell sed -n 's/.*"llvmlite>=\([0-9.]*\).*/\1/p' pyproject.toml)
+LLVMLITE = $(VENV)/llvmlite-$(OLDEST_LLVMLITE)
 
 # Tests start many processes, and without bytecode each would compile torch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-install test-vllm test-arm test-gpu fuzz soak wheels lint \
-	format generate
+.PHONY: run test test-slow test-llvmlite test-install test-vllm test-arm test-gpu fuzz soak \
+	wheels lint format generate
 
 run: $(VENV)/.models
 	$(BIN)/infini generate "$$PROMPT"
@@ -23,6 +25,13 @@ test: lint
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
+
+# Every kernel is compiled for every target, and every operator runs on this processor's.
+test-llvmlite: $(VENV)/.dev $(LLVMLITE)/.installed
+	PYTHONPATH=$(abspath $(LLVMLITE)) $(PYTEST) -m "" tests/backends/cpu/test_targets.py \
+		tests/backends/test_cases.py::test_strided_arrays_with_guard_bytes \
+		tests/jit/test_accuracy.py tests/jit/test_images.py \
+		-k "not (test_the_cores or transposed or reversed or triton)" $(ARGS)
 
 test-install: $(VENV)/.dev
 	$(BIN)/python scripts/check_install.py $(ARGS)
@@ -66,6 +75,10 @@ $(BIN)/pip:
 
 $(VENV)/.models: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[models]"
+	touch $@
+
+$(LLVMLITE)/.installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet --upgrade --target $(@D) llvmlite==$(OLDEST_LLVMLITE)
 	touch $@
 
 # The generated files list the ATen operators of this version of torch.

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from infini.core import cache
+from infini.jit import compiler
 from infini.jit.targets import host_targets
 from tests.support.processes import finish, run_python, start_python
 
@@ -72,6 +73,16 @@ def test_masked_features_decide_the_code_and_its_key(tmp_path):
     assert (output, len(os.listdir(tmp_path))) == ("108.0", 2)
     assert re.search("compiled .* for x86-64", errors)
     assert not re.search("%[yz]mm", errors)
+
+
+def test_each_version_of_llvm_has_its_own_entries(folder, monkeypatch):
+    module = "define i32 @kernel() {\nret i32 0\n}"
+    monkeypatch.setattr(compiler, "_addresses", {})
+    before = len(os.listdir(folder))
+    for version in ((20, 1, 8), (22, 1, 0), (20, 1, 8)):
+        monkeypatch.setattr("llvmlite.binding.llvm_version_info", version)
+        compiler.load("nothing", module, host_targets()[0])
+    assert len(os.listdir(folder)) == before + 2
 
 
 @pytest.fixture

@@ -152,11 +152,12 @@ def test_the_tile_of_a_packed_product_spills_no_vector(name, instruction, format
         variants[kernel] = variant
         return Compiled(0, 0)
 
-    x = np.ones((32, 256), np.float32)
+    x, contract = np.ones((32, 256), np.float32), TESTED["quantized_linear"]
+    native = next(REGISTRY.implementations(contract, platforms.CPU))
     arguments = {"input": x, "weight": infini.quantize(x, format)}
     monkeypatch.setattr(jit.Kernel, "compiled", note)
     with jit.using_target(target := TARGETS[name]):
-        PLANNERS["quantized_linear"](conformance.bound(TESTED["quantized_linear"], arguments))
+        native.plan(conformance.bound(contract, arguments))
     assembly = compiler.assembly(panels._gemm.trace(variants[panels._gemm], target)[0], target)
     blocks = re.split(r"^\.LBB\w+:", assembly, flags=re.M)
     tile = max(blocks, key=lambda block: (instruction in block, block.count("vfmadd")))
