@@ -28,7 +28,10 @@ def dot_pairs(left: Value, right: Value, total: Value) -> Value:
 
 
 def dot_bytes(unsigned: Value, signed: Value, total: Value) -> Value:
-    """Four products of bytes to an int32, which wraps. The target needs either kind of VNNI."""
+    """Four products of bytes to an int32, which wraps. The target needs either kind of VNNI.
+
+    The bytes come as int32 words, the only form that LLVM 20 takes.
+    """
     return _add_to(total, f"x86.avx512.vpdpbusd.{32 * total.lanes}", unsigned.typed, signed.typed)
 
 

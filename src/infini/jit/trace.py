@@ -59,7 +59,8 @@ class Trace:
         self.lines.append(f"{label}:")
 
     def call(self, returns: str, intrinsic: str, *arguments: tuple[str, str]) -> str:
-        """Calls an intrinsic with `(type, value)` arguments."""
+        """Calls an intrinsic with `(type, value)` arguments. They follow the oldest LLVM's
+        signature, which later ones upgrade as they parse."""
         types = ", ".join(kind for kind, _ in arguments)
         self.declarations[f"declare {returns} @llvm.{intrinsic}({types})"] = None
         call = f"call {returns} @llvm.{intrinsic}({', '.join(map(' '.join, arguments))})"
