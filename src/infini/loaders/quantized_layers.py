@@ -1,7 +1,7 @@
 """Turns the tensors of a GPTQ, AWQ, compressed-tensors or FP8 layer into a packed weight."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +52,21 @@ class QuantizedLayer:
         weight = self._tensors.unread.get(f"{self._module}.weight")
         if weight and weight.type in FLOATS:
             return None
+        return self.take_parts([range(self._rows)], range(self._columns))[0]
+
+    def take_parts(self, runs: Sequence[range], columns: range) -> list[Quantized]:
+        """Returns these columns of each run of rows, as one process of several needs them.
+
+        Some of the columns may leave groups of any size. The matrices then have more columns, which
+        fill the groups up, and whose inputs have to be zeros.
+        """
+        has_weight = self._has("weight")
         for name in _FOR_ACTIVATIONS:  # Our kernels choose the activations' scales themselves.
             self._tensors.unread.pop(f"{self._module}.{name}", None)
         readers = {"gptq": self._gptq, "awq": self._awq}
-        other = self._bytes if weight or self._scheme.method == "fp8" else self._pack_quantized
-        return self._describe(readers.get(self._scheme.method, other)())
+        other = self._bytes if has_weight or self._scheme.method == "fp8" else self._pack_quantized
+        stored = readers.get(self._scheme.method, other)()
+        return [self._describe(stored, rows, columns) for rows in runs]
 
     def _has(self, name: str) -> bool:
         return f"{self._module}.{name}" in self._tensors.unread
@@ -174,21 +184,25 @@ class QuantizedLayer:
         height, width = tiles.pop()
         return height, np.arange(columns) // width
 
-    def _describe(self, stored: _Stored) -> Quantized:
-        shape = self._rows, self._columns
+    def _describe(self, stored: _Stored, own_rows: range, own_columns: range) -> Quantized:
         height, groups = self._tiling(stored)
-        order = None
+        groups = groups[own_columns.start : own_columns.stop]
+        if len(groups) < self._columns:
+            missing = -np.bincount(groups) % RECORD
+            groups = np.append(groups, np.repeat(np.arange(len(missing)), missing))
+        columns, order = len(groups), None
+        shape = len(own_rows), columns
         if (np.diff(groups) < 0).any():
             order = np.argsort(groups, kind="stable").astype(np.int32)
             groups = groups[order]
         # The last group may be short. Only float8 can pad it to a whole record.
         ends = (np.flatnonzero(np.diff(groups)) + 1).tolist()
-        if math.gcd(*ends, self._columns if stored.bits else 0) % RECORD:
-            sizes = ", ".join(map(str, np.unique(np.diff([0, *ends, self._columns]))[:4]))
+        if math.gcd(*ends, columns if stored.bits else 0) % RECORD:
+            sizes = ", ".join(map(str, np.unique(np.diff([0, *ends, columns]))[:4]))
             raise stored.scales.error(
                 f"needs groups of a multiple of {RECORD} weights, got {sizes}"
             )
-        group, read_zeros = math.gcd(*ends, self._columns), stored.zeros
+        group, read_zeros = math.gcd(*ends, columns), stored.zeros
         if stored.bits:
             if read_zeros and (read_zeros() == 1 << stored.bits - 1).all():
                 read_zeros = None
@@ -201,14 +215,17 @@ class QuantizedLayer:
             scales = stored.scales.map()
             scales = scales.T if stored.is_transposed else scales
             zeros = read_zeros() if read_zeros else None
-            for rows in row_pieces(shape):
-                codes = stored.codes(rows)
+            for piece in row_pieces(shape):
+                rows = slice(own_rows.start + piece.start, own_rows.start + piece.stop)
+                codes = stored.codes(rows)[:, own_columns.start : own_columns.stop]
+                if padding := columns - len(own_columns):
+                    codes = np.pad(codes, ((0, 0), (0, padding)))
                 tiles = np.ix_(np.arange(rows.start, rows.stop) // height, block_groups)
                 quantization.pack_codes(
                     codes if order is None else codes.take(order, axis=1),
                     scales[tiles],
                     None if zeros is None else zeros[tiles],
-                    out.narrow(rows.start, len(codes)),
+                    out.narrow(piece.start, len(codes)),
                 )
 
         return Quantized(shape, format.name, order, write, stored.scales.error)
@@ -249,4 +266,4 @@ def _unpack_awq(words: Array, rows: slice) -> Array:
     for byte, (low, high) in enumerate(_AWQ_CHANNELS):
         np.bitwise_and(pairs[byte::4], 15, out=codes[low::8])
         np.right_shift(pairs[byte::4], 4, out=codes[high::8])
-    return codes[: rows.stop - rows.start]
+    return codes[rows.start % 8 :][: rows.stop - rows.start]

@@ -30,6 +30,8 @@ class Tensor(NamedTuple):
     type: str
     shape: tuple[int, ...]
     offset: int
+    values: Array | None = None
+    """What another library has read from the file already."""
 
     @property
     def dtype(self) -> DType:
@@ -37,6 +39,8 @@ class Tensor(NamedTuple):
 
     def map(self) -> Array:
         """Mapped pages count as the process's memory until the array and its views are gone."""
+        if self.values is not None:
+            return self.values.reshape(self.shape or (1,))
         try:
             path = self.files.path(self.file)
             values = np.memmap(path, self.dtype.numpy, "r", self.offset, self.shape or (1,))

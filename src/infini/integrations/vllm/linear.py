@@ -22,16 +22,25 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     return out
 
 
-def _product(parts: Sequence[PackedWeight], x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
-    """`parts` lie one under the other. The other arguments are those of vLLM's `cpu_linear`."""
+def multiply_parts(parts: Sequence[PackedWeight], x: Tensor, bias: Tensor | None) -> Tensor:
+    """The parts lie one under the other. Any columns that `x` lacks are padding."""
     if len(parts) == 1:
-        return multiply(x, parts[0], bias)
+        return multiply(_padded(x, parts[0]), parts[0], bias)
     sizes = [part.rows for part in parts]
     out = torch.empty((*x.shape[:-1], sum(sizes)), dtype=x.dtype)
     biases = [None] * len(parts) if bias is None else bias.split_with_sizes(sizes)
     for part, own_bias, own_out in zip(parts, biases, out.split_with_sizes(sizes, -1), strict=True):
-        run(ops.quantized_linear, x, part, own_bias, out=own_out)
+        run(ops.quantized_linear, _padded(x, part), part, own_bias, out=own_out)
     return out
+
+
+def _padded(x: Tensor, weight: PackedWeight) -> Tensor:
+    missing = weight.columns - x.shape[-1]
+    return torch.nn.functional.pad(x, (0, missing)) if missing > 0 else x
+
+
+def _product(parts: Sequence[PackedWeight], x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
+    return multiply_parts(parts, x, bias)
 
 
 def look_up(table: PackedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -40,16 +49,15 @@ def look_up(table: PackedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def install(layer: Any, parts: Sequence[PackedWeight], dtype: torch.dtype) -> None:
+def install(layer: Any, parts: Sequence[PackedWeight]) -> None:
     """Puts packed weights in the place of the layer's own."""
+    shape, dtype = layer.weight.shape, layer.weight.dtype
     layer.packed = parts
     layer.cpu_linear = functools.partial(_product, parts)
-    if len(parts) == 1 and parts[0].order is None:
+    if parts[0].shape == shape and parts[0].order is None:
         layer.weight = stand_in(parts[0], dtype)
     else:
-        layer.weight = torch.nn.Parameter(
-            _Stacked(parts[0].data, parts, dtype), requires_grad=False
-        )
+        layer.weight = torch.nn.Parameter(_Stacked(parts[0].data, parts, shape, dtype), False)
 
 
 def stand_in(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
@@ -63,17 +71,16 @@ class _Stacked(_ReadOnly):
 
     parts: Sequence[PackedWeight]
 
-    def __new__(cls, held: Tensor, parts: Sequence[PackedWeight], dtype: torch.dtype) -> Any:
-        shape = sum(part.rows for part in parts), parts[0].columns
+    def __new__(cls, held: Tensor, parts: Sequence[PackedWeight], shape: Any, dtype: torch.dtype) -> Any:
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=held.device)
         self.held, self.parts = held, parts
         return self
 
     def _arguments(self) -> tuple[Any, ...]:
-        return self.parts, self.dtype
+        return self.parts, self.shape, self.dtype
 
     def dequantize(self) -> Tensor:
-        return torch.cat([dequantize(part) for part in self.parts]).to(self.dtype)
+        return torch.cat([dequantize(part)[:, : self.shape[1]] for part in self.parts]).to(self.dtype)
 
     def _shortcut(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         is_same = function is torch.ops.aten.detach.default
@@ -91,4 +98,4 @@ def pack_floats(layer: Any, remove_weight: bool) -> None:
         parts = [quantize(weight.detach(), FLOAT_FORMATS[weight.dtype])]
         layer.cpu_linear = functools.partial(_product, parts)
         if remove_weight:
-            install(layer, parts, weight.dtype)
+            install(layer, parts)

@@ -50,6 +50,12 @@ class InfiniPlatform(CpuPlatform):
         os.environ["VLLM_MLA_DISABLE"] = "1"
 
     @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from infini.integrations.vllm.quantization import configs
+
+        configs.verify(quant)
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
