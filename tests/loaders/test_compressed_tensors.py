@@ -6,9 +6,6 @@ import shutil
 
 import pytest
 import torch
-from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -16,6 +13,16 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from infini.cli import main
 from infini.loaders import checkpoint
 from tests.support.checkpoints import SIZES
+from tests.support.compressed import (
+    ASYMMETRIC,
+    CHANNEL,
+    FLOAT,
+    INT4,
+    TENSOR,
+    edit_tensors,
+    group,
+    save_compressed,
+)
 from tests.support.models import (
     ROUNDED,
     assert_agrees,
@@ -26,44 +33,12 @@ from tests.support.models import (
     save_model,
 )
 
-INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
-CHANNEL, TENSOR = {"strategy": "channel"}, {"strategy": "tensor"}
-FLOAT, ASYMMETRIC = {"type": "float"}, {"symmetric": False}
 UP = "model.layers.1.mlp.up_proj"
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(checkpoint, "_PIECE_ELEMENTS", 10000)
-
-
-def group(weights, activations=None, targets=("Linear",)):
-    return {"targets": targets, "weights": weights, "input_activations": activations}
-
-
-def save_compressed(folder, *groups, ignore=("lm_head",)):
-    """Returns a float64 model with the values that the library decompresses."""
-    exact = save_model(folder, **SIZES)
-    model = type(exact).from_pretrained(folder, dtype=torch.float32)
-    groups = {f"group_{number}": each for number, each in enumerate(groups)}
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore))
-    for module in (each for each in model.modules() if hasattr(each, "weight_scale")):
-        settings = module.quantization_scheme.weights
-        levels = 1 << settings.num_bits
-        module.weight_scale.data.uniform_(0.2 / levels, 0.4 / levels)
-        if not settings.symmetric:
-            zeros = module.weight_zero_point.data
-            zeros[:] = (
-                torch.randperm(zeros.numel()).reshape(zeros.shape) + 5
-            ) % levels - levels // 2
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    save_file(model.state_dict(), folder / "model.safetensors")
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
-    for name, parameter in exact.named_parameters():
-        parameter.data = model.get_parameter(name).double()
-    return exact
 
 
 @pytest.mark.parametrize(
@@ -102,12 +77,6 @@ def test_each_layer_may_have_its_own_scheme_and_so_may_the_head(tmp_path):
     assert weights.head.format == weights.embedding.format == "int8_g128_float32"
     assert_same_weights(weights, model)
     assert_agrees(decoder, model, tolerance=ROUNDED)
-
-
-def edit_tensors(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def test_the_groups_of_older_files_with_act_order(tmp_path):

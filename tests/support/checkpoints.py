@@ -46,7 +46,7 @@ def edit_tensors(folder, changes):
     save_file(kept, folder / "model.safetensors")
 
 
-def _matrices(model):
+def matrices_of(model):
     """Views of the layers' matrices, with the experts one by one as in Qwen3-MoE."""
     for name, module in model.model.named_modules(prefix="model"):
         if isinstance(module, torch.nn.Linear):
@@ -63,7 +63,7 @@ def save_quantized(folder, config, settings_of=lambda name: {}, architecture="ll
     what differs from `config` for it, or `None` to leave it in floats."""
     model = save_model(folder, architecture, **{**SIZES, **changes})
     random, tensors = np.random.default_rng(0), {}
-    for name, matrix in _matrices(model):
+    for name, matrix in matrices_of(model):
         if settings_of(name) is None:
             continue
         settings = config | settings_of(name)

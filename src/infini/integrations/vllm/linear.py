@@ -71,7 +71,9 @@ class _Stacked(_ReadOnly):
 
     parts: Sequence[PackedWeight]
 
-    def __new__(cls, held: Tensor, parts: Sequence[PackedWeight], shape: Any, dtype: torch.dtype) -> Any:
+    def __new__(
+        cls, held: Tensor, parts: Sequence[PackedWeight], shape: Any, dtype: torch.dtype
+    ) -> Any:
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=held.device)
         self.held, self.parts = held, parts
         return self
@@ -80,7 +82,9 @@ class _Stacked(_ReadOnly):
         return self.parts, self.shape, self.dtype
 
     def dequantize(self) -> Tensor:
-        return torch.cat([dequantize(part)[:, : self.shape[1]] for part in self.parts]).to(self.dtype)
+        return torch.cat([dequantize(part)[:, : self.shape[1]] for part in self.parts]).to(
+            self.dtype
+        )
 
     def _shortcut(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         is_same = function is torch.ops.aten.detach.default

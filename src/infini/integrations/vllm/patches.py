@@ -1,5 +1,8 @@
 """Every change that the plugin makes to vLLM where that has no extension point."""
 
+import logging
+import re
+
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
@@ -17,3 +20,11 @@ def apply() -> None:
     router_factory.CPURouter = moe.Router
     # LFM2 decodes with this kernel of vLLM's CPU build, except on AArch64.
     causal_conv1d.causal_conv1d_update_cpu = recurrent.convolve_step
+    # A layer's parameters take codes of any dtype, and vLLM would warn of each.
+    logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_not_about_codes)
+
+
+def _is_not_about_codes(record: logging.LogRecord) -> bool:
+    return not re.match(
+        r"Attempted to load .* dtype torch.(int|float8).* into", record.getMessage()
+    )

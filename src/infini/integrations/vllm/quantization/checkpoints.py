@@ -66,7 +66,7 @@ class _Shards:
         self._tensors: dict[Any, dict[str, Tensor]] = collections.defaultdict(dict)
         self._float_rows: dict[Any, int] = {}
         self._parts: list[PackedWeight] = []
-        has_scalars = all(height == WHOLE for height, _ in scheme.tiles)
+        has_scalars = scheme.method == "fp8" or all(rows == WHOLE for rows, _ in scheme.tiles)
         for name, axis in _TENSORS[scheme.method].items():
             is_scalar = name in _BESIDE_BYTES and has_scalars
             facts = {"weight_loader": self.loader(name), "output_dim": None if is_scalar else axis}
@@ -124,7 +124,9 @@ class _Shards:
         try:
             self._load(probe, torch.arange(1, count + 1)[:, None], *shard)
         except (AssertionError, RuntimeError):
-            raise matrices.error(self._prefix, f"has no place for a matrix of {count} rows") from None
+            raise matrices.error(
+                self._prefix, f"has no place for a matrix of {count} rows"
+            ) from None
         pairs = ((row, number - 1) for row, number in enumerate(probe[:, 0].tolist()) if number)
         runs = (list(run) for _, run in itertools.groupby(pairs, lambda pair: pair[1] - pair[0]))
         return {run[0][0]: range(run[0][1], run[-1][1] + 1) for run in runs}
@@ -139,15 +141,15 @@ class _TakesShards:
         self._scheme = scheme
 
     def create_weights(self, layer: Any, *sizes: Any, weight_loader: Any, **others: Any) -> None:
-        shards = _Shards(layer, self._scheme, weight_loader)
+        self._shards = shards = _Shards(layer, self._scheme, weight_loader)
         self._floats.create_weights(layer, *sizes, weight_loader=shards.loader("weight"), **others)
         layer.weight.shards = shards
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in _TENSORS[self._scheme.method]:
             delattr(layer, name)
-        shards = getattr(layer.weight, "shards", None)  # The model may have replaced the weight.
-        if not (shards and shards.install(layer)):
+        # A tied head has the embedding's weight.
+        if not getattr(layer.weight, "shards", self._shards).install(layer):
             self._floats.process_weights_after_loading(layer)
 
 

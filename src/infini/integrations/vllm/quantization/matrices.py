@@ -57,7 +57,10 @@ def scheme_of(settings: dict[str, Any]) -> Scheme:
     """Reads a `quantization_config`, apart from what it says of the KV cache."""
     if settings.get("kv_cache_scheme") and not settings.get("config_groups"):
         return Scheme("compressed-tensors", set(), set())
-    return cast("Scheme", read_scheme(_Model(settings | {"kv_cache_scheme": None})))
+    scheme = cast("Scheme", read_scheme(_Model(settings | {"kv_cache_scheme": None})))
+    if scheme.method == "fp8":  # Models that rearrange their rows would not move such scales.
+        scheme.tiles.discard((1, WHOLE))
+    return scheme
 
 
 def stored(

@@ -29,7 +29,9 @@ class Experts(moe.FloatExperts):
         shapes = [getattr(layer, name).flatten(0, 1).shape for name in EXPERT_WEIGHTS]
         fused = [matrices.fuse([x for expert in stage for x in expert]) for stage in stages]
         self._separate = None
-        if all(x[0].shape == due and x[0].order is None for x, due in zip(fused, shapes, strict=True)):
+        if all(
+            x[0].shape == due and x[0].order is None for x, due in zip(fused, shapes, strict=True)
+        ):
             weights = [matrices.pack(each)[0] for each in fused]
         else:  # The experts differ in their formats, or in their orders of columns.
             self._separate = [[matrices.pack(expert) for expert in stage] for stage in stages]

@@ -34,8 +34,8 @@ def method_for(config: Any, layer: Any, prefix: str) -> Any:
     name = prefix.rpartition(".")[2]
     roles = [_ROLES.get(name, name)]
     if isinstance(layer, QKVParallelLinear):
-        is_stored_fused = config.packed_modules_mapping.get(name) == [name]
-        roles = ["v"] if is_stored_fused else ["q", "k", "v"]
+        is_stored_apart = len(config.packed_modules_mapping.get(name, ())) == 3
+        roles = ["q", "k", "v"] if is_stored_apart else ["v"]
     return _QuantizingLinear(_Rounding(config, prefix), roles)
 
 
