@@ -98,7 +98,7 @@ CHECKPOINTS = {
         ["uint8_g128_float16"],
     ),
     "awq": (
-        lambda folder: save_quantized(folder, AWQ, architecture="qwen3", attention_bias=True),
+        lambda folder: save_quantized(folder, AWQ, attention_bias=True, mlp_bias=True),
         ["uint4_g64_float16"],
     ),
     "w4a16": (
