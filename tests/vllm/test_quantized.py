@@ -22,10 +22,11 @@ from tests.support.compressed import (
 )
 from tests.support.models import WIDE, edit_json, formats, load, save_model
 from tests.vllm.engines import engine, generate, random_prompts, runner_of, their_logprobs
+from tests.vllm.servers import GRACE, serve
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}
-EXPERTS = {"architecture": "qwen3_moe", "moe_intermediate_size": 64, "num_experts_per_tok": 6}
+EXPERTS = {"architecture": "qwen3_moe", "moe_intermediate_size": 128, "num_experts_per_tok": 6}
 """Every token takes every expert, since rounding could change the choice of a few."""
 ROUNDED = 0.08
 """Of log-probabilities, for activations that are rounded to 8 bits before each product."""
@@ -174,7 +175,7 @@ def own_orders(name):
     ("save", "is_fused"),
     [
         (lambda folder: save_quantized(folder, AWQ, **EXPERTS), True),
-        (lambda folder: save_float8(folder, [32, 32], **EXPERTS), True),
+        (lambda folder: save_float8(folder, [32, 128], **EXPERTS), True),
         (lambda x: save_quantized(x, GPTQ | {"desc_act": True}, own_orders, **EXPERTS), False),
     ],
     ids=["awq", "fp8", "act-order"],
@@ -185,11 +186,27 @@ def test_experts_keep_their_codes(save, is_fused, tmp_path):
         assert ("fused_moe" in assert_close(llm, model)) == is_fused
         held = runner_of(llm).model.get_submodule("model.layers.0.mlp.experts.routed_experts")
         if is_fused:
-            assert held.w2_weight.form[0] in ("uint4_g64_float16", "fp8_g32")
+            assert held.w2_weight.form[0] in ("uint4_g64_float16", "fp8_g128")
             theirs = model.model.layers[0].mlp.experts.gate_up_proj.flatten(0, 1)
             torch.testing.assert_close(held.w13_weight.double(), theirs, rtol=1e-7, atol=0)
         else:
             assert not [*held.parameters()]
+
+
+def test_two_processes_take_their_own_rows_and_columns(tmp_path):
+    """The first block has act-order, which leaves each process a part of every group."""
+
+    def settings_of(name):
+        return {"desc_act": ".layers.0." in name}
+
+    model = save_quantized(tmp_path, GPTQ | {"sym": False}, settings_of, **EXPERTS)
+    flags = "--tensor-parallel-size=2", "--dtype=float32", "--kv-cache-memory-bytes=16M", GRACE
+    with serve(tmp_path, *flags, "--max-num-batched-tokens=256", "--max-num-seqs=8") as server:
+        choices = server.complete(prompts := random_prompts(), 6, logprobs=0).choices
+    for prompt, choice in zip(prompts, choices, strict=True):
+        rows = their_logprobs(model, [*prompt, *choice.token_ids])[len(prompt) - 1 :]
+        due = rows[range(6), choice.token_ids].tolist()
+        assert choice.logprobs.token_logprobs == pytest.approx(due, abs=ROUNDED)
 
 
 @pytest.mark.parametrize(

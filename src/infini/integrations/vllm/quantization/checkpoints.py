@@ -109,8 +109,8 @@ class _Shards:
         while row in found:
             yield found[row]
             row += found.pop(row).shape[0]
-        is_padded = isinstance(layer, VocabParallelEmbedding) or getattr(layer, "padding_size", 0)
-        if found or (row < len(weight) and not is_padded):
+        # A vocabulary is padded at its end, and so are some merged layers.
+        if found or (row < len(weight) and not getattr(layer, "padding_size", 0)):
             raise matrices.error(self._prefix, f"has no weights for its row {row}")
         if row < len(weight):
             yield matrices.rounded(self._prefix, weight[row:].zero_())
