@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from infini import ops
-from infini.integrations.acceleration import attention, devices, log, quantizing
+from infini.integrations.acceleration import attention, batching, devices, log, quantizing
 from infini.integrations.acceleration.catalogue import ATTENTIONS, FORWARDS, Kind
 from infini.integrations.acceleration.layers import Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
@@ -28,6 +28,7 @@ def accelerate(model: nn.Module, quantize: str | None) -> None:
         _quantize(model, quantize)
     outcomes: dict[nn.Module, Kind | str] = {}
     for module in model.modules():
+        batching.install(module)
         try:
             if kind := _replace(module):
                 outcomes[module] = kind
@@ -56,6 +57,7 @@ def restore(model: nn.Module) -> None:
     _require_module("restore", model)
     quantizing.restore(model)
     for module in model.modules():
+        batching.uninstall(module)
         state = vars(module)
         if (forward := state.pop(_INSTALLED, None)) is not None:
             forward.__class__ = Replacement  # For whoever has wrapped it.

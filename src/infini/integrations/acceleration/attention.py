@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infini import ops
-from infini.integrations.acceleration import masks
+from infini.integrations.acceleration import masks, paging
 from infini.integrations.acceleration.per_pass import PerPass
 from infini.integrations.acceleration.replacement import (
     REFUSALS,
@@ -18,6 +18,8 @@ from infini.integrations.acceleration.replacement import (
 )
 
 NAME = "infini"
+NAMES = {"sdpa": NAME, "paged|eager": "infini_paged_eager"}
+"""Ours for transformers' own. Continuous batching turns `eager` into the second."""
 OPERATORS = ("scaled_dot_product_attention", "flash_attn_with_kvcache")
 ON_ACCELERATOR = OPERATORS[:1]
 """To find a mask's band would wait for the device, so there the kernel reads the mask itself."""
@@ -47,6 +49,7 @@ class ConfigView:
         from transformers.masking_utils import sdpa_mask
 
         AttentionInterface.register(NAME, attention_forward)
+        AttentionInterface.register(NAMES["paged|eager"], _paged_eager_forward)
         # A model that is given this name itself would otherwise get no mask at all.
         AttentionMaskInterface.register(NAME, sdpa_mask)
         vars(self)["viewed"] = config
@@ -54,7 +57,7 @@ class ConfigView:
     @property
     def _attn_implementation(self) -> str:
         name: str = self.viewed._attn_implementation
-        return NAME if name == "sdpa" else name
+        return NAMES.get(name, name)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -72,11 +75,21 @@ def attention_forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
 ) -> tuple[Tensor, Any]:
     """Takes and gives what transformers' `sdpa` does."""
+    if deferred := keywords.pop(paging.DEFERRED, None):
+        return deferred(module, query, key, value, keywords), None
     if is_unobserved() and _is_inference(query, key, value, attention_mask):
         out = like_sdpa(module, query, key, value, attention_mask, keywords)
         if out is not None:
             return out, None
     return original_sdpa(module, query, key, value, attention_mask, **keywords)
+
+
+def _paged_eager_forward(*arguments: Any, **keywords: Any) -> tuple[Tensor, Any]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    is_ours = paging.DEFERRED in keywords
+    forward = attention_forward if is_ours else ALL_ATTENTION_FUNCTIONS["paged|eager"]
+    return forward(*arguments, **keywords)
 
 
 def original_sdpa(*arguments: Any, **keywords: Any) -> tuple[Tensor, Any]:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from infini import ops
-from infini.integrations.acceleration import attention, devices, rotation
+from infini.integrations.acceleration import attention, devices, paging, rotation
 from infini.integrations.acceleration.layers import Silu
 from infini.integrations.acceleration.replacement import (
     REFUSALS,
@@ -127,7 +127,8 @@ class Attention(Block):
         if type(config) is not attention.ConfigView or type(x) is not Tensor or x.ndim != 3:
             return None
         kind = config.viewed._attn_implementation
-        if kind != "sdpa" and not (kind == "eager" and may_drop_weights):
+        is_paged = type(keywords.get(self.cache_keyword)) is paging.Step
+        if not (is_paged or kind == "sdpa" or (kind == "eager" and may_drop_weights)):
             return None
         rotated = self._rotated(module, x, keywords["position_embeddings"])
         if rotated is None:
@@ -153,7 +154,9 @@ class Attention(Block):
         options["scaling"] = module.scaling
         if self.caps_scores:
             options["softcap"] = module.attn_logit_softcapping
-        if kind == "sdpa":
+        if is_paged:
+            out = options.pop(paging.DEFERRED)(module, q, k, v, options)
+        elif kind == "sdpa":
             out = attention.like_sdpa(module, q, k, v, mask, options)
         else:
             out = attention.like_eager(module, q, k, v, mask, options)

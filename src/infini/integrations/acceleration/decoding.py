@@ -1,4 +1,4 @@
-"""Joins the layers of a model that is given one token for each sequence.
+"""Joins the layers of a model that is given one token for each sequence, or a continuous batch.
 
 Reading a layer's weights empties the processor's caches, which makes the Python that follows
 several times slower. So while the model's own `forward` runs, its layers only note their arguments,
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infini.integrations.acceleration import blocks, queueing, rotation
+from infini.integrations.acceleration import blocks, paging, queueing, rotation
 from infini.integrations.acceleration.replacement import REFUSALS, can_fuse, unhooked
 
 _Call = tuple["JoinedLayer", dict[str, Any]]
@@ -60,16 +60,19 @@ class JoinedLayer(blocks.DecoderLayer):
         layers, calls = ([], []) if torch.compiler.is_compiling() else _PASS.get(([], []))
         is_next = len(calls) < len(layers) and layers[len(calls)] is self._module()
         # The first layer decides, as the model's `forward` may have hooked the layers just now.
-        if not (is_next and (calls or (_can_join(arguments) and all(map(_can_wait, layers))))):
+        if not (is_next and (calls or _can_join(layers, arguments, keywords))):
             return self.alone(*arguments, **keywords)
         calls.append((self, keywords))
         return arguments[0] if len(calls) < len(layers) else _run_together(calls, arguments[0])
 
 
-def _can_join(arguments: tuple[Any, ...]) -> bool:
+def _can_join(layers: list[Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     if len(arguments) != 1 or type(x := arguments[0]) is not Tensor:
         return False
-    return x.is_cpu and x.ndim == 3 and x.shape[1] == 1 and can_fuse(x)
+    if not (x.is_cpu and x.ndim == 3 and can_fuse(x)):
+        return False
+    is_paged = type(keywords.get("cache")) is paging.Step
+    return (is_paged or x.shape[1] == 1) and all(map(_can_wait, layers))
 
 
 def _run_together(calls: list[_Call], x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Decoder layers as a list for `run_calls`, for one token of each sequence."""
+"""Decoder layers as a list for `run_calls`, for one token a sequence or a continuous batch."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from infini import ops
 from infini.core import dtypes
-from infini.integrations.acceleration import attention, blocks, rotation
+from infini.integrations.acceleration import attention, blocks, paging, rotation
 from infini.integrations.acceleration.layers import PLAIN, WEIGHTS, Linear, RmsNorm, Silu
 from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
 from infini.integrations.acceleration.replacement import can_fuse, unhooked
@@ -38,10 +38,10 @@ _named = tuple.__new__
 
 
 class Queue:
-    """It changes nothing that anybody else sees until all of its calls have succeeded."""
+    """If one of its calls fails, the layers can still run by themselves."""
 
     def __init__(self, x: Tensor) -> None:
-        self._x, self._dtype, self._batch = x, x.dtype, x.shape[0]
+        self._x, self._dtype, self._tokens = x, x.dtype, x.shape[:2]
         self._out = x.new_empty(x.shape)
         self._calls: list[tuple[Any, ...]] = []
         self._grown: dict[Any, tuple[Tensor, Tensor]] = {}
@@ -75,14 +75,14 @@ class Queue:
         to_q, to_k, to_v, to_o = self._arguments(module._modules, _ATTENTION, Linear)
         to_gate, to_up, to_down = self._arguments(mlp._modules, _MLP, Linear)
         first_norm, second_norm = self._arguments(children, _NORMS, RmsNorm)
-        held = self._part_of_cache(module, keywords.get(forward.cache_keyword))
-        (_, heads, length, _), size = held.keys.shape, module.head_dim
-        positions, table, band = self._angles_and_band(forward, module, keywords, length + 1)
+        cache: Any = keywords.get(forward.cache_keyword)
+        is_paged, size = type(cache) is paging.Step, module.head_dim
+        held = None if is_paged else self._part_of_cache(module, cache)
+        length = 0 if held is None else held.keys.shape[2] + 1
+        positions, table, band = self._angles_and_band(forward, module, keywords, length)
         branch, gate, up, q, k, v, mixed, q_heads, k_heads, v_heads, mixed_heads = self._room(
-            size, to_q.weight.shape[0], to_k.weight.shape[0], to_gate.weight.shape[0]
+            size, to_q.weight.shape[0], to_k.weight.shape[0], to_gate.weight.shape[0], is_paged
         )
-        keys = self._out.new_empty((self._batch, heads, length + 1, size))
-        values = torch.empty_like(keys)
 
         x, out, rms_norm = self._x, self._out, ops.rms_norm
         head_norms = []
@@ -92,6 +92,20 @@ class Queue:
                 (rms_norm, q_heads, *q_norm, q_heads),
                 (rms_norm, k_heads, *k_norm, k_heads),
             ]
+        if held is None:
+            heads = q_heads, k_heads, v_heads, mixed_heads
+            if not (attend := cache.calls(module.layer_idx, *heads, module.scaling)):
+                raise _Unusual
+        else:
+            keys = out.new_empty((len(out), held.keys.shape[1], length, size))
+            values = torch.empty_like(keys)
+            attend = [
+                (ops.cat, (held.keys, k_heads), 2, keys),
+                (ops.cat, (held.values, v_heads), 2, values),
+                attention.call_of(q_heads, keys, values, band, module.scaling, mixed_heads),
+            ]
+            self._grown[held] = keys, values
+            self._room_for_caches -= 2 * keys.nbytes
         self._calls += [
             (rms_norm, x, *first_norm, branch),
             (to_q.linear, branch, to_q.weight, to_q.bias, q),
@@ -99,9 +113,7 @@ class Queue:
             (to_v.linear, branch, to_v.weight, to_v.bias, v),
             *head_norms,
             (ops.rotary_embedding, positions, q, k, table, size, True),
-            (ops.cat, (held.keys, k_heads), 2, keys),
-            (ops.cat, (held.values, v_heads), 2, values),
-            attention.call_of(q_heads, keys, values, band, module.scaling, mixed_heads),
+            *attend,
             (to_o.linear, mixed, to_o.weight, to_o.bias, branch),
             (ops.add, x, branch, out),
             (rms_norm, out, *second_norm, branch),
@@ -111,8 +123,7 @@ class Queue:
             (to_down.linear, up, to_down.weight, to_down.bias, branch),
             (ops.add, out, branch, out),
         ]
-        self._x, self._grown[held] = out, (keys, values)
-        self._room_for_caches -= 2 * keys.nbytes
+        self._x = out
 
     def _arguments(self, children: dict[str, Any], names: tuple[str, ...], kind: type) -> list[Any]:
         """Of each child a `_Projection`, or a norm's weight and epsilon."""
@@ -159,6 +170,7 @@ class Queue:
     def _angles_and_band(
         self, forward: blocks.Attention, module: Any, keywords: dict[str, Any], length: int
     ) -> tuple[Any, ...]:
+        """`length` counts the keys of a `DynamicCache`. A paged cache gives 0, and has no mask."""
         config = module.config
         if type(config) is not attention.ConfigView or (
             module.training and module.attention_dropout
@@ -169,12 +181,13 @@ class Queue:
             is_usual = (
                 can_fuse(self._x) and forward.is_usual(keywords) and attention.is_usual(keywords)
             )
-            if not is_usual or config.viewed._attn_implementation != "sdpa":
+            if not is_usual or (length and config.viewed._attn_implementation != "sdpa"):
                 raise _Unusual
             angles = rotation.angles_of(module, keywords["position_embeddings"], self._out)
             if angles is None or angles[1].dtype is not self._dtype:
                 raise _Unusual
-            self._derived[key] = *angles, self._band(module, keywords["attention_mask"], length)
+            band = self._band(module, keywords["attention_mask"], length) if length else None
+            self._derived[key] = *angles, band
         return self._derived[key]
 
     def _band(self, module: Any, mask: Any, length: int) -> object:
@@ -184,22 +197,26 @@ class Queue:
             type(mask) is Tensor
             and mask.is_cpu
             and mask.dtype is torch.bool
-            and mask.shape == (self._batch, 1, 1, length)
+            and mask.shape == (len(self._out), 1, 1, length)
         )
         if not fits:
             raise _Unusual
         return attention.band_of(module, mask) or mask
 
-    def _room(self, size: int, queries: int, keys: int, inner: int) -> list[NDArray[Any]]:
+    def _room(
+        self, size: int, queries: int, keys: int, inner: int, is_paged: bool
+    ) -> list[NDArray[Any]]:
         """NumPy arrays are the quickest for the launcher to read."""
         key = size, queries, keys, inner
         if key not in self._buffers:
             dtype = dtypes.from_torch(self._dtype)
-            if dtype is None or queries % size or keys % size or not self._batch:
+            if dtype is None or queries % size or keys % size or not self._out.numel():
                 raise _Unusual
             widths = self._out.shape[2], inner, inner, queries, keys, keys, queries
-            rows = [np.empty((self._batch, 1, width), dtype.numpy) for width in widths]
-            self._buffers[key] = rows + [row.reshape(self._batch, -1, 1, size) for row in rows[3:]]
+            rows = [np.empty((*self._tokens, width), dtype.numpy) for width in widths]
+            batch, tokens = self._tokens
+            by_head = (tokens, -1, size) if is_paged else (batch, -1, 1, size)
+            self._buffers[key] = rows + [row.reshape(by_head) for row in rows[3:]]
         return self._buffers[key]
 
 

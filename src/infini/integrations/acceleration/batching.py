@@ -1,0 +1,156 @@
+"""Gives transformers' continuous batching a view of the model that needs no attention masks.
+
+For `sdpa` and `eager` its manager keeps a mask with a column for every token of the cache. It goes
+without only if the config names flash attention, which would also change every other use of that
+config. So the manager alone is shown another name.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as hooks
+
+from infini import ops
+from infini.integrations.acceleration import attention, devices, paging
+from infini.integrations.acceleration.replacement import Replacement, is_unobserved
+
+METHOD = "init_continuous_batching"
+"""Every way into continuous batching leads through this method of the model."""
+_OLDEST = (5, 24)
+
+
+def install(module: nn.Module) -> None:
+    home = getattr(getattr(type(module), METHOD, None), "__module__", "")
+    if home.startswith("transformers.") and transformers_version() >= _OLDEST:
+        vars(module).setdefault(METHOD, InitContinuousBatching(module))
+
+
+def transformers_version() -> tuple[int, ...]:
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
+def uninstall(module: nn.Module) -> None:
+    if type(vars(module).get(METHOD)) is InitContinuousBatching:
+        del vars(module)[METHOD]
+
+
+class InitContinuousBatching(Replacement):
+    @property
+    def __wrapped__(self) -> Any:
+        module = self.module()
+        return getattr(type(module), METHOD).__get__(module)
+
+    def __call__(
+        self,
+        generation_config: Any = None,
+        continuous_batching_config: Any = None,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        from transformers import ContinuousBatchingConfig
+
+        model, config = self.module(), continuous_batching_config
+        route = _Route(model)
+        can_serve = route.config._attn_implementation in ("eager", *attention.NAMES)
+        if not (
+            can_serve and route.is_clear() and all(hasattr(ops, op) for op in paging.OPERATORS)
+        ):
+            return self.__wrapped__(generation_config, config, *arguments, **keywords)
+        generation = generation_config or model.generation_config
+        config = config or getattr(generation, "continuous_batching_config", None)
+        config = copy.copy(config or ContinuousBatchingConfig())
+        config.auto_switch_to_flash = False  # It would fetch a kernel from the Hub instead.
+        manager = self.__wrapped__(generation_config, config, *arguments, **keywords)
+        config = manager.continuous_batching_config
+        is_compiled = config.varlen_compile_config or config.decode_compile_config
+        if not (is_compiled or any(config.cuda_graph_booleans)):  # These pad their batches.
+            manager.model = _ModelView(model, route)
+        return manager
+
+
+class _Route:
+    """The modules through which the cache and the masks reach each layer's attention."""
+
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        modules = dict(model.named_modules())
+        found = {
+            name: module
+            for name, module in modules.items()
+            if _has_view(module) and module.config.viewed is config
+        }
+        layers = {getattr(module, "layer_idx", None) for module in found.values()}
+        self._is_whole = bool(found) and layers == set(range(config.num_hidden_layers))
+        self._model, self.config, self._attentions = model, config, list(found.values())
+        paths = [name.split(".") for name in found]
+        names = {".".join(path[:end]) for path in paths for end in range(len(path) + 1)}
+        self._modules = [
+            modules[name] for name in names if type(modules[name]) is not nn.ModuleList
+        ]
+
+    def is_clear(self) -> bool:
+        """Whether only our attention would use them. Hooks may come and go between steps."""
+        return (
+            self._is_whole
+            and self._model.device.type == "cpu"
+            and is_unobserved()
+            and not hooks._global_forward_pre_hooks
+            and all(map(_has_view, self._attentions))
+            and all(map(_is_stock, self._modules))
+        )
+
+
+def _has_view(module: nn.Module) -> bool:
+    return type(vars(module).get("config")) is attention.ConfigView
+
+
+def _is_stock(module: nn.Module) -> bool:
+    forward = devices.beneath_device_map(module)
+    return (
+        type(module).forward.__module__.startswith("transformers.models.")
+        and not module._forward_pre_hooks
+        and (isinstance(forward, Replacement) or devices.is_original(module, forward))
+    )
+
+
+class _MasklessConfig(attention.ConfigView):
+    _attn_implementation = attention.NAME
+
+    def get_text_config(self, *arguments: Any, **keywords: Any) -> Any:
+        return _MasklessConfig(self.viewed.get_text_config(*arguments, **keywords))
+
+
+class _ModelView:
+    """What the manager holds in place of the model."""
+
+    _model: Any
+    _route: _Route
+
+    def __init__(self, model: Any, route: _Route) -> None:
+        vars(self).update(_model=model, _route=route, config=_MasklessConfig(model.config))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._model, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._model, name, value)
+
+    def __call__(self, *arguments: Any, **batch: Any) -> Any:
+        kind = self._route.config._attn_implementation
+        # The manager first calls the model with no batch, to learn its shapes.
+        if "write_index" not in batch or "flash" in kind:
+            return self._model(*arguments, **batch)
+        step = paging.Step(batch)
+        if kind in attention.NAMES and self._route.is_clear():
+            # Any attention but ours would fail on this mask, where with none it would mix requests.
+            changes = {"cache": step, "attention_mask": torch.empty(1, 1, 0, 0, device="cpu")}
+        else:
+            first, *others = step.masks.values()
+            changes = {"attention_mask": step.masks if others else first}
+        return self._model(**{**batch, **changes, "is_causal": False})
