@@ -1,7 +1,6 @@
 """transformers' continuous batching gives each request what the stock model gives it alone."""
 
 import collections
-import contextlib
 import copy
 import gc
 import pickle
@@ -19,7 +18,8 @@ import infini
 from infini.contracts.attention_problem import MAX_HEAD_SIZE
 from infini.integrations.acceleration import batching, paging
 from infini.runtime import _launcher
-from tests.support.acceleration import DECODERS, assert_close, make_model, make_pair, tokens
+from tests.support import acceleration
+from tests.support.acceleration import DECODERS, assert_close, make_model, tokens
 
 WRITE, PAGED, VARLEN = paging.OPERATORS
 LAYERS, NEW = 2, 7
@@ -32,6 +32,12 @@ slow = pytest.mark.slow
 def _no_collections(monkeypatch):
     """A manager collects garbage when it stops, which takes longer than the rest of a test."""
     monkeypatch.setattr(continuous_api, "gc", types.SimpleNamespace(collect=lambda: None))
+
+
+def make_pair(architecture="llama", **changes):
+    if architecture == "gpt2":  # It ignores this, but transformers 5.24 sizes the cache by it.
+        changes["num_key_value_heads"] = 4
+    return acceleration.make_pair(architecture, **changes)
 
 
 def configs(sequences=1, **changes):
@@ -70,17 +76,15 @@ def assert_as_alone(stock, results, is_greedy=True):
 
 
 def run(model, *arguments, **keywords):
-    """Returns the results, the model's keywords in each step, and the steps' calls by operator."""
-    steps, profile, calls = [], infini.profile(), collections.Counter()
+    """Returns the results, the model's keywords in each step, and the calls of each operator."""
+    steps, calls = [], collections.Counter()
 
     def note(module, arguments, keywords, output):
         if "write_index" in keywords:
             lengths = keywords["cu_seq_lens_q"].diff().tolist()
             steps.append({**keywords, "lengths": lengths, "logits": output.logits})
-        else:  # transformers has called the model to learn its shapes.
-            stack.enter_context(profile)
 
-    with contextlib.ExitStack() as stack, model.register_forward_hook(note, with_kwargs=True):
+    with infini.profile() as profile, model.register_forward_hook(note, with_kwargs=True):
         results = generate(model, *arguments, **keywords)
     for row in profile.rows:
         calls[row.operator] += row.calls
@@ -92,7 +96,7 @@ def assert_all_paged(steps, calls):
     assert calls[WRITE] == calls[PAGED] > 0
 
 
-QUICK = ("llama", "gemma2", "gpt2")
+QUICK = ("llama", "gemma2")
 
 
 @pytest.mark.parametrize(
@@ -280,6 +284,7 @@ def test_an_architecture_that_is_not_recognised_batches_as_before():
 
 
 @slow
+@pytest.mark.skipif(batching.transformers_version() < (5, 27), reason="it sizes caches otherwise")
 def test_the_memory_that_transformers_takes_by_default_all_goes_to_the_cache(monkeypatch):
     machine = torch.device("cpu"), 128 << 20, 0, 0
     monkeypatch.setattr(continuous_api, "get_device_and_memory_breakdown", lambda: machine)
