@@ -1,5 +1,6 @@
 """These tests need vLLM, and so an environment of their own, which `make test-vllm` makes."""
 
+import gc
 import os
 
 import pytest
@@ -22,3 +23,13 @@ def pytest_configure(config):
     config.addinivalue_line(
         "filterwarnings", "ignore:deprecated:DeprecationWarning:tests.vllm.servers"
     )
+
+
+@pytest.fixture
+def quick_starts(monkeypatch):
+    """A tiny model then starts in a second. vLLM would import itself in a new process to inspect
+    each architecture, and walk the whole heap nine times."""
+    from vllm.model_executor.models import registry
+
+    monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())
+    monkeypatch.setattr(gc, "collect", lambda generation=2: 0)

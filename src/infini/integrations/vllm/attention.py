@@ -188,8 +188,6 @@ class Attention(backend.AttentionImpl):
         if self._kind == "int8":
             run(ops.quantize_and_cache, key, value, slot_mapping, **cache)
             return
-        if self._kind == "auto":
-            key, value = key.to(kv_cache.dtype), value.to(kv_cache.dtype)
         run(
             ops.reshape_and_cache_flash,
             key,
@@ -219,16 +217,13 @@ class Attention(backend.AttentionImpl):
             tensors = query, key, value, starts, starts
             run(ops.flash_attn_varlen_func, *tensors, **limits, **self._scoring, out=output)
             return output
-        if self._kind == "auto":
-            query = query.to(kv_cache.dtype)
-        out = output if output.dtype == query.dtype else torch.empty_like(output, dtype=query.dtype)
         settings = self._views(layer, kv_cache) | self._scoring
         causal = batch.causal and self.attn_type == AttentionType.DECODER
-        self._attend(query, batch, out, causal=causal, **settings)
+        self._attend(query, batch, output, causal=causal, **settings)
         for image in batch.images if layer.use_mm_prefix else ():
             settings["window_size"] = (settings["window_size"][0], -1)
-            self._attend(query[image.rows], image, out[image.rows], causal=False, **settings)
-        return output if out is output else output.copy_(out)
+            self._attend(query[image.rows], image, output[image.rows], causal=False, **settings)
+        return output
 
     def _attend(self, query: Tensor, batch: Batch | _Image, out: Tensor, **settings: Any) -> None:
         run(
