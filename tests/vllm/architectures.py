@@ -20,7 +20,8 @@ def eager_reference(folder, **changes):
 
 
 def operators_of(profile):
-    return {line.split()[0] for line in str(profile).splitlines() if line[:1].isalpha()}
+    """Those that ran on our own kernels."""
+    return {row.operator for row in profile.rows if row.slot == 0}
 
 
 def assert_runs(folder, model=None, lengths=(5, 21, 40), is_recorded=True, **settings):

@@ -23,7 +23,6 @@ from tests.vllm.engines import assert_agrees, assert_greedy, engine, random_prom
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
-_HALF_ROTATED = {"partial_rotary_factor": 0.5}
 _DECODERS = {
     "bloom": UNGROUPED,
     "cohere": {},
@@ -31,6 +30,16 @@ _DECODERS = {
     "gemma": HEAD,
     "gemma2": WINDOW | HEAD | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 20},
     "gemma3_text": {},
+    "gemma4_text": WINDOW
+    | HEAD
+    | {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 260,
+        "hidden_size_per_layer_input": 16,
+    },
     "glm4": HEAD | {"pad_token_id": None, "partial_rotary_factor": 1.0},
     "gpt2": UNGROUPED,
     "gpt_neox": UNGROUPED | {"rotary_pct": 0.5},
@@ -46,10 +55,11 @@ _DECODERS = {
     "qwen2": {},
     "qwen3": HEAD | {"rope_parameters": YARN},
     "smollm3": {"pad_token_id": None},
-    "stablelm": _HALF_ROTATED,
+    "stablelm": {"partial_rotary_factor": 0.5},
     "starcoder2": WINDOW,
 }
-_RECURRENT = {
+_REFUSED = {
+    "deepseek_v32": {"num_key_value_heads": 4},
     "mamba2": {"num_heads": 8, "head_dim": 12, "n_groups": 1},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8},
     "qwen3_5_text": {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
@@ -79,11 +89,14 @@ def test_lfm2_keeps_the_state_of_its_convolutions(tmp_path):
     assert_runs(tmp_path, is_recorded=False)
 
 
-@pytest.mark.parametrize("architecture", _RECURRENT)
-def test_other_recurrent_layers_are_refused_before_the_weights_are_read(tmp_path, architecture):
-    save_model(tmp_path, architecture, **_RECURRENT[architecture])
+@pytest.mark.parametrize("architecture", _REFUSED)
+def test_layers_that_have_no_kernel_are_refused_before_the_weights_are_read(tmp_path, architecture):
+    save_model(tmp_path, architecture, **_REFUSED[architecture])
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(NotImplementedError, match="no kernels for Mamba"), engine(tmp_path):
+    with (
+        pytest.raises(NotImplementedError, match=r"no kernels for (Mamba|sparse)"),
+        engine(tmp_path),
+    ):
         pass
 
 
@@ -95,9 +108,23 @@ def test_attention_that_the_kernel_lacks_is_refused(tmp_path):
 
 def test_a_kind_of_cache_that_the_kernel_lacks_is_refused(tmp_path):
     save_model(tmp_path, "mistral")
-    refusal = pytest.raises(ValueError, match="--kv-cache-dtype needs one of .* got fp8_per")
+    refusal = pytest.raises(ValueError, match=r"--kv-cache-dtype needs one of .* got fp8_per")
     with refusal, engine(tmp_path, kv_cache_dtype="fp8_per_token_head"):
         pass
+
+
+def test_fourier_rotations_use_their_own_table(tmp_path):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.rotary_embedding.fope import FourierRotaryEmbedding
+
+    save_model(tmp_path, "mistral")
+    with engine(tmp_path) as llm, set_current_vllm_config(llm.llm_engine.vllm_config):
+        layer = FourierRotaryEmbedding(8, 8, 64, 10.0, True, torch.float32, False, 2, 4, True, 0.5)
+    for parameter in layer.parameters():
+        parameter.data.normal_()
+    inputs = torch.arange(5), torch.randn(5, 32), torch.randn(5, 16)
+    expected = layer.forward_native(*inputs)
+    torch.testing.assert_close(layer(*inputs), expected)
 
 
 def _to_int8(x):

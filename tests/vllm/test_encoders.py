@@ -80,6 +80,20 @@ def test_an_encoder_has_the_states_of_transformers(tmp_path, architecture, setti
         np.testing.assert_allclose(result.outputs.data, expected, atol=1e-5)
 
 
+def test_an_encoder_keeps_its_sinks(tmp_path):
+    sizes = SIZES | {"head_dim": 12, "sliding_window": 7, "num_local_experts": 6, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model("openai_privacy_filter", **sizes)
+    config._experts_implementation = "eager"
+    model = _save(tmp_path, transformers.AutoModelForTokenClassification, config)
+    _tokenizer().save_pretrained(tmp_path)
+    inputs = [{"prompt_token_ids": prompt} for prompt in random_prompts()]
+    with engine(tmp_path) as llm:
+        results = llm.encode(inputs, pooling_task="token_classify")
+    for result in results:
+        expected = model(torch.tensor([result.prompt_token_ids])).logits[0].softmax(-1)
+        np.testing.assert_allclose(result.outputs.data, expected, atol=1e-4)
+
+
 def test_whisper_attends_to_each_request_s_own_sound():
     name, rate = "openai/whisper-tiny", 16000
     times = np.arange(rate, dtype=np.float32) / rate
@@ -159,7 +173,9 @@ def test_a_model_that_sees_has_the_tokens_of_transformers(tmp_path, make):
     processor.save_pretrained(tmp_path)
     # vLLM knows Gemma 3's weights by the names that its published checkpoints have.
     weights = load_file(path := tmp_path / "model.safetensors")
-    save_file({x.replace("tower.", "tower.vision_model."): weights[x].clone() for x in weights}, path)
+    save_file(
+        {x.replace("tower.", "tower.vision_model."): weights[x].clone() for x in weights}, path
+    )
     noise = np.random.default_rng(0).integers(256, size=(2, 84, 112, 3), dtype=np.uint8)
     images = [Image.fromarray(pixels) for pixels in noise]
     requests = [

@@ -1,7 +1,13 @@
 """Tiny random mixtures of experts, against transformers."""
 
-import pytest
+from types import SimpleNamespace
 
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import gelu, relu, silu
+
+from infini import quantize
 from tests.support.models import save_model
 from tests.vllm.architectures import HEAD, UNGROUPED, WINDOW, assert_runs
 
@@ -30,6 +36,7 @@ _MIXTURES = {
     "ernie4_5_moe": (_CHOICE | {"moe_num_experts": 6, "moe_k": 3}, _SOFTMAX),
     "glm4_moe": (_SHARED | HEAD | {"partial_rotary_factor": 1.0}, _SIGMOID),
     "gpt_oss": (WINDOW | HEAD | {"num_local_experts": 6}, {"topk_softmax"}),
+    "granitemoe": ({}, _SOFTMAX),
     "mixtral": ({}, _SOFTMAX),
     "olmoe": (UNGROUPED | {"num_experts": 6, "num_experts_per_tok": 3}, _SOFTMAX),
     "qwen2_moe": (_CHOICE | {"num_experts": 6, "shared_expert_intermediate_size": 24}, _SOFTMAX),
@@ -51,6 +58,12 @@ def test_every_kind_of_layer_runs_on_our_kernels(tmp_path):
 def test_a_mixture_has_the_tokens_of_transformers(tmp_path, architecture):
     settings, operators = _MIXTURES[architecture]
     save_model(tmp_path, architecture, **settings)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    # Some routers' biases are buffers, which are still zero.
+    weights = {
+        x: w.clone().normal_(0, 0.2) if "correction" in x else w.clone() for x, w in weights.items()
+    }
+    save_file(weights, path)
     assert operators <= assert_runs(tmp_path)
 
 
@@ -59,3 +72,70 @@ def test_llama4_weights_its_inputs_and_attends_in_chunks(tmp_path):
     settings = {"attention_chunk_size": 32, "no_rope_layers": [1, 0], "num_local_experts": 4}
     save_model(tmp_path, "llama4_text", intermediate_size_mlp=64, **settings, **HEAD)
     assert "fused_moe" in assert_runs(tmp_path, is_recorded=False)
+
+
+def _gated(function):
+    return lambda x: function(*x.chunk(2, -1))
+
+
+def _clamped(alpha, beta):
+    return _gated(
+        lambda x, up: (x := x.clamp(max=1)) * (alpha * x).sigmoid() * (up.clamp(-1, 1) + beta)
+    )
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "limit", "function"),
+    [
+        ("silu", None, _gated(lambda x, up: silu(x) * up)),
+        ("gelu", None, _gated(lambda x, up: gelu(x) * up)),
+        ("gelu_tanh", None, _gated(lambda x, up: gelu(x, approximate="tanh") * up)),
+        ("silu", 1.0, _clamped(1, 0)),
+        ("swigluoai_uninterleave", 1.0, _clamped(1.5, 0.5)),
+        ("swiglustep", 1.0, _gated(lambda x, up: silu(x).clamp(max=1) * up.clamp(-1, 1))),
+        ("situ", None, _gated(lambda x, up: 2 * (x / 2).tanh() * x.sigmoid() * up)),
+        ("silu_no_mul", None, silu),
+        ("gelu_no_mul", None, gelu),
+        ("gelu_tanh_no_mul", None, lambda x: gelu(x, approximate="tanh")),
+        ("relu2_no_mul", None, lambda x: relu(x) ** 2),
+    ],
+)
+def test_a_process_sums_the_experts_that_it_holds(kind, limit, function, has_bias):
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+
+    from infini.integrations.vllm.moe import FloatExperts
+
+    torch.manual_seed(0)
+    activation, places = MoEActivation(kind), [-1, 2, 0, -1, 1]
+    rows = 20 * (1 + activation.is_gated)
+    w13, w2 = torch.randn(3, rows, 24) / 4, torch.randn(3, 24, 20) / 4
+    config = SimpleNamespace(
+        has_bias=has_bias,
+        num_local_experts=3,
+        activation_situ_beta=2.0,
+        activation_situ_linear_beta=None,
+    )
+    layer = SimpleNamespace(
+        activation=activation,
+        moe_config=config,
+        swiglu_limit=limit,
+        swiglu_alpha=1.5,
+        swiglu_beta=0.5,
+        w13_bias=torch.randn(3, rows) * has_bias,
+        w2_bias=torch.randn(3, 24) * has_bias,
+        expert_map=torch.tensor(places, dtype=torch.int32),
+        apply_router_weight_on_input=False,
+    )
+    with set_current_vllm_config(VllmConfig()):
+        (method := FloatExperts(config)).adopt(layer, quantize(w13, "f32"), quantize(w2, "f32"))
+    x, (weights, ids) = torch.randn(9, 24), torch.rand(9, 5).topk(2)
+    expected = torch.zeros(9, 24, dtype=torch.float64)
+    for expert, place in enumerate(places):
+        if place >= 0:
+            inner = function(x.double() @ w13[place].double().T + layer.w13_bias[place])
+            result = inner @ w2[place].double().T + layer.w2_bias[place]
+            expected += (weights * (ids == expert)).sum(1, keepdim=True) * result
+    actual = method.apply(layer, x, weights, ids.int())
+    torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-5)

@@ -212,11 +212,7 @@ class Attention(backend.AttentionImpl):
         if (batch := attn_metadata) is None:  # vLLM is measuring memory, and has no cache yet.
             return output.zero_()
         if not self._has_cache:
-            starts, longest = batch.query_starts, batch.tokens
-            limits = {"max_seqlen_q": longest, "max_seqlen_k": longest}
-            tensors = query, key, value, starts, starts
-            run(ops.flash_attn_varlen_func, *tensors, **limits, **self._scoring, out=output)
-            return output
+            return self._encode(query, key, value, batch, output)
         settings = self._views(layer, kv_cache) | self._scoring
         causal = batch.causal and self.attn_type == AttentionType.DECODER
         self._attend(query, batch, output, causal=causal, **settings)
@@ -224,6 +220,19 @@ class Attention(backend.AttentionImpl):
             settings["window_size"] = (settings["window_size"][0], -1)
             self._attend(query[image.rows], image, output[image.rows], causal=False, **settings)
         return output
+
+    def _encode(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, out: Tensor
+    ) -> Tensor:
+        tensors = query, key, value, batch.query_starts, batch.query_starts
+        settings = self._scoring | {"max_seqlen_q": batch.tokens, "max_seqlen_k": batch.tokens}
+        if self.sinks is None:
+            run(ops.flash_attn_varlen_func, *tensors, **settings, out=out)
+            return out
+        sums = torch.empty(self.num_heads, len(query), dtype=torch.float32)
+        settings |= {"softmax_lse": sums, "s_dmask": query.new_empty(0), "return_attn_probs": True}
+        run(ops.flash_attn_varlen_func, *tensors, **settings, out=out)
+        return out.mul_(torch.sigmoid(sums.T - self.sinks)[..., None])  # What a sink leaves.
 
     def _attend(self, query: Tensor, batch: Batch | _Image, out: Tensor, **settings: Any) -> None:
         run(

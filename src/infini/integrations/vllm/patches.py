@@ -6,6 +6,7 @@ import re
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
+from vllm.model_executor.layers.rotary_embedding.fope import FourierRotaryEmbedding
 
 from infini.integrations.vllm import linear, moe, recurrent
 
@@ -20,6 +21,8 @@ def apply() -> None:
     router_factory.CPURouter = moe.Router
     # LFM2 decodes with this kernel of vLLM's CPU build, except on AArch64.
     causal_conv1d.causal_conv1d_update_cpu = recurrent.convolve_step
+    # It inherits a call of the plain rotary kernel, which would misread its table.
+    FourierRotaryEmbedding.forward_cpu = FourierRotaryEmbedding.forward_native
     # A layer's parameters take codes of any dtype, and vLLM would warn of each.
     logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_not_about_codes)
 

@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 from vllm.platforms import Platform
 from vllm.platforms.cpu import CpuPlatform
 
-from infini.integrations.vllm import early_patches
+from infini.integrations.vllm import early_patches, refusals
 
 LOGGER = init_logger("vllm.infini")
 _FIT_TO_CACHE = -1
@@ -66,11 +66,9 @@ class InfiniPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         """`CpuPlatform`'s insists on Triton, and sets up libraries that we do not use."""
-        from infini.integrations.vllm import recurrent
-
         parallel, model = vllm_config.parallel_config, vllm_config.model_config
         if model is not None:
-            recurrent.check(model)
+            refusals.check(model)
             vllm_config.scheduler_config.disable_chunked_mm_input |= model.is_mm_prefix_lm
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "infini.integrations.vllm.worker.Worker"
