@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from infini.core import memory
 from infini.integrations.vllm import layers, patches, resources  # noqa: F401
 from infini.integrations.vllm.platform import LOGGER, InfiniPlatform
+from infini.integrations.vllm.quantization import configs
 from infini.integrations.vllm.runner import ModelRunner
 from infini.runtime import threads
 
@@ -24,6 +25,7 @@ class Worker(CPUWorker):
         """`CPUWorker`'s insists on a NUMA node for each worker, and binds memory to it. Linux gives
         a page to the node that first writes it, which is where the worker's threads are."""
         patches.apply()
+        configs.register()  # A draft model's is looked up in this process.
         super(CPUWorker, self).__init__(*arguments, **keywords)
         self._machine = self.vllm_config.additional_config["infini"]
         self._local_workers = self._machine["replicas"] * self.parallel_config.local_world_size
