@@ -28,9 +28,9 @@ def test_tokens_are_those_of_transformers(folder, enforce_eager):
 
 def test_a_default_context_is_cut_to_the_cache_and_a_chosen_one_is_refused(folder):
     room = 20 * 16 * BYTES_OF_TOKEN
-    with engine(folder, max_model_len=None, kv_cache_memory_bytes=room) as llm:
+    with engine(folder, max_model_len=None, block_size=16, kv_cache_memory_bytes=room) as llm:
         length = llm.llm_engine.model_config.max_model_len
-        assert 18 * 16 < length <= 20 * 16
+        assert length == 19 * 16  # vLLM keeps one page back.
         assert_agrees(llm, reference(folder), random_prompts([length - 12]))
     with (
         pytest.raises(ValueError, match=r"max seq len \(1024\)"),

@@ -56,6 +56,12 @@ def test_two_workers_need_no_variable(llama, kind):
         assert_recorded(server, 2)
 
 
+def test_replicas_of_a_mixture_share_its_experts(tmp_path):
+    save_model(tmp_path, "granitemoe")
+    with serve(tmp_path, "--data-parallel-size=2", "--enable-expert-parallel", *SMALL) as server:
+        assert_serves(server)
+
+
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
 def test_two_machines(llama, kind):
     """Both are this one."""
