@@ -149,9 +149,9 @@ class TestOneServer:
         ],
     )
     def test_draws_follow_the_filtered_distribution(
-        self, server, model, prompts, name, value, warper
+        self, server, model, tokenizer, name, value, warper
     ):
-        prompt, count = prompts[1][:2] + prompts[1][4:], 64
+        prompt, count = tokenizer.encode("I want to"), 64
         chances = warper(value)(None, their_logprobs(model, prompt)[-1:] / 0.8)[0].softmax(-1)
         assert chances.count_nonzero() > 1
         response = server.complete(prompt, 1, temperature=0.8, seed=0, n=count, **{name: value})
@@ -204,7 +204,7 @@ class TestOneServer:
 
     def test_a_request_beyond_the_context_is_refused(self, server):
         with pytest.raises(openai.BadRequestError, match=str(CONTEXT)):
-            server.complete(TEXTS[0], CONTEXT)
+            server.complete([1] * (CONTEXT + 1))
 
 
 def test_no_flag_and_no_variable_is_needed():
