@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 from vllm.platforms import Platform
 from vllm.platforms.cpu import CpuPlatform
 
-from infini.integrations.vllm import early_patches, refusals
+from infini.integrations.vllm import patches, refusals
 
 LOGGER = init_logger("vllm.infini")
 _FIT_TO_CACHE = -1
@@ -21,14 +21,14 @@ class InfiniPlatform(CpuPlatform):
     simple_compile_backend = "eager"  # Inductor would need a C++ compiler.
 
     def __init__(self) -> None:
-        early_patches.drop_misleading_messages()
-        early_patches.hide_triton()
+        patches.drop_misleading_messages()
+        patches.hide_triton()
 
     @classmethod
     def import_kernels(cls) -> None:
         from infini.integrations.vllm import kernels  # noqa: F401
 
-        early_patches.leave_cores_to_workers()
+        patches.leave_cores_to_workers()
 
     @classmethod
     def import_ir_kernels(cls) -> None:
