@@ -143,7 +143,9 @@ def _images(step: Any) -> Iterator[_Image]:
             length = int(step.seq_lens[sequence])
             rows = slice(max(start, stop - length + first), stop - length + last + 1)
             if rows.start < rows.stop <= stop:
-                counts = torch.tensor([0, rows.stop - rows.start, last + 1], dtype=torch.int32)
+                counts = torch.tensor(
+                    [0, rows.stop - rows.start, last + 1], dtype=torch.int32, device="cpu"
+                )
                 table = step.block_table_tensor[sequence : sequence + 1]
                 yield _Image(rows, counts[:2], counts[2:], table)
 
@@ -170,7 +172,11 @@ class Attention(backend.AttentionImpl):
         self._kind = _CACHE_KINDS[kv_cache_dtype]
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         reach = -1 if sliding_window is None else sliding_window - 1
-        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        slopes = (
+            None
+            if alibi_slopes is None
+            else torch.tensor(alibi_slopes, dtype=torch.float32, device="cpu")
+        )
         self._scoring: dict[str, Any] = {
             "alibi_slopes": slopes,
             "softmax_scale": self.scale,
@@ -229,7 +235,7 @@ class Attention(backend.AttentionImpl):
         if self.sinks is None:
             run(ops.flash_attn_varlen_func, *tensors, **settings, out=out)
             return out
-        sums = torch.empty(self.num_heads, len(query), dtype=torch.float32)
+        sums = torch.empty(self.num_heads, len(query), dtype=torch.float32, device="cpu")
         settings |= {"softmax_lse": sums, "s_dmask": query.new_empty(0), "return_attn_probs": True}
         run(ops.flash_attn_varlen_func, *tensors, **settings, out=out)
         return out.mul_(torch.sigmoid(sums.T - self.sinks)[..., None])  # What a sink leaves.

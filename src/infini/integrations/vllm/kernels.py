@@ -74,7 +74,7 @@ def draw(
     logits: Tensor, temperatures: Any, seeds: Any, positions: Tensor, **filters: Any
 ) -> Tensor:
     """Returns a token for each row. `filters` may have its `top_k`, `top_p` and `min_p`."""
-    out = torch.empty(len(seeds), dtype=torch.int64)
+    out = torch.empty(len(seeds), dtype=torch.int64, device="cpu")
     temperatures = np.minimum(temperatures, np.float32(TEMPERATURES[1]))
     ops.sample_tokens(logits, temperatures, seed=seeds, offset=positions, out=out, **filters)
     return out
@@ -106,7 +106,7 @@ def _filter(logits: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> None:
     ordered, ids = logits.double().sort(descending=True, stable=True)
     is_hidden = torch.zeros_like(ordered, dtype=torch.bool)
     if top_k is not None:
-        is_hidden = torch.arange(logits.shape[1]) >= top_k[:, None]
+        is_hidden = torch.arange(logits.shape[1], device="cpu") >= top_k[:, None]
     if top_p is not None:
         shares = ordered.masked_fill(is_hidden, -torch.inf).softmax(-1)
         is_hidden |= (shares.cumsum(-1) - shares >= top_p[:, None]) & (top_p[:, None] < 1)

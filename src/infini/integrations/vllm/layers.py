@@ -32,7 +32,7 @@ def _is_like_residual(
 
 
 def _like(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, dtype=x.dtype)
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu")
 
 
 @ir.ops.rms_norm.register_impl("infini", supports_args=_is_whole_row)
@@ -61,7 +61,7 @@ def _elementwise(operator: Callable[..., object], x: Tensor, *options: object) -
 
 
 def _gated(operator: Callable[..., object], x: Tensor) -> Tensor:
-    out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
+    out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype, device="cpu")
     run(operator, x, out=out)
     return out
 
@@ -75,7 +75,7 @@ def _layer_norm(layer: Any, x: Tensor) -> Tensor:
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
-    out = torch.empty((*x.shape[:-1], layer.weight.shape[0]), dtype=x.dtype)
+    out = torch.empty((*x.shape[:-1], layer.weight.shape[0]), dtype=x.dtype, device="cpu")
     run(ops.linear, x, layer.weight, layer.bias, out=out)
     return out
 

@@ -17,7 +17,7 @@ FLOAT_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf
 
 
 def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    out = torch.empty((*x.shape[:-1], weight.rows), dtype=x.dtype)
+    out = torch.empty((*x.shape[:-1], weight.rows), dtype=x.dtype, device="cpu")
     run(ops.quantized_linear, x, weight, bias, out=out)
     return out
 
@@ -27,7 +27,7 @@ def multiply_parts(parts: Sequence[PackedWeight], x: Tensor, bias: Tensor | None
     if len(parts) == 1:
         return multiply(_padded(x, parts[0]), parts[0], bias)
     sizes = [part.rows for part in parts]
-    out = torch.empty((*x.shape[:-1], sum(sizes)), dtype=x.dtype)
+    out = torch.empty((*x.shape[:-1], sum(sizes)), dtype=x.dtype, device="cpu")
     biases = [None] * len(parts) if bias is None else bias.split_with_sizes(sizes)
     for part, own_bias, own_out in zip(parts, biases, out.split_with_sizes(sizes, -1), strict=True):
         run(ops.quantized_linear, _padded(x, part), part, own_bias, out=own_out)
@@ -44,7 +44,7 @@ def _product(parts: Sequence[PackedWeight], x: Tensor, _: Tensor, bias: Tensor |
 
 
 def look_up(table: PackedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
-    out = torch.empty((*ids.shape, table.columns), dtype=dtype)
+    out = torch.empty((*ids.shape, table.columns), dtype=dtype, device="cpu")
     run(ops.quantized_embedding, ids, table, out)
     return out
 

@@ -33,8 +33,8 @@ class Router(CPURouter):
         if has_groups or self.custom_routing_function or not is_known:
             return super()._compute_routing(hidden_states, router_logits, indices_type, **keywords)
         shape, scale = (len(router_logits), self.top_k), float(self.routed_scaling_factor)
-        weights = torch.empty(shape, dtype=torch.float32)
-        ids, places = (torch.empty(shape, dtype=torch.int32) for _ in range(2))
+        weights = torch.empty(shape, dtype=torch.float32, device="cpu")
+        ids, places = (torch.empty(shape, dtype=torch.int32, device="cpu") for _ in range(2))
         inputs = router_logits, bias, None, bool(self.renormalize)
         if is_sigmoid:
             run(ops.topk_sigmoid, *inputs, scale, weights, ids, places)
@@ -69,7 +69,7 @@ class PackedExperts(FusedMoEMethodBase):
             topk_ids = layer.expert_map[topk_ids]
         if layer.apply_router_weight_on_input:  # Each token then has one expert.
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        out = torch.empty(x.shape, dtype=x.dtype)
+        out = torch.empty(x.shape, dtype=x.dtype, device="cpu")
         if self._is_fused:
             kind = layer.activation.value
             run(ops.fused_moe, x, *self._weights, topk_weights, topk_ids, kind, out)
@@ -79,7 +79,7 @@ class PackedExperts(FusedMoEMethodBase):
 
     def _one_by_one(self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor) -> None:
         """For the biases and activations that the fused kernel lacks."""
-        total = torch.zeros(x.shape, dtype=torch.float32)
+        total = torch.zeros(x.shape, dtype=torch.float32, device="cpu")
         for expert in sorted({*ids.flatten().tolist()} - {NO_EXPERT}):
             tokens, places = torch.where(ids == expert)
             inner = self._activation(self._product(0, expert, x[tokens]))

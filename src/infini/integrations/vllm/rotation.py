@@ -74,7 +74,7 @@ class _Rotation:
             # A step that is being recorded cannot compare values, and goes by the earlier ones.
             if not steps.is_recording():
                 self._halves_repeat &= torch.equal(table, repeat)
-            self._last = cos, sin, torch.arange(len(table)), table.flatten(1)
+            self._last = cos, sin, torch.arange(len(table), device="cpu"), table.flatten(1)
         return self._last[2:]
 
 
@@ -104,12 +104,18 @@ def _rotated(
 def _pairing(rotate: Callable[..., Any], size: int, width: int) -> bool | None:
     """Returns the `is_neox` with which our kernel computes what `rotate` does, if one does."""
     generator = torch.Generator().manual_seed(0)
-    query, key = torch.randn(2, 1, 3, 5, size, generator=generator, dtype=torch.float32)
-    table = torch.randn(5, width, generator=generator, dtype=torch.float32)
+    query, key = torch.randn(
+        2, 1, 3, 5, size, generator=generator, dtype=torch.float32, device="cpu"
+    )
+    table = torch.randn(5, width, generator=generator, dtype=torch.float32, device="cpu")
     cos, sin = (half.repeat(1, 1, 2) for half in table.chunk(2, dim=1))
     expected = rotate(query.clone(), key.clone(), cos, sin)
     for is_neox in (True, False):
-        pairs = zip(_rotated(query, key, torch.arange(5), table, is_neox), expected, strict=True)
+        pairs = zip(
+            _rotated(query, key, torch.arange(5, device="cpu"), table, is_neox),
+            expected,
+            strict=True,
+        )
         if all(x.shape == y.shape and torch.allclose(x, y, atol=1e-4) for x, y in pairs):
             return is_neox
     return None

@@ -58,11 +58,11 @@ class Arena:
     """The memory in which steps keep their intermediate tensors. They run one at a time."""
 
     def __init__(self) -> None:
-        self._memory = torch.empty(0, dtype=torch.uint8)
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def reserve(self, size: int) -> torch.UntypedStorage:
         if size > len(self._memory):
-            self._memory = torch.empty(2 * size, dtype=torch.uint8)
+            self._memory = torch.empty(2 * size, dtype=torch.uint8, device="cpu")
         return self._memory.untyped_storage()
 
 
@@ -112,7 +112,7 @@ class _View:
 
     def tensor(self) -> Tensor:
         offset = self.buffer.start // self.dtype.itemsize + self.offset
-        empty = torch.empty(0, dtype=self.dtype)
+        empty = torch.empty(0, dtype=self.dtype, device="cpu")
         return empty.set_(self.buffer.storage, offset, self.shape, self.strides)
 
 

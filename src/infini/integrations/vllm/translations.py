@@ -39,7 +39,7 @@ def operator_call(
         return operator, first, other, out
     if operator is ops.mul and type(other) is float:
         # `mul` takes no number. Adding -0 to a product changes no bit of it.
-        zero = torch.tensor(-0.0, dtype=first.dtype)
+        zero = torch.tensor(-0.0, dtype=first.dtype, device="cpu")
         return ops.add, zero, first, other, out
     return None
 

@@ -70,7 +70,9 @@ class _Shards:
         for name, axis in _TENSORS[scheme.method].items():
             is_scalar = name in _BESIDE_BYTES and has_scalars
             facts = {"weight_loader": self.loader(name), "output_dim": None if is_scalar else axis}
-            layer.register_parameter(name, _parameter(torch.empty(0, dtype=torch.float32), **facts))
+            layer.register_parameter(
+                name, _parameter(torch.empty(0, dtype=torch.float32, device="cpu"), **facts)
+            )
 
     def loader(self, name: str) -> Callable[..., None]:
         def load(param: Tensor, loaded_weight: Tensor, *given: Any, **named: Any) -> None:
@@ -120,9 +122,9 @@ class _Shards:
 
         The layer's own loader shows that, when it is given the rows' numbers in their place.
         """
-        probe = _parameter(torch.zeros(rows, 1, dtype=torch.int64), output_dim=0)
+        probe = _parameter(torch.zeros(rows, 1, dtype=torch.int64, device="cpu"), output_dim=0)
         try:
-            self._load(probe, torch.arange(1, count + 1)[:, None], *shard)
+            self._load(probe, torch.arange(1, count + 1, device="cpu")[:, None], *shard)
         except (AssertionError, RuntimeError):
             raise matrices.error(
                 self._prefix, f"has no place for a matrix of {count} rows"
@@ -184,7 +186,9 @@ class _CheckpointExperts(methods.Experts):
             facts: dict[str, Any] = {"weight_loader": functools.partial(self._load, layer, name)}
             if name == "weight_scale_inv":  # vLLM then transposes it wherever it does the codes.
                 facts["quant_method"] = "block"
-            layer.register_parameter(f"{stage}_{name}", _parameter(torch.empty(0), **facts))
+            layer.register_parameter(
+                f"{stage}_{name}", _parameter(torch.empty(0, device="cpu"), **facts)
+            )
 
     def _load(
         self,
