@@ -9,7 +9,9 @@ from torch.nn.functional import gelu, relu, silu
 
 from infini import quantize
 from tests.support.models import save_model
-from tests.vllm.architectures import HEAD, UNGROUPED, WINDOW, assert_runs
+from tests.vllm.architectures import HEAD, UNGROUPED, WINDOW, assert_runs, eager_reference
+from tests.vllm.engines import assert_greedy, random_prompts
+from tests.vllm.servers import GRACE, serve
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
@@ -31,7 +33,7 @@ _MIXTURES = {
     "deepseek_v2": (_DEEPSEEK | {"topk_method": "group_limited_greedy"}, {"fused_moe"}),
     "deepseek_v3": (
         _DEEPSEEK | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
-        {"fused_moe"},
+        {"fused_moe", "grouped_topk"},
     ),
     "ernie4_5_moe": (_CHOICE | {"moe_num_experts": 6, "moe_k": 3}, _SOFTMAX),
     "glm4_moe": (_SHARED | HEAD | {"partial_rotary_factor": 1.0}, _SIGMOID),
@@ -72,6 +74,19 @@ def test_llama4_weights_its_inputs_and_attends_in_chunks(tmp_path):
     settings = {"attention_chunk_size": 32, "no_rope_layers": [1, 0], "num_local_experts": 4}
     save_model(tmp_path, "llama4_text", intermediate_size_mlp=64, **settings, **HEAD)
     assert "fused_moe" in assert_runs(tmp_path, is_recorded=False)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flags"), [("gpt_oss", []), ("glm4_moe", ["--enable-expert-parallel"])]
+)
+def test_two_processes_split_each_expert_or_share_them_out(tmp_path, architecture, flags):
+    save_model(tmp_path, architecture, **_MIXTURES[architecture][0], intermediate_size=72)
+    model, prompts = eager_reference(tmp_path), random_prompts()
+    sizes = ["--dtype=float32", "--kv-cache-memory-bytes=16M", "--max-num-seqs=8"]
+    with serve(tmp_path, "--tensor-parallel-size=2", *flags, *sizes, GRACE) as server:
+        choices = server.complete(prompts, logprobs=0).choices
+    for prompt, choice in zip(prompts, choices, strict=True):
+        assert_greedy(model, prompt, choice.token_ids, choice.logprobs.token_logprobs)
 
 
 def _gated(function):

@@ -21,6 +21,8 @@ from infini.integrations.vllm.steps import run
 from infini.quantization import quantize
 
 _Activation = Callable[[Tensor], Tensor]
+_SIGMOID = 1
+"""The `scoring_func` of `grouped_topk`."""
 
 
 class Router(CPURouter):
@@ -29,13 +31,21 @@ class Router(CPURouter):
     ) -> Any:
         is_sigmoid, bias = self.scoring_func == "sigmoid", self.e_score_correction_bias
         has_groups = self.use_grouped_topk and self.num_expert_group > 1
-        is_known = is_sigmoid or self.scoring_func == "softmax"
-        if has_groups or self.custom_routing_function or not is_known:
+        if has_groups:  # Our kernel scores a group as DeepSeek V3 does.
+            fits = is_sigmoid and bias is not None
+        else:
+            fits = is_sigmoid or self.scoring_func == "softmax"
+        if self.custom_routing_function or not fits:
             return super()._compute_routing(hidden_states, router_logits, indices_type, **keywords)
         shape, scale = (len(router_logits), self.top_k), float(self.routed_scaling_factor)
         weights = torch.empty(shape, dtype=torch.float32, device="cpu")
         ids, places = (torch.empty(shape, dtype=torch.int32, device="cpu") for _ in range(2))
-        inputs = router_logits, bias, None, bool(self.renormalize)
+        renormalize = bool(self.renormalize)
+        if has_groups:
+            choice = self.num_expert_group, self.topk_group, self.top_k, renormalize, scale
+            run(ops.grouped_topk, router_logits.float(), bias, *choice, _SIGMOID, weights, ids)
+            return weights, ids
+        inputs = router_logits, bias, None, renormalize
         if is_sigmoid:
             run(ops.topk_sigmoid, *inputs, scale, weights, ids, places)
             return weights, ids
