@@ -148,6 +148,16 @@ def test_each_layer_has_its_own_scheme_and_so_do_the_tables(dtype, tolerance, tm
         assert_close(llm, model, tolerance)
 
 
+def test_a_tied_head_shares_a_quantised_embedding(tmp_path):
+    model = save_compressed(tmp_path, group(INT4), group(CHANNEL, targets=["Embedding"]))
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    model.lm_head.weight = model.model.embed_tokens.weight
+    with engine(tmp_path) as llm:
+        assert layers_of(llm)["lm_head"].packed is layers_of(llm)["embed_tokens"].packed
+        assert_close(llm, model)
+
+
 def test_the_cache_takes_the_scales_of_the_checkpoint(tmp_path):
     model = save_compressed(tmp_path, group(FLOAT | TENSOR, FLOAT | TENSOR))
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
