@@ -136,6 +136,7 @@ def test_a_step_that_raises_leaves_no_recording_open():
 _TRANSLATED = {
     "add": lambda x, y: x + y[:1],
     "add in place": lambda x, y: x.clone().add_(y),
+    "Gemma's weight": lambda x, y: x.float() + 1.0,
     "mul": lambda x, y: x * y,
     "scale": lambda x, y: x * 0.22,
     "scale in place": lambda x, y: (x + y).mul_(-1 / 3),
@@ -163,7 +164,7 @@ def test_torchs_common_operators_are_replayed_as_ours_with_the_same_bits(name, d
         lambda x, y: torch.add(x, y, alpha=3),
         lambda x, y: x + y.double(),
         lambda x, y: x.bfloat16() * y[0, 0],
-        lambda x, y: x + 0.3,
+        lambda x, y: x.bfloat16() + 0.3,
         lambda x, y: (z := x + y).mul_(z),
         lambda x, y: (z := x + y)[:, 0].add_(z[:, 1]),
         lambda x, y: x.to(torch.int32) * 0.5,

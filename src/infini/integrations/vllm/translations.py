@@ -37,11 +37,12 @@ def operator_call(
     operator, other = _PAIRS[function], arguments[1]
     if _is_float(other) and first.dtype == other.dtype and (results or _are_apart(first, other)):
         return operator, first, other, out
-    if operator is ops.mul and type(other) is float:
-        # `mul` takes no number. Adding -0 to a product changes no bit of it.
-        zero = torch.tensor(-0.0, dtype=first.dtype, device="cpu")
-        return ops.add, zero, first, other, out
-    return None
+    if type(other) is not float:
+        return None
+    if operator is ops.mul:  # It takes no number. Adding -0 to a product changes no bit of it.
+        return ops.add, first.new_tensor(-0.0), first, other, out
+    # In 16 bits the number would be rounded once more than torch rounds it.
+    return (ops.add, first, first.new_tensor(other), out) if first.dtype is torch.float32 else None
 
 
 def _is_float(value: object) -> bool:
