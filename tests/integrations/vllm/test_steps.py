@@ -115,6 +115,8 @@ def test_the_memory_of_a_step_does_not_grow_with_its_layers():
         (lambda x: x if x.sum() > 0 else -x, "_local_scalar_dense"),
         (lambda x: x * x.tolist()[0], "tolist"),
         (lambda x: torch.from_numpy(x.numpy() * 2), "numpy"),
+        (lambda x: torch.tensor([x[0], x[1]]), "tensor on a list"),
+        (lambda x: x.new_tensor(data=[(1, x[1])]), "new_tensor on a list"),
         (lambda x: x[x > 0], "index"),
         (lambda x: x.nonzero(), "nonzero"),
         (lambda x: x * torch.equal(x, x), "equal"),

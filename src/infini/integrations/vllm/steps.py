@@ -30,6 +30,8 @@ _ALLOCATIONS = (
 )
 _READS_ON_HOST = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 """These bypass torch's dispatcher."""
+_READ_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+"""So do these, for the tensors in a list."""
 
 
 class _State(threading.local):
@@ -211,6 +213,12 @@ class _HostReads(TorchFunctionMode):
     ) -> Any:
         if function in _READS_ON_HOST and _state.tape:
             self._tape.obstacle = f"Tensor.{function.__name__}"
+        elif function in _READ_LISTS and _state.tape:
+            lists = [
+                x for x in (*arguments, *(keywords or {}).values()) if isinstance(x, list | tuple)
+            ]
+            if any(isinstance(x, Tensor) for x in tree_leaves(lists)):
+                self._tape.obstacle = f"{function.__name__} on a list of tensors"
         return function(*arguments, **(keywords or {}))
 
 
