@@ -1,12 +1,14 @@
 """The engine's size of cache and of context, in the test's own process."""
 
+import itertools
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support.models import save_model
-from tests.vllm.engines import assert_agrees, engine, random_prompts, reference, runner_of
+from tests.vllm.engines import assert_agrees, engine, generate, random_prompts, reference, runner_of
 
 BYTES_OF_TOKEN = 2 * 2 * 2 * 12 * 4
 """Layers, a key and a value, heads, their size, and float32."""
@@ -61,3 +63,35 @@ def test_a_lone_worker_leaves_the_process_its_cpus_and_threads(folder):
     before = os.sched_getaffinity(0), torch.get_num_threads()
     with engine(folder):
         assert (os.sched_getaffinity(0), torch.get_num_threads()) == before
+
+
+def test_logprobs_of_any_shape_compile_nothing(folder):
+    """Each new kind of shape would stall the engine, and the ninth would end it."""
+    torch.compiler.reset()
+    with engine(folder, dtype="bfloat16") as llm, torch._dynamo.config.patch(recompile_limit=0):
+        for lengths, count in itertools.product([(2,), (1, 3, 9)], (0, 2)):
+            outputs = generate(
+                llm, random_prompts(lengths), 2, logprobs=count, prompt_logprobs=count
+            )
+            assert {len(row) for x in outputs for row in x.logprobs} == {max(count, 1)}
+
+
+def test_reloading_weights_is_refused_and_does_no_harm(folder):
+    with engine(folder) as llm:
+        with pytest.raises(NotImplementedError, match="cannot reload weights"):
+            llm.collective_rpc("reload_weights")
+        assert_agrees(llm, reference(folder))
+
+
+@pytest.mark.parametrize(("new", "rows"), [(1, []), (2, [slice(0, 2)])])
+def test_a_step_that_may_be_recorded_attends_to_no_image_apart(new, rows):
+    """A replay would do so too. An image's last token sees the whole of it anyway."""
+    from infini.integrations.vllm.attention import _images
+
+    step = SimpleNamespace(
+        mm_req_doc_ranges={0: [(3, 16)]},
+        query_start_loc=torch.tensor([0, new]),
+        seq_lens=torch.tensor([17]),
+        block_table_tensor=torch.tensor([[1, 2]]),
+    )
+    assert [image.rows for image in _images(step)] == rows

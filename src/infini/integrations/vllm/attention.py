@@ -136,13 +136,14 @@ class BatchBuilder(backend.AttentionMetadataBuilder):
 
 
 def _images(step: Any) -> Iterator[_Image]:
-    """The scheduler never ends a step inside an image, but a cached prefix may end there."""
+    """The scheduler never ends a step inside an image, but a cached prefix may end there. The last
+    token alone sees the whole image anyway, so a step that may be recorded has none."""
     for sequence, spans in (step.mm_req_doc_ranges or {}).items():
         for first, last in spans:
             start, stop = step.query_start_loc[sequence : sequence + 2].tolist()
             length = int(step.seq_lens[sequence])
             rows = slice(max(start, stop - length + first), stop - length + last + 1)
-            if rows.start < rows.stop <= stop:
+            if rows.start + 1 < rows.stop <= stop:
                 counts = torch.tensor(
                     [0, rows.stop - rows.start, last + 1], dtype=torch.int32, device="cpu"
                 )

@@ -33,8 +33,14 @@ class ModelRunner(StandaloneCPUModelRunner):
             self.model.forward = self._steps
 
     def reload_weights(self, *arguments: Any, **keywords: Any) -> None:
-        self._steps.clear()
-        super().reload_weights(*arguments, **keywords)
+        raise NotImplementedError(
+            "infini-ops cannot reload weights, since it has packed them; start a new engine"
+        )
+
+    def sample_tokens(self, *arguments: Any, **keywords: Any) -> Any:
+        """vLLM would trace its log-probabilities for each kind of shape, and fail at the ninth."""
+        with torch.compiler.set_stance("force_eager"):
+            return super().sample_tokens(*arguments, **keywords)
 
     def _may_record(self) -> bool:
         """Whether all that changes between decoding steps lies in the runner's own buffers."""
