@@ -236,6 +236,15 @@ def test_a_manager_that_was_kept_from_before_is_accelerated_too():
     assert PAGED in {row.operator for row in profile.rows}
 
 
+@slow
+@pytest.mark.parametrize("name", ["model", "model.layers.1", "model.layers.1.self_attn"])
+def test_a_module_may_be_swapped_under_a_manager_that_was_kept(name):
+    stock, ours = make_pair()
+    generate(ours, PROMPTS[-1:], keep=True)
+    ours.set_submodule(name, make_model().get_submodule(name))
+    assert_as_alone(stock, generate(ours))
+
+
 def _hide_first_key(module, arguments, keywords):
     mask = keywords["attention_mask"].clone()
     mask[..., 0] -= 3

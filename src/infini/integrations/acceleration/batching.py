@@ -91,14 +91,20 @@ class _Route:
         self._modules = [
             modules[name] for name in names if type(modules[name]) is not nn.ModuleList
         ]
+        self._links = [
+            (modules[parent]._modules, child, modules[name])
+            for name in names - {""}
+            for parent, _, child in [name.rpartition(".")]
+        ]
 
     def is_clear(self) -> bool:
-        """Whether only our attention would use them. Hooks may come and go between steps."""
+        """Whether only our attention would use them. Hooks and modules may change between steps."""
         return (
             self._is_whole
             and self._model.device.type == "cpu"
             and is_unobserved()
             and not hooks._global_forward_pre_hooks
+            and all(children.get(name) is child for children, name, child in self._links)
             and all(map(_has_view, self._attentions))
             and all(map(_is_stock, self._modules))
         )

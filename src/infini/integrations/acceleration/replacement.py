@@ -47,7 +47,7 @@ class Replacement:
     def module(self) -> Any:
         module = self._module()
         if module is None:
-            raise ReferenceError("an accelerated `forward` was called after its module was deleted")
+            raise ReferenceError("an accelerated method was called after its module was deleted")
         return module
 
     @classmethod
