@@ -57,7 +57,7 @@ def test_two_workers_need_no_variable(llama, kind):
 
 
 def test_replicas_of_a_mixture_share_its_experts(tmp_path):
-    save_model(tmp_path, "granitemoe")
+    save_model(tmp_path, "granitemoe", intermediate_size=64)
     with serve(tmp_path, "--data-parallel-size=2", "--enable-expert-parallel", *SMALL) as server:
         assert_serves(server)
 
