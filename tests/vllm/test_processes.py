@@ -1,12 +1,14 @@
 """More than one process gives the tokens that one does, which are those of transformers."""
 
+import json
 import os
 import re
 
 import pytest
 
 from tests.support.models import save_model
-from tests.vllm.engines import assert_greedy, random_prompts, reference
+from tests.support.processes import run_python
+from tests.vllm.engines import assert_agrees, assert_greedy, engine, random_prompts, reference
 from tests.vllm.servers import GRACE, HOST, free_port, serve, start
 
 SMALL = ["--dtype=float32", "--kv-cache-memory-bytes=16M", "--max-num-seqs=8"]
@@ -46,14 +48,34 @@ def assert_recorded(server, workers):
     assert server.log().count("Decoding steps are recorded") == workers
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param("tensor", marks=pytest.mark.short), "pipeline", "data"]
-)
+@pytest.mark.parametrize("kind", ["tensor", "pipeline", "data"])
 def test_two_workers_need_no_variable(llama, kind):
     with serve(llama, f"--{kind}-parallel-size=2", *SMALL) as server:
         assert_serves(server)
         assert_cores_are_split(server)
         assert_recorded(server, 2)
+
+
+@pytest.mark.short
+def test_workers_can_be_forked_from_the_callers_process(llama):
+    with engine(llama, tensor_parallel_size=2) as llm:
+        assert_agrees(llm, reference(llama))
+
+
+def test_a_plain_script_can_make_an_llm_after_torch_has_started_threads(tmp_path):
+    """vLLM forks, so it needs no guard on `__main__`."""
+    save_model(tmp_path, hidden_size=256, intermediate_size=1024, spread=0.06)
+    (prompt,) = random_prompts([200])
+    (script := tmp_path / "script.py").write_text(f"""
+import pathlib, torch, vllm
+torch.ones(1 << 22).exp()
+llm = vllm.LLM("{tmp_path}", dtype="float32")
+(result,) = llm.generate({{"prompt_token_ids": {prompt}}}, vllm.SamplingParams(temperature=0))
+pathlib.Path("{tmp_path}/tokens").write_text(str(result.outputs[0].token_ids))
+""")
+    code = f"import runpy; runpy.run_path('{script}', run_name='__main__')"
+    run_python(code, VLLM_ENABLE_V1_MULTIPROCESSING=1)
+    assert_greedy(reference(tmp_path), prompt, json.loads((tmp_path / "tokens").read_text()))
 
 
 def test_replicas_of_a_mixture_share_its_experts(tmp_path):

@@ -87,8 +87,6 @@ class InfiniPlatform(CpuPlatform):
             vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
         if model is not None and model.original_max_model_len is None:
             model.original_max_model_len = _FIT_TO_CACHE
-        # torch's OpenMP does not survive a fork.
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
 
     @classmethod
