@@ -95,3 +95,15 @@ def test_a_step_that_may_be_recorded_attends_to_no_image_apart(new, rows):
         block_table_tensor=torch.tensor([[1, 2]]),
     )
     assert [image.rows for image in _images(step)] == rows
+
+
+def test_a_setting_that_would_overflow_is_refused_and_the_engine_goes_on(folder):
+    from vllm.exceptions import VLLMValidationError
+
+    with engine(folder) as llm:
+        for name, value in [("seed", 2**63), ("seed", -(2**64)), ("repetition_penalty", 1e300)]:
+            with pytest.raises(VLLMValidationError, match=name):
+                generate(llm, random_prompts(), temperature=1, **{name: value})
+        for penalty in (1e-30, 1e30):
+            generate(llm, random_prompts(), seed=2**63 - 1, top_k=2**70, repetition_penalty=penalty)
+        assert_agrees(llm, reference(folder))

@@ -221,7 +221,7 @@ def test_a_model_generates_as_usual_afterwards_and_can_be_restored():
     expected = stock.generate(tokens(), max_new_tokens=3)
     assert torch.equal(ours.generate(tokens(), max_new_tokens=3), expected)
     infini.restore(ours)
-    assert batching.METHOD not in vars(ours)
+    assert batching._MARK not in vars(ours)
     with infini.profile() as profile:  # The manager that was kept has no masks of its own.
         assert_as_alone(stock, generate(ours, keep=True))
     assert not profile.rows
@@ -320,6 +320,13 @@ def test_a_copy_batches_by_itself(clone):
     results, steps, calls = run(ours)
     assert_as_alone(stock, results)
     assert_all_paged(steps, calls)
+
+
+def test_a_manager_keeps_a_temporary_model_alive():
+    # In an assertion, pytest would hold the model.
+    manager = make_pair()[1].init_continuous_batching(*configs())
+    assert type(manager.model) is batching._ModelView
+    assert manager.model.config.vocab_size
 
 
 @slow

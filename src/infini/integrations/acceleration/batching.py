@@ -6,6 +6,7 @@ config. So the manager alone is shown another name.
 """
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -18,13 +19,14 @@ from infini.integrations.acceleration.replacement import Replacement, is_unobser
 
 METHOD = "init_continuous_batching"
 """Every way into continuous batching leads through this method of the model."""
+_MARK = "_infini_batching"
 _OLDEST = (5, 24)
 
 
 def install(module: nn.Module) -> None:
     home = getattr(getattr(type(module), METHOD, None), "__module__", "")
     if home.startswith("transformers.") and transformers_version() >= _OLDEST:
-        vars(module).setdefault(METHOD, InitContinuousBatching(module))
+        vars(module)[_MARK] = InitContinuousBatching(module)
 
 
 def transformers_version() -> tuple[int, ...]:
@@ -34,42 +36,57 @@ def transformers_version() -> tuple[int, ...]:
 
 
 def uninstall(module: nn.Module) -> None:
-    if type(vars(module).get(METHOD)) is InitContinuousBatching:
-        del vars(module)[METHOD]
+    vars(module).pop(_MARK, None)
 
 
 class InitContinuousBatching(Replacement):
-    @property
-    def __wrapped__(self) -> Any:
-        module = self.module()
-        return getattr(type(module), METHOD).__get__(module)
+    """Marks a model as ours. Were it the model's own method, it could not keep a temporary model
+    alive for the call. So transformers' method is wrapped, and changes nothing for other models."""
 
-    def __call__(
-        self,
-        generation_config: Any = None,
-        continuous_batching_config: Any = None,
-        *arguments: Any,
-        **keywords: Any,
-    ) -> Any:
-        from transformers import ContinuousBatchingConfig
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        owner = next(kind for kind in type(module).__mro__ if METHOD in vars(kind))
+        if not hasattr(stock := vars(owner)[METHOD], _MARK):
+            setattr(owner, METHOD, _wrapped(stock))
 
-        model, config = self.module(), continuous_batching_config
-        route = _Route(model)
-        can_serve = route.config._attn_implementation in ("eager", *attention.NAMES)
-        if not (
-            can_serve and route.is_clear() and all(hasattr(ops, op) for op in paging.OPERATORS)
-        ):
-            return self.__wrapped__(generation_config, config, *arguments, **keywords)
-        generation = generation_config or model.generation_config
-        config = config or getattr(generation, "continuous_batching_config", None)
-        config = copy.copy(config or ContinuousBatchingConfig())
-        config.auto_switch_to_flash = False  # It would fetch a kernel from the Hub instead.
-        manager = self.__wrapped__(generation_config, config, *arguments, **keywords)
-        config = manager.continuous_batching_config
-        is_compiled = config.varlen_compile_config or config.decode_compile_config
-        if not (is_compiled or any(config.cuda_graph_booleans)):  # These pad their batches.
-            manager.model = _ModelView(model, route)
-        return manager
+
+def _wrapped(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        make = functools.partial(stock, self)
+        if _MARK in vars(self):
+            return _manager(self, make, *arguments, **keywords)
+        return make(*arguments, **keywords)
+
+    setattr(method, _MARK, True)
+    return method
+
+
+def _manager(
+    model: Any,
+    make: Any,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    *arguments: Any,
+    **keywords: Any,
+) -> Any:
+    from transformers import ContinuousBatchingConfig
+
+    config = continuous_batching_config
+    route = _Route(model)
+    can_serve = route.config._attn_implementation in ("eager", *attention.NAMES)
+    if not (can_serve and route.is_clear() and all(hasattr(ops, op) for op in paging.OPERATORS)):
+        return make(generation_config, config, *arguments, **keywords)
+    generation = generation_config or model.generation_config
+    config = config or getattr(generation, "continuous_batching_config", None)
+    config = copy.copy(config or ContinuousBatchingConfig())
+    config.auto_switch_to_flash = False  # It would fetch a kernel from the Hub instead.
+    manager = make(generation_config, config, *arguments, **keywords)
+    config = manager.continuous_batching_config
+    is_compiled = config.varlen_compile_config or config.decode_compile_config
+    if not (is_compiled or any(config.cuda_graph_booleans)):  # These pad their batches.
+        manager.model = _ModelView(model, route)
+    return manager
 
 
 class _Route:

@@ -68,7 +68,7 @@ class InfiniPlatform(CpuPlatform):
         """`CpuPlatform`'s insists on Triton, and sets up libraries that we do not use."""
         parallel, model = vllm_config.parallel_config, vllm_config.model_config
         if model is not None:
-            refusals.check(model)
+            refusals.check_model(model)
             vllm_config.scheduler_config.disable_chunked_mm_input |= model.is_mm_prefix_lm
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "infini.integrations.vllm.worker.Worker"
@@ -88,6 +88,10 @@ class InfiniPlatform(CpuPlatform):
         if model is not None and model.original_max_model_len is None:
             model.original_max_model_len = _FIT_TO_CACHE
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        refusals.check_request(params)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
