@@ -13,7 +13,7 @@ def bench(monkeypatch, capsys):
     monkeypatch.setattr(samples, "workloads", lambda *given: [next(every_workload(*given))])
     monkeypatch.setattr(limits, "beyond_cache_bytes", lambda: 1 << 20)
     monkeypatch.setattr(timing, "ROUND_SECONDS", 1e-3)
-    monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr("infini.core.memory.keep_freed_memory", lambda: None)
 
     def run(*arguments):
         capsys.readouterr()

@@ -19,7 +19,7 @@ BENCH = ["bench", "--cpp", "--rounds=1"]
 def quick_limits(monkeypatch):
     monkeypatch.setattr(limits, "beyond_cache_bytes", lambda: 1 << 20)
     monkeypatch.setattr(timing, "ROUND_SECONDS", 1e-3)
-    monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr("infini.core.memory.keep_freed_memory", lambda: None)
 
 
 def test_config_names_the_prefix_and_its_folders(capsys):

@@ -1,7 +1,6 @@
 """Times rivals in alternating rounds, so that a drifting machine treats them alike."""
 
 import contextlib
-import ctypes
 import gc
 import itertools
 import statistics
@@ -14,7 +13,6 @@ from infini.bench import other_threads
 Call = Callable[[], object]
 ROUND_SECONDS = 0.02
 _HOPELESS_SECONDS, _HOPELESS_RATIO = 1.0, 20
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Rounds(NamedTuple):
@@ -36,13 +34,6 @@ class Rounds(NamedTuple):
                 raise
             self.errors[name] = error.with_traceback(None)
             self.seconds.pop(name, None)
-
-
-def keep_freed_memory() -> None:
-    """Spares the peers that allocate their outputs the page faults of getting memory anew."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _seconds(calls: "itertools.cycle[Call]", count: int) -> float:

@@ -1,5 +1,6 @@
 """The end of memory. Native libraries abort there, so we look for room before entering one."""
 
+import ctypes
 import errno
 import importlib.util
 import mmap
@@ -18,6 +19,14 @@ SYMPTOMS = (MemoryError, ImportError, OSError, SystemError)
 
 # The dynamic loader's words, which come with no error number.
 _LOADER_FAILURES = ("failed to map segment", "cannot map zero-fill", "cannot allocate memory")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Spares code that allocates its outputs the page faults of getting memory anew."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def has_room(size: int, unwritten: int = 0) -> bool:

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.xdist_group("linked")
 def _short_benchmarks(monkeypatch):
     monkeypatch.setattr(limits, "measure", lambda rounds: limits.Limits(1e9, 1e9, 1e9, {}))
     monkeypatch.setattr(overhead, "measure", lambda rounds: {})
-    monkeypatch.setattr(timing, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr("infini.core.memory.keep_freed_memory", lambda: None)
 
 
 def listed(capsys, *options, status=0):

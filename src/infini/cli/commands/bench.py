@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from infini.cli import options as shared
 from infini.cli.options import CommandError
 from infini.cli.tables import MEASURES, MODEL_ROUNDS, ROUNDS, Say, others
-from infini.core import platforms
+from infini.core import memory, platforms
 from infini.core.contract import Contract
 from infini.core.errors import is_installed
 from infini.core.platforms import Platform
@@ -111,12 +111,12 @@ def _on_cpu(options: argparse.Namespace, say: Say) -> Findings:
 
 
 def _on_these_threads(options: argparse.Namespace, say: Say) -> Findings:
-    from infini.bench import limits, operators, timing
+    from infini.bench import limits, operators
     from infini.cli import machine
     from infini.cli.tables.operators import OperatorTable
 
     contracts = _operators(options, platforms.CPU)
-    timing.keep_freed_memory()
+    memory.keep_freed_memory()
     report: dict[str, Any] = {"machine": machine.describe()}
     say("\n".join(f"{name:<11}{value}" for name, value in report["machine"].items()))
     measured = limits.measure(options.rounds or ROUNDS)

@@ -1,6 +1,7 @@
 """The worker: a process's cores, its model runner and the size of its KV cache."""
 
 import contextlib
+import multiprocessing
 import os
 from typing import Any
 
@@ -68,6 +69,13 @@ class Worker(CPUWorker):
         count = torch.get_num_threads()
         super().load_model(*arguments, **keywords)
         torch.set_num_threads(count)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """A long step allocates tensors so large that malloc would map each anew. The weights and
+        the cache are in place by now, so what it keeps is one step's activations."""
+        if multiprocessing.parent_process():  # Otherwise this is the user's own process.
+            memory.keep_freed_memory()
+        return super().compile_or_warm_up_model()
 
     def determine_available_memory(self) -> int:
         """Returns the bytes of the KV cache. vLLM's default is nearly all of the machine's."""
