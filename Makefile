@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-VLLM_VENV ?= $(VENV)/vllm
+PLUGIN_VENV ?= $(VENV)/vllm
 DIST ?= ../infini-ops-dist
 export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
@@ -36,8 +36,8 @@ test-llvmlite: $(VENV)/.dev $(LLVMLITE)/.installed
 test-install: $(VENV)/.dev
 	$(BIN)/python scripts/check_install.py $(ARGS)
 
-test-vllm: $(VLLM_VENV)/.vllm
-	$(VLLM_VENV)/bin/pytest -q tests/vllm $(ARGS)
+test-vllm: $(PLUGIN_VENV)/.vllm
+	$(PLUGIN_VENV)/bin/pytest -q tests/vllm $(ARGS)
 
 # Under QEMU, also on an AArch64 host, which is only one of the processors that it emulates.
 test-arm: $(VENV)/.dev
@@ -88,13 +88,13 @@ $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
 	touch $@ $(VENV)/.models
 
 # vLLM takes 9 GB and brings its own torch. uv installs it several times faster than pip does.
-$(VLLM_VENV)/bin/uv:
-	$(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/pip install --quiet uv
+$(PLUGIN_VENV)/bin/uv:
+	$(PYTHON) -m venv $(PLUGIN_VENV)
+	$(PLUGIN_VENV)/bin/pip install --quiet uv
 
 # Both environments use the libraries that are built in src, and those go on naming the main one.
-$(VLLM_VENV)/.vllm: $(BUILD_INPUTS) tests/vllm/requirements.txt | $(VLLM_VENV)/bin/uv
-	INFINI_OPS_PYTHON="$(abspath $(BIN)/python)" $(VLLM_VENV)/bin/uv pip install --quiet \
-		--no-cache --python $(VLLM_VENV) --requirements tests/vllm/requirements.txt \
+$(PLUGIN_VENV)/.vllm: $(BUILD_INPUTS) tests/vllm/requirements.txt | $(PLUGIN_VENV)/bin/uv
+	INFINI_OPS_PYTHON="$(abspath $(BIN)/python)" $(PLUGIN_VENV)/bin/uv pip install --quiet \
+		--no-cache --python $(PLUGIN_VENV) --requirements tests/vllm/requirements.txt \
 		--editable ".[vllm]" --reinstall-package infini-ops
 	touch $@

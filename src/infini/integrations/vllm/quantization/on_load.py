@@ -19,7 +19,8 @@ from infini.integrations.vllm import linear
 from infini.integrations.vllm.quantization import matrices, methods
 from infini.loaders.checkpoint import Quantized
 
-_ROLES = {"o_proj": "o", "down_proj": "down", "lm_head": "head"}
+_ROLES = {"qkv_proj": "v", "o_proj": "o", "down_proj": "down", "lm_head": "head"}
+"""A model's own fused projection, as Phi-3 has, need not become a `QKVParallelLinear`."""
 _ROUTERS = re.compile(r"\b(gate|shared_expert_gate|router(\.\w+)?)$")
 
 
