@@ -115,7 +115,8 @@ class Runner:
             indices = np.zeros(3 * count + 2 * len(table) + 1, np.int32)
             tokens, positions, slots = indices[: 3 * count].reshape(3, -1)
             query_starts, lengths = np.split(indices[3 * count :], [len(table) + 1])
-            batch = Batch(tokens, positions, slots, query_starts, lengths, table)
+            states = np.zeros((2, len(table)), np.int32)
+            batch = Batch(tokens, positions, slots, query_starts, lengths, table, *states)
             work = self._work.first(count)
             replay = self.prepare(lambda: forward.forward(self.model, self.caches, batch, work))
             found = indices.data, replay

@@ -25,6 +25,10 @@ class Batch(NamedTuple):
     """[sequences]: new tokens included."""
     block_table: Array
     """[sequences, pages]"""
+    state_indices: Array
+    """[sequences]: each one's place in the pools of states, or -1 if it has no tokens."""
+    has_initial_state: Array
+    """[sequences]: 0 if the first new token is at position 0, so that its place is not read."""
 
 
 class Activations(NamedTuple):

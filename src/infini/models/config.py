@@ -1,7 +1,7 @@
 """A model's sizes and settings, whichever kind of file gave them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,36 @@ class Routing(NamedTuple):
     """Those that have experts in place of an MLP."""
 
 
+class Recurrence(NamedTuple):
+    """The sizes of the recurrent layers. The default is that of a model without any.
+
+    Each head keeps a state of `[head_size, key_size]`, to which a token adds its value times its
+    key, and which its query reads. Mamba-2 calls these three x, B and C.
+    """
+
+    layers: Collection[int] = ()
+    """Those that have a recurrence in place of attention."""
+    heads: int = 0
+    head_size: int = 0
+    key_heads: int = 0
+    """Consecutive heads share a query and a key."""
+    key_size: int = 0
+    conv_width: int = 1
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def channels(self) -> int:
+        """Those of the convolution, through which queries, keys and values all go."""
+        return 2 * self.keys + self.values
+
+
 @dataclass(frozen=True)
 class Config:
     architecture: str
@@ -64,6 +94,11 @@ class Config:
     end_tokens: frozenset[int]
     context_key: str | None = None
     """The key of `config.json` that cuts the context short, if one does."""
+    recurrence: Recurrence = field(default_factory=Recurrence)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [n for n in range(len(self.windows)) if n not in self.recurrence.layers]
 
     @property
     def traits(self) -> Architecture:

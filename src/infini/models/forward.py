@@ -4,7 +4,7 @@ It keeps no state and reads no tensor's contents, so one recording of it serves 
 many tokens.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from infini import ops
 from infini.formats.packed import PackedWeight
 from infini.models.batch import Activations, Batch
 from infini.models.config import Config
-from infini.models.kv_cache import LayerCache
+from infini.models.kv_cache import LayerCache, LayerStates
 from infini.models.rotary import RotaryTables
 from infini.models.weights import Array, Experts, Matrix, Projection, Weights
 
@@ -25,7 +25,9 @@ class Model(NamedTuple):
     rotary: RotaryTables
 
 
-def forward(model: Model, caches: list[LayerCache], batch: Batch, work: Activations) -> None:
+def forward(
+    model: Model, caches: list[LayerCache | LayerStates], batch: Batch, work: Activations
+) -> None:
     """Runs the layers, and writes the new tokens' keys and values to their slots."""
     config, table = model.config, model.weights.embedding
     x, residual, q, k = work.x, work.residual, work.q, work.k
@@ -43,7 +45,7 @@ def forward(model: Model, caches: list[LayerCache], batch: Batch, work: Activati
         if layer.head_norms:
             ops.rms_norm(q, layer.head_norms[0], config.eps, out=q)
             ops.rms_norm(k, layer.head_norms[1], config.eps, out=k)
-        _attend(model, number, layer.key_bias, caches[number], batch, work)
+        _attend(model, number, layer.key_bias, cast("LayerCache", caches[number]), batch, work)
         _project(work.attended.reshape(len(x), -1), layer.attention_out, out=x)
         if layer.output_norms:
             ops.rms_norm(x, layer.output_norms[0], config.eps, out=x)

@@ -1,12 +1,13 @@
-"""The pool of pages that holds the keys and values of all sequences."""
+"""The pools that hold the keys and values of all sequences, and their recurrent states."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from infini.core import dtypes
 from infini.core.allocation import aligned_empty
-from infini.models.config import Config, Rope
+from infini.models.config import Config, Recurrence, Rope
 from infini.models.weights import Array, Layer, Weights
 
 PAGE = 16
@@ -21,6 +22,13 @@ class LayerCache(NamedTuple):
     the scales of int8 lack the last axis."""
 
 
+class LayerStates(NamedTuple):
+    conv: Array
+    """[states, channels, conv width - 1]: the convolution's last inputs."""
+    recurrent: Array
+    """[states, heads, head size, key size]"""
+
+
 def head_bytes(config: Config, weights: Weights, kind: str) -> int:
     if kind == "int8":
         return config.head_size + dtypes.float32.size
@@ -28,16 +36,32 @@ def head_bytes(config: Config, weights: Weights, kind: str) -> int:
 
 
 def page_bytes(config: Config, weights: Weights, kind: str) -> int:
-    return len(config.windows) * 2 * config.kv_heads * PAGE * head_bytes(config, weights, kind)
+    """Pages also measure a sequence's length, so they have a size even if no layer attends."""
+    layers = max(len(config.attention_layers), 1)
+    return layers * 2 * config.kv_heads * PAGE * head_bytes(config, weights, kind)
 
 
-def allocate(config: Config, weights: Weights, kind: str, pages: int) -> list[LayerCache]:
-    """A page takes memory only once it is written."""
+def state_bytes(config: Config) -> int:
+    """One sequence's, over all the recurrent layers."""
+    elements = sum(map(math.prod, _state_shapes(config.recurrence)))
+    return len(config.recurrence.layers) * elements * dtypes.float32.size
 
+
+def allocate(
+    config: Config, weights: Weights, kind: str, pages: int, states: int = 0
+) -> list[LayerCache | LayerStates]:
+    """Returns each layer's pool. A page or a state takes memory only once it is written."""
+    caches = iter(_allocate_pages(config, weights, kind, pages))
+    pools = iter(_allocate_states(config.recurrence, states))
+    recurrent = config.recurrence.layers
+    return [next(pools) if n in recurrent else next(caches) for n in range(len(config.windows))]
+
+
+def _allocate_pages(config: Config, weights: Weights, kind: str, pages: int) -> list[LayerCache]:
     def pool(dtype: dtypes.DType, *head: int) -> Array:
         # Pages are outermost, so that the first few lie in the same huge pages of memory. Within
         # one, each head's tokens lie together.
-        shape = (pages, len(config.windows), 2, config.kv_heads, PAGE, *head)
+        shape = (pages, len(config.attention_layers), 2, config.kv_heads, PAGE, *head)
         return np.moveaxis(aligned_empty(shape, dtype.numpy), (0, 3), (2, 4))
 
     memory = pool(dtypes.int8 if kind == "int8" else weights.cache_dtype, config.head_size)
@@ -45,6 +69,18 @@ def allocate(config: Config, weights: Weights, kind: str, pages: int) -> list[La
     for cache, (k, v) in zip(caches, pool(dtypes.float32) if kind == "int8" else (), strict=False):
         cache.tensors.update(k_scale=k, v_scale=v)
     return caches
+
+
+def _allocate_states(sizes: Recurrence, states: int) -> list[LayerStates]:
+    conv, recurrent = (
+        aligned_empty((states, len(sizes.layers), *shape), np.float32).swapaxes(0, 1)
+        for shape in _state_shapes(sizes)
+    )
+    return list(map(LayerStates, conv.swapaxes(2, 3), recurrent))
+
+
+def _state_shapes(sizes: Recurrence) -> tuple[tuple[int, ...], ...]:
+    return (sizes.conv_width - 1, sizes.channels), (sizes.heads, sizes.head_size, sizes.key_size)
 
 
 def suit_weights(config: Config, weights: Weights, kind: str) -> Weights:
