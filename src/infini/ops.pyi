@@ -389,6 +389,17 @@ def cat(tensors: _abc.Sequence[_Tensor], dim: int = 0, *, stream: int | None = N
 class Cat(_Prepared): ...
 
 @_t.overload
+def causal_conv1d(x: _Tensor, weight: _Tensor, bias: _Tensor | None, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None, activation: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """Convolves each channel along its sequence, whose earlier inputs are in the state: `out[t] = activation(bias + sum(weight[:, j] * x[t - (width - 1) + j] for j in range(width)))`."""
+@_t.overload
+def causal_conv1d(x: _Tensor, weight: _Tensor, bias: _Tensor | None = None, *, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None = None, activation: str | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def causal_conv1d(x: _Tensor, weight: _Tensor, bias: _Tensor | None, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None = None, activation: str | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def causal_conv1d(x: _Tensor, weight: _Tensor, bias: _Tensor | None = None, *, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None = None, activation: str | None = None, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class CausalConv1d(_Prepared): ...
+
+@_t.overload
 def causal_softmax(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """The softmax of attention scores, `[..., Q, K]` with `Q <= K`, under a causal mask."""
 @_t.overload
@@ -1030,6 +1041,15 @@ def fused_moe(hidden_states: _Tensor, w1: _Tensor, w2: _Tensor, topk_weights: _T
 @_t.overload
 def fused_moe(hidden_states: _Tensor, w1: _PackedWeight, w2: _PackedWeight, topk_weights: _Tensor, topk_ids: _Tensor, activation: str = 'silu', *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class FusedMoe(_Prepared): ...
+
+@_t.overload
+def gated_delta_rule(q: _Tensor, k: _Tensor, v: _Tensor, g: _Tensor, beta: _Tensor, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None, A_log: _Tensor | None, dt_bias: _Tensor | None, scale: float | None, use_qk_l2norm_in_kernel: bool, beta_is_logit: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """The recurrence of Gated DeltaNet, as in Qwen3.5. For each token and head, in turn, `S *= exp(g)`, `S += outer(beta * (v - S @ k), k)` and `out = scale * S @ q`."""
+@_t.overload
+def gated_delta_rule(q: _Tensor, k: _Tensor, v: _Tensor, g: _Tensor, beta: _Tensor, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None = None, A_log: _Tensor | None = None, dt_bias: _Tensor | None = None, scale: float | None = None, use_qk_l2norm_in_kernel: bool = False, beta_is_logit: bool = False, *, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def gated_delta_rule(q: _Tensor, k: _Tensor, v: _Tensor, g: _Tensor, beta: _Tensor, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None = None, A_log: _Tensor | None = None, dt_bias: _Tensor | None = None, scale: float | None = None, use_qk_l2norm_in_kernel: bool = False, beta_is_logit: bool = False, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class GatedDeltaRule(_Prepared): ...
 
 def gather(input: _Tensor, index: _Tensor, dim: int, sparse_grad: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """PyTorch's `torch.ops.aten.gather`. Every output must be passed, with the shape and dtype of its result."""
@@ -2585,6 +2605,17 @@ def rms_norm(input: _Tensor, weight: _Tensor | None = None, eps: float | None = 
 class RmsNorm(_Prepared): ...
 
 @_t.overload
+def rms_norm_gated(x: _Tensor, weight: _Tensor | None, z: _Tensor, eps: float, group_size: int | None, norm_before_gate: bool, activation: str, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """`out = rms_norm(x) * weight * activation(z)` if `norm_before_gate`, as in Qwen3.5, and otherwise `out = rms_norm(x * activation(z)) * weight`, as in Mamba-2. It is rounded once."""
+@_t.overload
+def rms_norm_gated(x: _Tensor, weight: _Tensor | None = None, *, z: _Tensor, eps: float = 1e-06, group_size: int | None = None, norm_before_gate: bool = True, activation: str = 'swish', out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def rms_norm_gated(x: _Tensor, weight: _Tensor | None, z: _Tensor, eps: float = 1e-06, group_size: int | None = None, norm_before_gate: bool = True, activation: str = 'swish', *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def rms_norm_gated(x: _Tensor, weight: _Tensor | None = None, *, z: _Tensor, eps: float = 1e-06, group_size: int | None = None, norm_before_gate: bool = True, activation: str = 'swish', stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class RmsNormGated(_Prepared): ...
+
+@_t.overload
 def rotary_embedding(positions: _Tensor, query: _Tensor, key: _Tensor | None, cos_sin_cache: _Tensor, head_size: int, is_neox: bool, rope_dim_offset: int = 0, inverse: bool = False, *, stream: int | None = None, implementation_index: int | None = None) -> None:
     """Rotates `query` and `key` in place, each `[*positions.shape, heads * head_size]` or `[*positions.shape, heads, head_size]`."""
 @_t.overload
@@ -2690,6 +2721,15 @@ def searchsorted(sorted_sequence: _Tensor, input: float, out_int32: bool, right:
 @_t.overload
 def searchsorted(sorted_sequence: _Tensor, input: float, out_int32: bool, right: bool, side: str | None = None, sorter: _Tensor | None = None, *, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 class Searchsorted(_Prepared): ...
+
+@_t.overload
+def selective_scan(x: _Tensor, dt: _Tensor, A: _Tensor, B: _Tensor, C: _Tensor, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None, D: _Tensor | None, z: _Tensor | None, dt_bias: _Tensor | None, dt_softplus: bool, dt_min: float | None, dt_max: float | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
+    """The recurrence of Mamba-2. For each token and head, in turn, `S = exp(dt * A) * S + outer(dt * x, B)` and `out = (S @ C + D * x) * silu(z)`."""
+@_t.overload
+def selective_scan(x: _Tensor, dt: _Tensor, A: _Tensor, B: _Tensor, C: _Tensor, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None = None, D: _Tensor | None = None, z: _Tensor | None = None, dt_bias: _Tensor | None = None, dt_softplus: bool = False, dt_min: float | None = None, dt_max: float | None = None, *, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def selective_scan(x: _Tensor, dt: _Tensor, A: _Tensor, B: _Tensor, C: _Tensor, state: _Tensor, cu_seqlens: _Tensor, state_indices: _Tensor, has_initial_state: _Tensor | None = None, D: _Tensor | None = None, z: _Tensor | None = None, dt_bias: _Tensor | None = None, dt_softplus: bool = False, dt_min: float | None = None, dt_max: float | None = None, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+class SelectiveScan(_Prepared): ...
 
 @_t.overload
 def set(input: _Tensor, source: _Tensor, storage_offset: int, size: _abc.Sequence[int], stride: _abc.Sequence[int], out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:

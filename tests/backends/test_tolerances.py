@@ -20,11 +20,13 @@ LONG_SUMS = (
     "attention",
     "attn",
     "conv",
+    "delta_rule",
     "fused_moe",
     "gemm",
     "linear",
     "matmul",
     "norm",
+    "scan",
     "softmax",
 )
 CANCELLING = ("gelu",)

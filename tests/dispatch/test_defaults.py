@@ -50,10 +50,13 @@ UPSTREAM = {
     "paged_attention": {**_SCORING, "causal": True, "kv_cache_dtype": "auto"},
     "reshape_and_cache": {"kv_cache_dtype": "auto"},
     "reshape_and_cache_flash": {"kv_cache_dtype": "auto"},
+    "rms_norm_gated": {"eps": 1e-6, "norm_before_gate": True, "activation": "swish"},
+    "selective_scan": {"dt_softplus": False},
     "rotary_embedding": {"rope_dim_offset": 0, "inverse": False},
     "topk_sigmoid": {"renormalize": False, "routed_scaling_factor": 1.0},
     "topk_softmax": {"renormalize": False},
     # FlashInfer
+    "gated_delta_rule": {"use_qk_l2norm_in_kernel": False, "beta_is_logit": False},
     "sample_tokens": {"check_nan": False},
     "top_k_top_p_sampling_from_logits": {
         "filter_apply_order": "top_k_first",

@@ -16,7 +16,9 @@ from tests.support.operators import TESTED
 from tests.support.processes import WITHOUT_TORCH, run_python
 
 OUR_ADDITIONS = {
+    "causal_conv1d",
     "fused_moe",
+    "gated_delta_rule",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "layer_norm",
@@ -24,7 +26,9 @@ OUR_ADDITIONS = {
     "quantize_and_cache",
     "quantized_embedding",
     "quantized_linear",
+    "rms_norm_gated",
     "sample_tokens",
+    "selective_scan",
 }
 
 
