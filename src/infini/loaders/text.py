@@ -40,6 +40,10 @@ class Text:
     def has_chat_template(self) -> bool:
         return bool(self._template[1])
 
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id, added ones included."""
+        return dict(self._tokenizer.get_vocab())
+
     def encode(self, prompt: str, enough: int = sys.maxsize) -> list[int]:
         """The prompt as it is, with the special tokens that the tokenizer adds. If its start
         already has more than `enough` tokens, only those may be returned."""

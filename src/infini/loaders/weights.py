@@ -41,9 +41,11 @@ def read_weights(
     quantize: str | None = None,
     keep_narrower: bool = True,
     pack: bool = False,
+    keep_quantized: bool = False,
 ) -> Weights:
     """Without a `dtype`, a float model computes in its configuration's, or else its embedding's. A
-    quantised one computes in float32, with a float16 KV cache. `quantize` names a mixture.
+    quantised one computes in float32, with a float16 KV cache. `quantize` names a mixture. It is
+    refused for a model that is already quantised, or with `keep_quantized` has no effect on one.
 
     Widening a weight changes no result and costs bandwidth, so one that is stored in fewer bits
     stays so if `keep_narrower`. With `pack`, float matrices are packed too, which gives a token the
@@ -58,7 +60,7 @@ def read_weights(
     for layer in sorted(config.routing.layers):
         stored |= _experts(checkpoint, config, layer)
     checkpoint.refuse_the_rest()
-    if quantize:
+    if quantize and not (keep_quantized and _formats(stored)):
         if formats := _formats(stored):
             problem = f"is already quantised, to {', '.join(formats)}"
             raise ModelError(f"{model.source} {problem}; --quantize needs float weights")
