@@ -30,10 +30,12 @@ WITHOUT_RULES = {
     "topk_softmax",
 }
 WITH_RULES = {
+    "causal_conv1d",
     "embedding",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "fused_moe",
+    "gated_delta_rule",
     "get_cutlass_moe_mm_data",
     "gptq_marlin_repack",
     "kv_caching_infinilm",
@@ -48,6 +50,7 @@ WITH_RULES = {
     "rotary_embedding",
     "rotary_embedding_infinilm",
     "sample_tokens",
+    "selective_scan",
     "top_k_top_p_sampling_from_logits",
 }
 

@@ -58,6 +58,7 @@ SCALAR_KERNELS = {
     "moe_layout._list_routes",
     "moe_layout._permute",
     "operators._tables_are_valid",
+    "ragged._list_sequences",
     "routing._schedule",
     "direct._list_distances",
     "decode._schedule",
