@@ -105,6 +105,24 @@ def test_logits_are_those_of_transformers(llm, original):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * abs(expected).max())
 
 
+def test_log_probabilities_are_those_of_transformers_before_any_setting(llm, original):
+    counts, settings = [None, 0, 3, 10**9], DRAWN | {"top_k": 5, "repetition_penalty": 1.5}
+    without, *results = llm.generate(PROMPTS, logprobs=counts, **settings)
+    assert without.logprobs is without.top_logprobs is None
+    for result, count in zip(results, counts[1:], strict=True):
+        ids = torch.tensor([result.prompt_token_ids + result.token_ids])
+        with torch.no_grad():
+            rows = original[1](ids).logits[0, -len(result.token_ids) - 1 : -1].log_softmax(-1)
+        fields = rows, result.token_ids, result.logprobs, result.top_logprobs
+        for row, token, own, best in zip(*fields, strict=True):
+            assert own == pytest.approx(row[token].item(), abs=1e-4)
+            assert [*best.values()] == pytest.approx(row[[*best]].tolist(), abs=1e-4)
+            assert [*best.values()] == pytest.approx(sorted(row.tolist())[::-1][:count], abs=1e-4)
+    pieces = list(llm.generate(PROMPTS[2], logprobs=3, stream=True, **settings))
+    assert [each for piece in pieces for each in piece.top_logprobs] == results[1].top_logprobs
+    assert [each for piece in pieces for each in piece.logprobs] == results[1].logprobs
+
+
 def test_prompts_come_in_many_forms(llm):
     ids = [5, 6, 7]
     (expected,) = llm.generate(ids, max_tokens=3)
@@ -232,6 +250,8 @@ def test_a_prefix_is_computed_once(llm, fed):
         ("a", {"stop": [[1]]}, TypeError, "request 0: `stop` needs a string"),
         ("a", {"max_tokens": 2.0}, TypeError, "request 0: `max_tokens` needs an int"),
         ("a", {"ignore_eos": "no"}, TypeError, "request 0: `ignore_eos` needs True or False"),
+        ("a", {"logprobs": True}, TypeError, "request 0: `logprobs` needs an int"),
+        ("a", {"logprobs": -1}, ValueError, "request 0: `logprobs` needs to be at least 0"),
         ("a", {"max_token": 1}, TypeError, "`max_token` is not a setting; did you mean"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -395,8 +415,10 @@ def test_only_a_long_job_on_a_terminal_shows_progress(llm, monkeypatch):
 
 
 def test_it_needs_no_torch_and_names_a_missing_extra(original):
-    program = f"import infini; llm = infini.LLM({str(original[0])!r})\n"
-    program += "print(len(llm.generate('a', max_tokens=2, ignore_eos=True)[0].token_ids))"
-    assert run_python(WITHOUT_TORCH + program)[0] == "2"
+    program = f"import infini; llm = infini.LLM(path := {str(original[0])!r}, draft=path)\n"
+    program += (
+        "print(len(llm.generate('a', max_tokens=9, ignore_eos=True, logprobs=2)[0].logprobs))"
+    )
+    assert run_python(WITHOUT_TORCH + program)[0] == "9"
     program = "import sys; sys.modules['tokenizers'] = None; from infini import *; LLM('a/b')"
     assert "LLM needs the package tokenizers" in run_python(program, status=1)[1]

@@ -1,4 +1,5 @@
-"""The scheduler and the pool, with no model: a slot holds the whole prefix that was fed to it."""
+"""The scheduler and the pool, with no model: a slot holds the whole prefix that was fed to it,
+and so does a state."""
 
 import random
 
@@ -6,14 +7,29 @@ import pytest
 
 from infini.engine.block_pool import BlockPool
 from infini.engine.scheduler import Job, Scheduler, Sequence, pages_for
+from infini.engine.state_pool import StatePool
 from infini.models.kv_cache import PAGE
 
 
 class Machine:
-    def __init__(self, pages=100, kept=100, tokens=64, sequences=8, regime=lambda length: 0):
+    def __init__(
+        self, pages=100, kept=100, tokens=64, sequences=8, regime=lambda length: 0, states=0
+    ):
         self.pool, self.regime, self.limits = BlockPool(pages, kept), regime, (tokens, sequences)
-        self.scheduler = Scheduler(self.pool, tokens, sequences, regime)
-        self.slots, self.goals = {}, {}
+        self.state_pool = StatePool(states, kept, self.copy_state) if states else None
+        self.scheduler = Scheduler(self.pool, tokens, sequences, regime, self.state_pool)
+        self.slots, self.states, self.goals = {}, {}, {}
+
+    def copy_state(self, source, target):
+        self.states[target] = self.states[source]
+
+    def advance_states(self, step, is_interrupted):
+        assert len({each.state for each, _ in step}) == len(step)
+        for each, count in step:
+            assert 0 <= each.state < self.state_pool.size
+            start, regime = each.computed, self.regime(len(each.tokens))
+            assert not start or self.states[each.state] == (regime, each.tokens[:start])
+            self.states[each.state] = is_interrupted or (regime, each.tokens[: start + count])
 
     def job(self, prompts, new=1):
         job = Job(map(Sequence, prompts))
@@ -38,6 +54,8 @@ class Machine:
         ]
         assert len(dict(written)) == len(written) <= self.limits[0]
         assert all(0 <= page < self.pool.size for (page, _), _ in written)
+        if self.state_pool:
+            self.advance_states(step, is_interrupted)
         if is_interrupted:
             self.slots |= {slot: "half written" for slot, _ in written}
             return self.scheduler.recover()
@@ -64,16 +82,17 @@ def test_every_sequence_reads_its_own_prefix_and_ends(seed):
     rng = random.Random(seed)
     boundary = rng.choice([30, 1000])
     machine = Machine(
-        pages=rng.randint(pages_for(90), 20),
+        pages=rng.randint(pages_for(150), 30),
         kept=rng.choice([0, 3, 100]),
         tokens=rng.choice([3, 16, 50, 512]),
         sequences=rng.choice([1, 3, 64]),
         regime=lambda length: int(length > boundary),
+        states=seed % 2 * rng.choice([1, 2, 5, 100]),
     )
-    stems = [rng.choices(range(3), k=50) for _ in range(2)]
+    stems = [rng.choices(range(3), k=110) for _ in range(2)]
 
     def prompt():
-        return rng.choice(stems)[: rng.randint(1, 50)] + [7] * rng.choice([0, 0, 20])
+        return rng.choice(stems)[: rng.randint(1, 110)] + [7] * rng.choice([0, 0, 20])
 
     jobs = [
         machine.job([prompt() for _ in range(rng.randint(1, 6))], rng.randint(1, 20))
@@ -89,7 +108,8 @@ def test_every_sequence_reads_its_own_prefix_and_ends(seed):
         job.is_abandoned = rng.random() < 0.01
     assert not live
     machine.scheduler.drop_abandoned()
-    assert machine.pool.available == machine.pool.size
+    for pool in filter(None, (machine.pool, machine.state_pool)):
+        assert pool.available == pool.size
 
 
 def test_a_long_prompt_goes_in_chunks_beside_the_decodes():
@@ -160,3 +180,30 @@ def test_a_paused_job_gives_up_half_of_a_full_pool():
     assert len(machine.step(paused)) == 8
     other = machine.job([[token] * 3 for token in range(20)], new=5)
     assert abs(len(machine.step(other)) - len(paused.running)) <= 1
+
+
+def test_sequences_wait_for_a_state():
+    assert Machine(states=2).run([[1], [2], [3]], new=2) == [[1, 1], [1, 1], [1], [1]]
+
+
+def test_the_next_turn_of_a_chat_starts_from_a_snapshot_of_the_state():
+    machine, first = Machine(tokens=512, states=4), [1] * (5 * PAGE + 9)
+    assert machine.run([first]) == [[5 * PAGE], [9]]
+    assert machine.run([first[:-3] + [2] * 20]) == [[26]]
+    assert machine.run([first[: 5 * PAGE - 1] + [2] * 2]) == [[4 * PAGE], [PAGE + 1]]
+
+
+def test_a_state_is_saved_where_two_prompts_part():
+    machine, system = Machine(tokens=512, states=9), [1] * (4 * PAGE + 3)
+    steps = [machine.run([system + [token] * (6 * PAGE)]) for token in (2, 3, 4)]
+    assert steps[1] == [[4 * PAGE], [5 * PAGE], [PAGE + 3]]
+    assert steps[2] == [[5 * PAGE], [PAGE + 3]]
+
+
+def test_drafts_get_only_spare_pages_and_stay_in_their_regime():
+    machine = Machine(pages=5, regime=lambda length: int(length > 20))
+    job = machine.job([[1] * 13, [2] * 13, [3] * 13], new=5)
+    machine.step(job)
+    assert [machine.scheduler.make_room(job, each, 9) for each in job.running] == [2, 2, 2]
+    machine.scheduler.finish(job, job.running[-1])
+    assert [machine.scheduler.make_room(job, each, 9) for each in job.running] == [6, 6]

@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import decoders
 
-from infini.engine.loop import _Answer
+from infini.engine.answer import Answer
 from infini.engine.requests import make_request
 from infini.engine.stops import StopFilter, StopStrings
 from infini.loaders.files import ModelFiles
@@ -47,9 +47,9 @@ def test_an_answer_ends_with_the_token_that_completes_a_stop_string(kind, tmp_pa
         ids = tokenizer.encode(sentence(rng) + stop + sentence(rng), add_special_tokens=False).ids
         ids.insert(rng.randrange(len(ids)), rng.randrange(tokenizer.get_vocab_size()))
         request = make_request([tokenizer.token_to_id("<s>")], {"stop": (stop,)})
-        answer, shown = _Answer(0, request, text, StopStrings([stop])), ""
+        answer, shown = Answer(0, request, text, StopStrings([stop]), frozenset(), 1000), ""
         for count, token in enumerate(ids, 1):
-            piece = answer.append(token, frozenset(), context=1000)
+            piece = answer.append(token, logits=None, row=0)
             shown += piece.text
             before, found, _ = tokenizer.decode(ids[:count]).partition(stop)
             assert piece.finish_reason == ("stop" if found else None)

@@ -12,9 +12,9 @@ import infini
 from infini.bench import other_threads
 from infini.bench.model_work import STEP_TOKENS, Work
 from infini.core.dtypes import DType
-from infini.engine.loop import default_pages
 from infini.engine.runner import Chunk, Runner
 from infini.engine.scheduler import pages_for
+from infini.engine.sizing import default_pages
 from infini.models.config import Config
 from infini.models.weights import Array, Weights
 
@@ -56,17 +56,19 @@ class Ours:
         """The pool is as large as an `LLM`'s, so the kernels see the same shapes."""
         each = pages_for(work.length)
         pool = max(work.sequences * each, default_pages(config, weights, kind))
-        self._runner = Runner(config, weights, pool, kind)
+        self._runner = Runner(config, weights, pool, kind, states=work.sequences)
         self._pages = [[*range(n * each, (n + 1) * each)] for n in range(work.sequences)]
         self._length, self._final_length = 0, work.length
 
     def rewind(self, length: int) -> None:
+        """Recurrent states go back only to the start. Stale ones take as long as the right ones."""
         self._length = length
 
     def feed(self, rows: Rows) -> Array:
         start, width = self._length, len(rows[0])
-        pairs = zip(rows, self._pages, strict=True)
-        self._runner.forward([Chunk(row, start, pages, self._final_length) for row, pages in pairs])
+        self._runner.forward(
+            [Chunk(row, start, self._pages[n], self._final_length, n) for n, row in enumerate(rows)]
+        )
         self._length += width
         return self._runner.logits(range(width - 1, len(rows) * width, width))
 

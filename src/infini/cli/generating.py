@@ -35,6 +35,8 @@ def add_flags(parser: argparse.ArgumentParser, **defaults: float) -> None:
     auto = "auto is the model's own, or float32 with a float16 KV cache for quantised weights"
     add("--dtype", auto, choices=("auto", *shared.FLOAT_NAMES), default="auto")
     add("--kv-cache", "the type of the cached keys and values", choices=KINDS, default="auto")
+    guesses = "a smaller model, or 'lookup' for the text so far, that guesses tokens ahead"
+    add("--draft", guesses + "; it speeds up decoding and changes no token", metavar="MODEL")
     for name, (help, kind, metavar) in _SETTINGS.items():
         help += " (default: the model's)" * (name not in defaults)
         flag = "--" + name.replace("_", "-")

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from infini.core import dtypes
 from infini.core.errors import require_extra
 from infini.engine import requests
-from infini.engine.loop import make_engine
 from infini.engine.progress import progress
 from infini.engine.requests import blaming
 from infini.engine.results import Piece, Result, collect
+from infini.engine.sizing import make_engine
 from infini.formats.mixtures import MIXTURES
 from infini.models.kv_cache import KINDS
 from infini.runtime import recording
@@ -46,6 +46,7 @@ class _Settings(TypedDict, total=False):
     seed: _Each[int]
     stop: _Each[str | Sequence[str]]
     ignore_eos: _Each[bool]
+    logprobs: _Each[int]
 
 
 class LLM:
@@ -63,12 +64,17 @@ class LLM:
         kv_cache: str = "auto",
         *,
         kv_cache_tokens: int | None = None,
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         """`model` is a Hub id, a folder or a GGUF file. `quantize` rounds float weights to "q8_0",
         "q4_0" or "q4_k". `kv_cache` is the type of the cached keys and values, and
         `kv_cache_tokens` how many tokens they may cover, over all sequences.
+
+        `draft` is a smaller model with the same vocabulary, or "lookup" for the text so far. It
+        guesses tokens ahead, which makes decoding quicker and changes no token.
         """
         require_extra("LLM", "models")
+        from infini.engine.drafts.loading import read_draft
         from infini.loaders.config import read_config
         from infini.loaders.generation import read_defaults
         from infini.loaders.sources import open_model
@@ -76,9 +82,8 @@ class LLM:
         from infini.loaders.weights import read_weights
 
         with blaming("LLM"), recording.paused():
-            source = os.fspath(model) if isinstance(model, os.PathLike) else model
-            if not isinstance(source, str):
-                raise TypeError(f"`model` needs a string or a path, got {type(model).__name__}")
+            source = _checked_source("model", model)
+            draft = None if draft is None else _checked_source("draft", draft)
             _check_choice("dtype", dtype, _DTYPES)
             _check_choice("quantize", quantize, (None, *MIXTURES))
             _check_choice("kv_cache", kv_cache, KINDS)
@@ -87,9 +92,12 @@ class LLM:
             files = open_model(source)
             self._config, self._text = read_config(files), Text(files)
             self._defaults = read_defaults(files, requests.checked_setting)
+            drafts = read_draft(draft, self._config, self._text)
             chosen = dtypes.BY_NAME.get(dtype)
             weights = read_weights(files, self._config, chosen, quantize, pack=True)
-        self._engine = make_engine(self._config, weights, self._text, kv_cache, kv_cache_tokens)
+        self._engine = make_engine(
+            self._config, weights, self._text, kv_cache, kv_cache_tokens, drafts
+        )
 
     @overload
     def generate(
@@ -107,10 +115,11 @@ class LLM:
         Returns a result for each, in order. With `stream`, it returns an iterator of their pieces.
 
         The settings are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`,
-        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `seed`, `stop` and
-        `ignore_eos`. Each is one value, or a list with one for each request. A list of strings as
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `seed`, `stop`, `ignore_eos`
+        and `logprobs`. Each is one value, or a list with one for each request. A list of strings as
         `stop` holds for all requests, and a list of lists gives each its own. `None` stands for
-        the model's default.
+        the model's default. With `logprobs=n`, a result has each token's log-probability, and those
+        of the `n` likeliest tokens in its place.
         """
         with blaming("generate"):
             split = requests.split_prompts(prompts)
@@ -171,6 +180,14 @@ class LLM:
             contextlib.closing(self._engine.stream(checked, report)) as pieces,
         ):
             return collect(prompts, pieces)
+
+
+def _checked_source(name: str, value: object) -> str:
+    source = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(source, str):
+        raise TypeError(f"`{name}` needs a string or a path, got {type(value).__name__}")
+    # A path never means the word "lookup".
+    return os.path.abspath(source) if source == "lookup" != value else source
 
 
 def _check_choice(name: str, value: object, choices: Collection[str | None]) -> None:

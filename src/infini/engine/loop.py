@@ -1,112 +1,67 @@
 """The loop of steps: schedule, run the model, choose tokens, and turn them into text."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
-from infini.core import memory
+from infini.engine.answer import Answer
 from infini.engine.block_pool import BlockPool
+from infini.engine.drafts.lookup import Lookup
+from infini.engine.drafts.model import DraftModel
+from infini.engine.drafts.policy import MOST_DRAFTS, Policy, Proposal
 from infini.engine.progress import Report, ignore
 from infini.engine.requests import Request, blaming
-from infini.engine.results import FinishReason, Piece
+from infini.engine.results import Piece
 from infini.engine.runner import Chunk, Runner
-from infini.engine.sampler import Sampler, Sampling
-from infini.engine.scheduler import Job, Scheduler, Sequence, Step, pages_for
-from infini.engine.stops import StopFilter, StopStrings
-from infini.models import kv_cache
-from infini.models.config import Config
-from infini.models.weights import Array, Weights
+from infini.engine.sampler import Draw, Sampler
+from infini.engine.scheduler import Job, Scheduler, Sequence, Step
+from infini.engine.state_pool import StatePool
+from infini.engine.stops import StopStrings
+from infini.models.weights import Array
 from infini.runtime import _launcher, recording
 from infini.runtime.forking import delays_fork
 
 if TYPE_CHECKING:
     from infini.loaders.text import Text
 
-_MOST_TOKENS = 1 << 20
-_KEPT_BYTES = 512 * memory.MIB
-
 _Result = TypeVar("_Result")
 
 
-def default_pages(config: Config, weights: Weights, kind: str) -> int:
-    """As many as a quarter of the memory holds. `ulimit` counts even the pages that are never
-    written, so under it they take a quarter of what the weights and the libraries have left."""
-    size = kv_cache.page_bytes(config, weights, kind)
-    pages = min(memory.total() // 4 // size, _MOST_TOKENS // kv_cache.PAGE)
-    while pages and memory.limit() and not memory.has_room(4 * pages * size):
-        pages = pages * 7 // 8
-    return max(1, pages)
-
-
-class _Draw(NamedTuple):
-    sampling: Sampling
-    tokens: list[int]
-    prompt_length: int
-
-
-def compile_sampler(sampler: Sampler, rows: int) -> None:
-    logits = np.zeros((rows, sampler.vocabulary), np.float32)
-    sampler.choose(logits, [_Draw(Sampling(), [0], 1)] * rows)
-
-
-class _Answer(Sequence):
-    """A request under way."""
-
-    def __init__(self, index: int, request: Request, text: "Text", stops: StopStrings) -> None:
-        super().__init__(request.prompt)
-        self.index, self.request = index, request
-        self.sampling, self.prompt_length = request.sampling, len(request.prompt)
-        self._detokenizer = text.detokenizer(request.prompt)
-        self._filter = StopFilter(stops)
-
-    def append(self, token: int, end_tokens: frozenset[int], context: int) -> Piece:
-        self.tokens.append(token)
-        reason: FinishReason | None = None
-        if token in end_tokens and not self.request.ignore_eos:
-            text, reason = "", "stop"
-        else:
-            text = self._detokenizer.push(token)
-            if len(self.tokens) in (context, self.prompt_length + self.request.max_tokens):
-                reason = "length"
-            elif self.request.stop and self._filter.would_stop(text + self._detokenizer.peek()):
-                reason = "stop"  # No later token can now change what the detokenizer holds back.
-        if reason:
-            text += self._detokenizer.finish()
-        if self.request.stop:
-            text = self._filter.push(text)
-            if self._filter.has_stopped:
-                reason = "stop"
-            elif reason:
-                text += self._filter.held
-        return Piece(self.index, text, [token], reason)
-
-
 class Engine:
-    """Takes requests that have been checked. Calls and threads take turns, a token at a time."""
+    """Takes requests that have been checked. Calls and threads take turns, a step at a time."""
 
-    def __init__(self, runner: Runner, text: "Text", kept: int) -> None:
-        """`kept` is that of `BlockPool`."""
-        self.runner, self.text = runner, text
+    def __init__(
+        self,
+        runner: Runner,
+        text: "Text",
+        kept: int,
+        kept_states: int = 0,
+        drafter: DraftModel | Lookup | None = None,
+    ) -> None:
+        """`kept` and `kept_states` are those of the `BlockPool` of pages and of states."""
+        self.runner, self.text, self.drafter = runner, text, drafter
         config = runner.model.config
         self._end_tokens = config.end_tokens | text.end_tokens
         pool = BlockPool(runner.pages, kept)
+        states = StatePool(runner.states, kept_states, runner.copy_state) if runner.states else None
         self.scheduler = Scheduler(
-            pool, runner.max_tokens, runner.max_sequences, runner.model.rotary.regime
+            pool, runner.max_tokens, runner.max_sequences, runner.model.rotary.regime, states
         )
         self.sampler = Sampler(config.vocabulary, runner.max_sequences)
+        self.policy = self._new_policy()
+        self.drafts_checked = self.drafts_kept = 0
         self._lock = threading.Lock()
         self._was_cut_short = False
 
     def stream(
         self, requests: Iterable[Request], report: Report = ignore
     ) -> Generator[Piece, None, None]:
-        automaton = functools.cache(StopStrings)
+        automaton, context = functools.cache(StopStrings), self.runner.context
         job = Job(
-            _Answer(index, request, self.text, automaton(request.stop))
+            Answer(index, request, self.text, automaton(request.stop), self._end_tokens, context)
             for index, request in enumerate(requests)
         )
         try:
@@ -123,6 +78,12 @@ class Engine:
         finally:
             job.is_abandoned = True
 
+    def clock(self) -> float:
+        """Returns seconds, without those that went into planning and compiling the models."""
+        drafter = self.drafter
+        planning = drafter.runner.recording_seconds if isinstance(drafter, DraftModel) else 0
+        return self.runner.clock() - planning
+
     @delays_fork
     def _in_turn(self, work: Callable[[Job, Report], _Result], job: Job, report: Report) -> _Result:
         """Ctrl-C can end the work anywhere, and any clean-up too, so the next turn repairs it."""
@@ -133,49 +94,112 @@ class Engine:
             if self._was_cut_short:
                 self.scheduler.recover()
                 self.sampler = Sampler(self.sampler.vocabulary, self.sampler.max_rows)
+                self.policy = self._new_policy()
             self._was_cut_short = True
             result = work(job, report)
             self._was_cut_short = False
             return result
 
-    def _step(self, job: Job) -> Step:
-        step = self.scheduler.schedule(job)
+    def _new_policy(self) -> Policy | None:
+        rows = min(self.runner.max_tokens, self.runner.max_sequences)
+        return self.drafter and Policy(self.drafter.guesses, self.drafter.cost_share, rows)
+
+    def _compute(self, step: Step) -> None:
         chunks = []
         for sequence, count in step:
             tokens, start = sequence.tokens, sequence.computed
-            chunks.append(Chunk(tokens[start : start + count], start, sequence.pages, len(tokens)))
+            new = tokens[start : start + count]
+            chunks.append(Chunk(new, start, sequence.pages, len(tokens), sequence.state))
         self.runner.forward(chunks)
         self.scheduler.complete(step)
-        return step
 
     def _next_pieces(self, job: Job, report: Report) -> list[Piece]:
         """A turn lasts until it has a token, so jobs that take each other's pages still advance."""
         pieces: list[Piece] = []
         while not pieces:
-            answers, rows, tokens = [], [], 0
-            for answer, count in self._step(job):
-                tokens += count
-                if isinstance(answer, _Answer) and answer.computed == len(answer.tokens):
-                    answers.append(answer)
-                    rows.append(tokens - 1)
-            remaining = len(job.unfinished)
-            for answer, token in zip(answers, self._choose(answers, rows), strict=True):
-                pieces.append(answer.append(token, self._end_tokens, self.runner.context))
-                if pieces[-1].finish_reason:
-                    self.scheduler.finish(job, answer)
+            step, remaining = self.scheduler.schedule(job), len(job.unfinished)
+            if self.policy and all(each.computed == len(each.tokens) - 1 for each, _ in step):
+                pieces = self._step_with_drafts(job, [cast(Answer, each) for each, _ in step])
+            tokens = len(pieces) or sum([count for _, count in step])
+            pieces = pieces or self._plain_step(job, step)
             report(tokens, remaining - len(job.unfinished))
         return pieces
 
-    def _choose(self, answers: list[_Answer], rows: list[int]) -> list[int]:
+    def _plain_step(self, job: Job, step: Step) -> list[Piece]:
+        self._compute(step)
+        answers, rows, tokens = [], [], 0
+        for answer, count in step:
+            tokens += count
+            if isinstance(answer, Answer) and answer.computed == len(answer.tokens):
+                answers.append(answer)
+                rows.append(tokens - 1)
         if not rows:
             return []
-        logits = self.runner.logits(rows)
+        logits, pieces = self.runner.logits(rows), []
         try:
-            return self.sampler.choose(logits, answers)
+            chosen = self.sampler.choose(logits, answers)
         except ValueError:
-            for answer, row in zip(answers, logits, strict=True):
-                self._check_finite(row, f"request {answer.index}")
+            for answer, values in zip(answers, logits, strict=True):
+                self._check_finite(values, f"request {answer.index}")
             raise
+        for row, answer in enumerate(answers):
+            pieces.append(answer.append(chosen[row], logits, row))
+            if pieces[-1].finish_reason:
+                self.scheduler.finish(job, answer)
+        return pieces
+
+    def _step_with_drafts(self, job: Job, answers: list[Answer]) -> list[Piece]:
+        """Returns nothing if some logits are not finite. That may be the fault of a wrong draft, so
+        a plain step has to tell."""
+        drafter, policy, runner = self.drafter, self.policy, self.runner
+        assert drafter is not None
+        assert policy is not None
+        proposals = [Proposal(answer) for answer in answers]
+        if policy.begin(len(answers)):
+            for each in proposals:
+                most = min(MOST_DRAFTS, each.answer.remaining - 1)
+                each.limit = self.scheduler.make_room(job, each.answer, most)
+            drafter.draft(proposals, policy)
+            policy.choose(proposals)
+
+        started, chunks, draws = runner.clock(), [], []
+        for proposal in proposals:
+            answer, drafts = proposal.answer, proposal.tokens[: proposal.checked]
+            new, length = [answer.tokens[-1], *drafts], len(answer.tokens) + len(drafts)
+            chunks.append(Chunk(new, answer.computed, answer.pages, length))
+            draws += [
+                Draw(answer.sampling, answer.tokens + drafts[:count], answer.prompt_length)
+                for count in range(len(new))
+            ]
+        runner.forward(chunks)
+        logits = runner.logits(range(len(draws)))
+        seconds = runner.clock() - started
+        try:
+            chosen = self.sampler.choose(logits, draws)
+        except ValueError:
+            return []
+
+        pieces, first = [], 0
+        for proposal in proposals:
+            answer, kept = proposal.answer, 0
+            while True:
+                token = chosen[first + kept]
+                pieces.append(piece := answer.append(token, logits, first + kept))
+                if (
+                    piece.finish_reason
+                    or kept == proposal.checked
+                    or token != proposal.tokens[kept]
+                ):
+                    break
+                kept += 1
+            self.scheduler.complete([(answer, 1 + kept)])
+            if piece.finish_reason:
+                self.scheduler.finish(job, answer)
+            first += 1 + proposal.checked
+            self.drafts_checked += proposal.checked
+            self.drafts_kept += kept
+        policy.learn(proposals, seconds)
+        return pieces
 
     def _all_logits(self, job: Job, report: Report) -> Array:
         (sequence,) = job.unfinished
@@ -183,7 +207,8 @@ class Engine:
         out = np.empty((len(sequence.tokens), runner.model.config.vocabulary), np.float32)
         done = 0
         while done < len(out):
-            ((_, count),) = self._step(job)
+            ((_, count),) = step = self.scheduler.schedule(job)
+            self._compute(step)
             for start in range(0, count, runner.max_sequences):
                 logits = runner.logits(range(start, min(start + runner.max_sequences, count)))
                 self._check_finite(logits, "logits")
@@ -198,17 +223,3 @@ class Engine:
             self.runner.model.weights.check_for_overflow(logits)
             if not np.isfinite(logits).all():
                 raise ValueError("the logits are not finite: a weight is damaged, or too large")
-
-
-def make_engine(
-    config: Config, weights: Weights, text: "Text", kind: str, tokens: int | None = None
-) -> Engine:
-    """A KV cache whose size is given may fill up with the pages of finished sequences."""
-    if tokens is not None:
-        pages = kept = pages_for(tokens)
-    else:
-        pages = default_pages(config, weights, kind)
-        kept = _KEPT_BYTES // kv_cache.page_bytes(config, weights, kind)
-    size = pages * kv_cache.page_bytes(config, weights, kind)
-    memory.require(min(size, sys.maxsize), "for the KV cache")
-    return Engine(Runner(config, weights, pages, kind), text, kept)

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     max_tokens: int = MAX_TOKENS
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    logprobs: int | None = None
 
 
 SETTINGS = (*Sampling._fields, *Request._field_defaults)
@@ -115,17 +116,19 @@ def checked_prompt(prompt: object, config: Config, context: int, new_tokens: int
     return ids
 
 
-def whole_number(name: str, value: Any) -> int:
+def whole_number(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"`{name}` needs an int, got {value!r:.80}")
-    if (number := int(value)) < 1:
-        raise ValueError(f"`{name}` needs to be at least 1, got {number}")
+    if (number := int(value)) < least:
+        raise ValueError(f"`{name}` needs to be at least {least}, got {sampler.shown(number)}")
     return number
 
 
 def checked_setting(name: str, value: Any) -> Any:
     if name == "max_tokens":
         return whole_number(name, value)
+    if name == "logprobs":
+        return whole_number(name, value, least=0)
     if name == "ignore_eos":
         if not isinstance(value, bool):
             raise TypeError(f"`ignore_eos` needs True or False, got {value!r:.80}")

@@ -36,10 +36,12 @@ class Chunk(NamedTuple):
     """The sequence's pages, in order, with room for these tokens."""
     length: int
     """The sequence's known tokens, later chunks included. Rotary frequencies can depend on it."""
+    state: int = 0
+    """The sequence's place among the recurrent states."""
 
 
 class Runner:
-    """Its caller decides which sequence has which pages.
+    """Its caller decides which sequence has which pages and which state.
 
     A step's Python runs on caches that the weights have just swept. So it writes its indices
     through plain buffers, which run far less code than NumPy's assignments do.
@@ -53,15 +55,17 @@ class Runner:
         kind: str = "auto",
         max_tokens: int = MAX_TOKENS,
         max_sequences: int = MAX_SEQUENCES,
+        states: int = 1,
     ) -> None:
         self.pages, self.max_tokens, self.max_sequences = pages, max_tokens, max_sequences
+        self.states = states if config.recurrence.layers else 0
         self.context = min(config.context, pages * PAGE)
         """The most tokens that one sequence can have."""
         self.recording_seconds = 0.0
         """The time that has gone into planning and compiling."""
         weights = kv_cache.suit_weights(config, weights, kind)
         self.model = forward.Model(config, weights, RotaryTables(config, self.context))
-        self.caches = kv_cache.allocate(config, weights, kind, pages)
+        self.caches = kv_cache.allocate(config, weights, kind, pages, self.states)
         self._work = Activations.allocate(config, weights, max_tokens)
         self._table = np.zeros((max_sequences, ceil_div(self.context, PAGE)), np.int32)
         self._table_rows = [row.data for row in self._table]
@@ -74,8 +78,8 @@ class Runner:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        query_starts, lengths = [0], []
-        for row, (new, start, pages, length) in enumerate(chunks):
+        query_starts, lengths, states, resumes = [0], [], [], []
+        for row, (new, start, pages, length, state) in enumerate(chunks):
             stop, first_row = start + len(new), self.model.rotary.first_row(length)
             tokens += new
             positions += range(first_row + start, first_row + stop)
@@ -83,12 +87,18 @@ class Runner:
                 slots.append(pages[position // PAGE] * PAGE + position % PAGE)
             query_starts.append(len(tokens))
             lengths.append(stop)
+            states.append(state)
+            resumes.append(start > 0)
             self._table_rows[row][: len(pages)] = array("i", pages)
-        for _ in range(len(chunks), min(len(tokens), self.max_sequences)):
-            query_starts.append(query_starts[-1])
-            lengths.append(0)
+        if absent := min(len(tokens), self.max_sequences) - len(chunks):
+            query_starts += query_starts[-1:] * absent
+            lengths += [0] * absent
+            states += [-1] * absent
+            resumes += [False] * absent
         indices, replay = self._layers_for(len(tokens))
-        indices[:] = array("i", tokens + positions + slots + query_starts + lengths)
+        indices[:] = array(
+            "i", tokens + positions + slots + query_starts + lengths + states + resumes
+        )
         replay()
 
     def logits(self, rows: Sequence[int]) -> Array:
@@ -98,6 +108,15 @@ class Runner:
         indices[:] = array("i", rows)
         replay()
         return logits
+
+    def clock(self) -> float:
+        """Returns seconds, without those that went into planning and compiling."""
+        return time.perf_counter() - self.recording_seconds
+
+    def copy_state(self, source: int, target: int) -> None:
+        for cache in self.caches:
+            for pool in cache if isinstance(cache, kv_cache.LayerStates) else ():
+                pool[target] = pool[source]
 
     def compile(self) -> None:
         """Compiles the kernels of steps of any size, and runs none."""
@@ -112,10 +131,10 @@ class Runner:
         found = self._layers.pop(count, None)
         if found is None:
             table = self._table[:count]
-            indices = np.zeros(3 * count + 2 * len(table) + 1, np.int32)
+            indices = np.zeros(3 * count + 4 * len(table) + 1, np.int32)
             tokens, positions, slots = indices[: 3 * count].reshape(3, -1)
-            query_starts, lengths = np.split(indices[3 * count :], [len(table) + 1])
-            states = np.zeros((2, len(table)), np.int32)
+            query_starts, rest = np.split(indices[3 * count :], [len(table) + 1])
+            lengths, *states = rest.reshape(3, -1)
             batch = Batch(tokens, positions, slots, query_starts, lengths, table, *states)
             work = self._work.first(count)
             replay = self.prepare(lambda: forward.forward(self.model, self.caches, batch, work))

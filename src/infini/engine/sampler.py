@@ -49,15 +49,15 @@ def checked_value(name: str, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(
         value, numbers.Integral if is_int else numbers.Real
     ):
-        raise TypeError(f"`{name}` needs {'an int' if is_int else 'a number'}, got {_shown(value)}")
+        raise TypeError(f"`{name}` needs {'an int' if is_int else 'a number'}, got {shown(value)}")
     low, high = _RANGES[name]
     number: Any = value
     if not low <= number <= high:
-        raise ValueError(f"`{name}` needs to be from {low} to {high}, got {_shown(value)}")
+        raise ValueError(f"`{name}` needs to be from {low} to {high}, got {shown(value)}")
     return int(number) if is_int else float(number)
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     """Python refuses to print an int of thousands of digits."""
     if isinstance(value, int) and value.bit_length() > 128:
         return f"an int of {value.bit_length()} bits"
@@ -73,6 +73,14 @@ class Row(Protocol):
 
     @property
     def prompt_length(self) -> int: ...
+
+
+class Draw(NamedTuple):
+    """A plain `Row`."""
+
+    sampling: Sampling
+    tokens: list[int]
+    prompt_length: int
 
 
 class Sampler:
@@ -112,6 +120,10 @@ class Sampler:
             if logits.item(number, token) == math.inf:
                 raise ValueError(f"`logits` needs to hold no inf, got one at [{number}, {token}]")
         return chosen
+
+    def compile(self, rows: int) -> None:
+        logits = np.zeros((rows, self.vocabulary), np.float32)
+        self.choose(logits, [Draw(Sampling(), [0], 1)] * rows)
 
     def _append(self, tokens: Sequence[int], start: int) -> int:
         """Copies a history to `start`, and returns its end."""

@@ -1,4 +1,5 @@
-"""Chooses the tokens of each step, and gives their sequences pages. It touches no tensor."""
+"""Chooses the tokens of each step, and gives their sequences pages and states. It touches no
+tensor."""
 
 from array import array
 from collections import deque
@@ -6,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from infini.core.integers import ceil_div
 from infini.engine.block_pool import BlockPool, page_key
+from infini.engine.state_pool import StatePool, snapshot_places
 from infini.models.kv_cache import PAGE
 
 
@@ -19,6 +21,10 @@ class Sequence:
         self.pages = array("i")
         self.computed = 0
         """How many of the tokens have their keys and values in the pages."""
+        self.state = 0
+        """Its place among the recurrent states, if the model has them."""
+        self.snapshots: list[int] = []
+        """The positions, still to come, at which its state is to be saved."""
         self.regime = 0
         """That of the rotary frequencies with which they are computed."""
         self._keys: list[bytes] = []
@@ -58,10 +64,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: BlockPool, max_tokens: int, max_sequences: int, regime: Callable[[int], int]
+        self,
+        pool: BlockPool,
+        max_tokens: int,
+        max_sequences: int,
+        regime: Callable[[int], int],
+        states: StatePool | None = None,
     ) -> None:
         """The limits are those of a step. `regime` is that of `RotaryTables`."""
-        self.pool, self._regime = pool, regime
+        self.pool, self.states, self._regime = pool, states, regime
         self._max_tokens, self._max_sequences = max_tokens, max_sequences
         self._jobs: dict[Job, None] = {}
 
@@ -77,20 +88,35 @@ class Scheduler:
         while budget and (len(step) < len(job.running) or self._admit(job, upcoming)):
             sequence = job.running[len(step)]
             start = sequence.computed
-            count = min(len(sequence.tokens) - start, budget)
+            stop = sequence.snapshots[0] if sequence.snapshots else len(sequence.tokens)
+            count = min(stop - start, budget)
             for number in range(start // PAGE, (start + count) // PAGE):
                 upcoming[sequence.key(number)] = sequence.pages[number]
             step.append((sequence, count))
             budget -= count
         return step
 
+    def make_room(self, job: Job, sequence: Sequence, drafts: int) -> int:
+        """Returns how many of these drafts can follow a running sequence's tokens. They get only
+        pages that the other sequences can spare."""
+        length, pages = len(sequence.tokens), sequence.pages
+        while len(pages) * PAGE < length + drafts and self.pool.available >= len(job.running):
+            pages.append(self.pool.take())
+        drafts = min(drafts, len(pages) * PAGE - length)
+        while self._regime(length + drafts) != sequence.regime:
+            drafts -= 1
+        return drafts
+
     def complete(self, step: Step) -> None:
-        """Notes that the step has run."""
+        """Notes that the step has run. Its counts include the drafts that were kept."""
         for sequence, count in step:
             start = sequence.computed
             sequence.computed += count
             for number in range(start // PAGE, sequence.computed // PAGE):
                 self.pool.publish(sequence.pages[number], sequence.key(number))
+            if self.states and sequence.computed in sequence.snapshots:
+                last_page = sequence.snapshots.pop(0) // PAGE - 1
+                self.states.save(sequence.state, sequence.key(last_page))
 
     def finish(self, job: Job, sequence: Sequence) -> None:
         self._stop(job, sequence)
@@ -110,6 +136,8 @@ class Scheduler:
         for job in self._jobs:
             job.waiting, job.running = deque(job.unfinished), []
         self.pool.release_all()
+        if self.states:
+            self.states.release_all()
 
     def _grow(self, job: Job) -> None:
         """Gives each running sequence room for its new token, the oldest first."""
@@ -128,16 +156,21 @@ class Scheduler:
                 self._preempt(loser, loser.running[-1])
 
     def _admit(self, job: Job, upcoming: dict[bytes, int]) -> bool:
-        """Starts the next waiting sequence, if there are pages for all its tokens."""
+        """Starts the next waiting sequence, if there is a state and pages for all its tokens."""
         if not job.waiting or len(job.running) == self._max_sequences:
             return False
-        pool, sequence = self.pool, job.waiting[0]
+        pool, states, sequence = self.pool, self.states, job.waiting[0]
         sequence.set_regime(self._regime(len(sequence.tokens)))
         shared = self._known_prefix(sequence, upcoming) if sequence.reuses_prefix else []
+        known = len(shared)
+        while states and shared and states.find(sequence.key(len(shared) - 1)) is None:
+            shared.pop()
         own = pages_for(len(sequence.tokens)) - len(shared)
         # A page is left for each running sequence, or the next step might undo this one's work.
         needed = own + len(shared) + len(job.running)
-        while needed > pool.available + sum(map(pool.is_in_use, shared)):
+        while needed > pool.available + sum(map(pool.is_in_use, shared)) or (
+            states and not states.available
+        ):
             loser = self._rival(job, len(job.running) + 1 if job.running else 0)
             if loser is None:
                 return False
@@ -146,6 +179,10 @@ class Scheduler:
             pool.share(page)
         sequence.pages = array("i", shared + [pool.take() for _ in range(own)])
         sequence.computed = len(shared) * PAGE
+        if states:
+            sequence.state = states.start_from(sequence.key(len(shared) - 1) if shared else None)
+            if sequence.reuses_prefix:
+                sequence.snapshots = snapshot_places(len(sequence.tokens), len(shared), known)
         job.running.append(job.waiting.popleft())
         return True
 
@@ -172,3 +209,5 @@ class Scheduler:
     def _stop(self, job: Job, sequence: Sequence) -> None:
         job.running.remove(sequence)
         self.pool.release(sequence.pages)
+        if self.states:
+            self.states.release([sequence.state])

@@ -19,12 +19,15 @@ from infini.core import memory, platforms
 from infini.core.contract import Contract
 from infini.core.errors import is_installed
 from infini.core.platforms import Platform
+from infini.formats.mixtures import MIXTURES
 from infini.models.kv_cache import KINDS
 
 if TYPE_CHECKING:
     from infini.bench.operators import Result
 
     Findings = tuple[dict[str, Any], list[Result]]
+
+_NEEDS = {"measure": "model", "kv-cache": "model", "draft": "model", "quantize": "draft"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +50,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="repeatable, for --model (default: all)",
     )
     add("--kv-cache", choices=KINDS, help="the type of our KV cache, for --model (default: auto)")
+    add(
+        "--draft",
+        action="append",
+        metavar="MODEL",
+        help="repeatable: time the decoding of --model with this draft, or 'lookup', and without",
+    )
+    add("--quantize", choices=MIXTURES, help="quantise --model while loading it, for --draft")
     add("--overhead", action="store_true", help="time tiny calls and threads instead of operators")
     add("--cpp", action="store_true", help="time calls from a C++ program instead of operators")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
@@ -125,7 +135,11 @@ def _on_these_threads(options: argparse.Namespace, say: Say) -> Findings:
     for doubt in measured.doubts():
         say(f"warning    {doubt}; is the machine busy?")
 
-    if options.model:
+    if options.draft:
+        from infini.cli.tables.drafts import time_drafts
+
+        report["drafts"] = time_drafts(options, say)
+    elif options.model:
         from infini.cli.tables.model import time_model
 
         report["model"] = time_model(options, say)
@@ -179,8 +193,11 @@ def _check(options: argparse.Namespace, platform: Platform) -> None:
         )
     if options.model:
         shared.require_extra("--model", "models")
-    elif options.measure or options.kv_cache:
-        raise CommandError(f"{'--measure' if options.measure else '--kv-cache'} needs --model")
+    for flag, needed in _NEEDS.items():
+        if getattr(options, flag.replace("-", "_")) and not getattr(options, needed):
+            raise CommandError(f"--{flag} needs --{needed}")
+    if options.draft and options.measure:
+        raise CommandError("--draft has works of its own, and goes with no --measure")
     if options.overhead or options.plot:
         shared.require_extra("--overhead" if options.overhead else "--plot", "torch")
     if options.cpp and not shutil.which("c++"):

@@ -28,7 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     generating.prepare("infini chat")
     from infini.engine import requests
-    from infini.engine.loop import make_engine
+    from infini.engine.drafts.loading import read_draft
+    from infini.engine.sizing import make_engine
     from infini.loaders.config import read_config
     from infini.loaders.generation import read_defaults
     from infini.loaders.sources import open_model
@@ -41,9 +42,10 @@ def run(options: argparse.Namespace) -> int:
     if not text.has_chat_template:
         raise CommandError(f"{options.model} has no chat template; `infini generate` needs none")
     defaults = {"max_tokens": _MAX_TOKENS} | read_defaults(model, requests.checked_setting)
+    draft = read_draft(options.draft, config, text)
     dtype = dtypes.BY_NAME.get(options.dtype)
     weights = read_weights(model, config, dtype, options.quantize, pack=True)
-    engine = make_engine(config, weights, text, options.kv_cache)
+    engine = make_engine(config, weights, text, options.kv_cache, draft=draft)
     conversation = _Conversation(engine, options.system, defaults | generating.settings_of(options))
     status = 0
     for line in _lines():

@@ -4,7 +4,6 @@ import argparse
 import collections
 import contextlib
 import sys
-import time
 
 from infini import profile
 from infini.cli import generating
@@ -32,7 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     generating.prepare("infini generate")
     from infini.engine import requests
-    from infini.engine.loop import compile_sampler, default_pages, make_engine
+    from infini.engine.drafts.loading import read_draft
+    from infini.engine.sizing import default_pages, make_engine
     from infini.loaders.config import read_config
     from infini.loaders.sources import open_model
     from infini.loaders.text import Text
@@ -48,22 +48,20 @@ def run(options: argparse.Namespace) -> int:
         (prompt,) = text.encode_chats([[{"role": "user", "content": words}]])
     requests.checked_prompt(prompt, config, config.context)
     settings = generating.settings_of(options) | {"ignore_eos": options.ignore_eos}
+    draft = read_draft(options.draft, config, text)
     dtype = dtypes.BY_NAME.get(options.dtype)
     weights = read_weights(model, config, dtype, options.quantize, pack=True)
     room = min(options.max_tokens, default_pages(config, weights, options.kv_cache) * PAGE)
-    engine = make_engine(config, weights, text, options.kv_cache, len(prompt) + room)
-
-    def clock() -> float:
-        return time.perf_counter() - engine.runner.recording_seconds
+    engine = make_engine(config, weights, text, options.kv_cache, len(prompt) + room, draft)
 
     seconds: list[float] = []
     with profile() if options.profile else contextlib.nullcontext() as timings:
-        compile_sampler(engine.sampler, 1)
-        started = clock()
+        engine.sampler.compile(1)
+        started = engine.clock()
         for piece in engine.stream([requests.make_request(prompt, settings)]):
-            seconds.append(clock() - started)
+            seconds.append(engine.clock() - started)
             generating.show(piece.text)
-            started = clock()
+            started = engine.clock()
     print(flush=True)
 
     if timings is not None:
@@ -71,6 +69,8 @@ def run(options: argparse.Namespace) -> int:
     rates = [_rate("prefill", len(prompt), seconds[0])]
     if seconds[1:]:
         rates.append(_rate("decode", len(seconds[1:]), sum(seconds[1:])))
+    if draft:
+        rates.append(f"drafts: {engine.drafts_kept} of {engine.drafts_checked} kept")
     print(
         f"{'; '.join(rates)}; {_types(weights)}, {threads} thread{'s' * (threads > 1)}",
         file=sys.stderr,

@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="MODEL", help="compile what generating with it needs")
     add("--quantize", choices=MIXTURES, help="with --model, as for `infini generate`")
     add("--kv-cache", choices=KINDS, help="with --model, as for `infini generate`")
+    add("--draft", metavar="MODEL", help="with --model, as for `infini generate`")
     add(
         "--dtype",
         action="append",
@@ -32,8 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from rich.progress import track
 
-    if (options.quantize or options.kv_cache) and not options.model:
-        raise CommandError(f"{'--quantize' if options.quantize else '--kv-cache'} needs --model")
+    for flag in ("quantize", "kv-cache", "draft"):
+        if getattr(options, flag.replace("-", "_")) and not options.model:
+            raise CommandError(f"--{flag} needs --model")
     chosen = [dtypes.BY_NAME[name] for name in options.dtype or ()]
     native = [
         contract.name for contract in shared.native_contracts() if samples.has_cases(contract)
@@ -46,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
             if options.model:
                 shared.require_extra("--model", "models")
                 for dtype in [*chosen] if chosen else [None]:
-                    _run_model(options.model, dtype, options.quantize, options.kv_cache or "auto")
+                    _run_model(options, dtype)
             if options.operators or not options.model:
                 floats = chosen or [dtypes.BY_NAME[name] for name in shared.FLOAT_NAMES]
                 for name in track(names, "Compiling", transient=True):
@@ -64,19 +66,26 @@ def _run_cases(contract: Contract, floats: list[DType]) -> None:
             getattr(ops, contract.name)(**case.arguments)
 
 
-def _run_model(source: str, dtype: DType | None, quantize: str | None, kv_cache: str) -> None:
-    from infini.engine.loop import compile_sampler, default_pages
+def _run_model(options: argparse.Namespace, dtype: DType | None) -> None:
+    from infini.engine.drafts.loading import read_draft
+    from infini.engine.drafts.model import DraftModel
     from infini.engine.runner import Runner
     from infini.engine.sampler import Sampler
+    from infini.engine.sizing import default_pages, default_states
     from infini.loaders.config import read_config
     from infini.loaders.sources import open_model
+    from infini.loaders.text import Text
     from infini.loaders.weights import read_weights
 
-    model = open_model(source)
+    model, kind = open_model(options.model), options.kv_cache or "auto"
     config = read_config(model)
-    weights = read_weights(model, config, dtype, quantize, pack=True)
-    runner = Runner(config, weights, default_pages(config, weights, kv_cache), kv_cache)
+    draft = options.draft and read_draft(options.draft, config, Text(model))
+    weights = read_weights(model, config, dtype, options.quantize, pack=True)
+    pages = default_pages(config, weights, kind)
+    runner = Runner(config, weights, pages, kind, states=default_states(config, pages)[0])
     runner.compile()
     sampler = Sampler(config.vocabulary, runner.max_sequences)
     for rows in range(1, runner.max_sequences + 1):
-        compile_sampler(sampler, rows)
+        sampler.compile(rows)
+    if isinstance(draft, tuple):
+        DraftModel(Runner(*draft, pages), config.vocabulary).compile()

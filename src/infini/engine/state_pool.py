@@ -1,0 +1,60 @@
+"""Which recurrent states are in use, and which are snapshots of a known prefix. It touches no
+tensor.
+
+A state cannot be cut back to an earlier token, as pages can. So a prefix is reused only up to a
+place where a copy of the state was put aside.
+"""
+
+from collections.abc import Callable
+
+from infini.engine.block_pool import BlockPool
+from infini.models.kv_cache import PAGE
+
+_LEAST_GAIN = 4
+"""In pages. A snapshot costs a copy and ends a step early, which fewer would not repay."""
+_CHANGING_TAIL = 8
+"""In tokens. A chat template may spell the start of an answer otherwise once it is history."""
+
+
+class StatePool(BlockPool):
+    """A snapshot has the key of the page at whose end it was taken."""
+
+    def __init__(self, size: int, kept: int, copy: Callable[[int, int], None]) -> None:
+        """`copy` takes the number of a state, and that of the state to overwrite."""
+        super().__init__(size, kept)
+        self._copy = copy
+
+    def start_from(self, key: bytes | None) -> int:
+        """Returns a state for a sequence to write to, which is a copy of this key's snapshot."""
+        snapshot = None if key is None else self.find(key)
+        if snapshot is None:
+            return self.take()
+        self.share(snapshot)
+        self.release([snapshot])  # It is now the last to be overwritten.
+        state = self.take()
+        if state != snapshot:
+            self._copy(snapshot, state)
+        return state
+
+    def save(self, state: int, key: bytes) -> None:
+        """Takes a snapshot, if there is room."""
+        if self.available and self.find(key) is None:
+            snapshot = self.take()
+            self._copy(state, snapshot)
+            self.publish(snapshot, key)
+            self.release([snapshot])
+
+
+def snapshot_places(length: int, reused: int, known: int) -> list[int]:
+    """Returns the positions in a prompt at which to take snapshots, given how many of its pages are
+    reused, and how many an earlier prompt had too.
+
+    One is where the two prompts part, as after a system message. The other is near the end, from
+    where the next turn of a chat goes on.
+    """
+    places = []
+    for pages in (known, (length - _CHANGING_TAIL) // PAGE):
+        if pages - reused >= _LEAST_GAIN:
+            places.append(pages * PAGE)
+            reused = pages
+    return places
