@@ -96,40 +96,45 @@ class DraftModel:
         computed, stop = min(progress.computed, start), min(progress.computed, last)
         while computed < stop and progress.tokens[computed] == tokens[computed]:
             computed += 1
-        for number in range(progress.published, computed // PAGE):
-            self._keys[answer.pages[number]] = answer.key(number)
         number = computed // PAGE
         while number < last // PAGE and self._keys.get(answer.pages[number]) == answer.key(number):
             number += 1
         progress.tokens[start:] = [id if id < self._vocabulary else 0 for id in tokens[start:]]
         progress.computed, progress.confirmed = max(computed, number * PAGE), len(tokens)
-        progress.published = number
         return progress
+
+    def _publish(self, answer: Answer) -> None:
+        progress = self._progress[answer]
+        whole = min(progress.computed, progress.confirmed) // PAGE
+        for number in range(progress.published, whole):
+            self._keys[answer.pages[number]] = answer.key(number)
+        progress.published = whole
 
     def _catch_up(self, answer: Answer, spare: int) -> None:
         """Leaves at most `spare` tokens to compute."""
         progress = self._follow(answer)
         while (behind := len(answer.tokens) - progress.computed) > spare:
-            self._compute([progress], [min(behind - 1, self.runner.max_tokens)])
-            self._follow(answer)  # Another sequence may share these pages.
+            self._compute([answer], [min(behind - 1, self.runner.max_tokens)])
 
-    def _compute(self, sequences: list[_Progress], counts: list[int]) -> None:
+    def _compute(self, answers: list[Answer], counts: list[int]) -> None:
         chunks = []
-        for each, count in zip(sequences, counts, strict=True):
+        for answer, count in zip(answers, counts, strict=True):
+            each = self._progress[answer]
             start, stop = each.computed, each.computed + count
             pages = each.pages[: pages_for(stop)]
             for page in pages[start // PAGE :]:
                 self._keys.pop(page, None)
             chunks.append(Chunk(each.tokens[start:stop], start, pages, stop))
         self.runner.forward(chunks)
-        for each, count in zip(sequences, counts, strict=True):
-            each.computed += count
+        for answer, count in zip(answers, counts, strict=True):
+            self._progress[answer].computed += count
+            self._publish(answer)
 
     def _extend(self, proposals: list[Proposal], policy: Policy) -> None:
         """Gives each one more draft. Where the model has none to give, any token is its last."""
         sequences = [self._progress[proposal.answer] for proposal in proposals]
         counts = [len(each.tokens) - each.computed for each in sequences]
-        self._compute(sequences, counts)
+        self._compute([proposal.answer for proposal in proposals], counts)
         logits = self.runner.logits([end - 1 for end in itertools.accumulate(counts)])
         draws = [
             Draw(proposal.answer.sampling, each.tokens, proposal.answer.prompt_length)
