@@ -6,7 +6,6 @@ or four with the delta rule's correction. A lone token updates the pool in place
 allows. Either way the state is read from memory once and written once.
 """
 
-import functools
 from typing import Generic, NamedTuple
 
 from infini import jit
@@ -18,7 +17,6 @@ from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Span, Struct, Value
 
 _CHUNK = 32
-_IN_PLACE_VECTORS = 4
 _TASKS_PER_THREAD = 4
 
 
@@ -112,24 +110,22 @@ def _recurrence(
     following = _place_of(task + 1, table, heads, split)
     looks_ahead = (split.looks_ahead > 0) & (following.sequence.source >= 0) & (length <= _CHUNK)
     next_block = _block(state, jit.maximum(following.sequence.source, 0), following)
-    ahead = tiles.Lookahead(next_block, looks_ahead)
+    ahead = tiles.Lookahead(next_block, looks_ahead, length + 2, fewest=3)
     gates = jit.scratch(state.dtype, len(Gates._fields), _CHUNK)
 
     for first in jit.loop(sequence.start, sequence.stop, _CHUNK):
         rows = jit.minimum(sequence.stop - first, _CHUNK)
         _widen(rule, tokens, place, first, rows, count, chunk, gates)
         done = jit.Variable(0)
-        if state.has_unit_stride:
-            wide = _IN_PLACE_VECTORS * lanes
-            with jit.when(length.equals(1) & (sequence.source >= 0)):
+        if wide := tiles.in_place_width(state):
+            fits = jit.index(0 if state.has_unit_stride else key_size % lanes).equals(0)
+            with jit.when(length.equals(1) & (sequence.source >= 0) & fits):
                 done.value = count & -wide
+                passes = 1 + rule.recalls
+                quicker = tiles.Lookahead(next_block, looks_ahead, passes, passes)
                 for start in jit.loop(0, done.value, wide):
-                    _one_token(
-                        rule, block.shifted(0, start), Span(start, wide), chunk, gates, ahead
-                    )
-
-        def fetch(elements: int) -> None:
-            ahead.fetch(elements // 2)
+                    tile = block.shifted(0, start)
+                    _one_token(rule, tile, Span(start, wide), chunk, gates, quicker)
 
         for start in jit.loop(done.value, count, width):
             # The tiles of a sequence of one chunk take turns in the same memory.
@@ -137,12 +133,12 @@ def _recurrence(
             tile = tile.restrided((key_size, width), (width, 1))
             with jit.when(first.equals(sequence.start)):
                 with jit.when(sequence.source >= 0):
-                    tiles.copy(block.shifted(0, start), tile, width, count - start, fetch)
+                    tiles.copy(block.shifted(0, start), tile, width, count - start, ahead)
                 with jit.otherwise():
                     tiles.clear(tile, width)
-            _many_tokens(rule, tile, Span(start, width), rows, chunk, gates)
+            _many_tokens(rule, tile, Span(start, width), rows, chunk, gates, ahead)
             with jit.when((first + rows).equals(sequence.stop) & (sequence.slot >= 0)):
-                tiles.copy(tile, block.shifted(0, start), width, count - start, fetch)
+                tiles.copy(tile, block.shifted(0, start), width, count - start, ahead)
 
         for token in jit.loop(rows):
             out_gain = _gates_of(gates, token).out_gain
@@ -202,27 +198,32 @@ def _update(value: Value, recalled: Value | None, gates: Gates) -> Value:
 def _one_token(
     rule: Rule, tile: Array, span: Span, chunk: _Heads[Array], gates: Array, ahead: tiles.Lookahead
 ) -> None:
-    fetch = functools.partial(ahead.fetch, span.lanes * (1 if rule.recalls else 2))
     key, own = chunk.keys.at(0), _gates_of(gates, 0)
-    recalled = tiles.recall(tile, span.lanes, key, fetch) if rule.recalls else None
+    recalled = tiles.recall(tile, span.lanes, key, ahead) if rule.recalls else None
     update = _update(chunk.values[0, span], recalled, own)
     (chunk.out[0, span],) = tiles.advance(
-        tile, own.decay, key, update, [chunk.queries.at(0)], fetch
+        tile, own.decay, key, update, [chunk.queries.at(0)], ahead
     )
 
 
 def _many_tokens(
-    rule: Rule, tile: Array, span: Span, rows: Value, chunk: _Heads[Array], gates: Array
+    rule: Rule,
+    tile: Array,
+    span: Span,
+    rows: Value,
+    chunk: _Heads[Array],
+    gates: Array,
+    ahead: tiles.Lookahead,
 ) -> None:
     """A token takes one pass over the tile, which also recalls the next token's key."""
     recalled = None
     if rule.recalls:
-        recalled = jit.Variable(tiles.recall(tile, span.lanes, chunk.keys.at(0)))
+        recalled = jit.Variable(tiles.recall(tile, span.lanes, chunk.keys.at(0), None))
     for token in jit.loop(rows):
         own = _gates_of(gates, token)
         update = _update(chunk.values[token, span], recalled.value if recalled else None, own)
         probes = [chunk.queries.at(token), *([chunk.keys.at(token + 1)] if recalled else [])]
-        results = tiles.advance(tile, own.decay, chunk.keys.at(token), update, probes)
+        results = tiles.advance(tile, own.decay, chunk.keys.at(token), update, probes, ahead)
         chunk.out[token, span] = results[0]
         if recalled:
             recalled.value = results[1]

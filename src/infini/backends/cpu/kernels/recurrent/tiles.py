@@ -4,13 +4,14 @@ A tile is `[K, columns]`. A lane is a column of values, so nothing is summed acr
 column's bits do not depend on the tile that holds it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from infini import jit
-from infini.core.dtypes import DType
+from infini.core.dtypes import DType, uint8
 from infini.jit import Array, Span, Value
 from infini.jit.memory import CACHE_LINE
 
+_WHOLE = 1024  # A share is counted in parts of this.
 _CHAINS = 2
 """Even and odd rows have sums of their own, which hides the latency of an FMA."""
 
@@ -22,25 +23,34 @@ def tile_width(target: jit.Target, dtype: DType) -> int:
 
 
 class Lookahead:
-    """Prefetches the next task's state at an even pace, so that memory is busy in every pass."""
+    """Prefetches the next task's state, a little in each pass over this one's.
 
-    def __init__(self, block: Array, is_wanted: Value) -> None:
-        self._block = block.restrided((1,), (1,))
-        self._pace = jit.index(is_wanted)
+    Prefetches that come faster than memory answers stall the core, and then nothing overlaps.
+    """
+
+    def __init__(self, block: Array, is_wanted: Value, passes: jit.Index, fewest: int) -> None:
+        """`passes` is how often `fetch` will count each element, which is `fewest` at least."""
+        self._bytes, self._element_size = block.restrided((1,), (1,)).view(uint8), block.dtype.size
+        self._share = jit.select(is_wanted, jit.ceil_div(jit.index(_WHOLE), passes), 0)
+        self._fewest = fewest
         self._position = jit.Variable(0)
 
     def fetch(self, elements: int) -> None:
-        position = self._position.value
-        for offset in range(0, elements, CACHE_LINE // self._block.dtype.size):
-            self._block.prefetch(position + offset, level=2)
-        self._position.value = position + self._pace * elements
+        size = elements * self._element_size
+        count = jit.ceil_div(size, self._fewest * CACHE_LINE)
+        step = jit.ceil_div(self._share * (size // count), _WHOLE)
+        with jit.when(self._share > 0):
+            for _ in range(count):
+                self._bytes.prefetch(self._position.value, level=2)
+                self._position.value += step
 
 
-def _rows(count: jit.Index, fetch: Callable[[], None]) -> Iterator[tuple[Value, int]]:
-    """Yields each row, with the chain that sums it. Calls `fetch` once for all chains."""
+def _rows(count: jit.Index, width: int, ahead: Lookahead | None) -> Iterator[tuple[Value, int]]:
+    """Yields each row, with the chain that sums it."""
     whole = jit.index(count) & -_CHAINS
     for first in jit.loop(0, whole, _CHAINS):
-        fetch()
+        if ahead:
+            ahead.fetch(_CHAINS * width)
         for chain in range(_CHAINS):
             yield first + chain, chain
     with jit.when(whole < count):
@@ -55,44 +65,73 @@ class _Dot:
         zero = jit.constant(0, factors.dtype, width)
         self._chains = [jit.Variable(zero) for _ in range(_CHAINS)]
 
-    def add(self, row: Value, chain: int, vector: Value) -> None:
+    def add(self, row: jit.Index, chain: int, vector: Value) -> None:
         total = self._chains[chain]
         total.value = jit.fma(vector, jit.as_factor(self._factors[row], vector.lanes), total.value)
+
+    def add_square(self, rows: Span, columns: list[Value]) -> None:
+        for number, vector in enumerate(jit.transpose(columns)):
+            self.add(rows.start + number, number % _CHAINS, vector)
 
     def total(self) -> Value:
         even, odd = self._chains
         return even.value + odd.value
 
 
-def _no_fetch() -> None:
-    pass
+def in_place_width(state: Array) -> int:
+    """Returns the width of a tile that `recall` and `advance` take where it lies, or else 0.
+
+    If its columns are dense, and not its rows, a tile needs a whole number of squares.
+    """
+    lanes = jit.lanes_of(state.dtype)
+    if state.has_unit_stride:
+        return 4 * lanes
+    return lanes if state.transposed.has_unit_stride else 0
 
 
-def recall(tile: Array, width: int, key: Array, fetch: Callable[[], None] = _no_fetch) -> Value:
+def _squares(tile: Array, ahead: Lookahead | None) -> Iterator[Span]:
+    lanes = jit.lanes_of(tile.dtype)
+    for first in jit.loop(0, tile.shape[0], lanes):
+        if ahead:
+            ahead.fetch(lanes * lanes)
+        yield Span(first, lanes)
+
+
+def recall(tile: Array, width: int, key: Array, ahead: Lookahead | None) -> Value:
     """Returns `key @ tile`."""
     dot = _Dot(key, width)
-    for row, chain in _rows(tile.shape[0], fetch):
-        dot.add(row, chain, tile[row, Span(0, width)])
+    if tile.has_unit_stride:
+        for row, chain in _rows(tile.shape[0], width, ahead):
+            dot.add(row, chain, tile[row, Span(0, width)])
+    else:
+        for rows in _squares(tile, ahead):
+            dot.add_square(rows, [tile.transposed[column, rows] for column in range(width)])
     return dot.total()
 
 
 def advance(
-    tile: Array,
-    decay: Value,
-    key: Array,
-    update: Value,
-    probes: list[Array],
-    fetch: Callable[[], None] = _no_fetch,
+    tile: Array, decay: Value, key: Array, update: Value, probes: list[Array], ahead: Lookahead
 ) -> list[Value]:
     """Sets `tile = decay * tile + outer(key, update)`. Returns `probe @ tile` for each probe."""
     width = update.lanes
     dots, span = [_Dot(probe, width) for probe in probes], Span(0, width)
-    for row, chain in _rows(tile.shape[0], fetch):
-        tile[row, span] = new = jit.fma(
-            update, jit.as_factor(key[row], width), tile[row, span] * decay
-        )
-        for dot in dots:
-            dot.add(row, chain, new)
+    if tile.has_unit_stride:
+        for row, chain in _rows(tile.shape[0], width, ahead):
+            factor = jit.as_factor(key[row], width)
+            tile[row, span] = new = jit.fma(update, factor, tile[row, span] * decay)
+            for dot in dots:
+                dot.add(row, chain, new)
+    else:
+        columns, updates = tile.transposed, jit.scratch(tile.dtype, width)
+        updates[span] = update
+        updates = updates.pinned()  # Loads broadcast for free, where LLVM would shuffle.
+        for rows in _squares(tile, ahead):
+            keys = key[rows]
+            square = [jit.fma(updates[n], keys, columns[n, rows] * decay) for n in range(width)]
+            for column, vector in enumerate(square):
+                columns[column, rows] = vector
+            for dot in dots:
+                dot.add_square(rows, square)
     return [dot.total() for dot in dots]
 
 
@@ -101,26 +140,20 @@ def clear(tile: Array, width: int) -> None:
         tile[row, Span(0, width)] = jit.constant(0, tile.dtype)
 
 
-def copy(
-    source: Array, destination: Array, width: int, count: Value, fetch: Callable[[int], None]
-) -> None:
-    """Copies the first `count` columns, or `width` if that is less, between the pool and a tile.
-
-    `fetch` is told how many elements each step moves.
-    """
+def copy(source: Array, destination: Array, width: int, count: Value, ahead: Lookahead) -> None:
+    """Copies the first `count` columns, or `width` if that is less, between the pool and a tile."""
     lanes, rows = jit.lanes_of(source.dtype), source.shape[0]
     done = jit.Variable(0)
     with jit.when(count >= width):
         if source.has_unit_stride and destination.has_unit_stride:
-            for row in jit.loop(rows):
-                fetch(width)
+            for row, _ in _rows(rows, width, ahead):
                 destination[row, Span(0, width)] = source[row, Span(0, width)]
             done.value = jit.index(rows)
-        elif lanes >= 4 and any(x.transposed.has_unit_stride for x in (source, destination)):
+        elif any(x.transposed.has_unit_stride for x in (source, destination)):
             done.value = whole = jit.index(rows) & -lanes
             for column in jit.loop(0, width, lanes):
                 for row in jit.loop(0, whole, lanes):
-                    fetch(lanes * lanes)
+                    ahead.fetch(lanes * lanes)
                     _copy_square(source.shifted(row, column), destination.shifted(row, column))
     for row in jit.loop(done.value, rows):
         for column in jit.loop(0, jit.minimum(count, width), lanes):
