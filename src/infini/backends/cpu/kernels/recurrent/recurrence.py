@@ -6,6 +6,7 @@ or four with the delta rule's correction. A lone token updates the pool in place
 allows. Either way the state is read from memory once and written once.
 """
 
+from collections.abc import Iterator
 from typing import Generic, NamedTuple
 
 from infini import jit
@@ -16,7 +17,7 @@ from infini.backends.cpu.kernels.recurrent.rules import DeltaRule, Gates, Rule, 
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Span, Struct, Value
 
-_CHUNK = 32
+_CHUNK = 16
 _TASKS_PER_THREAD = 4
 
 
@@ -136,7 +137,9 @@ def _recurrence(
                     tiles.copy(block.shifted(0, start), tile, width, count - start, ahead)
                 with jit.otherwise():
                     tiles.clear(tile, width)
-            _many_tokens(rule, tile, Span(start, width), rows, chunk, gates, ahead)
+            for token in _each_token(rule, tile, Span(start, width), rows, chunk, gates, ahead):
+                with jit.when(first + token + _CHUNK < sequence.stop):
+                    _prefetch(tokens, place, first + token + _CHUNK, Span(start, width))
             with jit.when((first + rows).equals(sequence.stop) & (sequence.slot >= 0)):
                 tiles.copy(tile, block.shifted(0, start), width, count - start, ahead)
 
@@ -146,6 +149,18 @@ def _recurrence(
                 result, value = chunk.out[token, span] * out_gain, chunk.values[token, span]
                 row = first + token
                 out[row, span] = rule.finish(result, value, row, head, span.moved(column))
+
+
+def _group_of(tokens: _Heads[Array], head: Value) -> Value:
+    return head // (jit.index(tokens.values.shape[1]) // tokens.keys.shape[1])
+
+
+def _prefetch(tokens: _Heads[Array], place: _Place, row: Value, span: Span) -> None:
+    """Asks for a tile's share of a row. Rows lie too far apart for the processor to foresee."""
+    for array in (tokens.keys, tokens.queries):
+        array.at(row, _group_of(tokens, place.head)).prefetch_span(span)
+    for array in (tokens.values, tokens.out):
+        array.at(row, place.head).prefetch_span(span.moved(place.column))
 
 
 def _widen(
@@ -161,7 +176,7 @@ def _widen(
     """Fills `chunk` and `gates` from `rows` tokens. Keys are not normalised: the gates do that."""
     dtype, head = gates.dtype, place.head
     lanes, key_size = jit.lanes_of(dtype), tokens.keys.shape[2]
-    group = head // (jit.index(tokens.values.shape[1]) // tokens.keys.shape[1])
+    group = _group_of(tokens, head)
     inputs, squares = jit.scratch(dtype, 2, _CHUNK), jit.scratch(dtype, 2, _CHUNK)
     pairs = (tokens.keys, chunk.keys), (tokens.queries, chunk.queries)
     for token in jit.loop(rows):
@@ -206,7 +221,7 @@ def _one_token(
     )
 
 
-def _many_tokens(
+def _each_token(
     rule: Rule,
     tile: Array,
     span: Span,
@@ -214,12 +229,13 @@ def _many_tokens(
     chunk: _Heads[Array],
     gates: Array,
     ahead: tiles.Lookahead,
-) -> None:
-    """A token takes one pass over the tile, which also recalls the next token's key."""
+) -> Iterator[Value]:
+    """Yields each token, and advances the tile by it in a pass that also recalls the next key."""
     recalled = None
     if rule.recalls:
         recalled = jit.Variable(tiles.recall(tile, span.lanes, chunk.keys.at(0), None))
     for token in jit.loop(rows):
+        yield token
         own = _gates_of(gates, token)
         update = _update(chunk.values[token, span], recalled.value if recalled else None, own)
         probes = [chunk.queries.at(token), *([chunk.keys.at(token + 1)] if recalled else [])]
