@@ -18,6 +18,8 @@ from infini.formats.table import FORMATS
 from infini.jit.kernel import Compiled
 from infini.jit.targets import TARGETS, Tuning
 from infini.runtime import plan
+from infini.samples import recurrent
+from infini.samples.generators import InputGenerator
 
 THREADS = 64
 MACHINES = [
@@ -103,3 +105,16 @@ def test_attention_in_decode(heads, kv_heads):
     for keys in (128, 512, 2048, 4096, 32768):
         wanted = min(THREADS, kv_heads * max(keys // 256, 1))
         assert attention_tasks(1, keys, heads, kv_heads) >= wanted, keys
+
+
+@pytest.mark.parametrize("lengths", [[1], [512], [512, 1, 1, 1]], ids=str)
+def test_recurrent_layers(lengths):
+    """The sizes are those of the smallest Qwen3.5, and of Granite 4.0 H Tiny."""
+    draw = InputGenerator(dtypes.bfloat16, "")
+    draw.normal = lambda *shape, scale=1, dtype=dtypes.bfloat16: unread(*shape, dtype=dtype)
+    for name, arguments in {
+        "gated_delta_rule": recurrent.delta_arguments(draw, lengths, 16, 16, 128, 128),
+        "selective_scan": recurrent.scan_arguments(draw, lengths, 1, 48, 128, 64),
+        "causal_conv1d": recurrent.conv_arguments(draw, lengths, 3328),
+    }.items():
+        assert fewest_tasks(name, **arguments) >= THREADS, name
