@@ -57,7 +57,10 @@ UPSTREAM = {
     "topk_softmax": {"renormalize": False},
     # FlashInfer
     "gated_delta_rule": {"use_qk_l2norm_in_kernel": False, "beta_is_logit": False},
+    "chain_speculative_sampling": {"deterministic": True},
     "sample_tokens": {"check_nan": False},
+    "top_k_renorm_probs": {"is_deterministic": False},
+    "top_p_renorm_probs": {"is_deterministic": False},
     "top_k_top_p_sampling_from_logits": {
         "filter_apply_order": "top_k_first",
         "deterministic": True,
@@ -84,7 +87,7 @@ def short_calls(name):
         if case.get("kv_cache_dtype") == "auto":
             short = {key: x for key, x in short.items() if key not in ("k_scale", "v_scale")}
         if "seed" in case:
-            short["seed"] = case["offset"] if name == "sample_tokens" else 3
+            short["seed"] = case["offset"] if hasattr(case["seed"], "shape") else 3
         full = {**case, **short, **defaults}
         try:
             getattr(ops, name)(**copied(full), implementation_index=8)

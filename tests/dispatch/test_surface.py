@@ -17,6 +17,7 @@ from tests.support.processes import WITHOUT_TORCH, run_python
 
 OUR_ADDITIONS = {
     "causal_conv1d",
+    "chain_speculative_sampling",
     "fused_moe",
     "gated_delta_rule",
     "gelu_and_mul",
@@ -29,6 +30,8 @@ OUR_ADDITIONS = {
     "rms_norm_gated",
     "sample_tokens",
     "selective_scan",
+    "top_k_renorm_probs",
+    "top_p_renorm_probs",
 }
 
 

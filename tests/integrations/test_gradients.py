@@ -20,7 +20,7 @@ WITHOUT_FLOAT64_RESULTS = {
     *("fused_add_rms_norm", "rotary_embedding", "kv_caching_infinilm", "paged_caching_infinilm"),
     *("reshape_and_cache", "reshape_and_cache_flash", "topk_sigmoid", "topk_softmax"),
     *("get_cutlass_moe_mm_data", "moe_align_block_size", "random_sample_infinilm"),
-    *("quantize_and_cache", "quantized_embedding", "sample_tokens"),
+    *("quantize_and_cache", "quantized_embedding", "sample_tokens", "chain_speculative_sampling"),
     *("top_k_top_p_sample_infinilm", "top_k_top_p_sampler", "top_k_top_p_sampling_from_logits"),
 }
 """In their cases. Those that have gradients are compared with torch's own below."""

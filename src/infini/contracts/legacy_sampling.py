@@ -5,7 +5,7 @@ import numpy as np
 from infini.contracts import checks
 from infini.contracts.sampling import (
     Filter,
-    check_logits,
+    check_vocabulary,
     filter_tensors,
     top_k_top_p_sampling_from_logits,
 )
@@ -20,7 +20,7 @@ _FILTERS = ("k?, p?", "k: ~int, p: float", "k?, p: float", "k: ~int, p?")
 
 def _check_filters(logits: Tensor, k: Filter, p: Filter, out: Tensor) -> None:
     checks.rank(logits, 2)
-    check_logits(logits)
+    check_vocabulary(logits)
     for tensor in filter_tensors(k, p):
         checks.broadcasts_to(tensor, logits.shape[:1])
     checks.output(out, logits.shape[:1], dtypes.int32, dtypes.INDICES)
@@ -86,7 +86,7 @@ def random_sample_infinilm(
     `out` is one element of an integer dtype that can hold every id, and int32 when returned.
     """
     checks.rank(logits, 1)
-    check_logits(logits)
+    check_vocabulary(logits)
     checks.within(random_val, 0, 1)
     checks.within(topp, 0)
     checks.within(topk, 1, 2**63 - 1024)

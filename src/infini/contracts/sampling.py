@@ -105,10 +105,10 @@ class Histories(NamedTuple):
         bound(self.token_ids, 0, self.vocabulary - 1, slice(edges[0], edges[-1]))
 
 
-def check_logits(logits: Tensor) -> None:
-    checks.floats(logits)
+def check_vocabulary(rows: Tensor) -> None:
+    checks.floats(rows)
     rule = f"1 to {MAX_VOCABULARY} columns"
-    checks.require(1 <= logits.shape[-1] <= MAX_VOCABULARY, "logits", rule, f"shape {logits.shape}")
+    checks.require(1 <= rows.shape[-1] <= MAX_VOCABULARY, rows.name, rule, f"shape {rows.shape}")
 
 
 def filter_tensors(k: Filter, p: Filter) -> Iterator[Tensor]:
@@ -163,7 +163,7 @@ def top_k_top_p_sampling_from_logits(
     no seed means a fresh one. `out` is int32, or has the dtype of `indices`.
     """
     checks.rank(logits, 2)
-    check_logits(logits)
+    check_vocabulary(logits)
     if indices is not None:
         checks.rank(indices, 1)
         yield checks.indices(indices, logits.shape[0])
@@ -222,7 +222,7 @@ def sample_tokens(**given: Any) -> Iterator[Rule]:
     """
     logits, token_ids, cu_seqlens = given["logits"], given["token_ids"], given["cu_seqlens"]
     checks.rank(logits, 2)
-    check_logits(logits)
+    check_vocabulary(logits)
     rows, vocabulary = logits.shape
     for name in (*SETTING_RANGES, "seed", "prompt_lens"):
         if (tensor := given[name]) is not None:

@@ -50,6 +50,9 @@ BYTES: dict[str, Callable[..., int]] = {
     "rotary_embedding_infinilm": lambda input, pos_ids, sin_table, out: (
         size_of([input, pos_ids, out]) + 2 * _rows(sin_table, pos_ids.size)
     ),
+    "chain_speculative_sampling": lambda draft_token_ids, target_probs, out: (
+        size_of([draft_token_ids, out]) + _rows(target_probs, 2 * out.shape[0])
+    ),
     # Which experts' weights are read depends on the routes.
     "fused_moe": lambda: 0,
     "moe_wna16_gemm": lambda: 0,

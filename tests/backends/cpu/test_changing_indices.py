@@ -26,11 +26,14 @@ WITHOUT_RULES = {
     "moe_align_block_size",
     "moe_sum",
     "random_sample_infinilm",
+    "top_k_renorm_probs",
+    "top_p_renorm_probs",
     "topk_sigmoid",
     "topk_softmax",
 }
 WITH_RULES = {
     "causal_conv1d",
+    "chain_speculative_sampling",
     "embedding",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",

@@ -98,6 +98,7 @@ def test_a_new_token_count_needs_no_new_kernel(label):
         "flash_attn_varlen_func",
         "flash_attn_with_kvcache",
         "sample_tokens",
+        "chain_speculative_sampling",
     ],
 )
 @compiling

@@ -12,7 +12,7 @@ from infini.contracts.sampling import SMALLEST_P, TEMPERATURES
 _MASK = 2**64 - 1
 
 
-def _uniform(seed: int, counter: int) -> float:
+def uniform(seed: int, counter: int) -> float:
     """The same SplitMix64 stream as the native kernels use."""
 
     def mix(x: int) -> int:
@@ -58,18 +58,21 @@ def top_k_top_p_sampling_from_logits(
     if top_p is not None:
         total = whole_row if filter_apply_order == "joint" else weights.sum(-1, keepdim=True)
         weights = weights * (weights.cumsum(-1) - weights < _share(top_p, rows) * total)
-    seed = _fresh_seed() if seed is None else seed
-    draws = [_uniform(seed, (offset or 0) + row) for row in range(len(rows))]
-    return torch.where(ranked[:, 0].isfinite(), _pick(weights, ids, draws), ids[:, 0])
+    seed = fresh_seed() if seed is None else seed
+    draws = [uniform(seed, (offset or 0) + row) for row in range(len(rows))]
+    return torch.where(ranked[:, 0].isfinite(), _pick_ranked(weights, ids, draws), ids[:, 0])
 
 
-def _fresh_seed() -> int:
+def fresh_seed() -> int:
     return int.from_bytes(os.urandom(8), "little")
 
 
-def _pick(weights: Tensor, ids: Tensor, draws: list[float]) -> Tensor:
-    """Returns where each row's running total, in order of id, passes that share of its whole."""
-    weights = torch.zeros_like(weights).scatter_(1, ids, weights)
+def _pick_ranked(weights: Tensor, ids: Tensor, draws: list[float]) -> Tensor:
+    return pick(torch.zeros_like(weights).scatter_(1, ids, weights), draws)
+
+
+def pick(weights: Tensor, draws: list[float]) -> Tensor:
+    """Returns where each row's running total passes that share of its whole."""
     # A device's parallel scan can round upwards at a token that has no weight.
     running = weights.cumsum(-1).masked_fill(weights == 0, 0)
     last = running.amax(-1, keepdim=True)
@@ -114,10 +117,10 @@ def sample_tokens(
     is_needed = weights.cumsum(-1) - weights < p * weights.sum(-1, keepdim=True)
     weights = weights * (is_needed | (p >= 1) | (ranks == 0))
 
-    seeds = [_fresh_seed() for _ in range(count)] if seed is None else seed.tolist()
-    draws = list(map(_uniform, seeds, [0] * count if offset is None else offset.tolist()))
+    seeds = [fresh_seed() for _ in range(count)] if seed is None else seed.tolist()
+    draws = list(map(uniform, seeds, [0] * count if offset is None else offset.tolist()))
     is_drawn = ranked[:, 0].isfinite() & (heat[:, 0] >= TEMPERATURES[0])
-    return torch.where(is_drawn, _pick(weights, ids, draws), ids[:, 0])
+    return torch.where(is_drawn, _pick_ranked(weights, ids, draws), ids[:, 0])
 
 
 def _occurrences(

@@ -3,6 +3,8 @@
 A program takes a row. It finds a floor below which no token can survive the filters, and lists the
 candidates above it, in the order of their ids. Each filter then bisects for its threshold among
 these, usually few, and shortens the list.
+
+With `PROBS` the row holds probabilities, which are their own weights.
 """
 
 import triton
@@ -10,13 +12,23 @@ import triton.language as tl
 
 from infini.backends.triton.language import load
 from infini.backends.triton.ranking import ABSENT, INFINITY, MINUS_INFINITY, key_of, value_of
+from infini.contracts.speculative import WEIGHTS
+
+LEAST_WEIGHT, _MOST_WEIGHT = map(tl.constexpr, WEIGHTS)
 
 
 @triton.jit
-def _row_keys(row, stride, size, first, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+def weight_of(probs):
+    return tl.where(probs >= LEAST_WEIGHT, tl.minimum(probs, _MOST_WEIGHT), 0.0)
+
+
+@triton.jit
+def _row_keys(
+    row, stride, size, first, BLOCK: tl.constexpr, INDEX: tl.constexpr, PROBS: tl.constexpr
+):
     token = first + tl.arange(0, BLOCK)
     x = load(row + token.to(INDEX) * stride, token < size)
-    return token, tl.where(token < size, key_of(x), ABSENT)
+    return token, tl.where(token < size, key_of(weight_of(x) if PROBS else x), ABSENT)
 
 
 @triton.jit
@@ -26,8 +38,9 @@ def _listed_keys(keys, listed, first, LISTED: tl.constexpr):
 
 
 @triton.jit
-def _weight(key, top, inv_temperature):
-    return tl.exp((value_of(key) - value_of(top)) * inv_temperature)
+def _weight(key, top, inv_temperature, PROBS: tl.constexpr = False):
+    value = value_of(key)
+    return tl.maximum(value, 0.0) if PROBS else tl.exp((value - value_of(top)) * inv_temperature)
 
 
 @triton.jit
@@ -36,12 +49,14 @@ def key_of_weight(weight, top, inv_temperature):
 
 
 @triton.jit
-def survey(row, stride, size, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+def survey(
+    row, stride, size, BLOCK: tl.constexpr, INDEX: tl.constexpr, PROBS: tl.constexpr = False
+):
     """The largest key in each lane, the largest of all, and the first token that has it."""
     maxima = tl.full((BLOCK,), ABSENT, tl.int32)
     holders = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, size, BLOCK):
-        token, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
+        token, key = _row_keys(row, stride, size, first, BLOCK, INDEX, PROBS)
         holders = tl.where(key > maxima, token, holders)
         maxima = tl.maximum(maxima, key)
     top = tl.max(maxima, 0)
@@ -49,11 +64,20 @@ def survey(row, stride, size, BLOCK: tl.constexpr, INDEX: tl.constexpr):
 
 
 @triton.jit
-def weigh_row(row, stride, size, top, inv_temperature, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+def weigh_row(
+    row,
+    stride,
+    size,
+    top,
+    inv_temperature,
+    BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
+    PROBS: tl.constexpr = False,
+):
     totals = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, size, BLOCK):
-        _, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
-        totals += _weight(key, top, inv_temperature)
+        _, key = _row_keys(row, stride, size, first, BLOCK, INDEX, PROBS)
+        totals += _weight(key, top, inv_temperature, PROBS)
     return tl.sum(totals, 0)
 
 
@@ -94,26 +118,48 @@ def _append(keys, ids, listed, key, token, is_kept):
 
 
 @triton.jit
-def list_row(row, stride, size, floor, keys, ids, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+def list_row(
+    row,
+    stride,
+    size,
+    floor,
+    keys,
+    ids,
+    BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
+    PROBS: tl.constexpr = False,
+):
     listed = tl.zeros((), tl.int32)
     for first in range(0, size, BLOCK):
-        token, key = _row_keys(row, stride, size, first, BLOCK, INDEX)
+        token, key = _row_keys(row, stride, size, first, BLOCK, INDEX, PROBS)
         listed = _append(keys, ids, listed, key, token, key >= floor)
     tl.debug_barrier()
     return listed
 
 
 @triton.jit
-def weigh_list(keys, listed, top, inv_temperature, LISTED: tl.constexpr):
+def weigh_list(
+    keys, listed, top, inv_temperature, LISTED: tl.constexpr, PROBS: tl.constexpr = False
+):
     totals = tl.zeros((LISTED,), tl.float32)
     for first in range(0, listed, LISTED):
         _, key = _listed_keys(keys, listed, first, LISTED)
-        totals += _weight(key, top, inv_temperature)
+        totals += _weight(key, top, inv_temperature, PROBS)
     return tl.sum(totals, 0)
 
 
 @triton.jit
-def keep_largest(keys, ids, listed, wanted, floor, top, inv_temperature, LISTED: tl.constexpr):
+def keep_largest(
+    keys,
+    ids,
+    listed,
+    wanted,
+    floor,
+    top,
+    inv_temperature,
+    LISTED: tl.constexpr,
+    PROBS: tl.constexpr = False,
+):
     """Keeps the fewest of the largest whose weight reaches `wanted`, or without an
     `inv_temperature`, whose count does. Among equals these are the first. Returns their number."""
     low, high = floor, top
@@ -125,7 +171,7 @@ def keep_largest(keys, ids, listed, wanted, floor, top, inv_temperature, LISTED:
         next_down = tl.zeros((LISTED,), tl.int32) + low
         for first in range(0, listed, LISTED):
             _, key = _listed_keys(keys, listed, first, LISTED)
-            weight = 1.0 if inv_temperature is None else _weight(key, top, inv_temperature)
+            weight = 1.0 if inv_temperature is None else _weight(key, top, inv_temperature, PROBS)
             totals += tl.where(key >= middle, weight, 0.0)
             next_up = tl.where(key >= middle, tl.minimum(next_up, key), next_up)
             next_down = tl.where(key < middle, tl.maximum(next_down, key), next_down)
@@ -139,7 +185,7 @@ def keep_largest(keys, ids, listed, wanted, floor, top, inv_temperature, LISTED:
 
     missing = wanted - above
     if inv_temperature is not None:
-        missing /= _weight(low, top, inv_temperature)
+        missing /= _weight(low, top, inv_temperature, PROBS)
     kept = tl.zeros((), tl.int32)
     ties = tl.zeros((), tl.int32)
     for first in range(0, listed, LISTED):
@@ -162,13 +208,19 @@ def place_of(point, keys, listed, top, inv_temperature, LISTED: tl.constexpr):
     first = tl.zeros((), tl.int32)
     while (first < listed) & (point >= 0):
         place, key = _listed_keys(keys, listed, first, LISTED)
-        weight = _weight(key, top, inv_temperature)
-        running = tl.cumsum(weight, 0)
-        passing = tl.min(tl.where((weight > 0) & (running > point), place, listed), 0)
-        found = tl.minimum(passing, tl.max(tl.where(weight > 0, place, found), 0))
-        point = tl.where(passing < listed, -1.0, tl.maximum(point - tl.max(running, 0), 0.0))
+        found, point = seek(point, found, _weight(key, top, inv_temperature), place, listed)
         first += LISTED
     return found
+
+
+@triton.jit
+def seek(point, found, weight, place, end):
+    """One block of `place_of`. Returns the place so far and the rest of `point`, or -1 for that
+    once it is passed."""
+    running = tl.cumsum(weight, 0)
+    passing = tl.min(tl.where((weight > 0) & (running > point), place, end), 0)
+    found = tl.minimum(passing, tl.max(tl.where(weight > 0, place, found), 0))
+    return found, tl.where(passing < end, -1.0, tl.maximum(point - tl.max(running, 0), 0.0))
 
 
 @triton.jit

@@ -32,7 +32,7 @@ _MOST_CANDIDATES = 1 << 24
 """In scratch memory at a time. Beyond that, programs take several rows each."""
 _LISTED = 1024
 """The candidates that a program takes at a time."""
-_FRESH_SEED = Computed(constant(0), lambda _: int.from_bytes(os.urandom(8), "little", signed=True))
+FRESH_SEED = Computed(constant(0), lambda _: int.from_bytes(os.urandom(8), "little", signed=True))
 _COLDEST, _HOTTEST, _SMALLEST_P = map(tl.constexpr, (*TEMPERATURES, SMALLEST_P))
 
 
@@ -49,20 +49,20 @@ def top_k_top_p_sampling_from_logits(
     out: Tensor,
 ) -> None:
     size = logits.shape[1]
-    programs = min(out.size, _MOST_CANDIDATES // size)
+    programs = programs_for(out.size, size)
     program.launch(
         _sample,
         programs,
-        **_row_arguments(program, logits, programs),
+        **row_arguments(program, logits, programs),
         programs=programs,
         count=out.size,
         row_count=logits.shape[0],
-        seed=_FRESH_SEED if seed is None else exactly(seed, dtypes.int64),
+        seed=FRESH_SEED if seed is None else exactly(seed, dtypes.int64),
         offset=exactly(offset or constant(0), dtypes.int64),
         top_k=program.on_device(top_k) if isinstance(top_k, Tensor) else None,
         top_p=program.on_device(top_p) if isinstance(top_p, Tensor) else None,
-        shared_k=Computed(_shared(top_k), lambda k: int(k) if 0 < k < size else size),
-        shared_p=Computed(_shared(top_p), lambda p: max(p, SMALLEST_P) if 0 < p < 1 else 1.0),
+        shared_k=Computed(shared(top_k), lambda k: int(k) if 0 < k < size else size),
+        shared_p=Computed(shared(top_p), lambda p: max(p, SMALLEST_P) if 0 < p < 1 else 1.0),
         indices=indices,
         out=out,
         JOINT=filter_apply_order == "joint",
@@ -74,21 +74,21 @@ def sample_tokens(program: Program, **given: Any) -> None:
     del given["check_nan"]
     logits, token_ids = given.pop("logits"), given["token_ids"]
     count, size = logits.shape
-    programs = min(count, _MOST_CANDIDATES // size)
+    programs = programs_for(count, size)
     program.launch(
         _sample_each,
         programs,
-        **_row_arguments(program, logits, programs),
+        **row_arguments(program, logits, programs),
         **given,
         programs=programs,
         count=count,
         history_size=token_ids.size if token_ids else 0,
-        fresh_seed=_FRESH_SEED,
+        fresh_seed=FRESH_SEED,
         penalized=token_ids and program.buffer(dtypes.float32, (programs, size)),
     )
 
 
-def _shared(given: Filter) -> Number:
+def shared(given: Filter) -> Number:
     """Returns the filter for all rows, which is 0 if there is none."""
     return given if isinstance(given, Number) else constant(0)
 
@@ -107,7 +107,7 @@ def random_sample_infinilm(
     program.launch(
         _sample_by_rank,
         1,
-        **_row_arguments(program, logits.unsqueeze(0), 1),
+        **row_arguments(program, logits.unsqueeze(0), 1),
         point=random_val,
         p=Computed(topp, lambda p: float(min(p, 1))),
         k=Computed(topk, lambda k: int(min(k, size))),
@@ -118,16 +118,22 @@ def random_sample_infinilm(
     )
 
 
-def _row_arguments(program: Program, logits: Tensor, programs: int) -> dict[str, Any]:
-    if logits.dtype is dtypes.float64:
+def programs_for(rows: int, size: int) -> int:
+    return min(rows, _MOST_CANDIDATES // size)
+
+
+def row_arguments(
+    program: Program, rows: Tensor, programs: int, name: str = "logits"
+) -> dict[str, Any]:
+    if rows.dtype is dtypes.float64:
         raise Declined("the kernel has no float64")
-    size = logits.shape[1]
+    size = rows.shape[1]
     # Listing a block passes an address for each token through shared memory.
     widest = min(program.limits.max_row, power_of_two(program.limits.shared_memory // 16))
     block = min(max(power_of_two(size), 256), widest)
     return {
         "warps": max(block // 512, 4),
-        "logits": logits,
+        name: rows,
         "size": size,
         "keys": program.buffer(dtypes.int32, (programs, size)),
         "ids": program.buffer(dtypes.int32, (programs, size)),
@@ -167,9 +173,9 @@ def _sample(
             share = load(top_p + number * top_p_stride0, True)
             p = tl.where((share > 0) & (share < 1), share, 1.0).to(tl.float32)
 
-        uniform = _uniform(seed, offset.to(tl.int64) + number)
+        chance = uniform(seed, offset.to(tl.int64) + number)
         token = _draw(
-            row, logits_stride1, size, k, p, tl.zeros((), tl.float32), 1.0, uniform, keys, ids,
+            row, logits_stride1, size, k, p, tl.zeros((), tl.float32), 1.0, chance, keys, ids,
             JOINT, BLOCK, LISTED, INDEX,
         )
         token = tl.where(has_row, token, 0)
@@ -202,22 +208,22 @@ def _sample_each(
     while number < count:
         heat = _real(temperature, temperature_stride0, number, 1.0)
         p = _real(top_p, top_p_stride0, number, 1.0)
-        k = _whole(top_k, top_k_stride0, number)
+        k = whole(top_k, top_k_stride0, number)
         k = tl.where((k > 0) & (k < size), k, size).to(tl.int32)
         k = tl.where((heat >= _COLDEST) & (p >= _SMALLEST_P), k, 1)
         share = tl.minimum(_real(min_p, min_p_stride0, number, 0.0), 1.0)
         inv_temperature = 1 / tl.minimum(heat, _HOTTEST)
-        stream = fresh_seed + number if seed is None else _whole(seed, seed_stride0, number)
-        uniform = _uniform(stream, _whole(offset, offset_stride0, number))
+        stream = fresh_seed + number if seed is None else whole(seed, seed_stride0, number)
+        chance = uniform(stream, whole(offset, offset_stride0, number))
 
         source = logits + number * logits_stride0
         if token_ids is not None:
-            begin = _cut(_whole(cu_seqlens, cu_seqlens_stride0, number), history_size)
-            end = _cut(_whole(cu_seqlens, cu_seqlens_stride0, number + 1), history_size)
+            begin = _cut(whole(cu_seqlens, cu_seqlens_stride0, number), history_size)
+            end = _cut(whole(cu_seqlens, cu_seqlens_stride0, number + 1), history_size)
             _penalize(
                 source, logits_stride1, size, penalized + task * size, ids,
                 token_ids + begin * token_ids_stride0, token_ids_stride0, (end - begin).to(INDEX),
-                _whole(prompt_lens, prompt_lens_stride0, number),
+                whole(prompt_lens, prompt_lens_stride0, number),
                 _real(repetition_penalty, repetition_penalty_stride0, number, 1.0),
                 _real(presence_penalty, presence_penalty_stride0, number, 0.0),
                 _real(frequency_penalty, frequency_penalty_stride0, number, 0.0),
@@ -226,7 +232,7 @@ def _sample_each(
         token = _draw(
             source if token_ids is None else penalized + task * size,
             logits_stride1 if token_ids is None else 1,
-            size, k, p, share, inv_temperature, uniform, keys, ids, False, BLOCK, LISTED, INDEX,
+            size, k, p, share, inv_temperature, chance, keys, ids, False, BLOCK, LISTED, INDEX,
         )
         tl.store(out + number * out_stride0, token.to(out.dtype.element_ty))
         number += programs
@@ -264,7 +270,7 @@ def _penalize(
 
 @triton.jit
 def _draw(
-    row, stride, size, k, p, min_p, inv_temperature, uniform, keys, ids,
+    row, stride, size, k, p, min_p, inv_temperature, chance, keys, ids,
     JOINT: tl.constexpr, BLOCK: tl.constexpr, LISTED: tl.constexpr, INDEX: tl.constexpr,
 ):
     maxima, top, token = survey(row, stride, size, BLOCK, INDEX)
@@ -284,7 +290,7 @@ def _draw(
         if (p < 1) & (wanted < total):
             listed = keep_largest(keys, ids, listed, wanted, floor, top, inv_temperature, LISTED)
             total = weigh_list(keys, listed, top, inv_temperature, LISTED)
-        place = place_of(uniform * total, keys, listed, top, inv_temperature, LISTED)
+        place = place_of(chance * total, keys, listed, top, inv_temperature, LISTED)
         token = tl.load(ids + place)
         tl.debug_barrier()
     return token
@@ -321,7 +327,7 @@ def _real(values, stride, row, NEUTRAL: tl.constexpr):
 
 
 @triton.jit
-def _whole(values, stride, row):
+def whole(values, stride, row):
     return tl.zeros((), tl.int64) if values is None else tl.load(values + row * stride).to(tl.int64)
 
 
@@ -338,7 +344,7 @@ def _mix(x):
 
 
 @triton.jit
-def _uniform(seed, counter):
+def uniform(seed, counter):
     """Number `counter` of the SplitMix64 stream that the mixed seed starts, from 0 to 1."""
     steps = (counter + 1).to(tl.uint64, bitcast=True) * tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
     state = _mix(seed.to(tl.int64).to(tl.uint64, bitcast=True)) + steps

@@ -13,7 +13,7 @@ from infini.core.tensor import Tensor
 from infini.jit import Array, Span, Struct, Value, Variable
 
 _TERMS_PER_SUM = 32  # In float32, before the sum goes to float64: a long tail must not round away.
-_BLOCK = 128
+BLOCK = 128
 
 
 class Buffers(Struct, Generic[TensorT]):
@@ -29,7 +29,7 @@ def candidate_buffers(program: Program, logits: Tensor) -> Buffers[Tensor]:
     compute_dtype, size = dtypes.working_float(logits.dtype), logits.shape[-1]
     kinds = compute_dtype, compute_dtype, dtypes.int32
     lists = [program.thread_buffer(dtype, (size + 64,)) for dtype in kinds]
-    lists.append(program.thread_buffer(compute_dtype, (jit.ceil_div(size, _BLOCK),)))
+    lists.append(program.thread_buffer(compute_dtype, (jit.ceil_div(size, BLOCK),)))
     return Buffers(*lists)
 
 
@@ -47,7 +47,7 @@ def list_largest(row: Array, buffers: Buffers[Array], k: Value, gap: Value | Non
 
     If `k` blocks reach a logit then `k` tokens do, so only about `k` blocks are read a second time.
     """
-    _find_maxima(row, buffers.maxima)
+    find_maxima(row, buffers.maxima)
     blocks = Candidates(buffers, list_all(buffers.maxima, buffers))
     floor = Variable(blocks.row_max)
     with jit.when(blocks.has_softmax & k.differs(1)):
@@ -55,40 +55,49 @@ def list_largest(row: Array, buffers: Buffers[Array], k: Value, gap: Value | Non
         if gap is not None:
             nearest = (blocks.row_max.to(float64) - gap).to(blocks.compute_dtype)
             floor.value = jit.maximum(floor.value, nearest)
+    return list_from(row, buffers, floor.value)
 
+
+def list_from(row: Array, buffers: Buffers[Array], floor: Value) -> Value:
+    """Lists the tokens that reach `floor`, after `find_maxima`, and returns their number."""
     count = Variable(0)
-    with jit.when(floor.value > -math.inf):
+    with jit.when(floor > -math.inf):
         buffers.ids[0] = 0  # Another thread may change the row, so that no token reaches the floor.
-        for span in jit.spans(buffers.maxima.shape[0], blocks.lanes):
-            reaches = buffers.maxima.load(span, fill=-math.inf) >= floor.value
-            for block in _places(span, reaches):
-                _list_block(row, block * _BLOCK, floor.value, buffers, count)
+        for block in blocks_reaching(buffers.maxima, floor):
+            _list_block(row, block * BLOCK, floor, buffers, count)
     with jit.otherwise():
         count.value = list_all(row, buffers)
     return count.value
 
 
-def _find_maxima(row: Array, maxima: Array) -> None:
-    lanes, whole_blocks = jit.lanes_of(maxima.dtype), row.shape[0] // _BLOCK
+def blocks_reaching(maxima: Array, floor: Value) -> Iterator[Value]:
+    lanes = jit.lanes_of(maxima.dtype)
+    for start in jit.loop(0, maxima.shape[0], lanes):
+        span = Span(start, lanes, maxima.shape[0] - start)
+        yield from _places(span, maxima.load(span, fill=-math.inf) >= floor)
+
+
+def find_maxima(row: Array, maxima: Array) -> None:
+    lanes, whole_blocks = jit.lanes_of(maxima.dtype), row.shape[0] // BLOCK
 
     def find(block: jit.Index, spans: Iterable[Span]) -> None:
         largest = Variable(jit.constant(-math.inf, maxima.dtype, lanes))
         for span in spans:
-            values = row.load(span.moved(block * _BLOCK), fill=-math.inf)
+            values = row.load(span.moved(block * BLOCK), fill=-math.inf)
             largest.value = jit.maximum(largest.value, values)
         maxima[block] = jit.reduce_max(largest.value)
 
     for block in jit.loop(whole_blocks):
-        find(block, (Span(start, lanes) for start in range(0, _BLOCK, lanes)))
+        find(block, (Span(start, lanes) for start in range(0, BLOCK, lanes)))
     with jit.when(jit.index(whole_blocks) < maxima.shape[0]):
-        find(whole_blocks, jit.spans(row.shape[0] % _BLOCK, lanes))
+        find(whole_blocks, jit.spans(row.shape[0] % BLOCK, lanes))
 
 
 def _list_block(
     row: Array, first: Value, floor: Value, buffers: Buffers[Array], count: Variable
 ) -> None:
     # One mask for 64 tokens leaves few branches to mispredict.
-    for start in jit.loop(first, jit.minimum(first + _BLOCK, row.shape[0]), 64):
+    for start in jit.loop(first, jit.minimum(first + BLOCK, row.shape[0]), 64):
         reached = Variable(0)
         for span in jit.spans(jit.minimum(row.shape[0] - start, 64), jit.lanes_of(floor.dtype)):
             values = row.load(span.moved(start), fill=-math.inf)
@@ -156,6 +165,9 @@ class Candidates:
     def _weight(self, logits: Value) -> Value:
         return jit.exp((logits - self.row_max) * self._inv_temperature, never_positive=True)
 
+    def _middle(self, low: Value, high: Value) -> Value:
+        return low * 0.5 + high * 0.5
+
     def last_smallest(self) -> Value:
         """The id that a stable sort by descending logit would put last."""
         smallest, last = self._smallest(), Variable(0)
@@ -206,7 +218,7 @@ class Candidates:
         low, high = Variable(self._smallest()), Variable(self.row_max)
         above = Variable(jit.constant(0, float64))
         for _ in jit.loop_while(lambda: low.value < high.value):
-            middle = jit.maximum(low.value * 0.5 + high.value * 0.5, low.value)
+            middle = jit.maximum(self._middle(low.value, high.value), low.value)
             pivot = jit.select(middle < high.value, middle, low.value)
             amount, number, next_up, next_down = self._survey(pivot, weighted)
             with jit.when(amount >= wanted):
@@ -259,18 +271,24 @@ class Candidates:
 
     def pick(self, point: Value) -> Value:
         """The id at which the running total of the weights passes `point`."""
-        rest, start = Variable(point), Variable(0)
-        chosen_rest = Variable(rest.value)
+        return self.ids[place_of(point, self.weights, self.count.value)[0]]
+
+
+def place_of(point: Value, weights: Array, count: jit.Index) -> tuple[Value, Value]:
+    """Returns where the running total of `weights` passes `point`, and what is left of `point`
+    before that place. Zeros fill the last vector."""
+    lanes, rest, chosen = jit.lanes_of(weights.dtype), Variable(point), Variable(0)
+
+    def seek(places: Iterator[Value], amount_at: Callable[[Value], Value]) -> None:
         # Rounding may leave some of `point` over, so the last with any weight is the fallback.
-        for span in self._spans():
-            amount = jit.reduce_sum(self.weights[span]).to(float64)
-            reached = (rest.value >= 0) & (amount > 0)
-            start.value = jit.select(reached, span.start, start.value)
-            chosen_rest.value = jit.select(reached, rest.value, chosen_rest.value)
-            rest.value -= amount
-        chosen = Variable(start.value)
-        for place in jit.loop(start.value, start.value + self.lanes):
-            weight = self.weights[place].to(float64)
-            chosen.value = jit.select((chosen_rest.value >= 0) & (weight > 0), place, chosen.value)
-            chosen_rest.value -= weight
-        return self.ids[chosen.value]
+        left = Variable(rest.value)
+        for place in places:
+            amount = amount_at(place).to(float64)
+            is_reached = (left.value >= 0) & (amount > 0)
+            chosen.value = jit.select(is_reached, place, chosen.value)
+            rest.value = jit.select(is_reached, left.value, rest.value)
+            left.value -= amount
+
+    seek(jit.loop(0, count, lanes), lambda start: jit.reduce_sum(weights[Span(start, lanes)]))
+    seek(jit.loop(chosen.value, chosen.value + lanes), weights.load)
+    return chosen.value, rest.value

@@ -73,10 +73,10 @@ def _sample(
     k = jit.index(jit.minimum(jit.maximum(_filter_of(row, top_k), 0), MAX_VOCABULARY))
     p = _still_positive(_filter_of(row, top_p))
     count = list_all(line, buffers) if joint else list_largest(line, buffers, k)
-    out[row] = _draw(Candidates(buffers, count), k, p, _uniform(seed, offset + row), joint)
+    out[row] = _draw(Candidates(buffers, count), k, p, uniform(seed, offset + row), joint)
 
 
-def _draw(candidates: Candidates, k: Value, p: Value, uniform: Value, joint: bool = False) -> Value:
+def _draw(candidates: Candidates, k: Value, p: Value, share: Value, joint: bool = False) -> Value:
     token = Variable(jit.constant(0, dtypes.int32))
     with jit.when(k.equals(1) | ~candidates.has_softmax):
         token.value = candidates.first_largest()
@@ -89,7 +89,7 @@ def _draw(candidates: Candidates, k: Value, p: Value, uniform: Value, joint: boo
         with jit.when((p > 0) & (p < 1) & (wanted < total.value)):
             candidates.keep_largest(wanted, weighted=True)
             total.value = candidates.weigh()
-        token.value = candidates.pick(uniform * total.value)
+        token.value = candidates.pick(share * total.value)
     return token.value
 
 
@@ -106,7 +106,7 @@ def _still_positive(p: Value) -> Value:
     return jit.select((bits > 0) & (p < SMALLEST_P), SMALLEST_P, p).to(dtypes.float64)
 
 
-def _uniform(seed: Value, counter: Value) -> Value:
+def uniform(seed: Value, counter: Value) -> Value:
     """Number `counter` of the SplitMix64 stream that the mixed seed starts, in [0, 1)."""
 
     def mix(x: Value) -> Value:
@@ -170,8 +170,8 @@ def _sample_each(
     temperature, p = setting(temperatures, row, 1.0), setting(top_p, row, 1.0)
     is_greedy = (temperature < TEMPERATURES[0]) | (p < SMALLEST_P)
     k = jit.select(is_greedy, 1, setting(top_k, row, 0))
-    share = setting(min_p, row, 0.0)
-    gap = jit.select(share > 0, temperature * -jit.log(share), math.inf)
+    least = setting(min_p, row, 0.0)
+    gap = jit.select(least > 0, temperature * -jit.log(least), math.inf)
 
     if penalties is None:
         count = Variable(list_largest(logits.at(row), buffers, k, gap))
@@ -184,8 +184,8 @@ def _sample_each(
             count.value = list_largest(logits.at(row), buffers, k, gap)
 
     seed = seeds[row] if isinstance(seeds, Array) else seeds + row
-    uniform = _uniform(seed, setting(offsets, row, 0))
-    out[row] = _draw(Candidates(buffers, count.value, 1 / temperature), k, p, uniform)
+    share = uniform(seed, setting(offsets, row, 0))
+    out[row] = _draw(Candidates(buffers, count.value, 1 / temperature), k, p, share)
 
 
 @implements("random_sample_infinilm")
