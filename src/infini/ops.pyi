@@ -72,13 +72,17 @@ class AdaptiveMaxPool3dBackward(_Prepared): ...
 
 @_t.overload
 def add(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None, config: dict[str, _t.Any] | None = None) -> None:
-    """`out = input + alpha * other`, with broadcasting. Integers need a whole `alpha`, and wrap."""
+    """`out = input + alpha * other`, with broadcasting. Integers need whole numbers, and wrap."""
 @_t.overload
 def add(input: _Tensor, other: _Tensor, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None, config: dict[str, _t.Any] | None = None) -> None: ...
+@_t.overload
+def add(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None, config: dict[str, _t.Any] | None = None) -> None: ...
 @_t.overload
 def add(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None, config: dict[str, _t.Any] | None = None) -> _t.Any: ...
 @_t.overload
 def add(input: _Tensor, other: _Tensor, alpha: float, *, stream: int | None = None, implementation_index: int | None = None, config: dict[str, _t.Any] | None = None) -> _t.Any: ...
+@_t.overload
+def add(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None, config: dict[str, _t.Any] | None = None) -> _t.Any: ...
 class Add(_Prepared): ...
 
 @_t.overload
@@ -189,7 +193,7 @@ class Arctanh(_Prepared): ...
 
 @_t.overload
 def argmax(input: _Tensor, dim: int | None, keepdim: bool, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.argmax`. Every output must be passed, with the shape and dtype of its result."""
+    """The int64 index of the greatest value along `dim`, or in the flattened `input` with no `dim`."""
 @_t.overload
 def argmax(input: _Tensor, dim: int | None = None, *, keepdim: bool, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 class Argmax(_Prepared): ...
@@ -676,7 +680,7 @@ class Digamma(_Prepared): ...
 
 @_t.overload
 def div(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.div`. Every output must be passed, with the shape and dtype of its result. `(input, other)` changes `input`, and is deprecated. `(input, other, rounding_mode: str?)` changes `input`, and is deprecated."""
+    """`out = input / other`, with broadcasting and torch's type promotion."""
 @_t.overload
 def div(input: _Tensor, other: _Tensor, rounding_mode: str | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 @_t.overload
@@ -772,7 +776,7 @@ def erfinv(input: _Tensor, out: _Tensor, *, stream: int | None = None, implement
 class Erfinv(_Prepared): ...
 
 def exp(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.exp`. Every output must be passed, with the shape and dtype of its result."""
+    """`out = e ** input`."""
 class Exp(_Prepared): ...
 
 def exp2(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -1896,7 +1900,7 @@ class LogSigmoidForward(_Prepared): ...
 
 @_t.overload
 def log_softmax(input: _Tensor, dim: int, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.log_softmax`. Every output must be passed, with the shape and dtype of its result."""
+    """`out = input - log(sum(exp(input)))` along `dim`, without overflow."""
 @_t.overload
 def log_softmax(input: _Tensor, dim: int, dtype: object | None = None, *, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 class LogSoftmax(_Prepared): ...
@@ -2044,7 +2048,7 @@ class Maximum(_Prepared): ...
 
 @_t.overload
 def mean(input: _Tensor, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.mean`. Every output must be passed, with the shape and dtype of its result."""
+    """The mean over the axes in `dim`, or over all if it is `None` or empty."""
 @_t.overload
 def mean(input: _Tensor, dim: _abc.Sequence[int] | None = None, *, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 @_t.overload
@@ -2151,9 +2155,13 @@ class Msort(_Prepared): ...
 
 @_t.overload
 def mul(input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """`out = input * other`, with broadcasting. Integers wrap."""
+    """`out = input * other`, with broadcasting. Integers need a whole number, and wrap."""
+@_t.overload
+def mul(input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 @_t.overload
 def mul(input: _Tensor, other: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
+@_t.overload
+def mul(input: _Tensor, other: float, *, stream: int | None = None, implementation_index: int | None = None) -> _t.Any: ...
 class Mul(_Prepared): ...
 
 @_t.overload
@@ -3221,7 +3229,7 @@ class Std(_Prepared): ...
 
 @_t.overload
 def sub(input: _Tensor, other: _Tensor, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.sub`. Every output must be passed, with the shape and dtype of its result. `(input, other, alpha: float)` changes `input`, and is deprecated."""
+    """`out = input - alpha * other`, with broadcasting and torch's type promotion."""
 @_t.overload
 def sub(input: _Tensor, other: float, alpha: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 @_t.overload
@@ -3239,7 +3247,7 @@ class Subtract(_Prepared): ...
 
 @_t.overload
 def sum(input: _Tensor, dim: _abc.Sequence[int] | None, keepdim: bool, dtype: object | None, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.sum`. Every output must be passed, with the shape and dtype of its result."""
+    """The sum over the axes in `dim`, or over all if it is `None` or empty."""
 @_t.overload
 def sum(input: _Tensor, dim: _abc.Sequence[int] | None = None, *, keepdim: bool, dtype: object | None = None, out: _Tensor, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 class Sum(_Prepared): ...
@@ -3271,7 +3279,7 @@ def tan(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementati
 class Tan(_Prepared): ...
 
 def tanh(input: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.tanh`. Every output must be passed, with the shape and dtype of its result."""
+    """`out = tanh(input)`."""
 class Tanh(_Prepared): ...
 
 def tanh_backward(grad_output: _Tensor, output: _Tensor, grad_input: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
@@ -3420,7 +3428,7 @@ def top_p_renorm_probs(probs: _Tensor, top_p: float, is_deterministic: bool = Fa
 class TopPRenormProbs(_Prepared): ...
 
 def topk(input: _Tensor, k: int, dim: int, largest: bool, sorted: bool, values: _Tensor, indices: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.topk`. Every output must be passed, with the shape and dtype of its result."""
+    """The `k` greatest values along `dim`, or the least if not `largest`, and their int64 indices."""
 class Topk(_Prepared): ...
 
 @_t.overload
@@ -3590,8 +3598,13 @@ def vstack(tensors: _abc.Sequence[_Tensor], out: _Tensor, *, stream: int | None 
     """PyTorch's `torch.ops.aten.vstack`. Every output must be passed, with the shape and dtype of its result."""
 class Vstack(_Prepared): ...
 
+@_t.overload
 def where(condition: _Tensor, input: _Tensor, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None:
-    """PyTorch's `torch.ops.aten.where`. Every output must be passed, with the shape and dtype of its result."""
+    """`out = input if condition else other`, with broadcasting and torch's type promotion."""
+@_t.overload
+def where(condition: _Tensor, input: _Tensor, other: float, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
+@_t.overload
+def where(condition: _Tensor, input: float, other: _Tensor, out: _Tensor, *, stream: int | None = None, implementation_index: int | None = None) -> None: ...
 class Where(_Prepared): ...
 
 @_t.overload

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from infini import conformance, ops, samples
+from infini.backends.aten import derived
 from infini.core.contract import CONTRACTS
 from infini.samples.generators import InputGenerator
 from tests.support.operators import TESTED
@@ -37,7 +38,7 @@ OUR_ADDITIONS = {
 
 def test_the_operators_of_the_cpp_library_are_all_there():
     functions = {name for name in dir(ops) if name[0].islower()}
-    assert len(set(CONTRACTS) - OUR_ADDITIONS) == 64
+    assert len(set(CONTRACTS) - OUR_ADDITIONS - derived.names()) == 64
     assert set(CONTRACTS) - functions == {"moe_wna16_marlin_gemm"}
     assert len(functions - OUR_ADDITIONS) == 548 - 1
     assert len([name for name in dir(ops) if name[0].isupper()]) == len(functions)

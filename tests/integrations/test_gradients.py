@@ -13,6 +13,7 @@ from infini.core import dtypes
 from tests.support.dispatcher import as_tuple, copied, tensors_of, torch_cases
 from tests.support.operators import TESTED
 
+RETURNING = {name for name, contract in TESTED.items() if contract.returns_outputs}
 STEP = 1e-6
 MOST_ELEMENTS = 150_000
 WITHOUT_FLOAT64_RESULTS = {
@@ -80,7 +81,7 @@ def check_along_a_direction(function, arguments):
     return True
 
 
-@pytest.mark.parametrize("name", sorted(TESTED.keys() - WITHOUT_FLOAT64_RESULTS))
+@pytest.mark.parametrize("name", sorted(RETURNING - WITHOUT_FLOAT64_RESULTS))
 def test_gradients_match_finite_differences(name):
     function = functools.partial(getattr(ops, name), implementation_index=8)
     cases = filter(is_smooth, torch_cases(name, dtypes.float64))

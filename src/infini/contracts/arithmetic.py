@@ -1,4 +1,4 @@
-"""Arithmetic on two tensors."""
+"""Arithmetic on two tensors, or on a tensor and a number."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from infini.contracts import checks
 from infini.core import dtypes, signatures
 from infini.core.contract import Tolerance, contract
+from infini.core.errors import Declined
 from infini.core.tensor import Number, Options, Tensor
 
 _TOLERANCE = Tolerance(1e-7, 1e-3, (1e-2, 5e-3))
@@ -16,13 +17,25 @@ _TUNING = "config['auto_tuning']"
 _TUNING_TIMES = ("warmup_milliseconds", "repetition_milliseconds")
 
 
-def _check_pair(input: Tensor, other: Tensor, out: Tensor) -> None:
+def _check_pair(input: Tensor, other: Tensor | Number, out: Tensor) -> None:
     checks.dtype_in(input, _ACCEPTED)
+    if isinstance(other, Number):
+        checks.dtype_in(input, [dtype for dtype in _ACCEPTED if dtype is not dtypes.bool_])
+        checks.whole_for(other, input.dtype)
+        checks.output(out, input.shape, input.dtype)
+        return
     checks.same_dtype(input, other)
     shape = checks.broadcast(input.shape, other.shape)
     if shape is None:
         checks.refuse("other", f"a shape that broadcasts with {input.shape}", other.shape)
     checks.output(out, shape, input.dtype)
+
+
+def decline_numbers(call: Any) -> None:
+    """A provider's adapter counts on tensors, as the forms with a number came later."""
+    for name in ("input", "other"):
+        if isinstance(call.arguments[name], Number):
+            raise Declined(f"`{name}` is a number")
 
 
 def _check_keys(name: str, given: object, known: Sequence[str]) -> None:
@@ -73,14 +86,16 @@ def _check_launch(name: str, config: dict[str, Any]) -> None:
 @contract(
     "input, other, out",
     "input, other, alpha: float, out",
+    "input, other: float, out",
     tolerance=_TOLERANCE,
     tested_dtypes=_NUMERIC,
     keyword_only=(*signatures.KEYWORD_ONLY, *signatures.parse("config: dict?")),
+    check_for_providers=decline_numbers,
 )
 def add(
-    input: Tensor, other: Tensor, alpha: Number | None, out: Tensor, config: Options | None
+    input: Tensor, other: Tensor | Number, alpha: Number | None, out: Tensor, config: Options | None
 ) -> None:
-    """`out = input + alpha * other`, with broadcasting. Integers need a whole `alpha`, and wrap.
+    """`out = input + alpha * other`, with broadcasting. Integers need whole numbers, and wrap.
 
     The keyword `config` sets the Triton kernel's launch, and other slots ignore it. It is a dict of
     `num_warps`, `num_stages` and `constexprs`, as in `{"constexprs": {"BLOCK_SIZE": 1024}}`. It may
@@ -99,12 +114,20 @@ def add(
     _check_pair(input, other, out)
     if config is not None:
         _check_config(config.items)
-    if alpha is not None and (input.dtype in dtypes.INTEGERS or input.dtype is dtypes.bool_):
-        checks.require(alpha.is_whole(), "alpha", f"to be whole for {input.dtype}", alpha)
-        checks.within(alpha, -(2**63), 2**63 - 1024)
+    if alpha is not None:
+        checks.whole_for(alpha, input.dtype)
 
 
-@contract("input, other, out", tolerance=_TOLERANCE, tested_dtypes=_NUMERIC)
-def mul(input: Tensor, other: Tensor, out: Tensor) -> None:
-    """`out = input * other`, with broadcasting. Integers wrap."""
+@contract(
+    "input, other, out",
+    "input, other: float, out",
+    tolerance=_TOLERANCE,
+    tested_dtypes=_NUMERIC,
+    check_for_providers=decline_numbers,
+)
+def mul(input: Tensor, other: Tensor | Number, out: Tensor) -> None:
+    """`out = input * other`, with broadcasting. Integers need a whole number, and wrap.
+
+    A number is not rounded to 16 bits first, here or in `add`.
+    """
     _check_pair(input, other, out)

@@ -37,6 +37,21 @@ def finite(number: Number) -> None:
     require(is_finite, number.name, "to be finite", number)
 
 
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """Returns the least and greatest value, as far as a kernel's int64 and a float64 hold them."""
+    if dtype is dtypes.bool_:
+        return 0, 1
+    count = 2 ** (dtype.bits - dtype.is_signed)
+    return -count * dtype.is_signed, min(count - 1, 2**63 - 1024)
+
+
+def whole_for(number: Number, dtype: DType, wraps: bool = True) -> None:
+    """For a number that meets a tensor of `dtype`. Floats and complex numbers take any."""
+    if dtype in dtypes.INTEGERS or dtype is dtypes.bool_:
+        require(number.is_whole(), number.name, f"to be whole for {dtype}", number)
+        within(number, *integer_range(dtypes.int64 if wraps else dtype))
+
+
 def dtype_in(tensor: Tensor, allowed: Sequence[DType]) -> None:
     if tensor.dtype not in allowed:
         refuse(tensor.name, f"the dtype {' or '.join(map(str, allowed))}", tensor.dtype, TypeError)

@@ -1,10 +1,12 @@
 """Normalisation over the last axis. A weight may have any float dtype."""
 
 import math
+from typing import Any
 
 from infini.contracts import checks
 from infini.core import dtypes
 from infini.core.contract import Tolerance, contract
+from infini.core.errors import Declined
 from infini.core.tensor import Tensor
 
 _TOLERANCE = Tolerance((1e-5, 2e-5), (2e-3, 1e-3), (1.5e-2, 1e-2))
@@ -46,17 +48,29 @@ def rms_norm(input: Tensor, weight: Tensor | None, out: Tensor) -> None:
 
 def _check_residual(input: Tensor, residual: Tensor, weight: Tensor | None) -> None:
     _check_rows(input, weight)
-    checks.same_dtype(input, residual)
     checks.shape(residual, input.shape, like=input)
 
 
-@contract("input: inout, residual: inout, weight?, epsilon: float", tolerance=_TOLERANCE)
+def _decline_wider_residual(call: Any) -> None:
+    """A provider's adapter counts on one dtype, as the wider residual came later."""
+    if call.arguments["residual"].dtype is not call.arguments["input"].dtype:
+        raise Declined("`residual` has another dtype than `input`")
+
+
+@contract(
+    "input: inout, residual: inout, weight?, epsilon: float",
+    tolerance=_TOLERANCE,
+    check_for_providers=_decline_wider_residual,
+)
 def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor | None) -> None:
     """Sets `residual += input`, and then `input = rms_norm(residual, weight, epsilon)`.
 
-    The norm sees the sum as rounded to the dtype. No `weight` means 1.
+    `residual` has the dtype of `input`, or is float32 beside a 16-bit `input`. The norm sees the
+    sum as rounded to the dtype of `residual`. No `weight` means 1.
     """
     _check_residual(input, residual, weight)
+    if not (input.dtype in dtypes.HALVES and residual.dtype is dtypes.float32):
+        checks.same_dtype(input, residual)
 
 
 @contract(
@@ -74,6 +88,7 @@ def add_rms_norm(
     The norm sees the sum as rounded to the dtype. No `eps` means 1e-6.
     """
     _check_residual(input, residual, weight)
+    checks.same_dtype(input, residual)
     checks.output(out, input.shape, input.dtype)
     checks.output(residual_out, input.shape, input.dtype)
 

@@ -1,4 +1,4 @@
-"""Sample calls of arithmetic on two tensors."""
+"""Sample calls of arithmetic on two tensors, or on a tensor and a number."""
 
 from collections.abc import Iterator
 
@@ -21,11 +21,20 @@ _pair_workloads = shapes.row_workloads(
 FAMILIES["arithmetic"] = Family(_pair_cases, _pair_workloads)
 
 
+def _with_numbers(draw: InputGenerator) -> Iterator[Case]:
+    yield from _pair_cases(draw)
+    for number in (-3, *((0.375,) if draw.dtype.is_float else ())):
+        yield case(f"the number {number}", input=draw.normal(5, 37), other=number)
+
+
+cases_of("mul")(_with_numbers)
+
+
 @cases_of("add")
 def _add_cases(draw: InputGenerator) -> Iterator[Case]:
-    yield from _pair_cases(draw)
+    yield from _with_numbers(draw)
     for alpha in (3.0, -2, *((0.375,) if draw.dtype.is_float else ())):
         yield case(f"alpha {alpha}", input=draw.normal(5, 37), other=draw.normal(37), alpha=alpha)
 
 
-workloads_of("add")(_pair_workloads)
+workloads_of("add", "mul")(_pair_workloads)

@@ -43,6 +43,9 @@ def _fused_cases(draw: InputGenerator) -> Iterator[Case]:
     for weight in (None, draw.normal(150, dtype=dtypes.float32)):
         label = "no weight" if weight is None else "float32 weight"
         yield Case(label, {**_fused_arguments(draw, 3, 150), "weight": weight})
+    if draw.dtype in dtypes.HALVES:
+        residual = draw.normal(3, 150, dtype=dtypes.float32)
+        yield Case("float32 residual", {**_fused_arguments(draw, 3, 150), "residual": residual})
 
 
 workloads_of("fused_add_rms_norm")(shapes.row_workloads(4096, _fused_arguments, *shapes.AWKWARD))

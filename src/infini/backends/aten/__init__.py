@@ -2,14 +2,16 @@
 
 import functools
 import importlib.util
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from infini.backends.aten import derived
 from infini.core import memory
-from infini.core.contract import Contract
+from infini.core.contract import CONTRACTS, Contract
 from infini.core.platforms import Platform
+from infini.dispatch.call import Call
 from infini.dispatch.registry import Implementation, import_modules
 from infini.dispatch.selection import ATEN_SLOT
+from infini.runtime.plan import Work
 
 
 def _has_torch() -> bool:
@@ -23,9 +25,7 @@ def first_slot(platform: Platform) -> int | None:
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
     memory.require_for_torch()
     if contract.name in derived.names():
-        from infini.backends.aten.derived import operators
-
-        yield Implementation(ATEN_SLOT, "torch", operators.plan)
+        yield Implementation(ATEN_SLOT, "torch", _plan_derived)
         return
 
     from infini.backends.aten.formulas import FORMULAS
@@ -34,6 +34,17 @@ def implementations(contract: Contract, platform: Platform) -> Iterator[Implemen
     if formula := FORMULAS.get(contract.name):
         for slot in (*formula.other_slots, ATEN_SLOT):
             yield Implementation(slot, "torch", formula.plan)
+
+
+def _plan_derived(call: Call) -> Work:
+    """A declared operator may have a form that ATen lacks, which its formula serves."""
+    from infini.backends.aten.derived import forms, operators
+    from infini.backends.aten.formulas import FORMULAS
+
+    if call.signature in forms.forms_of(call.name):
+        return operators.plan(call)
+    load_formulas()
+    return FORMULAS[call.name].plan(call)
 
 
 @functools.cache
@@ -52,3 +63,20 @@ def derive(name: str) -> Contract | None:
     from infini.backends.aten.derived import operators
 
     return operators.derive(name)
+
+
+def _check_for_providers(own_check: Callable[[Call], None] | None, call: Call) -> None:
+    """ATen judges the dtypes that a declared operator's contract leaves open, if it is there."""
+    if own_check:
+        own_check(call)
+    if _has_torch():
+        memory.require_for_torch()
+        from infini.backends.aten.derived import operators
+
+        operators.check_for_providers(call)
+
+
+for _declared in map(CONTRACTS.__getitem__, derived.names() & CONTRACTS.keys()):
+    _declared.check_for_providers = functools.partial(
+        _check_for_providers, _declared.check_for_providers
+    )

@@ -1,5 +1,6 @@
 """Everything between a checked call and a provider's adapter."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -33,6 +34,7 @@ class Tensors(Protocol):
 def plan(provider: Provider, call: Call, adapter: Adapter | None = None) -> Work:
     """An `adapter` takes the place of the provider's, and already has the library's function."""
     if check := call.contract.check_for_providers:
+        call = copy.copy(call)  # The check may add rules, which the next slot must not inherit.
         check(call)
     resolved = resolution.resolve(provider)
     kind, form = resolved.kind, resolved.form or provider

@@ -142,6 +142,15 @@ def fma(x, y, z):
 
 
 @triton.jit
+def tanh(x):
+    """Near 0, where the exponential form cancels, by its Taylor series."""
+    square = x * x
+    series = ((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
+    NEAR: tl.constexpr = 0.001 if x.dtype == tl.float64 else 0.09
+    return tl.where(square < NEAR, x + x * square * series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
 def two_sum(total, part):
     """Their sum, and what its rounding lost. A long sum starts its next part from the latter."""
     both = total + part

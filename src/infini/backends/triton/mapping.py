@@ -18,23 +18,23 @@ from infini.core.tensor import Number, Options, Tensor
 def map_elements(
     program: Program, formula: Any, out: Tensor, *operands: object, config: Options | None = None
 ) -> None:
-    """Sets `out = formula(*operands)`, for one or two tensors and at most one operand more.
+    """Sets `out = formula(*operands)`, for up to three operands, of which the tensors come first.
 
-    Tensors broadcast to `out` and reach the formula widened, and a `Number` has their type. Any
-    other operand is compiled in. A last parameter named `fast_math` is told whether `out` has
-    16 bits.
-    `config` is as for `add`.
+    Tensors broadcast to `out` and reach the formula widened, and a `Number` has the last one's
+    type. One other operand may end the list, and is compiled in. A last parameter named `fast_math`
+    is told whether `out` has 16 bits. `config` is as for `add`.
     """
     inputs = [x.broadcast_to(out.shape) for x in operands if isinstance(x, Tensor)]
     extra = [*operands[len(inputs) :], *[out.dtype.size < 4] * ("fast_math" in formula.arg_names)]
-    if len(inputs) > 2 or len(extra) > 1:
-        raise TypeError(f"{formula.__name__} needs one or two tensors and at most one operand more")
-    number = extra[0] if extra and isinstance(extra[0], Number) else None
+    numbers = [exactly(x, inputs[-1].dtype) for x in extra if isinstance(x, Number)]
+    options = extra[len(numbers) :]
+    if len(inputs) + len(extra) > 3 or len(options) > 1:
+        raise TypeError(f"{formula.__name__} needs at most three operands, and one option")
     chosen = config.items if config else {}
     tile = chosen.get("constexprs", {}).get("BLOCK_SIZE", program.limits.tile)
     tensors = in_memory_order([out, *inputs], out.rank)
     for piece in layout.pieces(tensors, out.rank, kept=3) if out.size else ():
-        result, x, y, *_ = [*[layout.padded(t, 3) for t in piece], None]
+        result, x, y, z, *_ = [*[layout.padded(t, 3) for t in piece], None, None]
         program.launch(
             _map_elements,
             ceil_div(piece[0].size, tile),
@@ -43,13 +43,15 @@ def map_elements(
             out=result,
             x=x,
             y=y,
-            number=exactly(number, inputs[0].dtype) if number else 0,
-            HAS_NUMBER=number is not None,
+            z=z,
+            number=numbers[0] if numbers else 0,
+            second_number=numbers[1] if numbers[1:] else 0,
+            NUMBERS=len(numbers),
             count=piece[0].size,
             **layout.inner_sizes(piece[0]),
             FORMULA=as_constant(formula),
-            HAS_EXTRA=bool(extra),
-            OPTION=extra[0] if extra and not number else None,
+            HAS_OPTION=bool(options),
+            OPTION=options[0] if options else None,
             TILE=tile,
         )
 
@@ -64,13 +66,14 @@ def in_memory_order(tensors: list[Tensor], count: int) -> list[Tensor]:
 
 
 # fmt: off
-@kernel("count", "size1", "number")
+@kernel("count", "size1", "number", "second_number")
 def _map_elements(
-    first_task, number: tl.int64, count, size1, size2,
+    first_task, number: tl.int64, second_number: tl.int64, count, size1, size2,
     out, out_stride0, out_stride1, out_stride2,
     x, x_stride0, x_stride1, x_stride2,
     y, y_stride0, y_stride1, y_stride2,
-    FORMULA: tl.constexpr, HAS_NUMBER: tl.constexpr, HAS_EXTRA: tl.constexpr, OPTION: tl.constexpr,
+    z, z_stride0, z_stride1, z_stride2,
+    FORMULA: tl.constexpr, NUMBERS: tl.constexpr, HAS_OPTION: tl.constexpr, OPTION: tl.constexpr,
     TILE: tl.constexpr, INDEX: tl.constexpr,
 ):
     start = this_task(first_task, INDEX) * TILE
@@ -79,34 +82,44 @@ def _map_elements(
     x += offsets(index, size1, size2, x_stride0, x_stride1, x_stride2, INDEX)
     if y is not None:
         y += offsets(index, size1, size2, y_stride0, y_stride1, y_stride2, INDEX)
+    if z is not None:
+        z += offsets(index, size1, size2, z_stride0, z_stride1, z_stride2, INDEX)
     # A mask that may end anywhere rules out wide loads, so only the last tile has one.
     if start + TILE <= count:
-        _map_tile(out, x, y, number, None, FORMULA, HAS_NUMBER, HAS_EXTRA, OPTION)
+        _map_tile(out, x, y, z, number, second_number, None, FORMULA, NUMBERS, HAS_OPTION, OPTION)
     else:
-        _map_tile(out, x, y, number, index < count, FORMULA, HAS_NUMBER, HAS_EXTRA, OPTION)
+        mask = index < count
+        _map_tile(out, x, y, z, number, second_number, mask, FORMULA, NUMBERS, HAS_OPTION, OPTION)
 
 
 @triton.jit
 def _map_tile(
-    out, x, y, number, mask,
-    FORMULA: tl.constexpr, HAS_NUMBER: tl.constexpr, HAS_EXTRA: tl.constexpr, OPTION: tl.constexpr,
+    out, x, y, z, number, second_number, mask,
+    FORMULA: tl.constexpr, NUMBERS: tl.constexpr, HAS_OPTION: tl.constexpr, OPTION: tl.constexpr,
 ):
     first = widen(tl.load(x, mask))
-    if y is None:
-        if HAS_NUMBER:
-            result = FORMULA(first, from_bits(number, first.dtype))
-        elif HAS_EXTRA:
-            result = FORMULA(first, OPTION)
-        else:
-            result = FORMULA(first)
-    else:
+    if y is not None:
         second = widen(tl.load(y, mask))
-        if HAS_NUMBER:
-            result = FORMULA(first, second, from_bits(number, first.dtype))
-        elif HAS_EXTRA:
+        if z is not None:
+            result = FORMULA(first, second, widen(tl.load(z, mask)))
+        elif NUMBERS == 1:
+            result = FORMULA(first, second, from_bits(number, second.dtype))
+        elif HAS_OPTION:
             result = FORMULA(first, second, OPTION)
         else:
             result = FORMULA(first, second)
+    elif NUMBERS > 0:
+        second = from_bits(number, first.dtype)
+        if NUMBERS == 2:
+            result = FORMULA(first, second, from_bits(second_number, first.dtype))
+        elif HAS_OPTION:
+            result = FORMULA(first, second, OPTION)
+        else:
+            result = FORMULA(first, second)
+    elif HAS_OPTION:
+        result = FORMULA(first, OPTION)
+    else:
+        result = FORMULA(first)
     tl.store(out, narrow(result, out.dtype.element_ty), mask)
 # fmt: on
 

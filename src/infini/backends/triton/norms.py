@@ -160,5 +160,5 @@ def _read(x, x_stride, residual, residual_stride, column, mask):
     values = load(x + column * x_stride, mask)
     if residual is not None:
         values += load(residual + column * residual_stride, mask)
-        values = rounded(values, x.dtype.element_ty)
+        values = rounded(values, residual.dtype.element_ty)
     return values

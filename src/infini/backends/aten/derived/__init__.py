@@ -9,5 +9,5 @@ from pathlib import Path
 
 @functools.cache
 def names() -> frozenset[str]:
-    """What may be derived. A name with a hand-written contract is not among them."""
+    """The operators whose slot 8 is ATen's overload. `contracts/pytorch.py` declares a few."""
     return frozenset(Path(__file__).with_name("names.txt").read_text("ascii").split())

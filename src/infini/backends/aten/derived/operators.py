@@ -71,7 +71,6 @@ def _documentation(name: str, forms: list[Form]) -> str:
 
 def plan(call: Call) -> Work:
     form, arguments = _for_aten(call)
-    # This drops the rules of a provider that has declined the call.
     call.rules = guards.check(call.name, arguments)
     # A rule marks a kernel that looks at values, and so may fail when it has begun to write.
     is_tame = call.name in exceptions.WRITES_DIRECTLY or is_tagged(call.name)

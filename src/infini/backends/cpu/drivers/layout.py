@@ -36,6 +36,27 @@ def as_rows(*tensors: Tensor) -> list[Tensor]:
     return merge_axes(tensors, tensors[0].rank - 1)
 
 
+def for_reduction(input: Tensor, axes: Sequence[int], out: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives `input` the axes of `out` and then the reduced `axes`, each merged into one at least.
+
+    The kept axes go from long strides to short, and the reduced ones stay in their order. `out` may
+    have a size of 1 in the place of each reduced axis.
+    """
+    kept = [axis for axis in range(input.rank) if axis not in axes]
+    if out.rank > len(kept):
+        out = out.permute(*kept)
+    order = sorted(range(len(kept)), key=lambda place: -abs(input.strides[kept[place]]))
+    outer, out = merge_axes([input.permute(*kept).permute(*order), out.permute(*order)], len(kept))
+    (inner,) = merge_axes([input.permute(*axes)], len(axes))
+    return input.view(outer.shape + inner.shape, outer.strides + inner.strides), out
+
+
+def is_across(input: Tensor, kept: int) -> bool:
+    """Whether vectors are better laid along the axis `kept` than along the last, reduced one."""
+    is_closer = abs(input.strides[kept]) < abs(input.strides[-1]) or input.shape[-1] == 1
+    return is_closer and input.shape[kept] > 1
+
+
 def should_stream(out: Tensor) -> int:
     """1 if the output is best written around the caches. An int, so that it is not compiled in."""
     return int(out.size * out.dtype.size >= _STREAMED_BYTES)

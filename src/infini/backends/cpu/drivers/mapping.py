@@ -19,13 +19,19 @@ _TILE, _BLOCK = 8, 64
 
 
 def map_elements(
-    program: Program, formula: Formula, out: Tensor, *operands: object, effort: float = 0
+    program: Program,
+    formula: Formula,
+    out: Tensor,
+    *operands: object,
+    effort: float = 0,
+    number_dtype: DType | None = None,
 ) -> None:
     """Sets `out = formula(*operands)`.
 
     Tensors broadcast to `out` and reach the formula as vectors, widened, and `Number`s as scalars
-    of the same type. Other operands are compiled in. A last parameter named `fast_math` is told
-    whether the output has 16 bits. `effort` is one element's arithmetic, in nanoseconds.
+    of the last one's type or of `number_dtype`. Other operands are compiled in. A last parameter
+    named `fast_math` is told whether the output has 16 bits. `effort` is one element's arithmetic,
+    in nanoseconds.
     """
     count = out.size
     if not count:
@@ -48,7 +54,7 @@ def map_elements(
     for operand in operands:
         is_fixed = not isinstance(operand, Tensor | Number)
         fixed.append(operand if is_fixed else None)
-        if isinstance(operand, Number) and not out.dtype.is_float:
+        if isinstance(operand, Number) and not (number_dtype or out.dtype).is_float:
             operand = Int64Arg(operand)
         values.append(None if is_fixed else next(arrays) if type(operand) is Tensor else operand)
     program.run(
@@ -59,6 +65,7 @@ def map_elements(
         flush_denormals=effort > 0 and rounds_quickly(out),
         formula=formula,
         fixed=tuple(fixed),
+        number_dtype=number_dtype or tensors[-1].dtype,
         registers=4 if effort else 2,  # A long formula needs more chains to hide its latency.
     )
 
@@ -92,11 +99,12 @@ def _map_elements(
     *,
     formula: Const[Formula],
     fixed: Const[Sequence[Hashable]],
+    number_dtype: Const[DType],
     registers: Const[int],
 ) -> None:
     arrays = [out, *(x for x in operands if isinstance(x, Array))]
     lanes = min(jit.lanes_of(register_type(array.dtype)) for array in arrays)
-    compute_dtype = register_type(arrays[-1].dtype)
+    compute_dtype = register_type(number_dtype)
     options = (
         {"fast_math": out.dtype.size < 4}
         if "fast_math" in (named_parameters(formula) or ())

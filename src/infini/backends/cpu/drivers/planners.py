@@ -8,6 +8,7 @@ from infini.backends.cpu.drivers import mapping
 from infini.backends.cpu.drivers.program import Program
 from infini.core import dtypes
 from infini.core.contract import Rule, named_parameters
+from infini.core.dtypes import DType
 from infini.core.errors import Declined
 from infini.core.tensor import Overlap, Tensor
 from infini.dispatch.call import Call, Verifier
@@ -59,6 +60,12 @@ def elementwise(operator: str, effort: float = 0) -> Callable[[mapping.Formula],
         return formula
 
     return register
+
+
+def require_dtype(tensor: Tensor, covered: Collection[DType]) -> None:
+    """Declines a dtype that the contract admits and the kernel does not cover."""
+    if tensor.dtype not in covered:
+        raise Declined(f"`{tensor.name}` is {tensor.dtype}, not {' or '.join(map(str, covered))}")
 
 
 def _plan(

@@ -1,4 +1,4 @@
-"""Softmax along any axis. The input is read once, and each exponential is kept in the cache.
+"""Softmax and its logarithm along any axis. Memory is read once, and later passes use the cache.
 
 A long row is cut into pieces by its width alone, and each piece is weighed against its own
 maximum. So one thread can take a row or many can share it, and the bits are the same.
@@ -14,7 +14,7 @@ import numpy as np
 from infini import jit
 from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.mapping import all_bfloat16
-from infini.backends.cpu.drivers.planners import implements
+from infini.backends.cpu.drivers.planners import implements, require_dtype
 from infini.backends.cpu.drivers.program import Program
 from infini.core import dtypes
 from infini.core.dtypes import DType
@@ -39,6 +39,15 @@ def softmax(program: Program, input: Tensor, dim: int, out: Tensor) -> None:
     _plan(program, Operands(input, out), dim % input.rank)
 
 
+@implements("log_softmax", in_place=["input"])
+def log_softmax(program: Program, input: Tensor, dim: int, out: Tensor) -> None:
+    require_dtype(input, dtypes.REALS)
+    require_dtype(out, dtypes.FLOATS)
+    if not input.rank:
+        input, out = input.unsqueeze(0), out.unsqueeze(0)
+    _plan(program, Operands(input, out, is_log=True), dim % input.rank)
+
+
 @implements("scaled_softmax", in_place=["input"])
 def scaled_softmax(program: Program, input: Tensor, scale: Number, out: Tensor) -> None:
     _plan(program, Operands(input, out, scale), input.rank - 1)
@@ -53,20 +62,24 @@ class Operands(NamedTuple):
     input: Tensor
     out: Tensor
     scale: Number | None = None
+    is_log: bool = False
 
 
 def _plan(program: Program, operands: Operands, axis: int) -> None:
     """Vectors run along the axis on which the output is densest."""
-    input, out, scale = operands
+    input, out, scale, is_log = operands
     others = sorted(set(range(input.rank)) - {axis}, key=lambda n: -abs(out.strides[n]))
     input, out = layout.as_rows(input.permute(*others, axis), out.permute(*others, axis))
     columns, length = input.shape[-2:]
     is_closer = abs(out.strides[-2]) < abs(out.strides[-1])
-    if is_closer and columns >= min(length, _FEWEST_COLUMNS) and length <= _LONGEST_COLUMN:
+    is_across = is_closer and columns >= min(length, _FEWEST_COLUMNS)
+    if is_log:  # The two ways round differently, so the number of lines may not choose.
+        is_across = axis < len(others)
+    if is_across and length <= _LONGEST_COLUMN:
         input, out = layout.merge_axes([x.transpose(-1, -2) for x in (input, out)], input.rank - 2)
-        _plan_columns(program, Operands(input, out, scale))
+        _plan_columns(program, Operands(input, out, scale, is_log))
     else:
-        _plan_rows(program, Operands(input, out, scale), queries=None)
+        _plan_rows(program, Operands(input, out, scale, is_log), queries=None)
 
 
 def _padded(count: int) -> int:
@@ -79,21 +92,27 @@ def _plan_rows(program: Program, operands: Operands, queries: int | None) -> Non
     rows, cost = out.size // width, out.size * _EFFORT
     size = _padded(min(width, max(_SHORTEST_PIECE, jit.ceil_div(width, _MOST_PIECES))))
     pieces = jit.ceil_div(width, size)
-    common = (input, out, operands.scale, queries, size, pieces)
+    common = (input, out, operands.scale, operands.is_log, queries, size, pieces)
     run = functools.partial(program.run, flush_denormals=True)
+
+    def one_for_all(count: int) -> Tensor:
+        """With a stride of 0, every piece of a thread has the same place."""
+        return program.thread_buffer(compute_dtype, (1, size)).broadcast_to((count, size))
+
     if pieces == 1 or (rows >= 4 * program.threads and width <= _MOST_KEPT):
         tasks, batches = layout.batches(rows, cost)
-        weights = program.thread_buffer(compute_dtype, (pieces, size))
+        if operands.is_log:
+            weights = one_for_all(pieces)
+        else:
+            weights = program.thread_buffer(compute_dtype, (pieces, size))
         summary = program.thread_buffer(compute_dtype, (2, _MOST_PIECES))
         run(_whole_rows, tasks, common, weights, summary, batches, cost=cost)
         return
-    is_kept = out.size <= _MOST_KEPT
+    is_kept = out.size <= _MOST_KEPT and not operands.is_log
     if is_kept:
         weights = program.buffer(compute_dtype, (rows * pieces, size))
-    else:  # With a stride of 0, every piece of a thread has the same place.
-        weights = program.thread_buffer(compute_dtype, (1, size)).broadcast_to(
-            (rows * pieces, size)
-        )
+    else:
+        weights = one_for_all(rows * pieces)
     summaries = program.buffer(compute_dtype, (rows, 2, pieces))
     run(_weigh_pieces, rows * pieces, common, weights, summaries, cost=cost)
     run(_write_pieces, rows * pieces, common, weights, summaries, cost=cost, is_kept=is_kept)
@@ -134,7 +153,7 @@ class _Row:
     """Its summary holds the maximum of each piece, and then the sum of each piece's weights."""
 
     def __init__(self, common: "_Common", number: Value, summary: Array) -> None:
-        input, out, self._scale, queries, self._size, self.pieces = common
+        input, out, self._scale, self.is_log, queries, self._size, self.pieces = common
         self._input, self._out, self._summary = input.row(number), out.row(number), summary
         self._upcoming = input.row(number + 1)
         self._width = self._visible = input.shape[-1]
@@ -188,7 +207,13 @@ class _Row:
         return jit.exp(maxima - row_max, never_positive=True)
 
     def write(self, piece: Value, weights: Array, row_max: Value, row_sum: Value) -> None:
-        line, factor = self._line(piece), Variable(1 / row_sum)
+        line = self._line(piece)
+        if self.is_log:
+            log_sum = jit.log(row_sum)
+            for span, _ in line.spans():
+                line.out[span] = line.read(span) - row_max - log_sum
+            return
+        factor = Variable(1 / row_sum)
         with jit.when(self.pieces > 1):
             factor.value *= self._share(piece, row_max)
         for span, place in line.spans():
@@ -199,8 +224,8 @@ class _Row:
                 line.out[span.moved(line.count)] = 0.0
 
 
-_Common = tuple[Array, Array, Value | None, Value | None, Value, Value]
-"""The input, the output, the scale, the causal mask's rows, and the pieces' size and number."""
+_Common = tuple[Array, Array, Value | None, Const[bool], Value | None, Value, Value]
+"""The fields of `Operands`, the causal mask's rows, and the pieces' size and number."""
 
 
 @jit.kernel
@@ -232,7 +257,7 @@ def _write_pieces(
     task: Value, common: _Common, weights: Array, summaries: Array, *, is_kept: Const[bool]
 ) -> None:
     row, piece = _locate(task, common, summaries)
-    if not is_kept:
+    if not (is_kept or row.is_log):
         row.weigh(piece, weights.at(task))
     row.write(piece, weights.at(task), *row.normaliser())
 
@@ -256,6 +281,7 @@ def _columns(
     input: Array,
     out: Array,
     scale: Value | None,
+    is_log: Const[bool],
     size: Value,
     blocks: Value,
     weights: Array,
@@ -282,11 +308,14 @@ def _columns(
             row_max, row_sum = running.value, Variable(jit.constant(0, first.compute_dtype, lanes))
             for stretch in jit.summing([row_sum], length, _STRETCH):
                 for row in jit.loop(stretch.start, stretch.stop):
-                    weights[row, place] = values = first.weight(weights[row, place], row_max)
+                    given = weights[row, place]
+                    values = first.weight(given, row_max)
+                    weights[row, place] = given - row_max if is_log else values
                     row_sum.value += values
-            factors[place] = 1 / row_sum.value
+            factors[place] = jit.log(row_sum.value) if is_log else 1 / row_sum.value
 
         for row in jit.loop(length):
             line = _Line(inputs.at(row), outs.at(row), scale, count)
             for span, place in line.spans():
-                line.out[span] = weights[row, place] * factors[place]
+                kept, factor = weights[row, place], factors[place]
+                line.out[span] = kept - factor if is_log else kept * factor
