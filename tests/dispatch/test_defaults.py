@@ -47,7 +47,12 @@ UPSTREAM = {
     "gptq_marlin_repack": {"is_a_8bit": False},
     "grouped_topk": {"scoring_func": 0},
     "moe_wna16_marlin_gemm": {"thread_k": -1, "thread_n": -1, "blocks_per_sm": -1},
-    "paged_attention": {**_SCORING, "causal": True, "kv_cache_dtype": "auto"},
+    "paged_attention": {
+        **_SCORING,
+        "causal": True,
+        "kv_cache_dtype": "auto",
+        "return_softmax_lse": False,
+    },
     "reshape_and_cache": {"kv_cache_dtype": "auto"},
     "reshape_and_cache_flash": {"kv_cache_dtype": "auto"},
     "rms_norm_gated": {"eps": 1e-6, "norm_before_gate": True, "activation": "swish"},

@@ -24,6 +24,7 @@ OUR_ADDITIONS = {
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "layer_norm",
+    "merge_attn_states",
     "paged_attention",
     "quantize_and_cache",
     "quantized_embedding",

@@ -150,6 +150,7 @@ class Accelerator:
         )
         moved = workload.moved_bytes or sum(operators.traffic(contract, arrays))
         arguments = conformance.on_device(contract, arrays, str(self._device))
+        arguments |= workload.views(arguments)
         function = getattr(ops, contract.name)
 
         def calls_of(slot: int) -> list[Call]:

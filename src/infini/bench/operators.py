@@ -70,6 +70,7 @@ def measure(
     copies = min(-(-limits.beyond_cache_bytes() // cold_bytes), _MOST_COPIES) if cold_bytes else 1
     place = _as_torch if is_installed("torch") else np.copy
     sets = _rotation(conformance.map_tensors(place, arguments), workload.cold, copies)
+    sets = [each | workload.views(each) for each in sets]
 
     function = getattr(ops, contract.name)
     call = conformance.bound(contract, arguments)

@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol
 import numpy as np
 
 from infini.contracts import checks
+from infini.contracts.kv_cache import check_cache_dtypes
 from infini.core import dtypes
 from infini.core.contract import Contents
 from infini.core.tensor import Number, Tensor, constant
@@ -82,6 +83,9 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
     """[B, H]"""
     mask: _Tensor | None = None
     """[B, length, H, keys]: added if float, else the keys to keep."""
+    draft_mask: _Tensor | None = None
+    """[B, length, words]: bit j of a query's row is 0 if it does not see the key of query j. A
+    word of uint16 has 16 such bits, and one of uint8 is true or false."""
     rotary_table: _Tensor | None = None
     """Has a row for each position at which an appended key, or a query, is rotated."""
     rotary_span: _Int | int = 0
@@ -111,6 +115,12 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
         count: _Int = (self.block_table or self.k).shape[0]
         return count
 
+    @property
+    def draft_columns(self) -> _Int | int:
+        """How many new tokens `draft_mask` covers."""
+        mask: Any = self.draft_mask
+        return 0 if mask is None else mask.shape[-1] * (16 if mask.dtype is dtypes.uint16 else 1)
+
     def verify(self: "Attention", contents: Contents) -> None:  # type: ignore[misc]
         def read(source: Tensor | Number | None, default: int) -> np.ndarray:
             if isinstance(source, Tensor):
@@ -130,7 +140,8 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
         length, capacity = self.q.shape[1], self.key_capacity
         first_query = read(self.query_begin, 0)
         bound(self.query_begin, first_query, 0, length)
-        bound(self.query_end, read(self.query_end, length), first_query, length)
+        end_query = read(self.query_end, length)
+        bound(self.query_end, end_query, first_query, length)
 
         begin, end = read(self.key_begin, 0), read(self.key_end, capacity)
         if self.negative_is_empty:
@@ -153,6 +164,8 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
         if self.block_table is not None:
             table, page = contents.array(self.block_table)[rows], self.k.shape[1]
             starts, end = np.arange(table.shape[1]) * page, end + self.appended
+            first_seen = end - (end_query - first_query) - self.window_left
+            begin = np.clip(first_seen, begin, end - self.appended)
             used = (
                 (starts < end[:, None]) & (starts + page > begin[:, None]) & (end > begin)[:, None]
             )
@@ -163,7 +176,7 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     checks.floats(q)
-    checks.same_dtype(q, k, v)
+    check_cache_dtypes(q, k, v)
     check_head_sizes(q, k, v)
 
 

@@ -14,8 +14,13 @@ from infini.contracts.attention_problem import (
     scale_or_default,
     slopes_for,
 )
+from infini.contracts.kv_cache import (
+    WRITING,
+    declining_mixed_dtypes,
+    find_latent,
+)
 from infini.core import dtypes
-from infini.core.contract import Tolerance, contract
+from infini.core.contract import Sharing, Tolerance, contract
 from infini.core.tensor import Number, Tensor
 
 TOLERANCE = Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2))
@@ -33,7 +38,9 @@ The last query of a sequence stands at its last key. The query at position `p` s
 exponentials. A query that sees no key gets zeros, and a `softmax_lse` of `-inf`.
 
 With `block_table`, `[B, pages]`, keys and values are `[blocks, page_size, Hkv, D]` for any page
-size. Query head `h` reads KV head `h // (H / Hkv)`. Values may have another head size than keys.
+size. A page that lies wholly before the window of its sequence's first query is not read, so its
+entry may be -1. Query head `h` reads KV head `h // (H / Hkv)`. Values may have another head size
+than keys. A float32 `q` may attend to keys and values of float16 or bfloat16, and is not rounded.
 """
 
 
@@ -61,7 +68,7 @@ def score_fields(
     }
 
 
-def _lse(
+def check_lse(
     lse: Tensor | None, shape: tuple[int, ...], q: Tensor, flag: str, on: bool
 ) -> Tensor | None:
     if lse is not None and on:
@@ -82,6 +89,7 @@ def _lse(
     "return_attn_probs: bool = False, block_table?, out, softmax_lse: out?, s_dmask: out?",
     implied={**_NO_MASK, "dropout_p": 0.0, "return_attn_probs": False},
     tolerance=TOLERANCE,
+    check_for_providers=declining_mixed_dtypes("k", "q"),
 )
 def flash_attn_varlen_func(**given: Any) -> list[Attention]:
     """Attention over B sequences that lie end to end in `q`, `[Tq, H, D]`, and in `k` and `v`,
@@ -105,7 +113,7 @@ def flash_attn_varlen_func(**given: Any) -> list[Attention]:
     checks.require(given["dropout_p"].is_within(0, 0), "dropout_p", "to be 0", given["dropout_p"])
     checks.output(out, (*q.shape[:2], v.shape[-1]), q.dtype)
     wants_lse = given["return_attn_probs"]
-    lse = _lse(given["softmax_lse"], q.shape[1::-1], q, "return_attn_probs", wants_lse)
+    lse = check_lse(given["softmax_lse"], q.shape[1::-1], q, "return_attn_probs", wants_lse)
     if given["s_dmask"] is not None and (wants_lse or checks.is_given(given["s_dmask"])):
         checks.output(given["s_dmask"], (0,), q.dtype)
     problem = Attention(
@@ -134,12 +142,23 @@ def _kvcache_signature(lengths: str) -> str:
     )
 
 
+def _find_latent(
+    k: Tensor | None, v: Tensor, k_cache: Tensor, v_cache: Tensor, rotary_cos: Tensor | None
+) -> Sharing | None:
+    sharing = find_latent(k, v, k_cache, v_cache)
+    rule = "to be None if `v_cache` is part of `k_cache`, as it would rotate the values"
+    checks.require(not (sharing and rotary_cos), "rotary_cos", rule, rotary_cos)
+    return sharing
+
+
 @contract(
     "q, k_cache, v_cache, out",
     _kvcache_signature("cache_seqlens?"),
     _kvcache_signature("cache_seqlens: ~int"),
     implied={**_NO_MASK, "return_softmax_lse": False},
     tolerance=TOLERANCE,
+    check_for_providers=declining_mixed_dtypes("k_cache", "q", "k"),
+    find_sharing=_find_latent,
 )
 def flash_attn_with_kvcache(**given: Any) -> list[Attention]:
     """Attention of `q`, `[B, Lq, H, D]`, over caches of `[rows, length, Hkv, D]`.
@@ -173,7 +192,9 @@ def flash_attn_with_kvcache(**given: Any) -> list[Attention]:
         checks.within(given["num_splits"], 0)
     checks.output(out, (batch, queries, heads, v_cache.shape[3]), q.dtype)
     wants_lse = given["return_softmax_lse"]
-    lse = _lse(given["softmax_lse"], (batch, heads, queries), q, "return_softmax_lse", wants_lse)
+    lse = check_lse(
+        given["softmax_lse"], (batch, heads, queries), q, "return_softmax_lse", wants_lse
+    )
     problem = Attention(
         q,
         k_cache,
@@ -206,7 +227,8 @@ def _with_new_tokens(
         checks.left_unchanged(problem.k, problem.v)
         return problem
     checks.require(problem.key_end, "cache_seqlens", "to be given with `k`", None)
-    checks.same_dtype(q, k, v)
+    is_rounded = k.dtype is dtypes.float32 and problem.k.dtype.size == 2
+    checks.same_dtype(k if is_rounded else problem.k, k, v)
     checks.shape(k, (q.shape[0], None, *problem.k.shape[2:]), like=problem.k)
     checks.shape(v, (*k.shape[:3], problem.v.shape[3]), like=k)
     problem = problem._replace(appended=k.shape[1])
@@ -228,3 +250,4 @@ def queries_advance(problem: Attention) -> bool:
 
 for _operator in (flash_attn_varlen_func, flash_attn_with_kvcache):
     _operator.doc += "\n" + _SCORES.rstrip()
+flash_attn_with_kvcache.doc += "\n" + WRITING.rstrip()

@@ -1,8 +1,12 @@
 """Writing keys and values into a cache."""
 
+from collections.abc import Callable
+from typing import Any
+
 from infini.contracts import checks
 from infini.core import dtypes
-from infini.core.contract import Arguments, Rule, Tolerance, contract
+from infini.core.contract import Arguments, Rule, Sharing, Tolerance, contract
+from infini.core.errors import Declined
 from infini.core.tensor import Tensor
 
 FLOAT8_CACHES = {
@@ -21,6 +25,78 @@ Slot `s` is place `s % block_size` of block `s // block_size`. A negative slot i
 tokens beyond the end of `slot_mapping`. If tokens share a slot, slot 0 on CPU keeps the last of
 them; elsewhere the result is unspecified. Values may have another head size than keys.
 """
+WRITING = """
+A cache of float16 or bfloat16 also takes float32 tokens, and rounds each element once.
+
+The caches must not overlap, with one exception for latent attention: the value cache may be a view
+of the first channels of each head of the key cache, as `k_cache[..., :512]` is of 576. Then only
+the keys are stored, with their scale if they have one, and the values passed are not read.
+"""
+
+
+def check_cache_dtypes(tokens: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
+    """For unquantised caches, and the floats that are written to them or attend to them."""
+    is_narrow = key_cache.dtype in (dtypes.float16, dtypes.bfloat16)
+    if not (tokens.dtype is dtypes.float32 and is_narrow and value_cache.dtype is key_cache.dtype):
+        checks.same_dtype(tokens, key_cache, value_cache)
+
+
+def declining_mixed_dtypes(cache_name: str, *token_names: str) -> Callable[[Any], None]:
+    """Makes a `check_for_providers`. Providers take a cache of floats for the tokens' dtype."""
+
+    def check(call: Any) -> None:
+        cache = call.arguments[cache_name]
+        for tokens in filter(None, map(call.arguments.get, token_names)):
+            if cache.dtype.size == 2 and tokens.dtype is not cache.dtype:
+                raise Declined(
+                    f"`{tokens.name}` is {tokens.dtype} and `{cache_name}` {cache.dtype}"
+                )
+
+    return check
+
+
+def is_latent(keys: Tensor, values: Tensor) -> bool:
+    """Whether `values` is `keys[..., :n]`, for some of the channels but not all."""
+    places = {
+        (x.argument.address + x.offset, x.argument.private_format, x.dtype) for x in (keys, values)
+    }
+    if len(places) > 1 or not values.size or values.shape[-1] >= keys.shape[-1]:
+        return False
+    steps = zip(values.shape, values.strides, keys.strides, strict=True)
+    return all(size == 1 or own == other for size, own, other in steps)
+
+
+def _values_of(key: Tensor, value: Tensor) -> Tensor:
+    return key.narrow(-1, 0, value.shape[-1])
+
+
+def find_latent(k: Tensor | None, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> Sharing | None:
+    if k is None or not is_latent(k_cache, v_cache):
+        return None
+    return Sharing((k_cache, v_cache), {"v": _values_of(k, v)})
+
+
+def _find_scaled_latent(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, k_scale: Tensor | None
+) -> Sharing | None:
+    keys, values = key_cache, value_cache
+    if keys.rank == 5:  # No view holds a head's first channels unless all are evenly spaced.
+        keys, values = keys.transpose(2, 3), values.transpose(2, 3)
+        (pieces, width), (outer, inner) = keys.shape[3:], keys.strides[3:]
+        if min(pieces, width) > 1 and outer != width * inner:
+            return None
+        step = outer if width == 1 else inner
+        keys = keys.view((*keys.shape[:3], pieces * width), (*keys.strides[:3], step))
+    if not is_latent(keys, values):
+        return None
+    return Sharing((key_cache, value_cache), {"value": _values_of(key, value), "v_scale": k_scale})
+
+
+def _find_quantized_latent(key: Tensor, key_cache: Tensor, value_cache: Tensor) -> Sharing | None:
+    """The values' scale is that of the whole key."""
+    if not is_latent(key_cache, value_cache):
+        return None
+    return Sharing((key_cache, value_cache), {"value": key, "value_cache": key_cache})
 
 
 def _check_new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
@@ -61,7 +137,7 @@ def _check_dtypes(
     checks.one_of("kv_cache_dtype", kind, ("auto", *FLOAT8_CACHES))
     checks.floats(k_scale, v_scale)
     if kind == "auto":
-        checks.same_dtype(key, key_cache, value_cache)
+        check_cache_dtypes(key, key_cache, value_cache)
         return
     for cache, name, scale in ((key_cache, "k_scale", k_scale), (value_cache, "v_scale", v_scale)):
         check_scaled_cache(cache, scale, name, kind)
@@ -82,7 +158,11 @@ def _slots_within(slot_mapping: Tensor, blocks: int, block_size: int) -> list[Ru
     return [checks.indices(slot_mapping, blocks * block_size, low=checks.ANY_NEGATIVE)]
 
 
-@contract(*(f"key, value, {_CACHES}, slot_mapping, {scaling}" for scaling in _SCALINGS))
+@contract(
+    *(f"key, value, {_CACHES}, slot_mapping, {scaling}" for scaling in _SCALINGS),
+    check_for_providers=declining_mixed_dtypes("key_cache", "key"),
+    find_sharing=_find_scaled_latent,
+)
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
@@ -119,6 +199,8 @@ def _needed_for_float8(kv_cache_dtype: str) -> tuple[str, ...]:
 @contract(
     *(f"key, value, slot_mapping, {scaling}, {_CACHES}" for scaling in _SCALINGS),
     adapter_must_name=_needed_for_float8,
+    check_for_providers=declining_mixed_dtypes("key_cache", "key"),
+    find_sharing=_find_scaled_latent,
 )
 def reshape_and_cache_flash(
     key: Tensor,
@@ -144,6 +226,7 @@ def reshape_and_cache_flash(
 @contract(
     f"key, value, slot_mapping, {_CACHES}, k_scale: inout, v_scale: inout",
     tolerance=Tolerance((2e-7, 0), float64=(2e-7, 0)),
+    find_sharing=_find_quantized_latent,
 )
 def quantize_and_cache(
     key: Tensor,
@@ -160,6 +243,9 @@ def quantize_and_cache(
     Each head of each token gets a scale of its own, its largest magnitude over 127, in `k_scale` or
     `v_scale`, which are float32 and `[blocks, block_size, heads]`. A NaN or an infinity makes that
     scale NaN.
+
+    As for `reshape_and_cache_flash`, `value_cache` may be the first channels of `key_cache`. Then
+    `value` is not read, and both scales get the key's.
     """
     _check_new_tokens(key, value, slot_mapping)
     rules = _check_token_major(key, value, slot_mapping, key_cache, value_cache)
@@ -171,7 +257,10 @@ def quantize_and_cache(
 
 
 @contract(
-    "k, v, slot_mapping, k_cache: inout, v_cache: inout", replacement="reshape_and_cache_flash"
+    "k, v, slot_mapping, k_cache: inout, v_cache: inout",
+    replacement="reshape_and_cache_flash",
+    check_for_providers=declining_mixed_dtypes("k_cache", "k"),
+    find_sharing=find_latent,
 )
 def paged_caching_infinilm(
     k: Tensor, v: Tensor, slot_mapping: Tensor, k_cache: Tensor, v_cache: Tensor
@@ -180,7 +269,7 @@ def paged_caching_infinilm(
     caches, `[blocks, heads, block_size, D]`.
     """
     _check_new_tokens(k, v, slot_mapping)
-    checks.same_dtype(k, k_cache, v_cache)
+    check_cache_dtypes(k, k_cache, v_cache)
     checks.shape(k_cache, (None, k.shape[1], None, k.shape[2]), like=k)
     checks.shape(v_cache, (*k_cache.shape[:3], v.shape[2]), like=k_cache)
     return _slots_within(slot_mapping, k_cache.shape[0], k_cache.shape[2])
@@ -200,7 +289,11 @@ def _as_token_major(
     }
 
 
-@contract(deprecated="k, v, past_kv_lengths, k_cache: inout, v_cache: inout")
+@contract(
+    deprecated="k, v, past_kv_lengths, k_cache: inout, v_cache: inout",
+    check_for_providers=declining_mixed_dtypes("k_cache", "k"),
+    find_sharing=find_latent,
+)
 def kv_caching_infinilm(
     k: Tensor, v: Tensor, past_kv_lengths: Tensor, k_cache: Tensor, v_cache: Tensor
 ) -> list[Rule]:
@@ -210,7 +303,8 @@ def kv_caching_infinilm(
     The name is deprecated, but no other operator does the same.
     """
     checks.floats(k)
-    checks.same_dtype(k, v, k_cache, v_cache)
+    checks.same_dtype(k, v)
+    check_cache_dtypes(k, k_cache, v_cache)
     checks.rank(k, 4)
     batch, heads, tokens, size = k.shape
     checks.shape(v, (batch, heads, tokens, None), like=k)
@@ -229,3 +323,10 @@ for _operator in (
     paged_caching_infinilm,
 ):
     _operator.doc += "\n" + _SLOTS.rstrip()
+for _operator in (
+    reshape_and_cache,
+    reshape_and_cache_flash,
+    paged_caching_infinilm,
+    kv_caching_infinilm,
+):
+    _operator.doc += "\n" + WRITING.rstrip()

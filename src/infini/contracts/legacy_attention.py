@@ -11,6 +11,7 @@ from infini.contracts.attention_problem import (
     slopes_for,
 )
 from infini.contracts.flash_attention import flash_attn_with_kvcache
+from infini.contracts.kv_cache import declining_mixed_dtypes
 from infini.core.contract import Arguments, Tolerance, contract
 from infini.core.tensor import Number, Tensor
 
@@ -45,6 +46,7 @@ def _check_paged(
     "q, k_cache, v_cache, block_tables, seq_lens, alibi_slopes?, scale: float, out",
     tolerance=Tolerance(1e-5, (2e-3, 1e-3), (2e-2, 5e-3)),
     replacement="flash_attn_with_kvcache",
+    check_for_providers=declining_mixed_dtypes("k_cache", "q"),
 )
 def paged_attention_infinilm(
     q: Tensor,
@@ -102,6 +104,7 @@ def _as_flash_attention(
     "q, k_cache, v_cache, block_tables, seq_lens, cum_seq_lens_q, alibi_slopes?, scale: float, out",
     tolerance=Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2)),
     replacement="flash_attn_varlen_func",
+    check_for_providers=declining_mixed_dtypes("k_cache", "q"),
 )
 def paged_attention_prefill_infinilm(
     q: Tensor,

@@ -11,18 +11,39 @@ from infini.contracts.attention_problem import (
     count_sequences,
     packed,
 )
-from infini.contracts.flash_attention import TOLERANCE, score_fields
-from infini.contracts.kv_cache import FLOAT8_CACHES, check_scaled_cache, check_split_head
+from infini.contracts.flash_attention import TOLERANCE, check_lse, score_fields
+from infini.contracts.kv_cache import (
+    FLOAT8_CACHES,
+    check_cache_dtypes,
+    check_scaled_cache,
+    check_split_head,
+    declining_mixed_dtypes,
+)
+from infini.core import dtypes
 from infini.core.contract import contract
 from infini.core.tensor import Tensor
 
+_TENSORS = (
+    "q, key_cache, value_cache, cu_seqlens_q, seq_lens, block_table, k_scale?, v_scale?, "
+    "k_bias?, cos_sin_cache?, sinks?, alibi_slopes?"
+)
+_ATTRIBUTES = (
+    "kv_cache_dtype: str = 'auto', softmax_scale: float?, causal: bool = True, "
+    "window_size: [int] = (-1, -1), softcap: float = 0.0"
+)
+
+
+def _needed_for_drafts(mask: Tensor | None, softmax_lse: Tensor | None) -> list[str]:
+    return [tensor.name for tensor in (mask, softmax_lse) if tensor]
+
 
 @contract(
-    "q, key_cache, value_cache, cu_seqlens_q, seq_lens, block_table, k_scale?, v_scale?, "
-    "k_bias?, cos_sin_cache?, sinks?, alibi_slopes?, kv_cache_dtype: str = 'auto', "
-    "softmax_scale: float?, causal: bool = True, window_size: [int] = (-1, -1), "
-    "softcap: float = 0.0, out",
+    f"{_TENSORS}, {_ATTRIBUTES}, out",
+    f"{_TENSORS}, mask?, {_ATTRIBUTES}, return_softmax_lse: bool = False, out, softmax_lse: out?",
+    implied={"return_softmax_lse": False},
     tolerance=TOLERANCE,
+    check_for_providers=declining_mixed_dtypes("key_cache", "q"),
+    adapter_must_name=_needed_for_drafts,
 )
 def paged_attention(**given: Any) -> list[Attention]:
     """Attention of B sequences that lie end to end in `q`, `[Tq, H, D]`, over a paged KV cache.
@@ -31,7 +52,16 @@ def paged_attention(**given: Any) -> list[Attention]:
     out are not written. `seq_lens`, `[B]`, has the key counts, new tokens included, and
     `block_table`, `[B, pages]`, each sequence's blocks. The caches are
     `[blocks, block_size, Hkv, D]`. They may also have the layouts of `reshape_and_cache`, whose
-    values have to be gathered. Scores are as in `flash_attn_varlen_func`.
+    values have to be gathered. Scores, freed pages and a float32 `q` over caches of 16 bits are as
+    in `flash_attn_varlen_func`. `softmax_lse`, `[H, Tq]`, goes with `return_softmax_lse`, and is
+    what `merge_attn_states` takes.
+
+    `mask` hides some of a sequence's new tokens from others, as a tree of drafts needs. It is
+    `[Tq, N]` of bool or uint8, and query `t` does not see new token `j` of its sequence if
+    `mask[t, j]` is false. A mask of uint16 is packed as for FlashInfer's `xqa`, with that entry in
+    bit `j % 16` of `mask[t, j // 16]`. It hides no older key, and no new token beyond its columns.
+    `causal` and the window hide keys as well, and they and ALiBi go by places in the cache, not by
+    depths in the tree.
 
     With a `kv_cache_dtype` of `"int8"`, or of `"fp8"`, `"fp8_e4m3"` or `"fp8_e5m2"` as for
     `reshape_and_cache`, the caches are multiplied by `k_scale` and `v_scale`. Each has one element,
@@ -42,7 +72,8 @@ def paged_attention(**given: Any) -> list[Attention]:
     that bias as `rotary_embedding` with `is_neox` turns it by row `j` of `cos_sin_cache`,
     `[positions, D]`.
 
-    `sinks`, `[H]`, is a further score in each head's softmax, of a key whose value is zero.
+    `sinks`, `[H]`, is a further score in each head's softmax, of a key whose value is zero. It
+    counts in `softmax_lse`.
     """
     q, keys, values, out = (given[name] for name in ("q", "key_cache", "value_cache", "out"))
     starts, kind = given["cu_seqlens_q"], given["kv_cache_dtype"]
@@ -53,7 +84,7 @@ def paged_attention(**given: Any) -> list[Attention]:
     checks.rank(keys, 4, 5)
     checks.rank(values, 4)
     if kind == "auto":
-        checks.same_dtype(q, keys, values)
+        check_cache_dtypes(q, keys, values)
     else:
         keys = check_scaled_cache(keys, given["k_scale"], "k_scale", kind)
         values = check_scaled_cache(values, given["v_scale"], "v_scale", kind)
@@ -69,11 +100,19 @@ def paged_attention(**given: Any) -> list[Attention]:
     check_indices((batch,), given["seq_lens"])
     check_indices((batch, None), given["block_table"])
     checks.output(out, (*q.shape[:2], values.shape[3]), q.dtype)
+    wants_lse = given["return_softmax_lse"]
+    lse = check_lse(given["softmax_lse"], q.shape[1::-1], q, "return_softmax_lse", wants_lse)
+    if mask := given["mask"]:
+        checks.dtype_in(mask, (dtypes.bool_, dtypes.uint8, dtypes.uint16))
+        checks.shape(mask, (q.shape[0], None), like=q)
+        mask = packed(mask.reinterpret(dtypes.UNSIGNED_OF_BITS[8 * mask.dtype.size]), batch)
     problem = Attention(
         packed(q, batch),
         keys,
         values,
         packed(out, batch),
+        lse=lse and packed(lse.transpose(0, 1), batch),
+        draft_mask=mask,
         query_begin=starts.narrow(0, 0, batch),
         query_end=starts.narrow(0, 1, batch),
         key_end=given["seq_lens"],

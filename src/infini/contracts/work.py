@@ -12,6 +12,7 @@ import numpy as np
 
 from infini.contracts.attention_problem import Attention
 from infini.contracts.fused_moe import sizes_of
+from infini.contracts.kv_cache import is_latent
 from infini.core.contract import Contents
 from infini.core.tensor import Number, Tensor
 
@@ -96,6 +97,7 @@ def of_attention(problem: Attention, contents: Contents) -> Work:
 
     length, heads, size = problem.q.shape[-3:]
     capacity, channels = problem.key_capacity, size + problem.out.shape[-1]
+    cached = size if is_latent(problem.k, problem.v) else channels
     moved = flops = 0
     for query_begin, query_end, key_begin, key_end in zip(
         read(problem.query_begin, 0),
@@ -112,5 +114,6 @@ def of_attention(problem: Attention, contents: Contents) -> Work:
         end = np.minimum(positions + problem.window_right + 1, keys)
         keys_read = max(int(end[-1] - first[0]), 0) if queries else 0
         flops += 2 * int(np.maximum(end - first, 0).sum()) * heads * channels
-        moved += (queries * heads + keys_read * problem.k.shape[-2]) * channels
-    return Work(moved * problem.q.dtype.size, flops)
+        moved += queries * heads * channels * problem.q.dtype.size
+        moved += keys_read * problem.k.shape[-2] * cached * problem.k.dtype.size
+    return Work(moved, flops)

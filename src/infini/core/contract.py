@@ -51,6 +51,14 @@ class Tolerance(NamedTuple):
 EXACT = Tolerance(float64=0.0)
 
 
+class Sharing(NamedTuple):
+    """Two written tensors of a call that overlap as its operator allows."""
+
+    tensors: tuple[Tensor, Tensor]
+    arguments: Arguments
+    """What slots get in place of the caller's arguments, so that both writes store the same."""
+
+
 @dataclass(eq=False, repr=False)
 class Contract:
     name: str
@@ -83,7 +91,10 @@ class Contract:
     deprecated_signatures: Sequence[Signature] = ()
     """Those of `signatures` that C++ marks as deprecated. Python gives no warning."""
     check_for_providers: Callable[[Any], None] | None = None
-    """Makes the checks that `check` leaves to slot 8, before a linked slot plans the `Call`."""
+    """Makes the checks that `check` leaves to slot 8, before a linked slot plans the `Call`. It
+    may decline a call that no provider expects."""
+    find_sharing: Callable[..., Sharing | None] | None = None
+    """Looks at the addresses of a checked call. Its other written tensors must still lie apart."""
     adapter_must_name: Callable[..., Sequence[str]] | None = None
     """For a kind of call that an earlier release refused, gives the parameters without which a
     linked provider cannot serve it. One that was written for that release is then passed over."""

@@ -69,7 +69,11 @@ class Call:
         self._judge_overlap()
 
     def _judge_overlap(self) -> None:
-        overlap.judge(self.written, self.tensors)
+        find = self.contract.find_sharing
+        sharing = find and call_by_name(find, self.arguments)
+        if sharing:
+            self.arguments |= sharing.arguments
+        overlap.judge(self.written, self.tensors, sharing.tensors if sharing else ())
 
     def _bind(self, parameter: Parameter, value: Any) -> Any:
         name, kind = parameter.name, parameter.type

@@ -1,6 +1,6 @@
 """Decides whether the tensors of a call share memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from infini.runtime.readers import numpy_view
 _MAX_SEARCH = 100_000  # Beyond this much work, two views are taken to overlap.
 
 
-def judge(written: list[Tensor], tensors: list[Tensor]) -> None:
-    """Refuses outputs that cannot be written, and marks the inputs that they overlap."""
+def judge(written: list[Tensor], tensors: list[Tensor], sharing: Collection[Tensor] = ()) -> None:
+    """Refuses outputs that cannot be written, and marks the inputs that they overlap. Those in
+    `sharing` may overlap each other."""
     for output in written:
         if 0 in output.shape:
             continue
@@ -26,7 +27,7 @@ def judge(written: list[Tensor], tensors: list[Tensor]) -> None:
             raise InvalidArgument(ValueError, f"`{output.name}` must not overlap itself, got {got}")
         low, high = output.byte_range(output.argument.address)
         for other in tensors:
-            if other is output or 0 in other.shape:
+            if other is output or 0 in other.shape or (output in sharing and other in sharing):
                 continue
             other_low, other_high = other.byte_range(other.argument.address)
             if other_low >= high or low >= other_high:

@@ -13,6 +13,8 @@ from infini.samples.attention_inputs import (
     Heads,
     decode_workloads,
     describe,
+    free_pages,
+    in_float32,
     keys_and_values,
     prefill_workload,
     varied_heads,
@@ -38,6 +40,7 @@ def _varlen(
     k, v, table = keys_and_values(
         draw, *((len(keys), max(keys)) if page else (1, sum(keys))), heads, page
     )
+    free_pages(table, page, queries, keys, changes.get("window_size", (-1, -1)))
     return {
         "q": draw.normal(sum(queries), heads[0], heads[2]),
         "k": k if page else k[0],
@@ -80,6 +83,7 @@ def _varlen_variation(draw: FuzzGenerator) -> Case:
     page, scores = draw.option(0, varied_page(draw)), varied_scores(draw, keys, heads)
     arguments = _varlen(draw, queries, keys, heads, page, **scores)
     arguments["v"] = draw.normal(*arguments["v"].shape[:-1], draw.option(heads[2], heads[2], 10))
+    arguments = in_float32(arguments, draw.option("", "", "q"))
     return case("", **{**arguments, "return_attn_probs": draw.option(False, True)})
 
 
@@ -124,7 +128,9 @@ def _kvcache_cases(draw: InputGenerator) -> Iterator[Case]:
     make, heads = functools.partial(_kvcache, draw), (6, 2, 64)
     yield Case("short form", dict(list(make(2, [9, 9], heads).items())[:3]))
     yield Case("paged decode", make(1, [1100, 0, 1, 64, 257], heads, 16))
-    yield Case("paged window", make(3, [700, 20], heads, 16, window_size=(300, -1)))
+    windowed = make(3, [700, 20], heads, 16, window_size=(300, -1))
+    free_pages(windowed["block_table"], 16, [3, 3], [700, 20], (300, -1))
+    yield Case("paged window", windowed)
     yield Case("one KV head", make(1, [900], (21, 1, 24), return_softmax_lse=True))
     yield Case("prefill, int length", make(33, [60, 60], heads, cache_seqlens=51))
     yield Case("narrower values", make(1, [30], (2, 2, 72), v_cache=draw.normal(1, 38, 2, 40)))
@@ -165,7 +171,11 @@ def _kvcache_variation(draw: FuzzGenerator) -> Case:
         {}, new, {**new, **turns, "rotary_interleaved": draw.option(False, True)}
     )
     page = draw.option(0, varied_page(draw))
-    return Case("", _kvcache(draw, draw.pick(1, queries), keys, heads, page, **changes))
+    queries = draw.pick(1, queries)
+    arguments = _kvcache(draw, queries, keys, heads, page, **changes)
+    shortest = [min(keys)] * batch  # Any sequence may use any row.
+    free_pages(arguments["block_table"], page, [queries] * batch, shortest, changes["window_size"])
+    return Case("", in_float32(arguments, *draw.option("", "", "", "q", "kv", "qkv")))
 
 
 @workloads_of("flash_attn_with_kvcache")
@@ -201,6 +211,7 @@ def _paged_cases(draw: InputGenerator) -> Iterator[Case]:
 def _paged_variation(draw: FuzzGenerator) -> Case:
     heads, index = varied_heads(draw), draw.option(int32, int64, uint32)
     arguments = _paged(draw, varied_lengths(draw, heads)[1], heads, varied_page(draw), index)
+    arguments = in_float32(arguments, draw.option("", "", "q"))
     return case("", **arguments, alibi_slopes=varied_slopes(draw, heads[0]))
 
 
@@ -232,6 +243,7 @@ def _paged_prefill_cases(draw: InputGenerator) -> Iterator[Case]:
 def _paged_prefill_variation(draw: FuzzGenerator) -> Case:
     heads, index = varied_heads(draw), draw.option(int32, int64, uint32)
     arguments = _paged_prefill(draw, *varied_lengths(draw, heads), heads, varied_page(draw), index)
+    arguments = in_float32(arguments, draw.option("", "", "q"))
     return case("", **arguments, alibi_slopes=varied_slopes(draw, heads[0]))
 
 

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from infini.core.dtypes import float32, int32
 from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Workload
@@ -12,6 +14,7 @@ Heads = tuple[int, int, int]
 """Query heads, KV heads, and their size."""
 
 SMALL, LARGE, _ONE_KV_HEAD = (9, 3, 64), (32, 8, 128), (8, 1, 128)
+UNGROUPED = 32, 32, 64
 PREFILLS = (
     ([512], SMALL),
     ([4096], SMALL),
@@ -63,6 +66,21 @@ def varied_scores(draw: FuzzGenerator, keys: Sequence[int], heads: Heads) -> dic
 
 def varied_page(draw: FuzzGenerator) -> int:
     return draw.pick(1, 3, 16, 16, 64)
+
+
+def in_float32(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
+    """With those of these tensors that have 16 bits widened, which changes no value."""
+    narrow = [name for name in names if name in arguments and arguments[name].itemsize == 2]
+    return arguments | {name: arguments[name].astype(np.float32) for name in narrow}
+
+
+def free_pages(
+    table: Any, page: int, queries: Sequence[int], keys: Sequence[int], window: Sequence[int]
+) -> None:
+    """Marks the pages before each sequence's window as freed."""
+    if table is not None and window[0] >= 0:
+        for row, own_queries, own_keys in zip(table, queries, keys, strict=True):
+            row[: max(own_keys - own_queries - window[0], 0) // page] = -1
 
 
 def prefill_workload(

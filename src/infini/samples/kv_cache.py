@@ -72,6 +72,12 @@ def _head_major(draw: InputGenerator, *sizes: int) -> dict[str, Any]:
     }
 
 
+def _from_float32(draw: InputGenerator, arguments: dict[str, Any]) -> dict[str, Any]:
+    """With tokens that a cache of 16 bits has to round."""
+    names = [x for x in ("key", "value", "k", "v") if x in arguments and draw.dtype.size == 2]
+    return arguments | {x: draw.normal(*arguments[x].shape, dtype=dtypes.float32) for x in names}
+
+
 def _slot_cases(make: Callable[..., dict[str, Any]], draw: InputGenerator) -> Iterator[Case]:
     for sizes in _SIZES:
         yield Case(str(sizes), make(draw, *sizes))
@@ -80,6 +86,8 @@ def _slot_cases(make: Callable[..., dict[str, Any]], draw: InputGenerator) -> It
         yield Case(label, {**make(draw, 5, 2, 16, 2, 4), "slot_mapping": mapping})
     if "kv_cache_dtype" in (arguments := make(draw, 5, 2, 16, 2, 4)):
         yield Case("no scales", {**arguments, "k_scale": None, "v_scale": None})
+    if draw.dtype.size == 2:
+        yield Case("float32", _from_float32(draw, make(draw, 27, 2, 46, 3, 16)), exact_dtypes=True)
 
 
 cases_of("paged_caching_infinilm")(functools.partial(_slot_cases, _head_major))
@@ -107,6 +115,8 @@ def _slot_variation(
     size = size or drawn_size
     tokens = draw.between(0, blocks * block_size)
     arguments = make(draw, tokens, heads, size, blocks, block_size)
+    if draw.option(False, False, True):
+        arguments = _from_float32(draw, arguments)
     slots = arguments["slot_mapping"][: draw.pick(tokens, tokens, draw.between(0, tokens))]
     slots[draw.random.random(len(slots)) < draw.pick(0, 0, 0.3)] = draw.pick(-1, -7)
     slots = draw.array(slots, draw.option(dtypes.int64, dtypes.int32))
@@ -181,6 +191,9 @@ def _append_cases(draw: InputGenerator) -> Iterator[Case]:
     yield Case("decode", _append(draw, [0, 8, 3], 2, 1, 46, 9))
     yield Case("no tokens", _append(draw, [4], 2, 0, 8, 4))
     yield Case("no sequences", _append(draw, [], 2, 1, 8, 4))
+    if draw.dtype.size == 2:
+        arguments = _from_float32(draw, _append(draw, [0, 5], 2, 3, 46, 9))
+        yield Case("float32", arguments, exact_dtypes=True)
     past = draw.array([10, 0], dtypes.int32)
     yield Case("prompts", {**_append(draw, [0, 0], 2, 150, 128, 160), "past_kv_lengths": past})
 
@@ -190,7 +203,10 @@ def _append_variation(draw: FuzzGenerator) -> Case:
     batch, heads, capacity, size = draw.sizes(4)
     tokens = draw.between(0, capacity)
     past = [draw.between(0, capacity - tokens) for _ in range(batch)]
-    return Case("", _append(draw, past, heads, tokens, size, capacity))
+    arguments = _append(draw, past, heads, tokens, size, capacity)
+    if draw.option(False, False, True):
+        arguments = _from_float32(draw, arguments)
+    return Case("", arguments, exact_dtypes=True)
 
 
 @workloads_of("kv_caching_infinilm")

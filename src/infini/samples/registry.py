@@ -33,6 +33,8 @@ class Workload(NamedTuple):
     """Where that is not every tensor once, and twice if it is both read and written."""
     cold: tuple[str, ...] = ()
     """Tensors that come from memory in real use, so that timing rotates through copies."""
+    views: Callable[[dict[str, Any]], dict[str, Any]] = lambda arguments: {}
+    """Makes the tensors that are views of others, since copying would part them."""
 
 
 def case(label: str, **arguments: Any) -> Case:

@@ -188,6 +188,22 @@ def test_float8_reaches_only_an_adapter_that_names_its_scales():
     assert seen == ["copies", "fp8"]
 
 
+def test_a_provider_meets_no_mixed_dtypes_and_no_mask_that_it_does_not_name():
+    adapters = {"reshape_and_cache_flash": lambda key_cache: 0, "paged_attention": lambda out: 0}
+    for name, adapter in adapters.items():
+        infini.link(name, platform="cpu", slot=TEST_SLOT)(adapter)
+    token, (keys, values) = np.ones((1, 1, 4), "f"), np.zeros((2, 1, 1, 1, 4), np.float16)
+    tables = np.array([0, 1]), np.array([1]), np.array([[0]])
+    with pytest.raises(NotImplementedError, match="`key` is float32 and `key_cache` float16"):
+        ops.reshape_and_cache_flash(
+            token, token, np.array([0]), key_cache=keys, value_cache=values, **SLOT
+        )
+    with pytest.raises(NotImplementedError, match="`q` is float32 and `key_cache` float16"):
+        ops.paged_attention(token, keys, values, *tables, **SLOT)
+    with pytest.raises(NotImplementedError, match="its adapter does not name `mask`"):
+        ops.paged_attention(keys[0], keys, values, *tables, mask=np.ones((1, 1), bool), **SLOT)
+
+
 def test_a_legacy_name_gets_every_linked_slot_of_its_target():
     for slot in (TEST_SLOT, 31):
         infini.link("silu_and_mul", platform="cpu", slot=slot, library=TORCH_CPU, **SILU)(

@@ -16,6 +16,8 @@ import pytest
 from infini import conformance, ops
 from infini.core.contract import CONTRACTS
 from infini.core.dtypes import bfloat16, float16, float32, float64
+from tests.backends import test_cache_forms as forms
+from tests.backends import test_draft_attention as drafts
 from tests.backends import test_paged_attention as paged
 from tests.backends.test_flash_attention import assert_within_tolerance
 from tests.backends.triton.test_bandwidth import empty
@@ -175,6 +177,16 @@ def test_a_devices_own_tiles_and_conversions(platform, kind):
 @borrowing(
     paged.test_a_value_that_is_not_finite_shows_in_its_own_scale,
     paged.test_a_large_bias_of_the_keys_stays_out_of_the_cache,
+    forms.test_pages_before_a_window_may_be_freed,
+    forms.test_a_float32_query_is_not_rounded,
+    forms.test_float32_tokens_are_rounded_once,
+    forms.test_appending_to_a_latent_cache,
+    forms.test_a_latent_cache_gets_the_keys,
+    forms.test_a_quantized_latent_cache_has_the_scales_of_the_keys,
+    drafts.test_a_tree_of_drafts,
+    drafts.test_a_chain_has_the_bits_of_causal_attention,
+    drafts.test_two_parts_merge_into_the_whole,
+    drafts.test_an_empty_part_is_ignored,
 )
 @interpreted
 def test_edges(test):

@@ -25,6 +25,12 @@ class Scoring(NamedTuple):
     softcap: float = 0.0
     slopes: Tensor | None = None
     sinks: Tensor | None = None
+    drafts: Tensor | None = None
+    """Bools for the queries of one sequence, and the first of its new tokens."""
+
+    def count_unseen(self, queries: int, keys: int) -> int:
+        """The keys before the first query's window. They may hold anything, or have no page."""
+        return max(keys - queries - self.window[0], 0) if self.window[0] >= 0 else 0
 
     def of(self, sequences: slice) -> "Scoring":
         if self.slopes is None or self.slopes.dim() == 1:
@@ -35,18 +41,15 @@ class Scoring(NamedTuple):
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor | None
 ) -> None:
-    """For sequences of one length, as `[B, length, heads, D]`. `lse` is `[B, heads, length]`."""
+    """For sequences of one length, as `[B, length, heads, D]`, without the keys that `count_unseen`
+    counts. `lse` is `[B, heads, length]`."""
     if not out.numel():
         return
-    q, k, v, out = (tensor.transpose(1, 2) for tensor in (q, k, v, out))
+    q, k, v, out = (x.transpose(1, 2) for x in (q, k.to(q.dtype), v.to(q.dtype), out))
     queries, keys = q.shape[2], k.shape[2]
     left, right = (size if size >= 0 else queries + keys for size in scoring.window)
     right = 0 if scoring.causal else right
-    # A key that no query sees may hold anything, NaN included.
-    unseen = max(keys - queries - left, 0)
-    k, v, keys = k[:, :, unseen:], v[:, :, unseen:], keys - unseen
-
-    extras = lse, scoring.slopes, scoring.sinks
+    extras = lse, scoring.slopes, scoring.sinks, scoring.drafts
     is_plain = keys and not scoring.softcap and all(extra is None for extra in extras)
     scale, is_grouped = scoring.scale, q.shape[1] != k.shape[1]
     sees_all = right >= queries - 1
@@ -62,6 +65,10 @@ def _attend(
         ahead = torch.arange(near.start, near.stop, device=q.device) - positions[:, None]
         own_q, own_k, own_v = q[:, :, part], k[:, :, near], v[:, :, near]
         seen = (ahead >= -left) & (ahead <= right)
+        if scoring.drafts is not None:
+            columns = torch.arange(near.start, near.stop, device=q.device) - (keys - queries)
+            padded = torch.nn.functional.pad(scoring.drafts[part], (1, 1), value=True)
+            seen = seen & padded[:, (columns + 1).clamp(0, padded.shape[1] - 1)]
         if is_plain:
             result = torch_attention(own_q, own_k, own_v, seen, 0.0, False, scale, is_grouped)
             # Not every device's kernel gives zeros for a query that sees no key.
@@ -71,8 +78,9 @@ def _attend(
         totals = scores.logsumexp(-1)
         weights = scores.softmax(-1).masked_fill(totals.isneginf()[..., None], 0)
         if scoring.sinks is not None:
-            share = torch.sigmoid(totals - scoring.sinks[:, None].to(totals.dtype))
-            weights = weights * share.masked_fill(totals.isneginf(), 0)[..., None]
+            sinks = scoring.sinks[:, None].to(totals.dtype)
+            share = torch.sigmoid(totals - sinks).masked_fill(totals.isneginf(), 0)
+            weights, totals = weights * share[..., None], totals.logaddexp(sinks)
         out[:, :, part] = _grouped_product(weights, widened(own_v))
         if lse is not None:
             lse[:, :, part] = totals
@@ -124,8 +132,11 @@ def _attend_packed(
     ranges = zip(itertools.pairwise(query_totals.tolist()), key_ranges, strict=True)
     for number, ((first, last), (begin, end)) in enumerate(ranges):
         own = slice(number, number + 1)
+        unseen = scoring.count_unseen(last - first, end - begin)
         keys, values = (
-            cache[None, begin:end] if table is None else _cached(cache, table, own, 0, end - begin)
+            cache[None, begin + unseen : end]
+            if table is None
+            else _cached(cache, table, own, unseen, end - begin)
             for cache in (k, v)
         )
         own_lse = None if lse is None else lse[None, :, first:last]
@@ -185,34 +196,44 @@ def paged_attention(
     cos_sin_cache: Tensor | None,
     sinks: Tensor | None,
     alibi_slopes: Tensor | None,
+    mask: Tensor | None,
     kv_cache_dtype: str,
     softmax_scale: float | None,
     causal: bool,
     window_size: Sequence[int],
     softcap: float,
     out: Tensor,
+    softmax_lse: Tensor | None,
 ) -> None:
-    def read(cache: Tensor, scales: Tensor | None, own: slice, length: int) -> Tensor:
+    def read(cache: Tensor, scales: Tensor | None, own: slice, keys: tuple[int, int]) -> Tensor:
         if scales is None:
-            return _cached(cache, block_table, own, 0, length).flatten(3)
-        codes = _cached(cache.view(torch.int8), block_table, own, 0, length).flatten(3)
+            return _cached(cache, block_table, own, *keys).flatten(3)
+        codes = _cached(cache.view(torch.int8), block_table, own, *keys).flatten(3)
         codes = codes.view(torch_dtype(FLOAT8_CACHES.get(kv_cache_dtype, int8))).to(q.dtype)
         if scales.numel() == 1:
             return codes * scales.reshape(()).to(q.dtype)
-        return codes * _cached(scales, block_table, own, 0, length)[..., None].to(q.dtype)
+        return codes * _cached(scales, block_table, own, *keys)[..., None].to(q.dtype)
 
     if key_cache.dim() == 5:
         key_cache, value_cache = key_cache.movedim(3, 1), value_cache.movedim(3, 1)
+    if mask is not None and mask.element_size() == 2:
+        bits = 1 << torch.arange(16, device=mask.device)
+        mask = (mask.view(torch.int16)[..., None] & bits).flatten(1)
     q = q if k_scale is None else widened(q)
     scoring = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, sinks)
     ranges = zip(itertools.pairwise(cu_seqlens_q.tolist()), seq_lens.tolist(), strict=True)
     for number, ((first, last), length) in enumerate(ranges):
         own = slice(number, number + 1)
-        k, v = read(key_cache, k_scale, own, length), read(value_cache, v_scale, own, length)
+        keys = scoring.count_unseen(last - first, length), length
+        k, v = read(key_cache, k_scale, own, keys), read(value_cache, v_scale, own, keys)
         if k_bias is not None and cos_sin_cache is not None:
-            cos, sin = cos_sin_cache[:length].to(q.dtype).chunk(2, -1)
+            cos, sin = cos_sin_cache[slice(*keys)].to(q.dtype).chunk(2, -1)
             k = k + rotated(k_bias.to(q.dtype).expand_as(k), cos, sin, False)
-        _attend(q[None, first:last], k, v, scoring.of(own), out[None, first:last], None)
+        own_scoring = scoring.of(own)._replace(
+            drafts=None if mask is None else mask[first:last] != 0
+        )
+        lse = None if softmax_lse is None else softmax_lse[None, :, first:last]
+        _attend(q[None, first:last], k, v, own_scoring, out[None, first:last], lse)
 
 
 @formula()
@@ -263,17 +284,19 @@ def flash_attn_with_kvcache(
                 if block_table is None
                 else (block_table[row].long()[keys // page_size], keys % page_size)
             )
-            k_cache[new], v_cache[new] = turned(k[number], end, True), v[number]
+            v_cache[new] = v[number].to(v_cache.dtype)  # First, as it may be part of `k_cache`.
+            k_cache[new] = turned(k[number], end, True).to(k_cache.dtype)
 
     scoring = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     run = slice(0, 0)
     for (begin, end), alike in itertools.groupby(zip(begins, ends, strict=True)):
         run = slice(run.stop, run.stop + len(list(alike)))
         own_rows = run if cache_batch_idx is None else rows[run]
+        first = begin + scoring.count_unseen(q.shape[1], end + appended - begin)
         _attend(
             turned(q[run], end, causal or max(window_size) >= 0),
-            _cached(k_cache, block_table, own_rows, begin, end + appended),
-            _cached(v_cache, block_table, own_rows, begin, end + appended),
+            _cached(k_cache, block_table, own_rows, first, end + appended),
+            _cached(v_cache, block_table, own_rows, first, end + appended),
             scoring.of(run),
             out[run],
             None if softmax_lse is None else softmax_lse[run],

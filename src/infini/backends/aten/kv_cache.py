@@ -32,7 +32,7 @@ def _scatter(slot_mapping: Tensor, *moves: tuple[Tensor, Tensor]) -> None:
 
 def _as_stored(tokens: Tensor, cache: Tensor, scale: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     if kind == "auto":
-        return tokens, cache
+        return tokens.to(cache.dtype), cache
     codes = (widened(tokens) / scale.reshape(())).to(torch_dtype(FLOAT8_CACHES[kind]))
     return codes.view(torch.uint8), cache.view(torch.uint8)
 
@@ -96,4 +96,4 @@ def kv_caching_infinilm(
     rows = torch.arange(len(k), device=k.device)[:, None]
     places = past_kv_lengths.long()[:, None] + torch.arange(k.shape[2], device=k.device)
     for source, cache in ((k, k_cache), (v, v_cache)):
-        cache.transpose(1, 2)[rows, places] = source.transpose(1, 2)
+        cache.transpose(1, 2)[rows, places] = source.transpose(1, 2).to(cache.dtype)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from infini.backends.triton.language import divide, kernel, load, this_task, widen
+from infini.backends.triton.language import divide, kernel, load, store, this_task, widen
 from infini.backends.triton.mapping import as_bits
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program
@@ -123,7 +123,11 @@ def _plan(
     if not appends:
         key, value = key.unsqueeze(1), value.unsqueeze(1)
     if not float8:
-        key, value, key_scale, value_scale = as_bits(key), as_bits(value), None, None
+        key_scale = value_scale = None
+        if key.dtype is key_cache.dtype:
+            key, value = as_bits(key), as_bits(value)
+    if float8 or not key.dtype.is_float:
+        key_cache, value_cache = as_bits(key_cache), as_bits(value_cache)
     _, length, heads, key_size = key.shape
     elements = heads * max(key_size, value.shape[3])
     tile = min(power_of_two(elements), program.limits.tile // 2)
@@ -136,8 +140,8 @@ def _plan(
         length=length,
         key=key,
         value=value,
-        key_cache=as_bits(key_cache),
-        value_cache=as_bits(value_cache),
+        key_cache=key_cache,
+        value_cache=value_cache,
         key_scale=key_scale,
         value_scale=value_scale,
         blocks=value_cache.shape[0],
@@ -211,7 +215,7 @@ def _move(source, cache, mask, scale, FRACTION_BITS: tl.constexpr, LARGEST: tl.c
         # A CPU's arithmetic keeps the sign of a NaN, and a GPU's does not.
         is_negative = tl.where(wide != wide, _has_sign(x), _has_sign(scaled))
         x = tl.where(is_negative, code - 0x80, code).to(tl.int8)
-    tl.store(cache, x, mask)
+    store(cache, x, mask)
 
 
 @triton.jit

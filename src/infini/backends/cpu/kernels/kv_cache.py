@@ -43,7 +43,12 @@ def owns(task: Value, owners: Value, slot: Value) -> Value:
 def _per_tensor(source: Tensor, cache: Tensor, scale: Tensor, kind: str) -> tuple[Any, ...]:
     if float8 := FLOAT8_CACHES.get(kind):
         return source, cache.reinterpret(float8), scale.view((1,), (1,))
-    return as_bits(source), as_bits(cache), None
+    return *_unscaled(source, cache), None
+
+
+def _unscaled(source: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Copies move bits, so that dtypes of one size share a kernel."""
+    return (as_bits(source), as_bits(cache)) if source.dtype is cache.dtype else (source, cache)
 
 
 @implements("reshape_and_cache_flash")
@@ -238,7 +243,7 @@ def kv_caching_infinilm(
     heads = k.shape[0] * k.shape[1]
     cost = 2 * (k.size + v.size) * k.dtype.size / BYTES_PER_NANOSECOND
     tasks_per_head, tokens = layout.batches(k.shape[2], cost / heads)
-    moves = ((as_bits(k), as_bits(k_cache)), (as_bits(v), as_bits(v_cache)))
+    moves = _unscaled(k, k_cache), _unscaled(v, v_cache)
     program.run(
         _append, heads * tasks_per_head, past_kv_lengths, moves, tokens, tasks_per_head, cost=cost
     )

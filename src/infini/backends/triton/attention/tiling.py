@@ -124,7 +124,7 @@ def shared_bytes(problem: Attention, tiling: Tiling, chip: Chip) -> int:
         key_bytes += k_width * 4
     blocks = buffers * keys * key_bytes
     # A block that is changed after its load, or not fetched ahead, is stored for its product.
-    if problem.key_scales or problem.split_keys or not buffers:
+    if problem.k.dtype is not problem.q.dtype or problem.split_keys or not buffers:
         blocks += keys * max(k_width, v_width) * (4 if problem.key_bias else item)
     # Where warps share rows, the weights pass through shared memory too.
     shares_rows = rows < 16 * tiling.warps or item > 2

@@ -70,8 +70,9 @@ def _append(
                     copy_row(new, cache.at(page, slot, head), source.shape[3])
                 if cos_sin:
                     cos, sin = (table.at(sequence.key_end + key - old) for table in cos_sin)
-                    line = _one_head(problem.k.at(page, slot), head)
-                    rotate([(line, line)], cos, sin, pairs, interleaved)
+                    given = _one_head(k.at(number, key - old), head)
+                    stored = _one_head(problem.k.at(page, slot), head)
+                    rotate([(given, stored)], cos, sin, pairs, interleaved)
 
 
 @jit.kernel

@@ -144,6 +144,14 @@ class Block:
                 scores = scores + biases[span]
             scores = jit.select((keys >= low) & (keys < high), scores, -math.inf)
             self.scores[slot, span], running.value = scores, jit.maximum(running.value, scores)
+        if (mask := problem.draft_mask) is not None:
+            drafts = sequence.drafts(item.origin, item.low, item.high)
+            with jit.when(drafts[0] < drafts[1]):
+                sequence.hide_drafts(mask, row, item.origin, drafts, self.scores.at(slot))
+                running.value = jit.constant(-math.inf, dtype, self.lanes)
+                for start in jit.loop(*self.places.edges(item), self.lanes):
+                    scores = self.scores[slot, Span(start, self.lanes)]
+                    running.value = jit.maximum(running.value, scores)
         return jit.reduce_max(running.value)
 
     def _exponentiate(self, item: Item, slot: Value, block_max: Value) -> Value:

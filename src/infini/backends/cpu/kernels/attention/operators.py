@@ -113,9 +113,9 @@ def _tables_are_valid(
         if problem.rotary_table is not None:
             require_order(end, problem.rotary_table.shape[0] - problem.rotary_span)
         if problem.block_table is not None:
-            first, page_size = sequence.first_key, problem.k.shape[1]
-            with jit.when(sequence.key_count > 0):
-                for entry in jit.loop(
-                    first // page_size, jit.ceil_div(first + sequence.key_count, page_size)
-                ):
+            page_size, count = problem.k.shape[1], sequence.key_count
+            unused = jit.minimum(sequence.visible(0)[0], count - problem.appended)
+            first, end = sequence.first_key + unused, sequence.first_key + count
+            with jit.when(first < end):
+                for entry in jit.loop(first // page_size, jit.ceil_div(end, page_size)):
                     sequence.page(problem.block_table, entry)

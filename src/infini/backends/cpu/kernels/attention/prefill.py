@@ -229,7 +229,27 @@ class _Rows:
                 is_seen = (position - first).view(dtypes.uint32) < seen
                 self.scores[key, span] = scores = jit.select(is_seen, scores, -math.inf)
                 running.value = jit.maximum(running.value, scores)
+        if self.problem.draft_mask is not None:
+            self._hide_drafts(self.problem.draft_mask, panel, block, (low, high), block_max)
         return [running.value for running in block_max]
+
+    def _hide_drafts(
+        self,
+        mask: Array,
+        panel: Value,
+        block: Value,
+        keys: tuple[Value, Value],
+        block_max: list[Variable],
+    ) -> None:
+        drafts = self.sequence.drafts(block, *keys)
+        with jit.when(drafts[0] < drafts[1]):
+            for column in jit.loop(self.tile.nr):
+                row, scores = self._row(panel * self.tile.nr + column), self.scores.transposed
+                self.sequence.hide_drafts(mask, row, block, drafts, scores.at(column))
+            for span, running in zip(self.spans, block_max, strict=True):
+                running.value = jit.constant(-math.inf, self.compute_dtype, self.tile.lanes)
+                for key in jit.loop(*keys):
+                    running.value = jit.maximum(running.value, self.scores[key, span])
 
     def _exponentiate(self, block_max: list[Value], low: Value, high: Value) -> list[Value]:
         """Turns `scores` into `weights`, and returns each row's sum of them."""

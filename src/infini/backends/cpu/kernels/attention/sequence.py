@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from infini import jit
 from infini.backends.cpu import microkernels
 from infini.backends.cpu.drivers.program import Int64Arg
-from infini.backends.cpu.kernels.attention import softmax
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
@@ -138,6 +137,26 @@ class Sequence:
                 bias = jit.select(bias.differs(0), jit.constant(0, self.compute_dtype), -math.inf)
             biases[jit.Span(span.start, span.lanes)] = bias
 
+    def drafts(self, origin: Value, low: Index, high: Index) -> tuple[Value, Value]:
+        """The part of the keys from `low` to `high` that `draft_mask` covers. All four count from
+        `origin`."""
+        first = self.position(0) - origin
+        return jit.maximum(first, low), jit.minimum(first + self.problem.draft_columns, high)
+
+    def hide_drafts(
+        self, mask: Array, row: Index, origin: Value, keys: tuple[Value, Value], scores: Array
+    ) -> None:
+        """Applies `draft_mask` to a row's scores, for the keys that `drafts` gave."""
+        words = mask.at(self.number, self.query_begin + jit.index(row) // self.group)
+        distance = origin - self.position(0)
+        for key in jit.loop(*keys):
+            column = key + distance
+            if mask.dtype is dtypes.uint16:
+                entry = jit.index(words[column >> 4]) >> (column & 15) & 1
+            else:
+                entry = words[column]
+            scores[key] = jit.select(entry.differs(0), scores[key], -math.inf)
+
     def weights(self, scores: Value, point: Value) -> Value:
         return jit.exp(scores - point, self.problem.out.dtype.size < 4, never_positive=True)
 
@@ -145,4 +164,4 @@ class Sequence:
         if self.problem.lse is not None:
             lse = self.problem.lse.row(self.number, 2)
             logarithm = jit.log(row_sum.to(self.compute_dtype))
-            lse[self.locate_row(kv_head, row)] = softmax.reference_point(point) + logarithm
+            lse[self.locate_row(kv_head, row)] = point + logarithm
