@@ -45,7 +45,7 @@ def assert_product(actual, x, values):
 
 def assert_rows_are_alike(x, packed):
     whole = ops.quantized_linear(x, packed)
-    for count in (1, 2, 3, 4, 5, 7, 9, 10, 12):
+    for count in (*range(1, 11), 12, 32):
         assert_near(ops.quantized_linear(x[-count:], packed), whole[-count:])
     return whole
 
@@ -149,7 +149,7 @@ def test_no_bit_depends_on_the_number_of_threads(tokens):
     assert_near(results[2], results[0])
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 16, 512])
+@pytest.mark.parametrize("tokens", [1, 4, 8, 16, 512])
 @pytest.mark.parametrize(("rows", "columns"), [(1024, 4096), (4096, 14336), (28672, 4096)])
 def test_a_product_of_a_7b_model_has_a_task_for_each_of_64_threads(tokens, rows, columns):
     for target in TARGETS.values():

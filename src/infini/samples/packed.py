@@ -114,7 +114,7 @@ def _linear_variation(draw: FuzzGenerator) -> Case:
 def _linear_workloads(draw: InputGenerator) -> Iterator[Workload]:
     rows, columns = 8192, 2048
     for format in ("q4_0", "q4_k", "q6_k", "q8_0", "bf16"):
-        for tokens in (1, 4, 16, 512):
+        for tokens in (1, 4, 8, 16, 512):
             make = functools.partial(_linear_arguments, draw, format, (tokens,), rows, columns)
             label = f"{tokens} x {rows} x {columns}, {format}"
             yield Workload(label, make, 2 * tokens * rows * columns, cold=("weight",))

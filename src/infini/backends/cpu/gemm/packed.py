@@ -89,12 +89,14 @@ def gemv(
     count: Value,
     records: Value,
     sums: Array,
+    fewest: int = 1,
 ) -> None:
     """Sets `sums[token, n]` to the sums of as many channels as it holds, from `firsts[n]` on, for
-    the first `count` tokens."""
+    the first `count` tokens, which are at least `fewest`."""
     lanes = jit.lanes_of(sums.dtype)
     vectors, zero = int(sums.shape[2]) // lanes, jit.constant(0, sums.dtype, lanes)
-    heights, spans = range(1, len(tokens) + 1), [Span(n * lanes, lanes) for n in range(vectors)]
+    heights = range(fewest, len(tokens) + 1)
+    spans = [Span(n * lanes, lanes) for n in range(vectors)]
     cells = [
         [Cell(sums.at(row, n), span) for n in range(len(firsts)) for span in spans]
         for row in range(len(tokens))

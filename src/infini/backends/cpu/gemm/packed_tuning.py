@@ -7,6 +7,8 @@ from infini.backends.cpu.microkernels.packed import PackedMicrokernel
 from infini.formats.layout import PANEL, RECORD
 
 MOST_GEMV_TOKENS = 4
+_MOST_TALL_GEMV_TOKENS = 8
+"""For a microkernel that hides the unpacking. A step that checks drafts has about so many."""
 PREPARING_NANOSECONDS = 12
 """The cost of one record of a token."""
 PREPARED_RECORDS = 64
@@ -35,6 +37,15 @@ def gemv_shape(target: jit.Target, tokens: int, panels: int, threads: int) -> tu
     """Returns the most tokens that a kernel serves, and how many panels it reads at once."""
     streams = _STREAMS[target.vector_bytes][tokens > 1]
     return 1 if tokens == 1 else MOST_GEMV_TOKENS, streams if panels >= streams * threads else 1
+
+
+def gemv_counts(microkernel: PackedMicrokernel, tokens: int) -> range:
+    """Returns the numbers of tokens that share a `gemv` kernel with this one, or none if it is
+    for `gemm`."""
+    if tokens <= MOST_GEMV_TOKENS:
+        return range(1, 2) if tokens == 1 else range(2, MOST_GEMV_TOKENS + 1)
+    is_tall = microkernel.hides_unpacking and tokens <= _MOST_TALL_GEMV_TOKENS
+    return range(MOST_GEMV_TOKENS + 1, _MOST_TALL_GEMV_TOKENS + 1) if is_tall else range(0)
 
 
 class Blocking(NamedTuple):
@@ -69,6 +80,8 @@ def unpacks(microkernel: PackedMicrokernel, tokens: int) -> bool:
     if bits >= 16:  # Floats need one instruction to be widened or arranged, or none.
         is_ready = bits * microkernel.kr >= 32 and microkernel.words_at_once == 1
         return not is_ready and tokens > _FEW_TOKENS
+    if microkernel.hides_unpacking:
+        return tokens > _FEW_TOKENS
     return not microkernel.needs_tiles or tokens > _MOST_STREAMED_TOKENS
 
 

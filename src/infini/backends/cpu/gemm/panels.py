@@ -80,11 +80,12 @@ def multiply(
 ) -> None:
     """Gives the epilogue the sums `input[i, :] . weight[j, :]`. Its tensors are matrices."""
     count, layout = epilogue.out.shape[0], FORMATS[weight.format].layout
-    in_tiles = count > tuning.MOST_GEMV_TOKENS
-    microkernel = microkernels.select_packed(
-        program.target, layout, input.dtype, not layout.floats, in_tiles=in_tiles
+    select = functools.partial(
+        microkernels.select_packed, program.target, layout, input.dtype, not layout.floats
     )
-    in_tiles = in_tiles or microkernel.needs_tiles
+    counts = tuning.gemv_counts(select(in_tiles=False), count)
+    microkernel = select(in_tiles=not counts)
+    in_tiles = not counts or microkernel.needs_tiles
     records = jit.ceil_div(weight.columns, layout.block) * layout.records
     blocks = tuning.blocking(program.target, microkernel)
     height = blocks.mr if in_tiles else 1
@@ -95,9 +96,9 @@ def multiply(
     operands = tokens, weight.data, epilogue
     if not in_tiles:
         panels = weight.data.shape[0]
-        height, streams = tuning.gemv_shape(program.target, count, panels, program.threads)
+        _, streams = tuning.gemv_shape(program.target, count, panels, program.threads)
         task_count, share = tasks.batches(jit.ceil_div(panels, streams), cost)
-        run(_gemv, task_count, *operands, records, share, height=height, streams=streams)
+        run(_gemv, task_count, *operands, records, share, counts=counts, streams=streams)
     else:
         mc, nc = tuning.task_size(blocks, count, weight.rows, program.threads)
         across = jit.ceil_div(weight.rows, nc)
@@ -202,17 +203,18 @@ def _gemv(
     panels: tasks.Batches[Value],
     *,
     microkernel: Const[PackedMicrokernel],
-    height: Const[int],
+    counts: Const[range],
     streams: Const[int],
 ) -> None:
     """The panels of a pass come from different parts of the weight, because several sequential
     streams measured more bandwidth than one."""
     (count, channels), weight = epilogue.out.shape, Panels(data, microkernel.layout)
+    height = counts[-1]
     sums = jit.scratch(microkernel.compute_dtype, height, streams, PANEL)
     for panel in panels.of(task):
         firsts = [(panel + n * panels.count) * PANEL for n in range(streams)]
         lines = [tile_of(tokens, microkernel, 1, row)[0] for row in range(height)]
-        packed.gemv(microkernel, weight, firsts, lines, jit.index(count), records, sums)
+        packed.gemv(microkernel, weight, firsts, lines, jit.index(count), records, sums, counts[0])
         for stream in jit.loop(streams):
             first = (panel + stream * panels.count) * PANEL
             length = jit.maximum(jit.minimum(channels - first, PANEL), 0)

@@ -40,6 +40,8 @@ class PackedMicrokernel:
     words_at_once: ClassVar[int] = 1
     """How many steps one `multiply_add` takes."""
     rounds_tokens: ClassVar[bool] = False
+    hides_unpacking: ClassVar[bool] = False
+    """Whether a tile of integer codes has the registers and the spare slots to unpack them too."""
     is_for_many_tokens: ClassVar[bool] = False
     """Whether a few tokens go to the next microkernel, which has to give the same bits."""
     needs_tiles: ClassVar[bool] = False

@@ -31,6 +31,7 @@ class ByteDot256(ByteDot):
 
 class PackedByteDot(ByteMicrokernel):
     name, features = ByteDot.name, ByteDot.features
+    hides_unpacking = True
 
     def tile(self, target: jit.Target) -> tuple[int, int]:
         return 8, 2
@@ -41,6 +42,7 @@ class PackedByteDot(ByteMicrokernel):
 
 class PackedByteDot256(PackedByteDot):
     name, features = ByteDot256.name, ByteDot256.features
+    hides_unpacking = False
 
     def tile(self, target: jit.Target) -> tuple[int, int]:
         """Minimums take two of the 16 registers."""
