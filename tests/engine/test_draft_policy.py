@@ -1,5 +1,6 @@
 """The number of drafts, on a simulated machine whose costs and noise are known."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -82,3 +83,11 @@ def test_it_drafts_again_once_drafts_are_right_again():
 
 def test_a_draft_model_as_slow_as_the_main_one_is_left_alone():
     assert Simulation(flat, drafting=1).gain(0.9) > 0.98
+
+
+@pytest.mark.parametrize("call", range(12))
+def test_one_long_stall_does_not_end_the_drafting(call):
+    simulation, calls = Simulation(flat), itertools.count()
+    usual = simulation.measured
+    simulation.measured = lambda cost, step: 1000 if next(calls) == call else usual(cost, step)
+    assert simulation.gain(0.7, steps=150) > 1.6

@@ -84,7 +84,7 @@ class StepCosts:
                 each.cost = min(each.cost, cost * max(other / rows, 1))
         self._rows = sorted(measured)
 
-    def add_drafting(self, seconds: float) -> None:
-        cost = max(seconds, 1e-9) / self._unit
-        known = self.of_drafting() or cost
-        self._drafting, self._last_drafting = known * min(cost / known, 1.3) ** 0.3, self.steps
+    def add_drafting(self, seconds: float, expected: float) -> None:
+        """A first round may read a prompt and plan its calls, so a rise is followed slowly."""
+        surprise = max(seconds, 1e-9) / self._unit / expected
+        self._drafting, self._last_drafting = expected * min(surprise, 1.6) ** 0.3, self.steps

@@ -6,6 +6,7 @@ average, in the time that it takes to make the draft and to check it.
 
 import collections
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 
@@ -113,7 +114,7 @@ class Policy:
 
     def count_round(self, seconds: float) -> None:
         self._rounds += 1
-        self._batches.costs.add_drafting(seconds)
+        self._batches.costs.add_drafting(seconds, self._drafting_cost())
 
     def choose(self, proposals: list[Proposal]) -> None:
         """Sets how many drafts of each are checked: the likeliest, as far as they pay."""
@@ -145,8 +146,12 @@ class Policy:
         if not has_drafts and self._rate.value < _HOPED_RATE:
             self._rate.value += (_HOPED_RATE - self._rate.value) / _HOPE_STEPS
         batches, costs = self._batches, self._batches.costs
+        # One stall, as when the process is stopped for a while, must not use up all credit.
+        most = 2 * costs.of_step(rows) if costs.steps else math.inf
         costs.add_step(rows, seconds)
-        cost = costs.of_step(rows) + (self._rounds and self._rounds * self._drafting_cost())
+        cost = min(costs.of_step(rows), most) + (
+            self._rounds and self._rounds * self._drafting_cost()
+        )
         gained, spent = tokens / self._sequences, cost / costs.of_step(self._sequences)
         batches.tokens.add(gained)
         batches.time.add(spent)
