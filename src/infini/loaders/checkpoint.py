@@ -45,10 +45,12 @@ class Quantized(NamedTuple):
 
 class Checkpoint(Protocol):
     norm_offset: float
-    """What is to be added to the weight of each norm."""
+    """What is to be added to the weight of each norm, other than a recurrent layer's."""
+    fuses_mlp: bool
+    """Whether an MLP's gate and up are one matrix."""
 
     def take(self, name: Name, shape: tuple[int, ...]) -> Floats | Quantized:
-        """Checks that the tensor is there, with this shape. Only a matrix may be quantised."""
+        """Checks that the tensor is there, with this shape. Only a projection may be quantised."""
 
     def refuse_the_rest(self) -> None:
         """Raises if a tensor that would change the result was not taken."""

@@ -7,11 +7,12 @@ from infini.loaders.fields import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, Fields
 from infini.loaders.files import ModelFiles
 from infini.loaders.gguf import GgufFile
 from infini.loaders.gguf_config import read_gguf_config
+from infini.loaders.recurrence import read_recurrence
 from infini.loaders.ropes import FULL, SLIDING, read_ropes
-from infini.models.architectures import ARCHITECTURES
+from infini.models.architectures import ARCHITECTURES, Architecture
 from infini.models.config import Config, Routing
 
-_MULTIMODAL = {"gemma3": "gemma3_text"}
+_MULTIMODAL = {name: f"{name}_text" for name in ("gemma3", "qwen3_5", "qwen3_5_moe")}
 """Of these models, we run the part that reads text."""
 _ACTIVATIONS = {
     "silu": ("silu", "swish"),
@@ -40,6 +41,9 @@ def read_dtype(model: ModelFiles | GgufFile) -> dtypes.DType | None:
         return None
     fields = Fields(model, "config.json", model.read_json("config.json"))
     name = fields.get("dtype", fields.get("torch_dtype"))
+    if fields.get("model_type") in ("qwen3_5", "qwen3_5_moe"):  # Its text part loads on its own.
+        text = fields.nested("text_config")
+        name = text.get("dtype", text.get("torch_dtype", name))
     if isinstance(name, dict):  # Of a dtype for each module, transformers takes the root's.
         name = name.get("", "float32")
     return _DTYPES.get(str(name).removeprefix("torch."))
@@ -57,6 +61,10 @@ def _read_json_config(files: ModelFiles) -> Config:
     text, architecture = fields.nested("text_config"), _MULTIMODAL[architecture]
     text.fixed("model_type", architecture)
     config = _decoder_config(text, architecture, end_tokens or text.tokens("eos_token_id"))
+    if architecture != "gemma3_text":
+        # transformers goes by the inner key for the text part, and by the outer for the whole.
+        is_tied = config.ties_embeddings or fields.flag("tie_word_embeddings")
+        return dataclasses.replace(config, ties_embeddings=is_tied)
     # The head belongs to the whole model, and has no cap.
     is_tied = fields.flag("tie_word_embeddings", "tie_word_embeddings" not in fields.values)
     return dataclasses.replace(config, ties_embeddings=is_tied, logit_cap=None)
@@ -85,7 +93,7 @@ def _decoder_config(stated: Fields, architecture: str, end_tokens: frozenset[int
     fields.require(heads % kv_heads == 0, "num_key_value_heads", f"to divide the {heads} heads")
     head_size = fields.size("head_dim", hidden // heads, most=MAX_HEAD_SIZE)
     fields.require(head_size % 2 == 0, "head_dim", "to be even")
-    intermediate = fields.size("intermediate_size")
+    intermediate = fields.size(traits.shared_expert or "intermediate_size")
     layers = fields.size("num_hidden_layers", most=MAX_LAYERS)
 
     biased = set(traits.biased)
@@ -93,9 +101,14 @@ def _decoder_config(stated: Fields, architecture: str, end_tokens: frozenset[int
         biased |= {"q", "k", "v", "o"}
     if options.flag("mlp_bias"):
         biased |= {"gate", "up", "down"}
-    kinds, window = _layer_types(fields, options, layers)
-    ropes, context = read_ropes(fields, options, head_size)
-    cut = None if "sliding_window" in options.values else _cache_window(fields)
+    if options.flag("mamba_conv_bias"):
+        biased.add("conv")
+    if options.flag("mamba_proj_bias"):
+        biased |= {"recurrent_in", "recurrent_out"}
+    is_hybrid = traits.recurrence is not None
+    kinds, window = ([FULL] * layers, -1) if is_hybrid else _layer_types(fields, options, layers)
+    ropes, context = read_ropes(fields, options, traits, head_size)
+    cut = None if is_hybrid or "sliding_window" in options.values else _cache_window(fields)
     context_key = None
     if cut and cut < context:
         context, context_key = cut, "sliding_window"
@@ -113,7 +126,7 @@ def _decoder_config(stated: Fields, architecture: str, end_tokens: frozenset[int
         eps=fields.real("rms_norm_eps", 1e-6),
         windows=[window if kind == SLIDING else -1 for kind in kinds],
         ropes=[ropes[kind] for kind in kinds],
-        routing=_routing(options, layers, intermediate),
+        routing=_routing(fields, options, traits, layers),
         biased=biased,
         attention_scale=options.real("attention_multiplier", usual_scale),
         embedding_scale=options.real(
@@ -125,6 +138,7 @@ def _decoder_config(stated: Fields, architecture: str, end_tokens: frozenset[int
         ties_embeddings=fields.flag("tie_word_embeddings"),
         end_tokens=end_tokens,
         context_key=context_key,
+        recurrence=read_recurrence(options, traits, layers, hidden),
     )
 
 
@@ -155,23 +169,25 @@ def _layer_types(fields: Fields, options: Fields, layers: int) -> tuple[list[str
     return kinds, options.size("sliding_window") - 1 if slides else -1
 
 
-def _routing(options: Fields, layers: int, intermediate: int) -> Routing:
+def _routing(fields: Fields, options: Fields, traits: Architecture, layers: int) -> Routing:
     if "num_experts_per_tok" not in options.values:
         return Routing()
     # Of the two names for the count, the one without a default outranks the other.
     names = [key for key in options.values if key in ("num_experts", "num_local_experts")]
     key = names[0] if options.get(names[-1]) is None else names[-1]
-    may_be_dense = "mlp_only_layers" in options.values
+    may_be_dense = not {"mlp_only_layers", "shared_intermediate_size"}.isdisjoint(options.values)
     experts = options.size(key, least=0 if may_be_dense else 1, most=MAX_EXPERTS)
     if not experts:
         return Routing()
     dense, step = options.get("mlp_only_layers", []), options.size("decoder_sparse_step", 1)
     is_valid = isinstance(dense, list) and all(type(layer) is int for layer in dense)
     options.require(is_valid, "mlp_only_layers", "a list of layers' numbers")
+    width = "moe_intermediate_size" if "moe_intermediate_size" in options.values else None
     return Routing(
         experts=experts,
         chosen=options.size("num_experts_per_tok", most=experts),
-        intermediate=options.size("moe_intermediate_size", intermediate),
+        intermediate=fields.size(width or "intermediate_size"),
         renormalises=options.flag("norm_topk_prob", "norm_topk_prob" not in options.values),
         layers=frozenset(range(step - 1, layers, step)).difference(dense),
+        has_shared_expert=traits.shared_expert is not None,
     )

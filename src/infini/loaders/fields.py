@@ -49,6 +49,15 @@ class Fields:
         self.require(is_valid, key, f"{count} numbers from 1e-30 to 1e30")
         return list(map(float, values))
 
+    def for_each(self, key: str, layers: int, default: int) -> list[int]:
+        """A GGUF file may have one count for all layers, or one for each."""
+        values = self.get(key, default)
+        values = values if isinstance(values, list) else [values] * layers
+        is_valid = all(isinstance(value, int) and value >= 0 for value in values)
+        rule = f"a whole number, or one for each of the {layers} blocks"
+        self.require(is_valid and len(values) == layers, key, rule)
+        return [int(value) for value in values]
+
     def pair(self, key: str, default: list[int] | None = None) -> tuple[int, int]:
         value = self.get(key, default)
         is_pair = isinstance(value, list) and len(value) == 2

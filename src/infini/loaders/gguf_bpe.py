@@ -27,9 +27,9 @@ _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _words(digits: int) -> str:
-    signs = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{signs}|{_BLANKS}"
+def _words(digits: int, letters: str = r"\p{L}") -> str:
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}|{signs}|{_BLANKS}"
 
 
 def _cased_words(digits: int, ending: str = "") -> str:
@@ -57,6 +57,7 @@ _SPLITTINGS = {
     "gpt-4o": _Splitting(_cased_words(3, f"{_CONTRACTION}?")),
     "llama-bpe": _Splitting(_words(3), ignore_merges=True, add_bos=True),
     "qwen2": _Splitting(_words(1), nfc=True),
+    "qwen35": _Splitting(_words(1, r"\p{L}\p{M}"), nfc=True),
     "refact": _Splitting(single_digits=True),
     "smollm": _Splitting(single_digits=True),
     "starcoder": _Splitting(single_digits=True),

@@ -8,14 +8,14 @@ from infini.loaders.fields import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, Fields
 from infini.loaders.gguf import GgufFile
 from infini.loaders.gguf_checkpoint import find_tensor, read_factors
 from infini.loaders.gguf_tokenizer import end_tokens
+from infini.loaders.recurrence import read_gguf_recurrence
 from infini.models.architectures import ARCHITECTURES
-from infini.models.config import Config, Frequencies, Rope, Routing
+from infini.models.config import NO_ROPE, Config, Frequencies, Recurrence, Rope, Routing
 
-_PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
+_SHARED = "expert_shared_feed_forward_length"
 _FIXED = {
     "pooling_type": 0,
     "attention.causal": True,
-    "expert_shared_feed_forward_length": 0,
     "rope.scaling.yarn_ext_factor": 1,
 }
 _WITHOUT_EFFECT = ("vocab_size", "tensor_data_layout", "attention.layer_norm_epsilon")
@@ -34,9 +34,10 @@ class _Keys:
 
 
 def read_gguf_config(file: GgufFile) -> Config:
-    # No key that we read is an array, and a message needs only the start of one.
+    # No array that we read has more than a value for each layer.
     values = {
-        k: v[:32].tolist() if isinstance(v, np.ndarray) else v for k, v in file.metadata.items()
+        key: value[: MAX_LAYERS + 1].tolist() if isinstance(value, np.ndarray) else value
+        for key, value in file.metadata.items()
     }
     fields = Fields(file, "metadata", values)
     names = tuple(dict.fromkeys(each.gguf for each in ARCHITECTURES.values()))
@@ -50,6 +51,8 @@ def read_gguf_config(file: GgufFile) -> Config:
     # One name may stand for an architecture with experts and for one without.
     fitting = [name for name, each in ARCHITECTURES.items() if each.gguf == stated]
     architecture = fitting[-1 if fields.get(key("expert_count")) else 0]
+    if stated in ("granite", "granitemoe") and fields.get(key(_SHARED)):
+        architecture = "granitemoehybrid"  # The converter renames one that has only attention.
     config = _read(file, fields, key, architecture)
     for name in file.metadata:
         is_unknown = name.startswith(key.prefix) and name not in key.known
@@ -67,9 +70,16 @@ def _read(file: GgufFile, fields: Fields, key: _Keys, architecture: str) -> Conf
 
     layers = fields.size(key("block_count"), most=MAX_LAYERS)
     hidden, heads = fields.size(key("embedding_length")), fields.size(key("attention.head_count"))
-    kv_heads = fields.size(key("attention.head_count_kv"), heads)
-    rule = f"to divide the {heads} heads"
-    fields.require(heads % kv_heads == 0, key("attention.head_count_kv"), rule)
+    counts = fields.for_each(key("attention.head_count_kv"), layers, heads)
+    if traits.recurrence == "delta_rule":
+        layers -= fields.size(key("nextn_predict_layers"), 0, least=0, most=layers - 1)
+        key("rope.dimension_sections")  # A text's positions are the same in all sections.
+    recurrence = read_gguf_recurrence(fields, key, traits, counts[:layers])
+    distinct = {counts[n] for n in range(layers) if n not in recurrence.layers} or {1}
+    kv_heads = max(distinct)
+    is_valid = len(distinct) == 1 and kv_heads > 0 and heads % kv_heads == 0
+    rule = f"to divide the {heads} heads, and to be the same wherever a layer attends"
+    fields.require(is_valid, key("attention.head_count_kv"), rule)
     head_size = fields.size(key("attention.key_length"), hidden // heads, most=MAX_HEAD_SIZE)
     fields.require(head_size % 2 == 0, key("attention.key_length"), "to be even")
     fields.fixed(key("attention.value_length"), head_size)
@@ -77,11 +87,14 @@ def _read(file: GgufFile, fields: Fields, key: _Keys, architecture: str) -> Conf
     fields.require(channels % 2 == 0, key("rope.dimension_count"), "to be even")
     if "partial_rotary_factor" not in traits.options:
         fields.fixed(key("rope.dimension_count"), head_size)
+    # In a Granite, false turns the rope off.
     is_finetuned = fields.get(key("rope.scaling.finetuned"), True)
-    if "attention_multiplier" in traits.options:  # In a Granite, false turns the rope off.
-        fields.require(is_finetuned is True, key("rope.scaling.finetuned"), "true")
-
     rope, context = _rope(file, fields, key, channels)
+    if "position_embedding_type" in traits.options:
+        if not fields.flag(key("rope.scaling.finetuned"), True):
+            rope, context = NO_ROPE, fields.size(key("context_length"))
+    elif "attention_multiplier" in traits.options:
+        fields.require(is_finetuned is True, key("rope.scaling.finetuned"), "true")
     local_rope, period = rope, layers + 1
     window = fields.size(key("attention.sliding_window"), 0, least=0)
     if "sliding_window_pattern" in traits.options:
@@ -97,12 +110,15 @@ def _read(file: GgufFile, fields: Fields, key: _Keys, architecture: str) -> Conf
     # The converter drops Gemma's `query_pre_attn_scalar`, so llama.cpp goes by the model's depth.
     is_largest_gemma = "query_pre_attn_scalar" in traits.options and layers == _GEMMA_27B_LAYERS
     usual_scale = (hidden / heads if is_largest_gemma else head_size) ** -0.5
-    intermediate = fields.size(key("feed_forward_length"))
+    if not traits.shared_expert:
+        fields.fixed(key(_SHARED), 0)
+    shared = fields.size(key(_SHARED), 0, least=0)
+    mlp = fields.size(key("feed_forward_length"), shared or None)
     return Config(
         architecture=architecture,
         vocabulary=_vocabulary(file),
         hidden=hidden,
-        intermediate=intermediate,
+        intermediate=shared or mlp,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -110,8 +126,8 @@ def _read(file: GgufFile, fields: Fields, key: _Keys, architecture: str) -> Conf
         eps=fields.real(key("attention.layer_norm_rms_epsilon")),
         windows=[window - 1 if each else -1 for each in slides],
         ropes=[local_rope if each else rope for each in slides],
-        routing=_routing(file, fields, key, architecture, layers, intermediate),
-        biased={role for role in _PROJECTIONS if find_tensor(file, Name(role, 0, "bias"))},
+        routing=_routing(file, fields, key, architecture, layers, mlp),
+        biased=_biased(file, layers, recurrence),
         attention_scale=scale("attention_multiplier", "attention.scale", usual_scale),
         embedding_scale=scale(
             "embedding_multiplier", "embedding_scale", hidden**0.5 if traits.scales_embedding else 1
@@ -121,16 +137,33 @@ def _read(file: GgufFile, fields: Fields, key: _Keys, architecture: str) -> Conf
         logit_cap=scale("final_logit_softcapping", "final_logit_softcapping", 0) or None,
         ties_embeddings=not find_tensor(file, Name("head")),
         end_tokens=end_tokens(file),
+        recurrence=recurrence,
     )
+
+
+def _biased(file: GgufFile, layers: int, recurrence: Recurrence) -> set[str]:
+    """The first layer of each kind speaks for the others."""
+    attending = min(set(range(layers)).difference(recurrence.layers), default=0)
+    recurring = min(recurrence.layers, default=0)
+    places = {
+        **dict.fromkeys(("q", "k", "v", "o"), attending),
+        **dict.fromkeys(("recurrent_in", "conv", "recurrent_out"), recurring),
+        **dict.fromkeys(("gate", "up", "down"), 0),
+    }
+    return {role for role, n in places.items() if find_tensor(file, Name(role, n, "bias"))}
 
 
 def _routing(
     file: GgufFile, fields: Fields, key: _Keys, architecture: str, layers: int, intermediate: int
 ) -> Routing:
-    options = ARCHITECTURES[architecture].options
+    traits = ARCHITECTURES[architecture]
+    options = traits.options
     if "num_experts_per_tok" not in options:
         fields.fixed(key("expert_count"), 0)
         fields.fixed(key("expert_used_count"), 0)
+        return Routing()
+    if "shared_intermediate_size" in options and not fields.get(key("expert_count")):
+        key("expert_used_count")  # The converter copies it even if there are no experts.
         return Routing()
     experts = fields.size(key("expert_count"), most=MAX_EXPERTS)
     dense = [n for n in range(layers) if find_tensor(file, Name("down", n))]
@@ -140,6 +173,7 @@ def _routing(
         intermediate=fields.size(key("expert_feed_forward_length"), intermediate),
         renormalises=fields.flag(key("expert_weights_norm"), True),
         layers=frozenset(range(layers)).difference(dense if "mlp_only_layers" in options else ()),
+        has_shared_expert=traits.weighs_shared_expert or bool(fields.get(key(_SHARED))),
     )
 
 

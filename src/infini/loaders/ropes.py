@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from infini.loaders.fields import Fields
-from infini.models.config import Frequencies, Rope
+from infini.models.architectures import Architecture
+from infini.models.config import NO_ROPE, Frequencies, Rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _TYPES = ("default", "linear", "llama3", "yarn", "longrope")
@@ -39,9 +40,14 @@ def yarn_amplitude(factor: float, weight: float = 1) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def read_ropes(fields: Fields, options: Fields, head_size: int) -> tuple[dict[str, Rope], int]:
+def read_ropes(
+    fields: Fields, options: Fields, traits: Architecture, head_size: int
+) -> tuple[dict[str, Rope], int]:
     """Returns the rope of each type of layer, and the context that they serve."""
     context, theta = fields.size("max_position_embeddings"), fields.real("rope_theta", 10000)
+    key = "position_embedding_type"
+    if key in options.values and options.choice(key, ("rope", "nope"), "nope") == "nope":
+        return {FULL: NO_ROPE}, context
     may_be_partial = _PARTIAL in options.values
     if not may_be_partial:
         fields.fixed(_PARTIAL, 1)
@@ -57,11 +63,10 @@ def read_ropes(fields: Fields, options: Fields, head_size: int) -> tuple[dict[st
         channels = int(head_size * holder.real(_PARTIAL, 1))
         rule = f"to give an even number of a head's {head_size} channels"
         holder.require(channels % 2 == 0 and 0 < channels <= head_size, _PARTIAL, rule)
-        # These were Phi-3's first names for LongRoPE.
-        if settings.get("rope_type", settings.get("type")) in ("su", "yarn"):
-            settings = settings.having({**settings.values, "rope_type": "longrope"})
     else:
         settings.fixed(_PARTIAL, 1)
+    if kind := traits.rope_aliases.get(str(settings.get("rope_type", settings.get("type")))):
+        settings = settings.having({**settings.values, "rope_type": kind})
     rope, context = _read(settings, _TYPES, channels, context, theta)
     return {FULL: rope, SLIDING: rope}, context
 

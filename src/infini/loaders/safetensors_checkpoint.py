@@ -25,7 +25,35 @@ _MODULES = {
     **{role: f"self_attn.{role}_proj" for role in ("q", "k", "v", "qkv", "o")},
     **{role: f"self_attn.{role}" for role in ("q_norm", "k_norm")},
     **{role: f"mlp.{role}_proj" for role in ("gate", "up", "gate_up", "down")},
+    **{f"shared_{role}": f"mlp.shared_expert.{role}_proj" for role in ("gate", "up", "down")},
+    "shared_router": "mlp.shared_expert_gate",
 }
+_HYBRID_MODULES = {
+    "delta_rule": {
+        "recurrent_qkv": "linear_attn.in_proj_qkv",
+        "recurrent_gate": "linear_attn.in_proj_z",
+        "beta": "linear_attn.in_proj_b",
+        "dt": "linear_attn.in_proj_a",
+        "conv": "linear_attn.conv1d",
+        "decay_rate": "linear_attn.A_log",
+        "dt_bias": "linear_attn.dt_bias",
+        "gated_norm": "linear_attn.norm",
+        "recurrent_out": "linear_attn.out_proj",
+    },
+    "mamba2": {
+        "recurrent_in": "mamba.in_proj",
+        "conv": "mamba.conv1d",
+        "decay_rate": "mamba.A_log",
+        "dt_bias": "mamba.dt_bias",
+        "skip": "mamba.D",
+        "gated_norm": "mamba.norm",
+        "recurrent_out": "mamba.out_proj",
+        **dict.fromkeys(("gate_up", "shared_gate_up"), "shared_mlp.input_linear"),
+        **dict.fromkeys(("down", "shared_down"), "shared_mlp.output_linear"),
+    },
+}
+_PARAMETERS = ("decay_rate", "dt_bias", "skip")
+"""These are no modules, so their names have no suffix."""
 _HEAD = "lm_head.weight"
 _RENAMINGS = {
     r"^(model\.|language_model\.){0,3}": "model.",
@@ -39,13 +67,20 @@ _RENAMINGS = {
     r"\.w3\.": ".up_proj.",
 }
 """From the other names under which transformers finds a tensor."""
-_UNUSED = re.compile(r"^model\.(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
+_UNUSED = re.compile(
+    r"^model\.(vision_tower|multi_modal_projector|visual|mtp)\.|rotary_emb\.inv_freq$"
+)
 
 
 class SafetensorsCheckpoint:
     def __init__(self, files: ModelFiles, config: Config) -> None:
         self._files, self._config = files, config
         self.norm_offset = config.traits.norm_offset
+        own = _HYBRID_MODULES.get(config.traits.recurrence or "", {})
+        self._modules, self.fuses_mlp = (
+            _MODULES | own,
+            config.traits.stores_fused or "gate_up" in own,
+        )
         # This may refuse the model before any weight is downloaded.
         self._scheme = read_scheme(files)
         self._tensors = Safetensors(files, _usual_name)
@@ -57,6 +92,11 @@ class SafetensorsCheckpoint:
         if name.expert is not None and (sliced := self._slice_of_experts(name, shape)):
             return sliced
         module = self._module(name)
+        if name.role in _PARAMETERS:
+            return _floats(self._tensors.take(module, FLOATS, shape))
+        if name.role == "conv" and name.kind == "weight":
+            filters = self._tensors.take(f"{module}.weight", FLOATS, (shape[0], 1, shape[1]))
+            return _floats(filters._replace(shape=shape))
         if self._scheme and len(shape) == 2:
             if name.role not in self._config.biased:  # AutoGPTQ gave every layer a bias.
                 self._tensors.drop_zeros(f"{module}.bias")
@@ -74,7 +114,7 @@ class SafetensorsCheckpoint:
                 raise self._files.error("config.json", problem)
 
     def _module(self, name: Name) -> str:
-        module, unread = _MODULES[name.role], self._tensors.unread
+        module, unread = self._modules[name.role], self._tensors.unread
         if name.expert is not None:
             module = f"mlp.experts.{name.expert}.{name.role}_proj"
         elif name.role == "mlp_norm" and self._config.traits.normalises_outputs:

@@ -15,20 +15,25 @@ from infini.loaders.gguf_bpe import TEKKEN_PATTERN
 from infini.loaders.tokenizer_steps import Step, steps
 
 _END, _LLAMAS = "<|endoftext|>", ("Llama", "CodeLlama")
+_QWENS = ("Qwen2", "Qwen3_5")
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 DEFAULT_TOKENS: dict[str, Mapping[str, str | None]] = {
     **dict.fromkeys(_LLAMAS, _LLAMA_TOKENS),
     "GPT2": {"bos_token": _END, "eos_token": _END, "unk_token": _END, "pad_token": None},
-    "Qwen2": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
+    **{name: {"eos_token": _END, "unk_token": _END, "pad_token": _END} for name in _QWENS},
     "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
 }
 """For each class that we know. Any other stands for the file as it is."""
 
 _CLASS_OF_MODEL = {
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
     **dict.fromkeys(("gemma3", "gemma3_text"), "Gemma"),
-    **dict.fromkeys(("granite", "granitemoe", "ministral", "mistral", "mixtral", "phi3"), ""),
+    **dict.fromkeys(("granite", "granitemoe", "granitemoehybrid"), ""),
+    **dict.fromkeys(("ministral", "mistral", "mixtral", "phi3"), ""),
 }
+_MISNAMING = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
+"""transformers does not believe the class that the settings of these models name."""
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _PREPEND = {"type": "Prepend", "prepend": _SPACE}
@@ -52,7 +57,7 @@ def choose_class(tokenizer: Tokenizer, settings: Fields, config: dict[str, Any])
         name = usual or ""
     elif remote and (not isinstance(remote, dict) or remote.get("AutoTokenizer")):
         pass  # A folder with code of its own is taken at its word.
-    elif usual == "" or model_type == "qwen2":
+    elif usual == "" or model_type in _MISNAMING:
         name = usual or ""
     if name == "Llama" and _of_type(steps(tokenizer.pre_tokenizer), "ByteLevel"):
         return ""
@@ -71,10 +76,10 @@ def apply_class(name: str, tokenizer: Tokenizer, settings: Fields, config: dict[
             step["prepend_scheme"] = scheme
         normalizers = [step for step in normalizers if step not in (_PREPEND, _MARK_SPACES)]
         _install(tokenizer, "decoder", "decoders", _DECODERS + [_STRIP] * prefixes)
-    elif name in ("GPT2", "Qwen2") and _of_type(splitters, "ByteLevel"):
+    elif name in ("GPT2", *_QWENS) and _of_type(splitters, "ByteLevel"):
         for step in _of_type(splitters, "ByteLevel"):
             step["add_prefix_space"] = settings.flag("add_prefix_space")
-        if name == "Qwen2" and not normalizers:
+        if name in _QWENS and not normalizers:
             normalizers = [{"type": "NFC"}]
     elif _wants_tekken_pattern(tokenizer, settings, config) and _of_type(splitters[:1], "Split"):
         splitters[0]["pattern"] = {"Regex": TEKKEN_PATTERN}

@@ -4,8 +4,10 @@ Every tensor is checked before the first is read. Each is then written straight 
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, cast
+
+import numpy as np
 
 from infini import ops, quantization
 from infini.core import dtypes
@@ -19,13 +21,14 @@ from infini.loaders.files import ModelError, ModelFiles
 from infini.loaders.gguf import GgufFile
 from infini.loaders.gguf_checkpoint import GgufCheckpoint
 from infini.loaders.safetensors_checkpoint import SafetensorsCheckpoint
+from infini.loaders.shapes import EMBEDDING, HEAD, NORM, shapes
 from infini.loaders.stacking import obstacle, stack
 from infini.models.config import Config
-from infini.models.weights import Array, Experts, Layer, Matrix, Projection, Weights
+from infini.models.weights import Array, Experts, Layer, Matrix, Projection, Recurrent, Weights
 
 _Stored = dict[Name, Floats | Quantized]
-_Shapes = dict[str, tuple[int, ...]]
-_EMBEDDING, _HEAD, _NORM = Name("embedding"), Name("head"), Name("norm")
+_UNQUANTIZED = ("router", "shared_router", "conv")
+_MIXTURE_ROLES = {"qkv": "v", "recurrent_qkv": "v", "experts_down": "down", "shared_down": "down"}
 _FLOAT_FORMATS = {
     dtypes.float16: "f16",
     dtypes.bfloat16: "bf16",
@@ -56,7 +59,9 @@ def read_weights(
         if isinstance(model, GgufFile)
         else SafetensorsCheckpoint(model, config)
     )
-    stored = {name: checkpoint.take(name, shape) for name, shape in _shapes(config)}
+    stored = {
+        name: checkpoint.take(name, shape) for name, shape in shapes(config, checkpoint.fuses_mlp)
+    }
     for layer in sorted(config.routing.layers):
         stored |= _experts(checkpoint, config, layer)
     checkpoint.refuse_the_rest()
@@ -66,48 +71,18 @@ def read_weights(
             raise ModelError(f"{model.source} {problem}; --quantize needs float weights")
         stored = {name: _in_mixture(quantize, config, name, each) for name, each in stored.items()}
 
-    embedding = stored[_EMBEDDING]
+    embedding = stored[EMBEDDING]
     if isinstance(embedding, Floats) and not _formats(stored):
         dtype = cache_dtype = dtype or read_dtype(model) or embedding.dtype
     else:
         dtype, cache_dtype = dtype or dtypes.float32, dtype or dtypes.float16
     reader = _Reader(stored, dtype, keep_narrower, pack, checkpoint.norm_offset)
     # The largest tensors go first, while there is room for their pages of the file.
-    table = reader.matrix([_EMBEDDING])
-    head = table if config.ties_embeddings else reader.matrix([_HEAD])
+    table = reader.matrix([EMBEDDING])
+    head = table if config.ties_embeddings else reader.matrix([HEAD])
     layers = [reader.layer(number) for number in range(len(config.windows))]
-    norm = reader.norm(_NORM, config.logit_divisor)
+    norm = reader.norm(NORM, config.logit_divisor)
     return Weights(dtype, cache_dtype, table, layers, norm, head)
-
-
-def _shapes(config: Config) -> Iterator[tuple[Name, tuple[int, ...]]]:
-    hidden, inner = config.hidden, config.intermediate
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    attention: _Shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
-    mlp: _Shapes = {"gate": (inner, hidden), "up": (inner, hidden)}
-    if config.traits.stores_fused:
-        attention, mlp = {"qkv": (queries + 2 * keys, hidden)}, {"gate_up": (2 * inner, hidden)}
-    mlp["down"] = (hidden, inner)
-    router = {"router": (config.routing.experts, hidden)}
-    common = {
-        "attention_norm": (hidden,),
-        **attention,
-        "o": (hidden, queries),
-        "mlp_norm": (hidden,),
-    }
-    if config.traits.normalises_heads:
-        common["q_norm"] = common["k_norm"] = (config.head_size,)
-    if config.traits.normalises_outputs:
-        common["attention_out_norm"] = common["mlp_out_norm"] = (hidden,)
-    yield _EMBEDDING, (config.vocabulary, hidden)
-    if not config.ties_embeddings:
-        yield _HEAD, (config.vocabulary, hidden)
-    for layer in range(len(config.windows)):
-        for role, shape in (common | (router if layer in config.routing.layers else mlp)).items():
-            yield Name(role, layer), shape
-            if role in config.biased:
-                yield Name(role, layer, "bias"), shape[:1]
-    yield _NORM, (hidden,)
 
 
 def _experts(checkpoint: Checkpoint, config: Config, layer: int) -> _Stored:
@@ -135,11 +110,14 @@ def _formats(stored: _Stored) -> list[str]:
 def _in_mixture(
     mixture: str, config: Config, name: Name, tensor: Floats | Quantized
 ) -> Floats | Quantized:
-    if not isinstance(tensor, Floats) or len(tensor.shape) == 1 or name.role == "router":
+    if not isinstance(tensor, Floats) or len(tensor.shape) == 1 or name.role in _UNQUANTIZED:
         return tensor
-    role = "head" if name == _EMBEDDING and config.ties_embeddings else name.role
-    role = {"qkv": "v", "experts_down": "down"}.get(role, role)
-    place = name.layer or 0, len(config.windows), config.routing.experts
+    role = "head" if name == EMBEDDING and config.ties_embeddings else name.role
+    role = _MIXTURE_ROLES.get(role, role)
+    peers: Sequence[int] = range(len(config.windows))
+    if role == "v" and config.traits.recurrence == "mamba2":  # Mamba-2's layers have no such role.
+        peers = config.attention_layers
+    place = peers.index(name.layer or 0), len(peers), config.routing.experts
     format = format_for(mixture, role, tensor.shape[1], *place)
 
     def write(out: PackedWeight) -> None:
@@ -165,16 +143,37 @@ class _Reader(NamedTuple):
         def present(*roles: str) -> list[Name]:
             return [name for role in roles if (name := Name(role, number)) in self.stored]
 
+        mixing = present("q", "k", "v", "qkv", "recurrent_in")
+        mixing += present("recurrent_qkv", "recurrent_gate", "beta", "dt")
+        gate_up = present("gate", "up", "gate_up", "shared_gate", "shared_up", "shared_gate_up")
         return Layer(
             attention_norm=self.norm(Name("attention_norm", number)),
-            qkv=self._projection(present("q", "k", "v", "qkv")),
+            qkv=self._projection(mixing),
             head_norms=tuple(map(self.norm, present("q_norm", "k_norm"))),
-            attention_out=self._projection(present("o")),
+            attention_out=self._projection(present("o", "recurrent_out")),
             mlp_norm=self.norm(Name("mlp_norm", number)),
-            gate_up=self._projection(present("gate", "up", "gate_up")),
-            down=self._projection(present("down")),
+            gate_up=self._projection(gate_up),
+            down=self._projection(present("down", "shared_down")),
             experts=self._experts(number) if present("router") else None,
             output_norms=tuple(map(self.norm, present("attention_out_norm", "mlp_out_norm"))),
+            recurrent=self._recurrent(number) if present("conv") else None,
+            shared_router=self._projection(present("shared_router")),
+        )
+
+    def _recurrent(self, layer: int) -> Recurrent:
+        def read(role: str, kind: str = "weight") -> Array:
+            return self._in_float32(Name(role, layer, kind))
+
+        log_rates, is_mamba = read("decay_rate"), Name("skip", layer) in self.stored
+        with np.errstate(over="ignore"):
+            decay = -np.exp(log_rates) if is_mamba else log_rates
+        return Recurrent(
+            conv=np.asfortranarray(read("conv")),  # The kernel's vectors run along the channels.
+            conv_bias=read("conv", "bias") if Name("conv", layer, "bias") in self.stored else None,
+            decay=decay,
+            dt_bias=read("dt_bias"),
+            skip=read("skip") if is_mamba else None,
+            norm=read("gated_norm"),
         )
 
     def _experts(self, layer: int) -> Experts:
@@ -205,10 +204,13 @@ class _Reader(NamedTuple):
     def norm(self, name: Name, divisor: float = 1) -> Array:
         if not self.norm_offset and divisor == 1:
             return self.floats([name])
-        weight = self._replace(dtype=dtypes.float32, keep_narrower=False).floats([name])
+        weight = self._in_float32(name)
         weight += self.norm_offset
         weight /= divisor
         return weight
+
+    def _in_float32(self, name: Name) -> Array:
+        return self._replace(dtype=dtypes.float32, keep_narrower=False).floats([name])
 
     def matrix(self, names: Sequence[Name]) -> Matrix:
         """The named tensors, one under the other."""

@@ -1,7 +1,7 @@
 """How each architecture differs from the plainest decoder, under its `model_type`."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Architecture(NamedTuple):
@@ -25,6 +25,16 @@ class Architecture(NamedTuple):
     """Whether files have one matrix for q, k and v, and one for gate and up."""
     gguf_interleaves: bool = False
     """Whether a GGUF file keeps the two channels of a rotary pair next to each other."""
+    rope_aliases: Mapping[str, str] = {}
+    """Its own names for rotary scalings."""
+    recurrence: Literal["delta_rule", "mamba2"] | None = None
+    """What some layers have in place of attention."""
+    gates_attention: bool = False
+    """Whether each head's query is followed by a gate, whose sigmoid scales the head's output."""
+    shared_expert: str | None = None
+    """The key with the width of an MLP that every token goes through, beside any experts."""
+    weighs_shared_expert: bool = False
+    """By the sigmoid of a router of its own."""
 
 
 _GRANITE = {
@@ -37,6 +47,25 @@ _GRANITE = {
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 _SWITCHED_WINDOW = {"use_sliding_window": False, "sliding_window": 4096}
 _QWEN_WINDOWS = {**_SWITCHED_WINDOW, "max_window_layers": 28, "layer_types": None}
+_QWEN3_5 = Architecture(
+    "qwen35",
+    {
+        "attention_bias": False,
+        "partial_rotary_factor": 0.25,
+        "layer_types": None,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+    {"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768},
+    normalises_heads=True,
+    norm_offset=1.0,
+    recurrence="delta_rule",
+    gates_attention=True,
+)
 
 ARCHITECTURES = {
     "llama": Architecture(
@@ -116,5 +145,43 @@ ARCHITECTURES = {
         {"sliding_window": None, "partial_rotary_factor": 1},
         {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
         stores_fused=True,
+        rope_aliases={"su": "longrope", "yarn": "longrope"},
+    ),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5._replace(
+        gguf="qwen35moe",
+        options={
+            **_QWEN3_5.options,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
+        },
+        defaults={**_QWEN3_5.defaults, "num_key_value_heads": 2},
+        shared_expert="shared_expert_intermediate_size",
+        weighs_shared_expert=True,
+    ),
+    "granitemoehybrid": Architecture(
+        "granitehybrid",
+        {
+            **_GRANITE,
+            **_EXPERTS,
+            "shared_intermediate_size": 1024,
+            "position_embedding_type": None,
+            "layer_types": None,
+            "layers_block_type": None,
+            "mamba_n_heads": 128,
+            "mamba_n_groups": 1,
+            "mamba_d_state": 256,
+            "mamba_d_head": "auto",
+            "mamba_d_conv": 4,
+            "mamba_expand": 2,
+            "mamba_conv_bias": True,
+            "mamba_proj_bias": False,
+            "time_step_limit": None,
+        },
+        gguf_interleaves=True,
+        recurrence="mamba2",
+        shared_expert="shared_intermediate_size",
     ),
 }

@@ -41,25 +41,36 @@ class Activations(NamedTuple):
     q: Array
     k: Array
     v: Array
+    attention_gate: Array
     attended: Array
+    projected: Array
+    """This and the next two are a recurrent layer's."""
+    convolved: Array
+    recalled: Array
     gate_up: Array
     gated: Array
     router_logits: Array
     expert_weights: Array
     expert_ids: Array
     expert_sources: Array
+    shared: Array
+    shared_weight: Array
 
     @classmethod
     def allocate(cls, config: Config, weights: Weights, tokens: int) -> "Activations":
-        heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
-        has_mlp = len(config.routing.layers) < len(weights.layers)
+        kv_heads, size, sizes = config.kv_heads, config.head_size, config.recurrence
+        has_shared = config.routing.has_shared_expert
+        has_mlp = has_shared or len(config.routing.layers) < len(weights.layers)
         inner = config.intermediate if has_mlp else 0
+        scalars = sizes.heads * (2 if config.traits.recurrence == "delta_rule" else 1)
 
         def rows(width: int, dtype: DType = weights.dtype) -> Array:
             return aligned_empty((tokens, width), dtype.numpy)
 
+        heads = config.query_rows // size
         qkv = aligned_empty((tokens, heads + 2 * kv_heads, size), weights.cache_dtype.numpy)
         q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
+        q, gate = (q[:, ::2], q[:, 1::2]) if config.traits.gates_attention else (q, q[:, :0])
         return cls(
             x=rows(config.hidden),
             residual=rows(config.hidden),
@@ -67,13 +78,19 @@ class Activations(NamedTuple):
             q=q,
             k=k,
             v=v,
+            attention_gate=gate,
             attended=aligned_empty(q.shape, q.dtype),
+            projected=rows(sizes.channels + sizes.values + scalars),
+            convolved=rows(sizes.channels),
+            recalled=rows(sizes.values),
             gate_up=rows(2 * inner),
             gated=rows(inner),
             router_logits=rows(config.routing.experts, float32),
             expert_weights=rows(config.routing.chosen, float32),
             expert_ids=rows(config.routing.chosen, int32),
             expert_sources=rows(config.routing.chosen, int32),
+            shared=rows(config.hidden if has_shared else 0),
+            shared_weight=rows(1),
         )
 
     def first(self, tokens: int) -> "Activations":

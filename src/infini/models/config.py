@@ -23,6 +23,10 @@ class Rope:
     short_context: int | None = None
 
 
+NO_ROPE = Rope(np.empty(0))
+"""That of a model whose attention is blind to positions."""
+
+
 class Routing(NamedTuple):
     """The default is that of a model without experts."""
 
@@ -34,6 +38,8 @@ class Routing(NamedTuple):
     """Whether the chosen experts' weights are scaled to sum to 1."""
     layers: Collection[int] = ()
     """Those that have experts in place of an MLP."""
+    has_shared_expert: bool = False
+    """Whether those layers have the MLP too, and add its output to that of the experts."""
 
 
 class Recurrence(NamedTuple):
@@ -99,6 +105,11 @@ class Config:
     @property
     def attention_layers(self) -> list[int]:
         return [n for n in range(len(self.windows)) if n not in self.recurrence.layers]
+
+    @property
+    def query_rows(self) -> int:
+        """Those of the queries' projection, gates included."""
+        return self.heads * self.head_size * (2 if self.traits.gates_attention else 1)
 
     @property
     def traits(self) -> Architecture:

@@ -4,17 +4,18 @@ It keeps no state and reads no tensor's contents, so one recording of it serves 
 many tokens.
 """
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from infini import ops
 from infini.formats.packed import PackedWeight
 from infini.models.batch import Activations, Batch
-from infini.models.config import Config
+from infini.models.config import NO_ROPE, Config
 from infini.models.kv_cache import LayerCache, LayerStates
+from infini.models.recurrent import recur
 from infini.models.rotary import RotaryTables
-from infini.models.weights import Array, Experts, Matrix, Projection, Weights
+from infini.models.weights import Array, Experts, Layer, Matrix, Projection, Weights
 
 _GATES = {"silu": ops.silu_and_mul, "gelu_tanh": ops.gelu_tanh_and_mul}
 
@@ -28,9 +29,9 @@ class Model(NamedTuple):
 def forward(
     model: Model, caches: list[LayerCache | LayerStates], batch: Batch, work: Activations
 ) -> None:
-    """Runs the layers, and writes the new tokens' keys and values to their slots."""
+    """Runs the layers, and writes the new keys and values to their slots and the states to theirs."""
     config, table = model.config, model.weights.embedding
-    x, residual, q, k = work.x, work.residual, work.q, work.k
+    x, residual = work.x, work.residual
     if isinstance(table, PackedWeight):
         ops.quantized_embedding(batch.tokens, table, out=x)
     else:
@@ -41,22 +42,27 @@ def forward(
 
     for number, layer in enumerate(model.weights.layers):
         ops.fused_add_rms_norm(x, residual, layer.attention_norm, config.residual_eps)
-        _project(x, layer.qkv, out=work.qkv)
-        if layer.head_norms:
-            ops.rms_norm(q, layer.head_norms[0], config.eps, out=q)
-            ops.rms_norm(k, layer.head_norms[1], config.eps, out=k)
-        _attend(model, number, layer.key_bias, cast("LayerCache", caches[number]), batch, work)
-        _project(work.attended.reshape(len(x), -1), layer.attention_out, out=x)
+        if isinstance(cache := caches[number], LayerStates):
+            assert layer.recurrent is not None
+            _project(x, layer.qkv, out=work.projected)
+            recur(config, layer.recurrent, cache, batch, work)
+            _project(work.recalled, layer.attention_out, out=x)
+        else:
+            _project(x, layer.qkv, out=work.qkv)
+            _attend(model, number, layer, cache, batch, work)
+            _project(work.attended.reshape(len(x), -1), layer.attention_out, out=x)
         if layer.output_norms:
             ops.rms_norm(x, layer.output_norms[0], config.eps, out=x)
 
         ops.fused_add_rms_norm(x, residual, layer.mlp_norm, config.residual_eps)
-        if layer.experts:
+        if not layer.experts:
+            _run_mlp(config, layer, work, out=x)
+        elif layer.down:
+            _run_shared_expert(config, layer, work)
             _run_experts(config, layer.experts, work)
+            ops.add(x, work.shared, out=x)
         else:
-            _project(x, layer.gate_up, out=work.gate_up)
-            _GATES[config.traits.activation](work.gate_up, out=work.gated)
-            _project(work.gated, layer.down, out=x)
+            _run_experts(config, layer.experts, work)
         if layer.output_norms:
             ops.rms_norm(x, layer.output_norms[1], config.eps, out=x)
 
@@ -73,19 +79,19 @@ def logits(model: Model, work: Activations, rows: Array, out: Array) -> None:
 
 
 def _attend(
-    model: Model,
-    number: int,
-    key_bias: Array | None,
-    cache: LayerCache,
-    batch: Batch,
-    work: Activations,
+    model: Model, number: int, layer: Layer, cache: LayerCache, batch: Batch, work: Activations
 ) -> None:
-    config, cos_sin = model.config, model.rotary.of_layer(number)
-    ops.rotary_embedding(batch.positions, work.q, work.k, cos_sin, config.head_size, is_neox=True)
+    config, cos_sin, key_bias = model.config, model.rotary.of_layer(number), layer.key_bias
+    q, k = work.q, work.k
+    if layer.head_norms:
+        ops.rms_norm(q, layer.head_norms[0], config.eps, out=q)
+        ops.rms_norm(k, layer.head_norms[1], config.eps, out=k)
+    if config.ropes[number] is not NO_ROPE:
+        ops.rotary_embedding(batch.positions, q, k, cos_sin, config.head_size, is_neox=True)
     write = ops.quantize_and_cache if cache.kind == "int8" else ops.reshape_and_cache_flash
-    write(work.k, work.v, slot_mapping=batch.slots, **cache.tensors)
+    write(k, work.v, slot_mapping=batch.slots, **cache.tensors)
     ops.paged_attention(
-        work.q,
+        q,
         **cache.tensors,
         kv_cache_dtype=cache.kind,
         cu_seqlens_q=batch.query_starts,
@@ -97,6 +103,23 @@ def _attend(
         window_size=(config.windows[number], 0),
         out=work.attended,
     )
+    if config.traits.gates_attention:
+        ops.sigmoid(work.attention_gate, out=work.attention_gate)
+        ops.mul(work.attended, work.attention_gate, out=work.attended)
+
+
+def _run_mlp(config: Config, layer: Layer, work: Activations, out: Array) -> None:
+    _project(work.x, layer.gate_up, out=work.gate_up)
+    _GATES[config.traits.activation](work.gate_up, out=work.gated)
+    _project(work.gated, layer.down, out=out)
+
+
+def _run_shared_expert(config: Config, layer: Layer, work: Activations) -> None:
+    _run_mlp(config, layer, work, out=work.shared)
+    if layer.shared_router:
+        _project(work.x, layer.shared_router, out=work.shared_weight)
+        ops.sigmoid(work.shared_weight, out=work.shared_weight)
+        ops.mul(work.shared, work.shared_weight, out=work.shared)
 
 
 def _run_experts(config: Config, experts: Experts, work: Activations) -> None:

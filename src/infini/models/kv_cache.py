@@ -72,15 +72,16 @@ def _allocate_pages(config: Config, weights: Weights, kind: str, pages: int) -> 
 
 
 def _allocate_states(sizes: Recurrence, states: int) -> list[LayerStates]:
-    conv, recurrent = (
-        aligned_empty((states, len(sizes.layers), *shape), np.float32).swapaxes(0, 1)
-        for shape in _state_shapes(sizes)
-    )
-    return list(map(LayerStates, conv.swapaxes(2, 3), recurrent))
+    def pool(shape: tuple[int, ...]) -> Array:
+        # The kernels are fastest with the last two axes swapped in memory.
+        memory = aligned_empty((states, len(sizes.layers), *shape[:-2], *shape[:-3:-1]), np.float32)
+        return memory.swapaxes(0, 1).swapaxes(-1, -2)
+
+    return list(map(LayerStates, *map(pool, _state_shapes(sizes))))
 
 
 def _state_shapes(sizes: Recurrence) -> tuple[tuple[int, ...], ...]:
-    return (sizes.conv_width - 1, sizes.channels), (sizes.heads, sizes.head_size, sizes.key_size)
+    return (sizes.channels, sizes.conv_width - 1), (sizes.heads, sizes.head_size, sizes.key_size)
 
 
 def suit_weights(config: Config, weights: Weights, kind: str) -> Weights:

@@ -22,7 +22,23 @@ class Experts(NamedTuple):
     down: Any
 
 
+class Recurrent(NamedTuple):
+    """What a recurrent layer has between its two projections, all in float32."""
+
+    conv: Array
+    """[channels, conv width]"""
+    conv_bias: Array | None
+    decay: Array
+    """[heads]: `A_log` for the delta rule, and `-exp(A_log)` for Mamba-2."""
+    dt_bias: Array
+    skip: Array | None
+    """[heads]: the share of its value that Mamba-2 adds to a token's output."""
+    norm: Array
+
+
 class Layer(NamedTuple):
+    """In a recurrent one, `qkv` and `attention_out` are the projections around the recurrence."""
+
     attention_norm: Array
     qkv: Projection
     head_norms: tuple[Array, ...]
@@ -32,11 +48,14 @@ class Layer(NamedTuple):
     gate_up: Projection
     down: Projection
     experts: Experts | None
-    """A layer that has them has no matrix in `gate_up` and `down`."""
+    """In a layer that has them, `gate_up` and `down` are the shared expert, or empty."""
     output_norms: tuple[Array, ...]
     """After attention and after the MLP, in the models that have them."""
     key_bias: Array | None = None
     """[KV heads, head size], if attention adds it and `qkv` does not."""
+    recurrent: Recurrent | None = None
+    shared_router: Projection = ()
+    """One row, whose sigmoid weighs the shared expert, in the models that have it."""
 
 
 class Weights(NamedTuple):
@@ -52,7 +71,8 @@ class Weights(NamedTuple):
 
     def layer_matrices(self) -> Iterator[Matrix]:
         for layer in self.layers:
-            for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down):
+            mlp = layer.gate_up, layer.down, layer.shared_router
+            for projection in (layer.qkv, layer.attention_out, *mlp):
                 yield from (weight for weight, _ in projection)
             yield from layer.experts or ()
 
