@@ -1,14 +1,16 @@
 """Tiny random models in GGUF files, converted as llama.cpp converts them."""
 
+import re
+
 import gguf
 import numpy as np
-import torch
 from gguf import GGMLQuantizationType
 from tokenizers import Tokenizer
 
 from infini.models.architectures import ARCHITECTURES
+from tests.support import gguf_hybrids
 from tests.support.gguf_files import quantized, tokenizer_metadata, write_gguf
-from tests.support.models import TEMPLATE, save_model
+from tests.support.models import GRANITE_4, TEMPLATE, save_model
 
 _SCALES = {
     "q2_k": {80: 6e-3, 82: 9e-3},
@@ -40,35 +42,54 @@ _YARN_KEYS = {
 def saved(folder, architecture="llama", **options):
     """Returns a float64 model with the values of the file, and the file's path."""
     model, metadata, tensors = convert(folder, architecture, **options)
-    name = ARCHITECTURES[architecture].gguf
-    return model, write_gguf(folder / "model.gguf", metadata, tensors, name)[0]
+    return model, write_gguf(folder / "model.gguf", metadata, tensors, name_of(model.config))[0]
+
+
+def name_of(config):
+    """The file's name for the architecture."""
+    if config.model_type == GRANITE_4 and not any(gguf_hybrids.is_recurrent(config)):
+        return "granitemoe" if config.num_experts_per_tok else "granite"
+    return ARCHITECTURES[config.model_type].gguf
 
 
 def convert(folder, architecture="llama", format_of=lambda name: "f32", fuses=False, **changes):
     """Returns a float64 model with the values of the file, and the file's keys and tensors."""
     model = save_model(folder, architecture, **changes)
-    config, architecture = model.config, ARCHITECTURES[architecture].gguf
-    head_size = model.model.layers[0].self_attn.head_dim
-    is_permuted = architecture in ("llama", "granite", "granitemoe")
+    config, architecture = model.config, name_of(model.config)
+    head_size = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+    is_permuted = architecture.startswith(("llama", "granite"))
+    has_offsets = architecture.startswith(("gemma3", "qwen35"))
     tensors = {}
-    for name, parameter in _parameters(model, architecture, fuses):
-        rows = np.arange(len(parameter))
+    for name, parameter in _parameters(model, fuses):
+        places = np.arange(parameter.numel()).reshape(parameter.shape)
+        places = gguf_hybrids.arranged(config, name, places)
         if is_permuted and name.split(".")[-2] in ("attn_q", "attn_k"):
-            rows = rows.reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()
-        offset = architecture == "gemma3" and name.endswith("norm.weight")
-        values = parameter.float().numpy()[rows] + offset
-        format = format_of(name) if values.ndim > 1 and "gate_inp" not in name else "f32"
+            places = places.reshape(-1, 2, head_size // 2, *places.shape[1:])
+            places = places.swapaxes(1, 2).reshape(parameter.shape)
+        offset = has_offsets and name.endswith("norm.weight") and "ssm" not in name
+        values = parameter.float().numpy().ravel()[places] + offset
+        if name.endswith("ssm_a"):
+            tensors[name] = -np.exp(values)
+            continue
+        is_matrix = values.ndim > 1 and not re.search("gate_inp|ssm_(conv1d|d|norm)", name)
+        format = format_of(name) if is_matrix else "f32"
         tensors[name] = _, data = _stored(values, format, seed=len(tensors))
         exact = gguf.quants.dequantize(data, GGMLQuantizationType[format.upper()])
-        parameter[rows] = torch.from_numpy(exact - offset).double()
-    for query in [name for name in tensors if fuses and "attn_q." in name]:
-        parts = [tensors.pop(query.replace("_q", f"_{role}")) for role in "qkv"]
-        tensors[query.replace("_q", "_qkv")] = parts[0][0], np.concatenate([p[1] for p in parts])
+        parameter.numpy().flat[places] = exact - offset
+    fusions = {**gguf_hybrids.FUSED, "attn_qkv": ("attn_q", "attn_k", "attn_v")} if fuses else {}
+    for whole, stems in fusions.items():
+        for first in [name for name in tensors if f".{stems[0]}." in name]:
+            types, parts = zip(
+                *(tensors.pop(first.replace(stems[0], s)) for s in stems), strict=True
+            )
+            tensors[first.replace(stems[0], whole)] = types[0], np.concatenate(parts)
     keys = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": getattr(config, "intermediate_size", None),
         "vocab_size": config.vocab_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
@@ -76,6 +97,7 @@ def convert(folder, architecture="llama", format_of=lambda name: "f32", fuses=Fa
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         **{key: getattr(config, name, None) for key, name in _OPTIONAL_KEYS.items()},
         **_rope_keys(model, head_size, tensors),
+        **gguf_hybrids.keys(config),
     }
     if architecture in ("gemma3", "phi3"):
         keys["attention.sliding_window"] = config.sliding_window or 0
@@ -86,8 +108,9 @@ def convert(folder, architecture="llama", format_of=lambda name: "f32", fuses=Fa
     return model, metadata, tensors
 
 
-def _parameters(model, architecture, fuses):
+def _parameters(model, fuses):
     """Views of the model's values, under the file's names."""
+    architecture = ARCHITECTURES[model.config.model_type].gguf
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, len(model.model.layers))
     for own_name, parameter in model.named_parameters():
@@ -98,7 +121,14 @@ def _parameters(model, architecture, fuses):
                 yield f"{block}.ffn_{role}_exps.weight", part
         elif own_name.endswith("experts.down_proj"):
             yield f"{block}.ffn_down_exps.weight", values
-        elif own_name.endswith(("router.weight", "gate.weight")):
+        elif ".shared_mlp." in own_name:
+            roles = ["gate", "up"] if "input" in own_name else ["down"]
+            suffix = "_shexp" if model.config.num_local_experts else ""
+            for role, part in zip(roles, values.chunk(len(roles)), strict=True):
+                yield f"{block}.ffn_{role}{suffix}.weight", part
+        elif own_name.endswith("dt_bias"):
+            yield f"{block}.ssm_dt.bias", values
+        elif own_name.endswith(("router.weight", ".gate.weight")):
             yield f"{block}.ffn_gate_inp.weight", values
         elif architecture == "qwen3moe" and ".mlp." in own_name:
             yield f"{block}.ffn_{own_name.split('.')[-2].removesuffix('_proj')}.weight", values

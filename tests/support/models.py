@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 
 import numpy as np
 import torch
@@ -54,6 +55,18 @@ _MULTIPLIERS = {
     "rms_norm_eps": 0.01,
 }
 _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
+QWEN_3_5, QWEN_3_5_MOE, GRANITE_4 = "qwen3_5_text", "qwen3_5_moe_text", "granitemoehybrid"
+FULL, LINEAR = "full_attention", "linear_attention"
+_HYBRID = {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]}
+_DELTA_RULE = {
+    **_HYBRID,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_MAMBA = {**_HYBRID, "mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 10}
 USUAL = {
     "granite": _MULTIPLIERS,
     "granitemoe": _MULTIPLIERS | _EXPERTS,
@@ -66,6 +79,21 @@ USUAL = {
         "sliding_window_pattern": 2,
     },
     "phi3": {"pad_token_id": None, "original_max_position_embeddings": 24},
+    QWEN_3_5: _DELTA_RULE,
+    QWEN_3_5_MOE: {
+        **_DELTA_RULE,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 70,
+    },
+    GRANITE_4: {
+        **_MULTIPLIERS,
+        **_EXPERTS,
+        **_MAMBA,
+        "shared_intermediate_size": 64,
+        "mamba_chunk_size": 16,
+    },
 }
 """Settings that fit the tiny sizes, and that are far from having no effect."""
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.content }}]{% endfor %}"
@@ -79,12 +107,26 @@ def save_model(
     settings = copy.deepcopy(SIZES | USUAL.get(architecture, {}) | changes)
     config = transformers.AutoConfig.for_model(architecture, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    with torch.no_grad():  # As initialised, norms and biases would not show a mistake.
-        for name, parameter in model.named_parameters():
-            parameter.normal_(1 if "norm" in name else 0, spread)
+    draw_parameters(model, spread)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     _save_tokenizer(folder)
     return their_model(folder)
+
+
+@torch.no_grad()
+def draw_parameters(model, spread):
+    """As initialised, norms and biases would not show a mistake.
+
+    Decays have the ranges with which Mamba-2 and Gated DeltaNet start training: rates from 1 to 16,
+    and time steps from 0.001 to 0.1.
+    """
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.uniform_(1, 16).log_()
+        elif name.endswith("dt_bias"):
+            parameter.uniform_(math.log(1e-3), math.log(0.1)).exp_().expm1_().log_()
+        else:
+            parameter.normal_(1 if "norm" in name else 0, spread)
 
 
 def their_model(folder):

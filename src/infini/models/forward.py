@@ -29,7 +29,7 @@ class Model(NamedTuple):
 def forward(
     model: Model, caches: list[LayerCache | LayerStates], batch: Batch, work: Activations
 ) -> None:
-    """Runs the layers, and writes the new keys and values to their slots and the states to theirs."""
+    """Runs the layers, writes the new keys and values to their slots, and advances the states."""
     config, table = model.config, model.weights.embedding
     x, residual = work.x, work.residual
     if isinstance(table, PackedWeight):
