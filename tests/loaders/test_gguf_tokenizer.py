@@ -5,6 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 from infini.cli.options import DEFAULT_MODEL
 from infini.loaders import gguf_bpe
@@ -104,6 +105,7 @@ def test_a_real_tokenizer_and_template_give_the_ids_of_the_folder(write):
         ("dbrx", "phi3", LLAMA3, ""),
         ("qwen2", "qwen3", LLAMA3.replace("{1,3}", ""), "nfc"),
         ("deepseek-r1-qwen", "qwen2", LLAMA3.replace("{1,3}", ""), "nfc"),
+        ("qwen35", "qwen35", tokenization_qwen3_5.PRETOKENIZE_REGEX, "nfc"),
         ("tekken", "llama", TEKKEN, "ignore_merges bos"),
         ("gpt-4o", "phi3", GPT4O, ""),
     ],

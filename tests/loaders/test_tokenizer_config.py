@@ -19,6 +19,7 @@ FAMILIES = [
     *(("mistral", "llama", "Llama"), ("mixtral", "mistral", "Llama"), ("phi3", "llama", "Llama")),
     *((model, "qwen2", "Qwen2") for model in ("qwen2", "qwen3", "qwen3_moe")),
     *(("qwen2", "qwen2", "Llama"), ("gemma3_text", "gemma", "Gemma")),
+    *(("qwen3_5", "qwen2", "Qwen2"), ("granitemoehybrid", "gpt2", "GPT2")),
 ]
 """A model type, the layout of its tokenizer.json, and the class that its settings name."""
 TOKENS = ["<s>", "</s>", "<a>", "<b>", "<c>", "<d>", "<e>"]

@@ -22,6 +22,7 @@ from infini.formats.table import BY_GGUF_TYPE
 from infini.loaders import gguf_bpe, gguf_tokenizer
 from infini.loaders.files import ModelError
 from infini.loaders.gguf import GgufFile
+from tests.properties.model_files import check_hybrids
 from tests.support.gguf_files import write_gguf
 
 _LEAVES = {
@@ -337,4 +338,5 @@ PARSERS = {
     "ops.json": check_selections,
     "orders": check_orders,
     "gguf": check_gguf,
+    "hybrids": check_hybrids,
 }

@@ -46,17 +46,31 @@ def flops(work: Work, config: Config, weights: Weights) -> float:
     elements = sum(part * math.prod(matrix.shape) for matrix, part in _used(weights, share))
     keys = _visible_keys(config, np.arange(work.depth, work.length))
     of_token = 2 * elements + 4 * keys * config.heads * config.head_size
+    of_token += _recurrent_flops(config)
     return work.sequences * (work.width * of_token + 2 * math.prod(weights.head.shape))
 
 
 def read_bytes(work: Work, config: Config, weights: Weights, kind: str) -> float:
-    """Those of a mean step, if its tokens choose their experts evenly and independently."""
+    """Those of a mean step, if its tokens choose their experts evenly and independently.
+
+    Recurrent states count twice, as a step also writes all of them.
+    """
     passed_over = 1 - config.routing.chosen / max(config.routing.experts, 1)
     share = 1 - passed_over ** (work.sequences * work.width)
     matrices = sum(part * matrix.nbytes for matrix, part in _used(weights, share))
     keys = _visible_keys(config, np.arange(work.depth, work.length)[work.width - 1 :: work.width])
-    of_key = kv_cache.page_bytes(config, weights, kind) / kv_cache.PAGE / len(config.windows)
-    return matrices + weights.head.nbytes + work.sequences * keys * of_key
+    of_key = 2 * config.kv_heads * kv_cache.head_bytes(config, weights, kind)
+    of_sequence = keys * of_key + 2 * kv_cache.state_bytes(config)
+    return matrices + weights.head.nbytes + work.sequences * of_sequence
+
+
+def _recurrent_flops(config: Config) -> int:
+    """A token scales each element of a state, adds a product to it, and reads it with its query.
+    The delta rule also reads it with the key."""
+    sizes = config.recurrence
+    of_element = 7 if config.traits.recurrence == "delta_rule" else 5
+    of_layer = of_element * sizes.values * sizes.key_size + 2 * sizes.channels * sizes.conv_width
+    return len(sizes.layers) * of_layer
 
 
 def _used(weights: Weights, share_of_experts: float) -> Iterator[tuple[Matrix, float]]:
@@ -68,5 +82,6 @@ def _used(weights: Weights, share_of_experts: float) -> Iterator[tuple[Matrix, f
 
 def _visible_keys(config: Config, positions: np.ndarray) -> float:
     """The mean number that a token at these positions sees, in all layers together."""
-    earlier = [positions if size < 0 else np.minimum(positions, size) for size in config.windows]
+    windows = [config.windows[number] for number in config.attention_layers]
+    earlier = [positions if size < 0 else np.minimum(positions, size) for size in windows]
     return float(np.mean(np.sum(earlier, axis=0))) + len(earlier)
