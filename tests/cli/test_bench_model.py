@@ -12,7 +12,7 @@ from infini.loaders.config import read_config
 from infini.loaders.sources import open_model
 from infini.loaders.weights import read_weights
 from tests.support.gguf_models import saved
-from tests.support.models import save_model
+from tests.support.models import GRANITE_4, save_model
 
 WIDTHS = {"hidden_size": 128, "intermediate_size": 96}
 pytestmark = pytest.mark.filterwarnings("error:the logits")
@@ -96,6 +96,19 @@ def test_only_chosen_experts_and_visible_keys_count(tmp_path):
         assert model_work.flops(work, config, weights) == sequences * (2 * of_layer + 2 * head)
         floats = 2 * (dense + distinct * expert + sequences * keys * 2 * 32) + head
         assert model_work.read_bytes(work, config, weights, "auto") == 4 * floats
+
+
+def test_a_recurrent_layer_counts_its_state_and_no_keys(tmp_path):
+    sizes = {"hidden_size": 64, "vocab_size": 272, "mamba_n_heads": 16, "mamba_d_state": 16}
+    save_model(tmp_path, GRANITE_4, num_local_experts=0, **sizes)
+    config, weights = loaded(tmp_path)
+    channels, state, keys, work = 128 + 2 * 2 * 16, 128 * 16, 51, Work("", 2, 50, 1)
+    mamba, attention, mlp = (128 + channels + 16 + 128) * 64, (128 + 64) * 64, 3 * 64 * 64
+    matrices = 2 * mamba + attention + 3 * mlp + 272 * 64
+    of_token = 2 * matrices + 4 * keys * 64 + 2 * (5 * state + 2 * 4 * channels)
+    assert model_work.flops(work, config, weights) == 2 * of_token
+    of_sequence = keys * 2 * 32 + 2 * 2 * (state + 3 * channels)
+    assert model_work.read_bytes(work, config, weights, "auto") == 4 * (matrices + 2 * of_sequence)
 
 
 def test_the_divergence_is_from_the_exact_distribution():

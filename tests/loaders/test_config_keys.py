@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import itertools
 import json
+import math
 import re
 
 import numpy as np
@@ -20,15 +21,29 @@ from transformers.activations import ACT2CLS
 from infini.loaders.files import ModelError
 from infini.models.architectures import ARCHITECTURES
 from tests.support.calls import on_threads
-from tests.support.models import LLAMA3, LONGROPE, YARN, edit_json, load, save_model
+from tests.support.models import (
+    GRANITE_4,
+    LINEAR,
+    LLAMA3,
+    LONGROPE,
+    QWEN_3_5,
+    QWEN_3_5_MOE,
+    YARN,
+    edit_json,
+    load,
+    save_model,
+)
 
 PROMPT, STEPS = [5, 200, 31, 9, 77, 140, 3, 18, 250, 64], [[12], [99]]
 FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOW = {"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1}
+TWO_KINDS = {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
 MODELS = {
     **{name: {"sliding_window": 7} for name in ("mistral", "mixtral", "phi3")},
     **dict.fromkeys(("qwen2", "qwen3"), WINDOW),
     "qwen3_moe": {"sliding_window": 7, "use_sliding_window": True},
+    **{name: {**TWO_KINDS, "head_dim": 16} for name in (QWEN_3_5, QWEN_3_5_MOE)},
+    GRANITE_4: {**TWO_KINDS, "position_embedding_type": "rope"},
 }
 ROPES = {
     **{kind: {**LLAMA3, "rope_type": kind} for kind in ("default", "linear", "llama3")},
@@ -47,7 +62,9 @@ CHOICES = {
     "short_factor": [[2.0] * 6, [2.0], ABSENT],
     "long_factor": [[2.0] * 6, [2.0], ABSENT],
     "rope_type": ["default", *modeling_rope_utils.ROPE_INIT_FUNCTIONS],
-    "layer_types": [[SLIDING, FULL], [FULL, FULL], [FULL, "chunked_attention"]],
+    "layer_types": [[SLIDING, FULL], [FULL, FULL], [FULL, "chunked_attention"], ABSENT],
+    "position_embedding_type": ["rope", "nope", "other", ABSENT],
+    "time_step_limit": [[0.0, 0.01], [0.0, math.inf], ABSENT],
     "rope_scaling": [{"type": "linear", "factor": 3.0}, {FULL: LLAMA3, SLIDING: LLAMA3}],
 }
 
@@ -166,13 +183,19 @@ def agrees(decoder, expected, pieces=(PROMPT, *STEPS)):
 
 
 def save(folder, architecture, **changes):
-    save_model(folder, architecture, head_dim=12, **{**MODELS.get(architecture, {}), **changes})
+    save_model(folder, architecture, **{"head_dim": 12, **MODELS.get(architecture, {}), **changes})
     config = json.loads((folder / "config.json").read_text())
     assert agrees(load(folder, 16), their_logits(folder))
     return config
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if traits.recurrence else [])
+        for name, traits in ARCHITECTURES.items()
+    ],
+)
 def test_every_key(architecture, shared_keys, tmp_path):
     config = save(tmp_path, architecture)
     keys = keys_read(tmp_path) | own_keys(architecture)

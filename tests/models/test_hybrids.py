@@ -96,7 +96,8 @@ def test_quantised_value_heads_are_put_back_in_order(tmp_path):
     def format_of(name):
         return "q4_k" if "ssm_out" in name else "q8_0"
 
-    model, path = saved(tmp_path, QWEN_3_5, format_of=format_of, fuses=True, **WIDE_QWEN)
+    sizes = {**WIDE_QWEN, "num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
+    model, path = saved(tmp_path, QWEN_3_5, format_of=format_of, fuses=True, **sizes)
     decoder = load(path, 35, dtype=None, pack=True)
     ours, theirs = decoder.weights.layers[0], model.model.layers[0].linear_attn
     inputs = [getattr(theirs, f"in_proj_{role}") for role in ("qkv", "z", "b", "a")]

@@ -60,6 +60,8 @@ FULL, LINEAR = "full_attention", "linear_attention"
 _HYBRID = {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]}
 _DELTA_RULE = {
     **_HYBRID,
+    # At 1e-6 the gated norm turns a score near 0 into its sign, and so magnifies noise.
+    "rms_norm_eps": 0.01,
     "head_dim": 16,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
@@ -120,13 +122,15 @@ def draw_parameters(model, spread):
     Decays have the ranges with which Mamba-2 and Gated DeltaNet start training: rates from 1 to 16,
     and time steps from 0.001 to 0.1.
     """
+    adds_one = model.config.model_type.startswith("qwen3_5")
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.uniform_(1, 16).log_()
         elif name.endswith("dt_bias"):
             parameter.uniform_(math.log(1e-3), math.log(0.1)).exp_().expm1_().log_()
         else:
-            parameter.normal_(1 if "norm" in name else 0, spread)
+            is_near_one = "linear_attn.norm" in name if adds_one else "norm" in name
+            parameter.normal_(int(is_near_one), spread)
 
 
 def their_model(folder):
@@ -176,7 +180,8 @@ def load(source, capacity, dtype=dtypes.float32, quantize=None, pack=False):
 def assert_agrees(decoder, model, prompt_length=21, steps=14, tolerance=1e-4):
     tokens = np.random.default_rng(0).integers(260, size=prompt_length + steps).tolist()
     with torch.no_grad():
-        expected = model(torch.tensor([tokens])).logits[0, prompt_length - 1 :].numpy()
+        logits = model(torch.tensor([tokens]), use_cache=False).logits
+    expected = logits[0, prompt_length - 1 :].numpy()
     pieces = [tokens[:prompt_length], *([token] for token in tokens[prompt_length:])]
     actual = np.vstack([decoder.feed(piece) for piece in pieces])
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * abs(expected).max())
