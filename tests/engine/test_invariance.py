@@ -12,9 +12,9 @@ from infini.engine.requests import Request
 from infini.engine.results import collect
 from infini.engine.runner import Runner
 from infini.engine.sampler import Sampler, Sampling
-from infini.engine.scheduler import pages_for
+from infini.engine.scheduler import Scheduler, pages_for
 from infini.models.kv_cache import KINDS
-from tests.support.models import LONGROPE, WIDE, save_model
+from tests.support.models import GRANITE_4, LONGROPE, QWEN_3_5, QWEN_3_5_MOE, WIDE, save_model
 
 LONGEST = 600
 """Beyond a step's tokens, and beyond the places where attention splits its keys."""
@@ -27,6 +27,8 @@ MODELS = {
     "bfloat16 experts": ({"architecture": "qwen3_moe"}, {"dtype": "bfloat16"}),
     "q4_0 experts": ({"architecture": "granitemoe", **WIDE}, {"quantize": "q4_0"}),
     **{f"{kind} cache": (WIDE, {"quantize": "q8_0", "kv_cache": kind}) for kind in KINDS[1:]},
+    "bfloat16 delta rule": ({"architecture": QWEN_3_5_MOE}, {"dtype": "bfloat16"}),
+    "q8_0 Mamba-2": ({"architecture": GRANITE_4, **WIDE}, {"quantize": "q8_0", "kv_cache": "int8"}),
 }
 
 
@@ -79,8 +81,9 @@ def test_any_schedule_gives_the_same_bits(name, tmp_path, seen):
 
     def make_engine(pages, tokens, sequences):
         kind = options.get("kv_cache", "auto")
-        runner = Runner(config, weights, pages, kind, tokens, sequences)
-        return Engine(runner, llm._engine.text, kept=rng.choice([0, pages]))
+        runner = Runner(config, weights, pages, kind, tokens, sequences, rng.randint(1, 12))
+        kept = rng.choice([0, pages]), rng.randint(0, runner.states)
+        return Engine(runner, llm._engine.text, *kept)
 
     infini.set_num_threads(1)
     alone = [run(llm._engine, [request])[0] for request in requests]
@@ -101,6 +104,21 @@ def test_any_schedule_gives_the_same_bits(name, tmp_path, seen):
         for length in range(len(result.prompt_token_ids), len(tokens) + 1):
             if regime(length) == regime(len(tokens)):
                 assert seen[tuple(tokens[:length])] == {scored[length - 1].tobytes()}
+
+
+@pytest.mark.parametrize("architecture", [QWEN_3_5, GRANITE_4])
+def test_a_preempted_sequence_gets_its_state_back(architecture, tmp_path, seen, monkeypatch):
+    preempted, preempt = [], Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *call: preempted.append(preempt(*call)))
+    save_model(tmp_path, architecture)
+    llm = infini.LLM(tmp_path, kv_cache_tokens=96)
+    prompts = [list(range(first, first + 10)) for first in (0, 50, 100)]
+    settings = {"max_tokens": 40, "ignore_eos": True}
+    alone = [llm.generate(prompt, **settings)[0].token_ids for prompt in prompts]
+    assert not preempted
+    assert [result.token_ids for result in llm.generate(prompts, **settings)] == alone
+    assert preempted
+    assert {len(each) for each in seen.values()} == {1}
 
 
 def test_a_sequence_that_outgrows_the_short_context_is_computed_again(tmp_path):
