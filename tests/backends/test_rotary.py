@@ -1,9 +1,12 @@
 """The rotary operators, against plain NumPy."""
 
+import importlib
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from infini import ops
 from infini.core.dtypes import bfloat16, float16, float32, float64, int32, int64
@@ -101,6 +104,73 @@ def test_the_legacy_name_pairs_the_other_way(slot, is_neox, dtype, index, tokens
         arguments["input"], each, arguments["cos_table"], arguments["sin_table"], adjacent=is_neox
     )
     assert_within_tolerance(LEGACY, run_guarded(LEGACY, arguments, slot)["out"], expected)
+
+
+@each_cpu_slot
+@pytest.mark.parametrize(
+    ("family", "prefix", "head_size", "section", "interleaved"),
+    [
+        ("qwen2_vl", "Qwen2VL", 128, [16, 24, 24], False),
+        ("qwen3_vl", "Qwen3VLText", 128, [24, 20, 20], True),
+        ("qwen3_5", "Qwen3_5Text", 256, [11, 11, 10], True),
+    ],
+)
+def test_sections_are_those_of_transformers(family, prefix, head_size, section, interleaved, slot):
+    pytest.importorskip("transformers")
+    model = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    share = 2 * sum(section) / head_size
+    rope = {"rope_type": "default", "rope_theta": 9.0, "partial_rotary_factor": share}
+    config = SimpleNamespace(
+        rope_parameters=rope | {"mrope_section": section},
+        head_dim=head_size,
+        max_position_embeddings=20,
+    )
+    embedding = getattr(model, f"{prefix}RotaryEmbedding")(config)
+    draw = InputGenerator(float32, family)
+    arguments = in_place(draw, (2, 5), head_size, positions=draw.indices(20, 3, 2, 5))
+    query, key = (torch.tensor(arguments[name]).double() for name in ("query", "key"))
+    angles = embedding(query, torch.tensor(arguments["positions"]))
+    expected = model.apply_rotary_pos_emb(query, key, *angles, unsqueeze_dim=2)
+
+    angles = torch.arange(20)[:, None] * embedding.inv_freq
+    arguments["cos_sin_cache"] = torch.hstack([angles.cos(), angles.sin()]).numpy()
+    arguments |= {"mrope_section": section, "mrope_interleaved": interleaved}
+    after = run_guarded(NAME, arguments, slot)
+    for name, theirs in zip(("query", "key"), expected, strict=True):
+        assert_within_tolerance(NAME, after[name], theirs.numpy())
+
+
+@each_cpu_slot
+@pytest.mark.parametrize("is_neox", [True, False])
+def test_text_has_the_same_bits_with_sections_and_without(is_neox, slot):
+    """Three tokens, so that their positions could be taken for one token's."""
+    arguments = in_place(InputGenerator(bfloat16, NAME), is_neox=is_neox)
+    expected = run_guarded(NAME, arguments, slot)["query"].tobytes()
+    for positions, section in (
+        (arguments["positions"], None),
+        (arguments["positions"], [8, 12, 12]),
+        (np.tile(arguments["positions"], (3, 1)), [8, 12, 12]),
+    ):
+        changes = {"positions": positions, "mrope_section": section}
+        assert run_guarded(NAME, arguments | changes, slot)["query"].tobytes() == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({"mrope_section": [16, 16]}, ValueError, "`mrope_section` needs three sizes"),
+        ({"mrope_section": [8, 8, 8]}, ValueError, "`mrope_section` needs .* sum is 32"),
+        ({"mrope_section": [-1, 1, 32]}, ValueError, "`mrope_section` needs three sizes"),
+        ({"mrope_section": None}, TypeError, "`mrope_section` needs to be given"),
+        ({"positions": np.zeros((2, 3), int)}, ValueError, "`positions` needs a first axis of 3"),
+        ({"positions": np.zeros((3, 2), int)}, ValueError, "`query` needs shape"),
+        ({"positions": np.diag([0, 0, 20])}, IndexError, "`positions` needs .*, got 20"),
+    ],
+)
+def test_bad_sections_are_refused(changes, kind, message):
+    sections = {"mrope_section": [12, 10, 10], "mrope_interleaved": True}
+    arguments = in_place(InputGenerator(float32, NAME), positions=np.zeros((3, 3), int), **sections)
+    assert_refused(NAME, arguments | changes, None, kind, message)
 
 
 @each_cpu_slot

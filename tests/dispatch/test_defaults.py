@@ -57,7 +57,7 @@ UPSTREAM = {
     "reshape_and_cache_flash": {"kv_cache_dtype": "auto"},
     "rms_norm_gated": {"eps": 1e-6, "norm_before_gate": True, "activation": "swish"},
     "selective_scan": {"dt_softplus": False},
-    "rotary_embedding": {"rope_dim_offset": 0, "inverse": False},
+    "rotary_embedding": {"rope_dim_offset": 0, "inverse": False, "mrope_interleaved": False},
     "topk_sigmoid": {"renormalize": False, "routed_scaling_factor": 1.0},
     "topk_softmax": {"renormalize": False},
     # FlashInfer

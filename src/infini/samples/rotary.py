@@ -8,7 +8,7 @@ import numpy as np
 from infini.core import dtypes
 from infini.samples import shapes
 from infini.samples.generators import FuzzGenerator, InputGenerator
-from infini.samples.registry import Case, cases_of, variation_of, workloads_of
+from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
 
 def _arguments(
@@ -31,6 +31,13 @@ def _arguments(
     }
 
 
+def _in_sections(
+    draw: InputGenerator, tokens: tuple[int, ...], section: list[int], interleaved: bool
+) -> dict[str, object]:
+    positions = draw.indices(64, 3, *tokens)
+    return {"positions": positions, "mrope_section": section, "mrope_interleaved": interleaved}
+
+
 @cases_of("rotary_embedding")
 def _cases(draw: InputGenerator) -> Iterator[Case]:
     make = functools.partial(_arguments, draw)
@@ -44,6 +51,9 @@ def _cases(draw: InputGenerator) -> Iterator[Case]:
     yield Case("one token, int32", make((), 4, 16, 16, positions=draw.array(9, dtypes.int32)))
     table = draw.uniform(64, 32, dtype=dtypes.float32)
     yield Case("no key, float32 table", make((5,), 3, 32, 32, key=None, cos_sin_cache=table))
+    yield Case("sections", make((5,), 4, 46, 46, **_in_sections(draw, (5,), [5, 10, 8], False)))
+    mixed = _in_sections(draw, (2, 3), [11, 11, 10], True)
+    yield Case("interleaved sections, batched", make((2, 3), 4, 96, 64, **mixed))
 
 
 @variation_of("rotary_embedding")
@@ -53,12 +63,25 @@ def _variation(draw: FuzzGenerator) -> Case:
     arguments = _arguments(draw, tuple(tokens), heads, width + spare, width)
     arguments |= {name: draw.option(False, True) for name in ("is_neox", "inverse")}
     arguments |= draw.option({}, {"key": None}, {"key": draw.normal(*tokens, 2, width + spare)})
+    pairs = width // 2
+    height, breadth = draw.option((pairs // 3,) * 2, (pairs // 2, 0), (0, pairs))
+    section = [pairs - height - breadth, height, breadth]
+    sections = _in_sections(draw, tuple(tokens), section, draw.option(False, True))
+    arguments |= draw.option({}, {}, sections if tokens else {})
     return Case("", {**arguments, "rope_dim_offset": draw.between(0, spare)})
 
 
-workloads_of("rotary_embedding")(
-    shapes.row_workloads(40 * 128, lambda draw, rows, _: _arguments(draw, (rows,), 32, 128, 128))
-)
+@workloads_of("rotary_embedding")
+def _workloads(draw: InputGenerator) -> Iterator[Workload]:
+    def plain(draw: InputGenerator, rows: int, _: int) -> dict[str, object]:
+        return _arguments(draw, (rows,), 32, 128, 128)
+
+    def as_qwen3_vl(draw: InputGenerator, rows: int, width: int) -> dict[str, object]:
+        return plain(draw, rows, width) | _in_sections(draw, (rows,), [24, 20, 20], True)
+
+    yield from shapes.row_workloads(40 * 128, plain)(draw)
+    for workload in shapes.row_workloads(40 * 128, as_qwen3_vl)(draw):
+        yield workload._replace(label=f"{workload.label}, in sections")
 
 
 def _legacy_arguments(

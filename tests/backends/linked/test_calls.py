@@ -204,6 +204,16 @@ def test_a_provider_meets_no_mixed_dtypes_and_no_mask_that_it_does_not_name():
         ops.paged_attention(keys[0], keys, values, *tables, mask=np.ones((1, 1), bool), **SLOT)
 
 
+def test_rotary_sections_do_not_reach_an_adapter_that_knows_none():
+    infini.link("rotary_embedding", platform="cpu", slot=TEST_SLOT)(lambda query: query.fill(1))
+    query = np.zeros((3, 6), "f")
+    arguments = query, None, np.ones((1, 6), "f"), 6, True
+    with pytest.raises(NotImplementedError, match="its adapter does not name `mrope_section`"):
+        ops.rotary_embedding(np.zeros((3, 3), int), *arguments, mrope_section=[1, 1, 1], **SLOT)
+    ops.rotary_embedding(np.zeros(3, int), *arguments, **SLOT)
+    assert query.all()
+
+
 def test_a_legacy_name_gets_every_linked_slot_of_its_target():
     for slot in (TEST_SLOT, 31):
         infini.link("silu_and_mul", platform="cpu", slot=slot, library=TORCH_CPU, **SILU)(

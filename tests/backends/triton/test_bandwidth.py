@@ -116,6 +116,15 @@ def test_indices_at_any_address_cost_no_wide_loads(name):
     assert not {name for name, is_assumed_aligned in indices if is_assumed_aligned}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@compiling
+def test_rotary_sections_compile(target):
+    sections = {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    arguments = rotary(5, is_neox=True) | sections | {"positions": np.zeros((3, 5), np.int64)}
+    compile_call("rotary_embedding", arguments, target)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @compiling
 def test_the_forms_that_the_usual_cases_do_not_reach(target):

@@ -23,6 +23,7 @@ from tests.support.triton_workers import SLOT, interpreted
 
 # One is about PyTorch, and the others take the interpreter long.
 LEFT_OUT = ["torchs_float8", "many_members", "one_projection", "random_appends", "8200", "infinilm"]
+LEFT_OUT += ["those_of_transformers"]  # Importing it again takes seconds.
 BAD_INDICES = [-1, -(2**40), 2**31, 2**32 + 1, 2**63 - 1]
 
 
@@ -162,6 +163,19 @@ def test_a_position_outside_the_table_leaves_its_token():
         ops.rotary_embedding(positions, query, None, table, 6, True, implementation_index=SLOT)
     assert_near(query[:6], before[:6])
     assert_near(query[6], rotate(before[6], table[3, :3], table[3, 3:], False), 1e-5, 1e-6)
+    guarded.check()
+
+
+@interpreted
+def test_any_of_three_positions_outside_the_table_leaves_its_token():
+    guarded, before = Guarded(), normal(4, 2, 6)
+    query, table = guarded(before), guarded(normal(4, 6))
+    positions = np.array([[-1, 3, 3, 3], [3, 2**32 + 1, 3, 3], [3, 3, 4, 3]])
+    with contents_unchecked():
+        options = {"mrope_section": [1, 1, 1], "implementation_index": SLOT}
+        ops.rotary_embedding(positions, query, None, table, 6, True, **options)
+    assert_near(query[:3], before[:3])
+    assert_near(query[3], rotate(before[3], table[3, :3], table[3, 3:], False), 1e-5, 1e-6)
     guarded.check()
 
 

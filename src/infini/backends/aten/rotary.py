@@ -1,9 +1,12 @@
 """Rotary position embedding."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from infini.backends.aten.formulas import formula, widened
+from infini.contracts.rotary import sections_of
 
 
 def rotated(channels: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -29,12 +32,20 @@ def rotary_embedding(
     is_neox: bool,
     rope_dim_offset: int,
     inverse: bool,
+    mrope_section: Sequence[int] | None,
+    mrope_interleaved: bool,
 ) -> None:
+    sections = sections_of(mrope_section, mrope_interleaved, positions.dim())
     table, width = cos_sin_cache[positions.long()], cos_sin_cache.shape[1]
+    if sections:
+        axes = torch.zeros(width // 2, dtype=torch.int64, device=table.device)
+        for axis, pairs in enumerate(sections, 1):
+            axes[slice(*pairs)] = axis
+        table = table.gather(0, axes.repeat(2).expand(1, *table.shape[1:]))[0]
     cos, sin = table[..., : width // 2], table[..., width // 2 :]
     for tensor in (query, key):
         if tensor is not None:
-            if tensor.dim() == positions.dim() + 1:
+            if tensor.dim() == table.dim():
                 tensor = torch.unflatten(tensor, -1, (tensor.shape[-1] // head_size, head_size))
             channels = tensor[..., rope_dim_offset : rope_dim_offset + width]
             channels.copy_(rotated(channels, cos, -sin if inverse else sin, not is_neox))
