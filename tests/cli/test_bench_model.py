@@ -1,10 +1,12 @@
 """`infini bench --model`. No test here judges a speed."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
-from infini.bench import divergence, engines, model_work, python_share
+from infini.bench import divergence, drafts, engines, model_work, python_share
 from infini.bench.model_work import Work
 from infini.cli import main
 from infini.core import dtypes
@@ -114,3 +116,19 @@ def test_a_recurrent_layer_counts_its_state_and_no_keys(tmp_path):
 def test_the_divergence_is_from_the_exact_distribution():
     exact, other = np.log([0.5, 0.5]), np.log([0.25, 0.75]) + 7
     assert divergence.kl_divergence(exact, other) == pytest.approx(np.log(4 / 3) / 2)
+
+
+def test_drafts_are_timed_beside_plain_decoding(bench, tmp_path, monkeypatch, capsys):
+    save_model(tmp_path)
+    monkeypatch.setattr(drafts, "TOKENS", 5)
+    rows = bench("--model", str(tmp_path), "--draft", "lookup", "--draft", str(tmp_path))["drafts"]
+    names = [(work, draft) for work in drafts.WORKS for draft in (None, "lookup", str(tmp_path))]
+    assert [(row["work"], row["draft"]) for row in rows] == names
+    plain, lookup, _ = rows[:3]
+    assert (plain["speedup"], plain["kept"]) == (1, None)
+    assert lookup["speedup"] == pytest.approx(
+        lookup["tokens_per_second"] / plain["tokens_per_second"]
+    )
+    for flags in (["--draft=lookup"], ["--model=a", "--quantize=q8_0"]):
+        assert main(["bench", *flags]) == 1
+        assert re.search("--(draft needs --model|quantize needs --draft)", capsys.readouterr().err)

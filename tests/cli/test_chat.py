@@ -128,3 +128,8 @@ def test_on_a_terminal_ctrl_c_stays_and_ctrl_d_leaves(folder):
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_a_draft_changes_no_answer(chat, folder):
+    typed, flags = b"a\nb\nc\n", ("--seed=1", "--temperature=1")
+    assert chat(typed, *flags, "--draft", str(folder)) == chat(typed, *flags)

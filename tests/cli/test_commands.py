@@ -126,9 +126,10 @@ def test_impossible_limits_are_doubted():
     assert len(limits.Limits(1e15, 1e9, 1e18, {}).doubts()) == 3
 
 
-@pytest.mark.parametrize("flags", [[], ["--quantize=q4_0"]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--quantize=q8_0", "--draft={}"]], ids=str)
 def test_generate_compiles_nothing_after_a_warmup(tmp_path, flags):
     save_model(tmp_path, **WIDTHS)
+    flags = [flag.format(tmp_path) for flag in flags]
     variables = {"INFINI_OPS_CACHE_DIR": tmp_path / "cache", "INFINI_OPS_DEBUG": 1}
     start = (
         WITHOUT_TORCH + f"from infini.cli import main; model = {[f'--model={tmp_path}', *flags]}\n"

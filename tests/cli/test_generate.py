@@ -339,3 +339,14 @@ def test_the_rates_leave_out_planning_and_compiling(generate, monkeypatch, tmp_p
     rates = re.findall(r"at ([\d.]+) tokens/s", errors)
     assert now[0] > 1000
     assert [float(rate) > 10 for rate in rates] == [True, True]
+
+
+def test_a_draft_changes_no_text_and_is_counted(generate, folder):
+    flags = "--seed=1", "--max-tokens=40", "--ignore-eos"
+    plain = generate(*flags)
+    assert "drafts" not in plain.err
+    for draft in ("lookup", str(folder)):
+        output, errors = generate(*flags, "--draft", draft)
+        assert output == plain.out
+        assert re.search(r"decode: 39 tokens .*; drafts: \d+ of \d+ kept; ", errors)
+    assert "missing.gguf" in generate("--draft", str(folder / "missing.gguf"), status=1).err

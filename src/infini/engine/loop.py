@@ -101,8 +101,10 @@ class Engine:
             return result
 
     def _new_policy(self) -> Policy | None:
+        if self.drafter is None:
+            return None
         rows = min(self.runner.max_tokens, self.runner.max_sequences)
-        return self.drafter and Policy(self.drafter.guesses, self.drafter.cost_share, rows)
+        return Policy(self.drafter.guesses, self.drafter.cost_share, rows)
 
     def _compute(self, step: Step) -> None:
         chunks = []

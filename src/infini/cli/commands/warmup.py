@@ -79,7 +79,7 @@ def _run_model(options: argparse.Namespace, dtype: DType | None) -> None:
 
     model, kind = open_model(options.model), options.kv_cache or "auto"
     config = read_config(model)
-    draft = options.draft and read_draft(options.draft, config, Text(model))
+    draft = read_draft(options.draft, config, Text(model)) if options.draft else None
     weights = read_weights(model, config, dtype, options.quantize, pack=True)
     pages = default_pages(config, weights, kind)
     runner = Runner(config, weights, pages, kind, states=default_states(config, pages)[0])
