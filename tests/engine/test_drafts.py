@@ -97,7 +97,7 @@ def test_no_draft_and_no_schedule_changes_a_result(source, folder, tmp_path, whi
         save_model(folder := tmp_path / "main", "phi3", rope_parameters=LONGROPE)
     similar = changed(folder, tmp_path / "draft", add_noise)
     llm, rng = infini.LLM(folder, draft=similar), random.Random(source)
-    model, draft = llm._engine.runner.model[:2], llm._engine.drafter.runner.model[:2]
+    model, draft = llm._engine.runner.model[:2], llm._engine.speculator.drafter.runner.model[:2]
     requests, text = draw_requests(rng, 12), llm._engine.text
     expected = run(Engine(Runner(*model, 200), text, 0), requests)
     kept = checked = 0
@@ -109,7 +109,7 @@ def test_no_draft_and_no_schedule_changes_a_result(source, folder, tmp_path, whi
             order = rng.sample(range(len(requests)), len(requests))
             assert run(engine, [requests[i] for i in order]) == [expected[i] for i in order]
         assert engine.scheduler.pool.available == pages
-        kept, checked = kept + engine.drafts_kept, checked + engine.drafts_checked
+        kept, checked = kept + engine.speculator.kept, checked + engine.speculator.checked
     assert 10 < kept < checked
 
 
@@ -121,12 +121,12 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(plain, whims):
         engine = Engine(Runner(*model, pages, "auto", 37, 16), plain._engine.text, 3, 0, drafter)
         for _ in range(3):
             run(engine, [each._replace(stop=(), ignore_eos=True) for each in draw_requests(rng)])
-        assert engine.drafts_kept == engine.drafts_checked > 100
+        assert engine.speculator.kept == engine.speculator.checked > 100
 
 
 def test_the_draft_model_computes_a_shared_prefix_once(folder, whims, monkeypatch):
     llm, fed = infini.LLM(folder, draft=folder), []
-    runner, forward = llm._engine.drafter.runner, Runner.forward
+    runner, forward = llm._engine.speculator.drafter.runner, Runner.forward
 
     def counting(self, chunks):
         fed.extend(len(chunk.tokens) for chunk in chunks if self is runner)
@@ -145,7 +145,7 @@ def test_a_draft_may_have_other_padding_or_a_shorter_context(sizes, folder, plai
     save_model(tmp_path, **sizes)
     llm, settings = infini.LLM(folder, draft=tmp_path), GREEDY | {"repetition_penalty": 1.1}
     assert llm.generate([259, 1, 258], **settings) == plain.generate([259, 1, 258], **settings)
-    assert llm._engine.drafts_checked
+    assert llm._engine.speculator.checked
 
 
 def test_logits_that_are_not_finite_matter_only_where_plain_decoding_meets_them(

@@ -69,8 +69,8 @@ def measure(
     for work, (calls, settings) in WORKS.items():
         prompts = [_encoded(text, each) for each in calls]
         rates: dict[str | None, list[float]] = {name: [] for name in engines}
-        for engine in engines.values():
-            engine.drafts_checked = engine.drafts_kept = 0
+        for drafting in filter(None, (engine.speculator for engine in engines.values())):
+            drafting.checked = drafting.kept = 0
         for _ in range(rounds):
             tokens, seconds = 0, dict.fromkeys(engines, 0.0)
             for call in prompts:
@@ -87,7 +87,8 @@ def measure(
             ratios = [
                 ours / (plain or 1) for ours, plain in zip(rates[name], rates[None], strict=True)
             ]
-            kept = engine.drafts_kept / engine.drafts_checked if engine.drafts_checked else None
+            counts = engine.speculator
+            kept = counts.kept / counts.checked if counts and counts.checked else None
             yield Row(work, name, statistics.median(rates[name]), statistics.median(ratios), kept)
 
 

@@ -11,12 +11,12 @@ from infini.engine.answer import Answer
 from infini.engine.block_pool import BlockPool
 from infini.engine.drafts.lookup import Lookup
 from infini.engine.drafts.model import DraftModel
-from infini.engine.drafts.policy import MOST_DRAFTS, Policy, Proposal
+from infini.engine.drafts.speculator import Speculator
 from infini.engine.progress import Report, ignore
 from infini.engine.requests import Request, blaming
 from infini.engine.results import Piece
 from infini.engine.runner import Chunk, Runner
-from infini.engine.sampler import Draw, Sampler
+from infini.engine.sampler import Sampler
 from infini.engine.scheduler import Job, Scheduler, Sequence, Step
 from infini.engine.state_pool import StatePool
 from infini.engine.stops import StopStrings
@@ -42,7 +42,7 @@ class Engine:
         drafter: DraftModel | Lookup | None = None,
     ) -> None:
         """`kept` and `kept_states` are those of the `BlockPool` of pages and of states."""
-        self.runner, self.text, self.drafter = runner, text, drafter
+        self.runner, self.text, self._drafter = runner, text, drafter
         config = runner.model.config
         self._end_tokens = config.end_tokens | text.end_tokens
         pool = BlockPool(runner.pages, kept)
@@ -50,9 +50,7 @@ class Engine:
         self.scheduler = Scheduler(
             pool, runner.max_tokens, runner.max_sequences, runner.model.rotary.regime, states
         )
-        self.sampler = Sampler(config.vocabulary, runner.max_sequences)
-        self.policy = self._new_policy()
-        self.drafts_checked = self.drafts_kept = 0
+        self._make_choosers()
         self._lock = threading.Lock()
         self._was_cut_short = False
 
@@ -80,7 +78,7 @@ class Engine:
 
     def clock(self) -> float:
         """Returns seconds, without those that went into planning and compiling the models."""
-        drafter = self.drafter
+        drafter = self._drafter
         planning = drafter.runner.recording_seconds if isinstance(drafter, DraftModel) else 0
         return self.runner.clock() - planning
 
@@ -93,18 +91,17 @@ class Engine:
         with self._lock:
             if self._was_cut_short:
                 self.scheduler.recover()
-                self.sampler = Sampler(self.sampler.vocabulary, self.sampler.max_rows)
-                self.policy = self._new_policy()
+                self._make_choosers()
             self._was_cut_short = True
             result = work(job, report)
             self._was_cut_short = False
             return result
 
-    def _new_policy(self) -> Policy | None:
-        if self.drafter is None:
-            return None
-        rows = min(self.runner.max_tokens, self.runner.max_sequences)
-        return Policy(self.drafter.guesses, self.drafter.cost_share, rows)
+    def _make_choosers(self) -> None:
+        """An interrupt may leave these half changed, and they hold nothing that is needed."""
+        runner, drafter = self.runner, self._drafter
+        self.sampler = Sampler(runner.model.config.vocabulary, runner.max_sequences)
+        self.speculator = None if drafter is None else Speculator(drafter, runner, self.scheduler)
 
     def _compute(self, step: Step) -> None:
         chunks = []
@@ -120,8 +117,8 @@ class Engine:
         pieces: list[Piece] = []
         while not pieces:
             step, remaining = self.scheduler.schedule(job), len(job.unfinished)
-            if self.policy and all(each.computed == len(each.tokens) - 1 for each, _ in step):
-                pieces = self._step_with_drafts(job, [cast(Answer, each) for each, _ in step])
+            if self.speculator and all(each.computed == len(each.tokens) - 1 for each, _ in step):
+                pieces = self.speculator.step(job, [cast(Answer, each) for each, _ in step])
             tokens = len(pieces) or sum([count for _, count in step])
             pieces = pieces or self._plain_step(job, step)
             report(tokens, remaining - len(job.unfinished))
@@ -148,59 +145,6 @@ class Engine:
             pieces.append(answer.append(chosen[row], logits, row))
             if pieces[-1].finish_reason:
                 self.scheduler.finish(job, answer)
-        return pieces
-
-    def _step_with_drafts(self, job: Job, answers: list[Answer]) -> list[Piece]:
-        """Returns nothing if some logits are not finite. That may be the fault of a wrong draft, so
-        a plain step has to tell."""
-        drafter, policy, runner = self.drafter, self.policy, self.runner
-        assert drafter is not None
-        assert policy is not None
-        proposals = [Proposal(answer) for answer in answers]
-        if policy.begin(len(answers)):
-            for each in proposals:
-                most = min(MOST_DRAFTS, each.answer.remaining - 1)
-                each.limit = self.scheduler.make_room(job, each.answer, most)
-            drafter.draft(proposals, policy)
-            policy.choose(proposals)
-
-        started, chunks, draws = runner.clock(), [], []
-        for proposal in proposals:
-            answer, drafts = proposal.answer, proposal.tokens[: proposal.checked]
-            new, length = [answer.tokens[-1], *drafts], len(answer.tokens) + len(drafts)
-            chunks.append(Chunk(new, answer.computed, answer.pages, length))
-            draws += [
-                Draw(answer.sampling, answer.tokens + drafts[:count], answer.prompt_length)
-                for count in range(len(new))
-            ]
-        runner.forward(chunks)
-        logits = runner.logits(range(len(draws)))
-        seconds = runner.clock() - started
-        try:
-            chosen = self.sampler.choose(logits, draws)
-        except ValueError:
-            return []
-
-        pieces, first = [], 0
-        for proposal in proposals:
-            answer, kept = proposal.answer, 0
-            while True:
-                token = chosen[first + kept]
-                pieces.append(piece := answer.append(token, logits, first + kept))
-                if (
-                    piece.finish_reason
-                    or kept == proposal.checked
-                    or token != proposal.tokens[kept]
-                ):
-                    break
-                kept += 1
-            self.scheduler.complete([(answer, 1 + kept)])
-            if piece.finish_reason:
-                self.scheduler.finish(job, answer)
-            first += 1 + proposal.checked
-            self.drafts_checked += proposal.checked
-            self.drafts_kept += kept
-        policy.learn(proposals, seconds)
         return pieces
 
     def _all_logits(self, job: Job, report: Report) -> Array:

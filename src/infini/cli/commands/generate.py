@@ -69,8 +69,8 @@ def run(options: argparse.Namespace) -> int:
     rates = [_rate("prefill", len(prompt), seconds[0])]
     if seconds[1:]:
         rates.append(_rate("decode", len(seconds[1:]), sum(seconds[1:])))
-    if draft:
-        rates.append(f"drafts: {engine.drafts_kept} of {engine.drafts_checked} kept")
+    if drafts := engine.speculator:
+        rates.append(f"drafts: {drafts.kept} of {drafts.checked} kept")
     print(
         f"{'; '.join(rates)}; {_types(weights)}, {threads} thread{'s' * (threads > 1)}",
         file=sys.stderr,
