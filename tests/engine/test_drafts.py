@@ -19,7 +19,7 @@ from infini.engine.results import collect
 from infini.engine.runner import Runner
 from infini.engine.sampler import Sampling
 from tests.engine.test_llm import assert_is_idle, interrupted
-from tests.support.models import LONGROPE, edit_json, save_model
+from tests.support.models import LONGROPE, QWEN_3_5, edit_json, save_model
 
 GREEDY = {"max_tokens": 60, "ignore_eos": True}
 
@@ -52,6 +52,9 @@ def whims(monkeypatch):
     """Takes the place of the clock in deciding how many drafts are made and checked."""
     rng, begin = random.Random(0), Policy.begin
 
+    def begin_after_the_first_step(self, sequences):
+        return begin(self, sequences) or self._batches.costs.steps > 0
+
     def worth_a_round(self, open, rows, debt=0):
         return [each for each in open if len(each.tokens) < each.limit and rng.random() < 0.8]
 
@@ -61,7 +64,7 @@ def whims(monkeypatch):
             each.checked = min(max(len(each.tokens) - (rng.random() < 0.2), 0), room)
             room -= each.checked
 
-    monkeypatch.setattr(Policy, "begin", lambda self, count: begin(self, count) or True)
+    monkeypatch.setattr(Policy, "begin", begin_after_the_first_step)
     monkeypatch.setattr(Policy, "worth_a_round", worth_a_round)
     monkeypatch.setattr(Policy, "choose", choose)
 
@@ -195,6 +198,14 @@ def test_another_vocabulary_is_refused_at_load(folder, tmp_path):
         infini.LLM(folder, draft=draft)
     with pytest.raises(TypeError, match="LLM: `draft` needs a string or a path, got bool"):
         infini.LLM(folder, draft=True)
+
+
+def test_recurrent_layers_turn_drafts_off(folder, tmp_path):
+    save_model(tmp_path, QWEN_3_5)
+    for model, draft in ((tmp_path, "lookup"), (folder, tmp_path)):
+        with pytest.warns(UserWarning, match="drafts are turned off: .* recurrent") as caught:
+            assert infini.LLM(model, draft=draft)._engine.speculator is None
+        assert caught[0].filename == __file__
 
 
 def test_the_lookup_finds_the_latest_of_the_longest_matches():

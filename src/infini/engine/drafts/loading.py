@@ -41,7 +41,7 @@ def read_draft(source: str | None, config: Config, text: Text) -> Draft:
 def _is_recurrent(config: Config, subject: str) -> bool:
     if config.recurrence.layers:
         why = "has recurrent layers, whose state cannot take back a wrong draft"
-        warnings.warn(f"drafts are turned off: {subject} {why}", stacklevel=4)
+        warnings.warn(f"drafts are turned off: {subject} {why}", stacklevel=5)
     return bool(config.recurrence.layers)
 
 
