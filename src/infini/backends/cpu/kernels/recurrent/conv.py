@@ -136,8 +136,8 @@ def _read_lines(source: Array, lines: Array, count: Value, interleaving: int) ->
         for start in jit.loop(0, done, lanes):
             first = Span(start * interleaving, lanes)
             vectors = [flat[first.moved(n * lanes)].to(lines.dtype) for n in range(interleaving)]
-            for line, vector in enumerate(_regrouped(vectors, order)):
-                lines[line, Span(start, lanes)] = vector
+            for n, vector in enumerate(_regrouped(vectors, order)):
+                lines[n, Span(start, lanes)] = vector
     for line in jit.loop(source.shape[0]):
         for span in jit.spans(count - done, lanes):
             vector = source[line, span.moved(done)].to(lines.dtype)

@@ -4,6 +4,7 @@ A tile is `[K, columns]`. A lane is a column of values, so nothing is summed acr
 column's bits do not depend on the tile that holds it.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 from infini import jit
@@ -89,12 +90,25 @@ def in_place_width(state: Array) -> int:
     return lanes if state.transposed.has_unit_stride else 0
 
 
-def _squares(tile: Array, ahead: Lookahead | None) -> Iterator[Span]:
+def _square(lines: Array) -> list[jit.Cell]:
+    """Returns the first vector of as many lines as it has lanes.
+
+    The checked mode looks only at the two outer ones, which halves the time to compile it.
+    """
+    span = Span(0, jit.lanes_of(lines.dtype))
+    for line in (0, span.lanes - 1):
+        lines.at(line).check(span)
+    within = dataclasses.replace(lines, bounds=None)
+    return [jit.Cell(within.at(line), span) for line in range(span.lanes)]
+
+
+def _squares(tile: Array, ahead: Lookahead | None) -> Iterator[tuple[Span, list[jit.Cell]]]:
+    """For a tile whose columns are dense, yields a span of rows, and each column's part of it."""
     lanes = jit.lanes_of(tile.dtype)
     for first in jit.loop(0, tile.shape[0], lanes):
         if ahead:
             ahead.fetch(lanes * lanes)
-        yield Span(first, lanes)
+        yield Span(first, lanes), _square(tile.shifted(first).transposed)
 
 
 def recall(tile: Array, width: int, key: Array, ahead: Lookahead | None) -> Value:
@@ -104,8 +118,8 @@ def recall(tile: Array, width: int, key: Array, ahead: Lookahead | None) -> Valu
         for row, chain in _rows(tile.shape[0], width, ahead):
             dot.add(row, chain, tile[row, Span(0, width)])
     else:
-        for rows in _squares(tile, ahead):
-            dot.add_square(rows, [tile.transposed[column, rows] for column in range(width)])
+        for rows, columns in _squares(tile, ahead):
+            dot.add_square(rows, [column.value for column in columns])
     return dot.total()
 
 
@@ -122,14 +136,14 @@ def advance(
             for dot in dots:
                 dot.add(row, chain, new)
     else:
-        columns, updates = tile.transposed, jit.scratch(tile.dtype, width)
+        updates = jit.scratch(tile.dtype, width)
         updates[span] = update
         updates = updates.pinned()  # Loads broadcast for free, where LLVM would shuffle.
-        for rows in _squares(tile, ahead):
+        for rows, columns in _squares(tile, ahead):
             keys = key[rows]
-            square = [jit.fma(updates[n], keys, columns[n, rows] * decay) for n in range(width)]
-            for column, vector in enumerate(square):
-                columns[column, rows] = vector
+            square = [jit.fma(updates[n], keys, old.value * decay) for n, old in enumerate(columns)]
+            for column, vector in zip(columns, square, strict=True):
+                column.value = vector
             for dot in dots:
                 dot.add_square(rows, square)
     return [dot.total() for dot in dots]
@@ -163,8 +177,6 @@ def copy(source: Array, destination: Array, width: int, count: Value, ahead: Loo
 
 def _copy_square(source: Array, destination: Array) -> None:
     """One of the two has its columns dense, and the other its rows."""
-    lanes = jit.lanes_of(source.dtype)
-    source, destination = (x if x.has_unit_stride else x.transposed for x in (source, destination))
-    square = [source[line, Span(0, lanes)] for line in range(lanes)]
-    for line, vector in enumerate(jit.transpose(square)):
-        destination[line, Span(0, lanes)] = vector
+    old, new = (_square(x if x.has_unit_stride else x.transposed) for x in (source, destination))
+    for line, vector in zip(new, jit.transpose([line.value for line in old]), strict=True):
+        line.value = vector
