@@ -7,10 +7,12 @@ import pytest
 
 import infini
 from infini import jit, ops
+from infini.backends.cpu.kernels.attention import decode
 from infini.core import dtypes
-from tests.support.operators import compiled_for
+from tests.support.operators import compiled_for, forget_plans
 
 PAGE = 16
+SINKS = {"sinks": np.linspace(-3, 9, 21, dtype=np.float32)}
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +66,7 @@ def check_random_schedules(heads, dtype, is_int8=False, **options):
         pieces = []
         for number in draw.integers(len(lengths), size=draw.choice([1, 2, 5, 20])):
             stop = int(draw.integers(1, lengths[number] + 1))
-            pieces.append((number, max(stop - draw.choice([0, 1, 1, 1, 2, 5, 17, 90]), 0), stop))
+            pieces.append((number, max(stop - draw.choice([0, 1, 1, 1, 2, 5, 9, 17, 90]), 0), stop))
         for (number, start, stop), found in zip(pieces, pool.attend(pieces)[0], strict=True):
             assert found == whole[number][start:stop].tobytes(), (number, start, stop)
 
@@ -74,7 +76,7 @@ def check_random_schedules(heads, dtype, is_int8=False, **options):
     [
         ((9, 3, 64), dtypes.float16, {}),
         ((2, 2, 46), dtypes.float32, {"window_size": (200, 0), "softcap": 5.0}),
-        ((21, 1, 40), dtypes.bfloat16, {"sinks": np.linspace(-3, 9, 21, dtype=np.float32)}),
+        ((21, 1, 40), dtypes.bfloat16, SINKS),
         ((4, 2, 32), dtypes.float32, {"is_int8": True, "alibi_slopes": np.full(4, 0.01, "f")}),
         ((2, 1, 8), dtypes.float64, {}),
     ],
@@ -82,6 +84,18 @@ def check_random_schedules(heads, dtype, is_int8=False, **options):
 )
 def test_random_schedules(heads, dtype, options):
     check_random_schedules(heads, dtype, **options)
+
+
+def test_sequences_whose_sums_are_too_many_to_save(monkeypatch):
+    """They are not split by keys, so their heads and then their rows are shared among threads."""
+    pool = Pool(np.random.default_rng(0), [700], (21, 1, 40), dtypes.bfloat16, False, **SINKS)
+    whole = pool.attend([(0, 0, 700)])[1]
+    monkeypatch.setattr(decode, "_MOST_SAVED_BYTES", 0)
+    for threads, count in itertools.product((1, 3, 7), (1, 6)):
+        forget_plans()
+        infini.set_num_threads(threads)
+        assert pool.attend([(0, 700 - count, 700)])[0] == [whole[-count:].tobytes()]
+    forget_plans()
 
 
 def every_target():

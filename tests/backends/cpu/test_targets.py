@@ -61,7 +61,7 @@ SCALAR_KERNELS = {
     "ragged._list_sequences",
     "routing._schedule",
     "direct._list_distances",
-    "decode._schedule",
+    "decode_schedule.fill_schedule",
     "prefill._count_tasks",
     "sampling._setting_within",
 }

@@ -12,8 +12,12 @@ import pytest
 from infini import PackedWeight, conformance, jit
 from infini.backends import REGISTRY
 from infini.backends.cpu.drivers.program import Program
+from infini.backends.cpu.drivers.standalone import standalone
+from infini.backends.cpu.kernels.attention import decode_schedule
+from infini.contracts.attention_problem import Attention
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
+from infini.core.tensor import constant
 from infini.formats.table import FORMATS
 from infini.jit.kernel import Compiled
 from infini.jit.targets import TARGETS, Tuning
@@ -105,6 +109,36 @@ def test_attention_in_decode(heads, kv_heads):
     for keys in (128, 512, 2048, 4096, 32768):
         wanted = min(THREADS, kv_heads * max(keys // 256, 1))
         assert attention_tasks(1, keys, heads, kv_heads) >= wanted, keys
+
+
+@standalone
+def schedule_of(program, q, cache, starts, places, heads, rows, splits, saved):
+    problem = Attention(q, cache, cache, q, constant(1.0), window_right=0)
+    tables = decode_schedule.Schedule(starts, places, heads, rows, splits, saved)
+    limits = 1 << 10, 8 * THREADS, THREADS
+    program.run(decode_schedule.fill_schedule, 1, problem, tables, *limits, cost=0, height=4)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "kv_heads", "keys", "readings"),
+    [
+        (9, 32, 32, 4096, 1),
+        (9, 32, 8, 4096, 1),
+        (1, 16, 1, 8192, 1),
+        (1, 128, 1, 8192, 1),
+        (1, 128, 1, 1024, 8),
+    ],
+)
+def test_drafts_and_latent_heads_share_a_reading_of_the_keys(
+    tokens, heads, kv_heads, keys, readings
+):
+    """Keys are read again only if they have too few blocks to keep the threads busy."""
+    starts, places, _, rows, _ = tables = np.zeros((5, 2), np.int64)
+    q, cache = unread(1, tokens, heads, 8), unread(1, keys, kv_heads, 8)
+    schedule_of(q, cache, *tables, unread(10**5, 1))
+    assert starts[1] >= THREADS
+    assert places[0] >= 0  # Its blocks go to different tasks.
+    assert rows[0] * readings == tokens * heads // kv_heads
 
 
 @pytest.mark.parametrize("lengths", [[1], [512], [512, 1, 1, 1]], ids=str)

@@ -36,6 +36,9 @@ class Bfloat16Dot(Microkernel):
         return low.to(uint32) | jit.select(first + 1 < k, high.to(uint32) << 16, 0)
 
     def interleave(self, lines: Sequence[Array], span: Span) -> Value:
+        if span.paired:
+            low, high = (self.read_words(line, span._replace(paired=False)) for line in lines)
+            return jit.concatenate([low & 0xFFFF | high << 16, low >> 16 | high & 0xFFFF0000])
         low, high = (line.view(uint16)[span].to(uint32) for line in lines)
         return low | high << 16
 

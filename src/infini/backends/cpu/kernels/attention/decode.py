@@ -7,15 +7,18 @@ save each block's sums for a last step to add.
 """
 
 from collections.abc import Iterator
-from typing import Generic
 
 from infini import jit
-from infini.backends.cpu.drivers.generics import TensorT
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.kernels.attention import softmax
 from infini.backends.cpu.kernels.attention.cache import HeadSizes
-from infini.backends.cpu.kernels.attention.decode_block import MOST_ROWS, SLOTS, Block
-from infini.backends.cpu.kernels.attention.places import Item
+from infini.backends.cpu.kernels.attention.decode_block import SLOTS, Block
+from infini.backends.cpu.kernels.attention.decode_schedule import (
+    FEW_ROWS,
+    Extent,
+    Schedule,
+    fill_schedule,
+)
 from infini.backends.cpu.kernels.attention.sequence import (
     Sequence,
     Traced,
@@ -27,27 +30,19 @@ from infini.backends.cpu.kernels.movement import copy_row
 from infini.backends.cpu.microkernels import tiles
 from infini.contracts.attention_problem import Attention
 from infini.core import dtypes
-from infini.jit import Array, Const, Index, Span, Struct, Value, Variable
+from infini.jit import Array, Const, Index, Span, Value, Variable
 
+_MOST_QUERIES = 9
+"""With more, the tiles of `prefill` are quicker, unless the rows are few all the same."""
 _TASKS_FOR_A_THREAD = 8
 _BLOCKS_AHEAD = 4
-_TASKS_FOR_AN_ITEM = 4
-"""Units get fewer heads if the items would otherwise be fewer than this share of the tasks."""
 _MOST_SAVED_BYTES = 32 << 20
 """The runtime keeps so much scratch memory between calls. A sequence beyond it is not split."""
 
 
-class _Schedule(Struct, Generic[TensorT]):
-    starts: TensorT
-    """[B + 1]: running totals of the items."""
-    places: TensorT
-    """[B]: where a split sequence's sums start in `saved`, or -1."""
-    heads: TensorT
-    """[B]: the KV heads of a unit."""
-    splits: TensorT
-    """How many sequences are split, and then their numbers."""
-    saved: TensorT
-    """For each block, KV head and row: its sums of values, largest score and sum of weights."""
+def most_rows_for(group: int) -> int:
+    """The rows of a KV head, up to which a sequence counts as decoding."""
+    return max(FEW_ROWS, group, min(_MOST_QUERIES * group, SLOTS))
 
 
 def plan(program: Program, problem: Attention, most_rows: int) -> None:
@@ -55,18 +50,23 @@ def plan(program: Program, problem: Attention, most_rows: int) -> None:
     (length, heads, _), kv_heads, batch = problem.q.shape[-3:], problem.k.shape[-2], problem.batch
     sizes, group, traced = HeadSizes.of(problem), heads // kv_heads, packed_for_kernel(problem)
     sequences = batch if problem.query_begin is None else min(batch, length)
-    units = sequences * kv_heads * jit.ceil_div(most_rows, MOST_ROWS)
+    units = sequences * kv_heads * jit.ceil_div(most_rows, FEW_ROWS)
     blocks = max(jit.ceil_div(problem.key_capacity, BLOCK), 1)
     tasks = min(units * blocks, _TASKS_FOR_A_THREAD * program.threads)
     dtype, width = dtypes.working_float(problem.q.dtype), jit.ceil_div(sizes.value + 2, 16) * 16
-    saved = min(units * min(most_rows, MOST_ROWS), tasks * SLOTS) * blocks
+    tokens = length if problem.query_begin else batch * length
+    rows = min(sequences * kv_heads * most_rows, tokens * heads)
+    saved = min(rows, tasks * SLOTS) * blocks
     saved = min(saved, _MOST_SAVED_BYTES // (width * dtype.size)) if blocks > 1 else 0
-    starts, places, widths, splits = (program.buffer(dtypes.int64, (batch + 1,)) for _ in range(4))
-    schedule = _Schedule(starts, places, widths, splits, program.buffer(dtype, (saved, width)))
+    tables = [program.buffer(dtypes.int64, (batch + 1,)) for _ in range(5)]
+    starts, places, unit_heads, unit_rows, splits = tables
+    sums = program.buffer(dtype, (saved, width))
+    schedule = Schedule(starts, places, unit_heads, unit_rows, splits, sums)
     height = group if group <= 4 else 3 if group % 4 and not group % 3 else 4
     moved = units * problem.key_capacity * (sizes.key + sizes.value)
     cost = units * 300 + moved * max(problem.k.dtype.size, group) / BYTES_PER_NANOSECOND
-    program.run(_schedule, 1, traced, schedule, most_rows, tasks, height, cost=10 * batch)
+    limits = most_rows, tasks, program.threads
+    program.run(fill_schedule, 1, traced, schedule, *limits, cost=10 * batch, height=height)
     program.run(
         _decode,
         tasks,
@@ -77,82 +77,16 @@ def plan(program: Program, problem: Attention, most_rows: int) -> None:
         height=height,
     )
     if saved:
-        owners, cost = min(heads, tasks), sequences * heads * blocks * sizes.value / 8
+        owners, cost = min(heads, tasks), rows * blocks * sizes.value / 8
         arguments = traced, schedule, owners
         program.run(_merge, owners, *arguments, cost=cost, flush_denormals=True, size=sizes.value)
-
-
-class _Extent:
-    """The units and the blocks of a sequence that has rows."""
-
-    def __init__(self, sequence: Sequence, heads: Index) -> None:
-        self.low, self.high = sequence.visible(0)[0], sequence.visible(sequence.rows - 1)[1]
-        self.first_key, self.heads = self.low & -BLOCK, jit.index(heads)
-        self.blocks = jit.maximum(jit.ceil_div(self.high - self.first_key, BLOCK), 1)
-        self.rows, self.kv_heads = sequence.rows, jit.index(sequence.problem.k.shape[-2])
-        self.across = jit.ceil_div(self.kv_heads, heads)
-        self.units = self.across * jit.ceil_div(sequence.rows, MOST_ROWS)
-        self.items = self.units * self.blocks
-
-    def item(self, number: Value) -> tuple[Item, Value]:
-        """Also returns the number of its block."""
-        unit, block = number // self.blocks, number % self.blocks
-        kv_head, first = unit % self.across * self.heads, unit // self.across * MOST_ROWS
-        heads = jit.minimum(self.kv_heads - kv_head, self.heads)
-        rows, origin = jit.minimum(self.rows - first, MOST_ROWS), self.first_key + block * BLOCK
-        low, high = jit.maximum(self.low - origin, 0), jit.minimum(self.high - origin, BLOCK)
-        low, high = jit.select(low < high, low, 0), jit.select(low < high, high, 0)
-        return Item(kv_head, heads, first, rows, origin, low, high), block
-
-    def saved_at(self, block: Index, kv_head: Index, row: Index) -> Value:
-        return (block * self.kv_heads + kv_head) * self.rows + row
-
-
-@jit.kernel
-def _schedule(
-    task: Value,
-    problem: Traced,
-    schedule: _Schedule[Array],
-    most_rows: Value,
-    tasks: Value,
-    height: Value,
-) -> None:
-    starts, places, splits = schedule.starts, schedule.places, schedule.splits
-    batch, of_one_head, used = starts.shape[0] - 1, Variable(0), Variable(0)
-
-    def served(number: Value) -> Iterator[Sequence]:
-        sequence = Sequence(problem, number)
-        with jit.when((sequence.rows > 0) & (sequence.rows <= most_rows)):
-            yield sequence
-
-    for number in jit.loop(batch):
-        for sequence in served(number):
-            of_one_head.value += _Extent(sequence, 1).items
-    most_heads = jit.maximum(of_one_head.value * _TASKS_FOR_AN_ITEM // tasks, 1)
-    starts[0] = splits[0] = 0
-    for number in jit.loop(batch):
-        starts[number + 1], places[number] = starts[number], -1
-        for sequence in served(number):
-            slots = jit.ceil_div(jit.minimum(sequence.rows, MOST_ROWS), height) * height
-            widest = _Extent(sequence, jit.minimum(SLOTS // slots, most_heads))
-            schedule.heads[number] = jit.ceil_div(widest.kv_heads, widest.across)
-            starts[number + 1] += widest.items
-    longest = jit.maximum(starts[batch] // tasks, 1)
-    for number in jit.loop(batch):
-        with jit.when(starts[number + 1] - starts[number] > longest):
-            extent = _Extent(Sequence(problem, number), 1)
-            end = used.value + extent.saved_at(extent.blocks, 0, 0)
-            with jit.when((extent.blocks > longest) & (end <= schedule.saved.shape[0])):
-                places[number], used.value = used.value, end
-                splits[0] += 1
-                splits[splits[0]] = number
 
 
 @jit.kernel
 def _decode(
     task: Value,
     problem: Traced,
-    schedule: _Schedule[Array],
+    schedule: Schedule[Array],
     tasks: Value,
     *,
     sizes: Const[HeadSizes],
@@ -172,13 +106,13 @@ def _decode(
 
 def _run_items(
     sequence: Sequence,
-    schedule: _Schedule[Array],
+    schedule: Schedule[Array],
     low: Value,
     high: Value,
     sizes: HeadSizes,
     height: int,
 ) -> None:
-    extent = _Extent(sequence, schedule.heads[sequence.number])
+    extent = Extent.of(sequence, schedule)
     place = schedule.places[sequence.number]
     is_split = place >= 0
     # A unit that is not split belongs to the task in which it starts.
@@ -190,6 +124,8 @@ def _run_items(
         item, rank = extent.item(jit.maximum(number, low))
         block.places.move_on(item, extent.item(jit.minimum(number + 1, extent.items - 1))[0])
         with jit.when(number >= low):
+            with jit.when(number.equals(low) | rank.equals(0)):
+                block.load_queries(item)
             block.reduce(item)
             for slot, kv_head, row in block.rows(item):
                 sums = block.sums.at(slot)
@@ -241,11 +177,11 @@ class _Totals:
 
 @jit.kernel
 def _merge(
-    task: Value, problem: Traced, schedule: _Schedule[Array], owners: Value, *, size: Const[int]
+    task: Value, problem: Traced, schedule: Schedule[Array], owners: Value, *, size: Const[int]
 ) -> None:
     for split in jit.loop(schedule.splits[0]):
         sequence = Sequence(problem, schedule.splits[split + 1])
-        extent, totals = _Extent(sequence, 1), _Totals(sequence, size, 1)
+        extent, totals = Extent(sequence), _Totals(sequence, size, 1)
         saved = schedule.saved.shifted(schedule.places[sequence.number])
         for number in jit.loop(task, extent.kv_heads * extent.rows, owners):
             kv_head, row = number // extent.rows, number % extent.rows

@@ -5,6 +5,10 @@ chain of multiply-adds that it has in `prefill`. For the values, lanes run along
 
 Both take a few keys at a time, for several KV heads, because those are neighbours in a page and
 memory is quickest in long runs.
+
+With many rows, as drafts and latent attention have, the arithmetic takes as long as the reads or
+longer. The transposed keys then go to a panel, which register tiles of rows share. L2 is asked for
+the values during the scores, and for the next keys during the values, so memory works throughout.
 """
 
 import functools
@@ -22,24 +26,45 @@ from infini.core import dtypes
 from infini.core.integers import power_of_two
 from infini.jit import Index, Span, Value, Variable
 
-MOST_ROWS = 16
-"""Of one KV head."""
-SLOTS = 32
-"""The rows of all KV heads of an item. Each head's are filled up to a multiple of `height`."""
+SLOTS = 128
+"""The most rows of all KV heads of an item, as `slots_for` counts them."""
+
+
+def _tall(height: int) -> int:
+    """The rows that share each load of a value, if there are more than `height`."""
+    return 4 if height < 3 else height
+
+
+def slots_for(rows: Value, height: int) -> Value:
+    """A KV head's rows, filled up to whole tiles."""
+    return jit.select(rows > height, jit.ceil_div(rows, _tall(height)) * _tall(height), height)
 
 
 class Block:
     def __init__(self, sequence: Sequence, sizes: HeadSizes, height: int) -> None:
-        """`height` rows share each load of a key or a value."""
+        """`height` rows share each load of a key or a value, if there are no more."""
         self.sequence, self.problem, self.sizes = sequence, sequence.problem, sizes
         self.microkernel, self.height = microkernel_of(self.problem), height
         dtype, word_dtype = sequence.compute_dtype, self.microkernel.word_dtype
         self.lanes, self.step = jit.lanes_of(dtype), self.microkernel.per_word
         self.places = Places(sequence, sizes, self.lanes * self.step)
-        self.queries = jit.scratch(word_dtype, SLOTS, tiles.padded(sizes.key, dtype))
-        self.scores = jit.scratch(dtype, SLOTS, tiles.padded(BLOCK, dtype))
+        is_dot = self.step > 1
+        self.score_heights = (6, 8) if is_dot else (4, 6)
+        """The rows of a tile of two vectors of keys. A dot has a longer latency to hide."""
+        self.short_rows = height if is_dot else max(height, 2)
+        """Up to so many rows are not worth filling up to a taller tile."""
+        is_wide = self.problem.k.dtype.size >= 4 and height > 2
+        self.direct_rows = 16 if is_wide else self.short_rows
+        """Up to so many rows multiply keys in the registers that transposed them. Wide keys take
+        longer to arrive, and that hides the arithmetic of more rows."""
+        self.words = jit.ceil_div(sizes.key, self.step)
+        slots = SLOTS + max(self.score_heights)
+        self.queries = jit.scratch(word_dtype, slots, tiles.padded(self.words, dtype))
+        self.scores = jit.scratch(dtype, slots, tiles.padded(BLOCK + self.lanes, dtype))
+        self.panel = jit.scratch(word_dtype, self.words, self.places.run)
+        """One head's run of keys, transposed."""
         self.weights = self.scores.view(word_dtype)
-        self.sums = jit.scratch(dtype, SLOTS, tiles.padded(sizes.value + 2, dtype))
+        self.sums = jit.scratch(dtype, slots, tiles.padded(sizes.value + 2, dtype))
         """For each slot: its sums of values, its largest score, and its sum of weights."""
 
     def rows(self, item: Item) -> Iterator[tuple[Value, Value, Value]]:
@@ -49,14 +74,17 @@ class Block:
                 yield self._slot(item, head) + row, item.kv_head + head, item.first + row
 
     def _slot(self, item: Item, head: Value) -> Value:
-        return head * (jit.ceil_div(item.rows, self.height) * self.height)
+        return head * slots_for(item.rows, self.height)
 
-    def reduce(self, item: Item) -> None:
-        """Fills `sums`. `places` has moved on to the item."""
-        size, lanes, dtype = self.sizes.value, self.lanes, self.sums.dtype
+    def load_queries(self, item: Item) -> None:
         for slot, kv_head, row in self.rows(item):
             query = self.sequence.line(self.problem.q, kv_head, row)
             self.microkernel.widen_line(query, self.queries.at(slot), self.sizes.key)
+
+    def reduce(self, item: Item) -> None:
+        """Fills `sums`. `places` has moved on to the item, and its queries are loaded."""
+        size, lanes, dtype = self.sizes.value, self.lanes, self.sums.dtype
+        for slot, _, _ in self.rows(item):
             for first in jit.loop(*self.places.edges(item), lanes):
                 self.scores[slot, Span(first, lanes)] = 0.0
             tiles.clear_line(self.sums.at(slot), size)
@@ -64,12 +92,18 @@ class Block:
             self._multiply(item, keys, head)
         extras = jit.scratch(dtype, SLOTS, 2)
         for slot, kv_head, row in self.rows(item):
-            extras[slot, 0] = block_max = self._score(item, slot, kv_head, row)
-            extras[slot, 1] = self._exponentiate(item, slot, block_max)
-        spans = _covering(size, lanes, self.places.values.has_pairs and self.step == 1)
+            extras[slot, 0] = self._score(item, slot, kv_head, row)
+        for slot, _, _ in self.rows(item):
+            extras[slot, 1] = self._exponentiate(item, slot, extras[slot, 0])
+        spans = _covering(size, lanes, self.places.values.has_pairs)
         for keys, head in self._runs(item):
-            for row in jit.loop(0, item.rows, self.height):
-                self._add_values(item, keys, head, self._slot(item, head) + row, spans)
+            first = self._slot(item, head)
+            end, tall = first + item.rows, _tall(self.height)
+            if tall > self.height:
+                short = first + (item.rows + (tall - 1 - self.short_rows)) // tall * tall
+                self._add_values(item, keys, head, (first, short), tall, spans)
+                first = short
+            self._add_values(item, keys, head, (first, end), self.height, spans)
         for slot, _, _ in self.rows(item):
             for start in jit.loop(0, sum(x.lanes for x in spans if x.paired), 2 * lanes):
                 in_pairs = self.sums[slot, Span(start, 2 * lanes)]
@@ -96,15 +130,19 @@ class Block:
                 key = first + (jit.index(channel) // width * share + n & lanes - 1)
                 places.prefetch(cache, item, key, head, Span(0, self.sizes.key))
             span, word = Span(first, lanes), microkernel.word_of(channel)
-            for slot in jit.loop(first_slot, first_slot + item.rows, self.height):
-                queries = self.queries.shifted(slot, word).pinned()
-                totals = [self.scores[slot + n, span] for n in range(self.height)]
+            with jit.when(item.rows > self.direct_rows):
                 for step, operand in enumerate(vectors()):
+                    self.panel[word + step, span.moved(-keys[0])] = operand
+            with jit.otherwise():
+                for slot in jit.loop(first_slot, first_slot + item.rows, self.height):
+                    queries = self.queries.shifted(slot, word).pinned()
+                    totals = [self.scores[slot + n, span] for n in range(self.height)]
+                    for step, operand in enumerate(vectors()):
+                        for n, total in enumerate(totals):
+                            query = jit.as_factor(queries[n, step], lanes)
+                            totals[n] = jit.pinned(microkernel.multiply_add(query, operand, total))
                     for n, total in enumerate(totals):
-                        query = jit.as_factor(queries[n, step], lanes)
-                        totals[n] = jit.pinned(microkernel.multiply_add(query, operand, total))
-                for n, total in enumerate(totals):
-                    self.scores[slot + n, span] = total
+                        self.scores[slot + n, span] = total
 
         scales = jit.scratch(self.scores.dtype, BLOCK)
         for key in jit.loop(*keys) if cache.is_scaled and quick else ():
@@ -124,6 +162,37 @@ class Block:
                 lines = [places.line(cache, item, first + n, head) for n in range(lanes)]
                 square = jit.transpose([microkernel.read_words(line, span) for line in lines])
                 add(first, span.start, square[:steps].copy)
+        with jit.when(item.rows > self.direct_rows):
+            self._multiply_panel(item, keys, head)
+
+    def _multiply_panel(self, item: Item, keys: tuple[Value, Value], head: Value) -> None:
+        """Takes the tile that wastes fewer rows."""
+        low, tall = self.score_heights
+        with jit.when(jit.ceil_div(item.rows, low) * low < jit.ceil_div(item.rows, tall) * tall):
+            self._multiply_tiles(item, keys, head, low)
+        with jit.otherwise():
+            self._multiply_tiles(item, keys, head, tall)
+
+    def _multiply_tiles(
+        self, item: Item, keys: tuple[Value, Value], head: Value, height: int
+    ) -> None:
+        """The last tile may reach into the next head's scores, which are written later."""
+        places, lanes, (begin, end) = self.places, self.lanes, keys
+        count = jit.ceil_div(item.rows, height)
+        share = jit.ceil_div(end - begin, count)
+        for tile in jit.loop(count):
+            for key in jit.loop(begin + tile * share, jit.minimum(begin + (tile + 1) * share, end)):
+                places.prefetch_far(places.values, key, head, Span(0, self.sizes.value))
+            slot = self._slot(item, head) + tile * height
+            queries = tiles.lines_of(self.queries.shifted(slot).pinned(), height)
+            for first in jit.loop(begin, end, 2 * lanes):
+                sums, panel = (
+                    self.microkernel.zeros(height, 2),
+                    self.panel.shifted(0, first - begin),
+                )
+                for word in jit.loop(self.words):
+                    self.microkernel.step(sums, queries, panel, word)
+                operands.copy(sums, operands.cells_of(self.scores.shifted(slot, first), height, 2))
 
     def _score(self, item: Item, slot: Value, kv_head: Value, row: Value) -> Value:
         """Turns one row's products into scores, and returns the largest."""
@@ -166,34 +235,49 @@ class Block:
         return jit.reduce_sum(chains.value)
 
     def _add_values(
-        self, item: Item, keys: tuple[Value, Value], head: Value, slot: Value, spans: list[Span]
+        self,
+        item: Item,
+        keys: tuple[Value, Value],
+        head: Value,
+        slots: tuple[Value, Value],
+        height: int,
+        spans: list[Span],
     ) -> None:
         microkernel, places, cache = self.microkernel, self.places, self.places.values
         low, high = jit.maximum(keys[0], item.low), jit.minimum(keys[1], item.high)
         # The rows' sums share half of the registers.
-        vectors = min(jit.target().registers // 2 // power_of_two(self.height), 8)
-        for group in _in_groups(spans, vectors * self.lanes):
-            cells = [
-                [jit.Cell(self.sums.at(slot + n), Span(span.start, span.lanes)) for span in group]
-                for n in range(self.height)
-            ]
-            sums = operands.in_registers(cells)
-            widths = sorted({span.lanes for span in group})
+        lanes, vectors = self.lanes, min(jit.target().registers // 2 // power_of_two(height), 8)
+        for group in _in_groups(spans, vectors * lanes):
             channels = Span(group[0].start, sum(span.lanes for span in group))
-            for word in jit.loop(microkernel.word_of(low), microkernel.words(high)):
-                lines = []
-                for key in (word * self.step + n for n in range(self.step)):
-                    places.prefetch(cache, item, key, head, channels)
-                    lines.append(places.line(cache, item, key, head))
-                values = [microkernel.interleave(lines, span) for span in group]
-                for n, totals in enumerate(sums):
-                    weight = self.weights[slot + n, word]
-                    factors = {lanes: jit.as_factor(weight, lanes) for lanes in widths}
-                    for total, value in zip(totals, values, strict=True):
-                        total.value = microkernel.multiply_add(
-                            factors[value.lanes], value, total.value
-                        )
-            operands.copy(sums, cells)
+            if height == _tall(self.height):
+                self._prefetch_keys(item, keys, head, channels)
+            for slot in jit.loop(*slots, height):
+                first = self.sums.shifted(slot, channels.start)
+                cells = operands.cells_of(first, height, channels.lanes // lanes)
+                sums = operands.in_registers(cells)
+                for word in jit.loop(microkernel.word_of(low), microkernel.words(high)):
+                    lines = []
+                    for key in (word * self.step + n for n in range(self.step)):
+                        places.prefetch(cache, item, key, head, channels)
+                        lines.append(places.line(cache, item, key, head))
+                    loaded = [microkernel.interleave(lines, span) for span in group]
+                    values = [vector for each in loaded for vector in jit.split(each, lanes)]
+                    for n, totals in enumerate(sums):
+                        weight = jit.as_factor(self.weights[slot + n, word], lanes)
+                        for total, value in zip(totals, values, strict=True):
+                            total.value = microkernel.multiply_add(weight, value, total.value)
+                operands.copy(sums, cells)
+
+    def _prefetch_keys(
+        self, item: Item, keys: tuple[Value, Value], head: Value, channels: Span
+    ) -> None:
+        """Asks for such a share of the next item's keys as `channels` is of the values."""
+        sizes = self.sizes
+        count = min(jit.ceil_div(channels.lanes * sizes.key, sizes.value), sizes.key)
+        share = Span(channels.start * sizes.key // sizes.value, count)
+        with jit.when(item.rows > self.direct_rows):
+            for key in jit.loop(*keys):
+                self.places.prefetch_far(self.places.keys, key, head, share)
 
 
 def _covering(size: int, lanes: int, paired: bool) -> list[Span]:

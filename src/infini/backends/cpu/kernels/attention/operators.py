@@ -8,7 +8,6 @@ from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.planners import Copies, check_rule, implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.kernels.attention import append, decode, prefill
-from infini.backends.cpu.kernels.attention.decode_block import MOST_ROWS
 from infini.backends.cpu.kernels.attention.sequence import Sequence, Traced, packed_for_kernel
 from infini.contracts.attention import as_problem
 from infini.contracts.attention_problem import Attention
@@ -29,7 +28,7 @@ def attend(program: Program, rules: tuple[Attention]) -> None:
         return
     length, heads, _ = problem.q.shape[-3:]
     group = heads // problem.k.shape[-2]
-    rows, decode_rows = length * group, max(MOST_ROWS, group)
+    rows, decode_rows = length * group, decode.most_rows_for(group)
     # Packed sequences differ in length, so each of the two kernels takes its own at run time.
     if rows <= decode_rows or problem.query_begin is not None:
         decode.plan(program, problem, most_rows=min(rows, decode_rows))

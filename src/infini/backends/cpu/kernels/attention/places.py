@@ -109,6 +109,18 @@ class Places:
         for offset in range(0, channels.lanes * size, CACHE_LINE) if cache.is_dense else ():
             _MEMORY.prefetch(start + offset)
 
+    def prefetch_far(self, cache: Cache, key: Value, head: Value, channels: Span) -> None:
+        """Asks L2 for these channels of the item's values, or of the next item's keys."""
+        data, table = cache.arrays[0], self._tables[cache]
+        offset = table[self._turn.value ^ int(cache is self.keys), 0, key] - data.offset
+        start = (
+            data.address()
+            + (offset + head * cache.strides(2)[0] + channels.start) * data.dtype.size
+        )
+        size = channels.lanes * data.dtype.size if cache.is_dense else 0
+        for distance in range(0, size, CACHE_LINE):
+            _MEMORY.prefetch(start + distance, level=2)
+
 
 def _prefetch_scales(scales: Array, count: Value, item: Item) -> None:
     """A diagonal of `[slot, head]` meets every cache line, whichever axis is the dense one."""
