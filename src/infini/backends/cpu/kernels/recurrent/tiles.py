@@ -141,6 +141,8 @@ def advance(
         updates = updates.pinned()  # Loads broadcast for free, where LLVM would shuffle.
         for rows, columns in _squares(tile, ahead):
             keys = key[rows]
+            for n in range(width, 2 * width):  # The next tile, which is in L2 by now.
+                tile.prefetch(rows.start, n)
             square = [jit.fma(updates[n], keys, old.value * decay) for n, old in enumerate(columns)]
             for column, vector in zip(columns, square, strict=True):
                 column.value = vector
