@@ -35,7 +35,8 @@ class _Split(Struct, Generic[IntT]):
 
     parts: IntT
     columns: IntT
-    looks_ahead: IntT
+    prefetched: IntT
+    """How many tasks the one before them may prefetch for: all or none."""
 
 
 def run(
@@ -59,7 +60,9 @@ def run(
     tasks = sequences * heads * parts
     steps = state.strides[2:]
     is_dense = steps == (key_size, 1) or (steps == (1, size) and parts == 1)
-    split = _Split(parts, columns, int(is_dense and tasks >= _TASKS_PER_THREAD * program.threads))
+    # With few tasks, the next one is likely to be another thread's.
+    looks_ahead = is_dense and tasks >= _TASKS_PER_THREAD * program.threads
+    split = _Split(parts, columns, tasks if looks_ahead else 0)
 
     room = jit.ceil_div(key_size, width) * width
     # The last token's pass also recalls the key after it, and nothing reads that result.
@@ -109,8 +112,12 @@ def _recurrence(
 
     block = _block(state, sequence.slot, place)
     following = _place_of(task + 1, table, heads, split)
-    looks_ahead = (split.looks_ahead > 0) & (following.sequence.source >= 0) & (length <= _CHUNK)
-    next_block = _block(state, jit.maximum(following.sequence.source, 0), following)
+    looks_ahead = (
+        (task + 1 < split.prefetched) & (following.sequence.source >= 0) & (length <= _CHUNK)
+    )
+    # Idle prefetches stay on this task's own block, where they disturb no other thread.
+    following = _place_of(task + jit.index(looks_ahead), table, heads, split)
+    next_block = _block(state, following.sequence.source, following)
     ahead = tiles.Lookahead(next_block, looks_ahead, length + 2, fewest=3)
     gates = jit.scratch(state.dtype, len(Gates._fields), _CHUNK)
 

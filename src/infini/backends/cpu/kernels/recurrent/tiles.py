@@ -4,6 +4,7 @@ A tile is `[K, columns]`. A lane is a column of values, so nothing is summed acr
 column's bits do not depend on the tile that holds it.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 
@@ -33,14 +34,15 @@ class Lookahead:
         """`passes` is how often `fetch` will count each element, which is `fewest` at least."""
         self._bytes, self._element_size = block.restrided((1,), (1,)).view(uint8), block.dtype.size
         self._share = jit.select(is_wanted, jit.ceil_div(jit.index(_WHOLE), passes), 0)
-        self._fewest = fewest
+        self._fewest, self._may_be_long = fewest, isinstance(passes, Value)
         self._position = jit.Variable(0)
 
     def fetch(self, elements: int) -> None:
         size = elements * self._element_size
         count = jit.ceil_div(size, self._fewest * CACHE_LINE)
         step = jit.ceil_div(self._share * (size // count), _WHOLE)
-        with jit.when(self._share > 0):
+        # A prompt skips the prefetches. A lone token is quicker without the branch.
+        with jit.when(self._share > 0) if self._may_be_long else contextlib.nullcontext():
             for _ in range(count):
                 self._bytes.prefetch(self._position.value, level=2)
                 self._position.value += step
