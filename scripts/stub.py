@@ -1,5 +1,6 @@
 """The type stub of `infini.ops`."""
 
+import itertools
 import keyword
 from collections.abc import Iterator
 
@@ -80,14 +81,14 @@ def _forms(contract: Contract) -> Iterator[str]:
 
 
 def _python_forms(signature: Signature, keywords: str) -> Iterator[str]:
-    """Python has no default ahead of a required parameter, so such a signature takes two forms."""
+    """Python has no default ahead of a required parameter, so each run of them adds a form."""
     required = [place for place, p in enumerate(signature) if p.default is REQUIRED]
     last = max(required, default=-1)
     yield ", ".join([*(_show(p, n > last) for n, p in enumerate(signature)), "*", keywords])
-    first = next((place for place in range(last) if place not in required), None)
-    if first is not None:
-        named = next(place for place in required if place > first)
-        parts = [_show(parameter, True) for parameter in signature]
+    for before, named in itertools.pairwise([-1, *required]):
+        if named == before + 1:
+            continue
+        parts = [_show(parameter, n > before) for n, parameter in enumerate(signature)]
         yield ", ".join([*parts[:named], "*", *parts[named:], keywords])
 
 
