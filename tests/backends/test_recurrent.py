@@ -247,6 +247,16 @@ def test_a_recording_follows_the_batch_in_its_tensors(name):
     assert_near(out, expected)
 
 
+@each_stateful
+def test_a_profile_counts_the_states_in_use_and_not_the_pool(name):
+    arguments = call_of(name, [3, 1])
+    with infini.profile() as timings:
+        out = getattr(ops, name)(**arguments)
+    state = arguments.pop("state")
+    others = sum(x.nbytes for x in arguments.values() if isinstance(x, np.ndarray))
+    assert timings.rows[0].bytes == 2 * state[:2].nbytes + others + out.nbytes
+
+
 @each_cpu_slot
 @pytest.mark.parametrize(
     ("key", "values", "kind", "message"),

@@ -31,6 +31,9 @@ FLOPS: dict[str, Callable[..., int]] = {
     "moe_wna16_gemm": lambda input, output: 2 * output.size * input.shape[-1],
     "fused_moe": lambda w1, w2, topk_ids: 6 * topk_ids.size * math.prod(sizes_of(w1, w2)[1:]),
     "convolution": lambda weight, out: 2 * out.size * math.prod(weight.shape[1:]),
+    "gated_delta_rule": lambda k, out: 7 * out.size * k.shape[-1],
+    "selective_scan": lambda B, out: 5 * out.size * B.shape[-1],
+    "causal_conv1d": lambda weight, out: 2 * out.size * weight.shape[-1],
     "scaled_dot_product_attention": lambda query, key, is_causal, out: _dense_attention_flops(
         query, key.shape[-2], is_causal, out
     ),
@@ -53,6 +56,10 @@ BYTES: dict[str, Callable[..., int]] = {
     ),
     "chain_speculative_sampling": lambda draft_token_ids, target_probs, out: (
         size_of([draft_token_ids, out]) + _rows(target_probs, 2 * out.shape[0])
+    ),
+    **dict.fromkeys(
+        ("causal_conv1d", "gated_delta_rule", "selective_scan"),
+        lambda **arguments: _with_states(**arguments),
     ),
     # Which experts' weights are read depends on the routes.
     "fused_moe": lambda: 0,
@@ -77,6 +84,13 @@ def _rows(table: Tensor, count: int) -> int:
 
 def _stored(key: Tensor, value: Tensor, cache: Tensor) -> int:
     return size_of([key, value]) + (key.size + value.size) * cache.dtype.size
+
+
+def _with_states(state: Tensor, **others: Any) -> int:
+    """Counts a state for each sequence that may have tokens, and not the whole pool."""
+    used = min(others["state_indices"].size, others["out"].shape[0], state.shape[0])
+    tensors = [value for value in others.values() if isinstance(value, Tensor)]
+    return size_of([state.narrow(0, 0, used), *tensors])
 
 
 def _dense_attention_flops(query: Tensor, keys: int, is_causal: bool, out: Tensor) -> int:
