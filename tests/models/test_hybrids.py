@@ -14,6 +14,7 @@ from infini.loaders.config import read_config, read_dtype
 from infini.loaders.files import ModelError
 from infini.loaders.sources import open_model
 from infini.models import kv_cache
+from tests.support.checkpoints import save_quantized
 from tests.support.gguf_files import write_gguf
 from tests.support.gguf_models import convert, name_of, saved
 from tests.support.models import (
@@ -105,6 +106,18 @@ def test_quantised_value_heads_are_put_back_in_order(tmp_path):
         expected = np.vstack([module.weight.data for module in modules])
         np.testing.assert_allclose(infini.dequantize(weight), expected, rtol=0, atol=1e-7)
     assert formats(ours.qkv + ours.attention_out) == ["q8_0", "q4_k"]
+    assert_agrees(decoder, model, tolerance=ROUNDED)
+
+
+@pytest.mark.slow
+def test_a_gptq_checkpoint_that_keeps_its_gates_in_floats(tmp_path):
+    def settings_of(name):
+        return None if name.endswith(("in_proj_a", "in_proj_b")) else {}
+
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    model = save_quantized(tmp_path, config, settings_of, QWEN_3_5, linear_value_head_dim=16)
+    decoder = load(tmp_path, 35, dtype=None, pack=True)
+    assert formats(decoder.weights.layers[0].qkv) == ["uint4_g32_float16", "f32"]
     assert_agrees(decoder, model, tolerance=ROUNDED)
 
 

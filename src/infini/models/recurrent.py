@@ -41,7 +41,7 @@ def _delta_rule(
         beta_is_logit=True,
         out=out,
     )
-    ops.rms_norm_gated(out, weights.norm, _heads(gate, sizes.heads), config.eps, out=out)
+    ops.rms_norm_gated(out, weights.norm, z=_heads(gate, sizes.heads), eps=config.eps, out=out)
 
 
 def _mamba2(
@@ -64,9 +64,14 @@ def _mamba2(
         dt_softplus=True,
         out=_heads(out, sizes.heads),
     )
-    group_size = sizes.values // sizes.key_heads
     ops.rms_norm_gated(
-        out, weights.norm, gate, config.eps, group_size, norm_before_gate=False, out=out
+        out,
+        weights.norm,
+        z=gate,
+        eps=config.eps,
+        group_size=sizes.values // sizes.key_heads,
+        norm_before_gate=False,
+        out=out,
     )
 
 
