@@ -1,7 +1,7 @@
 """Sample calls of speculative sampling."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def _renorm_variation(name: str, draw: FuzzGenerator) -> Case:
 
 
 def _renorm_workloads(
-    name: str, kinds: list[tuple[int, float, float]], draw: InputGenerator
+    name: str, kinds: Sequence[tuple[int, float, float]], draw: InputGenerator
 ) -> Iterator[Workload]:
     for rows, limit, scale in kinds:
         make = functools.partial(_renorm_arguments, draw, name, _VOCABULARY, [limit] * rows, scale)
@@ -88,8 +88,9 @@ def _weights(probs: Array) -> Array:
     return np.where(values >= WEIGHTS[0], np.minimum(values, WEIGHTS[1]), 0)
 
 
-def _judge(after: dict[str, Any]) -> None:
-    """Raises unless some random numbers give these tokens and counts."""
+def _judge(after: dict[str, Any], earlier: int | None = None) -> None:
+    """Raises unless some random numbers give these tokens and counts. Running totals are judged
+    only if it is known that they started from `earlier`."""
     for row, ids in enumerate(after["draft_token_ids"].tolist()):
         draft, target = (_weights(after[name][row]) for name in ("draft_probs", "target_probs"))
         ids = ids[: [*ids, -1].index(-1)]
@@ -109,9 +110,10 @@ def _judge(after: dict[str, Any]) -> None:
         later = [count + sum(passes[count + 1 :]) for passes in (must_pass, may_pass)]
         for name, (low, high) in (("accepted", later), ("emitted_draft", (count, count))):
             total = after.get(f"maybe_output_{name}_token_num")
+            start = 0 if total is None else earlier
             for counts in (total, after.get(f"{name}_token_num")):
-                earlier = 0 if total is None else _EARLIER
-                is_right &= counts is None or low <= counts[row] - earlier <= high
+                if counts is not None and start is not None:
+                    is_right &= low <= counts[row] - start <= high
         if not is_right:
             raise AssertionError(
                 f"the drafts {ids} of row {row} cannot give {tokens} or its counts"
@@ -135,7 +137,8 @@ def _chain_cases(draw: InputGenerator) -> Iterator[Case]:
     yield Case("no drafts", _chains(draw, 2, 0, 9), judge=_judge)
     ragged = _chains(draw, 4, 3, 300) | _totals(draw, 4) | _streams(draw, 4)
     ragged["draft_token_ids"][np.triu_indices(3)] = -1
-    yield Case("ragged, with totals and seeds", ragged, judge=_judge)
+    judge = functools.partial(_judge, earlier=_EARLIER)
+    yield Case("ragged, with totals and seeds", ragged, judge=judge)
 
 
 @variation_of("chain_speculative_sampling")
@@ -147,7 +150,8 @@ def _chain_variation(draw: FuzzGenerator) -> Case:
     is_stray = draw.random.random(ids.shape) < draw.pick(0, 0.3)
     ids[is_stray] = draw.random.integers(-1, vocabulary, is_stray.sum())
     numbers = {"seed": draw.between(0, 2**64 - 1), "offset": draw.between(0, 2**64 - 1)}
-    arguments |= draw.option(numbers, _streams(draw, rows)) | draw.option({}, _totals(draw, rows))
+    arguments |= _streams(draw, rows) if draw.option(False, True) else numbers
+    arguments |= draw.option({}, _totals(draw, rows))
     return Case("", arguments, judge=_judge)
 
 
