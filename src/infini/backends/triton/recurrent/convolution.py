@@ -14,7 +14,8 @@ from infini.core.errors import Declined
 from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Tensor
 
-_TOKENS = 8
+_TOKENS, _COLUMNS = 4, 256
+"""A tile is one warp's, so that moving the state into the inputs' layout needs no barrier."""
 _WIDEST = 33
 """The taps are unrolled."""
 
@@ -35,11 +36,12 @@ def causal_conv1d(
         raise Declined(f"`weight` has a width of {width}")
     # Only a sequence's first tile then reads its state, and the same program updates it.
     tokens = max(power_of_two(width - 1), _TOKENS)
-    columns = max(program.limits.tile // tokens, 1)
+    columns = _TOKENS * _COLUMNS // tokens
     splits = max(ceil_div(batch.tokens, batch.cu_seqlens.size * tokens), 1)
     program.launch(
         _convolve,
         batch.cu_seqlens.size * splits * ceil_div(channels, columns),
+        warps=1,
         fuses=False,
         **batch_arguments(batch),
         x=x,
@@ -92,10 +94,11 @@ def _convolve(
             if bias is not None:
                 total += load(bias + channel * bias_stride0, is_channel).to(WORK)
             for tap in tl.static_range(WIDTH):
-                value = _input(
-                    inputs, x_stride0, earlier, state_stride2, length,
-                    token + (tap - WIDTH + 1), mask, channel < read,
-                )
+                source = token + (tap - WIDTH + 1)
+                value = load(inputs + source * x_stride0, mask & (source >= 0))
+                if first < WIDTH - 1 - tap:
+                    is_read = mask & (channel < read)
+                    value = _or_earlier(value, source, earlier, state_stride2, length, is_read)
                 taps = weight + channel * weight_stride0 + tl.full((), tap, INDEX) * weight_stride1
                 factor = tl.broadcast_to(load(taps, is_channel).to(WORK), (TOKENS, COLUMNS))
                 total = fma(factor, value, total)
@@ -105,19 +108,16 @@ def _convolve(
             # Entries move towards the front, so a tile overwrites none that a later one reads.
             for front in range(0, length, TOKENS):
                 entry = (front + places).to(INDEX)
-                is_entry = is_channel & (entry < length)
-                latest = _input(
-                    inputs, x_stride0, earlier, state_stride2, length,
-                    entry + count - length, is_entry, channel < read,
-                )
+                origin, is_entry = entry + count - length, is_channel & (entry < length)
+                latest = load(inputs + origin * x_stride0, is_entry & (origin >= 0))
+                is_kept = is_entry & (channel < read)
+                latest = _or_earlier(latest, origin, earlier, state_stride2, length, is_kept)
                 tl.debug_barrier()
                 store(earlier + entry * state_stride2, latest, is_entry)
 # fmt: on
 
 
 @triton.jit
-def _input(inputs, stride, earlier, earlier_stride, length, token, mask, is_read):
-    """A negative `token` counts back from the end of the state."""
-    new = load(inputs + token * stride, mask & (token >= 0))
-    old = load(earlier + (length + token) * earlier_stride, mask & (token < 0) & is_read)
-    return tl.where(token >= 0, new, old)
+def _or_earlier(value, token, earlier, stride, length, mask):
+    """Replaces the values of negative tokens, which count back from the end of the state."""
+    return tl.where(token < 0, load(earlier + (length + token) * stride, mask & (token < 0)), value)

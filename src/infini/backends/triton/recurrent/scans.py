@@ -21,8 +21,8 @@ from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Number, Tensor, constant
 
 _BLOCK = 2048
-"""The elements of a state that a program holds."""
-_ELEMENTS_PER_WARP = 1024
+"""The elements of a state that a warp holds. A sum across two warps would cost each token a
+barrier, so a program has one unless a row is longer."""
 _L2_NORM_EPSILON = tl.constexpr(L2_NORM_EPSILON)
 
 
@@ -113,7 +113,7 @@ def _launch(
     program.launch(
         scan,
         batch.cu_seqlens.size * heads * ceil_div(height, rows),
-        warps=max(rows * columns // _ELEMENTS_PER_WARP, 1),
+        warps=max(columns // _BLOCK, 1),
         fuses=False,
         **batch_arguments(batch),
         **arguments,
