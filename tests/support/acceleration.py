@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 
 import torch
 import transformers
@@ -64,3 +65,12 @@ def assert_close(actual, expected):
 
 def assert_same_output(stock, ours, *arguments, **keywords):
     assert_close(ours(*arguments, **keywords)[0], stock(*arguments, **keywords)[0])
+
+
+def assert_log_is_true(caplog, ran):
+    """An operator of each replaced class has run, and no other. Returns those classes' names."""
+    claims = dict(re.findall(r"replaced \d+ (\w+): (.*)", caplog.text))
+    claimed = {name: set(operators.split(", ")) for name, operators in claims.items()}
+    assert [name for name, operators in claimed.items() if not operators & ran] == []
+    assert ran <= set().union(*claimed.values())
+    return set(claimed)

@@ -307,10 +307,10 @@ def test_the_log_says_what_runs_on_the_device(device, caplog):
     assert [line.replace(f" on {device.type}:", " there:") for line in caplog.messages] == [
         f"accelerate: replaced 2 LlamaAttention there: rotary_embedding, {SDPA}",
         "accelerate: replaced 2 LlamaMLP there: swiglu",
+        "accelerate: replaced 2 SiLUActivation there: swiglu",
         "accelerate: replaced 5 LlamaRMSNorm there: rms_norm",
         "accelerate: left 1 Embedding there: it is not recognised",
         "accelerate: left 15 Linear there: our kernels would save it no launch",
-        "accelerate: left 2 SiLUActivation there: our kernels would save it no launch",
         "accelerate: left 1 LlamaRotaryEmbedding there: it is not recognised",
     ]
 

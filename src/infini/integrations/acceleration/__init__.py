@@ -27,7 +27,7 @@ def accelerate(model: nn.Module, quantize: str | None) -> None:
     if quantize is not None:
         _quantize(model, quantize)
     outcomes: dict[nn.Module, Kind | str] = {}
-    for module in model.modules():
+    for module in reversed(list(model.modules())):  # A parent may ask what its children became.
         batching.install(module)
         try:
             if kind := _replace(module):
@@ -127,7 +127,8 @@ def _recognised(cls: type) -> str | None:
     subclasses = cls.__mro__[: cls.__mro__.index(base)]
     if any("forward" in vars(subclass) for subclass in subclasses):
         raise _Left(f"it is a subclass of {base.__name__} with its own forward")
-    # torch's forwards call no other method. Those of transformers do.
+    # The forwards of transformers call other methods. In torch only the encoder layer's does, and
+    # its replacement checks them.
     if subclasses and not name.startswith("torch."):
         raise _Left(f"it is a subclass of {base.__name__}")
     if getattr(vars(base).get("forward"), "__module__", None) != base.__module__:

@@ -34,6 +34,10 @@ class GatedMlp(Unary):
         activation = module._modules.get("act_fn")
         return ("swiglu",) if activation is not None and type(unhooked(activation)) is Silu else ()
 
+    @classmethod
+    def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
+        return {"act_fn": ("swiglu",)} if cls.on_accelerator(module) else {}
+
     def serve(self, module: Any, x: Tensor) -> Tensor | None:
         return self.compute(module, x) if can_fuse(x) else None
 

@@ -1,6 +1,6 @@
 """Which classes are recognised. They are named, so that none has to be imported."""
 
-from infini.integrations.acceleration import blocks, decoding, layers, rotation
+from infini.integrations.acceleration import blocks, decoding, encoders, layers, multihead, rotation
 from infini.integrations.acceleration.replacement import Replacement
 
 Kind = type[Replacement]
@@ -26,6 +26,8 @@ FORWARDS: dict[str, Kind] = {
     "torch.nn.modules.normalization.RMSNorm": layers.TorchRmsNorm,
     "torch.nn.modules.activation.GELU": layers.Gelu,
     "torch.nn.modules.activation.SiLU": layers.Silu,
+    "torch.nn.modules.activation.MultiheadAttention": multihead.MultiheadAttention,
+    "torch.nn.modules.transformer.TransformerEncoderLayer": encoders.EncoderLayer,
     "transformers.pytorch_utils.Conv1D": layers.TransposedLinear,
     "transformers.activations.GELUActivation": layers.Gelu,
     "transformers.activations.GELUTanh": layers.TanhGelu,

@@ -3,10 +3,11 @@
 import logging
 from collections import Counter
 
+import torch
 from torch import nn
 
-from infini.integrations.acceleration import devices
-from infini.integrations.acceleration.replacement import Replacement, Unary
+from infini.integrations.acceleration import bypasses, devices
+from infini.integrations.acceleration.replacement import Replacement, Unary, Whole
 
 LOG = logging.getLogger("infini")
 
@@ -17,18 +18,26 @@ def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str])
     left: Counter[tuple[str, str]] = Counter()
     unserved: dict[str, str] = {}
     places = devices.where_each_runs(model)
-    for module, outcome in outcomes.items():
-        device, name = places[module], type(module).__name__
-        if device.type != "cpu":
-            name += f" on {device.type}"
-        if isinstance(outcome, str):
+    by_parents = _decided_by_parents(outcomes, places)
+    for module, device in places.items():
+        if (outcome := outcomes.get(module)) is None:
+            continue
+        name = type(module).__name__ + ("" if device.type == "cpu" else f" on {device.type}")
+        decided = by_parents.get(module)
+        if isinstance(decided, tuple):
+            replaced[name, ", ".join(decided)] += 1
+        elif isinstance(outcome, str):
             left[name, outcome] += 1
         elif objection := devices.objection(device):
             unserved[device.type] = objection
             left[name, "the device has no kernels of ours"] += 1
+        elif decided:
+            left[name, decided] += 1
         elif operators := _operators(outcome, module, device.type == "cpu"):
             replaced[name, ", ".join(operators)] += 1
-        elif issubclass(outcome, Unary):  # The others only pass tensors on to their children.
+        elif issubclass(
+            outcome, Unary | Whole
+        ):  # The others only pass tensors on to their children.
             left[name, "our kernels would save it no launch"] += 1
     for verb, counts in (("replaced", replaced), ("left", left)):
         for (name, detail), count in counts.items():
@@ -37,6 +46,24 @@ def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str])
         LOG.warning("accelerate: layers on %s run as before until they are moved: %s", where, why)
     if not (replaced or unserved):
         LOG.warning("accelerate: nothing in this %s was replaced", type(model).__name__)
+
+
+def _decided_by_parents(
+    outcomes: dict[nn.Module, type[Replacement] | str], places: dict[nn.Module, torch.device]
+) -> dict[nn.Module, tuple[str, ...] | str]:
+    """For each module that its parent does not call: the operators that do its work, or why not."""
+    decided: dict[nn.Module, tuple[str, ...] | str] = {}
+    for parent, device in places.items():
+        kind = outcomes.get(parent)
+        is_reached = parent not in decided and not devices.objection(device)
+        if is_reached and isinstance(kind, type) and _operators(kind, parent, device.type == "cpu"):
+            for name, operators in kind.absorbed(parent).items():
+                if (child := parent._modules.get(name)) is not None:
+                    decided[child] = operators
+        else:
+            for child, why in bypasses.bypassed(parent).items():
+                decided.setdefault(child, why)
+    return decided
 
 
 def _operators(kind: type[Replacement], module: nn.Module, is_cpu: bool) -> tuple[str, ...]:

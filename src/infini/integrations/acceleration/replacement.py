@@ -1,6 +1,9 @@
 """What stands in for a module's `forward`, and when it has to step aside."""
 
+import functools
+import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeGuard
 
 import torch
@@ -62,6 +65,36 @@ class Replacement:
         What torch does in one kernel is left to torch, whose launch takes the host less time.
         """
         return ()
+
+    @classmethod
+    def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
+        """The children whose work it does itself, by name, and the operators that do it."""
+        return {}
+
+
+class Whole(Replacement):
+    """For a module that is served on the CPU alone, by a `run` with the parameters of `forward`."""
+
+    run: Callable[..., Any]
+    """Takes the module first. `None` asks for the original."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        module = self.module()
+        if is_unobserved() and _binds(type(self).run, len(arguments) + 2, *keywords):
+            result = self.run(module, *arguments, **keywords)
+            if result is not None:
+                return result
+        return type(module).forward(module, *arguments, **keywords)
+
+
+@functools.lru_cache(256)
+def _binds(function: Callable[..., Any], count: int, *names: str) -> bool:
+    """Whether the function takes `count` arguments by position and these by name."""
+    try:
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
 
 
 class Unary(Replacement):
@@ -140,6 +173,21 @@ def needs_gradients(module: nn.Module, x: Tensor) -> bool:
     # A weight may also be a buffer, or an attribute that something else computed.
     others = (*module.buffers(), *vars(module).values())
     return any(isinstance(other, Tensor) and other.requires_grad for other in others)
+
+
+def is_inference(module: nn.Module, *inputs: object) -> bool:
+    """Whether the inputs are ordinary CPU tensors, with no gradients or autocast in play."""
+    return all(
+        type(x) is Tensor
+        and x.is_cpu
+        and x.layout is torch.strided
+        and not (is_autocast(x) or needs_gradients(module, x))
+        for x in inputs
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
 def can_fuse(x: Tensor) -> bool:
