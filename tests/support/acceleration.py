@@ -69,8 +69,8 @@ def assert_same_output(stock, ours, *arguments, **keywords):
 
 def assert_log_is_true(caplog, ran):
     """An operator of each replaced class has run, and no other. Returns those classes' names."""
-    claims = dict(re.findall(r"replaced \d+ (\w+): (.*)", caplog.text))
-    claimed = {name: set(operators.split(", ")) for name, operators in claims.items()}
-    assert [name for name, operators in claimed.items() if not operators & ran] == []
-    assert ran <= set().union(*claimed.values())
-    return set(claimed)
+    lines = re.findall(r"replaced \d+ (\w+): (.*)", caplog.text)
+    claims = [(name, set(operators.split(", "))) for name, operators in lines]
+    assert not (idle := [name for name, operators in claims if not operators & ran]), idle
+    assert not (unclaimed := ran.difference(*(operators for _, operators in claims))), unclaimed
+    return {name for name, _ in claims}

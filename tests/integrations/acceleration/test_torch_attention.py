@@ -112,16 +112,19 @@ def test_a_query_that_sees_no_key_gets_what_torchs_unfused_path_gives():
 
 def test_hooks_dropout_and_gradients_work_as_before():
     stock = _random(_encoder())
-    ours, x, seen = infini.accelerate(copy.deepcopy(stock)), _noise(2, LENGTH, WIDTH), []
+    ours, x, results = infini.accelerate(copy.deepcopy(stock)), _noise(2, LENGTH, WIDTH), []
     for model in (stock, ours):
+        results.append(seen := [])
         with torch.enable_grad():
             model(x).square().sum().backward()
-        with model.layers[0].linear1.register_forward_hook(lambda _, x, y: seen.append(y)):
-            model(x)
-            seen[-1] = seen[-1], model(x, src_key_padding_mask=RIGHT), seen.pop().values()
+        with model.layers[0].linear1.register_forward_hook(
+            lambda _, x, y: results[-1].append(y.values() if y.is_nested else y)
+        ):
+            seen += model(x), model(x, src_key_padding_mask=RIGHT)
         torch.manual_seed(1)
         seen.append(model.train()(x))
-    torch.testing.assert_close(seen[2:], seen[:2], rtol=1e-4, atol=1e-4)
+    assert len(seen) == 5
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     assert_close(*(model.layers[0].self_attn.in_proj_weight.grad for model in (ours, stock)))
 
 
@@ -179,6 +182,16 @@ class _OwnBlock(nn.TransformerEncoderLayer):
         return 2 * super()._ff_block(x)
 
 
+class _Wrapping(nn.TransformerEncoderLayer):
+    def forward(self, src, **masks):
+        return 2 * super().forward(src, **masks)
+
+
+class _Rewritten(nn.TransformerEncoderLayer):
+    def forward(self, src, **masks):
+        return self.norm1(src + self._ff_block(self._sa_block(src, None, None)))
+
+
 class _ReadsWeights(nn.Module):
     def __init__(self):
         super().__init__()
@@ -200,6 +213,8 @@ _LAYER = {*_UNFUSED, "TransformerEncoderLayer"}
         (lambda: _encoder(activation=nn.ReLU()), 1, {*_LAYER, "ReLU"}),
         (lambda: _encoder(activation=functional.silu), 1, _UNFUSED),
         (lambda: _encoder(activation=nn.GELU("tanh")), 1, _FUSED),
+        (lambda: _encoder(_Wrapping), 1, _FUSED),
+        (lambda: _encoder(_Rewritten), 1, _UNFUSED),
         (lambda: _encoder(_OwnBlock), 1, _FUSED),
         (lambda: _encoder(_OwnBlock, batch_first=False), 1, _UNFUSED),
         (lambda: nn.Transformer(WIDTH, HEADS, 1, 1, 70, batch_first=True), 2, _LAYER),

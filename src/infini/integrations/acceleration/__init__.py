@@ -27,7 +27,8 @@ def accelerate(model: nn.Module, quantize: str | None) -> None:
     if quantize is not None:
         _quantize(model, quantize)
     outcomes: dict[nn.Module, Kind | str] = {}
-    for module in reversed(list(model.modules())):  # A parent may ask what its children became.
+    # Children come first, since a parent may ask what they have become.
+    for module in sorted(model.modules(), key=lambda each: len(list(each.modules()))):
         batching.install(module)
         try:
             if kind := _replace(module):

@@ -25,6 +25,8 @@ from infini.integrations.acceleration.replacement import (
     unhooked,
 )
 
+UNKNOWN_SIGNATURE = "its signature in this version of transformers is not known"
+
 
 class GatedMlp(Unary):
     operators = ("swiglu", "mul")
@@ -81,9 +83,7 @@ class Block(Replacement):
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
-        if not cache_keyword(module):
-            return "its signature in this version of transformers is not known"
-        return None
+        return None if cache_keyword(module) else UNKNOWN_SIGNATURE
 
     def is_usual(self, keywords: dict[str, Any]) -> bool:
         return (
@@ -111,9 +111,11 @@ class Block(Replacement):
 
 
 class Attention(Block):
-    operators = ("rotary_embedding", *attention.OPERATORS)
+    operators: ClassVar[tuple[str, ...]] = ("rotary_embedding", *attention.OPERATORS)
     norms_heads: ClassVar = False
     caps_scores: ClassVar = False
+    is_gated: ClassVar = False
+    """Whether it gates its output, and may rotate only a part of each head, as Qwen3.5's does."""
 
     @classmethod
     def on_accelerator(cls, module: Any) -> tuple[str, ...]:
@@ -140,7 +142,8 @@ class Attention(Block):
 
         children, size = module._modules, module.head_dim
         batch, length, _ = x.shape
-        q, k, v = *rotated, apply(children["v_proj"], x)
+        q, k, gate = rotated
+        v = apply(children["v_proj"], x)
         if length == 1:
             shape = (batch, -1, 1, size)
             q, k, v = q.view(shape), k.view(shape), v.view(shape)
@@ -166,12 +169,14 @@ class Attention(Block):
             out = attention.like_eager(module, q, k, v, mask, options)
         if out is None:
             out, _ = _original_attention(module, kind)(module, q, k, v, mask, **options)
+        if gate is not None:
+            out = _gated(out, gate)
         return apply(children["o_proj"], out.reshape(batch, length, -1))
 
     def _rotated(
         self, module: Any, x: Tensor, angles: tuple[Tensor, Tensor]
-    ) -> tuple[Tensor, Tensor] | None:
-        """The queries and keys. They are rotated in place, so nobody else may have seen them."""
+    ) -> tuple[Tensor, Tensor, Tensor | None] | None:
+        """The queries, keys and gates. The rotation is in place, so nobody may have seen them."""
         children, size = module._modules, module.head_dim
         for name in ("q_proj", "k_proj", "q_norm", "k_norm")[: 4 if self.norms_heads else 2]:
             forward = unhooked(children[name])
@@ -179,12 +184,15 @@ class Attention(Block):
                 forward = devices.beneath_device_map(children[name])
             if not isinstance(forward, Unary):
                 return None
-        found = rotation.angles_of(module, angles, x)
+        found = rotation.angles_of(module, angles, x, may_be_partial=self.is_gated)
         if found is None:
             return None
         positions, table = found
         batch, length, _ = x.shape
         q, k = apply(children["q_proj"], x), apply(children["k_proj"], x)
+        gate = None
+        if self.is_gated:
+            q, gate = q.view(batch, length, -1, 2 * size).chunk(2, -1)
         if self.norms_heads:
             q = apply(children["q_norm"], q.view(batch, length, -1, size))
             k = apply(children["k_norm"], k.view(batch, length, -1, size))
@@ -194,7 +202,18 @@ class Attention(Block):
             ops.rotary_embedding(positions, q, k, table, size, True)
         except REFUSALS:
             return None
-        return q, k
+        return q, k, gate
+
+
+def _gated(x: Tensor, gate: Tensor) -> Tensor:
+    if type(x) is type(gate) is Tensor and x.dtype is gate.dtype:
+        try:
+            shares = ops.sigmoid(gate)
+            ops.mul(x, shares, shares)
+            return shares  # type: ignore[no-any-return]
+        except REFUSALS:
+            pass
+    return x * gate.sigmoid()
 
 
 def _original_attention(module: Any, kind: str) -> Any:
@@ -216,8 +235,8 @@ class DecoderLayer(Block):
 
     def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
         children = module._modules
-        x = _add(x, _self_attention(children, apply(children["input_layernorm"], x), keywords))
-        return _add(x, apply(children["mlp"], apply(children["post_attention_layernorm"], x)))
+        x = add(x, self_attention(children, apply(children["input_layernorm"], x), keywords))
+        return add(x, apply(children["mlp"], apply(children["post_attention_layernorm"], x)))
 
 
 class SandwichLayer(Block):
@@ -227,13 +246,13 @@ class SandwichLayer(Block):
 
     def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
         children = module._modules
-        branch = _self_attention(children, apply(children["input_layernorm"], x), keywords)
-        x = _add(x, apply(children["post_attention_layernorm"], branch))
+        branch = self_attention(children, apply(children["input_layernorm"], x), keywords)
+        x = add(x, apply(children["post_attention_layernorm"], branch))
         branch = apply(children["mlp"], apply(children["pre_feedforward_layernorm"], x))
-        return _add(x, apply(children["post_feedforward_layernorm"], branch))
+        return add(x, apply(children["post_feedforward_layernorm"], branch))
 
 
-def _add(x: Tensor, branch: Tensor) -> Tensor:
+def add(x: Tensor, branch: Tensor) -> Tensor:
     if type(x) is type(branch) is Tensor and x.is_cpu and x.dtype is branch.dtype:
         try:
             return ops.add(x, branch)  # type: ignore[no-any-return]
@@ -242,7 +261,7 @@ def _add(x: Tensor, branch: Tensor) -> Tensor:
     return x + branch
 
 
-def _self_attention(children: dict[str, nn.Module], x: Tensor, keywords: dict[str, Any]) -> Tensor:
+def self_attention(children: dict[str, nn.Module], x: Tensor, keywords: dict[str, Any]) -> Tensor:
     module = children["self_attn"]
     forward = unhooked(module)
     if isinstance(forward, Attention):

@@ -17,14 +17,24 @@ _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 def bypassed(parent: nn.Module) -> dict[nn.Module, str]:
     """Returns the modules that the parent's original `forward` does not call, each with why."""
-    if isinstance(parent, nn.TransformerEncoderLayer) and encoders.may_fuse(parent):
+    cls: type = type(parent)
+    if _is_torchs_encoder_layer(cls) and encoders.may_fuse(parent):
         inner = (each for each in parent.modules() if each is not parent)
         return dict.fromkeys(inner, "torch's fused encoder layer does not call it")
     return {
         child: "its parent uses its weights and does not call it"
         for name, child in parent.named_children()
-        if _only_reads(type(parent), name)
+        if _only_reads(cls, name)
     }
+
+
+def _is_torchs_encoder_layer(cls: type) -> bool:
+    """Whether its `forward` is torch's, or may call that."""
+    if not issubclass(cls, nn.TransformerEncoderLayer):
+        return False
+    code = getattr(inspect.unwrap(cls.forward), "__code__", None)
+    is_inherited = cls.forward is nn.TransformerEncoderLayer.forward
+    return is_inherited or code is None or "forward" in code.co_names
 
 
 @functools.lru_cache(1024)

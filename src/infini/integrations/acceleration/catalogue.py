@@ -1,6 +1,15 @@
 """Which classes are recognised. They are named, so that none has to be imported."""
 
-from infini.integrations.acceleration import blocks, decoding, encoders, layers, multihead, rotation
+from infini.integrations.acceleration import (
+    blocks,
+    decoding,
+    encoders,
+    hybrids,
+    layers,
+    multihead,
+    recurrent,
+    rotation,
+)
 from infini.integrations.acceleration.replacement import Replacement
 
 Kind = type[Replacement]
@@ -18,6 +27,27 @@ _FAMILIES: dict[str, tuple[Kind, Kind, Kind]] = {
     "Gemma": (layers.GemmaRmsNorm, blocks.Attention, blocks.DecoderLayer),
     "Gemma2": (layers.GemmaRmsNorm, blocks.CappedAttention, blocks.SandwichLayer),
     "Gemma3": (layers.GemmaRmsNorm, blocks.NormedAttention, blocks.SandwichLayer),
+}
+_QWEN_HYBRID: dict[str, Kind] = {
+    "RMSNorm": layers.GemmaRmsNorm,
+    "RMSNormGated": recurrent.GatedNorm,
+    "GatedDeltaNet": recurrent.GatedDeltaNet,
+    "Attention": hybrids.GatedAttention,
+    "MLP": blocks.GatedMlp,
+    "Experts": hybrids.Experts,
+    "DecoderLayer": hybrids.HybridLayer,
+}
+_HYBRIDS: dict[tuple[str, str], dict[str, Kind]] = {
+    ("qwen3_5", "Qwen3_5"): _QWEN_HYBRID,
+    ("qwen3_5_moe", "Qwen3_5Moe"): _QWEN_HYBRID,
+    ("qwen3_next", "Qwen3Next"): _QWEN_HYBRID | {"GatedDeltaNet": recurrent.InterleavedDeltaNet},
+    ("granitemoehybrid", "GraniteMoeHybrid"): {
+        "RMSNorm": layers.RmsNorm,
+        "RMSNormGated": recurrent.GroupedNorm,
+        "MambaLayer": recurrent.Mamba2,
+        "MLP": hybrids.JoinedMlp,
+        "Experts": hybrids.Experts,
+    },
 }
 
 FORWARDS: dict[str, Kind] = {
@@ -47,11 +77,17 @@ FORWARDS: dict[str, Kind] = {
         for family, kinds in _FAMILIES.items()
         for part, kind in zip(("RMSNorm", "Attention", "DecoderLayer"), kinds, strict=True)
     },
+    **{
+        _model(package, family + part): kind
+        for (package, family), parts in _HYBRIDS.items()
+        for part, kind in parts.items()
+    },
 }
 """The classes whose `forward` is replaced."""
 
 ATTENTIONS = {
     *(_model(family.lower(), f"{family}Attention") for family in _FAMILIES),
+    *(_model(package, f"{family}Attention") for package, family in _HYBRIDS),
     _model("bert", "BertSelfAttention"),
     _model("distilbert", "DistilBertSelfAttention"),
     _model("gpt2", "GPT2Attention"),

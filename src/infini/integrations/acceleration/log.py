@@ -35,9 +35,9 @@ def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str])
             left[name, decided] += 1
         elif operators := _operators(outcome, module, device.type == "cpu"):
             replaced[name, ", ".join(operators)] += 1
-        elif issubclass(
-            outcome, Unary | Whole
-        ):  # The others only pass tensors on to their children.
+        elif issubclass(outcome, Whole):
+            left[name, "it is replaced only on the CPU"] += 1
+        elif issubclass(outcome, Unary):  # The others only pass tensors on to their children.
             left[name, "our kernels would save it no launch"] += 1
     for verb, counts in (("replaced", replaced), ("left", left)):
         for (name, detail), count in counts.items():

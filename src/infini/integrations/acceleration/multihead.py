@@ -115,7 +115,11 @@ def read_masks(
         visible = _visible(padding)
         # A band's last query stands at its last key, which is not where torch's triangle ends.
         is_alone = not (parts or is_causal or as_bias)
-        if is_alone and visible is not None and (band := masks.recognise(torch.from_numpy(visible))):
+        if (
+            is_alone
+            and visible is not None
+            and (band := masks.recognise(torch.from_numpy(visible)))
+        ):
             return Mask(masks.Band(band.begin, band.end, False, -1))
         parts.append((padding, visible))
     return _joined(parts, is_causal, query.dtype, as_bias)
@@ -186,7 +190,8 @@ def attend(
     weights = None
     if need_weights:
         weights = q.new_empty((*q.shape[:3], k.shape[2]))
-        ops.gemm(q, k, mask.keys, q.shape[3] ** -0.5, 1.0, 0, 1, weights)
+        biases: Any = mask.keys
+        ops.gemm(q, k, biases, q.shape[3] ** -0.5, 1.0, 0, 1, weights)
         ops.softmax(weights, -1, out=weights)
         ops.gemm(weights, v, _by_head(module, mixed))
         weights = weights[0] if query.ndim == 2 else weights

@@ -68,7 +68,9 @@ class Queue:
     def _add(self, children: dict[str, Any], keywords: dict[str, Any]) -> None:
         module, mlp = children["self_attn"], children["mlp"]
         forward = unhooked(module)
-        if not isinstance(forward, blocks.Attention) or type(unhooked(mlp)) is not blocks.GatedMlp:
+        if not isinstance(forward, blocks.Attention) or forward.is_gated:
+            raise _Unusual
+        if type(unhooked(mlp)) is not blocks.GatedMlp:
             raise _Unusual
         if "act_fn" not in mlp._modules or type(unhooked(mlp._modules["act_fn"])) is not Silu:
             raise _Unusual

@@ -22,13 +22,15 @@ from infini.integrations.acceleration.replacement import Replacement, is_plain, 
 Angles = tuple[NDArray[np.int64] | Tensor, Tensor]
 
 
-def angles_of(module: Any, angles: tuple[Tensor, Tensor], x: Tensor) -> Angles | None:
+def angles_of(
+    module: Any, angles: tuple[Tensor, Tensor], x: Tensor, may_be_partial: bool = False
+) -> Angles | None:
     """The positions and the table with which `rotary_embedding` rotates the tokens of `x`."""
     if not x.is_cpu:
         running = _PASS.get(None)
         return running.angles_of(module, *angles, x) if running else None
     found = _table_of(module, *angles)
-    if found is None or found[1].shape[1] != module.head_dim:
+    if found is None or not (may_be_partial or found[1].shape[1] == module.head_dim):
         return None
     (positions, table), (batch, length, _) = found, x.shape
     if positions.shape == (1, length) and batch > 1:

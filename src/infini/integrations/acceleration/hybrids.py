@@ -1,0 +1,121 @@
+"""Replacements for the modules around the recurrent layers of Qwen3.5 and Granite 4."""
+
+# mypy: disable-error-code="no-any-return"
+from typing import Any
+
+from torch import Tensor
+
+from infini import ops
+from infini.integrations.acceleration import attention, blocks
+from infini.integrations.acceleration.layers import PLAIN, Silu
+from infini.integrations.acceleration.replacement import (
+    REFUSALS,
+    Unary,
+    Whole,
+    apply,
+    can_fuse,
+    is_inference,
+    unhooked,
+)
+
+
+class GatedAttention(blocks.NormedAttention):
+    """Each head's query is followed by the gate of its output."""
+
+    operators = (*blocks.Attention.operators, "sigmoid", "mul")
+    is_gated = True
+
+    @classmethod
+    def on_accelerator(cls, module: Any) -> tuple[str, ...]:
+        return attention.ON_ACCELERATOR
+
+
+class HybridLayer(blocks.DecoderLayer):
+    """Qwen's, which has either attention or a recurrent layer, and may have experts."""
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        """In older versions the layer passes the cache on under another name."""
+        names = {blocks.cache_keyword(x) for x in (module, getattr(module, "linear_attn", module))}
+        return None if names == {"cache"} else blocks.UNKNOWN_SIGNATURE
+
+    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+        children = module._modules
+        branch = apply(children["input_layernorm"], x)
+        if "linear_attn" in children:
+            for name in ("position_embeddings", "position_ids"):
+                keywords.pop(name, None)
+            branch = children["linear_attn"](hidden_states=branch, **keywords)
+        else:
+            branch = blocks.self_attention(children, branch, keywords)
+        x = blocks.add(x, branch)
+        branch = apply(children["mlp"], apply(children["post_attention_layernorm"], x))
+        return blocks.add(x, branch[0] if isinstance(branch, tuple) else branch)
+
+
+def _lacks_silu(activation: Any) -> str | None:
+    is_silu = type(vars(activation).get("forward")) is Silu
+    return None if is_silu else "its activation is not SiLU"
+
+
+class JoinedMlp(Unary):
+    """Granite's, whose first projection gives the gate and then what it multiplies."""
+
+    operators = ("silu_and_mul",)
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        return _lacks_silu(module.activation)
+
+    @classmethod
+    def on_accelerator(cls, module: Any) -> tuple[str, ...]:
+        return cls.operators
+
+    @classmethod
+    def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
+        return {"activation": cls.operators}
+
+    def serve(self, module: Any, x: Tensor) -> Tensor | None:
+        return self.compute(module, x) if can_fuse(x) else None
+
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        children = module._modules
+        if "activation" not in children or type(unhooked(children["activation"])) is not Silu:
+            return None
+        both = apply(children["input_linear"], x)
+        if type(both) is not Tensor:
+            return None
+        try:
+            gated = ops.silu_and_mul(both)
+        except REFUSALS:
+            return None
+        return apply(children["output_linear"], gated)
+
+
+class Experts(Whole):
+    operators = ("fused_moe",)
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        if not hasattr(module, "gate_up_proj"):
+            return "its weights in this version of transformers are not known"
+        return _lacks_silu(module.act_fn)
+
+    @classmethod
+    def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
+        return {"act_fn": cls.operators}
+
+    def run(
+        self, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor | None:
+        x, weights = hidden_states, (module.gate_up_proj, module.down_proj)
+        if not (is_inference(module, x, top_k_index, top_k_weights) and can_fuse(x)):
+            return None
+        if any(type(each) not in PLAIN or each.dtype is not x.dtype for each in weights):
+            return None
+        if x.itemsize > 4 or type(unhooked(module.act_fn)) is not Silu:  # It sums in float32.
+            return None
+        try:
+            return ops.fused_moe(x, *weights, top_k_weights, top_k_index)
+        except (*REFUSALS, IndexError):  # Expert parallelism gives absent experts an index too.
+            return None
