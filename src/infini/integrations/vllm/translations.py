@@ -37,12 +37,9 @@ def operator_call(
     operator, other = _PAIRS[function], arguments[1]
     if _is_float(other) and first.dtype == other.dtype and (results or _are_apart(first, other)):
         return operator, first, other, out
-    if type(other) is not float:
-        return None
-    if operator is ops.mul:  # It takes no number. Adding -0 to a product changes no bit of it.
-        return ops.add, first.new_tensor(-0.0), first, other, out
-    # In 16 bits the number would be rounded once more than torch rounds it.
-    return (ops.add, first, first.new_tensor(other), out) if first.dtype is torch.float32 else None
+    # torch rounds a number to 16 bits before it adds it, and our operator does not.
+    rounds_alike = operator is ops.mul or first.dtype is torch.float32
+    return (operator, first, other, out) if type(other) is float and rounds_alike else None
 
 
 def _is_float(value: object) -> bool:
