@@ -60,9 +60,7 @@ _DECODERS = {
 }
 _REFUSED = {
     "deepseek_v32": {"num_key_value_heads": 4},
-    "mamba2": {"num_heads": 8, "head_dim": 12, "n_groups": 1},
-    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8},
-    "qwen3_5_text": {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
+    "olmo_hybrid": {"layer_types": ["linear_attention", "full_attention"], "pad_token_id": None},
 }
 
 
@@ -83,18 +81,12 @@ def test_cohere2_has_the_window_that_vllm_gives_it(tmp_path):
     assert_runs(tmp_path, eager_reference(tmp_path, sliding_window=WINDOW["sliding_window"] + 1))
 
 
-def test_lfm2_keeps_the_state_of_its_convolutions(tmp_path):
-    sizes = {"block_dim": 48, "conv_dim": 48, "block_auto_adjust_ff_dim": False}
-    save_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"], **sizes)
-    assert_runs(tmp_path, is_recorded=False)
-
-
 @pytest.mark.parametrize("architecture", _REFUSED)
 def test_layers_that_have_no_kernel_are_refused_before_the_weights_are_read(tmp_path, architecture):
     save_model(tmp_path, architecture, **_REFUSED[architecture])
     (tmp_path / "model.safetensors").unlink()
     with (
-        pytest.raises(NotImplementedError, match=r"no kernels for (Mamba|sparse)"),
+        pytest.raises(NotImplementedError, match=r"no kernels for (its kind of recurrent|sparse)"),
         engine(tmp_path),
     ):
         pass

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import infini
-from tests.support.models import SIZES
+from tests.support.models import QWEN_3_5, SIZES, USUAL, draw_parameters
 from tests.vllm.architectures import operators_of
 from tests.vllm.engines import engine, random_prompts, reference
 
@@ -25,6 +25,8 @@ def _save(folder, kind, config):
     model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.normal_(1 if "norm" in name.lower() else 0, 0.2)
+    if isinstance(config, transformers.Qwen3_5Config):  # Its decays have ranges of their own.
+        draw_parameters(model.model.language_model, 0.2)
     model.save_pretrained(folder)
     return model
 
@@ -122,26 +124,45 @@ def _tokenizer(**special):
     )
 
 
-def _qwen2_vl():
+_QWEN_MARK = "<|vision_start|><|image_pad|><|vision_end|>"
+_QWEN_IDS = {
+    "image_token_id": 258,
+    "video_token_id": 259,
+    "vision_start_token_id": 260,
+    "vision_end_token_id": 261,
+}
+
+
+def _qwen_processor(kind, videos, **patches):
     names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start"}
     special = {f"{kind}_token": f"<|{name}|>" for kind, name in names.items()}
     tokenizer = _tokenizer(**special, vision_end_token="<|vision_end|>")
-    pixels = {"size": {"shortest_edge": 56 * 56, "longest_edge": 112 * 112}}
-    processor = transformers.Qwen2VLProcessor(
-        transformers.Qwen2VLImageProcessor(**pixels),
-        tokenizer,
-        transformers.Qwen2VLVideoProcessor(**pixels),
-    )
+    pixels = {"size": {"shortest_edge": 56 * 56, "longest_edge": 112 * 112}, **patches}
+    return kind(transformers.Qwen2VLImageProcessor(**pixels), tokenizer, videos(**pixels))
+
+
+def _qwen2_vl():
+    processor = _qwen_processor(transformers.Qwen2VLProcessor, transformers.Qwen2VLVideoProcessor)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
     config = transformers.Qwen2VLConfig(
         text_config=SIZES | {"vocab_size": 264, "rope_parameters": rope},
         vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 48, "num_heads": 2},
-        image_token_id=258,
-        video_token_id=259,
-        vision_start_token_id=260,
-        vision_end_token_id=261,
+        **_QWEN_IDS,
     )
-    return processor, config, "<|vision_start|><|image_pad|><|vision_end|>"
+    return processor, config, _QWEN_MARK
+
+
+def _qwen3_5():
+    kinds = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
+    rope |= {"mrope_section": [2, 2, 2], "mrope_interleaved": True}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=SIZES | USUAL[QWEN_3_5] | {"vocab_size": 264, "rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": 48, "patch_size": 14},
+        **_QWEN_IDS,
+    )
+    return _qwen_processor(*kinds, patch_size=14), config, _QWEN_MARK
 
 
 def _gemma3():
@@ -164,9 +185,9 @@ def _gemma3():
     return processor, config, "<start_of_image>"
 
 
-@pytest.mark.parametrize("make", [_qwen2_vl, _gemma3])
+@pytest.mark.parametrize("make", [_qwen2_vl, _qwen3_5, _gemma3])
 def test_a_model_that_sees_has_the_tokens_of_transformers(tmp_path, make):
-    """Qwen2-VL's positions have three axes, and the tokens of Gemma 3's images see each other. A
+    """Qwen's positions have three axes, and the tokens of Gemma 3's images see each other. A
     step would end inside the second image, and the last request's cached prefix ends in one."""
     processor, config, mark = make()
     model = _save(tmp_path, transformers.AutoModelForImageTextToText, config)
@@ -185,9 +206,10 @@ def test_a_model_that_sees_has_the_tokens_of_transformers(tmp_path, make):
     ]
     inputs = [{"prompt": text, "multi_modal_data": {"image": shown}} for text, shown in requests]
     limits = {"limit_mm_per_prompt": {"image": 2, "video": 0}, "max_num_batched_tokens": 44}
-    with engine(tmp_path, block_size=16, **limits) as llm:
+    with engine(tmp_path, block_size=16, **limits) as llm, infini.profile() as profile:
         results = llm.generate(inputs[:2], _GREEDY) + llm.generate(inputs[2:], _GREEDY)
     assert results[-1].num_cached_tokens == 32
+    assert "rotary_embedding" in operators_of(profile)
     for (text, shown), result in zip(requests, results, strict=True):
         given = dict(processor(text=text, images=shown, return_tensors="pt"))
         assert given["input_ids"][0].tolist() == result.prompt_token_ids

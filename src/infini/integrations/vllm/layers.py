@@ -1,4 +1,4 @@
-"""Norms and activations. Importing this module registers them with vLLM."""
+"""Norms, activations and rotations in sections. Importing this module registers them with vLLM."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm import ir
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers import activation, layernorm
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 
 from infini import ops
 from infini.integrations.vllm.steps import run
@@ -55,8 +56,11 @@ def _fused_add_rms_norm(
     return x, x_residual
 
 
-def _elementwise(operator: Callable[..., object], x: Tensor, *options: object) -> Tensor:
-    run(operator, x, *options, out=(out := _like(x)))
+def elementwise(
+    operator: Callable[..., object], x: Tensor, *options: object, **named: object
+) -> Tensor:
+    """Calls an operator whose result is like `x`."""
+    run(operator, x, *options, **named, out=(out := _like(x)))
     return out
 
 
@@ -71,7 +75,7 @@ def _gelu_and_mul(layer: Any, x: Tensor) -> Tensor:
 
 
 def _layer_norm(layer: Any, x: Tensor) -> Tensor:
-    return _elementwise(ops.layer_norm, x, layer.weight, layer.bias, layer.eps)
+    return elementwise(ops.layer_norm, x, layer.weight, layer.bias, layer.eps)
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
@@ -80,19 +84,33 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
     return out
 
 
-_Forward = Callable[[Any, Tensor], Tensor]
+def _rotate_in_sections(
+    layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Any = None
+) -> tuple[Tensor, Tensor | None]:
+    """In place, and with no use for `offsets`, as on a GPU."""
+    run(
+        ops.rotary_embedding,
+        *(positions, query, key, layer.cos_sin_cache, layer.head_size, layer.is_neox_style),
+        mrope_section=layer.mrope_section or None,
+        mrope_interleaved=bool(layer.mrope_section and layer.mrope_interleaved),
+    )
+    return query, key
+
+
+_Forward = Callable[..., Any]
 _CUSTOM_OPS: dict[Any, _Forward] = {
     activation.SiluAndMul: lambda _, x: _gated(ops.silu_and_mul, x),
     activation.GeluAndMul: _gelu_and_mul,
-    activation.GELU: lambda _, x: _elementwise(ops.gelu, x, "none"),
-    activation.GELUTanh: lambda _, x: _elementwise(ops.gelu, x, "tanh"),
-    activation.NewGELU: lambda _, x: _elementwise(ops.gelu, x, "tanh"),
-    activation.FastGELU: lambda _, x: _elementwise(ops.gelu, x, "tanh"),
+    activation.GELU: lambda _, x: elementwise(ops.gelu, x, "none"),
+    activation.GELUTanh: lambda _, x: elementwise(ops.gelu, x, "tanh"),
+    activation.NewGELU: lambda _, x: elementwise(ops.gelu, x, "tanh"),
+    activation.FastGELU: lambda _, x: elementwise(ops.gelu, x, "tanh"),
     layernorm.LayerNorm: _layer_norm,
+    MRotaryEmbedding: _rotate_in_sections,
 }
 _TORCH_MODULES: dict[type, _Forward] = {
-    nn.GELU: lambda layer, x: _elementwise(ops.gelu, x, layer.approximate),
-    nn.SiLU: lambda _, x: _elementwise(ops.silu, x),
+    nn.GELU: lambda layer, x: elementwise(ops.gelu, x, layer.approximate),
+    nn.SiLU: lambda _, x: elementwise(ops.silu, x),
     nn.LayerNorm: _layer_norm,
     nn.Linear: _linear,
 }

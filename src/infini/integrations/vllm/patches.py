@@ -50,10 +50,9 @@ def apply() -> None:
     """Makes the changes that only a worker needs."""
     from vllm.model_executor.layers import utils, vocab_parallel_embedding
     from vllm.model_executor.layers.fused_moe.router import router_factory
-    from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
     from vllm.model_executor.layers.rotary_embedding.fope import FourierRotaryEmbedding
 
-    from infini.integrations.vllm import linear, moe, recurrent
+    from infini.integrations.vllm import linear, moe
 
     # Every unquantised linear layer and output head gets its product from this function, which
     # knows only the kernels of vLLM's CPU build. Out-of-tree layers are matched by their exact
@@ -62,8 +61,6 @@ def apply() -> None:
         module.dispatch_cpu_unquantized_gemm = linear.pack_floats
     # A platform cannot choose the router of a mixture of experts.
     router_factory.CPURouter = moe.Router
-    # LFM2 decodes with this kernel of vLLM's CPU build, except on AArch64.
-    causal_conv1d.causal_conv1d_update_cpu = recurrent.convolve_step
     # It inherits a call of the plain rotary kernel, which would misread its table.
     FourierRotaryEmbedding.forward_cpu = FourierRotaryEmbedding.forward_native
     # A layer's parameters take codes of any dtype, and vLLM would warn of each.

@@ -69,6 +69,8 @@ class InfiniPlatform(CpuPlatform):
         parallel, model = vllm_config.parallel_config, vllm_config.model_config
         if model is not None:
             refusals.check_model(model)
+            if refusals.is_recurrent(model):
+                _keep_states_in_float32(vllm_config.cache_config, model)
             vllm_config.scheduler_config.disable_chunked_mm_input |= model.is_mm_prefix_lm
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "infini.integrations.vllm.worker.Worker"
@@ -122,6 +124,13 @@ class InfiniPlatform(CpuPlatform):
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
+
+
+def _keep_states_in_float32(cache: Any, model: Any) -> None:
+    refusals.check_states(cache, model)
+    if cache.mamba_ssm_cache_dtype not in ("auto", "float32"):
+        LOGGER.warning("Recurrent states are kept in float32, not %s.", cache.mamba_ssm_cache_dtype)
+    cache.mamba_ssm_cache_dtype = "float32"
 
 
 def _nodes(parallel: Any) -> list[int] | None:

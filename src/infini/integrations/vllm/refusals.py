@@ -5,6 +5,12 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 
 _STORABLE = {"seed": (-(2**63), 2**63 - 1), "repetition_penalty": (1e-30, 1e30)}
+_RECURRENT = (
+    *("qwen3_5", "qwen3_next"),
+    *("mamba2", "granitemoehybrid", "nemotron_h", "falcon_h1", "zamba2"),
+    "lfm",
+)
+"""The beginnings of the types of the models whose recurrent layers are those in `recurrent.py`."""
 
 
 def check_request(params: Any) -> None:
@@ -16,11 +22,23 @@ def check_request(params: Any) -> None:
             raise VLLMValidationError(message, parameter=name)
 
 
+def is_recurrent(model: Any) -> bool:
+    return bool(model.is_hybrid or (model.is_attention_free and model.has_inner_state))
+
+
+def check_states(cache: Any, model: Any) -> None:
+    if cache.use_replayssm:
+        raise NotImplementedError("infini-ops has no kernels for --use-replayssm")
+    allowed = dict.fromkeys(("auto", "float32", str(model.dtype).removeprefix("torch.")))
+    if cache.mamba_cache_dtype not in allowed:
+        got = cache.mamba_cache_dtype
+        raise ValueError(f"--mamba-cache-dtype needs one of {', '.join(allowed)}, got {got}")
+
+
 def check_model(model: Any) -> None:
     config = model.hf_text_config
-    is_recurrent = model.is_hybrid or (model.is_attention_free and model.has_inner_state)
-    if is_recurrent and not config.model_type.startswith("lfm"):
-        layers = "Mamba or linear attention layers"
+    if is_recurrent(model) and not config.model_type.startswith(_RECURRENT):
+        layers = "its kind of recurrent layer"
     elif getattr(config, "index_topk", None):
         layers = "sparse attention"
     else:

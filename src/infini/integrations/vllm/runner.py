@@ -9,7 +9,7 @@ import torch
 from vllm.forward_context import get_forward_context
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-from infini.integrations.vllm import attention, layers, rotation, sampler, steps
+from infini.integrations.vllm import attention, layers, rotation, sampler, states, steps
 from infini.integrations.vllm.platform import LOGGER
 from infini.integrations.vllm.quantization import on_load
 
@@ -45,7 +45,7 @@ class ModelRunner(StandaloneCPUModelRunner):
     def _may_record(self) -> bool:
         """Whether all that changes between decoding steps lies in the runner's own buffers."""
         backends = {group.backend for groups in self.attn_groups for group in groups}
-        return backends == {attention.Backend} and not (
+        return backends <= {attention.Backend, states.Backend} and not (
             self.model_config.enforce_eager
             or self.is_pooling_model
             or self.lora_config

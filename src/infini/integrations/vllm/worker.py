@@ -14,7 +14,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from infini.core import memory
-from infini.integrations.vllm import layers, patches, resources  # noqa: F401
+from infini.integrations.vllm import layers, patches, recurrent, resources  # noqa: F401
 from infini.integrations.vllm.platform import LOGGER, InfiniPlatform
 from infini.integrations.vllm.quantization import configs
 from infini.integrations.vllm.runner import ModelRunner
