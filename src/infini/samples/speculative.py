@@ -157,9 +157,15 @@ def _chain_variation(draw: FuzzGenerator) -> Case:
 
 @workloads_of("chain_speculative_sampling")
 def _chain_workloads(draw: InputGenerator) -> Iterator[Workload]:
+    def rejected(rows: int) -> dict[str, Any]:
+        """The last draft cannot pass, so that every chain reads a row of both distributions."""
+        arguments = _chains(draw, rows, 3, _VOCABULARY)
+        arguments["target_probs"][np.arange(rows), 2, arguments["draft_token_ids"][:, 2]] = 0
+        return arguments
+
     for rows in (1, 16):
         yield Workload(
             f"{rows} x {_VOCABULARY}, 3 drafts",
-            functools.partial(_chains, draw, rows, 3, _VOCABULARY),
+            functools.partial(rejected, rows),
             moved_bytes=rows * 2 * _VOCABULARY * draw.dtype.size,
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from infini import jit
+from infini.backends.cpu.drivers.mapping import all_bfloat16
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Entropy, Int64Arg, Program
 from infini.backends.cpu.kernels.candidates import place_of
@@ -94,7 +95,7 @@ def _verify(
 
     total, is_done = Variable(jit.constant(0, float64)), Variable(jit.constant(False, dtypes.bool_))
     for _ in jit.loop_while(lambda: ~is_done.value):
-        total.value = _sum_blocks(weights, size, sums)
+        total.value = _sum_blocks(weights, size, sums, all_bfloat16(draft_probs, target_probs))
         is_done.value = (total.value > 0) | ~is_rejection.value
         is_rejection.value &= total.value > 0
     drawn = _token_at(uniform(seed, first + last + DRAWING) * total.value, weights, size, sums)
@@ -110,12 +111,12 @@ def _verify(
             array[row] = count.to(array.dtype)
 
 
-def _sum_blocks(weights: Callable[[Span], Value], size: Value, sums: Array) -> Value:
+def _sum_blocks(weights: Callable[[Span], Value], size: Value, sums: Array, paired: bool) -> Value:
     """Fills `sums`, with zeros after the last block, and returns their total."""
     lanes, total = jit.lanes_of(sums.dtype), Variable(jit.constant(0, float64))
     for start in jit.loop(0, size, _BLOCK):
         part = Variable(jit.constant(0, sums.dtype, lanes))
-        for span in jit.spans(jit.minimum(size - start, _BLOCK), lanes, unroll=4):
+        for span in jit.spans(jit.minimum(size - start, _BLOCK), lanes, 4, paired):
             pieces = jit.split(weights(span.moved(start)), lanes)
             part.value += sum(pieces[1:], pieces[0])
         sums[start // _BLOCK] = amount = jit.reduce_sum(part.value)
