@@ -19,7 +19,7 @@ from infini.engine.results import collect
 from infini.engine.runner import Runner
 from infini.engine.sampler import Sampling
 from tests.engine.test_llm import assert_is_idle, interrupted
-from tests.support.models import LONGROPE, QWEN_3_5, edit_json, save_model
+from tests.support.models import GRANITE_4, LONGROPE, edit_json, save_model
 
 GREEDY = {"max_tokens": 60, "ignore_eos": True}
 
@@ -201,7 +201,7 @@ def test_another_vocabulary_is_refused_at_load(folder, tmp_path):
 
 
 def test_recurrent_layers_turn_drafts_off(folder, tmp_path):
-    save_model(tmp_path, QWEN_3_5)
+    save_model(tmp_path, GRANITE_4)
     for model, draft in ((tmp_path, "lookup"), (folder, tmp_path)):
         with pytest.warns(UserWarning, match="drafts are turned off: .* recurrent") as caught:
             assert infini.LLM(model, draft=draft)._engine.speculator is None

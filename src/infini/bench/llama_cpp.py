@@ -105,9 +105,18 @@ class Context:
         weakref.finalize(self, llama_cpp.llama_batch_free, self._batch)
         self.settings, self._model = settings, model
         self._sequences, self._length = work.sequences, 0
+        self._saved: list[ctypes.Array[ctypes.c_uint8]] = []
 
     def rewind(self, length: int) -> None:
-        memory, self._length = llama_cpp.llama_get_memory(self._handle), length
+        """A recurrent state goes back only to the start, or to where it was last asked to stay."""
+        memory, stays = llama_cpp.llama_get_memory(self._handle), length == self._length
+        is_recurrent, self._length = bool(self._model.config.recurrence.layers), length
+        if is_recurrent and length:
+            if stays:
+                self._saved = [self._state_of(sequence) for sequence in range(self._sequences)]
+            for sequence, state in enumerate(self._saved):
+                self._set_state(sequence, state)
+            return
         for sequence in range(self._sequences):
             if not llama_cpp.llama_memory_seq_rm(memory, sequence, length, -1):
                 raise ModelError("llama.cpp cannot rewind this model")
@@ -129,12 +138,18 @@ class Context:
 
     def copy_first_sequence(self) -> None:
         """Saves running the other prompts. Unlike `llama_memory_seq_cp`, it shares no cell."""
-        size = llama_cpp.llama_state_seq_get_size(self._handle, 0)
-        state = (ctypes.c_uint8 * size)()
-        llama_cpp.llama_state_seq_get_data(self._handle, state, size, 0)
+        state = self._state_of(0)
         for sequence in range(1, self._sequences):
-            if not llama_cpp.llama_state_seq_set_data(self._handle, state, size, sequence):
-                raise ModelError("llama.cpp cannot copy a sequence of this model")
+            self._set_state(sequence, state)
+
+    def _state_of(self, sequence: int) -> "ctypes.Array[ctypes.c_uint8]":
+        state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(self._handle, sequence))()
+        llama_cpp.llama_state_seq_get_data(self._handle, state, len(state), sequence)
+        return state
+
+    def _set_state(self, sequence: int, state: "ctypes.Array[ctypes.c_uint8]") -> None:
+        if not llama_cpp.llama_state_seq_set_data(self._handle, state, len(state), sequence):
+            raise ModelError("llama.cpp cannot copy a sequence of this model")
 
 
 def _quantized(source: Path, target: Path, mixture: str) -> Path:
