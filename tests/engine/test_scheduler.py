@@ -200,6 +200,26 @@ def test_a_state_is_saved_where_two_prompts_part():
     assert steps[2] == [[5 * PAGE], [PAGE + 3]]
 
 
+@pytest.mark.parametrize(("states", "kept"), [(5, 1), (8, 3), (11, 3)])
+@pytest.mark.parametrize("question", [1, 5 * PAGE])
+def test_a_large_batch_keeps_the_snapshot_of_its_system_message(states, kept, question):
+    """Its sequences want every state, and long questions leave snapshots of their own."""
+    pool = StatePool(states, kept, lambda source, target: None)
+    scheduler = Scheduler(BlockPool(9999, 9999), 512, 8, lambda length: 0, pool)
+    job = Job(Sequence([0] * 1024 + [token] * question) for token in range(1, 60))
+    from_the_start = 0
+    while job.unfinished:
+        step = scheduler.schedule(job)
+        from_the_start += sum(each.computed == 0 for each, _ in step)
+        scheduler.complete(step)
+        for each, _ in step:
+            if each.computed == len(each.tokens):
+                each.tokens.append(0)
+                if len(each.tokens) == 1024 + question + 30:
+                    scheduler.finish(job, each)
+    assert from_the_start <= 3
+
+
 def test_drafts_get_only_spare_pages_and_stay_in_their_regime():
     machine = Machine(pages=5, regime=lambda length: int(length > 20))
     job = machine.job([[1] * 13, [2] * 13, [3] * 13], new=5)

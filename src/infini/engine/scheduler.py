@@ -169,7 +169,7 @@ class Scheduler:
         # A page is left for each running sequence, or the next step might undo this one's work.
         needed = own + len(shared) + len(job.running)
         while needed > pool.available + sum(map(pool.is_in_use, shared)) or (
-            states and not states.available
+            states and not states.can_start
         ):
             loser = self._rival(job, len(job.running) + 1 if job.running else 0)
             if loser is None:
@@ -183,6 +183,8 @@ class Scheduler:
             sequence.state = states.start_from(sequence.key(len(shared) - 1) if shared else None)
             if sequence.reuses_prefix:
                 sequence.snapshots = snapshot_places(len(sequence.tokens), len(shared), known)
+            if common := known if known * PAGE in sequence.snapshots else len(shared):
+                states.common = sequence.key(common - 1)
         job.running.append(job.waiting.popleft())
         return True
 

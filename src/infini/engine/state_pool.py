@@ -17,32 +17,49 @@ _CHANGING_TAIL = 8
 
 
 class StatePool(BlockPool):
-    """A snapshot has the key of the page at whose end it was taken."""
+    """A snapshot has the key of the page at whose end it was taken.
+
+    A large batch would overwrite the snapshot of its own system message, with its running sequences
+    or with their snapshots. So some states are left to snapshots, and the latest one that a prompt
+    had in common with another is overwritten last.
+    """
 
     def __init__(self, size: int, kept: int, copy: Callable[[int, int], None]) -> None:
         """`copy` takes the number of a state, and that of the state to overwrite."""
         super().__init__(size, kept)
-        self._copy = copy
+        self._copy, self._reserved = copy, min(kept, size // 4)
+        self.common: bytes | None = None
+        """The key of that snapshot, which may be still to come."""
+
+    @property
+    def can_start(self) -> bool:
+        return self.available > self._reserved
 
     def start_from(self, key: bytes | None) -> int:
         """Returns a state for a sequence to write to, which is a copy of this key's snapshot."""
-        snapshot = None if key is None else self.find(key)
-        if snapshot is None:
-            return self.take()
-        self.share(snapshot)
-        self.release([snapshot])  # It is now the last to be overwritten.
+        self._renew(self.common)
+        snapshot = self._renew(key)
         state = self.take()
-        if state != snapshot:
+        if snapshot is not None and state != snapshot:
             self._copy(snapshot, state)
         return state
 
     def save(self, state: int, key: bytes) -> None:
         """Takes a snapshot, if there is room."""
-        if self.available and self.find(key) is None:
+        has_common = self._renew(self.common) is not None
+        if self.available > has_common and self.find(key) is None:
             snapshot = self.take()
             self._copy(state, snapshot)
             self.publish(snapshot, key)
             self.release([snapshot])
+
+    def _renew(self, key: bytes | None) -> int | None:
+        """Returns the key's snapshot, if it has one, which is then the last to be overwritten."""
+        snapshot = None if key is None else self.find(key)
+        if snapshot is not None:
+            self.share(snapshot)
+            self.release([snapshot])
+        return snapshot
 
 
 def snapshot_places(length: int, reused: int, known: int) -> list[int]:
