@@ -85,6 +85,13 @@ def test_a_draft_model_as_slow_as_the_main_one_is_left_alone():
     assert Simulation(flat, drafting=1).gain(0.9) > 0.98
 
 
+def test_costs_stay_near_the_measured_seconds():
+    """An estimate that drifts by a steady factor reaches 0 in a process that runs for hours."""
+    simulation = Simulation(flat)
+    simulation.gain(0.7, steps=3000)
+    assert 0.03 < simulation.policy._batches.costs.of_step(4) < 0.12
+
+
 @pytest.mark.parametrize("call", range(12))
 def test_one_long_stall_does_not_end_the_drafting(call):
     simulation, calls = Simulation(flat), itertools.count()

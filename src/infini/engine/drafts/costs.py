@@ -40,11 +40,10 @@ class _Measured:
 
 
 class StepCosts:
-    """Costs are in a unit that drifts with the machine's speed, so old ones stay comparable."""
+    """Costs are in seconds. All follow the machine's speed, so old ones stay comparable."""
 
     def __init__(self) -> None:
         self.steps = 0
-        self._unit = 1.0
         self._by_rows: dict[int, _Measured] = {}
         self._rows: list[int] = []
         self._drafting, self._last_drafting = 0.0, -_MEMORY
@@ -71,9 +70,12 @@ class StepCosts:
 
     def add_step(self, rows: int, seconds: float) -> None:
         self.steps += 1
-        cost, measured = max(seconds, 1e-9) / self._unit, self._by_rows
+        cost, measured = max(seconds, 1e-9), self._by_rows
         if rows in measured:
-            self._unit *= measured[rows].update(cost, self.steps)
+            change = measured[rows].update(cost, self.steps)
+            self._drafting *= change
+            for each in measured.values():
+                each.cost *= change
         else:
             measured[rows] = _Measured(cost, self.steps)
         cost = measured[rows].cost
@@ -86,5 +88,5 @@ class StepCosts:
 
     def add_drafting(self, seconds: float, expected: float) -> None:
         """A first round may read a prompt and plan its calls, so a rise is followed slowly."""
-        surprise = max(seconds, 1e-9) / self._unit / expected
+        surprise = max(seconds, 1e-9) / expected
         self._drafting, self._last_drafting = expected * min(surprise, 1.6) ** 0.3, self.steps
