@@ -4,7 +4,10 @@ PLUGIN_VENV ?= $(VENV)/vllm
 DIST ?= ../infini-ops-dist
 export PROMPT = Why is the sky blue?
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+# Each worker takes a stretch of neighbouring tests, which share their kernels and fixtures.
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+LINT = $(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/mypy \
+	&& $(BIN)/python scripts/generate.py --check
 BUILD_INPUTS = pyproject.toml setup.py src/infini/cpp/generated_headers.txt \
 	$(wildcard src/infini/runtime/*/*.[ch] src/infini/cpp/*/*.[ch] src/infini/cpp/*.py) \
 	$(wildcard src/infini/cpp/prefix/include/infini/*_c.h)
@@ -20,8 +23,10 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/.models
 	$(BIN)/infini generate "$$PROMPT"
 
-test: lint
-	$(PYTEST) $(ARGS)
+# mypy uses one core, and for most of a minute when it has no cache, so the tests do not wait.
+test: $(VENV)/.dev
+	($(LINT)) & $(PYTEST) $(ARGS); tested=$$?; \
+		wait $$! && exit $$tested; echo "The checks of make lint failed, above." >&2; exit 1
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
@@ -57,10 +62,7 @@ wheels:
 	$(PYTHON) scripts/build_wheels.py $(DIST) $(ARGS)
 
 lint: $(VENV)/.dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/python scripts/generate.py --check
+	$(LINT)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .

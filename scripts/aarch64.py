@@ -48,7 +48,7 @@ TOOLS = {
 TORCH = "torch==2.10.0"
 # pip would judge torch's requirements by the host's architecture, so they are listed here.
 TORCH_NEEDS = ["filelock", "fsspec", "jinja2", "networkx", "sympy"]
-TESTS_NEED = ["gguf", "hypothesis", "mpmath", "pytest", "pytest-xdist", "setuptools"]
+TESTS_NEED = ["gguf", "hypothesis", "mpmath", "pytest", "setuptools"]
 
 # The kernel cannot start an AArch64 program by itself, so each one stands behind a script.
 EMULATE = "exec qemu-aarch64 -L /usr/aarch64-linux-gnu"

@@ -12,8 +12,8 @@ import aarch64
 
 # The target that each processor has to get, unless INFINI_OPS_CPU names a lesser one.
 BEST = {"cortex-a53": "neon", "neoverse-n1": "neon-dotprod", "max": "neon-bf16"}
-# Under QEMU each plugin takes seconds to load. The tests use a marker of xdist's.
-PYTEST = "-m pytest -q --tb=short -p no:cacheprovider -p xdist.plugin -p tests.aarch64.plugin"
+# Under QEMU each plugin takes seconds to load.
+PYTEST = "-m pytest -q --tb=short -p no:cacheprovider -p tests.aarch64.plugin"
 
 
 class Run(NamedTuple):

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -29,8 +30,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.filterwarnings("error:.*(falls back to|uses) PyTorch"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each `gc.collect()` would walk torch, transformers and every test's item.
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "xdist_group: for `make test-gpu`, which loads no plugins")
+    # A shell's background job ignores Ctrl-C, and would pass that on to the tests' processes.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("numprocesses", None):
         # The workers fill the cores, so a spinning thread only delays the one that it waits for.
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")

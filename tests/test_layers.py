@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import graphlib
 from pathlib import Path
 
@@ -34,14 +35,17 @@ CPU_LAYERS = ["__init__", "kernels", "gemm", "drivers", "microkernels"]
 ROOT = Path(infini.__file__).parent
 
 
+@functools.cache
 def imports():
     """Pairs of dotted paths, as lists: the importing module, and what it imports."""
+    pairs = []
     for path in ROOT.rglob("*.py"):
         module = ["infini", *path.relative_to(ROOT).with_suffix("").parts]
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = node.module.split(".") if isinstance(node, ast.ImportFrom) else []
-                yield from ((module, prefix + alias.name.split(".")) for alias in node.names)
+                pairs += [(module, prefix + alias.name.split(".")) for alias in node.names]
+    return pairs
 
 
 def depth(module):

@@ -95,7 +95,6 @@ def test_a_deselected_operator_that_a_command_needs_gets_one_line():
     assert re.fullmatch("infini: .*it is not selected.*\n", errors)
 
 
-@pytest.mark.xdist_group("linked")  # `--overhead` needs the glue that those tests compile.
 def test_bench_counts_bytes_and_times_the_peers(bench, tmp_path):
     chart = tmp_path / "chart.svg"
     report = bench("silu_and_mul", "--no-compile", "--overhead", "--plot", str(chart))

@@ -15,8 +15,6 @@ from infini.formats.packed import PackedWeight
 from infini.runtime import readers
 from tests.support.cpp import COMPILER, INCLUDE, WARNINGS, build, run
 
-pytestmark = pytest.mark.xdist_group("cpp_headers")
-
 SOURCES = Path(__file__).parent / "ops"
 UNITS = [SOURCES / f"{name}.cc" for name in ("calling", "return_values", "own_operators")]
 TESTS = [name for unit in UNITS for name in re.findall(r"^TEST\((\w+)", unit.read_text(), re.M)]

@@ -11,8 +11,6 @@ import pytest
 from infini.cpp import PREFIX
 from tests.support import cpp
 
-pytestmark = pytest.mark.xdist_group("cpp_installation")
-
 PYTHON = "python{}.{}".format(*sys.version_info)
 PACKAGES, OWN, OTHER = f"lib/{PYTHON}/site-packages", f"bin/{PYTHON}", "other/python3"
 SOURCE = """

@@ -11,8 +11,6 @@ import infini
 from infini import ops
 from tests.support.cpp import LIBRARIES, build, run
 
-pytestmark = pytest.mark.xdist_group("cpp_operators")
-
 SOURCES = Path(__file__).parent / "ops"
 TESTS = re.findall(r"^TEST\((\w+)", (SOURCES / "results.cc").read_text(), re.M)
 STATUSES = {ValueError: 1, TypeError: 2, IndexError: 3, RuntimeError: 7}

@@ -10,7 +10,6 @@ from infini.cpp import standby
 from tests.support import cpp
 
 HERE = Path(__file__).parent
-pytestmark = pytest.mark.xdist_group("plugins")
 
 
 @pytest.fixture(scope="module")

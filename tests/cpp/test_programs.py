@@ -14,7 +14,6 @@ from infini.runtime import _launcher
 from tests.support import cpp
 
 HERE, PACKAGE = Path(__file__).parent, Path(infini.__file__).parent
-pytestmark = pytest.mark.xdist_group("programs")
 
 
 @pytest.fixture(scope="module")

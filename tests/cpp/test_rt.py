@@ -19,8 +19,6 @@ CASES = [name for path in UNITS for name in re.findall(r"^TEST\((\w+)\)", path.r
 STRICT = ["-Wpedantic", "-Wshadow", "-Wconversion", "-Wsign-conversion", "-fvisibility=hidden"]
 LIBRARIES = [flag for flag in cpp.LIBRARIES if flag != "-linfiniops"]
 
-in_one_worker = pytest.mark.xdist_group("cpp_rt")
-
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
@@ -29,7 +27,6 @@ def program(tmp_path_factory):
     return cpp.build(path, *UNITS, *STRICT, *sanitizers, libraries=LIBRARIES)
 
 
-@in_one_worker
 @pytest.mark.parametrize("case", CASES)
 def test_a_case(case, program):
     assert cpp.run(program, case).stderr == ""
@@ -58,7 +55,6 @@ def assert_same_floats(actual, expected):
     np.testing.assert_array_equal(actual[~is_nan].view(bits), expected[~is_nan].view(bits))
 
 
-@in_one_worker
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @np.errstate(over="ignore", invalid="ignore")
 def test_16_bit_floats_convert_as_in_numpy(dtype, program, tmp_path):

@@ -11,7 +11,7 @@ from infini.cpp import PREFIX
 from tests.support import cpp
 
 HERE = Path(__file__).parent
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torch_plugin")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

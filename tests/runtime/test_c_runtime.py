@@ -12,8 +12,6 @@ THREADED = ["teams", "stopping", "shared_cache", "borrowing"]
 # A sanitiser's own threads and locks do not suit signals and forks.
 PLAIN = [*THREADED, "absent_helpers", "cache_in_a_fork", "children"]
 
-pytestmark = pytest.mark.xdist_group("c_runtime")
-
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):

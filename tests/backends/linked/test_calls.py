@@ -23,7 +23,6 @@ from tests.backends.linked import support
 from tests.backends.linked.support import TEST_SLOT
 from tests.support.operators import TESTED, cases_with_references, check_on_arrays
 
-pytestmark = pytest.mark.xdist_group("linked")
 SILU = {"symbol": "at::cpu::silu_out(at::Tensor&, at::Tensor const&)", "returns": "at::Tensor&"}
 SLOT = {"implementation_index": TEST_SLOT}
 

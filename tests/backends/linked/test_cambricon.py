@@ -12,7 +12,6 @@ from infini.backends.linked.providers import Inactive
 from infini.core.platforms import PLATFORMS
 from tests.backends.linked import support
 
-pytestmark = pytest.mark.xdist_group("linked")
 CAMBRICON = PLATFORMS["cambricon"]
 HEADER = toolchain.INCLUDE / "neuware_halves.h"
 

@@ -11,8 +11,6 @@ from infini.backends.linked import glue, providers, resolution
 from infini.bench import limits, overhead, timing
 from tests.backends.linked import support
 
-pytestmark = pytest.mark.xdist_group("linked")
-
 
 @pytest.fixture(autouse=True)
 def _short_benchmarks(monkeypatch):

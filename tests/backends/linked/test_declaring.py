@@ -10,7 +10,6 @@ from infini.backends.linked import providers
 from infini.core.platforms import PLATFORMS
 from tests.backends.linked import support
 
-pytestmark = pytest.mark.xdist_group("linked")
 LIBRARY = infini.Library("mine", distribution="mine", glob="mine/*.so")
 GOOD = {"platform": "cpu", "slot": 17, "library": LIBRARY, "symbol": "f(int)", "returns": "void"}
 SCHEMA = {"symbol": None, "returns": None, "schema": "a::f() -> ()", "dispatch_key": "CPU"}

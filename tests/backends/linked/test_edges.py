@@ -7,7 +7,6 @@ from tests.backends import test_elementwise as elementwise
 from tests.backends import test_situations as situations
 from tests.support.situations import check_every_situation
 
-pytestmark = pytest.mark.xdist_group("linked")
 SLOT = 16
 
 

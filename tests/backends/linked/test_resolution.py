@@ -18,7 +18,7 @@ from infini.dispatch.selection import Selection
 from tests.backends.linked import support
 from tests.backends.linked.support import TEST_SLOT, compile_cpp, install, reason
 
-pytestmark = [pytest.mark.xdist_group("linked"), pytest.mark.usefixtures("nothing_compiled")]
+pytestmark = pytest.mark.usefixtures("nothing_compiled")
 SCALE = "vendor::scale(at::Tensor&, double)"
 SOURCE = """
 namespace at { class Tensor; }

@@ -15,7 +15,7 @@ from tests.backends.linked.support import TEST_SLOT, assert_passed
 from tests.support.layouts import Guarded
 from tests.support.operators import cases_with_references, check_on_arrays
 
-pytestmark = [pytest.mark.xdist_group("linked"), pytest.mark.usefixtures("vendors")]
+pytestmark = pytest.mark.usefixtures("vendors")
 SLOT = {"implementation_index": TEST_SLOT}
 # The parameters of FlashAttention's functions, in order.
 FLASH = {

@@ -21,7 +21,7 @@ from tests.backends.linked.support import TEST_SLOT
 from tests.support.layouts import Guarded
 from tests.support.operators import cases_with_references
 
-pytestmark = [pytest.mark.xdist_group("linked"), pytest.mark.usefixtures("nothing_compiled")]
+pytestmark = pytest.mark.usefixtures("nothing_compiled")
 SLOT, TORCH = {"implementation_index": TEST_SLOT}, {"implementation_index": 8}
 
 

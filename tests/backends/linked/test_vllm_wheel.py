@@ -20,7 +20,7 @@ from elftools.elf.elffile import ELFFile
 from infini.backends.linked import loader
 from tests.backends.linked import support
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("linked")]
+pytestmark = pytest.mark.slow
 VERSION = "0.36.0"
 OPERATORS = {
     "nvidia": {
