@@ -4,13 +4,11 @@
 """
 
 import copyreg
-import dataclasses
 import functools
 import gc
 import importlib
 import importlib.util
 import multiprocessing
-import operator
 import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -19,6 +17,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 
 from infini.core import dtypes
+from tests.support import quick_interpreter
 
 SLOT = 10
 needs_triton = pytest.mark.skipif(
@@ -37,66 +36,7 @@ def _start(interprets, gc_threshold):
     gc.set_threshold(*gc_threshold)
     os.environ["TRITON_INTERPRET"] = str(int(interprets))
     if interprets:
-        _patch_language_once_a_launch()
-        _skip_unused_overflow_checks()
-        _describe_each_type_once()
-
-
-def _patch_language_once_a_launch():
-    """The interpreter does it again for each call of a helper, which takes most of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-        return None
-
-    def launch_afresh(*arguments, **keywords):
-        patched.clear()
-        return launch(*arguments, **keywords)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-
-
-def _skip_unused_overflow_checks():
-    """The interpreter repeats each int32 operation in 64 bits for an assertion that is off."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
-def _describe_each_type_once():
-    """The interpreter works out the same few shapes and NumPy dtypes for every operation."""
-    from triton.language import core
-    from triton.runtime import interpreter
-
-    initialise, blocks = core.block_type.__init__, {}
-    wrap, tensors = core.tensor.__init__, {}
-    look_up, found = interpreter._get_np_dtype, {}
-
-    def initialise_block(self, element_ty, shape):
-        key = element_ty.name, *map(operator.index, shape)
-        if key not in blocks:
-            initialise(self, element_ty, shape)
-            blocks[key] = vars(self)
-        vars(self).update(blocks[key])
-
-    def initialise_tensor(self, handle, type):
-        if type.name not in tensors:
-            wrap(self, None, type)
-            tensors[type.name] = dict(vars(self))
-        vars(self).update(tensors[type.name], handle=handle, type=type)
-
-    def numpy_dtype(dtype):
-        if dtype.name not in found:
-            found[dtype.name] = look_up(dtype)
-        return found[dtype.name]
-
-    core.block_type.__init__, core.tensor.__init__ = initialise_block, initialise_tensor
-    interpreter._get_np_dtype = numpy_dtype
+        quick_interpreter.install()
 
 
 @functools.cache
