@@ -101,7 +101,7 @@ def running_as(name, checked=False):
         with compiled_for(native[0]._replace(checked=checked)):
             yield
         return
-    host, load = hosts[0], compiler.load
+    host, load = hosts[0]._replace(checked=checked), compiler.load
     stand_ins = {"dot_bytes": _dot_bytes, "dot_pairs": _dot_pairs}
     stand_ins |= {"dot_signed_bytes": _dot_signed_bytes, "dot_squares": _dot_squares}
     if host.architecture != "x86_64":

@@ -14,7 +14,9 @@ from infini.jit.exclusive import exclusive
 from infini.jit.targets import Target
 from infini.jit.trace import ENTRY_POINT
 
-_PIPELINE = "O2 without loop transformations"  # Part of the cache key: change it with `_optimised`.
+# One of these is part of the cache key: change them with `_optimised`.
+_PIPELINE = "O2 without loop transformations"
+_CHECKED_PIPELINE = "sroa, instcombine, simplifycfg"
 
 _BYTES_PER_CHARACTER = 64
 """Twice the memory that LLVM takes for each character of a large module."""
@@ -62,8 +64,18 @@ def _optimised(module: str, target: Target) -> tuple[Any, Any]:
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(parsed, builder)
+    passes = _few_passes() if target.checked else builder.getModulePassManager()
+    passes.run(parsed, builder)
     return machine, parsed
+
+
+def _few_passes() -> Any:
+    """Each bounds check is an exit from its loops, and O2 would spend its time analysing those."""
+    passes = _llvm().create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 @exclusive
@@ -82,7 +94,8 @@ def object_code(module: str, target: Target) -> bytes:
 def load(name: str, module: str, target: Target) -> int:
     """The address of the module's entry point, which stays valid as long as the process."""
     version = _llvm().llvm_version_info
-    key = cache.key_of(version, _PIPELINE, target.llvm_cpu, target.llvm_features, module)
+    pipeline = _CHECKED_PIPELINE if target.checked else _PIPELINE
+    key = cache.key_of(version, pipeline, target.llvm_cpu, target.llvm_features, module)
     if key not in _addresses:
         started = time.perf_counter()
         code = cached = cache.read(key)
