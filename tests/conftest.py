@@ -30,8 +30,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.filterwarnings("error:.*(falls back to|uses) PyTorch"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each `gc.collect()` would walk torch, transformers and every test's item.
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections():
+    """Or each `gc.collect()` would walk torch, transformers and every test's item."""
+    gc.freeze()
+    yield
+    gc.unfreeze()  # Triton reports its own objects as leaks unless they are collected.
 
 
 def pytest_configure(config):
@@ -41,6 +45,7 @@ def pytest_configure(config):
         # The workers fill the cores, so a spinning thread only delays the one that it waits for.
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its pool imports torch anew.
     gc.set_threshold(50_000)  # By default, walking torch's objects takes a tenth of the time.
     _platforms(config)
 

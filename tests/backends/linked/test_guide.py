@@ -3,10 +3,13 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+
+import pytest
 
 GUIDE = (Path(__file__).parents[3] / "docs/vendors.md").read_text("utf-8")
 INSTALL = shlex.quote(sys.executable) + " -m pip install --no-index --no-build-isolation -t site ."
@@ -30,16 +33,22 @@ def follow(folder, guide):
     )
 
 
-def test_it_passes(tmp_path):
-    done = follow(tmp_path, GUIDE)
+@pytest.fixture(scope="module")
+def followed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guide")
+    return folder, follow(folder, GUIDE)
+
+
+def test_it_passes(followed):
+    folder, done = followed
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(
-        rf"silu +20 +acme +{re.escape(str(tmp_path))}/sdk/lib/libacme.so\n", done.stdout
-    )
+    assert re.search(rf"silu +20 +acme +{re.escape(str(folder))}/sdk/lib/libacme.so\n", done.stdout)
     assert re.search(r"\b[1-9]\d* passed, [1-9]\d* declined, 0 failed", done.stdout)
 
 
-def test_a_kernel_that_misses_the_last_element_fails(tmp_path):
-    done = follow(tmp_path, GUIDE.replace("i < count;", "i < count - 1;"))
+def test_a_kernel_that_misses_the_last_element_fails(followed, tmp_path):
+    shutil.copytree(followed[0] / "site", tmp_path / "site")
+    installed = GUIDE.replace("pip install .\ninfini link --platform cpu\n", "")
+    done = follow(tmp_path, installed.replace("i < count;", "i < count - 1;"))
     assert done.returncode == 1
     assert "silu, slot 20, float32" in done.stdout
