@@ -69,7 +69,7 @@ def assert_same_output(stock, ours, *arguments, **keywords):
 
 def assert_log_is_true(caplog, ran):
     """An operator of each replaced class has run, and no other. Returns those classes' names."""
-    lines = re.findall(r"replaced \d+ (\w+): (.*)", caplog.text)
+    lines = re.findall(r"replaced \d+ (\w+)(?: on \w+)?: (.*)", caplog.text)
     claims = [(name, set(operators.split(", "))) for name, operators in lines]
     assert not (idle := [name for name, operators in claims if not operators & ran]), idle
     assert not (unclaimed := ran.difference(*(operators for _, operators in claims))), unclaimed

@@ -1,5 +1,7 @@
 """Tiny random models with recurrent layers have the greedy tokens of transformers."""
 
+from unittest import mock
+
 import pytest
 import torch
 import vllm
@@ -39,7 +41,6 @@ _MODELS = {
             "mamba_head_dim": 12,
             "n_groups": 2,
             "ssm_state_size": 10,
-            "time_step_min": 1e-9,  # transformers would clamp the time step, and vLLM does not.
         },
     ),
     "falcon_h1": (
@@ -62,7 +63,7 @@ _MODELS = {
             "n_mamba_heads": 8,
             "mamba_d_state": 10,
             "adapter_rank": 8,
-            "time_step_min": 1e-9,
+            "time_step_min": 1e-9,  # transformers would clamp the time step, and vLLM does not.
         },
     ),
     "lfm2": (
@@ -114,6 +115,17 @@ def test_a_replayed_step_follows_sequences_that_come_and_go(tmp_path, caches_pre
         assert len(runner_of(llm)._steps._recorded) == 2
     for prompt, result in zip(prompts, results, strict=True):
         assert_greedy(model, prompt, result.outputs[0].token_ids)
+
+
+@pytest.mark.parametrize("caches_prefixes", [False, True])
+def test_a_preempted_sequence_gets_its_state_back(tmp_path, caches_prefixes):
+    _save(tmp_path, QWEN_3_5)
+    blocks = {"num_gpu_blocks_override": 16, "max_model_len": 128}
+    with engine(tmp_path, enable_prefix_caching=caches_prefixes, **blocks | IN_CHUNKS) as llm:
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        scheduler._preempt_request = mock.Mock(wraps=scheduler._preempt_request)
+        assert_agrees(llm, eager_reference(tmp_path), random_prompts((10, 3, 14, 7)), count=90)
+        assert scheduler._preempt_request.called
 
 
 @pytest.mark.parametrize("architecture", [QWEN_3_5, "mamba2"])

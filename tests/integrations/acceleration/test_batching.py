@@ -96,6 +96,17 @@ def assert_all_paged(steps, calls):
     assert calls[WRITE] == calls[PAGED] > 0
 
 
+@slow
+@pytest.mark.parametrize("positions", ["rope", "nope"])
+def test_a_granite_4_whose_layers_all_attend(positions):
+    layers = {"layer_types": ["full_attention"] * LAYERS, "position_embedding_type": positions}
+    sizes = {"mamba_n_heads": 8, "num_local_experts": 0, "shared_intermediate_size": 70}
+    stock, ours = make_pair("granitemoehybrid", **layers, **sizes)
+    results, steps, calls = run(ours)
+    assert_as_alone(stock, results)
+    assert_all_paged(steps, calls)
+
+
 QUICK = ("llama", "gemma2")
 
 

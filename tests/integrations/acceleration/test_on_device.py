@@ -22,10 +22,12 @@ from tests.support.acceleration import (  # noqa: E402
     CACHE,
     DECODERS,
     assert_close,
+    assert_log_is_true,
     make_model,
     padding,
     tokens,
 )
+from tests.support.models import FULL, GRANITE_4, LINEAR, QWEN_3_5, USUAL  # noqa: E402
 
 pytestmark = pytest.mark.on_device
 
@@ -313,6 +315,23 @@ def test_the_log_says_what_runs_on_the_device(device, caplog):
         "accelerate: left 15 Linear there: our kernels would save it no launch",
         "accelerate: left 1 LlamaRotaryEmbedding there: it is not recognised",
     ]
+
+
+def test_torchs_fused_layer_is_logged_as_left(device, caplog):
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 96, batch_first=True).to(device)
+    with caplog.at_level(logging.INFO, "infini"):
+        infini.accelerate(layer, quantize="q8_0")
+    assert "accelerate: replaced" not in caplog.text
+    assert f"left 2 Linear on {device.type}: torch's fused encoder layer" in caplog.text
+
+
+@pytest.mark.parametrize("architecture", [QWEN_3_5, GRANITE_4])
+def test_a_hybrid_keeps_its_own_recurrent_layers(device, architecture, caplog):
+    layers = {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL], "num_local_experts": 0}
+    with caplog.at_level(logging.INFO, "infini"):
+        stock, ours = make_pair(device, architecture, **USUAL[architecture] | layers)
+    ran = compare(stock, ours)
+    assert len(assert_log_is_true(caplog, set(ran))) == 4
 
 
 @pytest.mark.parametrize("quantize", [None, "q4_0"])
