@@ -147,7 +147,7 @@ class QwenGatedDeltaNetAttention(_Stateful, qwen_gdn_linear_attn.QwenGatedDeltaN
             return self._output_projection(torch.zeros_like(z), z)
         mixed = self.convolve(mixed, sequences, self.activation)
         q, k, v = mixed.split_with_sizes([keys, keys, values], -1)
-        q, k = (each.unflatten(1, (-1, self.head_k_dim)) for each in (q, k))
+        q, k = (each.view(len(each), -1, self.head_k_dim) for each in (q, k))
         run(
             ops.gated_delta_rule,
             *(q, k, v.view(z.shape), a, b, self.state(), *sequences, self.A_log, self.dt_bias),
