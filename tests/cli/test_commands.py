@@ -135,6 +135,9 @@ def test_generate_compiles_nothing_after_a_warmup(tmp_path, flags):
     )
     assert "entries" in run_python(start + "main(['warmup', 'relu', *model])", **variables)[0]
     code = "for n in (1, 4, 40, 600): main(['generate', 'a' * n, *model, '--raw', '--seed=1'])"
+    if not flags:
+        code += f"\nimport infini; llm = infini.LLM({str(tmp_path)!r})"
+        code += "\nllm.generate(['a'] * 3, max_tokens=1, logprobs=[0, 1, 20])"
     _, errors = run_python(start + code, **variables)
     assert "loaded" in errors
     assert "compiled" not in errors

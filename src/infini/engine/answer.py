@@ -60,11 +60,11 @@ class Answer(Sequence):
                 text += self._filter.held
         if self.request.logprobs is None:
             return Piece(self.index, text, [token], reason)
-        own, best = _logprobs(logits[row], token, self.request.logprobs)
+        own, best = logprobs_of(logits[row], token, self.request.logprobs)
         return Piece(self.index, text, [token], reason, [own], [best])
 
 
-def _logprobs(logits: Array, token: int, count: int) -> tuple[float, dict[int, float]]:
+def logprobs_of(logits: Array, token: int, count: int) -> tuple[float, dict[int, float]]:
     """Returns the token's log-probability, and those of the `count` likeliest tokens."""
     logprobs, count = np.empty_like(logits), min(count, len(logits))
     ops.log_softmax(logits, -1, None, logprobs)

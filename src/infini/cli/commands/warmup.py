@@ -67,6 +67,9 @@ def _run_cases(contract: Contract, floats: list[DType]) -> None:
 
 
 def _run_model(options: argparse.Namespace, dtype: DType | None) -> None:
+    import numpy as np
+
+    from infini.engine.answer import logprobs_of
     from infini.engine.drafts.loading import read_draft
     from infini.engine.drafts.model import DraftModel
     from infini.engine.runner import Runner
@@ -87,5 +90,7 @@ def _run_model(options: argparse.Namespace, dtype: DType | None) -> None:
     sampler = Sampler(config.vocabulary, runner.max_sequences)
     for rows in range(1, runner.max_sequences + 1):
         sampler.compile(rows)
+    for count in (1, 2, config.vocabulary):
+        logprobs_of(np.zeros(config.vocabulary, np.float32), 0, count)
     if isinstance(draft, tuple):
         DraftModel(Runner(*draft, pages), config.vocabulary).compile()
