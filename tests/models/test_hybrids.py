@@ -81,6 +81,14 @@ def test_the_pools_have_the_stated_sizes(architecture, tmp_path):
     assert sum(pool.nbytes for pool in pages.tensors.values()) == 3 * size
 
 
+def test_an_int8_cache_leaves_the_biases_of_a_recurrent_layer_alone(tmp_path):
+    save_model(tmp_path, GRANITE_4, **ROPE, attention_bias=True, mamba_proj_bias=True)
+    decoder = load(tmp_path, 1, pack=True)
+    first, attending, _ = kv_cache.suit_weights(decoder.config, decoder.weights, "int8").layers
+    assert attending.key_bias is not None
+    np.testing.assert_array_equal(first.qkv[0][1], decoder.weights.layers[0].qkv[0][1])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "changes", "dtype", "tolerance"),
@@ -196,6 +204,16 @@ def test_a_limit_on_the_time_step_is_refused(limit, tmp_path):
     config = {**SIZES, **USUAL[GRANITE_4], "model_type": GRANITE_4, "time_step_limit": limit}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match="'time_step_limit' needs to be from 0 to infinity"):
+        read_config(open_model(str(tmp_path)))
+
+
+def test_a_gate_that_only_vllm_would_apply_is_refused(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    config = {**SIZES, **USUAL[QWEN_3_5], "model_type": QWEN_3_5, "output_gate_type": "swish"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_config(open_model(str(tmp_path))).recurrence.layers == {0, 2}
+    edit_json(tmp_path / "config.json", output_gate_type="sigmoid")
+    with pytest.raises(ModelError, match="'output_gate_type' needs one of silu, swish"):
         read_config(open_model(str(tmp_path)))
 
 

@@ -87,6 +87,8 @@ def _decoder_config(stated: Fields, architecture: str, end_tokens: frozenset[int
     options.unset("attn_logit_softcapping", "use_bidirectional_attention")
     key = "hidden_activation" if "hidden_activation" in options.values else "hidden_act"
     fields.choice(key, _ACTIVATIONS[traits.activation], "silu")
+    if traits.recurrence == "delta_rule":  # vLLM reads this key, and transformers does not.
+        fields.choice("output_gate_type", _ACTIVATIONS["silu"], "silu")
 
     hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     kv_heads = fields.size("num_key_value_heads", heads)

@@ -109,7 +109,7 @@ def _with_even_norm(layer: Layer, rope: Rope) -> Layer:
 def _without_bias(config: Config, layer: Layer, rope: Rope) -> Layer:
     """Takes the keys' bias out of the projection, for attention to add."""
     is_plain = 2 * len(rope.frequencies) == config.head_size and rope.short_context is None
-    if "k" not in config.biased or not is_plain:
+    if "k" not in config.biased or not is_plain or layer.recurrent:
         return layer
     first, qkv = config.heads * config.head_size, []
     for weight, bias in layer.qkv:
