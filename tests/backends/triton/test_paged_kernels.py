@@ -296,6 +296,13 @@ def test_a_tile_that_turns_out_too_large_gives_way_to_a_smaller_one():
         assert ["shared memory" in reason for reason in program._FAILURES.values()] == [True]
 
 
+@pytest.mark.slow
+@compiling
+def test_a_mask_of_drafts_keeps_the_keys_fetched_ahead():
+    call = planned_call(bfloat16, "auto", (128, 128), 4) | {"mask": empty(4, 2, dtype=np.uint16)}
+    assert "cp.async.cg" in compile_call(NAME, call, "sm_90")[0].asm["ptx"]
+
+
 def spills_in_the_inner_loop(kernel):
     """The inner loop is the first that multiplies. The second takes the blocks at the edges."""
     import triton

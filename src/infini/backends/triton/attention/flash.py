@@ -18,6 +18,7 @@ from infini.backends.triton.language import (
     load,
     narrow,
     store,
+    tanh,
     this_task,
     two_sum,
     widen,
@@ -205,7 +206,7 @@ def attend(
                     scores = _product(b_rest, tl.trans(widen(back).to(WORK)), scores)
             scores *= factor
             if CAPPED:
-                scores = cap * _tanh(scores * (1 / cap))
+                scores = cap * tanh(scores * (1 / cap))
             if slopes is not None:
                 distance = tl.abs(key[None, :] - position).to(WORK)
                 scores -= slope.to(WORK)[:, None] * distance
@@ -431,15 +432,6 @@ def _without_hidden(scores, rows, stride, is_row, column, columns):
     else:
         entry = tl.load(rows[:, None] + column[None, :] * stride, exists, other=1)
     return tl.where(entry != 0, scores, float("-inf"))
-
-
-@triton.jit
-def _tanh(x):
-    """Near 0, where the exponential form cancels, by its Taylor series."""
-    square = x * x
-    series = ((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
-    NEAR: tl.constexpr = 0.001 if x.dtype == tl.float64 else 0.09
-    return tl.where(square < NEAR, x + x * square * series, 1 - 2 / (tl.exp(2 * x) + 1))
 
 
 @triton.jit
