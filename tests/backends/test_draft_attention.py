@@ -28,9 +28,9 @@ def ancestors(count, columns):
 
 
 @each_cpu_slot
-@pytest.mark.parametrize("columns", [7, 32])
+@pytest.mark.parametrize("columns", [0, 7, 32])
 def test_a_tree_of_drafts(columns, slot):
-    """The trees straddle blocks of keys, and the last is wider than either mask."""
+    """The trees straddle blocks of keys, and the last is wider than any mask."""
     counts, lengths = [6, 1, 20, 40], [131, 5, 20, 140]
     q, masks = normal(sum(counts), HEADS, 64), [ancestors(count, columns) for count in counts]
     mask = np.concatenate(masks)

@@ -98,6 +98,9 @@ def short_calls(name):
             getattr(ops, name)(**copied(full), implementation_index=8)
         except (TypeError, ValueError):  # Such as a grouped convolution's weight, with one group.
             continue
+        except IndexError:  # Freed pages, with no window.
+            assert case["block_table"].min() < 0
+            continue
         yield short, full
 
 

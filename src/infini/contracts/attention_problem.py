@@ -115,12 +115,6 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
         count: _Int = (self.block_table or self.k).shape[0]
         return count
 
-    @property
-    def draft_columns(self) -> _Int | int:
-        """How many new tokens `draft_mask` covers."""
-        mask: Any = self.draft_mask
-        return 0 if mask is None else mask.shape[-1] * (16 if mask.dtype is dtypes.uint16 else 1)
-
     def verify(self: "Attention", contents: Contents) -> None:  # type: ignore[misc]
         def read(source: Tensor | Number | None, default: int) -> np.ndarray:
             if isinstance(source, Tensor):

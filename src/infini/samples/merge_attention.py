@@ -16,7 +16,8 @@ def _call(
     draw: InputGenerator, tokens: int, heads: int, size: int, empty: float = 0
 ) -> dict[str, Any]:
     """`empty` is the share of the parts that have no keys."""
-    arguments, wide = {}, dtypes.working_float(draw.dtype)
+    arguments: dict[str, Any] = {}
+    wide = dtypes.working_float(draw.dtype)
     for part in ("prefix", "suffix"):
         lse = draw.normal(heads, tokens, scale=3, dtype=wide)
         is_empty = draw.random.random(lse.shape) < empty

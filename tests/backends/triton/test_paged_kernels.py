@@ -298,9 +298,10 @@ def test_a_tile_that_turns_out_too_large_gives_way_to_a_smaller_one():
 
 @pytest.mark.slow
 @compiling
-def test_a_mask_of_drafts_keeps_the_keys_fetched_ahead():
-    call = planned_call(bfloat16, "auto", (128, 128), 4) | {"mask": empty(4, 2, dtype=np.uint16)}
-    assert "cp.async.cg" in compile_call(NAME, call, "sm_90")[0].asm["ptx"]
+def test_a_mask_of_drafts_fits_beside_the_keys_that_are_fetched_ahead():
+    """This tile leaves the chip 2 KiB of shared memory, and a smaller one would give other bits."""
+    call = planned_call(bfloat16, "auto", (128, 128), 64) | {"mask": empty(64, 9, dtype=bool)}
+    assert "cp.async.cg" in compile_call(NAME, call, "sm_89")[1].asm["ptx"]
 
 
 def spills_in_the_inner_loop(kernel):

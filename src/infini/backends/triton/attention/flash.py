@@ -10,6 +10,7 @@ see. Row `r` is query `r // GROUP` of head `r % GROUP`, so a group's heads share
 import triton
 import triton.language as tl
 
+from infini.backends.triton.attention.drafts import without_hidden
 from infini.backends.triton.attention.heads import bias_terms, load_cached, load_heads
 from infini.backends.triton.language import (
     dot,
@@ -34,7 +35,7 @@ _LN_2 = tl.constexpr(0.6931471805599453)
     "row_count", "page_count", "window_left", "window_right", "table_stride0", "positions",
     "lse_stride0", "lse_stride1", "lse_stride2", "mask_stride0", "mask_stride1", "mask_stride2",
     "scale", "softcap", "query_begin", "query_end", "key_begin", "key_end", "cache_rows", "table",
-    "slopes", "sinks", "k_scale", "v_scale", "drafts", "drafts_stride1", "draft_columns",
+    "slopes", "sinks", "k_scale", "v_scale", "drafts", "drafts_stride0", "draft_words",
 )
 def attend(
     first_task, batch, length, kv_heads, tiles, splits, key_capacity, default_key_end, appended,
@@ -46,7 +47,7 @@ def attend(
     out, out_stride0, out_stride1, out_stride2, out_stride3,
     lse, lse_stride0, lse_stride1, lse_stride2,
     mask, mask_stride0, mask_stride1, mask_stride2, mask_stride3,
-    drafts, drafts_stride0, drafts_stride1, drafts_stride2, draft_columns,
+    drafts, drafts_stride0, drafts_stride1, draft_words,
     slopes, slopes_stride0, slopes_stride1,
     sinks, sinks_stride0,
     k_scale, k_scales, k_scales_stride0, k_scales_stride1, k_scales_stride2,
@@ -107,7 +108,7 @@ def attend(
     if mask is not None:
         mask += sequence * mask_stride0 + query * mask_stride1 + head * mask_stride2
     if drafts is not None:
-        drafts += sequence * drafts_stride0 + query * drafts_stride1
+        drafts += query * drafts_stride0
 
     first_key, end_key = _key_range(
         sequence, key_begin, key_begin_stride0, key_end, key_end_stride0,
@@ -213,12 +214,11 @@ def attend(
             if mask is not None:
                 entries = mask[:, None] + key.to(INDEX)[None, :] * mask_stride3
                 scores = _masked(scores, entries, is_row[:, None] & is_key[None, :])
-            if drafts is not None:  # noqa: SIM102 - The first condition is compiled in.
-                if low + (block + 1) * KEYS > origin:
-                    column = (key - origin).to(INDEX)
-                    scores = _without_hidden(
-                        scores, drafts, drafts_stride2, is_row, column, draft_columns
-                    )
+            if drafts is not None:
+                first_column = (low + block * KEYS - origin).to(tl.int32)
+                scores = without_hidden(
+                    scores, drafts, drafts_stride1, draft_words, is_row, first_column, INDEX
+                )
             if AT_EDGE:
                 last_seen = tl.minimum(position + window_right, high - 1)
                 is_seen = (key[None, :] >= position - window_left) & (key[None, :] <= last_seen)
@@ -420,18 +420,6 @@ def _masked(scores, entries, exists):
     else:
         scores = tl.where(entry != 0, scores, float("-inf"))
     return scores
-
-
-@triton.jit
-def _without_hidden(scores, rows, stride, is_row, column, columns):
-    """Applies a mask of drafts, whose words are int16 for packed bits and otherwise int8."""
-    exists = is_row[:, None] & ((column >= 0) & (column < columns))[None, :]
-    if rows.dtype.element_ty == tl.int16:
-        words = tl.load(rows[:, None] + (column >> 4)[None, :] * stride, exists, other=-1)
-        entry = (words.to(tl.int32) >> (column & 15).to(tl.int32)[None, :]) & 1
-    else:
-        entry = tl.load(rows[:, None] + column[None, :] * stride, exists, other=1)
-    return tl.where(entry != 0, scores, float("-inf"))
 
 
 @triton.jit

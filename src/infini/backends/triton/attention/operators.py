@@ -6,8 +6,8 @@ from infini.backends.triton import layout
 from infini.backends.triton.attention import cache, flash, tiling
 from infini.backends.triton.attention.append import append_tokens
 from infini.backends.triton.attention.chip import chip_of
+from infini.backends.triton.attention.drafts import packed_mask
 from infini.backends.triton.launch import Computed
-from infini.backends.triton.mapping import as_bits
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program, exactly
 from infini.contracts.attention import as_problem
@@ -138,6 +138,7 @@ def _attend(program: Program, problem: Attention) -> None:
         "query_begin": problem.query_begin,
         "query_end": problem.query_end,
     }
+    drafts = problem.draft_mask and packed_mask(program, problem.draft_mask)
     program.launch(
         flash.attend,
         tiles * splits * kv_heads,
@@ -160,8 +161,8 @@ def _attend(program: Program, problem: Attention) -> None:
         slopes=problem.alibi_slopes,
         sinks=problem.sinks,
         mask=problem.mask,
-        drafts=problem.draft_mask and as_bits(cache.stored(problem.draft_mask)),
-        draft_columns=problem.draft_columns,
+        drafts=drafts,
+        draft_words=drafts.shape[1] if drafts else 0,
         GROUP=heads // kv_heads,
         TOP_LEFT=problem.top_left,
         FROM_ZERO=problem.keys_start_at_zero,

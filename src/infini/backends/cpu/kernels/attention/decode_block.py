@@ -214,7 +214,7 @@ class Block:
             scores = jit.select((keys >= low) & (keys < high), scores, -math.inf)
             self.scores[slot, span], running.value = scores, jit.maximum(running.value, scores)
         if (mask := problem.draft_mask) is not None:
-            drafts = sequence.drafts(item.origin, item.low, item.high)
+            drafts = sequence.drafts(mask, item.origin, item.low, item.high)
             with jit.when(drafts[0] < drafts[1]):
                 sequence.hide_drafts(mask, row, item.origin, drafts, self.scores.at(slot))
                 running.value = jit.constant(-math.inf, dtype, self.lanes)

@@ -241,7 +241,7 @@ class _Rows:
         keys: tuple[Value, Value],
         block_max: list[Variable],
     ) -> None:
-        drafts = self.sequence.drafts(block, *keys)
+        drafts = self.sequence.drafts(mask, block, *keys)
         with jit.when(drafts[0] < drafts[1]):
             for column in jit.loop(self.tile.nr):
                 row, scores = self._row(panel * self.tile.nr + column), self.scores.transposed

@@ -137,11 +137,12 @@ class Sequence:
                 bias = jit.select(bias.differs(0), jit.constant(0, self.compute_dtype), -math.inf)
             biases[jit.Span(span.start, span.lanes)] = bias
 
-    def drafts(self, origin: Value, low: Index, high: Index) -> tuple[Value, Value]:
+    def drafts(self, mask: Array, origin: Value, low: Index, high: Index) -> tuple[Value, Value]:
         """The part of the keys from `low` to `high` that `draft_mask` covers. All four count from
         `origin`."""
         first = self.position(0) - origin
-        return jit.maximum(first, low), jit.minimum(first + self.problem.draft_columns, high)
+        columns = mask.shape[-1] * (16 if mask.dtype is dtypes.uint16 else 1)
+        return jit.maximum(first, low), jit.minimum(first + columns, high)
 
     def hide_drafts(
         self, mask: Array, row: Index, origin: Value, keys: tuple[Value, Value], scores: Array
