@@ -143,7 +143,8 @@ class Context:
             self._set_state(sequence, state)
 
     def _state_of(self, sequence: int) -> "ctypes.Array[ctypes.c_uint8]":
-        state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(self._handle, sequence))()
+        size: int = llama_cpp.llama_state_seq_get_size(self._handle, sequence)
+        state = (ctypes.c_uint8 * size)()
         llama_cpp.llama_state_seq_get_data(self._handle, state, len(state), sequence)
         return state
 
