@@ -43,9 +43,10 @@ def forward(
     for number, layer in enumerate(model.weights.layers):
         ops.fused_add_rms_norm(x, residual, layer.attention_norm, config.residual_eps)
         if isinstance(cache := caches[number], LayerStates):
-            assert layer.recurrent is not None
+            weights = layer.recurrent
+            assert weights is not None
             _project(x, layer.qkv, out=work.projected)
-            recur(config, layer.recurrent, cache, batch, work)
+            recur(config, weights, cache, batch, work)
             _project(work.recalled, layer.attention_out, out=x)
         else:
             _project(x, layer.qkv, out=work.qkv)
