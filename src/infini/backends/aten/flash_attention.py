@@ -52,6 +52,8 @@ def _attend(
     extras = lse, scoring.slopes, scoring.sinks, scoring.drafts
     is_plain = keys and not scoring.softcap and all(extra is None for extra in extras)
     scale, is_grouped = scoring.scale, q.shape[1] != k.shape[1]
+    # With two head sizes, as in latent attention, torch would copy the cache for each query head.
+    is_plain = is_plain and not (is_grouped and k.shape[3] != v.shape[3])
     sees_all = right >= queries - 1
     if is_plain and left >= keys - 1 and (sees_all or (right == 0 and queries == keys)):
         out.copy_(torch_attention(q, k, v, None, 0.0, not sees_all, scale, is_grouped))

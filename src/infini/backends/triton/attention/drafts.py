@@ -21,8 +21,16 @@ def packed_mask(program: Program, mask: Tensor) -> Tensor:
     tokens, columns = mask.shape
     words = ceil_div(columns, 16)
     out = program.buffer(dtypes.int16, (tokens, words))
-    sizes = {"count": out.size, "words": words, "columns": columns}
-    program.launch(_pack, ceil_div(out.size, _WORDS), mask=mask, out=out, **sizes, WORDS=_WORDS)
+    program.launch(
+        _pack,
+        ceil_div(out.size, _WORDS),
+        mask=mask,
+        out=out,
+        count=out.size,
+        words=words,
+        columns=columns,
+        WORDS=_WORDS,
+    )
     return out
 
 
