@@ -7,8 +7,11 @@ import textwrap
 
 
 def start_python(code, *flags, **variables):
+    code = textwrap.dedent(code)
+    if "torch" in code:  # As in conftest.py, or collections would take a sixth of the time.
+        code = f"import gc; gc.set_threshold(50_000)\n{code}"
     return subprocess.Popen(
-        [sys.executable, *flags, "-c", textwrap.dedent(code)],
+        [sys.executable, *flags, "-c", code],
         env={**os.environ, **{name: str(value) for name, value in variables.items()}},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
