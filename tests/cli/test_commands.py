@@ -90,7 +90,12 @@ def test_a_bad_variable_gets_one_line(command, name, value):
 
 
 def test_a_deselected_operator_that_a_command_needs_gets_one_line():
-    code = "from infini.cli import main; raise SystemExit(main(['bench', '--overhead']))"
+    code = """
+        from infini.bench import limits, timing
+        from infini.cli import main
+        limits.beyond_cache_bytes, timing.ROUND_SECONDS = lambda: 1 << 20, 1e-3
+        raise SystemExit(main(["bench", "--overhead", "--rounds=1"]))
+    """
     _, errors = run_python(code, status=1, INFINI_OPS_OPS="silu")
     assert re.fullmatch("infini: .*it is not selected.*\n", errors)
 

@@ -1,6 +1,7 @@
 """A C caller inside a Python program, which holds a lock of its own during each call."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from infini.cpp import standby
 from tests.support import cpp
 
 HERE = Path(__file__).parent
+WAITING = ["deadlock", "preferences", "held_gil"]
 
 
 @pytest.fixture(scope="module")
@@ -20,10 +22,19 @@ def run(tmp_path_factory):
     return lambda scenario: cpp.run("env", "-C", HERE.parents[1], *command, scenario)
 
 
-@pytest.mark.parametrize(
-    "scenario",
-    ["garbage", "deadlock", "preferences", "held_gil", "torch_threads", "interrupt", "no_package"],
-)
+@pytest.fixture(scope="module")
+def waited(run):
+    """These run together, since each waits two seconds for the GIL before the standby steps in."""
+    with ThreadPoolExecutor(len(WAITING)) as pool:
+        return {scenario: pool.submit(run, scenario) for scenario in WAITING}
+
+
+@pytest.mark.parametrize("scenario", WAITING)
+def test_a_scenario_that_withholds_the_gil(scenario, waited):
+    assert waited[scenario].result().stderr == ""
+
+
+@pytest.mark.parametrize("scenario", ["garbage", "torch_threads", "interrupt", "no_package"])
 def test_a_scenario(scenario, run):
     assert run(scenario).stderr == ""
 

@@ -8,7 +8,7 @@ import infini
 from infini import cli
 from infini.backends import REGISTRY
 from infini.backends.linked import glue, providers, resolution
-from infini.bench import limits, overhead, timing
+from infini.bench import limits, neighbours, overhead, timing
 from tests.backends.linked import support
 
 
@@ -16,6 +16,7 @@ from tests.backends.linked import support
 def _short_benchmarks(monkeypatch):
     monkeypatch.setattr(limits, "measure", lambda rounds: limits.Limits(1e9, 1e9, 1e9, {}))
     monkeypatch.setattr(overhead, "measure", lambda rounds: {})
+    monkeypatch.setattr(neighbours, "measure", lambda rounds, threads: {})
     monkeypatch.setattr("infini.core.memory.keep_freed_memory", lambda: None)
 
 
