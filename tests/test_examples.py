@@ -39,6 +39,7 @@ def test_the_accelerated_model_knows_the_capital(monkeypatch, capsys, caplog):
     assert "replaced 30 LlamaAttention" in caplog.text
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_process(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import run_python
 
 
+@pytest.mark.slow
 def test_calls_leak_nothing_and_a_leak_is_noticed():
     code = f"""
         import sys

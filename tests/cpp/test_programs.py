@@ -129,6 +129,7 @@ def test_the_libraries_of_another_version_are_refused(program, tmp_path):
     assert "two versions of InfiniOps" in failure(program, **rebuilt(tmp_path, build=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_eight_threads_under_a_sanitizer(sanitizer, tmp_path):
     """First with our libraries instrumented, and then with those that a user has."""

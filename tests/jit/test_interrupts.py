@@ -4,9 +4,12 @@ import collections
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import run_python
 
 
+@pytest.mark.slow
 def test_the_library_is_usable_after_an_interrupt_at_any_stage():
     code = f"""
         import sys

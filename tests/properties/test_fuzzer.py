@@ -1,11 +1,14 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import run_python
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
+@pytest.mark.slow
 def test_a_crash_is_reported_with_its_trial_and_the_run_goes_on(tmp_path):
     code = f"""
         import os, sys

@@ -16,6 +16,7 @@ CAMBRICON = PLATFORMS["cambricon"]
 HEADER = toolchain.INCLUDE / "neuware_halves.h"
 
 
+@pytest.mark.slow
 def test_apex_end_to_end_with_slot_8_deselected(vendors, tmp_path, monkeypatch, capsys):
     """As in an image: built where there is no device, and used where there is no compiler."""
     monkeypatch.setenv("NEUWARE_HOME", str(support.NEUWARE))
