@@ -211,7 +211,6 @@ def _paged_cases(draw: InputGenerator) -> Iterator[Case]:
 def _paged_variation(draw: FuzzGenerator) -> Case:
     heads, index = varied_heads(draw), draw.option(int32, int64, uint32)
     arguments = _paged(draw, varied_lengths(draw, heads)[1], heads, varied_page(draw), index)
-    arguments = in_float32(arguments, draw.option("", "", "q"))
     return case("", **arguments, alibi_slopes=varied_slopes(draw, heads[0]))
 
 

@@ -53,10 +53,10 @@ class Block:
         """The rows of a tile of two vectors of keys. A dot has a longer latency to hide."""
         self.short_rows = height if is_dot else max(height, 2)
         """Up to so many rows are not worth filling up to a taller tile."""
-        is_wide = self.problem.k.dtype.size >= 4 and height > 2
-        self.direct_rows = 16 if is_wide else self.short_rows
-        """Up to so many rows multiply keys in the registers that transposed them. Wide keys take
-        longer to arrive, and that hides the arithmetic of more rows."""
+        are_slow = self.problem.k.dtype.size >= 4 or self.problem.key_bias is not None
+        self.direct_rows = 16 if are_slow and height > 2 else self.short_rows
+        """Up to so many rows multiply keys in the registers that transposed them. Wide or biased
+        keys take longer to arrive, and that hides the arithmetic of more rows."""
         self.words = jit.ceil_div(sizes.key, self.step)
         slots = SLOTS + max(self.score_heights)
         self.queries = jit.scratch(word_dtype, slots, tiles.padded(self.words, dtype))
@@ -159,11 +159,25 @@ class Block:
             span = rest.moved(quick)
             steps = lanes if span.length is None else int(microkernel.words(span.length))
             for first in jit.loop(*keys, lanes):
-                lines = [places.line(cache, item, first + n, head) for n in range(lanes)]
-                square = jit.transpose([microkernel.read_words(line, span) for line in lines])
+                square = jit.transpose(self._read_keys(item, first, head, span))
                 add(first, span.start, square[:steps].copy)
         with jit.when(item.rows > self.direct_rows):
             self._multiply_panel(item, keys, head)
+
+    def _read_keys(self, item: Item, first: Value, head: Value, span: Span) -> list[Value]:
+        """Returns a vector of words for each of `lanes` keys."""
+
+        def read(n: Index) -> Value:
+            line = self.places.line(self.places.keys, item, first + n, head)
+            return self.microkernel.read_words(line, span)
+
+        if self.problem.key_bias is None or self.sizes.key // 2 % min(self.lanes, 8) == 0:
+            return [read(n) for n in range(self.lanes)]
+        # The halves of such a bias are read in small pieces, which are slow to compile unrolled.
+        square, whole = jit.scratch(self.panel.dtype, self.lanes, self.lanes), Span(0, self.lanes)
+        for key in jit.loop(self.lanes):
+            square[key, whole] = read(key)
+        return [square[n, whole] for n in range(self.lanes)]
 
     def _multiply_panel(self, item: Item, keys: tuple[Value, Value], head: Value) -> None:
         """Takes the tile that wastes fewer rows."""
