@@ -127,7 +127,9 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(plain, whims):
         assert engine.speculator.kept == engine.speculator.checked > 100
 
 
-def test_the_draft_model_computes_a_shared_prefix_once(folder, whims, monkeypatch):
+@pytest.fixture
+def watched(folder, monkeypatch):
+    """An `LLM`, and the sizes of the chunks that its draft model computes."""
     llm, fed = infini.LLM(folder, draft=folder), []
     runner, forward = llm._engine.speculator.drafter.runner, Runner.forward
 
@@ -136,6 +138,22 @@ def test_the_draft_model_computes_a_shared_prefix_once(folder, whims, monkeypatc
         forward(self, chunks)
 
     monkeypatch.setattr(Runner, "forward", counting)
+    return llm, fed
+
+
+def test_the_draft_model_reads_a_long_prompt_only_for_a_long_answer(watched, monkeypatch):
+    llm, fed = watched
+    llm._engine.speculator._policy._cost_share = 0.1
+    monkeypatch.setattr(Runner, "clock", staticmethod(itertools.count().__next__))
+    stream = llm.generate([5] * 900, max_tokens=100, ignore_eos=True, stream=True)
+    assert len(list(itertools.islice(stream, 5))) == 5
+    assert not fed
+    list(stream)
+    assert sum(fed) > 900
+
+
+def test_the_draft_model_computes_a_shared_prefix_once(watched, whims):
+    llm, fed = watched
     for token in range(3):
         llm.generate([5] * 160 + [token], max_tokens=10, ignore_eos=True)
     assert 160 < sum(fed) < 220

@@ -61,9 +61,11 @@ class DraftModel:
             if longest > runner.context or runner.model.rotary.regime(longest):
                 proposal.limit = 0
             elif proposal.limit:
-                # Catching up is repaid over the steps that are left, of two tokens or so.
+                # Catching up is repaid over the steps to come, of two tokens or so. An answer is
+                # expected to go on for as long as it has lasted, so a short one never pays.
+                ahead = min(answer.remaining, proposal.start - answer.prompt_length + 2)
                 behind = proposal.start - self._follow(answer).computed - 1
-                debt += behind / _TOKENS_OF_A_ROUND / (answer.remaining / 2)
+                debt += behind / _TOKENS_OF_A_ROUND / (ahead / 2)
         open = policy.worth_a_round(proposals, rows, debt)
         for proposal in open:
             self._catch_up(proposal.answer, runner.max_tokens // len(open))
