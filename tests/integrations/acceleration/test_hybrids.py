@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from transformers.integrations.moe import ExpertsInterface
 
 import infini
 from tests.support.acceleration import assert_close, assert_log_is_true, padding, tokens
@@ -132,6 +133,15 @@ def test_hooks_see_what_they_saw(architecture, calls):
         model(tokens())
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
     assert recurrences(calls) == 2
+
+
+def test_only_transformers_own_experts_are_replaced(monkeypatch, calls):
+    monkeypatch.setitem(ExpertsInterface._global_mapping, "doubling", lambda _, x, *routes: 2 * x)
+    stock, ours = make_pair(GRANITE_4)
+    for theirs, name in (("eager", "auto"), ("doubling", "doubling")):
+        stock.config._experts_implementation, ours.config._experts_implementation = theirs, name
+        assert_close(ours(tokens()).logits, stock(tokens()).logits)
+        assert calls["fused_moe"] == len(ours.model.layers)
 
 
 @BOTH

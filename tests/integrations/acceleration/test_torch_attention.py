@@ -1,6 +1,7 @@
 """torch's attention and Transformer layers run on our kernels, and the log says what does."""
 
 import copy
+import functools
 import logging
 import pickle
 import re
@@ -128,6 +129,13 @@ def test_hooks_dropout_and_gradients_work_as_before():
     assert_close(*(model.layers[0].self_attn.in_proj_weight.grad for model in (ours, stock)))
 
 
+def test_a_patch_of_torchs_class_is_obeyed(monkeypatch):
+    pair, stock = _pair(_encoder(batch_first=False)), nn.TransformerEncoderLayer._ff_block
+    doubled = functools.wraps(stock)(lambda layer, x: 2 * stock(layer, x))
+    monkeypatch.setattr(nn.TransformerEncoderLayer, "_ff_block", doubled)
+    assert "linear" in _run_both(pair, _noise(LENGTH, 2, WIDTH))
+
+
 def test_an_encoder_can_be_pickled_and_restored():
     stock, ours = _pair(_encoder())
     x, copied = _noise(2, LENGTH, WIDTH), pickle.loads(pickle.dumps(ours))
@@ -192,15 +200,6 @@ class _Rewritten(nn.TransformerEncoderLayer):
         return self.norm1(src + self._ff_block(self._sa_block(src, None, None)))
 
 
-class _ReadsWeights(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.called, self.read = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
-
-    def forward(self, x):
-        return functional.linear(self.called(x) * self.called.weight, self.read.weight)
-
-
 _FUSED = {"LayerNorm"}
 _UNFUSED = {"LayerNorm", "Linear", "MultiheadAttention", "NonDynamicallyQuantizableLinear"}
 _LAYER = {*_UNFUSED, "TransformerEncoderLayer"}
@@ -219,7 +218,6 @@ _LAYER = {*_UNFUSED, "TransformerEncoderLayer"}
         (lambda: _encoder(_OwnBlock, batch_first=False), 1, _UNFUSED),
         (lambda: nn.Transformer(WIDTH, HEADS, 1, 1, 70, batch_first=True), 2, _LAYER),
         (lambda: nn.MultiheadAttention(WIDTH, HEADS, add_bias_kv=True), 3, set()),
-        (_ReadsWeights, 1, {"LayerNorm"}),
     ],
 )
 def test_the_log_names_the_modules_whose_kernels_run(make, inputs, replaced, caplog):
@@ -227,6 +225,13 @@ def test_the_log_names_the_modules_whose_kernels_run(make, inputs, replaced, cap
         pair = _pair(make())
     ran = _run_both(pair, *[_noise(2, LENGTH, WIDTH)] * inputs)
     assert assert_log_is_true(caplog, ran) == replaced
+
+
+def test_the_log_knows_when_torchs_fused_path_is_off(caplog, monkeypatch):
+    monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
+    with caplog.at_level(logging.INFO, "infini"):
+        pair = _pair(_encoder(_Wrapping))
+    assert assert_log_is_true(caplog, _run_both(pair, _noise(2, LENGTH, WIDTH))) == _UNFUSED
 
 
 def test_the_log_of_a_decoder_is_true(caplog):

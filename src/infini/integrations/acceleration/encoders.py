@@ -37,7 +37,8 @@ def may_fuse(layer: Any) -> bool:
     """Whether torch has a fused path for the layer in eval mode."""
     attention = layer.self_attn
     return bool(
-        getattr(attention, "batch_first", False)
+        torch.backends.mha.get_fastpath_enabled()
+        and getattr(attention, "batch_first", False)
         and getattr(attention, "in_proj_bias", None) is not None
         and attention._qkv_same_embed_dim
         and attention.num_heads % 2 == 0
@@ -55,6 +56,11 @@ def _activation(layer: Any) -> str | None:
     return "gelu" if flag == 2 and (function is functional.gelu or is_exact) else None
 
 
+def _is_torchs(method: Any) -> bool:
+    """A patch of torch's class may have copied the name of its module, but not its globals."""
+    return getattr(method, "__globals__", None) is vars(nn.modules.transformer)
+
+
 class EncoderLayer(Whole):
     """Its children are replaced before it is."""
 
@@ -63,9 +69,7 @@ class EncoderLayer(Whole):
     @classmethod
     def objection(cls, module: Any) -> str | None:
         for method in ("_sa_block", "_ff_block"):
-            if getattr(module, method) != getattr(nn.TransformerEncoderLayer, method).__get__(
-                module
-            ):
+            if method in vars(module) or not _is_torchs(getattr(type(module), method)):
                 return f"it has a {method} of its own"
         if _activation(module) is None:
             return "its activation is neither ReLU nor the exact GELU"

@@ -92,6 +92,15 @@ class JoinedMlp(Unary):
         return apply(children["output_linear"], gated)
 
 
+_EXPERTS = (None, "auto", "eager", "batched_mm", "grouped_mm")
+"""The implementations that transformers has for the CPU. A user may register others."""
+
+
+def _has_other_experts(module: Any) -> str | None:
+    name = getattr(vars(module).get("config"), "_experts_implementation", None)
+    return None if name in _EXPERTS else f"the model's experts implementation is {name}"
+
+
 class Experts(Whole):
     operators = ("fused_moe",)
 
@@ -99,7 +108,7 @@ class Experts(Whole):
     def objection(cls, module: Any) -> str | None:
         if not hasattr(module, "gate_up_proj"):
             return "its weights in this version of transformers are not known"
-        return _lacks_silu(module.act_fn)
+        return _has_other_experts(module) or _lacks_silu(module.act_fn)
 
     @classmethod
     def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
@@ -110,6 +119,8 @@ class Experts(Whole):
     ) -> Tensor | None:
         x, weights = hidden_states, (module.gate_up_proj, module.down_proj)
         if not (is_inference(module, x, top_k_index, top_k_weights) and can_fuse(x)):
+            return None
+        if _has_other_experts(module):
             return None
         if any(type(each) not in PLAIN or each.dtype is not x.dtype for each in weights):
             return None

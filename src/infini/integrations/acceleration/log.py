@@ -1,12 +1,13 @@
 """What `accelerate` logs: which operators serve each module on its device, or why none does."""
 
+import inspect
 import logging
 from collections import Counter
 
 import torch
 from torch import nn
 
-from infini.integrations.acceleration import bypasses, devices
+from infini.integrations.acceleration import devices, encoders
 from infini.integrations.acceleration.replacement import Replacement, Unary, Whole
 
 LOG = logging.getLogger("infini")
@@ -61,9 +62,28 @@ def _decided_by_parents(
                 if (child := parent._modules.get(name)) is not None:
                     decided[child] = operators
         else:
-            for child, why in bypasses.bypassed(parent).items():
+            for child, why in _bypassed(parent).items():
                 decided.setdefault(child, why)
     return decided
+
+
+def _bypassed(parent: nn.Module) -> dict[nn.Module, str]:
+    """Returns the modules that torch's own code for the parent does not call, each with why."""
+    if _runs_as(parent, nn.MultiheadAttention):
+        return dict.fromkeys(parent.children(), "its parent uses its weights and does not call it")
+    if _runs_as(parent, nn.TransformerEncoderLayer) and encoders.may_fuse(parent):
+        inner = (each for each in parent.modules() if each is not parent)
+        return dict.fromkeys(inner, "torch's fused encoder layer does not call it")
+    return {}
+
+
+def _runs_as(module: nn.Module, base: type[nn.Module]) -> bool:
+    """Whether its `forward` is that of `base`, or names a `forward` and so may call that one."""
+    if not isinstance(module, base):
+        return False
+    forward = type(module).forward
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return forward is base.forward or code is None or "forward" in code.co_names
 
 
 def _operators(kind: type[Replacement], module: nn.Module, is_cpu: bool) -> tuple[str, ...]:
