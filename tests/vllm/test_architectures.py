@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from vllm.lora.request import LoRARequest
 
-from tests.support.models import LONGROPE, YARN, save_model
+from tests.support.models import GRANITE_4, LONGROPE, QWEN_3_5, YARN, save_model
 from tests.vllm.architectures import (
     HEAD,
     IN_CHUNKS,
@@ -119,6 +119,23 @@ def test_fourier_rotations_use_their_own_table(tmp_path):
     torch.testing.assert_close(layer(*inputs), expected)
 
 
+def test_rotations_have_any_number_of_sections(tmp_path):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
+
+    save_model(tmp_path, "mistral")
+    with engine(tmp_path) as llm, set_current_vllm_config(llm.llm_engine.vllm_config):
+        layers = [
+            MRotaryEmbedding(8, 8, 64, 10.0, True, torch.float32, sections)
+            for sections in ([1, 2, 1], [1, 1, 1, 1])
+        ]
+    for layer in layers:
+        positions = torch.arange(5 * len(layer.mrope_section)).view(-1, 5)
+        inputs = positions, torch.randn(5, 32), torch.randn(5, 16)
+        expected = layer.forward_native(*inputs)
+        torch.testing.assert_close(layer(*inputs), expected)
+
+
 def _to_int8(x):
     scale = x.abs().amax(-1, keepdim=True) / 127
     return (x / scale).round() * scale
@@ -149,22 +166,32 @@ def test_an_8_bit_cache_only_rounds_keys_and_values(tmp_path, kind, rounded, tol
         assert_agrees(llm, model, tolerance=tolerance)
 
 
+_ADAPTED = ["q_proj", "v_proj", "up_proj", "down_proj", "in_proj", "out_proj"]
+
+
 def _save_adapter(folder, model, rank=8, alpha=16):
     """Also adds the adapter to the model's weights."""
-    tensors, targets = {}, ["q_proj", "v_proj", "up_proj", "down_proj"]
+    tensors = {}
     for name, layer in model.named_modules():
-        if name.endswith(tuple(targets)):
+        if name.endswith(tuple(_ADAPTED)):
             a, b = torch.randn(rank, layer.in_features), torch.randn(layer.out_features, rank)
             tensors[f"base_model.model.{name}.lora_A.weight"] = a / 8
             tensors[f"base_model.model.{name}.lora_B.weight"] = b / 8
             layer.weight.data += alpha / rank * b @ a / 64
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
-    settings = {"r": rank, "lora_alpha": alpha, "target_modules": targets}
+    settings = {"r": rank, "lora_alpha": alpha, "target_modules": _ADAPTED}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_adapters_of_experts_are_refused(tmp_path):
+    save_model(tmp_path, GRANITE_4)
+    refusal = pytest.raises(NotImplementedError, match="--lora-target-modules")
+    with refusal, engine(tmp_path, enable_lora=True):
+        pass
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", QWEN_3_5, GRANITE_4])
 def test_an_adapter_changes_only_the_requests_that_ask_for_it(tmp_path, architecture):
     save_model(tmp_path, architecture)
     plain, adapted = eager_reference(tmp_path), eager_reference(tmp_path)
@@ -172,7 +199,8 @@ def test_an_adapter_changes_only_the_requests_that_ask_for_it(tmp_path, architec
     adapter, prompts = LoRARequest("adapter", 1, str(tmp_path / "adapter")), random_prompts()
     inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
     greedy = vllm.SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
-    with engine(tmp_path, enable_lora=True, **IN_CHUNKS) as llm:
+    targets = _ADAPTED if architecture == GRANITE_4 else None  # It has experts.
+    with engine(tmp_path, enable_lora=True, lora_target_modules=targets, **IN_CHUNKS) as llm:
         results = llm.generate(inputs, greedy, lora_request=[adapter, None, adapter])
     for model, prompt, result in zip((adapted, plain, adapted), prompts, results, strict=True):
         assert_greedy(model, prompt, result.outputs[0].token_ids)

@@ -86,8 +86,10 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
 
 def _rotate_in_sections(
     layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Any = None
-) -> tuple[Tensor, Tensor | None]:
+) -> Any:
     """In place, and with no use for `offsets`, as on a GPU."""
+    if layer.mrope_section and len(layer.mrope_section) != 3:
+        return layer.forward_native(positions, query, key)
     run(
         ops.rotary_embedding,
         *(positions, query, key, layer.cos_sin_cache, layer.head_size, layer.is_neox_style),

@@ -60,6 +60,14 @@ class PackedExperts(FusedMoEMethodBase):
 
     is_monolithic = False
 
+    def __init__(self, moe: Any) -> None:
+        if moe.is_lora_enabled:
+            raise NotImplementedError(
+                "infini-ops has no LoRA for experts; name the other layers that adapters change "
+                "with --lora-target-modules"
+            )
+        FusedMoEMethodBase.__init__(self, moe)  # That of vLLM's subclass looks for its own kernels.
+
     def adopt(self, layer: Any, w13: PackedWeight, w2: PackedWeight) -> None:
         """Takes the rows of each of this process's experts in turn: its gate rows and then its up
         rows, and its down rows."""
@@ -136,9 +144,6 @@ class FloatExperts(PackedExperts, UnquantizedFusedMoEMethod):
     """`Platform.get_moe_backends` serves only some quantised layers, so this is the way in."""
 
     supports_eplb = supports_expert_substitution = False  # Both write to the weights.
-
-    def __init__(self, moe: Any) -> None:
-        FusedMoEMethodBase.__init__(self, moe)  # The subclass's looks for one of vLLM's kernels.
 
     maybe_roundup_sizes = FusedMoEMethodBase.maybe_roundup_sizes
 
