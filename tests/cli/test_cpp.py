@@ -33,6 +33,7 @@ def test_config_quotes_only_what_a_shell_would_split():
     assert config._join(["-I/a b", "-L/josé~"]) == "'-I/a b' -L/josé~"
 
 
+@pytest.mark.slow
 def test_bench_times_cpp_beside_python(capsys):
     assert main([*BENCH, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
 GUIDE = (Path(__file__).parents[3] / "docs/vendors.md").read_text("utf-8")
 INSTALL = shlex.quote(sys.executable) + " -m pip install --no-index --no-build-isolation -t site ."
 
