@@ -20,6 +20,7 @@ from infini.core.dtypes import DType
 from infini.core.tensor import Shape, Tensor, constant
 from infini.jit import Array, Const, Span, Value
 
+_READ_BYTES_PER_NANOSECOND = 2 * BYTES_PER_NANOSECOND  # Next to nothing is written.
 _ROW_PIECE = 2048
 _COLUMN_PIECE = 64
 _ROWS_AT_ONCE = 8  # So many streams keep memory busy, and share a load and a store of the totals.
@@ -99,7 +100,7 @@ def _add_up(
     arithmetic: _Arithmetic,
 ) -> None:
     """Adds up the last axis in pieces of `size`, with a place on that axis of `sums` for each."""
-    cost = input.size * max(input.dtype.size, 2) / BYTES_PER_NANOSECOND + sums.size / 4
+    cost = input.size * max(input.dtype.size, 2) / _READ_BYTES_PER_NANOSECOND + sums.size / 4
     run = functools.partial(program.run, cost=cost, arithmetic=arithmetic)
     if not by_columns:
         tasks, batches = layout.batches(sums.size, cost)
