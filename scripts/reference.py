@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from infini import samples
-from infini.backends import REGISTRY
+from infini.backends import REGISTRY, aten
 from infini.backends.linked import providers
 from infini.core import dtypes, platforms, signatures
 from infini.core.contract import CONTRACTS, EXACT, Contract
@@ -27,12 +27,14 @@ proportion to the largest. The bounds have not been tried on an accelerator, and
 
 def text() -> str:
     declared = sorted(CONTRACTS.items())
-    current = [contract for _, contract in declared if not contract.replacement]
+    both = [contract for name, contract in declared if name in aten.derived_names()]
+    current = [c for _, c in declared if not c.replacement and c not in both]
     deprecated = [contract for _, contract in declared if contract.replacement]
     derived = filter(None, map(REGISTRY.contract, sorted(REGISTRY.known_names() - set(CONTRACTS))))
     lines = [
         _HEADER,
         *_section("Hand-written operators", current),
+        *_section("ATen's operators with kernels of ours", both),
         *_section("Deprecated operators", deprecated),
         "## ATen-backed operators\n",
         "These have slot 8 on every platform. [ATen-backed operators](aten-operators.md) has their",

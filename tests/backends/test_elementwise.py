@@ -160,6 +160,18 @@ def test_integers_are_exact_and_wrap(dtype, slot):
     assert_near(ops.add(x, y, implementation_index=slot), x + y)
     assert_near(ops.add(x, y, -3.0, implementation_index=slot), x - dtype(3) * y)
     assert_near(ops.mul(x, y, implementation_index=slot), x * y)
+    assert_near(
+        ops.mul(x, 2**62 + 3, implementation_index=slot), x * np.int64(2**62 + 3).astype(dtype)
+    )
+
+
+@each_cpu_slot
+def test_a_number_is_new_in_each_call_and_is_not_rounded_first(slot):
+    x = normal(3, 67, dtype=BFLOAT16)
+    for number in (0.1, -7, 1.003):
+        for function, definition in ((ops.mul, np.multiply), (ops.add, np.add)):
+            expected = definition(x.astype(np.float32), np.float32(number)).astype(BFLOAT16)
+            assert_near(function(x, number, implementation_index=slot), expected)
 
 
 def test_a_plan_made_for_a_whole_alpha_still_refuses_a_fraction():
@@ -191,7 +203,9 @@ FLOAT8 = X.astype(dtypes.float8_e4m3fn.numpy)
         ("add", (X, INTS, OUT), TypeError, "`other` needs the dtype float32"),
         ("add", (INTS, INTS, 2**63), ValueError, "`alpha` needs to be from"),
         ("add", (FLOAT8, FLOAT8), TypeError, "got float8_e4m3fn"),
-        ("mul", (X, 2.0, OUT), TypeError, "`other` needs a tensor"),
+        ("mul", (X, "2", OUT), TypeError, "`other` needs a"),
+        ("mul", (INTS, 0.5), ValueError, "`other` needs to be whole for int32, got 0.5"),
+        ("add", (INTS > 0, 1), TypeError, "got bool"),
         ("mul", (X, X, INTS), TypeError, "`out` needs the dtype float32, got int32"),
         ("relu", (X, OUT.T), ValueError, "`out` needs shape (2, 6), got (6, 2)"),
         ("relu", (X, np.broadcast_to(OUT, (2, 6))), ValueError, "`out` needs to be writable"),

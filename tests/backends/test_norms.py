@@ -100,6 +100,15 @@ def test_the_sum_is_rounded_before_it_is_normalised(slot):
         assert_near(result, [[1, 1]])
 
 
+@each_cpu_slot
+def test_a_float32_residual_keeps_what_16_bits_would_lose(slot):
+    x, residual = normal(3, 150, dtype=BFLOAT16), normal(3, 150, seed=1)
+    total = x.astype(np.float32) + residual
+    ops.fused_add_rms_norm(x, residual, None, 1e-5, implementation_index=slot)
+    assert_near(residual, total)
+    assert_near(x, rms(total, 1e-5), 2**-8)
+
+
 def test_rms_norm_rounds_once():
     x, weight = normal(9, 577, dtype=BFLOAT16), normal(577, dtype=BFLOAT16)
     expected = rms(x, 1e-6) * weight.astype(np.float64)

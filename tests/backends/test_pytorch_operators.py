@@ -39,9 +39,8 @@ def assert_like_aten(name, *arguments, rtol=0.0, atol=0.0):
 
 @pytest.fixture
 def threads():
-    before = infini.get_num_threads()
     yield infini.set_num_threads
-    infini.set_num_threads(before)
+    infini.set_num_threads(None)
 
 
 @pytest.mark.parametrize("name", DECLARED)

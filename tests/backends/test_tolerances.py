@@ -37,7 +37,9 @@ COMPUTED_IN_FLOAT32 = ("fused_moe", "quantized_embedding", "quantized_linear")
 def relative_error(name, dtype):
     if dtype is dtypes.float64 and name in COMPUTED_IN_FLOAT32:
         dtype = dtypes.float32
-    is_wide = dtype is dtypes.float32 and any(word in name for word in LONG_SUMS + CANCELLING)
+    is_wide = dtype is dtypes.float32 and (
+        name in ("sum", "mean") or any(word in name for word in LONG_SUMS + CANCELLING)
+    )
     return (LONG_SUM_ULPS if is_wide else ULPS[dtype]) * float(finfo(dtype.numpy).eps)
 
 

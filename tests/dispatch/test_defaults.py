@@ -147,7 +147,9 @@ def test_a_default_never_changes_the_overload_of_a_call_that_needs_none(name):
             for count in range(len(names) + 1):
                 for keywords in ([], names[:count]):
                     try:
-                        before = signatures.match(spelled_out, values[:count], keywords, True)
+                        before = signatures.match(
+                            spelled_out, values[:count], keywords, contract.returns_outputs
+                        )
                     except InvalidArgument:
                         continue
                     now = contract.match(values[:count], keywords)

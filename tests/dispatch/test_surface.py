@@ -12,6 +12,7 @@ import torch
 from infini import conformance, ops, samples
 from infini.backends.aten import derived
 from infini.core.contract import CONTRACTS
+from infini.core.signatures import TENSOR_TYPES
 from infini.samples.generators import InputGenerator
 from tests.support.operators import TESTED
 from tests.support.processes import WITHOUT_TORCH, run_python
@@ -126,6 +127,11 @@ def test_every_overload_gives_the_same_by_position_by_keyword_and_as_an_instance
         full = conformance.with_outputs(contract, case.arguments, InputGenerator(dtype, name))
         # A short form may be reachable by position only, when a longer one has the same keywords.
         exact = [form for form in contract.signatures if {p.name for p in form} == set(full)]
+        arrays = {key for key, value in full.items() if isinstance(value, np.ndarray)}
+        if len(exact) > 1 and "other" in full:  # It is a tensor in one form, and a number in one.
+            exact = [
+                form for form in exact if {p.name for p in form if p.type in TENSOR_TYPES} == arrays
+            ]
         for signature in (conformance.bound(contract, full).signature, *exact * (len(exact) == 1)):
             cases.setdefault(signature, case._replace(arguments=full))
         # So may a fallback, when another form has its keywords in another order.

@@ -50,6 +50,8 @@ class Oracle:
             return "right"
         verdict = "right"
         for name, actual in results.items():
+            if not actual.size:  # ATen may lack a kernel for a call that needs none.
+                continue
             expected = self._expected[name]
             is_wrong = ~self._is_near(actual, expected)
             if is_wrong.any():

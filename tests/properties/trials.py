@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infini import PackedWeight, conformance, jit, ops
+from infini.backends.aten import derived
 from infini.core.contract import CONTRACTS
 from infini.samples.generators import FuzzGenerator
 from tests.properties.breaking import break_one
@@ -154,7 +155,7 @@ def _refused_or_right(contract, case, memory):
     memory.remember()
     try:
         returned = getattr(ops, contract.name)(**case.arguments, implementation_index=0)
-    except _REFUSALS as error:
+    except _refusals(contract) as error:
         _check_refusal(contract, error, memory)
         return "refused"
     call = conformance.bound(contract, case.arguments)
@@ -163,6 +164,11 @@ def _refused_or_right(contract, case, memory):
     made = dict(zip([out.name for out in call.pending], returned, strict=True))
     case = case._replace(arguments=case.arguments | {n: np.zeros_like(x) for n, x in made.items()})
     return Oracle(contract, case).judge(results | made)
+
+
+def _refusals(contract):
+    """ATen's own operators keep its type of exception."""
+    return (*_REFUSALS, RuntimeError) if contract.name in derived.names() else _REFUSALS
 
 
 def _check_refusal(contract, error, memory):

@@ -27,8 +27,10 @@ def _kind(dtype: DType) -> int:
 def _promoted(first: DType, second: DType) -> DType | None:
     """Returns the type that holds the values of two types of one kind."""
     narrow, wide = sorted((first, second), key=lambda dtype: (dtype.bits, dtype.is_signed))
-    if narrow is wide or (narrow.bits < wide.bits and wide.is_signed):
+    if narrow is wide:
         return wide
-    if wide.is_float:
-        return dtypes.float32
-    return dtypes.int16 if wide is dtypes.int8 else None
+    if not wide.is_float and not {narrow, wide} <= {*dtypes.ATEN_INTEGERS}:
+        return None
+    if narrow.bits < wide.bits:
+        return wide
+    return dtypes.float32 if wide.is_float else dtypes.int16

@@ -8,11 +8,14 @@ does not cover. The formulas are the peers in `infini bench`.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from infini.contracts import checks, promotion
 from infini.contracts.arithmetic import decline_numbers
 from infini.core import dtypes, signatures
-from infini.core.contract import EXACT, Tolerance, contract
+from infini.core.contract import EXACT, Arguments, Tolerance, contract
 from infini.core.dtypes import DType
 from infini.core.errors import InvalidArgument
 from infini.core.tensor import Number, Shape, Tensor
@@ -66,6 +69,8 @@ def _broadcast(*operands: Tensor | Number) -> Shape:
 def _check_pair(input: Tensor, other: Tensor | Number, out: Tensor | None) -> None:
     shape = _broadcast(input, other)
     checks.shape(out, shape)
+    if out and isinstance(other, Number) and input.dtype in dtypes.FLOATS:
+        _check_dtype(out, input.dtype)
     if out is None and isinstance(other, Tensor) and shape != input.shape:
         rule = f"a shape that broadcasts to {input.shape}"
         checks.refuse("other", rule, other.shape, RuntimeError)
@@ -208,6 +213,14 @@ def topk(input: Tensor, k: int, dim: int, values: Tensor, indices: Tensor) -> No
     for out, dtype in ((values, input.dtype), (indices, dtypes.int64)):
         _check_dtype(out, dtype)
         checks.shape(out, tuple(k if n == axis else size for n, size in enumerate(input.shape)))
+
+
+@sub.rounds
+@div.rounds
+def _integers_beside_a_number(**given: NDArray[Any]) -> Arguments:
+    """ATen would refuse the reference's float64 output for them."""
+    is_promoted = given["input"].dtype.kind in "biu" and not hasattr(given["other"], "shape")
+    return {"input": given["input"].astype(given["out"].dtype)} if is_promoted else {}
 
 
 exp.formula(lambda torch, input: torch.exp(input))

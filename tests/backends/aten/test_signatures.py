@@ -24,7 +24,8 @@ BINARY = "input, other, out | input, other: float, out"
 # All the overloads of these operators. They cover each rule, and each exception to the rules.
 EXPECTED = {
     "abs": "input, out",
-    "where": "condition, input, other, out",
+    "where": """condition, input, other, out
+        | condition, input, other: float, out | condition, input: float, other, out""",
     "index": "input, indices: [T?], out",
     "topk": "input, k: int, dim: int, largest: bool, sorted: bool, values, indices",
     "clamp": "input, min: float?, max: float?, out | input, min?, max?, out",

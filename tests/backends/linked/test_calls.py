@@ -203,6 +203,18 @@ def test_a_provider_meets_no_mixed_dtypes_and_no_mask_that_it_does_not_name():
         ops.paged_attention(keys[0], keys, values, *tables, mask=np.ones((1, 1), bool), **SLOT)
 
 
+def test_a_provider_meets_no_number_for_a_tensor_and_no_wider_residual():
+    x = np.ones((1, 4), np.float16)
+    for name, arguments, reason in (
+        ("mul", (x, 0.5), "`other` is a number"),
+        ("where", (x > 0, 0.5, x, x), "`input` is a number"),
+        ("fused_add_rms_norm", (x, x.astype("f"), None, 0.1), "`residual` has another dtype"),
+    ):
+        infini.link(name, platform="cpu", slot=TEST_SLOT)(lambda input: 0)
+        with pytest.raises(NotImplementedError, match=reason):
+            getattr(ops, name)(*arguments, **SLOT)
+
+
 def test_rotary_sections_do_not_reach_an_adapter_that_knows_none():
     infini.link("rotary_embedding", platform="cpu", slot=TEST_SLOT)(lambda query: query.fill(1))
     query = np.zeros((3, 6), "f")

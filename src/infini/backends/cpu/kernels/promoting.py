@@ -16,8 +16,8 @@ from infini.core.tensor import Number, Tensor
 from infini.jit import Value
 
 Operand = Tensor | Number
-_DIVISION_EFFORT = 0.1
 _TINY_EXPONENTS = {dtypes.float32: -80, dtypes.float64: -700}
+_LARGEST_HALF = 65504
 _LIFT = 40  # Adding it to a tiny exponent is exact, and makes any result that is not 0 normal.
 
 
@@ -45,12 +45,15 @@ def sub(program: Program, input: Tensor, other: Operand, alpha: Number, out: Ten
     out, dtype = out or input, _result_type(input, other)
     for tensor in (input, other, out):
         if isinstance(tensor, Tensor):
-            require_dtype(tensor, (*dtypes.FLOATS, *dtypes.INTEGERS))
+            require_dtype(tensor, (*dtypes.FLOATS, *dtypes.ATEN_INTEGERS))
     if dtype.is_float or (isinstance(other, Number) and out.dtype.is_float):
         dtype = _float_result(out, input, other)
+        if dtype is dtypes.float16 and not alpha.is_within(-_LARGEST_HALF, _LARGEST_HALF):
+            raise Declined(f"`alpha` is {alpha}, which {dtype} does not hold")
     else:
         _require_whole(alpha, dtype)
         if isinstance(other, Number):
+            require_dtype(out, [dtype])
             _require_whole(other, dtypes.int64)
     _map(program, _sub, dtype, out, input, other, alpha)
 
@@ -74,7 +77,7 @@ def div(
     dtype = _float_result(out, input, other)
     # torch does not round a single divisor to 16 bits.
     unrounded = other if isinstance(other, Number) or other.unbroadcast().size == 1 else None
-    _map(program, _div, dtype, out, input, other, effort=_DIVISION_EFFORT, unrounded=unrounded)
+    _map(program, _div, dtype, out, input, other, unrounded=unrounded)
 
 
 def _div(input: Value, other: Value) -> Value:
@@ -107,8 +110,8 @@ def _result_type(first: Operand, second: Operand) -> DType:
 def _float_result(out: Tensor, *operands: Operand) -> DType:
     """Returns the type of a result that is a float even if the operands are not."""
     dtype = _result_type(operands[0], operands[-1])
-    # Integers become torch's default dtype, which a float64 output could show not to be float32.
-    require_dtype(out, dtypes.FLOATS if dtype.is_float else (*dtypes.HALVES, dtypes.float32))
+    # Integers become torch's default dtype. Another output could show that not to be float32.
+    require_dtype(out, dtypes.FLOATS if dtype.is_float else [dtypes.float32])
     return dtype if dtype.is_float else dtypes.float32
 
 

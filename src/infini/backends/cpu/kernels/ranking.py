@@ -18,7 +18,7 @@ from infini.core.errors import Declined
 from infini.core.tensor import Tensor
 from infini.jit import Array, Const, Span, Value, Variable
 
-_NUMBERS = (*dtypes.FLOATS, *dtypes.INTEGERS)
+_NUMBERS = (*dtypes.FLOATS, *dtypes.ATEN_INTEGERS)
 _SCAN_COST, _HEAP_LEVEL_COST = 0.08, 6  # Nanoseconds, for an element and for a level of the heap.
 _SHORTEST_PIECE = 2048
 _LONGEST_LINE = 2**31 - 256  # Positions are int32.

@@ -31,7 +31,7 @@ _FEWEST_COLUMNS, _MOST_COLUMNS = 64, 4096
 @implements("sum")
 def sum_(program: Program, input: Tensor, dim: Shape | None, out: Tensor) -> None:
     require_dtype(input, dtypes.REALS)
-    require_dtype(out, dtypes.FLOATS + dtypes.INTEGERS * (not input.dtype.is_float))
+    require_dtype(out, dtypes.FLOATS + dtypes.ATEN_INTEGERS * (not input.dtype.is_float))
     _plan(program, input, reduced_axes(input, dim), out, is_mean=False)
 
 
