@@ -73,6 +73,14 @@ class _InstancePlanner(Planner):
 
     def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], operand_count: int) -> Call:
         call = super().bind(values, keywords, operand_count)
+        if (
+            len(values) != len(call.signature)
+            and call.signature[: len(values)] in self.contract.signatures
+        ):
+            # A longer form comes first and fits too, if it only adds parameters that admit `None`.
+            forms = [call.signature[: len(values)]]
+            match = signatures.match(forms, values, keywords, False, self.contract.keyword_only)
+            call = Call(self.contract, match, values, operand_count)
         if len(values) != len(call.signature):
             wanted = f"({signatures.show(call.signature)})"
             raise InvalidArgument(

@@ -210,7 +210,8 @@ def test_a_provider_meets_no_number_for_a_tensor_and_no_wider_residual():
         ("where", (x > 0, 0.5, x, x), "`input` is a number"),
         ("fused_add_rms_norm", (x, x.astype("f"), None, 0.1), "`residual` has another dtype"),
     ):
-        infini.link(name, platform="cpu", slot=TEST_SLOT)(lambda input: 0)
+        adapter = (lambda input, residual: 0) if "norm" in name else lambda out: 0
+        infini.link(name, platform="cpu", slot=TEST_SLOT)(adapter)
         with pytest.raises(NotImplementedError, match=reason):
             getattr(ops, name)(*arguments, **SLOT)
 
