@@ -219,7 +219,7 @@ def test_the_default_run_adds_only_operators_with_a_linked_slot(monkeypatch):
     checked()
     assert slots.keys() == {*CONTRACTS, "neg"} - {"moe_wna16_marlin_gemm"}
     assert slots["neg"] == [8, 20]
-    assert asked & derived.names() == {"neg"}
+    assert asked & derived.names() - CONTRACTS.keys() == {"neg"}
 
 
 def test_a_named_aten_operator_is_checked_in_slot_8():

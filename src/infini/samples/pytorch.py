@@ -117,7 +117,7 @@ def _where_workloads(draw: InputGenerator) -> Iterator[Workload]:
 
 
 def _log_softmax(draw: InputGenerator, *shape: int, dim: int = -1, scale: float = 3) -> Arguments:
-    return _with_out(draw, input=draw.normal(*shape, scale=scale), dim=dim)
+    return _with_out(draw, input=draw.normal(*shape, scale=scale), dim=dim, dtype=None)
 
 
 @cases_of("log_softmax")
@@ -146,7 +146,7 @@ def _sum(draw: InputGenerator, shape: Shape, dim: list[int] | None, keepdim: boo
     """The terms lean to one side, so that a long sum does not cancel."""
     input = draw.array(draw.random.random(shape, np.float32) - 0.25)
     out = draw.output(*_reduced(shape, dim, keepdim))
-    return {"input": input, "dim": dim, "keepdim": keepdim, "out": out}
+    return {"input": input, "dim": dim, "keepdim": keepdim, "dtype": None, "out": out}
 
 
 @cases_of("sum")
