@@ -54,7 +54,7 @@ def test_a_freed_page_with_one_key_in_the_window_is_refused(slot):
     (q, keys, values, table, length), window, _ = freed(40)
     table[0, 8] = -1
     for read in each_reader(q, keys, values, table, length, slot, window_size=window):
-        with pytest.raises(IndexError, match=r"`block_table` needs values at least 0 .* got -1"):
+        with pytest.raises(IndexError, match=r"`block_table` .* got -1 for page 8 of sequence 0"):
             read()
 
 
@@ -114,11 +114,13 @@ def test_float32_tokens_are_rounded_once(slot):
     ("query", "keys", "values"), [("f2", "f4", "f4"), ("f8", "f2", "f2"), ("f4", "f2", "f4")]
 )
 def test_other_mixtures_are_refused(query, keys, values):
+    culprit, like = ("k", "(q|key)") if keys == values else ("v", r"k\w*")
+    message = rf"`{culprit}\w*` needs the dtype float\d+ to match `{like}`"
     q, caches = np.ones((1, 1, 8), query), [np.ones((1, PAGE, 1, 8), x) for x in (keys, values)]
     for read in each_reader(q, *caches, np.array([[0]]), 1, None):
-        with pytest.raises(TypeError, match=r"needs the dtype float\d+ to match `q`"):
+        with pytest.raises(TypeError, match=message):
             read()
-    with pytest.raises(TypeError, match=r"`key_cache` needs the dtype float\d+ to match `key`"):
+    with pytest.raises(TypeError, match=message):
         ops.reshape_and_cache_flash(q, q, np.array([0]), key_cache=caches[0], value_cache=caches[1])
 
 
@@ -212,13 +214,32 @@ def test_a_latent_cache_is_not_rotated():
 
 
 @pytest.mark.slow
-def test_a_latent_cache_under_torch_compile():
+@pytest.mark.parametrize("alias", [lambda x: x, torch.detach], ids=["one base", "two bases"])
+def test_a_latent_cache_under_torch_compile(alias):
     def step(k, cache):
-        return ops.flash_attn_with_kvcache(
-            k, cache, cache[..., :64], k, k[..., :64], cache_seqlens=1
-        )
+        caches, unread = (cache, alias(cache)[..., :64]), -k[..., :64]
+        return ops.flash_attn_with_kvcache(k, *caches, k, unread, cache_seqlens=1)
 
     k, caches = torch.from_numpy(normal(1, 2, 1, 72)), torch.zeros(2, 1, 4, 1, 72)
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(k, caches[0]), step(k, caches[1]))
     assert torch.equal(caches[0, :, 1:3], k)
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_gradients_through_a_latent_cache(is_shared, is_compiled):
+    def step(q, k, v, memory):
+        caches = memory[0], memory[0 if is_shared else 1, ..., :64]
+        return ops.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0)
+
+    if is_compiled:
+        step = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    given = [torch.from_numpy(normal(1, 3, 1, size)).requires_grad_() for size in (72, 72, 64)]
+    found = torch.autograd.grad(
+        step(*given, torch.zeros(2, 1, 4, 1, 72)).square().sum(), given, materialize_grads=True
+    )
+    q, k, v = (x[0, :, 0].double() for x in given)
+    out = (q @ k.T / 72**0.5).softmax(-1) @ (k[:, :64] if is_shared else v)
+    expected = torch.autograd.grad(out.square().sum(), given, materialize_grads=True)
+    torch.testing.assert_close(found, expected)

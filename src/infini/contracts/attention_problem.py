@@ -163,9 +163,10 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
             used = (
                 (starts < end[:, None]) & (starts + page > begin[:, None]) & (end > begin)[:, None]
             )
-            for value in table[used & ((table < 0) | (table >= self.k.shape[0]))][:1]:
+            for b, entry in np.argwhere(used & ((table < 0) | (table >= self.k.shape[0])))[:1]:
                 rule = f"values at least 0 and less than {self.k.shape[0]}"
-                checks.refuse(self.block_table.name, rule, value, IndexError)
+                got = f"{table[b, entry]} for page {entry} of sequence {b}"
+                checks.refuse(self.block_table.name, rule, got, IndexError)
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:

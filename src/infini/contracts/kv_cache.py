@@ -36,9 +36,8 @@ the keys are stored, with their scale if they have one, and the values passed ar
 
 def check_cache_dtypes(tokens: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
     """For unquantised caches, and the floats that are written to them or attend to them."""
-    is_narrow = key_cache.dtype in (dtypes.float16, dtypes.bfloat16)
-    if not (tokens.dtype is dtypes.float32 and is_narrow and value_cache.dtype is key_cache.dtype):
-        checks.same_dtype(tokens, key_cache, value_cache)
+    is_rounded = tokens.dtype is dtypes.float32 and key_cache.dtype in dtypes.HALVES
+    checks.same_dtype(key_cache if is_rounded else tokens, key_cache, value_cache)
 
 
 def declining_mixed_dtypes(cache_name: str, *token_names: str) -> Callable[[Any], None]:

@@ -23,6 +23,9 @@ def call(
 ) -> Any:
     written = {name: named[name] for name in overload.written if named[name] is not None}
     bases = {name: _base_of(view) for name, view in written.items()}
+    if overload.contract.find_sharing:  # A cache that is part of another takes that one's base.
+        firsts = views.first_at_each_start(list(written.values()))
+        bases = dict(zip(written, map(list(bases.values()).__getitem__, firsts), strict=True))
     if entangled := [name for name in bases if _has_alias(bases[name], list(bases.values()))]:
         # torch writes each base back whole, so the last would undo what the others were given.
         with mode:

@@ -17,8 +17,10 @@ from torch.utils._pytree import tree_map_only
 
 from infini.backends import aten
 from infini.backends.aten.formulas import FORMULAS
-from infini.core.contract import Arguments
+from infini.core.contract import Arguments, call_by_name
+from infini.core.errors import InvalidArgument
 from infini.dispatch.torch_bridge import in_plain_memory
+from infini.integrations.dispatcher import views
 from infini.integrations.dispatcher.binding import Binding
 from infini.integrations.dispatcher.schemas import Overload
 
@@ -147,12 +149,31 @@ def record(run: Callable[[], Any], backward: Any, overload: Overload, named: Arg
         outputs = {parameter.name for parameter in overload.parameters if parameter.type == "out"}
         named = {
             name: tree_map_only(Tensor, torch.empty_like if name in outputs else torch.clone, value)
-            for name, value in named.items()
+            for name, value in _with_substitutes(overload, named).items()
         }
     # Only `save_for_backward` may hold the tensors, so that it can free them.
     template = _with_tensors(named, itertools.repeat(_Saved()))
     differentiate = functools.partial(_differentiate, backward, overload, template)
     return _Operator.apply(run, differentiate, *tensors_in(named.values()))  # type: ignore[no-untyped-call]
+
+
+def _with_substitutes(overload: Overload, named: Arguments) -> Arguments:
+    """The arguments that slots get if written tensors share memory. These give the same result on
+    copies, which share none."""
+    contract = overload.contract
+    if contract.find_sharing is None:
+        return named
+    binding = Binding(contract, (), overload.folded(named))
+    written = binding.call.written
+    starts = views.first_at_each_start(list(map(binding.tensor, written)))
+    for view, start in zip(written, starts, strict=True):
+        view.argument.address = start  # A fake tensor has none, and only equality matters.
+    try:
+        sharing = call_by_name(contract.find_sharing, binding.call.arguments)
+    except InvalidArgument as refusal:
+        raise refusal.for_operator(contract.name) from None
+    substitutes = sharing.arguments if sharing else {}
+    return named | {name: binding.tensor(view) for name, view in substitutes.items()}
 
 
 def _differentiate(

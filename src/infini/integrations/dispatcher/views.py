@@ -99,3 +99,13 @@ def _byte_axes(tensor: Tensor) -> list[tuple[int, int]] | None:
 def _example(number: Any) -> int | None:
     hint: int | None = number.node.hint if isinstance(number, torch.SymInt) else number
     return hint
+
+
+def first_at_each_start(tensors: list[Tensor]) -> list[int]:
+    """For each tensor, the index of the first that starts at its place. Fake tensors will do."""
+
+    def start_together(a: Tensor, b: Tensor) -> bool:
+        is_alias = a.untyped_storage() is b.untyped_storage() and a.dtype is b.dtype
+        return is_alias and bool(a.storage_offset() == b.storage_offset())
+
+    return [[start_together(a, b) for b in tensors].index(True) for a in tensors]
