@@ -54,7 +54,7 @@ def test_a_freed_page_with_one_key_in_the_window_is_refused(slot):
     (q, keys, values, table, length), window, _ = freed(40)
     table[0, 8] = -1
     for read in each_reader(q, keys, values, table, length, slot, window_size=window):
-        with pytest.raises(IndexError, match=r"`block_table` .* got -1 for page 8 of sequence 0"):
+        with pytest.raises(IndexError, match=r"`block_table` .* page 8 of sequence 0, got -1"):
             read()
 
 
@@ -111,10 +111,11 @@ def test_float32_tokens_are_rounded_once(slot):
 
 
 @pytest.mark.parametrize(
-    ("query", "keys", "values"), [("f2", "f4", "f4"), ("f8", "f2", "f2"), ("f4", "f2", "f4")]
+    ("query", "keys", "values"),
+    [("f2", "f4", "f4"), ("f8", "f2", "f2"), ("f4", "f2", "f4"), ("f4", "f2", ml_dtypes.bfloat16)],
 )
 def test_other_mixtures_are_refused(query, keys, values):
-    culprit, like = ("k", "(q|key)") if keys == values else ("v", r"k\w*")
+    culprit, like = ("v", r"k\w*") if values is ml_dtypes.bfloat16 else ("k", "(q|key)")
     message = rf"`{culprit}\w*` needs the dtype float\d+ to match `{like}`"
     q, caches = np.ones((1, 1, 8), query), [np.ones((1, PAGE, 1, 8), x) for x in (keys, values)]
     for read in each_reader(q, *caches, np.array([[0]]), 1, None):

@@ -165,8 +165,8 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
             )
             for b, entry in np.argwhere(used & ((table < 0) | (table >= self.k.shape[0])))[:1]:
                 rule = f"values at least 0 and less than {self.k.shape[0]}"
-                got = f"{table[b, entry]} for page {entry} of sequence {b}"
-                checks.refuse(self.block_table.name, rule, got, IndexError)
+                rule += f" for page {entry} of sequence {b}"
+                checks.refuse(self.block_table.name, rule, table[b, entry], IndexError)
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:

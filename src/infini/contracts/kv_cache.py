@@ -36,7 +36,8 @@ the keys are stored, with their scale if they have one, and the values passed ar
 
 def check_cache_dtypes(tokens: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
     """For unquantised caches, and the floats that are written to them or attend to them."""
-    is_rounded = tokens.dtype is dtypes.float32 and key_cache.dtype in dtypes.HALVES
+    are_narrow = key_cache.dtype in dtypes.HALVES and value_cache.dtype in dtypes.HALVES
+    is_rounded = tokens.dtype is dtypes.float32 and are_narrow
     checks.same_dtype(key_cache if is_rounded else tokens, key_cache, value_cache)
 
 
