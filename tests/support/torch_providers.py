@@ -92,6 +92,7 @@ def wrong_verdicts(name):
         for case in report["cases"]
         if case["status"] != ("passed" if case["slot"] == RIGHT else "failed")
         and not (case["slot"] == SPOILT and name in RANDOM)
+        and not (case["status"] == "declined" and "is a number" in str(case))  # Not ATen's form.
     ]
 
 

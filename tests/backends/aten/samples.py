@@ -2,8 +2,8 @@
 
 import torch
 
-from infini.backends import REGISTRY
 from infini.backends.aten import derived
+from infini.backends.aten.derived.forms import forms_of
 from infini.samples.aten import NEED_A_GPU, NEED_ANOTHER_LAYOUT
 from infini.samples.aten.inputs import inputs
 from infini.samples.aten.results import copied as copied
@@ -18,7 +18,7 @@ def floats(*shape):
 
 def overloads(name):
     """Each signature, its arguments in order with outputs that are not yet right, the results."""
-    for signature in REGISTRY.contract(name).signatures:
+    for signature in forms_of(name):
         given = inputs(name, signature)
         if "dtype" in given:
             given["dtype"] = torch.float64
