@@ -8,6 +8,7 @@ prints each right provider that fails a case, and each case that a wrong one pas
 import contextlib
 import io
 import json
+import re
 import sys
 import warnings
 
@@ -20,6 +21,7 @@ from infini.backends import REGISTRY
 from infini.backends.aten import derived
 from infini.cli import main
 from infini.core import signatures
+from infini.core.contract import CONTRACTS
 from infini.samples import aten
 from infini.samples.aten.results import expected
 from tests.support.operators import providers_restored
@@ -84,6 +86,7 @@ def link_providers(name):
 
 
 def wrong_verdicts(name):
+    """Those that have kernels of ours also have cases of empty tensors, which nothing can spoil."""
     link_providers(name)
     _, report = checked(name, "--slot", RIGHT, "--slot", IDLE, "--slot", SPOILT)
     assert {case["slot"] for case in report["cases"]} == {RIGHT, IDLE, SPOILT}
@@ -93,6 +96,11 @@ def wrong_verdicts(name):
         if case["status"] != ("passed" if case["slot"] == RIGHT else "failed")
         and not (case["slot"] == SPOILT and name in RANDOM)
         and not (case["status"] == "declined" and "is a number" in str(case))  # Not ATen's form.
+        and not (
+            case["status"] == "passed"
+            and re.search(r"\(0, \d|of nothing", str(case))
+            and name in CONTRACTS
+        )
     ]
 
 

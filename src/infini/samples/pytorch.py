@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 _VOCABULARIES = ((1, 50257), (1, 128256), (1, 248320), (16, 151936), (128, 50257))
 _HIDDEN_STATES = ((1, 77, 384), (1, 512, 1024), (32, 128, 768), (8, 2048, 1024))
-_ELEMENTWISE = ((13,), (3, 67), (37, 3420), ())
+_ELEMENTWISE = ((13,), (3, 67), (37, 3420), (), (0, 4))
 
 
 def _with_out(draw: InputGenerator, **arguments: Any) -> Arguments:
@@ -122,7 +122,7 @@ def _log_softmax(draw: InputGenerator, *shape: int, dim: int = -1, scale: float 
 
 @cases_of("log_softmax")
 def _log_softmax_cases(draw: InputGenerator) -> Iterator[Case]:
-    for shape, dim in (((7,), 0), ((), -1), ((5, 77), -1), ((2, 9001), 1)):
+    for shape, dim in (((7,), 0), ((), -1), ((0, 8), 1), ((5, 77), -1), ((2, 9001), 1)):
         yield Case(f"{shape} along {dim}", _log_softmax(draw, *shape, dim=dim))
     yield Case("(3, 150, 45) along 1", _log_softmax(draw, 3, 150, 45, dim=1))
     yield Case("large values", _log_softmax(draw, 3, 37, scale=300))
@@ -199,6 +199,7 @@ def _argmax_cases(draw: InputGenerator) -> Iterator[Case]:
         ((1, 9001), 1, True),
         ((3, 21, 77), 1, False),
         ((3, 67), None, False),
+        ((0, 3), 1, False),
         ((), None, True),
     ):
         yield Case(f"{shape} along {dim}", _argmax(draw, shape, dim, keepdim))
@@ -244,6 +245,7 @@ def _topk_cases(draw: InputGenerator) -> Iterator[Case]:
         ((1, 9001), 20, 1, True),
         ((5, 77), 1, 1, True),
         ((3, 21, 7), 21, 1, False),
+        ((0, 8), 2, 1, True),
     ):
         label = f"the {k} {'greatest' if largest else 'least'} of {shape} along {dim}"
         yield Case(label, _topk(draw, _without_ties(draw, shape, dim), k, dim, largest))
