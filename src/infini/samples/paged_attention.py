@@ -76,7 +76,7 @@ def _cases(draw: InputGenerator) -> Iterator[Case]:
         drafts = make([5, 1, 20], [131, 9, 140], heads, return_softmax_lse=True)
         mask = (
             draw.normal(26, 7, dtype=bool_)
-            if draw.dtype is float32
+            if draw.dtype is not float32
             else draw.normal(26, 2, dtype=uint16)
         )
         yield Case("drafts", {**inputs.in_float32(drafts, "q"), "mask": mask})
