@@ -170,6 +170,11 @@ def test_sums_convert_their_terms(name, dtype, out):
         assert_like_aten(name, *arguments, rtol=tolerance, atol=tolerance)
 
 
+def test_a_sum_counts_any_true_byte_as_1():
+    ops.sum(np.uint8([2, 0, 255]).view(bool), None, False, None, out := np.empty((), np.int64))
+    assert out == 2
+
+
 def test_a_sum_rounds_its_terms_to_16_bits_and_a_mean_does_not():
     x = np.array([257, -256], np.float32)
     for name in ("sum", "mean"):

@@ -57,6 +57,7 @@ def measure(
     quantize: str | None,
     kind: str,
     rounds: int,
+    works: Sequence[str],
 ) -> Iterator[Row]:
     model = open_model(source)
     config, text = read_config(model), Text(model)
@@ -66,7 +67,8 @@ def measure(
         name: make_engine(config, weights, text, kind, draft=draft)
         for name, draft in loaded.items()
     }
-    for work, (calls, settings) in WORKS.items():
+    for work in works:
+        calls, settings = WORKS[work]
         prompts = [_encoded(text, each) for each in calls]
         rates: dict[str | None, list[float]] = {name: [] for name in engines}
         for drafting in filter(None, (engine.speculator for engine in engines.values())):

@@ -13,11 +13,12 @@ _LINE = "{:<16}{:>10}{:>12}{:>7}  {}"
 def time_drafts(options: argparse.Namespace, say: Say) -> list[dict[str, Any]]:
     report = []
     kind, rounds = options.kv_cache or "auto", options.rounds or MODEL_ROUNDS
+    works = list(filter(options.workloads.search, drafts.WORKS))
     for name in dict.fromkeys(options.dtype or ["auto"]):
         say(
             "\n" + _LINE.format(options.quantize or name, "tokens/s", "over plain", "kept", "draft")
         )
-        settings = dtypes.BY_NAME.get(name), options.quantize, kind, rounds
+        settings = dtypes.BY_NAME.get(name), options.quantize, kind, rounds, works
         for row in drafts.measure(options.model, options.draft, *settings):
             rate, speedup = f"{row.tokens_per_second:.1f}", f"{row.speedup:.2f} x"
             kept = "" if row.kept is None else f"{row.kept:.0%}"

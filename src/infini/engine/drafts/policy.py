@@ -21,6 +21,8 @@ _PLAIN_COST = 0.01
 _MOST_CREDIT, _ALLOWANCE = 3, 0.02
 """In plain steps. Drafting needs credit, which is what it has gained lately, and a little for each
 step. So trials that keep failing cost no more than that allowance."""
+_LEAST_GAIN = 1.1
+"""Drafts that only break even would lose, by what is not timed: Python, and reading prompts."""
 _ROUNDS_AHEAD = 3
 """One more row may not pay for a larger tile where a few would."""
 _HOPED_RATE, _HOPE_STEPS = 0.7, 128
@@ -88,7 +90,7 @@ class Policy:
         if batches.since_plain > 3 + (1 - 1 / gain) / _PLAIN_COST:
             return False
         self._room = min(self._max_rows, batches.costs.most_rows * 3 // 2 + 2)
-        self._price = gain * sequences / batches.costs.of_step(sequences)
+        self._price = max(gain, _LEAST_GAIN) * sequences / batches.costs.of_step(sequences)
         return True
 
     def add(self, proposal: Proposal, token: int, grade: int) -> None:

@@ -48,8 +48,11 @@ class _Arithmetic(NamedTuple):
     total: DType
     rounding: DType | None = None
     """What each term is rounded to first."""
+    is_bool: bool = False
+    """Whether any byte but 0 counts as 1."""
 
     def term(self, value: Value) -> Value:
+        value = jit.minimum(value, 1) if self.is_bool else value
         value = value.to(self.total)
         return jit.rounded(value, self.rounding) if self.rounding else value
 
@@ -62,7 +65,7 @@ def _plan(program: Program, input: Tensor, axes: list[int], out: Tensor, is_mean
     # torch rounds the terms of a sum to 16 bits, but not those of a mean.
     is_rounded = out.dtype in dtypes.HALVES and input.dtype is not out.dtype and not is_mean
     total = register_type(out.dtype) if out.dtype.is_float else dtypes.int64
-    arithmetic = _Arithmetic(total, out.dtype if is_rounded else None)
+    arithmetic = _Arithmetic(total, out.dtype if is_rounded else None, input.dtype is dtypes.bool_)
 
     axes = sorted(axes, key=lambda axis: -abs(input.strides[axis]))
     input, out = layout.for_reduction(input, axes, out)
