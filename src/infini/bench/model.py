@@ -115,6 +115,7 @@ class Comparison:
             rivals |= self._in_torch
         for engine in rivals.values():
             engines.fill(engine, tokens[:, : work.depth])
+            engine.rewind(work.depth)  # A recurrent state has to be saved here.
             engine.feed(tokens[:, work.depth :][:, : work.width].tolist())  # This may compile.
 
         layout = self._format.layout
