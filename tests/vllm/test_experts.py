@@ -128,6 +128,7 @@ def test_a_process_sums_the_experts_that_it_holds(kind, limit, function, has_bia
     w13, w2 = torch.randn(3, rows, 24) / 4, torch.randn(3, 24, 20) / 4
     config = SimpleNamespace(
         has_bias=has_bias,
+        is_lora_enabled=False,
         num_local_experts=3,
         activation_situ_beta=2.0,
         activation_situ_linear_beta=None,
