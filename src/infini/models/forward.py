@@ -6,8 +6,6 @@ many tokens.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from infini import ops
 from infini.formats.packed import PackedWeight
 from infini.models.batch import Activations, Batch
@@ -73,10 +71,10 @@ def logits(model: Model, work: Activations, rows: Array, out: Array) -> None:
     x, residual = ops.embedding(rows, work.x), ops.embedding(rows, work.residual)
     ops.fused_add_rms_norm(x, residual, model.weights.norm, model.config.residual_eps)
     _linear(x, model.weights.head, None, out)
-    if cap := model.config.logit_cap:  # This is `cap * tanh(out / cap)`.
-        ops.mul(out, np.array(2 / cap, out.dtype), out=out)
-        ops.sigmoid(out, out=out)
-        ops.add(np.array(-cap, out.dtype), out, alpha=2 * cap, out=out)
+    if cap := model.config.logit_cap:
+        ops.mul(out, 1 / cap, out=out)
+        ops.tanh(out, out=out)
+        ops.mul(out, cap, out=out)
 
 
 def _attend(

@@ -131,8 +131,8 @@ def shape_of(
         microkernels.select_packed(target, layout, dtype, not layout.floats, in_tiles=in_tiles)
         for in_tiles in (False, True)
     )
-    height, streams = tuning.gemv_shape(target, tokens, width // PANEL, 1)
-    height = 0 if few.needs_tiles else height
+    streams = tuning.gemv_streams(target, tokens, width // PANEL, 1)
+    height = 0 if few.needs_tiles else 1 if tokens == 1 else tuning.MOST_GEMV_TOKENS
     unpacks = tuning.unpacks(many, ids.size // busy)
     method = Method(few, many if tokens > height else None, height, streams, unpacks, parts)
     cost = ids.size * rows * (weight.shape[-1] / FLOPS_PER_NANOSECOND + 1)

@@ -33,10 +33,10 @@ _STREAMS = {64: (4, 2), 32: (3, 1), 16: (1, 1)}
 a third stream spills some totals, and yet measured up to 7% more bandwidth."""
 
 
-def gemv_shape(target: jit.Target, tokens: int, panels: int, threads: int) -> tuple[int, int]:
-    """Returns the most tokens that a kernel serves, and how many panels it reads at once."""
+def gemv_streams(target: jit.Target, tokens: int, panels: int, threads: int) -> int:
+    """Returns how many panels a `gemv` kernel reads at once."""
     streams = _STREAMS[target.vector_bytes][tokens > 1]
-    return 1 if tokens == 1 else MOST_GEMV_TOKENS, streams if panels >= streams * threads else 1
+    return streams if panels >= streams * threads else 1
 
 
 def gemv_counts(microkernel: PackedMicrokernel, tokens: int) -> range:

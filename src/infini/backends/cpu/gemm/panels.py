@@ -96,7 +96,7 @@ def multiply(
     operands = tokens, weight.data, epilogue
     if not in_tiles:
         panels = weight.data.shape[0]
-        _, streams = tuning.gemv_shape(program.target, count, panels, program.threads)
+        streams = tuning.gemv_streams(program.target, count, panels, program.threads)
         task_count, share = tasks.batches(jit.ceil_div(panels, streams), cost)
         run(_gemv, task_count, *operands, records, share, counts=counts, streams=streams)
     else:
