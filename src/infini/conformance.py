@@ -10,7 +10,7 @@ from infini import backends, samples
 from infini.core import dtypes
 from infini.core.contract import Contract, call_by_name
 from infini.core.dtypes import DType
-from infini.core.errors import BrokenKernel
+from infini.core.errors import BrokenKernel, RefusedNotImplementedError
 from infini.dispatch.planner import Planner
 from infini.dispatch.registry import Registry
 from infini.dispatch.selection import ATEN_SLOT, Selection
@@ -117,7 +117,9 @@ def run_guarded(
 
 def is_declined(error: BaseException) -> bool:
     """Whether a slot said beforehand that it cannot serve the call, which is no fault."""
-    return type(error) is NotImplementedError and "no slot accepts this call" in str(error)
+    return isinstance(error, RefusedNotImplementedError) and "no slot accepts this call" in str(
+        error
+    )
 
 
 def summary(error: BaseException) -> str:

@@ -188,8 +188,9 @@ def test_a_mistake_gets_pythons_message_and_writes_nothing(mistake):
     with pytest.raises(Exception, match=f"^{name}: ") as expected:
         getattr(ops, name)(*inputs, out, implementation_index=options.get("slot"))
     for _ in range(2):
-        with pytest.raises(expected.type) as refusal:
+        with pytest.raises(Exception, match=f"^{name}: ") as refusal:
             c.call(name, *inputs, out, **options)
+        assert refusal.type is expected.type or refusal.type in expected.type.__bases__
         assert str(refusal.value) == str(expected.value)
     assert (out == 7).all()
 

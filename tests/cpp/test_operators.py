@@ -59,7 +59,8 @@ def test_results_match_sums_in_double(finished):
 def test_a_refusal_is_that_of_python(refusals, label):
     with pytest.raises(tuple(STATUSES)) as raised:
         REFUSED_IN_PYTHON[label](np.empty_like(X))
-    assert refusals[label] == f"{STATUSES[raised.type]} {raised.value}"
+    status = next(status for kind, status in STATUSES.items() if raised.errisinstance(kind))
+    assert refusals[label] == f"{status} {raised.value}"
 
 
 def test_what_python_cannot_pass_is_refused(refusals):

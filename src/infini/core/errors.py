@@ -11,15 +11,44 @@ _EXTRAS = {
 }
 
 
+class Refusal(Exception):
+    """An operator has rejected a call, before writing anything. Any other exception is a fault."""
+
+
+class RefusedValueError(Refusal, ValueError):
+    pass
+
+
+class RefusedTypeError(Refusal, TypeError):
+    pass
+
+
+class RefusedIndexError(Refusal, IndexError):
+    pass
+
+
+class RefusedNotImplementedError(Refusal, NotImplementedError):
+    pass
+
+
+_REFUSALS: dict[type[Exception], type[Exception]] = {
+    ValueError: RefusedValueError,
+    TypeError: RefusedTypeError,
+    IndexError: RefusedIndexError,
+    NotImplementedError: RefusedNotImplementedError,
+}
+
+
 class InvalidArgument(Exception):
-    """A caller's mistake. It reaches the caller as `kind`, with the operator's name in front."""
+    """A caller's mistake. It reaches the caller as the `Refusal` that is a `kind`, with the
+    operator's name in front."""
 
     def __init__(self, kind: type[Exception], message: str) -> None:
         super().__init__(message)
         self.kind = kind
 
     def for_operator(self, name: str) -> Exception:
-        return self.kind(f"{name}: {self}")
+        return _REFUSALS.get(self.kind, self.kind)(f"{name}: {self}")
 
 
 class Declined(Exception):

@@ -14,6 +14,9 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import infini
+from infini import ops
+from infini.core.errors import Refusal
+from infini.dispatch.planner import Planner
 from tests.support.acceleration import (
     assert_close,
     assert_same_output,
@@ -381,6 +384,33 @@ def test_bad_input_gets_the_original_error(x):
             layer(x)
         errors.append((error.type, str(error.value)))
     assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize("kind", [TypeError, ValueError, NotImplementedError])
+def test_a_fault_in_a_planner_is_not_taken_for_a_refusal(kind, monkeypatch):
+    def choose(planner, call):
+        raise kind("a fault")
+
+    monkeypatch.setattr(Planner, "choose", choose)
+    with pytest.raises(kind, match="a fault"):
+        infini.accelerate(nn.Linear(131, 3))(torch.ones(7, 1, 131))
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        (TypeError, lambda x: ops.silu(x.long())),
+        (TypeError, lambda x: ops.silu(x.to_sparse())),
+        (ValueError, lambda x: ops.linear(x, x.T)),
+        (IndexError, lambda x: ops.embedding(torch.tensor([2]), x)),
+        (NotImplementedError, lambda x: ops.add(x.cfloat(), x.cfloat(), implementation_index=0)),
+    ],
+)
+def test_a_refusal_is_of_the_released_type_and_can_be_pickled(kind, call):
+    with pytest.raises(kind) as raised:
+        call(torch.ones(2, 3))
+    assert isinstance(raised.value, Refusal)
+    assert type(copy.deepcopy(raised.value)) is type(_pickled(raised.value)) is raised.type
 
 
 @pytest.mark.parametrize("function", [infini.accelerate, infini.restore])

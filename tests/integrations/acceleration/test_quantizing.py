@@ -39,7 +39,7 @@ def assert_near_logits(actual, expected):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2"])
 def test_every_product_runs_on_packed_weights(architecture, monkeypatch):
-    stock, ours = make_pair(architecture)
+    stock, ours = make_pair(architecture, head_dim=16)
     monkeypatch.setattr(type(ours.lm_head.weight), "dequantize", None)
     monkeypatch.setattr(infini.ops, "linear", None)
     assert_near_logits(ours(tokens()).logits, stock(tokens()).logits)

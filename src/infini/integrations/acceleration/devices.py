@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from infini import ops
 from infini.core import platforms
+from infini.core.errors import BrokenKernel, Refusal
 from infini.runtime import recording
 
 _PROBES = ("rms_norm", "swiglu", "add", "mul")
@@ -30,7 +31,7 @@ def objection(device: torch.device) -> str | None:
         x = torch.zeros(16, dtype=torch.float32, device=device)
         try:
             getattr(ops, name)(x, x, implementation_index=0)
-        except (ValueError, NotImplementedError) as refusal:
+        except (Refusal, BrokenKernel) as refusal:
             return str(refusal)
     return None
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infini import ops
+from infini.core.errors import RefusedValueError
 from infini.integrations.acceleration import attention, masks
 from infini.integrations.acceleration.layers import PLAIN
 from infini.integrations.acceleration.replacement import REFUSALS, Whole, is_inference
@@ -167,7 +168,7 @@ def _project(module: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Ten
     """Projections that share their input and their weight are one product."""
     weight, bias, width = module.in_proj_weight, module.in_proj_bias, module.embed_dim
     if not (query.dtype is key.dtype is value.dtype and key.shape[:-1] == value.shape[:-1]):
-        raise ValueError("torch words this error")
+        raise RefusedValueError("torch words this error")
     if module._qkv_same_embed_dim and key is value:
         runs = [(query, 0, 3)] if query is key else [(query, 0, 1), (key, 1, 3)]
     else:

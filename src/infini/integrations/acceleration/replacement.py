@@ -12,9 +12,10 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as hooks
 from torch.utils._device import DeviceContext
 
+from infini.core.errors import Refusal
 from infini.integrations.acceleration import devices
 
-REFUSALS = (TypeError, ValueError, NotImplementedError)
+REFUSALS = (Refusal,)
 """An operator raises these before it writes anything, so the original path can still run."""
 
 
