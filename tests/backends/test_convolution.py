@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from infini import jit, ops
+from infini import conformance, jit, ops
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import tuning
+from infini.backends.cpu.kernels.convolution import indirect
 from infini.core.dtypes import bfloat16, float32
 from infini.samples.generators import InputGenerator
 from tests.support.by_name import assert_refused, assert_same_on_any_thread_count
@@ -17,10 +18,24 @@ from tests.support.matrices import (
     wide,
     with_output,
 )
-from tests.support.operators import compiled_for, each_cpu_slot, target_with_lanes
+from tests.support.operators import compiled_for, each_cpu_slot, forget_plans, target_with_lanes
 
 DIRECT = tuning.MOST_DIRECT_FILTERS
 each_kernel = pytest.mark.parametrize("filters", [2, DIRECT + 5], ids=["direct", "im2col"])
+
+
+@pytest.fixture
+def indirectly(monkeypatch):
+    """Sends small problems to the indirect kernel too, and fails if it has had none."""
+    plan, plans = indirect.plan, []
+    monkeypatch.setattr(indirect, "plan", lambda *arguments: plans.append(plan(*arguments)))
+    limits = {"_FEWEST_POSITIONS": 0, "_FEWEST_IN_A_BOX": 0, "_MOST_COPIED": 99, "_MOST_PADDED": 99}
+    for name, limit in limits.items():
+        monkeypatch.setattr(indirect, name, limit)
+    forget_plans()
+    yield
+    forget_plans()
+    assert plans
 
 
 def convolve(input, weight, bias, stride, padding, dilation, groups):
@@ -94,6 +109,49 @@ def test_other_vector_widths_with_every_access_checked(lanes, filters):
     with compiled_for(target_with_lanes(lanes, checked=True)):
         for width, stride in ((3, 1), (37, 1), (150, 1), (64, 2), (65, 2)):
             check(arguments_for(draw, (2, 3, 9, width), (filters, 3, 3, 3), stride, 1))
+
+
+@pytest.mark.parametrize("filters", [DIRECT + 5, 70])
+def test_random_geometries_indirectly(indirectly, filters):
+    for arguments in random_problems(float32, filters, 40):
+        check(arguments)
+        check(arguments, layout="reversed")
+    for arguments in random_problems(bfloat16, filters, 20):
+        check(arguments)
+
+
+def test_the_indirect_kernel_with_every_access_checked(indirectly):
+    for lanes, dtype in ((4, float32), (16, bfloat16)):
+        draw = InputGenerator(dtype, "boxes")
+        with compiled_for(target_with_lanes(lanes, checked=True)):
+            for sizes in ((5, 35, 7, 7), (1, 3, 2, 1100), (1, 3, 32, 32)):
+                check(arguments_for(draw, sizes, (21, sizes[1], 3, 3), padding=1))
+            check(arguments_for(draw, (1, 2, 3, 3), (9, 2, 3, 3), 2, 7))
+
+
+def test_the_indirect_kernel_has_the_same_bits_on_any_thread_count(indirectly):
+    shapes, draw = ((2, 60, 3, 13, 19), (80, 60, 3, 3, 3)), InputGenerator(float32, "threads")
+    arguments = arguments_for(draw, *shapes, padding=1, make=InputGenerator.normal)
+    assert_same_on_any_thread_count("conv3d", with_output("conv3d", arguments))
+
+
+@pytest.mark.parametrize("name", ["input", "weight"])
+def test_infinities_meet_the_padding_and_no_other_zeros(indirectly, name):
+    draw = InputGenerator(float32, "infinite")
+    arguments = arguments_for(draw, (1, 3, 9, 24), (13, 3, 3, 3), padding=1)
+    arguments[name][0, -1, 0, 1] = np.inf
+    with np.errstate(invalid="ignore"):
+        check(arguments)
+        check(conformance.map_tensors(lambda x: x.astype(bfloat16.numpy), arguments))
+
+
+@pytest.mark.parametrize("filters", [1, 2, 3, 7])
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_few_filters_with_every_access_checked(lanes, filters):
+    draw = InputGenerator(float32, "few")
+    with compiled_for(target_with_lanes(lanes, checked=True)):
+        for sizes in ((1, 1), (7, 7), (15, 17), (30, 33)):
+            check(arguments_for(draw, (1, 4, *sizes), (2 * filters, 2, 5, 3), 1, 2, 1, 2))
 
 
 @pytest.mark.parametrize(
@@ -225,7 +283,7 @@ def test_results_are_bit_identical_on_any_thread_count(filters):
     assert_same_on_any_thread_count("conv2d", with_output("conv2d", arguments))
 
 
-@each_kernel
+@pytest.mark.parametrize("filters", [2, DIRECT + 5, 32], ids=["direct", "im2col", "indirect"])
 def test_scratch_memory_does_not_grow_with_the_image(filters, monkeypatch):
     finish, works = Program.work, []
     monkeypatch.setattr(Program, "work", lambda *a: works.append(finish(*a)) or works[-1])

@@ -104,6 +104,14 @@ def test_convolutions(filters, channels):
     assert_within_tolerance("convolution", out[0, :, 0], channels * factors * x[0, 0, 0])
 
 
+@pytest.mark.parametrize("taps", [12, 190])
+def test_convolutions_with_many_outputs(taps):
+    weight, factors = rows_of(np.resize(TERMS, 32), 64 * taps, np.float32)
+    x = np.full((1, 64, 400 + taps), 1.1, np.float32)
+    out = run("convolution", x, weight.reshape(32, 64, taps), None, [1], [0], [1], False, [0], 1)
+    assert_within_tolerance("convolution", out[0, :, -1], 64 * taps * factors * x[0, 0, 0])
+
+
 @pytest.mark.parametrize("format", ["f32", "q8_0", "q4_k", "q6_k"])
 def test_packed_products_have_the_same_bits_in_any_batch(format):
     block = infini.quantize(rows_of(TERMS, 256, np.float32)[0], format)

@@ -39,7 +39,9 @@ DOT_INSTRUCTIONS = {
     "amx-bf16": {"tdpbf16ps": {"panels._gemm", "fused_moe._gate_and_up", "fused_moe._down"}},
     "avx512vnni": {r"\n\tvpdpbusd": PRODUCTS | {"panels._gemv"}},
     "avxvnni": {r"\{vex\}\tvpdpbusd": PRODUCTS | {"panels._gemv"}},
-    "avx512bf16": {"vdpbf16ps": PAIRS | {"large._blocked", "im2col._convolve"}},
+    "avx512bf16": {
+        "vdpbf16ps": PAIRS | {"large._blocked", "im2col._convolve", "indirect._convolve"}
+    },
     "dotprod": {"\tsdot": PRODUCTS | {"panels._gemv"}},
     "i8mm": {"smmla": {"large._blocked", "panels._gemm"}},
     "bf16": {
@@ -61,6 +63,7 @@ SCALAR_KERNELS = {
     "ragged._list_sequences",
     "routing._schedule",
     "direct._list_distances",
+    "indirect._list_distances",
     "decode_schedule.fill_schedule",
     "prefill._count_tasks",
     "sampling._setting_within",
@@ -84,6 +87,10 @@ def plan_every_case(dtype):
                 native.plan(conformance.bound(contract, case.arguments))
             except Declined:
                 continue
+    # With Arm's matrix instructions, bfloat16 never takes the indirect convolution.
+    for case in conformance.cases(TESTED["conv2d"], dtypes.float32):
+        native = next(REGISTRY.implementations(TESTED["conv2d"], platforms.CPU))
+        native.plan(conformance.bound(TESTED["conv2d"], case.arguments))
     floats, data = (readers.describe(np.empty((16, 256), d), 0) for d in (dtype.numpy, "u1"))
     program, rows = Program(), readers.describe(np.arange(16), 0)
     for format in ("q4_0", "q4_k"):

@@ -152,3 +152,15 @@ def test_recurrent_layers(lengths):
         "causal_conv1d": recurrent.conv_arguments(draw, lengths, 3328),
     }.items():
         assert fewest_tasks(name, **arguments) >= THREADS, name
+
+
+def test_convolutions():
+    for input, weight in [
+        ((2, 320, 64, 64), (320, 320, 3, 3)),
+        ((8, 3, 224, 224), (64, 3, 7, 7)),
+        ((1, 192, 56, 56), (192, 1, 7, 7)),
+    ]:
+        tensors = {"input": unread(*input), "weight": unread(*weight), "bias": None}
+        steps = {"stride": [1, 1], "padding": [weight[-1] // 2] * 2, "dilation": [1, 1]}
+        groups = input[1] // weight[1]
+        assert fewest_tasks("conv2d", **tensors, **steps, groups=groups) >= THREADS, input

@@ -85,6 +85,17 @@ def _subtract(totals: tiles.Accumulators, amounts: Array) -> None:
             total.value -= amounts[Span(number * lanes, lanes)]
 
 
+def save_tile(totals: tiles.Accumulators, sums: Array, add: Value) -> None:
+    """Writes a tile to the origin of `sums`, or adds it to what is there."""
+    lanes = jit.lanes_of(sums.dtype)
+    cells = [(r, n * lanes, t) for r, row in enumerate(totals) for n, t in enumerate(row)]
+    with jit.when(add):
+        for row, column, total in cells:
+            total.value += sums[row, Span(column, lanes)]
+    for row, column, total in cells:
+        sums[row, Span(column, lanes)] = total.value
+
+
 class Block:
     """The sums of one task: `rows` broadcast lines by `columns` packed ones."""
 
@@ -144,16 +155,7 @@ class Block:
                             _subtract(totals, compensation.shifted(first * tile.lanes))
                         panel, steps = panels.at(first // tile.vectors), microkernel.words(count)
                         microkernel.multiply_tile(totals, lines, panel, steps, prefetch)
-                        self._save(totals, sums, start > 0)
-
-    def _save(self, totals: tiles.Accumulators, sums: Array, add: Value) -> None:
-        spans = self.sizes.tile.spans(len(totals[0]))
-        cells = [(r, s, t) for r, row in enumerate(totals) for s, t in zip(spans, row, strict=True)]
-        with jit.when(add):
-            for row, span, total in cells:
-                total.value += sums[row, span]
-        for row, span, total in cells:
-            sums[row, span] = total.value
+                        save_tile(totals, sums, start > 0)
 
     def each_row(self, finish: Callable[[Value, Array], None]) -> None:
         """Calls `finish(row, sums)`, with the sums along the columns."""

@@ -1,7 +1,8 @@
 """Convolutions, all treated as having three spatial axes.
 
-`im2col` feeds the matrix core, and `direct` serves groups with too few filters to fill its tile,
-depthwise ones above all. Neither holds more of the input than one task needs.
+`direct` serves groups with too few filters to fill the matrix core's tile, depthwise ones above
+all. `indirect` serves many outputs whose patches overlap, and `im2col` the rest. None holds more of
+the input than one task needs.
 """
 
 from infini.backends.cpu.kernels.convolution import operators as operators

@@ -11,18 +11,23 @@ from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple
 
 from infini import jit
+from infini.backends.cpu import microkernels
 from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.generics import IntT
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import tuning
 from infini.backends.cpu.gemm.epilogue import Epilogue
-from infini.backends.cpu.kernels.convolution.geometry import Axis, Problem, unravel
+from infini.backends.cpu.kernels.convolution.geometry import Axis, Problem, even_share, unravel
 from infini.backends.cpu.microkernels import tiles
 from infini.core.dtypes import DType, int64
 from infini.jit import Array, Const, Index, Span, Struct, Value
 
 _VECTORS = 8
 """Sums in flight: enough to hide the latency of two FMA units."""
+_FILTERS = 4
+"""How many filters of a group share each vector that is loaded."""
+_SLIDING_ROWS = 7
+"""The sums of so many rows, their inputs and a factor fit 16 registers."""
 
 
 class Side(Struct, Generic[IntT]):
@@ -50,9 +55,9 @@ def window_for(problem: Problem, target: jit.Target, compute_dtype: DType) -> Wi
     area = target.tuning.level1_bytes // 2 // (compute_dtype.size * planes)
     least_rows = min(axes[1].outputs, max(4, 2 * margins[1]))
     columns = max(area // (least_rows + margins[1]) - margins[2], 64, 2 * margins[2])
-    columns = _even_share(axes[2].outputs, columns)
+    columns = even_share(axes[2].outputs, columns)
     rows = max(area // (columns + margins[2]) - margins[1], least_rows)
-    sizes = 1, _even_share(axes[1].outputs, rows), columns
+    sizes = 1, even_share(axes[1].outputs, rows), columns
     window = tuple(Side(n, p, n + m) for n, p, m in zip(sizes, phases, margins, strict=True))
     staged_bytes = channels * _size(window) * compute_dtype.size
     return window if staged_bytes <= target.tuning.level2_bytes // 2 else None
@@ -64,15 +69,28 @@ def _size(window: Window[IntT]) -> IntT:
     return z * y * x
 
 
+def _should_slide(y: Axis[int], window: Window[int], lanes: int) -> bool:
+    """Whether `_slide` applies, and its fewer loads repay the rounding up of rows and columns."""
+    strips = jit.ceil_div(window[1].outputs, _SLIDING_ROWS) * jit.ceil_div(window[2].outputs, lanes)
+    runs = jit.ceil_div(window[1].outputs * window[2].extent, _VECTORS * lanes)
+    return y.taps > 1 and y.stride == y.dilation == 1 and strips <= 1.5 * runs
+
+
 def plan(
     program: Program, problem: Problem, window: Window[int], compute_dtype: DType, cost: float
 ) -> None:
     input, axes, k = problem.input, problem.axes, problem.weight.shape[2]
     distances = program.buffer(int64, (k,))
     program.run(_list_distances, 1, distances, axes, window, cost=k)
-    slack = _VECTORS * program.target.lanes(compute_dtype) + window[2].extent
+    lanes = program.target.lanes(compute_dtype)
+    height = _FILTERS if problem.weight.shape[1] >= _FILTERS - 1 else 1
+    slides = height == 1 and k <= tuning.LONGEST_CHAIN and _should_slide(axes[1], window, lanes)
+    slack = _VECTORS * lanes + (_SLIDING_ROWS if slides else 1) * window[2].extent
     staged = program.thread_buffer(compute_dtype, (input.shape[2] * _size(window) + slack,))
-    sums = program.thread_buffer(compute_dtype, (window[1].outputs * window[2].extent + slack,))
+    filters = program.thread_buffer(compute_dtype, (height, k + lanes))
+    sums = program.thread_buffer(
+        compute_dtype, (height, window[1].outputs * window[2].extent + slack)
+    )
     blocks = [jit.ceil_div(a.outputs, s.outputs) for a, s in zip(axes, window, strict=True)]
     cost += (input.size + problem.out.size) / 4
     tasks, items = layout.batches(math.prod((*input.shape[:2], *blocks)), cost)
@@ -80,9 +98,11 @@ def plan(
         _convolve,
         tasks,
         *(input, problem.weight, problem.epilogue(problem.out), axes, window, tuple(blocks)),
-        *(items, distances, staged, sums),
+        *(items, distances, filters, staged, sums),
         cost=cost,
         flush_denormals=True,
+        height=height,
+        slides=slides,
         step=axes[2].stride if axes[2].stride <= 2 and input.strides[-1] == 1 else None,
     )
 
@@ -113,40 +133,90 @@ def _convolve(
     blocks: Sequence[Value],
     items: layout.Batches[Value],
     distances: Array,
+    filters: Array,
     staged: Array,
     sums: Array,
     *,
+    height: Const[int],
+    slides: Const[bool],
     step: Const[int | None],
 ) -> None:
     """`step` is the stride along a dense last axis, where that is compiled in."""
-    pitch = window[2].extent
+    pitch, widening = window[2].extent, microkernels.widening(jit.target(), sums.dtype)
     for item in items.of(task):
         batch, group, *block = unravel(item, [input.shape[1], *blocks])
         z, y, x = corner = [n * side.outputs for n, side in zip(block, window, strict=True)]
         _stage(input.at(batch, group), axes, window, corner, staged, step)
         rows = jit.minimum(window[1].outputs, axes[1].outputs - y)
         columns = jit.minimum(window[2].outputs, axes[2].outputs - x)
-        for number in jit.loop(weight.shape[1]):
-            _correlate(
-                weight.at(group, number), distances, staged, (rows - 1) * pitch + columns, sums
-            )
-            bias = epilogue.addend and epilogue.addend.at(group, number).restrided((1, 1), (0, 0))
-            plane = Epilogue[Array, Value](epilogue.out.at(batch, group, number, z), bias)
-            for row in jit.loop(rows):
-                plane.store_line(y + row, x, columns, sums.shifted(row * pitch))
+        for first in jit.loop(0, weight.shape[1], height):
+            count = jit.minimum(height, weight.shape[1] - first)
+            for line in jit.loop(height):
+                filter = weight.at(group, first + jit.minimum(line, count - 1))
+                widening.widen_line(filter, filters.at(line), weight.shape[2])
+            if slides:
+                _slide(filters.at(0), axes, distances, staged, rows, columns, pitch, sums.at(0))
+            else:
+                places = (rows - 1) * pitch + columns
+                _correlate(tiles.lines_of(filters, height), distances, staged, places, sums)
+            for line in jit.loop(count):
+                number = first + line
+                bias = epilogue.addend and epilogue.addend.at(group, number).restrided(
+                    (1, 1), (0, 0)
+                )
+                plane = Epilogue[Array, Value](epilogue.out.at(batch, group, number, z), bias)
+                for row in jit.loop(rows):
+                    plane.store_line(y + row, x, columns, sums.at(line).shifted(row * pitch))
 
 
-def _correlate(filter: Array, distances: Array, staged: Array, count: Value, sums: Array) -> None:
-    lanes = jit.lanes_of(sums.dtype)
-    for first in jit.loop(0, count, _VECTORS * lanes):
-        (totals,) = tiles.zeros(sums.dtype, 1, _VECTORS)
-        for stretch in jit.summing(totals, filter.shape[0], tuning.LONGEST_CHAIN):
+def _correlate(
+    filters: Sequence[Array], distances: Array, staged: Array, count: Value, sums: Array
+) -> None:
+    fma = microkernels.widening(jit.target(), sums.dtype)
+    vectors = min(_VECTORS, fma.mr * fma.tile.vectors // len(filters))
+    for first in jit.loop(0, count, vectors * fma.lanes):
+        totals = fma.zeros(len(filters), vectors)
+        chains = [total for line in totals for total in line]
+        for stretch in jit.summing(chains, distances.shape[0], tuning.LONGEST_CHAIN):
             for k in jit.loop(stretch.start, stretch.stop):
-                factor, source = filter[k].to(sums.dtype), staged.shifted(first + distances[k])
-                for n, total in enumerate(totals):
-                    total.value = jit.fma(source[Span(n * lanes, lanes)], factor, total.value)
-        for n, total in enumerate(totals):
-            sums[Span(first + n * lanes, lanes)] = total.value
+                source = staged.shifted(first + distances[k]).restrided((1, 1), (0, 1))
+                fma.step(totals, filters, source, k)
+        for line, row in enumerate(totals):
+            for n, total in enumerate(row):
+                sums[line, Span(first + n * fma.lanes, fma.lanes)] = total.value
+
+
+def _slide(
+    filter: Array,
+    axes: Sequence[Axis[Value]],
+    distances: Array,
+    staged: Array,
+    rows: Value,
+    columns: Value,
+    pitch: Value,
+    sums: Array,
+) -> None:
+    """`_correlate` for one filter, which alone would need an unaligned load for each FMA. Here the
+    sums lie one above the other, so each next y tap finds all its inputs but one in registers."""
+    lanes, (_, y_taps, x_taps) = jit.lanes_of(sums.dtype), (axis.taps for axis in axes)
+    for top in jit.loop(0, rows, _SLIDING_ROWS):
+        # From right to left, since a row's last vector may reach into the next row.
+        for strip in jit.loop(jit.ceil_div(columns, lanes)):
+            span = Span(top * pitch + (columns - 1 & -lanes) - strip * lanes, lanes)
+            (totals,) = tiles.zeros(sums.dtype, 1, _SLIDING_ROWS)
+            for first in jit.loop(0, distances.shape[0], y_taps * x_taps):
+                for k in jit.loop(first, first + x_taps):
+                    source = staged.shifted(distances[k]).restrided((1, 1), (pitch, 1))
+                    held = [jit.Variable(source[row, span]) for row in range(_SLIDING_ROWS - 1)]
+                    for y in jit.loop(y_taps):
+                        inputs = [*(each.value for each in held), source[y + len(held), span]]
+                        factor = jit.as_factor(filter[k + y * x_taps], lanes)
+                        for total, vector in zip(totals, inputs, strict=True):
+                            total.value = jit.fma(factor, vector, total.value)
+                        for each, vector in zip(held, inputs[1:], strict=True):
+                            each.value = vector
+            for row, total in enumerate(totals):
+                sums[span.moved(row * pitch)] = total.value
 
 
 class _Phase(NamedTuple):
@@ -211,8 +281,3 @@ def _widen_row(source: Array, out: Array, count: Value) -> None:
         return
     for span in jit.spans(count, lanes):
         out[span] = source[span].to(out.dtype)
-
-
-def _even_share(total: int, most: int) -> int:
-    """The size of as few equal parts as keep within `most`."""
-    return jit.ceil_div(total, jit.ceil_div(total, most))

@@ -1,8 +1,9 @@
-"""What the two convolution kernels share."""
+"""What the convolution kernels share."""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
+from infini import jit
 from infini.backends.cpu.drivers.generics import IntT
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.core.tensor import Number, Tensor
@@ -18,6 +19,17 @@ class Axis(Struct, Generic[IntT]):
     stride: IntT
     padding: IntT
     dilation: IntT
+
+    def inputs_under(self, outputs: IntT) -> IntT:
+        """How many inputs, padding included, so many neighbouring outputs reach over."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def taps_inside(self: "Axis[Value]", output: Value) -> tuple[Value, Value]:
+        """The start and the stop of the taps of an output that meet no padding."""
+        origin = output * self.stride - self.padding
+        low = jit.ceil_div(jit.maximum(-origin, 0), self.dilation)
+        high = jit.ceil_div(jit.maximum(self.inputs - origin, 0), self.dilation)
+        return low, jit.minimum(high, self.taps)
 
 
 class Problem(NamedTuple):
@@ -36,6 +48,11 @@ class Problem(NamedTuple):
         compiled in."""
         bias = self.bias and self.bias.broadcast_to((*self.bias.shape[:2], 2))
         return Epilogue(out, bias)
+
+
+def even_share(total: int, most: int) -> int:
+    """The size of as few equal parts as keep within `most`."""
+    return jit.ceil_div(total, jit.ceil_div(total, most))
 
 
 def unravel(number: Value, inner_sizes: Sequence[Index]) -> list[Value]:

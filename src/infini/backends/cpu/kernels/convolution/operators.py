@@ -5,7 +5,7 @@ from infini.backends.cpu.drivers import layout, mapping
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm.product import cost_of
-from infini.backends.cpu.kernels.convolution import direct, im2col
+from infini.backends.cpu.kernels.convolution import direct, im2col, indirect
 from infini.backends.cpu.kernels.convolution.geometry import Axis, Problem
 from infini.core import dtypes
 from infini.core.tensor import Shape, Tensor, constant
@@ -47,8 +47,11 @@ def convolution(
     cost = cost_of(out.size * problem.weight.shape[-1], input, weight, out)
     if window := direct.window_for(problem, program.target, compute_dtype):
         direct.plan(program, problem, window, compute_dtype, cost)
+        return
+    microkernel = microkernels.select(program.target, input.dtype, weight.dtype, out.dtype)
+    if boxes := indirect.boxes_for(problem, program.target, microkernel):
+        indirect.plan(program, problem, boxes, microkernel, cost)
     else:
-        microkernel = microkernels.select(program.target, input.dtype, weight.dtype, out.dtype)
         im2col.plan(program, problem, microkernel, cost)
 
 
