@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import inspect
 import statistics
 import time
 import warnings
@@ -20,12 +21,21 @@ DECODED = 16
 Run = Callable[[Any], float]
 """Takes a model, and returns the seconds of one pass."""
 Cases = Iterator[tuple[str, nn.Module, Run]]
-_COMMON = {"hidden_size": WIDTH, "num_hidden_layers": 4, "vocab_size": 1024}
-_LAYERS = ["linear_attention"] * 3 + ["full_attention"]
-_HYBRIDS: dict[str, tuple[str, dict[str, Any]]] = {
+_HYBRID = {"hidden_size": WIDTH, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+_DECODERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama-8b": (
+        "llama",
+        {
+            "hidden_size": 4096,
+            "intermediate_size": 14336,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+        },
+    ),
     "qwen3.5": (
         "qwen3_5_text",
         {
+            **_HYBRID,
             "intermediate_size": 3584,
             "num_attention_heads": 8,
             "num_key_value_heads": 2,
@@ -39,6 +49,7 @@ _HYBRIDS: dict[str, tuple[str, dict[str, Any]]] = {
     "granite4": (
         "granitemoehybrid",
         {
+            **_HYBRID,
             "shared_intermediate_size": 3584,
             "num_local_experts": 0,
             "num_attention_heads": 16,
@@ -53,53 +64,76 @@ _HYBRIDS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*_HYBRIDS, "encoder"]
-    parser.add_argument("--models", nargs="+", choices=names, default=names)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--tokens", type=int, default=512, help="of a hybrid's prompt")
-    parser.add_argument("--rounds", type=int, default=7, metavar="N")
+    add, usual = parser.add_argument, ["qwen3.5", "granite4", "encoder"]
+    add("--models", nargs="+", choices=[*_DECODERS, "encoder"], default=usual)
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--device", type=torch.device, default="cpu")
+    add("--quantize", metavar="FORMAT", help="for the accelerated model alone")
+    add("--tokens", type=int, default=512, help="of a decoder's prompt")
+    add("--rounds", type=int, default=7, metavar="N")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", ".*nested.tensor")
     torch.manual_seed(0)
-    dtype = getattr(torch, options.dtype)
-    print(f"{options.dtype}, {torch.get_num_threads()} threads, medians of {options.rounds} rounds")
+    dtype, device = getattr(torch, options.dtype), options.device
+    where = f"{torch.get_num_threads()} threads" if device.type == "cpu" else device
+    print(f"{options.dtype}, {where}, medians of {options.rounds} rounds")
     print(f"{'':44}{'stock':>11}{'accelerated':>14}{'gain':>8}")
     for name in options.models:
-        cases = encoders(dtype) if name == "encoder" else hybrid(name, dtype, options.tokens)
+        with device:
+            cases = [
+                *(encoders(dtype) if name == "encoder" else decoder(name, dtype, options.tokens))
+            ]
         for label, model, run in cases:
-            stock, ours = race(model, run, options.rounds)
-            print(f"{label:44}{1e3 * stock:8.1f} ms{1e3 * ours:11.1f} ms{stock / ours:6.2f} x")
+            stock, ours = race(model, run, options.rounds, options.quantize)
+            print(f"{label:44}{1e3 * stock:8.2f} ms{1e3 * ours:11.2f} ms{stock / ours:6.2f} x")
 
 
 @torch.inference_mode()
-def race(model: nn.Module, run: Run, rounds: int) -> list[float]:
-    """Both share their weights. The first round, which compiles kernels, does not count."""
-    shared = {id(weight): weight for weight in model.parameters()}
-    rivals = model, infini.accelerate(copy.deepcopy(model, shared))
+def race(model: nn.Module, run: Run, rounds: int, quantize: str | None) -> list[float]:
+    """Both share their floats. The first round, which compiles kernels, does not count."""
+    shared = {} if quantize else {id(weight): weight for weight in model.parameters()}
+    rivals = model, infini.accelerate(copy.deepcopy(model, shared), quantize=quantize)
     seconds = [[run(rival) for rival in rivals] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*seconds[1:], strict=True)]
 
 
 def timed(model: Any, *arguments: Any, **keywords: Any) -> float:
+    wait = torch.accelerator.synchronize if torch.accelerator.is_available() else lambda: None
+    wait()
     start = time.perf_counter()
     model(*arguments, **keywords)
+    wait()
     return time.perf_counter() - start
 
 
-def hybrid(name: str, dtype: torch.dtype, length: int) -> Cases:
-    """Three recurrent layers and one of attention, with no output head."""
-    kind, sizes = _HYBRIDS[name]
-    config = transformers.AutoConfig.for_model(kind, layer_types=_LAYERS, **_COMMON, **sizes)
+def decoder(name: str, dtype: torch.dtype, length: int) -> Cases:
+    """Four layers, with no output head."""
+    kind, sizes = _DECODERS[name]
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=4, vocab_size=1024, **sizes)
     model = transformers.AutoModel.from_config(config, dtype=dtype).eval()
     tokens = torch.randint(config.vocab_size, (1, length))
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
 
     def decode(model: Any) -> float:
-        cache = transformers.DynamicCache(config=config)
-        model(tokens[:, :DECODED], cache=cache)
-        return statistics.mean(timed(model, tokens[:, :1], cache=cache) for _ in range(DECODED))
+        cache = {keyword: transformers.DynamicCache(config=config)}
+        model(tokens[:, :DECODED], **cache)
+        return statistics.mean(timed(model, tokens[:, :1], **cache) for _ in range(DECODED))
+
+    def replay(model: Any) -> float:
+        cache = {keyword: transformers.StaticCache(config=config, max_cache_len=length)}
+        mask = torch.ones(1, 1, 1, length, dtype=torch.bool, device=tokens.device)
+        given = {"attention_mask": mask, "position_ids": torch.zeros_like(tokens[:, :1])}
+        model(tokens[:, :1], **given, **cache)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            model(tokens[:, :1], **given, **cache)
+        return statistics.median(timed(graph.replay) for _ in range(DECODED))
 
     yield f"{name}, {length} tokens", model, lambda model: timed(model, tokens)
     yield f"{name}, each token of decoding", model, decode
+    if tokens.is_cuda and kind == "llama":
+        yield f"{name}, each token in a CUDA graph", model, replay
 
 
 def encoders(dtype: torch.dtype) -> Cases:
