@@ -1,4 +1,8 @@
-"""Times random models before and after `infini.accelerate`, in alternating rounds."""
+"""Times models before and after `infini.accelerate`, in alternating rounds.
+
+The default ones are random. `--models published` downloads six real ones, and also times them with
+torch.compile, with ONNX Runtime and quantised, on the CPU.
+"""
 
 import argparse
 import copy
@@ -10,6 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import bench_published
 import torch
 import transformers
 from torch import nn
@@ -65,7 +70,14 @@ _DECODERS: dict[str, tuple[str, dict[str, Any]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add, usual = parser.add_argument, ["qwen3.5", "granite4", "encoder"]
-    add("--models", nargs="+", choices=[*_DECODERS, "encoder"], default=usual)
+    published = list(bench_published.MODELS)
+    add(
+        "--models",
+        nargs="+",
+        choices=[*_DECODERS, "encoder", *published, "published"],
+        default=usual,
+    )
+    add("--peers", nargs="*", choices=bench_published.PEERS, default=bench_published.PEERS)
     add("--dtype", choices=["float32", "bfloat16"], default="float32")
     add("--device", type=torch.device, default="cpu")
     add("--quantize", metavar="FORMAT", help="for the accelerated model alone")
@@ -77,8 +89,13 @@ def main() -> None:
     dtype, device = getattr(torch, options.dtype), options.device
     where = f"{torch.get_num_threads()} threads" if device.type == "cpu" else device
     print(f"{options.dtype}, {where}, medians of {options.rounds} rounds")
-    print(f"{'':44}{'stock':>11}{'accelerated':>14}{'gain':>8}")
-    for name in options.models:
+    if real := [name for name in published if {name, "published"} & {*options.models}]:
+        if device.type != "cpu":
+            parser.error("the published models are timed on the CPU only")
+        bench_published.run(real, options)
+    if random := [name for name in options.models if name not in (*published, "published")]:
+        print(f"{'':44}{'stock':>11}{'accelerated':>14}{'gain':>8}")
+    for name in random:
         with device:
             cases = [
                 *(encoders(dtype) if name == "encoder" else decoder(name, dtype, options.tokens))

@@ -102,7 +102,7 @@ def prefer(*slots: int, operators: "Iterable[str | Callable[..., object]] | None
 
 
 @_delays_fork
-def accelerate(model: _Model, *, quantize: str | None = None) -> _Model:
+def accelerate(model: _Model, *, quantize: str | None = None, skip_padding: bool = False) -> _Model:
     """Makes the recognised layers of a torch model use our kernels. Returns the same model.
 
     The model may be on the CPU or on accelerators, and may be moved later. No weight is copied.
@@ -111,12 +111,15 @@ def accelerate(model: _Model, *, quantize: str | None = None) -> _Model:
 
     With `quantize`, one of "q8_0", "q4_0" and "q4_k", the weights of linear layers and of the token
     embedding are rounded as llama-quantize rounds them, and the model lets go of their floats.
+
+    With `skip_padding`, encoders such as BERT compute nothing for the tokens that their attention
+    mask hides, and may give zeros as those tokens' hidden states.
     """
     try:
         from infini.integrations import acceleration
     except ImportError as error:
         raise _errors.missing_extra("accelerate", "torch", error) from error
-    acceleration.accelerate(model, quantize)
+    acceleration.accelerate(model, quantize, skip_padding)
     return model
 
 

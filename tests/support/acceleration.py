@@ -1,5 +1,6 @@
 """Tiny random models in pairs, stock and accelerated."""
 
+import collections
 import copy
 import inspect
 import re
@@ -65,6 +66,16 @@ def assert_close(actual, expected):
 
 def assert_same_output(stock, ours, *arguments, **keywords):
     assert_close(ours(*arguments, **keywords)[0], stock(*arguments, **keywords)[0])
+
+
+def operators_run(function, *arguments, **keywords):
+    """Returns the result, and how often each of our kernels ran for it."""
+    counts = collections.Counter()
+    with infini.profile() as profile:
+        result = function(*arguments, **keywords)
+    for row in profile.rows:
+        counts[row.operator] += row.calls
+    return result, counts
 
 
 def assert_log_is_true(caplog, ran):

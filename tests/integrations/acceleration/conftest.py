@@ -5,6 +5,7 @@ import torch
 
 from infini import ops
 from infini.integrations.acceleration.catalogue import FORWARDS
+from infini.integrations.acceleration.experts import Experts
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +29,6 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(ops, name, counted)
 
-    for name in {name for kind in FORWARDS.values() for name in kind.operators}:
+    for name in {name for kind in (*FORWARDS.values(), Experts) for name in kind.operators}:
         spy(name)
     return counts

@@ -46,7 +46,7 @@ def test_a_left_padded_batch_generates_the_same_logits(architecture, calls):
     )
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
     assert calls[SDPA] == 0
-    assert bool(calls[FLASH]) == (architecture != "phi")
+    assert calls[FLASH]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
@@ -231,7 +231,8 @@ def test_encoders(architecture, calls):
     pair = make_pair(architecture, transformers.AutoModel)
     assert_same_output(*pair, tokens())
     assert_same_output(*pair, tokens(), attention_mask=padding(right=(0, 6)))
-    assert (calls[SDPA], calls[FLASH], calls["layer_norm"], calls["gelu"]) == (2, 2, 10, 4)
+    assert (calls[SDPA], calls[FLASH], calls["layer_norm"]) == (2, 2, 10)
+    assert calls["gelu"] == (4 if architecture == "distilbert" else 0)  # The others fuse it.
 
 
 def test_cross_attention(calls):

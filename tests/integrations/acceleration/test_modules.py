@@ -46,6 +46,9 @@ def linear_pair():
         (lambda: nn.LayerNorm((3, 8)), None),
         (lambda: nn.RMSNorm(8), "rms_norm"),
         (lambda: nn.RMSNorm(8, elementwise_affine=False), None),
+        (lambda: nn.Conv1d(3, 6, 3, stride=2, padding=1), "conv1d"),
+        (lambda: nn.Conv1d(3, 6, 3, padding="same", dilation=2, groups=3, bias=False), "conv1d"),
+        (lambda: nn.Conv1d(3, 6, 3, padding=1, padding_mode="reflect"), None),
         (nn.GELU, "gelu"),
         (lambda: nn.GELU("tanh"), "gelu"),
         (nn.SiLU, "silu"),
@@ -226,10 +229,11 @@ def test_what_is_replaced_and_left_is_logged(caplog, calls):
     with caplog.at_level(logging.INFO, "infini"):
         assert_close(infini.accelerate(model)(x), expected)
     assert calls == {"linear": 1}
+    third = " (33.3% of the weights)"
     assert caplog.messages == [
         "accelerate: replaced 1 Renamed: linear",
-        "accelerate: left 1 Doubled: it is a subclass of Linear with its own forward",
-        "accelerate: left 1 Linear: other code has replaced its forward",
+        "accelerate: left 1 Doubled: it is a subclass of Linear with its own forward" + third,
+        "accelerate: left 1 Linear: other code has replaced its forward" + third,
         "accelerate: left 2 Tanh: it is not recognised",
     ]
 
@@ -237,7 +241,7 @@ def test_what_is_replaced_and_left_is_logged(caplog, calls):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: make_model("phi"), "left 2 PhiAttention: its attention is not recognised"),
+        (lambda: make_model("bloom"), "left 2 BloomAttention: its attention is not recognised"),
         (lambda: make_model("gpt2", attn_implementation="eager"), "is eager, not sdpa"),
         (nn.Tanh, "nothing in this Tanh was replaced"),
         (lambda: nn.Linear(2, 2, device="meta"), "layers on meta run as before"),

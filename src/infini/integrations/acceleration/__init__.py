@@ -8,8 +8,17 @@ from typing import Any
 from torch import nn
 
 from infini import ops
-from infini.integrations.acceleration import attention, batching, devices, log, quantizing
-from infini.integrations.acceleration.catalogue import ATTENTIONS, FORWARDS, Kind
+from infini.integrations.acceleration import (
+    attention,
+    batching,
+    devices,
+    experts,
+    log,
+    padding,
+    quantizing,
+    traced,
+)
+from infini.integrations.acceleration.catalogue import FORWARDS, PADDED_ENCODERS, Kind
 from infini.integrations.acceleration.layers import Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
 from infini.integrations.acceleration.replacement import Replacement
@@ -22,8 +31,10 @@ class _Left(Exception):
     """The message says why a module stays as it is."""
 
 
-def accelerate(model: nn.Module, quantize: str | None) -> None:
+def accelerate(model: nn.Module, quantize: str | None, skip_padding: bool = False) -> None:
     _require_module("accelerate", model)
+    if not isinstance(skip_padding, bool):
+        raise TypeError(f"accelerate: `skip_padding` needs True or False, got {skip_padding!r:.80}")
     if quantize is not None:
         _quantize(model, quantize)
     outcomes: dict[nn.Module, Kind | str] = {}
@@ -31,11 +42,13 @@ def accelerate(model: nn.Module, quantize: str | None) -> None:
     for module in sorted(model.modules(), key=lambda each: len(list(each.modules()))):
         batching.install(module)
         try:
-            if kind := _replace(module):
+            if kind := _replace(module, skip_padding):
                 outcomes[module] = kind
         except _Left as reason:
             outcomes[module] = str(reason)
     log.report(model, outcomes)
+    if skip_padding and padding.Encoder not in outcomes.values():
+        log.LOG.warning("accelerate: this %s still computes its padding", type(model).__name__)
 
 
 def _quantize(model: nn.Module, mixture: str) -> None:
@@ -75,21 +88,25 @@ def _require_module(function: str, model: object) -> None:
         raise TypeError(f"{function}: `model` needs a torch.nn.Module, got {type(model).__name__}")
 
 
-def _replace(module: Any) -> Kind | None:
+def _replace(module: Any, skip_padding: bool = False) -> Kind | None:
     """Returns what now serves the module, or `None` for one that only holds others."""
-    name, state = _recognised(type(module)), vars(module)
-    if name is None:
-        if next(module.children(), None) is None:
-            raise _Left("it is not recognised")
+    state, attends = (
+        vars(module),
+        attention.uses_interface(module),
+    )
+    kind = _kind_for(module, skip_padding)
+    if kind is None and not attends:
         if "attention" in type(module).__name__.lower() and not _holds_attention(module):
             raise _Left("its attention is not recognised")
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        if has_weights or next(module.children(), None) is None:
+            raise _Left("it is not recognised")
         return None
     if _has_other_forward(module):
         raise _Left("other code has replaced its forward")
 
-    kind = FORWARDS.get(name)
     if kind is not None and (objection := kind.objection(module)):
-        if name not in ATTENTIONS:
+        if not attends:
             raise _Left(objection)
         kind = None
     operators = kind.operators if kind else attention.OPERATORS
@@ -97,9 +114,24 @@ def _replace(module: Any) -> Kind | None:
         raise _Left(f"INFINI_OPS_OPS leaves out {', '.join(absent)}")
     if kind is not None and _INSTALLED not in state:
         state[devices.forward_attribute(module)] = state[_INSTALLED] = kind(module)
-    if name in ATTENTIONS:
+    if attends:
         _choose_attention(module, ("sdpa", "eager") if kind else ("sdpa",))
     return kind or attention.InterfaceOnly
+
+
+def _kind_for(module: Any, skip_padding: bool) -> Kind | None:
+    """Goes by the class's name, then by the interface that it is on, then by what it computes."""
+    cls = type(module)
+    if name := _recognised(cls):
+        return FORWARDS[name]
+    if experts.uses_interface(cls):
+        return experts.Experts
+    if f"{cls.__module__}.{cls.__qualname__}" in PADDED_ENCODERS:
+        is_asked = skip_padding or type(vars(module).get(_INSTALLED)) is padding.Encoder
+        if not is_asked:
+            raise _Left("it computes its padding too, unless skip_padding is true")
+        return padding.Encoder
+    return traced.Traced if traced.would_gain(module) else None
 
 
 def _has_other_forward(module: nn.Module) -> bool:
@@ -115,13 +147,15 @@ def _choose_attention(module: Any, served: tuple[str, ...]) -> None:
     chosen = module.config.viewed._attn_implementation
     if chosen not in served:
         raise _Left(f"the model's attention implementation is {chosen}, not {' or '.join(served)}")
+    if chosen == "sdpa" and not attention.is_stock_sdpa():
+        raise _Left("other code has replaced the function behind sdpa")
 
 
 def _recognised(cls: type) -> str | None:
     """The name of the class in the catalogue that `cls` computes as."""
     for base in cls.__mro__:
         name = f"{base.__module__}.{base.__qualname__}"
-        if name in FORWARDS or name in ATTENTIONS:
+        if name in FORWARDS:
             break
     else:
         return None

@@ -1,10 +1,15 @@
 """Our entry in transformers' `AttentionInterface`, and how the modules of one model choose it."""
 
 # mypy: disable-error-code="no-any-return"
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from infini import ops
 from infini.integrations.acceleration import masks, paging
@@ -24,6 +29,8 @@ OPERATORS = ("scaled_dot_product_attention", "flash_attn_with_kvcache")
 ON_ACCELERATOR = OPERATORS[:1]
 """To find a mask's band would wait for the device, so there the kernel reads the mask itself."""
 band_of = PerPass(masks.recognise)
+_bias_of = PerPass(masks.as_bias)
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
 class InterfaceOnly(Replacement):
@@ -59,6 +66,17 @@ class ConfigView:
         name: str = self.viewed._attn_implementation
         return NAMES.get(name, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`."""
+        return type(self.viewed)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.viewed == (other.viewed if type(other) is ConfigView else other))
+
+    def __repr__(self) -> str:
+        return repr(self.viewed)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -71,13 +89,51 @@ class ConfigView:
         return type(self), (self.viewed,)
 
 
+def uses_interface(module: Any) -> bool:
+    """Whether the module looks its attention up by its `config`, and treats our name as `sdpa`."""
+    cls: Any = type(module)
+    return "config" in vars(module) and _class_uses_interface(cls)
+
+
+@functools.lru_cache(1024)
+def _class_uses_interface(cls: type) -> bool:
+    shared = getattr(sys.modules.get("transformers.modeling_utils"), _INTERFACE, None)
+    if shared is None or hasattr(cls, "config_class"):  # A whole model also makes masks by it.
+        return False
+    methods = [
+        inspect.unwrap(method)
+        for base in cls.__mro__
+        for name, method in vars(base).items()
+        if inspect.isfunction(method) and name != "__init__"
+    ]
+    methods = [method for method in methods if inspect.isfunction(method)]
+    return not any("sdpa" in _strings(method.__code__.co_consts) for method in methods) and any(
+        {_INTERFACE, "config", "_attn_implementation"} <= set(method.__code__.co_names)
+        and method.__globals__.get(_INTERFACE) is shared
+        for method in methods
+    )
+
+
+def _strings(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
+        elif inspect.iscode(constant):
+            yield from _strings(constant.co_consts)
+
+
 def attention_forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
 ) -> tuple[Tensor, Any]:
     """Takes and gives what transformers' `sdpa` does."""
     if deferred := keywords.pop(paging.DEFERRED, None):
         return deferred(module, query, key, value, keywords), None
-    if is_unobserved() and _is_inference(query, key, value, attention_mask):
+    if type(attention_mask) is masks.Ragged:
+        return _attend_ragged(query, key, value, attention_mask, keywords.get("scaling")), None
+    bias = keywords.get("position_bias")
+    if is_unobserved() and _is_inference(query, key, value, attention_mask, bias):
         out = like_sdpa(module, query, key, value, attention_mask, keywords)
         if out is not None:
             return out, None
@@ -104,6 +160,22 @@ def _is_inference(*tensors: Any) -> bool:
     return is_plain(tensors[0]) and not is_autocast(tensors[0])
 
 
+def is_chosen(module: Any) -> bool:
+    """Whether the module's next call will reach our attention."""
+    config = vars(module).get("config")
+    return type(config) is ConfigView and config._attn_implementation == NAME and is_stock_sdpa()
+
+
+def is_stock_sdpa() -> bool:
+    """Whether nobody has registered or patched in another function for the one that we replace."""
+    registered = getattr(sys.modules["transformers.modeling_utils"], _INTERFACE)["sdpa"]
+    return (
+        getattr(registered, "__globals__", {}).get("__name__")
+        == "transformers.integrations.sdpa_attention"
+        and functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    )
+
+
 def is_usual(keywords: dict[str, Any]) -> bool:
     get = keywords.get
     if get("dropout") or get("output_attentions"):
@@ -114,13 +186,29 @@ def is_usual(keywords: dict[str, Any]) -> bool:
 def like_sdpa(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: dict[str, Any]
 ) -> Tensor | None:
-    if not is_usual(keywords):
+    if (bias := keywords.get("position_bias")) is not None:
+        keywords = keywords | {"position_bias": None}
+    if not (is_usual(keywords) and is_stock_sdpa()):
         return None
     is_causal = False
     if mask is None and query.shape[2] > 1:
         asked = keywords.get("is_causal")
         is_causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
-    return _attend(module, query, key, value, mask, keywords.get("scaling"), is_causal, None)
+    scale = keywords.get("scaling")
+    if bias is None:
+        return _attend(module, query, key, value, mask, scale, is_causal, None)
+    given = (bias,) if mask is None else (bias, mask)
+    if not all(type(each) is Tensor and each.is_cpu for each in (query, key, value, *given)):
+        return None
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return None
+    if query.shape[2] == 1:  # A decoding step has too few biases for them to be worth keeping.
+        bias = masks.as_bias(*given)
+    elif mask is not None or not bias.is_contiguous():
+        bias = _bias_of(module, *given)
+    if bias is None or bias.dtype is not query.dtype:
+        return None
+    return _run(query, key, value, bias, scale, is_causal, None)
 
 
 def like_eager(
@@ -147,7 +235,9 @@ def _attend(
     """From `[batch, heads, tokens, channels]` to `[batch, tokens, heads, channels]`."""
     if not (is_plain(query) and type(key) is type(value) is Tensor):
         return None
-    batch, heads, length, _ = query.shape
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return None
+    batch, _, length, _ = query.shape
     band = None
     if mask is not None:
         if not is_plain(mask) or mask.dtype not in (torch.bool, query.dtype):
@@ -161,15 +251,43 @@ def _attend(
                 return None
         elif softcap is not None:  # No operator takes both.
             return None
+    if band and not (key.shape == value.shape and len(key) == batch):  # Only a mask allows these.
+        if softcap is not None:
+            return None
+        band = None
+    return _run(query, key, value, band or mask, scale, is_causal, softcap)
+
+
+def _run(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: masks.Band | Tensor | None,
+    scale: float | None,
+    is_causal: bool,
+    softcap: float | None,
+) -> Tensor | None:
+    batch, heads, length, _ = query.shape
     out = query.new_empty((batch, length, heads, value.shape[3]))
     attend, *arguments = call_of(
-        query, key, value, band or mask, scale, out.transpose(1, 2), is_causal, softcap
+        query, key, value, mask, scale, out.transpose(1, 2), is_causal, softcap
     )
     try:
         attend(*arguments)
     except REFUSALS:
         return None
     return out
+
+
+def _attend_ragged(
+    query: Tensor, key: Tensor, value: Tensor, mask: masks.Ragged, scale: float | None
+) -> Tensor:
+    """The tensors have a batch of one, in which the sequences lie end to end."""
+    q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
+    out = q.new_empty(q.shape)
+    starts, longest = mask
+    ops.flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, 0.0, scale, out=out)
+    return out[None]
 
 
 def call_of(

@@ -21,6 +21,12 @@ METHOD = "init_continuous_batching"
 """Every way into continuous batching leads through this method of the model."""
 _MARK = "_infini_batching"
 _OLDEST = (5, 24)
+_SERVED = (
+    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gpt2"),
+    *("granitemoehybrid", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
+    *("bert", "roberta", "xlm_roberta"),
+)
+"""The architectures that use their cache and their masks only as our paged attention expects."""
 
 
 def install(module: nn.Module) -> None:
@@ -128,7 +134,8 @@ class _Route:
 
 
 def _has_view(module: nn.Module) -> bool:
-    return type(vars(module).get("config")) is attention.ConfigView
+    is_served = type(module).__module__.rpartition(".modeling_")[2] in _SERVED
+    return is_served and type(vars(module).get("config")) is attention.ConfigView
 
 
 def _is_stock(module: nn.Module) -> bool:

@@ -34,7 +34,6 @@ _QWEN_HYBRID: dict[str, Kind] = {
     "GatedDeltaNet": recurrent.GatedDeltaNet,
     "Attention": hybrids.GatedAttention,
     "MLP": blocks.GatedMlp,
-    "Experts": hybrids.Experts,
     "DecoderLayer": hybrids.HybridLayer,
 }
 _HYBRIDS: dict[tuple[str, str], dict[str, Kind]] = {
@@ -46,12 +45,13 @@ _HYBRIDS: dict[tuple[str, str], dict[str, Kind]] = {
         "RMSNormGated": recurrent.GroupedNorm,
         "MambaLayer": recurrent.Mamba2,
         "MLP": hybrids.JoinedMlp,
-        "Experts": hybrids.Experts,
     },
 }
 
 FORWARDS: dict[str, Kind] = {
     "torch.nn.modules.linear.Linear": layers.Linear,
+    "torch.nn.modules.conv.Conv1d": layers.Conv1d,
+    "torch.nn.modules.conv.Conv2d": layers.Conv2d,
     "torch.nn.modules.normalization.LayerNorm": layers.LayerNorm,
     "torch.nn.modules.normalization.RMSNorm": layers.TorchRmsNorm,
     "torch.nn.modules.activation.GELU": layers.Gelu,
@@ -85,14 +85,12 @@ FORWARDS: dict[str, Kind] = {
 }
 """The classes whose `forward` is replaced."""
 
-ATTENTIONS = {
-    *(_model(family.lower(), f"{family}Attention") for family in _FAMILIES),
-    *(_model(package, f"{family}Attention") for package, family in _HYBRIDS),
-    _model("bert", "BertSelfAttention"),
-    _model("distilbert", "DistilBertSelfAttention"),
-    _model("gpt2", "GPT2Attention"),
-    _model("roberta", "RobertaSelfAttention"),
-    _model("xlm_roberta", "XLMRobertaSelfAttention"),
+PADDED_ENCODERS = {
+    _model("bert", "BertEncoder"),
+    _model("camembert", "CamembertEncoder"),
+    _model("distilbert", "Transformer"),
+    _model("electra", "ElectraEncoder"),
+    _model("roberta", "RobertaEncoder"),
+    _model("xlm_roberta", "XLMRobertaEncoder"),
 }
-"""The classes that choose our attention from `AttentionInterface`. Others use that interface too,
-but some of them compute differently under any name but `sdpa`."""
+"""The stacks of layers that `skip_padding` serves."""

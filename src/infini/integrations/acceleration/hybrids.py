@@ -7,14 +7,12 @@ from torch import Tensor
 
 from infini import ops
 from infini.integrations.acceleration import attention, blocks
-from infini.integrations.acceleration.layers import PLAIN, Silu
+from infini.integrations.acceleration.layers import Silu
 from infini.integrations.acceleration.replacement import (
     REFUSALS,
     Unary,
-    Whole,
     apply,
     can_fuse,
-    is_inference,
     unhooked,
 )
 
@@ -90,43 +88,3 @@ class JoinedMlp(Unary):
         except REFUSALS:
             return None
         return apply(children["output_linear"], gated)
-
-
-_EXPERTS = (None, "auto", "eager", "batched_mm", "grouped_mm")
-"""The implementations that transformers has for the CPU. A user may register others."""
-
-
-def _has_other_experts(module: Any) -> str | None:
-    name = getattr(vars(module).get("config"), "_experts_implementation", None)
-    return None if name in _EXPERTS else f"the model's experts implementation is {name}"
-
-
-class Experts(Whole):
-    operators = ("fused_moe",)
-
-    @classmethod
-    def objection(cls, module: Any) -> str | None:
-        if not hasattr(module, "gate_up_proj"):
-            return "its weights in this version of transformers are not known"
-        return _has_other_experts(module) or _lacks_silu(module.act_fn)
-
-    @classmethod
-    def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
-        return {"act_fn": cls.operators}
-
-    def run(
-        self, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-    ) -> Tensor | None:
-        x, weights = hidden_states, (module.gate_up_proj, module.down_proj)
-        if not (is_inference(module, x, top_k_index, top_k_weights) and can_fuse(x)):
-            return None
-        if _has_other_experts(module):
-            return None
-        if any(type(each) not in PLAIN or each.dtype is not x.dtype for each in weights):
-            return None
-        if x.itemsize > 4 or type(unhooked(module.act_fn)) is not Silu:  # It sums in float32.
-            return None
-        try:
-            return ops.fused_moe(x, *weights, top_k_weights, top_k_index)
-        except (*REFUSALS, IndexError):  # Expert parallelism gives absent experts an index too.
-            return None

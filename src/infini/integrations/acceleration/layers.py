@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from infini import ops
 from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
@@ -18,6 +19,7 @@ from infini.integrations.acceleration.replacement import (
 PLAIN = (nn.Parameter, Tensor)
 WEIGHTS = (*PLAIN, QuantizedWeight)
 """The types of a linear layer's weight."""
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -182,39 +184,87 @@ class LayerNorm(Unary):
             return None
 
 
+class Convolution(Unary):
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        method = vars(module).get("_conv_forward", type(module)._conv_forward)
+        if getattr(method, "__globals__", None) is not vars(nn.modules.conv):
+            return "it has a _conv_forward of its own"
+        return None if module.padding_mode == "zeros" else "it does not pad with zeros"
+
+    def compute(self, module: Any, x: Tensor) -> Tensor | None:
+        weight, bias = _weight(module), _bias(module)
+        if x.is_nested or x.layout is not torch.strided or module.padding_mode != "zeros":
+            return None
+        if not (_matches(weight, x) and _matches(bias, x) and x.numel()):
+            return None
+        (name,) = self.operators
+        if getattr(functional, name) is not getattr(torch._C._VariableFunctions, name):
+            return None
+        # If either is channels-last, so is torch's result.
+        if name == "conv2d" and any(map(_is_channels_last, (x, weight))):
+            return None
+        options = module.stride, module.padding, module.dilation, module.groups
+        try:
+            return getattr(ops, name)(x, weight, bias, *options)
+        except REFUSALS:
+            return None
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    """Also true of any other layout but the plain one, and of channels-last in name only."""
+    return not tensor.is_contiguous() or (tensor.ndim == 4 and tensor.stride(3) != 1)
+
+
+class Conv1d(Convolution):
+    operators = ("conv1d",)
+
+
+class Conv2d(Convolution):
+    operators = ("conv2d",)
+
+
 class Activation(Unary):
+    @staticmethod
+    def name(module: Any) -> str | None:
+        """Returns what a product's `activation` calls it, or `None` if it works in place."""
+        raise NotImplementedError
+
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
         # torch gives the result the layout of `x`, such as channels-last.
         if x.layout is not torch.strided or not x.is_contiguous():
             return None
+        name = self.name(module)
         try:
-            return self.activate(module, x)
+            if name == "silu":
+                return ops.silu(x)
+            return None if name is None else ops.gelu(x, "none" if name == "gelu" else "tanh")
         except REFUSALS:
             return None
-
-    def activate(self, module: Any, x: Tensor) -> Tensor | None:
-        raise NotImplementedError
 
 
 class Silu(Activation):
     operators = ("silu",)
 
-    def activate(self, module: Any, x: Tensor) -> Tensor | None:
-        return None if vars(module).get("inplace") else ops.silu(x)
+    @staticmethod
+    def name(module: Any) -> str | None:
+        return None if vars(module).get("inplace") else "silu"
 
 
 class Gelu(Activation):
     operators = ("gelu",)
 
-    def activate(self, module: Any, x: Tensor) -> Tensor:
-        return ops.gelu(x, vars(module).get("approximate", "none"))
+    @staticmethod
+    def name(module: Any) -> str | None:
+        return _GELUS.get(vars(module).get("approximate", "none"))
 
 
 class TanhGelu(Activation):
     operators = ("gelu",)
 
-    def activate(self, module: Any, x: Tensor) -> Tensor:
-        return ops.gelu(x, "tanh")
+    @staticmethod
+    def name(module: Any) -> str | None:
+        return "gelu_tanh"
 
 
 class NewGelu(TanhGelu, _Fusing):

@@ -1,22 +1,26 @@
 """What `accelerate` logs: which operators serve each module on its device, or why none does."""
 
+import functools
 import inspect
 import logging
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import nn
 
-from infini.integrations.acceleration import devices, encoders
+from infini.integrations.acceleration import devices, encoders, purity, traced
 from infini.integrations.acceleration.replacement import Replacement, Unary, Whole
 
 LOG = logging.getLogger("infini")
+_ONLY_READ = "its parent uses its weights and does not call it"
 
 
 def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str]) -> None:
     """A string is the reason why the module was left."""
     replaced: Counter[tuple[str, str]] = Counter()
-    left: Counter[tuple[str, str]] = Counter()
+    reasons: dict[nn.Module, tuple[str, str]] = {}
+    served: list[nn.Module] = []
     unserved: dict[str, str] = {}
     places = devices.where_each_runs(model)
     by_parents = _decided_by_parents(outcomes, places)
@@ -27,26 +31,52 @@ def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str])
         decided = by_parents.get(module)
         if isinstance(decided, tuple):
             replaced[name, ", ".join(decided)] += 1
+            served.append(module)
         elif isinstance(outcome, str):
-            left[name, outcome] += 1
+            reasons[module] = name, outcome
         elif objection := devices.objection(device):
             unserved[device.type] = objection
-            left[name, "the device has no kernels of ours"] += 1
+            reasons[module] = name, "the device has no kernels of ours"
         elif decided:
-            left[name, decided] += 1
+            reasons[module] = name, decided
         elif operators := _operators(outcome, module, device.type == "cpu"):
             replaced[name, ", ".join(operators)] += 1
-        elif issubclass(outcome, Whole):
-            left[name, "it is replaced only on the CPU"] += 1
+            served.append(module)
+        elif issubclass(outcome, Whole | traced.Traced):
+            reasons[module] = name, "it is replaced only on the CPU"
         elif issubclass(outcome, Unary):  # The others only pass tensors on to their children.
-            left[name, "our kernels would save it no launch"] += 1
-    for verb, counts in (("replaced", replaced), ("left", left)):
-        for (name, detail), count in counts.items():
-            LOG.info("accelerate: %s %d %s: %s", verb, count, name, detail)
+            reasons[module] = name, "our kernels would save it no launch"
+    for (name, operators_used), count in replaced.items():
+        LOG.info("accelerate: replaced %d %s: %s", count, name, operators_used)
+    _report_left(model, reasons, served)
     for where, why in unserved.items():
         LOG.warning("accelerate: layers on %s run as before until they are moved: %s", where, why)
     if not (replaced or unserved):
         LOG.warning("accelerate: nothing in this %s was replaced", type(model).__name__)
+
+
+def _report_left(
+    model: nn.Module, reasons: dict[nn.Module, tuple[str, str]], served: list[nn.Module]
+) -> None:
+    """Those with most weights come first. A tied weight counts once, as served if it is at all."""
+    counted = {weight for module in served for weight in module.parameters(recurse=False)}
+    sizes: Counter[tuple[str, str]] = Counter()
+    for module, reason in reasons.items():
+        own = set(module.parameters(recurse=False))
+        sizes[reason] += sum(map(_size, own - counted))
+        counted |= own
+    counts, total = Counter(reasons.values()), sum(map(_size, model.parameters()))
+    for (name, why), size in sizes.most_common():
+        share = f" ({_percent(size / total)} of the weights)" if size else ""
+        LOG.info("accelerate: left %d %s: %s%s", counts[name, why], name, why, share)
+
+
+def _size(weight: torch.Tensor) -> int:
+    return 0 if isinstance(weight, nn.UninitializedParameter) else weight.numel()
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
 
 
 def _decided_by_parents(
@@ -58,9 +88,10 @@ def _decided_by_parents(
         kind = outcomes.get(parent)
         is_reached = parent not in decided and not devices.objection(device)
         if is_reached and isinstance(kind, type) and _operators(kind, parent, device.type == "cpu"):
-            for name, operators in kind.absorbed(parent).items():
-                if (child := parent._modules.get(name)) is not None:
-                    decided[child] = operators
+            absorbed = kind.absorbed(parent)
+            for name, inner in parent.named_modules(remove_duplicate=False) if absorbed else ():
+                if name in absorbed:
+                    decided[inner] = absorbed[name]
         else:
             for child, why in _bypassed(parent).items():
                 decided.setdefault(child, why)
@@ -70,11 +101,26 @@ def _decided_by_parents(
 def _bypassed(parent: nn.Module) -> dict[nn.Module, str]:
     """Returns the modules that torch's own code for the parent does not call, each with why."""
     if _runs_as(parent, nn.MultiheadAttention):
-        return dict.fromkeys(parent.children(), "its parent uses its weights and does not call it")
+        return dict.fromkeys(parent.children(), _ONLY_READ)
     if _runs_as(parent, nn.TransformerEncoderLayer) and encoders.may_fuse(parent):
         inner = (each for each in parent.modules() if each is not parent)
         return dict.fromkeys(inner, "torch's fused encoder layer does not call it")
-    return {}
+    cls: Any = type(parent)
+    return {child: _ONLY_READ for name, child in parent.named_children() if _only_reads(cls, name)}
+
+
+@functools.lru_cache(1024)
+def _only_reads(cls: type, child: str) -> bool:
+    """Whether the class's methods take the child's weights, and use it in no other way."""
+    methods = (
+        inspect.unwrap(method)
+        for base in cls.__mro__[: cls.__mro__.index(nn.Module)]
+        for name, method in vars(base).items()
+        if inspect.isfunction(method) and name != "__init__"
+    )
+    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
+    uses = [use for code in codes for use in purity.uses_of(code, child)]
+    return ["weight"] in uses and all(use[:1] in (["weight"], ["bias"]) for use in uses)
 
 
 def _runs_as(module: nn.Module, base: type[nn.Module]) -> bool:
@@ -87,5 +133,7 @@ def _runs_as(module: nn.Module, base: type[nn.Module]) -> bool:
 
 
 def _operators(kind: type[Replacement], module: nn.Module, is_cpu: bool) -> tuple[str, ...]:
+    if issubclass(kind, traced.Traced):
+        return kind.operators_of(module) if is_cpu else ()
     on_accelerator = kind.on_accelerator(module)
     return kind.operators if is_cpu and "quantized_linear" not in on_accelerator else on_accelerator

@@ -19,6 +19,26 @@ class Band(NamedTuple):
     """How many keys before its own a query sees, or -1."""
 
 
+class Ragged(NamedTuple):
+    """Stands for the mask of sequences that lie end to end, each of which sees only itself."""
+
+    starts: NDArray[np.int32]
+    """The first token of each sequence, and then the number of tokens."""
+    longest: int
+
+
+def as_bias(bias: Tensor, mask: Tensor | None = None) -> Tensor | None:
+    """Joins a position bias and a mask into one tensor that is added to the scores.
+
+    Returns `None` if a query sees no key, since transformers then lets it see them all.
+    """
+    if mask is None:
+        return bias.contiguous()
+    if mask.dtype is not torch.bool or not mask.numpy().any(-1).all():
+        return None
+    return torch.where(mask, bias.contiguous(), -np.inf)
+
+
 def recognise(mask: Tensor) -> Band | None:
     """`mask` is `[batch, 1, queries, keys]`. A band is returned only if it is that very mask."""
     visible = _visible(mask[:, 0])

@@ -5,6 +5,7 @@ from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.product import multiply
+from infini.backends.cpu.kernels.packed import ACTIVATIONS
 from infini.core.errors import Declined
 from infini.core.tensor import Number, Tensor
 
@@ -14,16 +15,39 @@ def linear(
     program: Program, input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
 ) -> None:
     _needs_floats(input)
+    fused_linear(program, input, weight, bias, None, None, None, out)
+
+
+@implements("fused_linear")
+def fused_linear(
+    program: Program,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    gate: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Its contract is private to `accelerate`, in `integrations/acceleration/products.py`."""
+
+    def as_matrix(tensor: Tensor) -> Tensor:
+        (rows,) = layout.as_rows(tensor)
+        return rows if rows.rank == 2 else layout.as_rows(mapping.staged(program, tensor))[0]
+
     # All tokens form one matrix, through a copy if need be, so that the weights are read once.
-    (tokens,), (results,) = layout.as_rows(input), layout.as_rows(out)
-    if tokens.rank > 2:
-        (tokens,) = layout.as_rows(mapping.staged(program, input))
-    if results.rank == 2:
-        multiply(program, tokens, weight, Epilogue(results, bias))
-        return
-    dense = program.buffer(out.dtype, out.shape)
-    multiply(program, tokens, weight, Epilogue(layout.as_rows(dense)[0], bias))
-    mapping.copy(program, dense, out)
+    tokens, (results,) = as_matrix(input), layout.as_rows(out)
+    dense = None if results.rank == 2 else program.buffer(out.dtype, out.shape)
+    epilogue: Epilogue[Tensor, Number] = Epilogue(
+        layout.as_rows(dense)[0] if dense else results,
+        bias,
+        activation=ACTIVATIONS[activation],
+        gate=gate and as_matrix(gate),
+        residual=residual and as_matrix(residual),
+    )
+    multiply(program, tokens, weight, epilogue)
+    if dense:
+        mapping.copy(program, dense, out)
 
 
 @implements("gemm", in_place=("c",))

@@ -1,0 +1,90 @@
+"""Replaces the experts of any model that is on transformers' `ExpertsInterface`.
+
+The interface fixes what such a module computes, and its flags say how the weights are laid out.
+"""
+
+# mypy: disable-error-code="no-any-return"
+from typing import Any
+
+from torch import Tensor, nn
+
+from infini import ops
+from infini.integrations.acceleration import symbols
+from infini.integrations.acceleration.layers import PLAIN, Activation
+from infini.integrations.acceleration.replacement import (
+    REFUSALS,
+    Whole,
+    can_fuse,
+    is_inference,
+    unhooked,
+)
+
+_HOME = "transformers.integrations.moe"
+_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm")
+"""Those that transformers has for the CPU. A user may register others."""
+_FLAGS = {
+    "has_gate": (True, "its experts have no gate"),
+    "has_bias": (False, "its experts have biases"),
+    "is_transposed": (False, "its weights are stored transposed"),
+    "is_concatenated": (True, "its gate and up rows are interleaved"),
+    "has_post_expert_norm": (False, "each expert ends in a norm"),
+}
+"""What `fused_moe` needs of each flag, and what the other value means."""
+
+
+def _is_from_interface(function: object) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__") == _HOME
+
+
+def uses_interface(cls: Any) -> bool:
+    return _is_from_interface(cls.forward) and hasattr(cls, "_apply_gate")
+
+
+def _activation(module: Any) -> str | None:
+    function = getattr(module, "act_fn", None)
+    if not isinstance(function, nn.Module):
+        name = symbols.name_of(function)
+        return name if name in ("silu", "gelu", "relu") else None
+    forward = unhooked(function)
+    return forward.name(function) if isinstance(forward, Activation) else None
+
+
+class Experts(Whole):
+    operators = ("fused_moe",)
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        state = vars(module)
+        for flag, (needed, otherwise) in _FLAGS.items():
+            if state.get(flag, needed) != needed:
+                return otherwise
+        if not hasattr(module, "gate_up_proj"):
+            return "its weights in this version of transformers are not known"
+        gating = state.get("_apply_gate", getattr(type(module), "_apply_gate", None))
+        if gating is not None and not _is_from_interface(gating):
+            return "it gates in a way of its own"
+        name = getattr(state.get("config"), "_experts_implementation", None)
+        if name not in _IMPLEMENTATIONS:
+            return f"the model's experts implementation is {name}"
+        return None if _activation(module) else "its activation is not SiLU or GELU"
+
+    @classmethod
+    def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
+        return {"act_fn": cls.operators}
+
+    def run(
+        self, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor | None:
+        x = hidden_states
+        if not (is_inference(module, x, top_k_index, top_k_weights) and can_fuse(x)):
+            return None
+        activation = _activation(module)
+        if x.itemsize > 4 or not activation or self.objection(module):  # It sums in float32.
+            return None
+        weights = module.gate_up_proj, module.down_proj
+        if any(type(each) not in PLAIN or each.dtype is not x.dtype for each in weights):
+            return None
+        try:
+            return ops.fused_moe(x, *weights, top_k_weights, top_k_index, activation)
+        except REFUSALS:  # Expert parallelism gives absent experts an index too.
+            return None

@@ -1,0 +1,73 @@
+"""A linear layer with what follows it, which the matrix product applies as it stores its sums."""
+
+# mypy: disable-error-code="no-any-return"
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from infini import ops
+from infini.backends import REGISTRY
+from infini.contracts import checks, products
+from infini.contracts.packed import ACTIVATIONS
+from infini.core import signatures, tensor
+from infini.core.contract import Contract
+from infini.dispatch import surface
+from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
+
+FUSED = "fused_linear"
+"""`quantized_linear`'s long form for float weights. It has only a CPU kernel, and is not public."""
+
+
+def _check(
+    input: tensor.Tensor,
+    weight: tensor.Tensor,
+    bias: tensor.Tensor | None,
+    activation: str | None,
+    gate: tensor.Tensor | None,
+    residual: tensor.Tensor | None,
+    out: tensor.Tensor,
+) -> None:
+    checks.floats(input, gate, residual)
+    checks.one_of("activation", activation, (None, *ACTIVATIONS))
+    products.linear.check(input, weight, bias, out)
+    for each in (gate, residual):
+        checks.shape(each, (*input.shape[:-1], weight.shape[0]))
+
+
+@functools.cache
+def fused_linear() -> Any:
+    signature = signatures.parse("input, weight, bias?, activation: str?, gate?, residual?, out")
+    return surface.make_function(REGISTRY, Contract(FUSED, [signature], _check))
+
+
+def is_available(operator: str) -> bool:
+    return REGISTRY.selects(FUSED, 0) if operator == FUSED else hasattr(ops, operator)
+
+
+def product(
+    x: Tensor,
+    weight: Any,
+    bias: Tensor | None,
+    is_transposed: bool,
+    activation: str | None,
+    gate: Tensor | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """Returns `activation(x @ weight.T + bias) * gate + residual`."""
+    for other in (gate, residual):
+        # torch would broadcast the other tensor, or may give the result its layout.
+        if other is not None and not (
+            other.shape == (*x.shape[:-1], weight.shape[is_transposed]) and other.is_contiguous()
+        ):
+            out = product(x, weight, bias, is_transposed, activation, None, None)
+            out = out if gate is None else out * gate
+            return out if residual is None else out + residual
+    if type(weight) is QuantizedWeight and weight.form[3] == is_transposed:
+        return ops.quantized_linear(x, packed_form(weight), bias, activation, gate, residual)
+    if type(weight) is QuantizedWeight:
+        weight = weight.dequantize()
+    weight = weight.t() if is_transposed else weight
+    if activation is None and gate is None and residual is None:
+        return ops.linear(x, weight, bias)
+    return fused_linear()(x, weight, bias, activation, gate, residual)

@@ -1,0 +1,64 @@
+"""Reads a function's bytecode, to learn what it can depend on besides its arguments."""
+
+import builtins
+import dis
+import functools
+import itertools
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_IMPURE = {
+    *("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME"),
+    *("MAKE_FUNCTION", "PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH", "YIELD_VALUE"),
+}
+
+
+@functools.lru_cache(1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+def is_self_contained(code: CodeType) -> bool:
+    """Whether it has no closure, assigns only to its locals, and catches no exception.
+
+    `is` cannot be intercepted, so it may only compare with a literal such as `None`.
+    """
+    return not code.co_freevars and not any(
+        each.opname in _IMPURE or (each.opname == "IS_OP" and before.opname != "LOAD_CONST")
+        for before, each in itertools.pairwise(_instructions(code))
+    )
+
+
+def attributes_after(code: CodeType, opnames: tuple[str, ...]) -> Iterator[list[str]]:
+    """Gives each name that such an instruction loads, with the attributes that are taken of it."""
+    instructions = _instructions(code)
+    for place, instruction in enumerate(instructions, 1):
+        if instruction.opname in opnames:
+            rest = itertools.islice(instructions, place, None)
+            chain = itertools.takewhile(lambda each: each.opname in _ATTRIBUTES, rest)
+            yield [instruction.argval, *(each.argval for each in chain)]
+
+
+def globals_read(function: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Gives the namespaces and names behind each global: three for `nn.functional.gelu`."""
+    for first, *attributes in attributes_after(function.__code__, ("LOAD_GLOBAL",)):
+        namespace = function.__globals__ if first in function.__globals__ else vars(builtins)
+        name = first
+        for attribute in attributes:
+            if not isinstance(namespace[name], ModuleType):
+                break
+            yield namespace, name
+            namespace, name = vars(namespace[name]), attribute
+        if isinstance(namespace[name], ModuleType):
+            raise KeyError(name)  # Anything could be taken of it later.
+        yield namespace, name
+
+
+def uses_of(code: CodeType, attribute: str) -> Iterator[list[str]]:
+    """Gives what is taken of the attribute at each place where the code loads it."""
+    yield from (rest for name, *rest in attributes_after(code, _ATTRIBUTES) if name == attribute)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from uses_of(constant, attribute)

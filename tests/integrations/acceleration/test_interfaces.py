@@ -1,0 +1,166 @@
+"""Models that no list names gain through transformers' interfaces, and padding can be skipped."""
+
+import logging
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+import infini
+from infini.integrations.acceleration import attention
+from tests.support.acceleration import (
+    assert_close,
+    assert_log_is_true,
+    assert_same_output,
+    make_model,
+    make_pair,
+    operators_run,
+    padding,
+    tokens,
+)
+
+SDPA, FLASH = attention.OPERATORS
+RAGGED = "flash_attn_varlen_func"
+PADDED = padding(right=(0, 6))
+T5 = {"d_kv": 12, "d_ff": 70, "num_decoder_layers": 2, "feed_forward_proj": "gated-gelu"}
+WHISPER = {"num_mel_bins": 8, "max_source_positions": 10, "decoder_attention_heads": 4}
+WHISPER |= {"decoder_layers": 2, "encoder_ffn_dim": 70, "decoder_ffn_dim": 70}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+def compare(stock, ours, **inputs):
+    doubled = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+    actual, counts = operators_run(ours, **inputs)
+    assert_close(actual[0], stock(**doubled)[0])
+    return counts
+
+
+def logged_pair(caplog, *arguments, **settings):
+    with caplog.at_level(logging.INFO, "infini"):
+        return make_pair(*arguments, **settings)
+
+
+def test_vit(caplog):
+    pair = logged_pair(caplog, "vit", transformers.AutoModel, image_size=8, patch_size=4)
+    counts = compare(*pair, pixel_values=torch.randn(2, 3, 8, 8))
+    assert (counts["conv2d"], counts[SDPA], counts["fused_linear"]) == (1, 2, 2)
+    assert_log_is_true(caplog, set(counts))
+
+
+def test_a_convolution_keeps_channels_last():
+    layer = infini.accelerate(torch.nn.Conv2d(3, 4, 1))
+    x = torch.randn(2, 3, 5, 5).to(memory_format=torch.channels_last)
+    assert layer(x).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_whisper(caplog):
+    pair = logged_pair(caplog, "whisper", transformers.AutoModel, **WHISPER)
+    counts = compare(*pair, input_features=torch.randn(2, 8, 20), decoder_input_ids=tokens())
+    assert (counts["conv1d"], counts[SDPA]) == (2, 6)
+    assert_log_is_true(caplog, set(counts))
+
+
+@pytest.mark.parametrize("mask", [padding(), PADDED, padding(left=(0, 13))])
+def test_t5_with_its_position_bias(mask):
+    stock, ours = make_pair("t5", transformers.AutoModelForSeq2SeqLM, **T5)
+    if ours.config._attn_implementation != "sdpa":
+        pytest.skip("in this version of transformers, T5 is not on the interface")
+    inputs = {"input_ids": tokens(), "attention_mask": mask}
+    counts = compare(stock, ours, **inputs, decoder_input_ids=tokens(length=5))
+    assert (counts[SDPA], counts["rms_norm"]) == (6 if mask.any(1).all() else 2, 12)
+    settings = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    steps = (m.generate(**inputs, **settings, decoder_start_token_id=0) for m in (ours, stock))
+    assert_close(*(torch.stack(each.logits) for each in steps))
+
+
+@pytest.mark.parametrize("architecture", ["granitemoe", "mixtral"])
+def test_experts_and_their_router(architecture, caplog):
+    stock, ours = logged_pair(caplog, architecture, **EXPERTS)
+    stock.config._experts_implementation = "eager"  # The others have no float64.
+    counts = compare(stock, ours, input_ids=tokens(), attention_mask=PADDED)
+    assert (counts["fused_moe"], counts["rms_norm"], counts["linear"]) == (2, 5, 11)
+    assert_log_is_true(caplog, set(counts))
+
+
+def test_experts_that_are_left_come_first_in_the_log(caplog):
+    _, model = logged_pair(caplog, "gpt_oss", **EXPERTS, head_dim=12)
+    held = sum(weight.numel() for name, weight in model.named_parameters() if "experts" in name)
+    share = f"{held / model.num_parameters():.1%} of the weights"
+    first = next(message for message in caplog.messages if "left" in message)
+    assert first == f"accelerate: left 2 GptOssExperts: its experts have biases ({share})"
+
+
+def test_a_layer_that_is_only_read_is_logged_as_left(caplog):
+    sizes = {"conv_dim": (8,), "conv_stride": (2,), "conv_kernel": (3,)}
+    logged_pair(caplog, "wavlm", transformers.AutoModel, **sizes)
+    assert "left 8 Linear: its parent uses its weights and does not call it" in caplog.text
+
+
+def test_an_attention_modules_config_passes_for_the_models():
+    model = infini.accelerate(make_model("phi"))
+    config = model.model.layers[0].self_attn.config
+    assert isinstance(config, type(model.config))
+    assert (config, repr(config)) == (model.config, repr(model.config))
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "phi"])
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_a_patched_sdpa_is_obeyed(architecture, is_registered, monkeypatch):
+    pair = make_pair(architecture)
+    if is_registered:
+        table = ALL_ATTENTION_FUNCTIONS._global_mapping
+        monkeypatch.setitem(table, "sdpa", lambda _, q, *rest, **more: (q.transpose(1, 2), None))
+    else:
+        monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda q, *_, **more: q)
+    assert_same_output(*pair, tokens())
+
+
+def skipping_pair(architecture="bert", **settings):
+    stock, ours = make_pair(architecture, transformers.AutoModel, **settings)
+    return stock, infini.accelerate(ours, skip_padding=True)
+
+
+@pytest.mark.parametrize(
+    "architecture", ["bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"]
+)
+def test_skipped_padding_is_zeros_and_changes_no_other_token(architecture):
+    stock, ours = skipping_pair(architecture)
+    mask = PADDED.clone()
+    mask[0, 3] = 0
+    actual, counts = operators_run(ours, tokens(), attention_mask=mask)
+    expected = stock(tokens(), attention_mask=mask)
+    assert_close(actual[0], expected[0] * mask[..., None])
+    assert counts[RAGGED] == 2
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda model: model.encoder.layer[1].output.register_forward_hook(lambda *_: None),
+        lambda model: setattr(model.encoder.layer[0].output, "dropout", torch.nn.Softmax(1)),
+        lambda model: model.set_attn_implementation("eager"),
+        lambda model: model(tokens(), output_hidden_states=True),
+        infini.restore,
+    ],
+)
+def test_padding_is_computed_if_anything_could_see_it(prepare):
+    pair = skipping_pair()
+    for model in pair:
+        prepare(model)
+    assert not compare(*pair, input_ids=tokens(), attention_mask=PADDED)[RAGGED]
+
+
+def test_left_padding_and_decoders_are_computed(caplog):
+    assert not compare(*skipping_pair(), input_ids=tokens(), attention_mask=padding((0, 2)))[RAGGED]
+    assert not caplog.text
+    pair = skipping_pair(is_decoder=True)
+    assert not compare(*pair, input_ids=tokens(), attention_mask=PADDED)[RAGGED]
+    assert "this BertModel still computes its padding" in caplog.text
+
+
+def test_skip_padding_is_a_bool():
+    with pytest.raises(TypeError, match="`skip_padding` needs True or False, got 'no'"):
+        infini.accelerate(torch.nn.Tanh(), skip_padding="no")
