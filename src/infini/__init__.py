@@ -35,6 +35,10 @@ else:
             from infini import quantization as home
         elif name == "LLM":
             from infini.engine import llm as home
+        elif name == "_rebuild":  # Pickles of accelerated models name it, so it stays for good.
+            from infini.integrations.acceleration.pickles import rebuild
+
+            return rebuild
         else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(home, name)

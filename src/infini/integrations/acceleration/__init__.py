@@ -1,7 +1,6 @@
 """`infini.accelerate` and `infini.restore`."""
 
 import contextlib
-import types
 from collections import Counter
 from typing import Any
 
@@ -11,20 +10,20 @@ from infini import ops
 from infini.integrations.acceleration import (
     attention,
     batching,
+    copies,
     devices,
     experts,
     log,
+    originals,
     padding,
     quantizing,
+    replacement,
     traced,
 )
 from infini.integrations.acceleration.catalogue import FORWARDS, PADDED_ENCODERS, Kind
 from infini.integrations.acceleration.layers import Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
-from infini.integrations.acceleration.replacement import Replacement
-
-_INSTALLED = "_infini_forward"
-"""Finds a replacement again after other code has wrapped `forward`."""
+from infini.integrations.acceleration.replacement import INSTALLED, Replacement
 
 
 class _Left(Exception):
@@ -72,13 +71,8 @@ def restore(model: nn.Module) -> None:
     quantizing.restore(model)
     for module in model.modules():
         batching.uninstall(module)
+        replacement.uninstall(module)
         state = vars(module)
-        if (forward := state.pop(_INSTALLED, None)) is not None:
-            forward.__class__ = Replacement  # For whoever has wrapped it.
-            if state.get("forward") is forward:
-                del state["forward"]
-            elif state.get(attribute := devices.forward_attribute(module)) is forward:
-                state[attribute] = types.MethodType(type(module).forward, module)
         if type(state.get("config")) is attention.ConfigView:
             state["config"] = state["config"].viewed
 
@@ -90,10 +84,7 @@ def _require_module(function: str, model: object) -> None:
 
 def _replace(module: Any, skip_padding: bool = False) -> Kind | None:
     """Returns what now serves the module, or `None` for one that only holds others."""
-    state, attends = (
-        vars(module),
-        attention.uses_interface(module),
-    )
+    attends = attention.uses_interface(module)
     kind = _kind_for(module, skip_padding)
     if kind is None and not attends:
         if "attention" in type(module).__name__.lower() and not _holds_attention(module):
@@ -105,15 +96,17 @@ def _replace(module: Any, skip_padding: bool = False) -> Kind | None:
     if _has_other_forward(module):
         raise _Left("other code has replaced its forward")
 
-    if kind is not None and (objection := kind.objection(module)):
+    # What is traced follows a patch by itself.
+    patch = None if kind in (None, traced.Traced) else originals.objection(module)
+    if kind is not None and (objection := patch or kind.objection(module)):
         if not attends:
             raise _Left(objection)
         kind = None
     operators = kind.operators if kind else attention.OPERATORS
     if absent := [operator for operator in operators if not hasattr(ops, operator)]:
         raise _Left(f"INFINI_OPS_OPS leaves out {', '.join(absent)}")
-    if kind is not None and _INSTALLED not in state:
-        state[devices.forward_attribute(module)] = state[_INSTALLED] = kind(module)
+    if kind is not None:
+        replacement.install(module, kind)
     if attends:
         _choose_attention(module, ("sdpa", "eager") if kind else ("sdpa",))
     return kind or attention.InterfaceOnly
@@ -127,7 +120,7 @@ def _kind_for(module: Any, skip_padding: bool) -> Kind | None:
     if experts.uses_interface(cls):
         return experts.Experts
     if f"{cls.__module__}.{cls.__qualname__}" in PADDED_ENCODERS:
-        is_asked = skip_padding or type(vars(module).get(_INSTALLED)) is padding.Encoder
+        is_asked = skip_padding or type(vars(module).get(INSTALLED)) is padding.Encoder
         if not is_asked:
             raise _Left("it computes its padding too, unless skip_padding is true")
         return padding.Encoder
@@ -136,7 +129,7 @@ def _kind_for(module: Any, skip_padding: bool) -> Kind | None:
 
 def _has_other_forward(module: nn.Module) -> bool:
     forward = vars(module).get(devices.forward_attribute(module))
-    is_ours = type(forward) is Replacement or _INSTALLED in vars(module)
+    is_ours = type(forward) is Replacement or INSTALLED in vars(module)
     return not (is_ours or devices.is_original(module, forward))
 
 
@@ -173,3 +166,11 @@ def _recognised(cls: type) -> str | None:
 
 def _holds_attention(module: nn.Module) -> bool:
     return any("attention" in type(child).__name__.lower() for child in module.children())
+
+
+def _replace_loaded(module: nn.Module, options: dict[str, Any]) -> None:
+    with contextlib.suppress(_Left):
+        _replace(module, **options)
+
+
+copies.register(_replace_loaded)

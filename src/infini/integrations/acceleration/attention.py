@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from infini import ops
-from infini.integrations.acceleration import masks, paging
+from infini.integrations.acceleration import masks, paging, pickles
 from infini.integrations.acceleration.per_pass import PerPass
 from infini.integrations.acceleration.replacement import (
     REFUSALS,
@@ -43,6 +43,22 @@ class InterfaceOnly(Replacement):
         return ON_ACCELERATOR
 
 
+class _Alias(str):
+    """Our name, which finds our function in a dictionary. It also equals the name that it stands
+    for, so a `forward` that is patched later still takes its branch for `sdpa`."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(self) in (str(other), NAMES.get(str(other)))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+_ALIASES = {theirs: _Alias(ours) for theirs, ours in NAMES.items()}
+
+
 class ConfigView:
     """An attention module's `config`, which names our attention where the model's names `sdpa`.
 
@@ -64,7 +80,7 @@ class ConfigView:
     @property
     def _attn_implementation(self) -> str:
         name: str = self.viewed._attn_implementation
-        return NAMES.get(name, name)
+        return name if torch.compiler.is_compiling() else _ALIASES.get(name, name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -86,7 +102,10 @@ class ConfigView:
         setattr(self.viewed, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.viewed,)
+        return pickles.rebuild, ("attention config", self.viewed)
+
+
+pickles.BUILDERS["attention config"] = ConfigView
 
 
 def uses_interface(module: Any) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from infini import ops
-from infini.integrations.acceleration import attention, devices, paging
+from infini.integrations.acceleration import attention, devices, paging, pickles
 from infini.integrations.acceleration.replacement import Replacement, is_unobserved
 
 METHOD = "init_continuous_batching"
@@ -45,15 +45,22 @@ def uninstall(module: nn.Module) -> None:
     vars(module).pop(_MARK, None)
 
 
-class InitContinuousBatching(Replacement):
+class InitContinuousBatching:
     """Marks a model as ours. Were it the model's own method, it could not keep a temporary model
     alive for the call. So transformers' method is wrapped, and changes nothing for other models."""
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        owner = next(kind for kind in type(module).__mro__ if METHOD in vars(kind))
-        if not hasattr(stock := vars(owner)[METHOD], _MARK):
-            setattr(owner, METHOD, _wrapped(stock))
+    def __init__(self, model: nn.Module | type[nn.Module]) -> None:
+        self._class = model if isinstance(model, type) else type(model)
+        owner = next((kind for kind in self._class.__mro__ if METHOD in vars(kind)), None)
+        if owner and transformers_version() >= _OLDEST:
+            stock = vars(owner)[METHOD]
+            setattr(owner, METHOD, stock if hasattr(stock, _MARK) else _wrapped(stock))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.rebuild, ("continuous batching", self._class)
+
+
+pickles.BUILDERS["continuous batching"] = InitContinuousBatching
 
 
 def _wrapped(stock: Any) -> Any:
@@ -149,6 +156,9 @@ def _is_stock(module: nn.Module) -> bool:
 
 class _MasklessConfig(attention.ConfigView):
     _attn_implementation = attention.NAME
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.viewed,)
 
     def get_text_config(self, *arguments: Any, **keywords: Any) -> Any:
         return _MasklessConfig(self.viewed.get_text_config(*arguments, **keywords))

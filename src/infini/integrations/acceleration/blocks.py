@@ -94,7 +94,7 @@ class Block(Replacement):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
-        if is_unobserved() and self.is_usual(keywords):
+        if is_unobserved() and self.is_usual(keywords) and self.can_bypass(module):
             rest = dict(keywords)
             given = (
                 (*arguments, rest.pop("hidden_states")) if "hidden_states" in rest else arguments

@@ -1,12 +1,13 @@
 """Runs the layers of BERT and its kin on the real tokens of a padded batch, laid end to end."""
 
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from infini.integrations.acceleration import attention, masks
+from infini.integrations.acceleration import attention, masks, originals
 from infini.integrations.acceleration.replacement import (
     Replacement,
     can_fuse,
@@ -22,15 +23,15 @@ class Encoder(Replacement):
     """For a stack of layers in which only attention looks at more than one token."""
 
     operators = ("flash_attn_varlen_func",)
+    options = MappingProxyType({"skip_padding": True})
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
         home = type(module).__module__
         for each in module.modules():
             kind, state = type(each), vars(each)
-            origin = getattr(kind.forward, "__module__", None)
             is_known = kind in _TOKENWISE or kind.__module__ in (home, "transformers.activations")
-            is_stock = origin == kind.__module__ or kind is nn.ModuleList
+            is_stock = kind is nn.ModuleList or not originals.objection(each)
             is_wrapped = "forward" in state and not isinstance(state["forward"], Replacement)
             if is_wrapped or not (is_known and is_stock):
                 return f"its {kind.__name__} may depend on the padding"

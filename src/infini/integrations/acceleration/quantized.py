@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from infini import ops
 from infini.formats.packed import PackedWeight
-from infini.integrations.acceleration import devices
+from infini.integrations.acceleration import devices, pickles
 from infini.runtime import recording
 
 _ATEN: Any = torch.ops.aten
@@ -24,6 +24,7 @@ Form = tuple[str, int, int, bool]
 class _ReadOnly(Tensor):
     """A view of a quantised weight. It holds a copy of the values, so a write would be lost."""
 
+    _PICKLED_AS = "read-only tensor"
     held: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -44,7 +45,7 @@ class _ReadOnly(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = {"_is_param": isinstance(self, torch.nn.Parameter)}
-        return type(self), (self.held, *self._arguments()), state
+        return pickles.rebuild, (self._PICKLED_AS, self.held, *self._arguments()), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -122,8 +123,9 @@ def _refuse_change(weight: Tensor) -> NoReturn:
 
 
 class QuantizedWeight(_ReadOnly):
-    """`held` is the packed data. Pickles call this class with the arguments of `__new__`."""
+    """`held` is the packed data. Pickles hold the arguments of `__new__`."""
 
+    _PICKLED_AS = "quantized weight"
     form: Form
     """The packed weight's format, rows and columns, and whether this tensor is its transpose."""
 
@@ -177,6 +179,9 @@ class QuantizedWeight(_ReadOnly):
         if function is _ATEN.embedding.default and not is_transposed:
             return self._look_up(arguments[0])
         return None
+
+
+pickles.BUILDERS.update({kind._PICKLED_AS: kind for kind in (_ReadOnly, QuantizedWeight)})
 
 
 def packed_form(weight: QuantizedWeight) -> PackedWeight:

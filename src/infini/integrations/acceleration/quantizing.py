@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from infini import ops, quantization
 from infini.formats.mixtures import MIXTURES, format_for
-from infini.integrations.acceleration import devices
+from infini.integrations.acceleration import devices, pickles
 from infini.integrations.acceleration.layers import Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
 
@@ -104,13 +104,23 @@ def install(model: nn.Module, made: dict[Tensor, QuantizedWeight]) -> None:
                     module._register_state_dict_hook(save_floats)  # type: ignore[no-untyped-call]
 
 
-def save_floats(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """Gives `state_dict` plain tensors, and keeps tied ones tied. Pickles name this function."""
-    for name, weight in module._parameters.items():
-        if isinstance(weight, QuantizedWeight) and prefix + name in state:
-            floats = _SAVED.get(key := (id(state), id(weight)))
-            floats = weight.dequantize().contiguous() if floats is None else floats
-            state[prefix + name] = _SAVED[key] = floats
+class _SaveFloats:
+    """The hook that gives `state_dict` plain tensors, and keeps tied ones tied."""
+
+    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+        for name, weight in module._parameters.items():
+            if isinstance(weight, QuantizedWeight) and prefix + name in state:
+                floats = _SAVED.get(key := (id(state), id(weight)))
+                floats = weight.dequantize().contiguous() if floats is None else floats
+                state[prefix + name] = _SAVED[key] = floats
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.rebuild, ("state_dict hook",)
+
+
+save_floats = _SaveFloats()
+"""Older pickles have this name."""
+pickles.BUILDERS["state_dict hook"] = lambda: save_floats
 
 
 def restore(model: nn.Module) -> None:

@@ -1,9 +1,11 @@
 """What stands in for a module's `forward`, and when it has to step aside."""
 
+import copy
 import functools
 import inspect
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeGuard
 
 import torch
@@ -13,40 +15,98 @@ from torch.nn.modules import module as hooks
 from torch.utils._device import DeviceContext
 
 from infini.core.errors import Refusal
-from infini.integrations.acceleration import devices
+from infini.integrations.acceleration import devices, originals, pickles
 
 REFUSALS = (Refusal,)
 """An operator raises these before it writes anything, so the original path can still run."""
 
 
+INSTALLED = "_infini_forward"
+"""The attribute that finds a module's replacement again after other code has wrapped `forward`."""
+
+
 class Replacement:
-    """Goes into one module's `__dict__` as `forward`. This base runs the original."""
+    """Goes into one module's `__dict__` as `forward`. This base runs the original.
+
+    Other code can treat it as the bound method that it hides.
+    """
+
+    # `functools.wraps` copies what is in `__dict__` to the wrapper.
+    __slots__ = ("__dict__", "__weakref__", "_module", "_original", "kept")
 
     operators: ClassVar[tuple[str, ...]] = ()
     """Those that it may call on the CPU."""
+    options: Mapping[str, object] = {}
+    """The keywords of `accelerate` that ask for it. A pickle keeps them."""
+    kept: Any
+    """What a subclass keeps between calls that no wrapper or copy may share."""
 
     def __init__(self, module: nn.Module) -> None:
         # A cycle would keep the weights alive after `del model`.
         self._module = weakref.ref(module)
+        self._original = originals.original_of(module)
+        forward = type(module).forward
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            if hasattr(forward, name):
+                setattr(self, name, getattr(forward, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Binds the replacement in a copied or unpickled model to that model's module."""
-        return type(self), (self.module(),)
+        """The version that loads a pickle chooses the replacement anew."""
+        module = self.module()
+        if vars(module).get(INSTALLED) is not self:
+            return pickles.rebuild, ("original forward", module)
+        return pickles.rebuild, ("forward", module, dict(self.options))
+
+    def __copy__(self) -> "Replacement":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Replacement":
+        module = copy.deepcopy(self.module(), memo)
+        return memo.get(id(self)) or type(self)(module)
+
+    def reduce_module(self, protocol: int) -> tuple[Any, ...]:
+        """The module's `__reduce_ex__`. Without it a shallow copy would run the first module."""
+        module = self.module()
+        make, arguments, state, *rest = type(module).__reduce_ex__(module, protocol)
+        if type(state) is dict:
+            state = {name: value for name, value in state.items() if name != "__reduce_ex__"}
+        return pickles.rebuild, ("module", make, arguments), state, *rest
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
         return type(module).forward(module, *arguments, **keywords)
 
     @property
+    def __self__(self) -> Any:
+        return self.module()
+
+    @property
+    def __func__(self) -> Any:
+        """A wrapper that binds this to the module again still runs the replacement."""
+        forward = type(self.module()).forward
+
+        @functools.wraps(forward)
+        def function(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if (replacement := vars(module).get(INSTALLED)) is None:
+                return type(module).forward(module, *arguments, **keywords)
+            return replacement(*arguments, **keywords)
+
+        return function
+
+    @property
     def __wrapped__(self) -> Any:
-        """For `inspect.signature`."""
+        """For `inspect.signature` and `inspect.getsource`."""
         module = self.module()
         return type(module).forward.__get__(module)
 
-    @property
-    def __code__(self) -> Any:
-        """For `torch.export`."""
-        return self.__wrapped__.__code__
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__code__", "__defaults__", "__kwdefaults__", "__globals__"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def can_bypass(self, module: nn.Module) -> bool:
+        """Whether nobody has patched the code that this goes around."""
+        return self._original.is_run_by(module)
 
     def module(self) -> Any:
         module = self._module()
@@ -73,6 +133,29 @@ class Replacement:
         return {}
 
 
+def install(module: nn.Module, kind: type[Replacement]) -> None:
+    """Does nothing to a module that has a replacement."""
+    state = vars(module)
+    if (forward := state.get(INSTALLED)) is None:
+        forward = state[devices.forward_attribute(module)] = state[INSTALLED] = kind(module)
+    elif type(forward) is Replacement:  # It comes from a pickle, and may have been wrapped.
+        forward.__class__ = kind
+        kind.__init__(forward, module)
+    state["__reduce_ex__"] = forward.reduce_module
+
+
+def uninstall(module: nn.Module) -> None:
+    state = vars(module)
+    if (forward := state.pop(INSTALLED, None)) is None:
+        return
+    state.pop("__reduce_ex__", None)
+    forward.__class__, forward.kept = Replacement, None  # For whoever has wrapped it.
+    if state.get("forward") is forward:
+        del state["forward"]
+    elif state.get(attribute := devices.forward_attribute(module)) is forward:
+        state[attribute] = types.MethodType(type(module).forward, module)
+
+
 class Whole(Replacement):
     """For a module that is served on the CPU alone, by a `run` with the parameters of `forward`."""
 
@@ -81,7 +164,8 @@ class Whole(Replacement):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
-        if is_unobserved() and _binds(type(self).run, len(arguments) + 2, *keywords):
+        is_served = is_unobserved() and self.can_bypass(module)
+        if is_served and _binds(type(self).run, len(arguments) + 2, *keywords):
             result = self.run(module, *arguments, **keywords)
             if result is not None:
                 return result
@@ -105,6 +189,7 @@ class Unary(Replacement):
         module = self.module()
         result = None
         is_unary = len(arguments) == 1 and not keywords and type(x := arguments[0]) is Tensor
+        is_unary = is_unary and self._original.is_run_by(module)
         if is_unary and ((is_cpu := x.is_cpu) or self.on_accelerator(module)):
             if is_unobserved():
                 result = self.serve(module, x) if is_cpu or is_plain(x) else None
@@ -202,17 +287,20 @@ def can_fuse(x: Tensor) -> bool:
 
 
 def unhooked(child: nn.Module) -> object:
-    """The child's replacement, if calling the child would run nothing else."""
+    """The child's own `forward`, if calling the child would run nothing else. A replacement is
+    returned only if it would not step aside for a patch."""
     state = child.__dict__
-    return None if state["_forward_hooks"] or state["_forward_pre_hooks"] else state.get("forward")
+    if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+        return None
+    forward = state.get("forward")
+    if isinstance(forward, Replacement) and not forward._original.is_run_by(child):
+        return None
+    return forward
 
 
 def apply(child: nn.Module, x: Tensor) -> Tensor:
     """`child(x)`, less the cost of `Module.__call__` and of the checks that `can_fuse` made."""
-    state = child.__dict__  # This is `unhooked`, without the cost of a call.
-    forward = (
-        None if state["_forward_hooks"] or state["_forward_pre_hooks"] else state.get("forward")
-    )
+    forward = unhooked(child)
     if isinstance(forward, Unary) and type(x) is Tensor:
         if not (x.is_cpu or forward.on_accelerator(child)):
             return type(child).forward(child, x)  # type: ignore[no-any-return]

@@ -117,7 +117,7 @@ class Model(Replacement):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         model = self.module()
         forward = type(model).forward
-        if not (is_unobserved() and getattr(forward, "__module__", "").startswith("transformers.")):
+        if not (is_unobserved() and self.can_bypass(model)):
             return forward(model, *arguments, **keywords)
         outer = _PASS.set(_Pass(model))
         try:
