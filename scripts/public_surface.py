@@ -68,6 +68,12 @@ def _parameters(function: object) -> str:
 
 
 def _names() -> Iterator[str]:
+    for name in infini.lang.__all__:
+        value = getattr(infini.lang, name)
+        is_made_by_users = inspect.isfunction(value) or name in ("Sum", "Variable")
+        yield f"infini.lang.{name}{_parameters(value) if is_made_by_users else ''}"
+        members = vars(value) if inspect.isclass(value) else ()
+        yield from (f"infini.lang.{name}.{each}" for each in members if not each.startswith("_"))
     for name, value in inspect.getmembers(infini):
         if not name.startswith("_"):
             yield f"infini.{name}{_parameters(value) if callable(value) else ''}"

@@ -27,6 +27,15 @@ def test_it_runs(name, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["activation.py", "norm.py", "product.py"])
+def test_a_tutorial_checks_its_kernel_and_prints_its_speed(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES / "kernels")
+    run(f"kernels/{name}", monkeypatch)
+    printed = capsys.readouterr().out
+    assert printed.count(" us, torch.compile ") == 2
+
+
 def test_numpy_needs_no_torch():
     output, _ = run_python(WITHOUT_TORCH + (EXAMPLES / "numpy_arrays.py").read_text("utf-8"))
     assert "best classes" in output

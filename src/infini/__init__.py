@@ -21,8 +21,11 @@ if _typing.TYPE_CHECKING:
 
     import torch
 
+    from infini import lang
     from infini.backends.linked.declaration import link
     from infini.backends.linked.library import Library
+    from infini.checking import check
+    from infini.custom import operator
     from infini.engine.llm import LLM
     from infini.quantization import dequantize, quantize
 else:
@@ -33,6 +36,14 @@ else:
             from infini.backends.linked import declaration as home
         elif name in ("quantize", "dequantize"):
             from infini import quantization as home
+        elif name == "operator":
+            from infini import custom as home
+        elif name == "check":
+            from infini import checking as home
+        elif name == "lang":
+            import infini.lang as home
+
+            return home
         elif name == "LLM":
             from infini.engine import llm as home
         elif name == "_rebuild":  # Pickles of accelerated models name it, so it stays for good.
@@ -59,9 +70,12 @@ __all__ = [
     "PackedWeight",
     "Platform",
     "accelerate",
+    "check",
     "dequantize",
     "get_num_threads",
+    "lang",
     "link",
+    "operator",
     "ops",
     "prefer",
     "profile",

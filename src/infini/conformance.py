@@ -12,8 +12,7 @@ from infini.core.contract import Contract, call_by_name
 from infini.core.dtypes import DType
 from infini.core.errors import BrokenKernel, RefusedNotImplementedError
 from infini.dispatch.planner import Planner
-from infini.dispatch.registry import Registry
-from infini.dispatch.selection import ATEN_SLOT, Selection
+from infini.dispatch.selection import ATEN_SLOT
 from infini.formats.packed import PackedWeight
 from infini.runtime import _launcher
 from infini.samples.arguments import bound as bound
@@ -24,8 +23,6 @@ from infini.samples.guarded import Guarded
 from infini.samples.registry import Case
 
 Arguments = dict[str, Any]
-_EVERYTHING = Registry(backends.load, Selection())
-"""The reference is there even if its slot is deselected."""
 
 
 def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
@@ -59,7 +56,9 @@ def reference(contract: Contract, case: Case) -> Arguments:
     for name, value in case.arguments.items():
         if isinstance(value, DType) and value.is_float and not case.exact_dtypes:
             arguments[name] = dtypes.float64
-    _launcher.Operator(Planner(_EVERYTHING, contract))(**arguments, implementation_index=ATEN_SLOT)
+    _launcher.Operator(Planner(backends.EVERYTHING, contract))(
+        **arguments, implementation_index=ATEN_SLOT
+    )
     return arguments
 
 
@@ -82,11 +81,17 @@ def run_on_device(contract: Contract, case: Case, slot: int, device: str) -> Arg
 
 
 def run_guarded(
-    contract: Contract, case: Case, slot: int, device: str | None, layout: str
+    contract: Contract,
+    case: Case,
+    slot: int,
+    device: str | None,
+    layout: str,
+    function: Callable[..., object] | None = None,
 ) -> Arguments:
     """Like `run_on_device`, but raises `AssertionError` if a byte beside a tensor is written.
 
-    With no `device`, the slot gets NumPy arrays.
+    With no `device`, the slot gets NumPy arrays. An operator that is not in `ops` needs its
+    `function`.
     """
     from infini import ops
 
@@ -111,7 +116,7 @@ def run_guarded(
     arguments: Arguments = {}
     for name, value in case.arguments.items():
         arguments |= map_tensors(functools.partial(place, name), {name: value})
-    getattr(ops, contract.name)(**arguments, implementation_index=slot)
+    (function or getattr(ops, contract.name))(**arguments, implementation_index=slot)
     return map_tensors(collect, arguments)
 
 

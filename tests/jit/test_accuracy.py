@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from infini import jit, ops
+from infini.backends.cpu.drivers.formulas import EXP_EFFORT
 from infini.backends.cpu.drivers.mapping import map_elements
 from infini.backends.cpu.drivers.standalone import standalone
-from infini.backends.cpu.kernels.elementwise import EXP_EFFORT
 from infini.core.contract import CONTRACTS
 from infini.core.dtypes import bfloat16, float16, float32
 from infini.jit.targets import host_targets
@@ -91,10 +91,6 @@ def as_an_activation(formula, *arrays):
     return out
 
 
-def exp(x, fast_math):
-    return jit.exp(x, fast_math)
-
-
 def activation(name, x, slot=0):
     operator, *attributes = OPERATORS[name]
     return getattr(ops, operator)(x, *attributes, implementation_index=slot)
@@ -105,7 +101,9 @@ def activation(name, x, slot=0):
 def test_functions_are_within_their_bounds(dtype, target):
     x = inputs(dtype)
     with compiled_for(target):
-        assert_within_bounds("exp", dtype, as_an_activation(exp, x))
+        assert_within_bounds(
+            "exp", dtype, as_an_activation(lambda x: jit.exp(x, dtype.size < 4), x)
+        )
         for name in OPERATORS:
             assert_within_bounds(name, dtype, activation(name, x))
 

@@ -15,4 +15,6 @@ def load() -> list[Backend]:
 REGISTRY = Registry(
     load, Selection(settings.selected_operators(), settings.selected_torch_operators())
 )
+EVERYTHING = Registry(load, Selection())
+"""For users' operators and for references, which no selection leaves out."""
 preference.put_in_force(preference.parse(settings.preferred_slots(), REGISTRY.known_names))

@@ -59,6 +59,15 @@ class Sharing(NamedTuple):
     """What slots get in place of the caller's arguments, so that both writes store the same."""
 
 
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """What a user has given `infini.operator`."""
+
+    function: Callable[..., Any]
+    reference: Callable[..., Any] | None
+    signature: Signature
+
+
 @dataclass(eq=False, repr=False)
 class Contract:
     name: str
@@ -98,6 +107,14 @@ class Contract:
     adapter_must_name: Callable[..., Sequence[str]] | None = None
     """For a kind of call that an earlier release refused, gives the parameters without which a
     linked provider cannot serve it. One that was written for that release is then passed over."""
+    definition: Definition | None = None
+    """Of a user's operator, which is in no table of ours. Its `name` has its module in front."""
+    own_key: str = ""
+
+    @property
+    def key(self) -> str:
+        """A name that no other operator has. torch knows the operator by it."""
+        return self.own_key or self.name
 
     @functools.cached_property
     def matching_order(self) -> list[Signature]:

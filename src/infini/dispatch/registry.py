@@ -188,7 +188,7 @@ class Registry:
     def _offered(
         self, backend: Backend, contract: Contract, platform: Platform
     ) -> list[Implementation]:
-        key, offers = (backend, contract.name, platform.name), _offers
+        key, offers = (backend, contract.key, platform.name), _offers
         offered = offers.by_place.get(key)
         if offered is None:
             offered = sorted(backend.implementations(contract, platform), key=lambda i: i.slot)

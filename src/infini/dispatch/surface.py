@@ -17,14 +17,16 @@ from infini.runtime.forking import delays_fork
 from infini.runtime.plan import Plan, Work
 
 MODULE = "infini.ops"
-_functions: list[_launcher.Operator] = []
+USERS_FUNCTIONS: dict[str, _launcher.Operator] = {}
+"""Those of `infini.operator`, by their contracts' keys."""
+_contracts: dict[_launcher.Operator, Contract] = {}
 _observers: list[Callable[[_launcher.Operator], object]] = []
 
 
 def for_each_function(observer: Callable[[_launcher.Operator], object]) -> None:
     """Shows a higher layer each function, at least once: those made so far, and each later one."""
     _observers.append(observer)
-    for function in _functions:
+    for function in list(_contracts):
         observer(function)
 
 
@@ -37,10 +39,16 @@ def make_function(registry: Registry, contract: Contract) -> _launcher.Operator:
         __doc__=documentation(contract),
         __signature__=_python_signature(contract),
     )
-    _functions.append(function)
+    _contracts[function] = contract
+    if contract.definition:
+        USERS_FUNCTIONS[contract.key] = function
     for observer in _observers:
         observer(function)
     return function
+
+
+def contract_of(function: object) -> Contract | None:
+    return _contracts.get(function) if isinstance(function, _launcher.Operator) else None
 
 
 def documentation(contract: Contract) -> str:

@@ -16,6 +16,7 @@ _NOT_FOR_DYNAMO = (
     "runtime",
     "dispatch",
     "jit",
+    "lang",
     "contracts",
     "backends",
     "integrations.dispatcher",

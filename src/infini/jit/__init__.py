@@ -30,7 +30,7 @@ from infini.jit.lanes import (
     sum_each,
     transpose,
 )
-from infini.jit.math import erf, erfc, exp, log, sigmoid, tanh
+from infini.jit.math import erf, erfc, exp, floor, log, normal_cdf, sigmoid, tanh
 from infini.jit.memory import Array, Span, scratch
 from infini.jit.parameters import Const, Struct
 from infini.jit.sums import Cell, Stretch, Sum, Total, stretches, summed_spans, summing
@@ -82,6 +82,7 @@ __all__ = [
     "exp",
     "fail",
     "field_as_float",
+    "floor",
     "fma",
     "index",
     "iota",
@@ -96,6 +97,7 @@ __all__ = [
     "minimum",
     "multiply_byte_pairs",
     "multiply_pairs",
+    "normal_cdf",
     "otherwise",
     "pinned",
     "reduce_max",

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from infini.core.dtypes import SIGNED_OF_BITS, float32
+from infini.jit.trace import target
 from infini.jit.values import Value, constant, fma, intrinsic, maximum, minimum, select
 
 # fmt: off
@@ -37,6 +38,12 @@ _ERFC = {
          1.6000721639294473e-07, 2.3120013934296395e-08, -5.604123098681145e-08,
          1.2053848057593199e-08, 7.483386373386363e-09, -2.9492003898066746e-09),
 }
+# The logarithm of the normal distribution's tail beyond x >= 0: minimax fits, weighted by about the
+# root of the tail. Both fall for ever, so x needs no clamp. GELU is then within 7e-8, or 5e-6.
+_LOG_TAIL = (-math.log(2), -0.797891899, -0.318235646, -0.0365855543, 0.00517993394,
+             -0.000306024671, -4.52002663e-05, 1.04740695e-05, -6.30414505e-07)
+_LOG_TAIL_FAST = (-math.log(2), -0.797592766, -0.319487722, -0.0350390806, 0.00449581951,
+                   -0.000265909684)
 # fmt: on
 # ln(2) in two parts. The first ends in zeros, so its product with an exponent is exact.
 _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -100,6 +107,22 @@ def erf(x: Value, fast_math: bool = False) -> Value:
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in terms]
     far = intrinsic("copysign", 1 - erfc(abs(x), fast_math), x)
     return select(abs(x) < 1, x * polynomial(x * x, series), far)
+
+
+def normal_cdf(x: Value, fast_math: bool = False) -> Value:
+    if x.dtype is not float32:
+        return 0.5 * erfc(x * -math.sqrt(0.5))
+    log_tail = polynomial(abs(x), _LOG_TAIL_FAST if fast_math else _LOG_TAIL)
+    tail = exp(log_tail, fast_math, never_positive=True)
+    return select(x < 0, tail, 1 - tail)
+
+
+def floor(x: Value) -> Value:
+    if target().architecture != "x86_64" or target().has("sse4.1"):
+        return intrinsic("floor", x)
+    whole_from = 2.0 ** _MANTISSA_BITS[x.dtype.bits]  # Adding this rounds a smaller size.
+    nearest = intrinsic("copysign", abs(x) + whole_from - whole_from, x)
+    return select(abs(x) < whole_from, select(nearest > x, nearest - 1, nearest), x)
 
 
 def log(x: Value) -> Value:

@@ -17,17 +17,18 @@ from infini.jit.targets import Target
 ENTRY_POINT = "kernel"
 OUT_OF_BOUNDS = -1
 """The status with which a kernel ends when a check of the checked mode fails."""
+_LANGUAGE = (Path(__file__).parent, Path(__file__).parent.with_name("lang"))
 
 
 class TraceError(Exception):
     """A mistake in a kernel. The message ends with the kernel's line."""
 
     def __init__(self, message: str) -> None:
-        here = Path(__file__).parent
         frames = [
             frame
             for frame in traceback.extract_stack()
-            if Path(frame.filename).parent != here and Path(frame.filename).name != "contextlib.py"
+            if Path(frame.filename).parent not in _LANGUAGE
+            and Path(frame.filename).name != "contextlib.py"
         ]
         super().__init__(f"{message}\n{traceback.format_list(frames[-1:])[0].rstrip()}")
 

@@ -50,11 +50,11 @@ def test_the_driver_gets_each_calls_addresses_and_numbers():
                 launch = seen[-1]
                 assert (launch.grid, launch.threads) == ((3, 1, 1), 128)
                 assert {name: word for name, word in launch.arguments.items() if word} == {
-                    "number": bits(alpha),
+                    "x2": bits(alpha),
                     "count": 5000,
                     "out": out.data_ptr(),
-                    "x": x.data_ptr(),
-                    "y": y.data_ptr(),
+                    "x0": x.data_ptr(),
+                    "x1": y.data_ptr(),
                 }
     assert len(seen) == 4
     assert not run.called
@@ -65,7 +65,7 @@ def test_a_tensor_of_another_library_and_a_new_output():
     x, y = empty(5000), OnDevice(torch.empty(5000).numpy())
     with gpu().watching() as seen:
         out = ops.add(x, y, 2.0)
-    addresses = [seen[0].arguments[name] for name in ("x", "y", "out")]
+    addresses = [seen[0].arguments[name] for name in ("x0", "x1", "out")]
     assert addresses == [x.data_ptr(), y.data_ptr(), out.data_ptr()]
 
 
@@ -99,7 +99,7 @@ def test_scratch_memory_is_allocated_on_the_stream_that_uses_it():
     assert streams == [0, 40]
     assert [launch.stream for launch in seen] == [0] * 3 + [40] * 3
     copy, _, add = seen[3:]
-    assert copy.arguments["out"] == add.arguments["x"] != x.data_ptr()
+    assert copy.arguments["out"] == add.arguments["x0"] != x.data_ptr()
 
 
 @pytest.mark.parametrize("setting", [contextlib.nullcontext, as_an_unknown_triton])
@@ -122,8 +122,8 @@ def test_a_known_shape_compiles_nothing_wherever_its_tensors_lie(first, setting)
     def aligned_in_the_code(skips):
         x, y, out = (empty(5000, skip=skip) for skip in skips)
         ops.add(x, y, 2.0, out)  # `watching` fails if the code assumes too much.
-        assert [seen[-1].arguments[n] for n in ("x", "y")] == [x.data_ptr(), y.data_ptr()]
-        return [name in seen[-1].assumed_aligned for name in ("x", "y", "out")]
+        assert [seen[-1].arguments[n] for n in ("x0", "x1")] == [x.data_ptr(), y.data_ptr()]
+        return [name in seen[-1].assumed_aligned for name in ("x0", "x1", "out")]
 
     with setting(), gpu().watching() as seen:
         assert aligned_in_the_code(first) == [skip == 0 for skip in first]
@@ -141,8 +141,8 @@ def test_a_view_at_an_odd_offset_within_its_argument():
         for skip in (0, 3):  # The second half is aligned only if the whole is not.
             x = empty(1, 2 * 17, skip=skip)
             ops.silu_and_mul(x, empty(1, 17))
-            assert seen[-1].arguments["y"] == x.data_ptr() + 4 * 17
-    assert seen[0].assumed_aligned >= {"x", "out"}
+            assert seen[-1].arguments["x1"] == x.data_ptr() + 4 * 17
+    assert seen[0].assumed_aligned >= {"x0", "out"}
 
 
 @launching

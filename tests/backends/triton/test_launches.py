@@ -113,7 +113,9 @@ def test_a_dtype_that_the_platform_lacks_goes_to_pytorch_silently():
 
 @compiling
 def test_a_failed_compile_goes_to_pytorch_with_one_warning():
-    from infini.backends.triton import mapping, program
+    from triton import JITFunction
+
+    from infini.backends.triton import program
 
     def arguments(size):
         return {"input": zeros(size), "out": zeros(size)}
@@ -122,7 +124,7 @@ def test_a_failed_compile_goes_to_pytorch_with_one_warning():
         accelerator("metax"),
         mock.patch.dict(program._FAILURES),
         mock.patch.object(program, "_WARNED", set()),
-        mock.patch.object(mapping._map_elements, "run", side_effect=RuntimeError("no erf")) as run,
+        mock.patch.object(JITFunction, "run", side_effect=RuntimeError("no erf")) as run,
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -190,20 +192,6 @@ def test_a_kernel_beyond_the_devices_shared_memory_declines():
         pytest.raises(NotImplementedError, match="shared memory"),
     ):
         ops.rms_norm(zeros(2, 4096), zeros(4096), zeros(2, 4096), implementation_index=0)
-
-
-@compiling
-def test_an_old_triton_gets_a_formula_that_it_cannot_call_but_can_compile():
-    from triton import JITFunction
-
-    from infini.backends.triton import elementwise, language
-
-    with mock.patch("triton.__version__", "3.2.0"):
-        formula = language.as_constant.__wrapped__(elementwise.relu)
-    assert not callable(formula)
-    assert isinstance(formula, JITFunction)
-    assert formula.fn is elementwise.relu.fn
-    assert elementwise.relu.cache_key in repr(formula)
 
 
 @needs_triton

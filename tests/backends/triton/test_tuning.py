@@ -161,7 +161,7 @@ def test_only_the_last_launch_writes_to_the_callers_memory():
     with device() as on:
         *trials, last = on.add(x, x, x, stream=40)
     assert last.arguments["out"] == x.data_ptr()
-    assert {(trial.arguments["x"], trial.stream) for trial in trials} == {(x.data_ptr(), 40)}
+    assert {(trial.arguments["x0"], trial.stream) for trial in trials} == {(x.data_ptr(), 40)}
     assert all(abs(trial.arguments["out"] - x.data_ptr()) >= 4 * COUNT for trial in trials)
 
 

@@ -28,10 +28,10 @@ def implementations(contract: Contract, platform: Platform) -> Iterator[Implemen
         yield Implementation(ATEN_SLOT, "torch", _plan_derived)
         return
 
-    from infini.backends.aten.formulas import FORMULAS
+    from infini.backends.aten.formulas import formula_of
 
     load_formulas()
-    if formula := FORMULAS.get(contract.name):
+    if formula := formula_of(contract):
         for slot in (*formula.other_slots, ATEN_SLOT):
             yield Implementation(slot, "torch", formula.plan)
 

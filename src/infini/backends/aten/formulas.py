@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from infini.core.contract import CONTRACTS, named_parameters
+from infini.core.contract import CONTRACTS, Contract, named_parameters
+from infini.core.tensor import Tensor
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 from infini.runtime.plan import Work
@@ -25,18 +26,23 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Formula(NamedTuple):
     function: Callable[..., Any]
     other_slots: tuple[int, ...]
+    names: tuple[str, ...] | None = None
+    """Of the arguments that it takes, if they are not those that it names."""
 
     def plan(self, call: Call) -> Work:
         return torch_bridge.work(call, self.runner(call))
 
     def runner(self, call: Call) -> Callable[[torch_bridge.Running], None]:
-        inputs = [call.arguments[name] for name in named_parameters(self.function) or ()]
+        names = named_parameters(self.function) if self.names is None else self.names
+        inputs = [call.arguments[name] for name in names or ()]
         signature = max(call.contract.signatures, key=len)
         written = [call.arguments[p.name] for p in signature if p.type in ("out", "inout")]
         written = [tensor for tensor in written if tensor is None or tensor.argument.is_written]
 
         def run(running: torch_bridge.Running) -> None:
             results = self.function(*map(running.value, inputs))
+            if call.contract.definition:
+                results = _as_outputs(call, results, written)
             results = (results,) if isinstance(results, torch.Tensor) else results or ()
             for tensor, result in zip(
                 written[len(written) - len(results) :], results, strict=False
@@ -47,11 +53,35 @@ class Formula(NamedTuple):
         return run
 
 
+def _as_outputs(call: Call, results: Any, outputs: list[Tensor]) -> list[torch.Tensor]:
+    """A user's reference may leave out the axis that it reduces, but nothing may broadcast."""
+    found = list(results) if isinstance(results, tuple | list) else [results]
+    if len(found) != len(outputs) or not all(isinstance(x, torch.Tensor) for x in found):
+        rule = f"a torch tensor for each of its {len(outputs)} outputs"
+        got = ", ".join(type(result).__name__ for result in found)
+        raise TypeError(f"{call.name}: `reference` needs to return {rule}, got {got}")
+    for result, out in zip(found, outputs, strict=True):
+        if out.shape not in (result.shape, (*result.shape, 1)):
+            rule = f"shape {out.shape} for `{out.name}`"
+            got = str(tuple(result.shape))
+            raise ValueError(f"{call.name}: `reference` needs to return {rule}, got {got}")
+    return [result.reshape(out.shape) for result, out in zip(found, outputs, strict=True)]
+
+
 FORMULAS = {
     name: Formula(MethodType(contract.torch_formula, torch), ())
     for name, contract in CONTRACTS.items()
     if contract.torch_formula
 }
+
+
+def formula_of(contract: Contract) -> Formula | None:
+    """For a user's operator, that is its reference."""
+    definition = contract.definition
+    if definition is None or definition.reference is None:
+        return FORMULAS.get(contract.name)
+    names = tuple(p.name for p in definition.signature if p.type != "out")
+    return Formula(definition.reference, (), names)
 
 
 def formula(*other_slots: int) -> Callable[[Function], Function]:

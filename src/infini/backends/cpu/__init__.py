@@ -15,7 +15,11 @@ def first_slot(platform: Platform) -> int | None:
 
 
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
-    if plan := _planners().get(contract.name):
+    if contract.definition:
+        from infini.backends.cpu.drivers import custom
+
+        yield Implementation(0, "native", custom.plan)
+    elif plan := _planners().get(contract.name):
         yield Implementation(0, "native", plan)
 
 

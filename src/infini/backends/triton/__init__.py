@@ -5,6 +5,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 
+from infini.contracts.custom import UsersFormula
 from infini.core import platforms, settings
 from infini.core.contract import Contract
 from infini.core.platforms import CPU, Platform
@@ -28,10 +29,18 @@ def first_slot(platform: Platform) -> int | None:
 def implementations(contract: Contract, platform: Platform) -> Iterator[Implementation]:
     if platform is CPU and not _import_failure() and not settings.triton_interprets():
         return
-    if plan := _planners().get(contract.name):
+    if plan := _planner(contract):
         yield Implementation(INTERPRETER_SLOT if platform is CPU else 0, "triton", plan)
         if contract.name == "add" and platform.name == "nvidia":  # As in the C++ InfiniOps.
             yield Implementation(INTERPRETER_SLOT, "triton", plan)
+
+
+def _planner(contract: Contract) -> Callable[[Call], Work] | None:
+    if not _planners() or not isinstance(contract.definition, UsersFormula):
+        return _planners().get(contract.name)
+    from infini.backends.triton import custom
+
+    return custom.planner(contract.definition)
 
 
 def is_expected(platform: Platform) -> bool:

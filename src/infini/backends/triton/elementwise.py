@@ -1,4 +1,4 @@
-"""Elementwise operators: one formula each."""
+"""Elementwise operators, from the formulas of `lang/formulas.py`."""
 
 from typing import Any
 
@@ -6,86 +6,50 @@ import triton
 import triton.language as tl
 
 from infini.backends.triton import mapping
-from infini.backends.triton.language import divide, fma
-from infini.backends.triton.planners import elementwise, implements
+from infini.backends.triton.formulas import inlined
+from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program
+from infini.core import dtypes
+from infini.core.contract import named_parameters
+from infini.core.errors import Declined
 from infini.core.tensor import Tensor
+from infini.lang import formulas
+from infini.lang.graphs import Formula
+
+sigmoid, silu, _relu = map(inlined, (formulas.sigmoid, formulas.silu, formulas.relu))
+_exact_gelu, _tanh_gelu = (inlined(formulas.gelu, kind) for kind in ("none", "tanh"))
 
 
-@elementwise("add")
-@triton.jit
-def add(input, other, alpha):
-    if alpha is None:
-        total = input + other
-    elif input.dtype.is_floating():
-        total = fma(other, alpha, input)
-    else:
-        total = input + alpha * other
-    return total
-
-
-@elementwise("mul")
-@triton.jit
-def mul(input, other):
-    return input * other
-
-
-@elementwise("relu")
 @triton.jit
 def relu(input):
-    return tl.where(input < 0, 0, input)
+    return _relu(input, False)
 
 
-@triton.jit
-def _times_sigmoid(factor, x, fast_math: tl.constexpr):
-    denominator = 1 + tl.exp(-x)
-    return factor / denominator if fast_math else divide(factor, denominator)
-
-
-@elementwise("sigmoid")
-@triton.jit
-def sigmoid(input, fast_math: tl.constexpr):
-    return _times_sigmoid(tl.full(input.shape, 1, input.dtype), input, fast_math)
-
-
-@elementwise("silu")
-@triton.jit
-def silu(input, fast_math: tl.constexpr):
-    return _times_sigmoid(input, input, fast_math)
-
-
-@elementwise("gelu")
 @triton.jit
 def gelu(input, approximate: tl.constexpr):
-    # A bare literal would be rounded to float32 by older Tritons.
-    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        slope = tl.full((), 1.5957691216057308, input.dtype)
-        cubic = tl.full((), 0.044715, input.dtype)
-        result = _times_sigmoid(input, slope * input * (1 + cubic * input * input), True)
-    else:
-        result = 0.5 * input * (1 + tl.erf(input * tl.full((), 0.7071067811865476, input.dtype)))
-    return result
+    return _tanh_gelu(input, True) if approximate == "tanh" else _exact_gelu(input, True)
 
 
-@elementwise("swiglu")
-@triton.jit
-def swiglu(gate, input, fast_math: tl.constexpr):
-    return silu(gate, fast_math) * input
+def _on_elements(operator: str, formula: Formula) -> None:
+    names = named_parameters(formula) or ()
+
+    @implements(operator, in_place=names)
+    def plan(program: Program, out: Tensor, **arguments: Any) -> None:
+        if out.dtype is dtypes.bool_:
+            raise Declined("the tensors are bool")
+        operands, config = [arguments[name] for name in names], arguments.get("config")
+        mapping.map_elements(program, formula, out, *operands, fast_math=True, config=config)
 
 
-@triton.jit
-def _geglu(gate, input, approximate: tl.constexpr):
-    return gelu(gate, approximate) * input
-
-
-def _on_halves(operator: str, formula: Any, *options: str) -> None:
+def _on_halves(operator: str, formula: Formula) -> None:
     @implements(operator)
     def plan(program: Program, input: Tensor, out: Tensor) -> None:
         width = out.shape[-1]
         halves = input.narrow(-1, 0, width), input.narrow(-1, width, width)
-        mapping.map_elements(program, formula, out, *halves, *options)
+        mapping.map_elements(program, formula, out, *halves, fast_math=True)
 
 
-_on_halves("silu_and_mul", swiglu)
-_on_halves("gelu_and_mul", _geglu, "none")
-_on_halves("gelu_tanh_and_mul", _geglu, "tanh")
+for _name, _formula in formulas.ELEMENTWISE.items():
+    _on_elements(_name, _formula)
+for _name, _formula in formulas.GATED.items():
+    _on_halves(_name, _formula)

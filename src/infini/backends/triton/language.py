@@ -42,26 +42,6 @@ def also_varying(declared: Any, names: frozenset[str]) -> Any:
     return triton.jit(declared.fn, do_not_specialize=sorted(varying | names))
 
 
-class _Uncallable:
-    """Passes for a Triton function where the compiler looks, but cannot be called."""
-
-    def __init__(self, function: Any) -> None:
-        self._function = function
-
-    def __getattribute__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_function"), name)
-
-    def __repr__(self) -> str:
-        return f"{self.__name__}_{self.cache_key}"  # Triton keeps compiled code under this.
-
-
-@functools.cache
-def as_constant(function: Any) -> Any:
-    """A Triton function as a kernel's `tl.constexpr`. Before 3.3, Triton refuses a callable."""
-    is_old = triton.__version__.startswith(("3.0.", "3.1.", "3.2."))
-    return _Uncallable(function) if is_old and not INTERPRETED.value else function
-
-
 @triton.jit
 def this_task(first_task, INDEX: tl.constexpr):
     """The number of this program among all that `Program.launch` asked for."""

@@ -1,59 +1,131 @@
 """The driver of elementwise work. It owns strides, broadcasting, tiles and tails."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
-import triton
-import triton.language as tl
-
-from infini.backends.triton import layout
-from infini.backends.triton.language import as_constant, from_bits, kernel, narrow, this_task, widen
-from infini.backends.triton.layout import offsets
+from infini.backends.triton import formulas, layout
 from infini.backends.triton.program import Program, exactly
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.integers import ceil_div
 from infini.core.tensor import Number, Options, Tensor
+from infini.lang import Value, graphs
+from infini.lang.graphs import Formula, Graph
+
+# A Triton function has a fixed number of parameters, so the kernel is written for each formula.
+_KERNEL = """
+@kernel("count", "size1", {varying})
+def _map_elements(
+    first_task, count, size1, size2, {parameters}
+    FAST_MATH: tl.constexpr, TILE: tl.constexpr, INDEX: tl.constexpr,
+):
+    start = this_task(first_task, INDEX) * TILE
+    index = start + tl.arange(0, TILE)
+    {located}
+    # A mask that may end anywhere rules out wide loads, so only the last tile has one.
+    if start + TILE <= count:
+        tl.store(out, narrow(formula({whole}FAST_MATH), out.dtype.element_ty))
+    else:
+        mask = index < count
+        tl.store(out, narrow(formula({masked}FAST_MATH), out.dtype.element_ty), mask)
+"""
+_STRIDES = "{0}_stride0, {0}_stride1, {0}_stride2"
 
 
 def map_elements(
-    program: Program, formula: Any, out: Tensor, *operands: object, config: Options | None = None
+    program: Program,
+    formula: Formula,
+    out: Tensor,
+    *operands: object,
+    fast_math: bool = False,
+    config: Options | None = None,
 ) -> None:
-    """Sets `out = formula(*operands)`, for up to three operands, of which the tensors come first.
+    """Sets `out = formula(*operands)`.
 
-    Tensors broadcast to `out` and reach the formula widened, and a `Number` has the last one's
-    type. One other operand may end the list, and is compiled in. A last parameter named `fast_math`
-    is told whether `out` has 16 bits. `config` is as for `add`.
+    Tensors reach the formula widened, and a `Number` has the last one's type. Other operands are
+    compiled in.
     """
-    inputs = [x.broadcast_to(out.shape) for x in operands if isinstance(x, Tensor)]
-    extra = [*operands[len(inputs) :], *[out.dtype.size < 4] * ("fast_math" in formula.arg_names)]
-    numbers = [exactly(x, inputs[-1].dtype) for x in extra if isinstance(x, Number)]
-    options = extra[len(numbers) :]
-    if len(inputs) + len(extra) > 3 or len(options) > 1:
-        raise TypeError(f"{formula.__name__} needs at most three operands, and one option")
+    last = [x.dtype for x in operands if isinstance(x, Tensor)][-1]
+    kinds = [
+        _widened(x.dtype if isinstance(x, Tensor) else last) if _is_input(x) else x
+        for x in operands
+    ]
+    inputs = [x for x in operands if isinstance(x, Tensor | Number)]
+    map_graph(program, graphs.trace(formula, *kinds), out, inputs, fast_math, config)
+
+
+def _is_input(operand: object) -> bool:
+    return isinstance(operand, Tensor | Number)
+
+
+def _widened(dtype: DType) -> DType:
+    return dtypes.float32 if dtype in dtypes.HALVES else dtype
+
+
+def map_graph(
+    program: Program,
+    graph: Graph,
+    out: Tensor,
+    inputs: Sequence[Tensor | Number],
+    fast_math: bool = False,
+    config: Options | None = None,
+) -> None:
+    """Tensors broadcast to `out`. `fast_math` allows a 16-bit output a quicker division, and
+    `config` is as for `add`."""
+    tensors, numbers = {"out": out}, {}
+    for number, (operand, dtype) in enumerate(zip(inputs, graph.inputs, strict=True)):
+        if isinstance(operand, Tensor):
+            tensors[f"x{number}"] = operand.broadcast_to(out.shape)
+        else:
+            numbers[f"x{number}"] = exactly(operand, dtype)
+    kernel = formulas.defined(_source(graph, tuple(numbers)), "_map_elements")
     chosen = config.items if config else {}
     tile = chosen.get("constexprs", {}).get("BLOCK_SIZE", program.limits.tile)
-    tensors = in_memory_order([out, *inputs], out.rank)
-    for piece in layout.pieces(tensors, out.rank, kept=3) if out.size else ():
-        result, x, y, z, *_ = [*[layout.padded(t, 3) for t in piece], None, None]
+    ordered = in_memory_order(list(tensors.values()), out.rank)
+    for piece in layout.pieces(ordered, out.rank, kept=3) if out.size else ():
+        views = zip(tensors, piece, strict=True)
+        operands: dict[str, Any] = {name: layout.padded(view, 3) for name, view in views} | numbers
         program.launch(
-            _map_elements,
+            kernel,
             ceil_div(piece[0].size, tile),
             warps=chosen.get("num_warps", 4),
             stages=chosen.get("num_stages", 0),
-            out=result,
-            x=x,
-            y=y,
-            z=z,
-            number=numbers[0] if numbers else 0,
-            second_number=numbers[1] if numbers[1:] else 0,
-            NUMBERS=len(numbers),
+            **operands,
             count=piece[0].size,
             **layout.inner_sizes(piece[0]),
-            FORMULA=as_constant(formula),
-            HAS_OPTION=bool(options),
-            OPTION=options[0] if options else None,
+            FAST_MATH=fast_math and out.dtype.size < 4,
             TILE=tile,
         )
+
+
+@functools.cache
+def _source(graph: Graph, numbers: tuple[str, ...]) -> str:
+    inputs = {f"x{number}": formulas.type_name(x) for number, x in enumerate(graph.inputs)}
+    tensors = ["out", *(name for name in inputs if name not in numbers)]
+
+    def read(mask: str) -> str:
+        return "".join(
+            f"tl.full((TILE,), from_bits({x}, {kind}), {kind}), "
+            if x in numbers
+            else f"widen(tl.load({x}{mask})).to({kind}), "
+            for x, kind in inputs.items()
+        )
+
+    return formulas.source_of(graph) + _KERNEL.format(
+        varying=", ".join(map(repr, numbers)),
+        parameters="".join(
+            [
+                *(f"{x}: tl.int64, " for x in numbers),
+                *(f"{x}, {_STRIDES.format(x)}, " for x in tensors),
+            ]
+        ),
+        located="\n    ".join(
+            f"{x} += offsets(index, size1, size2, {_STRIDES.format(x)}, INDEX)" for x in tensors
+        ),
+        whole=read(""),
+        masked=read(", mask"),
+    )
 
 
 def in_memory_order(tensors: list[Tensor], count: int) -> list[Tensor]:
@@ -65,67 +137,7 @@ def in_memory_order(tensors: list[Tensor], count: int) -> list[Tensor]:
     return [tensor.permute(*order) for tensor in tensors]
 
 
-# fmt: off
-@kernel("count", "size1", "number", "second_number")
-def _map_elements(
-    first_task, number: tl.int64, second_number: tl.int64, count, size1, size2,
-    out, out_stride0, out_stride1, out_stride2,
-    x, x_stride0, x_stride1, x_stride2,
-    y, y_stride0, y_stride1, y_stride2,
-    z, z_stride0, z_stride1, z_stride2,
-    FORMULA: tl.constexpr, NUMBERS: tl.constexpr, HAS_OPTION: tl.constexpr, OPTION: tl.constexpr,
-    TILE: tl.constexpr, INDEX: tl.constexpr,
-):
-    start = this_task(first_task, INDEX) * TILE
-    index = start + tl.arange(0, TILE)
-    out += offsets(index, size1, size2, out_stride0, out_stride1, out_stride2, INDEX)
-    x += offsets(index, size1, size2, x_stride0, x_stride1, x_stride2, INDEX)
-    if y is not None:
-        y += offsets(index, size1, size2, y_stride0, y_stride1, y_stride2, INDEX)
-    if z is not None:
-        z += offsets(index, size1, size2, z_stride0, z_stride1, z_stride2, INDEX)
-    # A mask that may end anywhere rules out wide loads, so only the last tile has one.
-    if start + TILE <= count:
-        _map_tile(out, x, y, z, number, second_number, None, FORMULA, NUMBERS, HAS_OPTION, OPTION)
-    else:
-        mask = index < count
-        _map_tile(out, x, y, z, number, second_number, mask, FORMULA, NUMBERS, HAS_OPTION, OPTION)
-
-
-@triton.jit
-def _map_tile(
-    out, x, y, z, number, second_number, mask,
-    FORMULA: tl.constexpr, NUMBERS: tl.constexpr, HAS_OPTION: tl.constexpr, OPTION: tl.constexpr,
-):
-    first = widen(tl.load(x, mask))
-    if y is not None:
-        second = widen(tl.load(y, mask))
-        if z is not None:
-            result = FORMULA(first, second, widen(tl.load(z, mask)))
-        elif NUMBERS == 1:
-            result = FORMULA(first, second, from_bits(number, second.dtype))
-        elif HAS_OPTION:
-            result = FORMULA(first, second, OPTION)
-        else:
-            result = FORMULA(first, second)
-    elif NUMBERS > 0:
-        second = from_bits(number, first.dtype)
-        if NUMBERS == 2:
-            result = FORMULA(first, second, from_bits(second_number, first.dtype))
-        elif HAS_OPTION:
-            result = FORMULA(first, second, OPTION)
-        else:
-            result = FORMULA(first, second)
-    elif HAS_OPTION:
-        result = FORMULA(first, OPTION)
-    else:
-        result = FORMULA(first)
-    tl.store(out, narrow(result, out.dtype.element_ty), mask)
-# fmt: on
-
-
-@triton.jit
-def _identity(x):
+def _identity(x: Value) -> Value:
     return x
 
 

@@ -3,17 +3,15 @@
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from infini.backends.triton import mapping, tuning
 from infini.backends.triton.launch import Address
 from infini.backends.triton.program import WORD, Program
-from infini.core import dtypes
 from infini.core.contract import call_by_name, named_parameters
 from infini.core.errors import CompileFailed, Declined
-from infini.core.tensor import Tensor
 from infini.dispatch import torch_bridge
 from infini.dispatch.call import Call
 from infini.dispatch.overlap import read_first
@@ -96,23 +94,5 @@ def implements(operator: str, in_place: Collection[str] = ()) -> Callable[[Funct
     def register(function: Function) -> Function:
         PLANNERS[operator] = Planner(function, in_place)
         return function
-
-    return register
-
-
-def elementwise(operator: str) -> Callable[[Any], Any]:
-    """Registers a Triton function of the parameters that it names. See `mapping.map_elements`."""
-
-    def register(formula: Any) -> Any:
-        names = [name for name in named_parameters(formula.fn) or () if name != "fast_math"]
-
-        @implements(operator, in_place=names)
-        def plan(program: Program, out: Tensor, **arguments: Any) -> None:
-            if out.dtype is dtypes.bool_:
-                raise Declined("the tensors are bool")
-            operands = [arguments[name] for name in names]
-            mapping.map_elements(program, formula, out, *operands, config=arguments.get("config"))
-
-        return formula
 
     return register

@@ -1,23 +1,19 @@
 """Elementwise operators whose operands may differ in dtype. Such calls are left to ATen."""
 
-from typing import Any
-
-import triton
-import triton.language as tl
-
 from infini.backends.triton import mapping
-from infini.backends.triton.language import divide, fma, tanh
 from infini.backends.triton.planners import implements
 from infini.backends.triton.program import Program
 from infini.core import dtypes
 from infini.core.errors import Declined
 from infini.core.tensor import Number, Tensor
+from infini.lang import formulas, functions
+from infini.lang.graphs import Formula
 
 Operand = Tensor | Number
 
 
 def _map_floats(
-    program: Program, formula: Any, out: Tensor, input: Tensor, *others: Operand
+    program: Program, formula: Formula, out: Tensor, input: Tensor, *others: Operand
 ) -> None:
     """ATen would round to a 16-bit input's dtype first, so `out` has to have that one."""
     is_covered = input.dtype in dtypes.FLOATS and out.dtype in dtypes.FLOATS
@@ -35,27 +31,17 @@ def _require_one_dtype(first: Tensor, *others: Operand) -> None:
 
 @implements("exp", in_place=["input"])
 def exp(program: Program, input: Tensor, out: Tensor) -> None:
-    _map_floats(program, _exp, out, input)
-
-
-@triton.jit
-def _exp(input):
-    return tl.exp(input)
+    _map_floats(program, functions.exp, out, input)
 
 
 @implements("tanh", in_place=["input"])
-def tanh_(program: Program, input: Tensor, out: Tensor) -> None:
-    _map_floats(program, tanh, out, input)
+def tanh(program: Program, input: Tensor, out: Tensor) -> None:
+    _map_floats(program, functions.tanh, out, input)
 
 
 @implements("sub", in_place=["input", "other"])
 def sub(program: Program, input: Tensor, other: Operand, alpha: Number, out: Tensor | None) -> None:
-    _map_floats(program, _sub, out or input, input, other, alpha)
-
-
-@triton.jit
-def _sub(input, other, alpha):
-    return fma(other, -alpha, input)
+    _map_floats(program, formulas.sub, out or input, input, other, alpha)
 
 
 @implements("div", in_place=["input", "other"])
@@ -64,7 +50,7 @@ def div(
 ) -> None:
     if rounding_mode is not None:
         raise Declined(f"`rounding_mode` is {rounding_mode!r}")
-    _map_floats(program, divide, out or input, input, other)
+    _map_floats(program, formulas.div, out or input, input, other)
 
 
 @implements("where", in_place=["condition", "input", "other"])
@@ -74,18 +60,4 @@ def where(program: Program, condition: Tensor, input: Operand, other: Operand, o
     if out.dtype not in (*dtypes.FLOATS, *dtypes.INTEGERS):
         raise Declined(f"`out` is {out.dtype}")
     _require_one_dtype(out, input, other)
-    mask = mapping.as_bits(condition)
-    if isinstance(input, Number):
-        mapping.map_elements(program, _where_not, out, mask, other, input)
-    else:
-        mapping.map_elements(program, _where, out, mask, input, other)
-
-
-@triton.jit
-def _where(condition, input, other):
-    return tl.where(condition != 0, input, other)
-
-
-@triton.jit
-def _where_not(condition, other, input):
-    return tl.where(condition != 0, input, other)
+    mapping.map_elements(program, formulas.where, out, mapping.as_bits(condition), input, other)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from infini.backends import REGISTRY
 from infini.core.integers import as_int64
+from infini.dispatch import surface
 from infini.dispatch.call import Call
 from infini.integrations.dispatcher import gradients, library
 from infini.integrations.dispatcher.binding import Binding
@@ -18,7 +18,7 @@ from infini.runtime import _launcher, readers
 def call(
     function: _launcher.Operator, arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
-    contract = REGISTRY.contract(function.__name__)
+    contract = surface.contract_of(function)
     assert contract is not None
     with _jit_trace_paused():
         binding = Binding(contract, arguments, keywords)

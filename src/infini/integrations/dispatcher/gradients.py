@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from infini.backends import aten
-from infini.backends.aten.formulas import FORMULAS
+from infini.backends.aten.formulas import formula_of
 from infini.core.contract import Arguments, call_by_name
 from infini.core.errors import InvalidArgument
 from infini.dispatch.torch_bridge import in_plain_memory
@@ -77,12 +77,13 @@ def run_formula(overload: Overload, named: Arguments) -> list[Tensor]:
     outputs = binding.allocate(overload.returned)
     call = binding.call
     aten.load_formulas()
-    while call.contract.name not in FORMULAS:
+    while (formula := formula_of(call.contract)) is None:
         if call.contract.target is None:
-            raise NotImplementedError(f"{call.name}: it has no PyTorch slot, and so no gradients")
+            lacked = "`reference`" if call.contract.definition else "PyTorch slot"
+            raise NotImplementedError(f"{call.name}: it has no {lacked}, and so no gradients")
         call = call.redirected()
     with torch._C._DisableAutocast():
-        FORMULAS[call.contract.name].runner(call)(binding)
+        formula.runner(call)(binding)
     return outputs
 
 

@@ -12,7 +12,8 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from infini import ops
 from infini.backends import REGISTRY
 from infini.core import platforms
-from infini.dispatch import torch_bridge
+from infini.core.contract import Contract
+from infini.dispatch import surface, torch_bridge
 from infini.integrations.dispatcher import NAME, TWINS, functionalization, gradients, schemas
 from infini.integrations.dispatcher.binding import Binding
 from infini.integrations.dispatcher.schemas import Overload
@@ -27,23 +28,28 @@ _registered: set[str] = set()
 
 def register(name: str) -> None:
     with _LOCK:
-        if name not in _registered and (contract := REGISTRY.contract(name)):
+        if name not in _registered and (contract := _contract_of(name)):
             _registered.add(name)
             # torch looks each overload up while it is registered, through the namespace.
             for overload in schemas.overloads(contract):
                 _Kernels(overload).register()
 
 
+def _contract_of(key: str) -> Contract | None:
+    return surface.contract_of(surface.USERS_FUNCTIONS.get(key)) or REGISTRY.contract(key)
+
+
 def operator_of(overload: Overload, library: torch.library.Library = _FORWARD) -> Any:
-    register(overload.contract.name)
-    packet = getattr(getattr(torch.ops, library.ns), overload.contract.name)
+    register(overload.contract.key)
+    packet = getattr(getattr(torch.ops, library.ns), overload.contract.key)
     return getattr(packet, overload.name or "default")
 
 
 class _Kernels:
     def __init__(self, overload: Overload) -> None:
         self._overload = overload
-        self._function = getattr(ops, overload.contract.name)._run_directly
+        key = overload.contract.key
+        self._function = (surface.USERS_FUNCTIONS.get(key) or getattr(ops, key))._run_directly
         self._names = [parameter.name for parameter in overload.parameters]
         self._defaults = [parameter.default for parameter in overload.parameters]
         self._returned = overload.returned

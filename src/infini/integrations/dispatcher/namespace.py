@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from infini.backends import REGISTRY
+from infini.dispatch import surface
 from infini.integrations.dispatcher import NAME, TWINS
 from infini.runtime.forking import delays_fork
 
@@ -16,7 +17,7 @@ class _Namespace(torch._ops._OpNamespace):
     def __getattr__(self, name: str) -> Any:
         if name == "byte_offset":
             import infini.integrations.dispatcher.views  # noqa: F401
-        elif not name.startswith("_") and REGISTRY.find(name):
+        elif name in surface.USERS_FUNCTIONS or (not name.startswith("_") and REGISTRY.find(name)):
             from infini.integrations.dispatcher import library
 
             library.register(name)

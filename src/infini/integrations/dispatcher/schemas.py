@@ -59,7 +59,7 @@ class Overload(NamedTuple):
 
     @property
     def full_name(self) -> str:
-        return ".".join(filter(None, (self.contract.name, self.name)))
+        return ".".join(filter(None, (self.contract.key, self.name)))
 
     @property
     def is_fallback(self) -> bool:
@@ -110,7 +110,8 @@ class Overload(NamedTuple):
     @property
     def unsigned(self) -> list[str]:
         """These need all 64 bits, and so pass through torch as signed ints with the same bits."""
-        return [p.name for p in self.signature if p.type == "~int" and p.name in ("seed", "offset")]
+        names = () if self.contract.definition else ("seed", "offset")
+        return [p.name for p in self.signature if p.type == "~int" and p.name in names]
 
     def schema(self) -> str:
         declared = self._declared(self.written)

@@ -7,7 +7,6 @@ from infini import jit
 from infini.backends.cpu.drivers import layout
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, TASK_COST, Int64Arg, Program
 from infini.core import dtypes
-from infini.core.contract import named_parameters
 from infini.core.dtypes import DType
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Span, Value
@@ -29,9 +28,8 @@ def map_elements(
     """Sets `out = formula(*operands)`.
 
     Tensors broadcast to `out` and reach the formula as vectors, widened, and `Number`s as scalars
-    of the last one's type or of `number_dtype`. Other operands are compiled in. A last parameter
-    named `fast_math` is told whether the output has 16 bits. `effort` is one element's arithmetic,
-    in nanoseconds.
+    of the last one's type or of `number_dtype`. Other operands are compiled in. `effort` is one
+    element's arithmetic, in nanoseconds.
     """
     count = out.size
     if not count:
@@ -105,11 +103,6 @@ def _map_elements(
     arrays = [out, *(x for x in operands if isinstance(x, Array))]
     lanes = min(jit.lanes_of(register_type(array.dtype)) for array in arrays)
     compute_dtype = register_type(number_dtype)
-    options = (
-        {"fast_math": out.dtype.size < 4}
-        if "fast_math" in (named_parameters(formula) or ())
-        else {}
-    )
     unroll = registers if all(array.has_unit_stride for array in arrays) else 1
     first = task % chunks * chunk
     width = jit.minimum(chunk, out.shape[-1] - first)
@@ -125,7 +118,7 @@ def _map_elements(
                 else line.to(compute_dtype)
                 for line, given in zip(lines, fixed, strict=True)
             ]
-            results.store(span, formula(*values, **options), streaming > 0)
+            results.store(span, formula(*values), streaming > 0)
 
 
 def identity(value: Value) -> Value:

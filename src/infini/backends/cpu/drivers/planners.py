@@ -40,26 +40,21 @@ def implements(operator: str, in_place: Collection[str] = ()) -> Callable[[Plann
     input overlaps an output, except that those named `in_place` may be one.
     """
 
-    def register(planner: Planner) -> Planner:
-        names = named_parameters(planner, 1) or ()
-        PLANNERS[operator] = functools.partial(_plan, planner, names, in_place)
+    def declare(planner: Planner) -> Planner:
+        register(operator, planner, named_parameters(planner, 1) or (), in_place)
         return planner
 
-    return register
+    return declare
 
 
-def elementwise(operator: str, effort: float = 0) -> Callable[[mapping.Formula], mapping.Formula]:
-    """Registers a formula over the parameters that it names. See `mapping.map_elements`."""
-
-    def register(formula: mapping.Formula) -> mapping.Formula:
-        def planner(program: Program, out: Tensor, *operands: object) -> None:
-            mapping.map_elements(program, formula, out, *operands, effort=effort)
-
-        names = [name for name in named_parameters(formula) or () if name != "fast_math"]
-        PLANNERS[operator] = functools.partial(_plan, planner, ("out", *names), names)
-        return formula
-
-    return register
+def register(
+    operator: str,
+    planner: Callable[..., None],
+    names: Collection[str],
+    in_place: Collection[str] = (),
+) -> None:
+    """`implements`, for a planner that is passed the arguments of these names."""
+    PLANNERS[operator] = functools.partial(plan, planner, names, in_place)
 
 
 def require_dtype(tensor: Tensor, covered: Collection[DType]) -> None:
@@ -68,7 +63,7 @@ def require_dtype(tensor: Tensor, covered: Collection[DType]) -> None:
         raise Declined(f"`{tensor.name}` is {tensor.dtype}, not {' or '.join(map(str, covered))}")
 
 
-def _plan(
+def plan(
     planner: Callable[..., None], names: Collection[str], in_place: Collection[str], call: Call
 ) -> Work:
     overlaps = False

@@ -9,22 +9,23 @@ from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import panels
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
-from infini.backends.cpu.kernels import elementwise
 from infini.core.dtypes import float32
 from infini.core.tensor import Tensor, dense_strides
 from infini.formats.layout import PANEL, RECORD, Layout, Minimum
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
 from infini.jit import Array, Const, Span, Value
+from infini.lang import formulas
+from infini.lang.vectors import inlined
 
 _Weight = tuple[Tensor, Tensor | None, str, int, int]
 """The fields of a `PackedWeight`."""
 
 ACTIVATIONS = {
     None: None,
-    "silu": functools.partial(elementwise.silu, fast_math=False),
-    "gelu": functools.partial(elementwise.gelu, approximate="none", fast_math=False),
-    "gelu_tanh": functools.partial(elementwise.gelu, approximate="tanh", fast_math=False),
+    "silu": lambda x: inlined(formulas.silu, x),
+    "gelu": lambda x: inlined(formulas.gelu, x, "none"),
+    "gelu_tanh": lambda x: inlined(formulas.gelu, x, "tanh"),
     "relu": functools.partial(jit.maximum, second=0),
 }
 

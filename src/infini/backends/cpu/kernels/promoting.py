@@ -1,24 +1,30 @@
 """Elementwise operators whose operands may differ in dtype, and are promoted as torch does it."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from infini import jit
 from infini.backends.cpu.drivers import mapping
+from infini.backends.cpu.drivers.formulas import EXP_EFFORT
 from infini.backends.cpu.drivers.planners import implements, require_dtype
 from infini.backends.cpu.drivers.program import Program
-from infini.backends.cpu.kernels.elementwise import EXP_EFFORT
 from infini.contracts import checks, promotion
 from infini.core import dtypes
 from infini.core.dtypes import DType
 from infini.core.errors import Declined
 from infini.core.tensor import Number, Tensor
 from infini.jit import Value
+from infini.lang import formulas
+from infini.lang.vectors import inlined
 
 Operand = Tensor | Number
 _TINY_EXPONENTS = {dtypes.float32: -80, dtypes.float64: -700}
 _LARGEST_HALF = 65504
 _LIFT = 40  # Adding it to a tiny exponent is exact, and makes any result that is not 0 normal.
+_sub, _div, _where = (
+    functools.partial(inlined, formula) for formula in (formulas.sub, formulas.div, formulas.where)
+)
 
 
 @implements("exp", in_place=["input"])
@@ -58,10 +64,6 @@ def sub(program: Program, input: Tensor, other: Operand, alpha: Number, out: Ten
     _map(program, _sub, dtype, out, input, other, alpha)
 
 
-def _sub(input: Value, other: Value, alpha: Value) -> Value:
-    return jit.fma(other, -alpha, input) if input.dtype.is_float else input - alpha * other
-
-
 def _require_whole(number: Number, dtype: DType) -> None:
     if not (number.is_whole() and number.is_within(*checks.integer_range(dtype))):
         raise Declined(f"`{number.name}` is {number}, which {dtype} does not hold")
@@ -80,10 +82,6 @@ def div(
     _map(program, _div, dtype, out, input, other, unrounded=unrounded)
 
 
-def _div(input: Value, other: Value) -> Value:
-    return input / other
-
-
 @implements("where", in_place=["condition", "input", "other"])
 def where(program: Program, condition: Tensor, input: Operand, other: Operand, out: Tensor) -> None:
     dtype = _result_type(input, other)
@@ -94,10 +92,6 @@ def where(program: Program, condition: Tensor, input: Operand, other: Operand, o
         mapping.map_elements(program, _where, out, condition, *choices)
     else:
         _map(program, _where, dtype, out, condition, input, other, unrounded=condition)
-
-
-def _where(condition: Value, input: Value, other: Value) -> Value:
-    return jit.select(condition.differs(0), input, other)
 
 
 def _result_type(first: Operand, second: Operand) -> DType:

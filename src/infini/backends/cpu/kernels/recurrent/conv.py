@@ -7,14 +7,16 @@ L1, with the channels along the lanes, while the tokens go by.
 from collections.abc import Callable, Iterable, Sequence
 
 from infini import jit
+from infini.backends.cpu.drivers.formulas import EXP_EFFORT
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
-from infini.backends.cpu.kernels.elementwise import EXP_EFFORT, silu
 from infini.backends.cpu.kernels.recurrent import ragged
 from infini.core import dtypes
 from infini.core.tensor import Tensor
 from infini.jit import Array, Const, Span, Value
 from infini.jit.lanes import shuffle
+from infini.lang import formulas
+from infini.lang.vectors import inlined
 
 _MOST_UNROLLED = 8
 """A width or a length up to this is compiled in."""
@@ -113,7 +115,9 @@ def _convolve(
             for tap in others:
                 total.value = jit.fma(earlier(last - tap)[whole], taps[tap, whole], total.value)
             y = jit.fma(latest, taps[last, whole], total.value)
-            out[row, span] = silu(y, out.dtype.size < 4) if has_silu else y
+            out[row, span] = (
+                inlined(formulas.silu, y, fast_math=out.dtype.size < 4) if has_silu else y
+            )
         newest.value = jit.select(newest.value < length, newest.value + 1, 0)
 
     with jit.when(sequence.slot >= 0):

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from infini import jit
 from infini.backends.cpu.drivers import layout
+from infini.backends.cpu.drivers.formulas import EXP_EFFORT
 from infini.backends.cpu.drivers.mapping import all_bfloat16
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
-from infini.backends.cpu.kernels.elementwise import EXP_EFFORT, sigmoid, silu
 from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Span, Value
+from infini.lang import formulas
+from infini.lang.vectors import inlined
 
 
 @implements("rms_norm_gated", in_place=["x", "z"])
@@ -59,7 +61,8 @@ def _gated_norm(
     paired = all_bfloat16(*tensors) and gated is None
 
     def gate(z: Array, span: Span) -> Value:
-        return (sigmoid if is_sigmoid else silu)(z[span], z.dtype.size < 4)
+        formula = formulas.sigmoid if is_sigmoid else formulas.silu
+        return inlined(formula, z[span], fast_math=z.dtype.size < 4)
 
     for row in rows.of(task):
         # With one shape for all, the row's number is divided once.

@@ -11,9 +11,10 @@ from typing import Generic, NamedTuple
 
 from infini import jit
 from infini.backends.cpu.drivers.generics import NumberT, TensorT
-from infini.backends.cpu.kernels.elementwise import silu
 from infini.contracts.recurrent import L2_NORM_EPSILON
 from infini.jit import Array, Const, Span, Struct, Value
+from infini.lang import formulas
+from infini.lang.vectors import inlined
 
 
 class Gates(NamedTuple):
@@ -99,7 +100,8 @@ class Scan(Struct, Generic[TensorT, NumberT]):
             skip = self.D[head] if len(self.D.shape) == 1 else self.D[head, span]
             result = jit.fma(value, skip.to(value.dtype), result)
         if self.z is not None:
-            result *= silu(self.z[row, head, span], self.z.dtype.size < 4)
+            gate = self.z[row, head, span]
+            result *= inlined(formulas.silu, gate, fast_math=self.z.dtype.size < 4)
         return result
 
 

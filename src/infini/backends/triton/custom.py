@@ -1,0 +1,22 @@
+"""Plans the elementwise formulas that `infini.operator` declares."""
+
+from typing import Any
+
+from infini.backends.triton import mapping
+from infini.backends.triton.planners import Planner
+from infini.backends.triton.program import Program
+from infini.contracts.custom import UsersFormula
+from infini.core.errors import Declined
+from infini.core.tensor import Number, Tensor
+
+
+def planner(definition: UsersFormula) -> Planner:
+    def plan(program: Program, /, **arguments: Any) -> None:
+        *operands, out = arguments.values()
+        graph = definition.graph(operands)
+        if graph.reductions:
+            raise Declined("a formula with reductions has a kernel only on the CPU")
+        inputs = [x for x in operands if isinstance(x, Tensor | Number)]
+        mapping.map_graph(program, graph, out, inputs)
+
+    return Planner(plan, in_place=[parameter.name for parameter in definition.signature])

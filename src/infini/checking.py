@@ -1,0 +1,170 @@
+"""`infini.check`: compares a user's operator with its reference, in float64."""
+
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from infini import backends, conformance
+from infini.conformance import Arguments
+from infini.contracts.custom import FullKernel
+from infini.core import dtypes, errors
+from infini.core.contract import Contract, Definition, Tolerance
+from infini.core.signatures import REQUIRED
+from infini.dispatch import surface
+from infini.dispatch.planner import Planner
+from infini.lang.kernels import Checks
+from infini.runtime import _launcher, recording
+from infini.samples.arguments import to_numpy
+from infini.samples.generators import InputGenerator
+from infini.samples.guarded import LAYOUTS
+from infini.samples.registry import Case
+
+_TOLERANCE = Tolerance(float32=1e-5, float16=1e-3, bfloat16=1e-2, float64=1e-10)
+_FORMULA_SHAPES = ((1, 1), (3, 3), (5, 64), (2, 3, 211), (37, 4099))
+"""Rows within a vector, of whole vectors and with a tail, and enough for several threads."""
+_VECTORS = ("weight", "bias")
+_SIZES = ((1,), (3, 5, 2, 7), (64, 16, 32), (37, 67, 131, 19))
+"""For the names in a kernel's `shapes`, in turn."""
+_MOST_ELEMENTS = 1 << 22
+
+
+@recording.paused()
+def check(
+    operator: Callable[..., object],
+    examples: Iterable[Any] | None = None,
+    *,
+    device: Any = "cpu",
+    tolerance: float | None = None,
+) -> None:
+    """Raises `AssertionError` unless an operator of `infini.operator` agrees with its `reference`.
+
+    Each call runs in every float dtype and in three layouts, between guard bytes, with every index
+    checked. The reference runs in float64. `examples` are tuples or dicts of arguments, and take
+    the place of random ones. `tolerance` is a relative error for float32 and float64, and raises
+    that of 16 bits if it is larger.
+    """
+    errors.require_extra("check", "torch")
+    contract = _strict_contract(operator, tolerance)
+    definition = contract.definition
+    assert definition is not None
+    given = None if examples is None else [_by_name(definition, each) for each in examples]
+    if given == []:
+        raise ValueError("check: `examples` needs at least one call, got none")
+    function = _launcher.Operator(Planner(backends.EVERYTHING, contract))
+    for dtype in dtypes.FLOATS[::-1]:
+        draw = InputGenerator(dtype, contract.name)
+        for case, expected in _cases(contract, given or list(_random(definition, draw)), draw):
+            for layout in LAYOUTS:
+                laid_out = case._replace(label=f"{case.label}, {layout}")
+                actual = conformance.run_guarded(
+                    contract, laid_out, 0, str(device), layout, function
+                )
+                conformance.compare(contract, laid_out, dtype, actual, expected)
+
+
+def _strict_contract(operator: object, tolerance: float | None) -> Contract:
+    contract = surface.contract_of(operator)
+    if contract is None or (definition := contract.definition) is None:
+        raise TypeError(
+            f"check: `operator` needs to be from `infini.operator`, got {operator!r:.80}"
+        )
+    if definition.reference is None:
+        raise ValueError(f"check: `operator` needs a `reference`, and {contract.name} has none")
+    bounds = _TOLERANCE
+    if tolerance is not None:
+        if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < math.inf):
+            raise ValueError(f"check: `tolerance` needs to be 0 or more, got {tolerance!r:.80}")
+        halves = (max(_TOLERANCE.of(dtype)[0], tolerance) for dtype in dtypes.HALVES)
+        bounds = Tolerance(tolerance, *halves, tolerance)
+    if isinstance(definition, FullKernel):
+        definition = dataclasses.replace(definition, checks=Checks.ALL)
+    return dataclasses.replace(contract, definition=definition, tolerance=bounds)
+
+
+def _by_name(definition: Definition, example: object) -> Arguments:
+    names = [parameter.name for parameter in definition.signature]
+    if isinstance(example, tuple | list) and len(example) <= len(names):
+        example = dict(zip(names, example, strict=False))
+    if not isinstance(example, Mapping):
+        rule = f"a dict, or a tuple of at most {len(names)} arguments"
+        raise TypeError(f"check: each of `examples` needs to be {rule}, got {example!r:.80}")
+    return {
+        name: to_numpy(x.detach()) if hasattr(x, "detach") else x for name, x in example.items()
+    }
+
+
+def _random(definition: Definition, draw: InputGenerator) -> Iterator[Arguments]:
+    """With the defaults, and then with each bool turned round and every optional tensor."""
+    inputs = [parameter for parameter in definition.signature if parameter.type != "out"]
+    for shapes, is_usual in itertools.product(_shapes(definition), (True, False)):
+        arguments: Arguments = {}
+        for name, kind, is_optional, default in inputs:
+            if kind == "tensor" and not (is_optional and is_usual):
+                arguments[name] = draw.normal(*shapes[name])
+            elif kind == "bool":
+                arguments[name] = (default is True) == is_usual
+            elif default is REQUIRED and kind == "float":
+                arguments[name] = 0.75
+            elif default is REQUIRED:
+                raise ValueError(f"check: `examples` are needed, since `{name}` has no default")
+        yield arguments
+
+
+def _shapes(definition: Definition) -> Iterator[dict[str, tuple[int, ...]]]:
+    names = [parameter.name for parameter in definition.signature if parameter.type == "tensor"]
+    if not isinstance(definition, FullKernel):
+        for shape in _FORMULA_SHAPES:  # torch's norms take a weight only as a vector.
+            yield {name: shape[-1:] if name in _VECTORS else shape for name in names}
+        return
+    if definition.shapes is None:
+        raise ValueError("check: `examples` are needed, with outputs, since there are no `shapes`")
+    axes = [axis for shape in definition.shapes.values() for axis in shape if isinstance(axis, str)]
+    for turn in _SIZES:
+        sizes = dict(zip(dict.fromkeys(axes), itertools.cycle(turn)))
+        shapes = {
+            name: tuple(axis if isinstance(axis, int) else sizes[axis] for axis in shape)
+            for name, shape in definition.shapes.items()
+        }
+        if turn == _SIZES[0] or max(map(math.prod, shapes.values())) <= _MOST_ELEMENTS:
+            yield shapes
+
+
+def _cases(
+    contract: Contract, calls: list[Arguments], draw: InputGenerator
+) -> Iterator[tuple[Case, Arguments]]:
+    """Each with its arguments as they are after the reference has run."""
+    assert contract.definition is not None
+    outputs = [p.name for p in contract.definition.signature if p.type == "out"]
+    for given in calls:
+        arguments = conformance.map_tensors(lambda array: _as_dtype(array, draw), given)
+        for name in arguments.keys() & outputs:
+            arguments[name] = draw.output(
+                *arguments[name].shape, dtype=dtypes.BY_NAME[arguments[name].dtype.name]
+            )
+        try:
+            arguments = conformance.with_outputs(contract, arguments, draw)
+        except errors.InvalidArgument as refusal:
+            raise refusal.for_operator(contract.name) from None
+        shown = ", ".join(f"{name}={getattr(x, 'shape', x)}" for name, x in given.items())
+        case = Case(f"{contract.name}({shown}) in {draw.dtype}", arguments)
+        try:
+            expected = conformance.reference(contract, case)
+        except Exception as error:
+            message = (
+                f"check: the reference failed on {case.label}; `examples` can give other calls"
+            )
+            raise ValueError(message) from error
+        yield case, expected
+
+
+def _as_dtype(array: Any, draw: InputGenerator) -> Any:
+    """A NumPy scalar has a shape too, and stays a number."""
+    if not isinstance(array, np.ndarray):
+        return array.item() if isinstance(array, np.generic) else array
+    stored = dtypes.BY_NAME.get(array.dtype.name)
+    return draw.array(array) if stored in dtypes.FLOATS else array
