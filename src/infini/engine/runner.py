@@ -66,7 +66,7 @@ class Runner:
         weights = kv_cache.suit_weights(config, weights, kind)
         self.model = forward.Model(config, weights, RotaryTables(config, self.context))
         self.caches = kv_cache.allocate(config, weights, kind, pages, self.states)
-        self._work = Activations.allocate(config, weights, max_tokens)
+        self._work = Activations.allocate(config, weights.dtype, weights.cache_dtype, max_tokens)
         self._table = np.zeros((max_sequences, ceil_div(self.context, PAGE)), np.int32)
         self._table_rows = [row.data for row in self._table]
         self._logits = aligned_empty((max_sequences, config.vocabulary), np.float32)

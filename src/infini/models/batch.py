@@ -7,7 +7,7 @@ import numpy as np
 from infini.core.allocation import aligned_empty
 from infini.core.dtypes import DType, float32, int32
 from infini.models.config import Config
-from infini.models.weights import Array, Weights
+from infini.models.weights import Array
 
 
 class Batch(NamedTuple):
@@ -57,18 +57,20 @@ class Activations(NamedTuple):
     shared_weight: Array
 
     @classmethod
-    def allocate(cls, config: Config, weights: Weights, tokens: int) -> "Activations":
+    def allocate(
+        cls, config: Config, dtype: DType, cache_dtype: DType, tokens: int
+    ) -> "Activations":
         kv_heads, size, sizes = config.kv_heads, config.head_size, config.recurrence
         has_shared = config.routing.has_shared_expert
-        has_mlp = has_shared or len(config.routing.layers) < len(weights.layers)
+        has_mlp = has_shared or len(config.routing.layers) < len(config.windows)
         inner = config.intermediate if has_mlp else 0
         scalars = sizes.heads * (2 if config.traits.recurrence == "delta_rule" else 1)
 
-        def rows(width: int, dtype: DType = weights.dtype) -> Array:
+        def rows(width: int, dtype: DType = dtype) -> Array:
             return aligned_empty((tokens, width), dtype.numpy)
 
         heads = config.query_rows // size
-        qkv = aligned_empty((tokens, heads + 2 * kv_heads, size), weights.cache_dtype.numpy)
+        qkv = aligned_empty((tokens, heads + 2 * kv_heads, size), cache_dtype.numpy)
         q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=1)
         q, gate = (q[:, ::2], q[:, 1::2]) if config.traits.gates_attention else (q, q[:, :0])
         return cls(

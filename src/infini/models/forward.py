@@ -4,6 +4,7 @@ It keeps no state and reads no tensor's contents, so one recording of it serves 
 many tokens.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from infini import ops
@@ -15,7 +16,7 @@ from infini.models.recurrent import recur
 from infini.models.rotary import RotaryTables
 from infini.models.weights import Array, Experts, Layer, Matrix, Projection, Weights
 
-_GATES = {"silu": ops.silu_and_mul, "gelu_tanh": ops.gelu_tanh_and_mul}
+_GATES = {"silu": "silu_and_mul", "gelu_tanh": "gelu_tanh_and_mul"}
 
 
 class Model(NamedTuple):
@@ -27,7 +28,7 @@ class Model(NamedTuple):
 def forward(
     model: Model, caches: list[LayerCache | LayerStates], batch: Batch, work: Activations
 ) -> None:
-    """Runs the layers, writes the new keys and values to their slots, and advances the states."""
+    """Embeds the batch's tokens, and runs the layers on them."""
     config, table = model.config, model.weights.embedding
     x, residual = work.x, work.residual
     if isinstance(table, PackedWeight):
@@ -37,8 +38,26 @@ def forward(
     ops.fill(residual, 0.0, out=residual)
     if (scale := config.embedding_scale / config.residual_scale) != 1:
         ops.add(residual, x, alpha=scale, out=x)
+    layers = model.weights.layers
+    angles = [model.rotary.of_layer(number) for number in range(len(layers))]
+    run_layers(config, layers, angles, caches, batch, work)
 
-    for number, layer in enumerate(model.weights.layers):
+
+def run_layers(
+    config: Config,
+    layers: Sequence[Layer],
+    angles: Sequence[Array],
+    caches: Sequence[LayerCache | LayerStates],
+    batch: Batch,
+    work: Activations,
+) -> None:
+    """Writes the new keys and values to their slots, and advances the states. The hidden states
+    are `work.x + work.residual`, before and after. `angles` has each layer's rotary table.
+
+    `infini.accelerate` runs this too, on the weights of a transformers model.
+    """
+    x, residual = work.x, work.residual
+    for number, layer in enumerate(layers):
         ops.fused_add_rms_norm(x, residual, layer.attention_norm, config.residual_eps)
         if isinstance(cache := caches[number], LayerStates):
             weights = layer.recurrent
@@ -48,7 +67,7 @@ def forward(
             _project(work.recalled, layer.attention_out, out=x)
         else:
             _project(x, layer.qkv, out=work.qkv)
-            _attend(model, number, layer, cache, batch, work)
+            _attend(config, number, layer, angles[number], cache, batch, work)
             _project(work.attended.reshape(len(x), -1), layer.attention_out, out=x)
         if layer.output_norms:
             ops.rms_norm(x, layer.output_norms[0], config.eps, out=x)
@@ -78,10 +97,15 @@ def logits(model: Model, work: Activations, rows: Array, out: Array) -> None:
 
 
 def _attend(
-    model: Model, number: int, layer: Layer, cache: LayerCache, batch: Batch, work: Activations
+    config: Config,
+    number: int,
+    layer: Layer,
+    cos_sin: Array,
+    cache: LayerCache,
+    batch: Batch,
+    work: Activations,
 ) -> None:
-    config, cos_sin, key_bias = model.config, model.rotary.of_layer(number), layer.key_bias
-    q, k = work.q, work.k
+    q, k, key_bias = work.q, work.k, layer.key_bias
     if layer.head_norms:
         ops.rms_norm(q, layer.head_norms[0], config.eps, out=q)
         ops.rms_norm(k, layer.head_norms[1], config.eps, out=k)
@@ -109,7 +133,7 @@ def _attend(
 
 def _run_mlp(config: Config, layer: Layer, work: Activations, out: Array) -> None:
     _project(work.x, layer.gate_up, out=work.gate_up)
-    _GATES[config.traits.activation](work.gate_up, out=work.gated)
+    getattr(ops, _GATES[config.traits.activation])(work.gate_up, out=work.gated)
     _project(work.gated, layer.down, out=out)
 
 

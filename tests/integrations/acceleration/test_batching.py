@@ -16,8 +16,7 @@ from transformers.generation.continuous_batching import continuous_api
 
 import infini
 from infini.contracts.attention_problem import MAX_HEAD_SIZE
-from infini.integrations.acceleration import batching, paging
-from infini.runtime import _launcher
+from infini.integrations.acceleration import batching, decoding, paging
 from tests.support import acceleration
 from tests.support.acceleration import DECODERS, assert_close, make_model, tokens
 
@@ -132,12 +131,12 @@ def test_every_kind_of_step_runs_on_the_paged_kernel(architecture, monkeypatch):
 
 def test_the_layers_of_a_step_run_together(monkeypatch):
     stock, ours = make_pair("qwen3")
-    lists, run_calls = [], _launcher.run_calls
-    monkeypatch.setattr(_launcher, "run_calls", lambda calls: lists.append(run_calls(calls)))
+    runs, replay = [], decoding._Runner._replay
+    monkeypatch.setattr(decoding._Runner, "_replay", lambda *a: runs.append(a[1]) or replay(*a))
     results, steps, calls = run(ours)
     assert_as_alone(stock, results)
     assert_all_paged(steps, calls)
-    assert len(lists) == len(steps)
+    assert len({step.recording for step in runs}) < len(runs) == len(steps)
 
 
 def test_a_shared_prefix_is_read_from_the_same_pages():

@@ -2,6 +2,9 @@
 
 import concurrent.futures
 import copy
+import gc
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ import transformers
 from torch.nn.utils import prune
 
 import infini
-from infini.integrations.acceleration import decoding, queueing
+from infini.integrations.acceleration import caches, decoding
 from tests.support.acceleration import CACHE, assert_close, make_model, make_pair, padding, tokens
 
 LAYERS, PROMPT = 3, 10
@@ -19,16 +22,16 @@ HOLES = torch.tensor([[1, 1, 0, 0, *[1] * 9], [1] * 13])
 
 @pytest.fixture
 def runs(monkeypatch):
-    """How many layers each queue has run."""
-    counts, run = [], queueing.Queue.run
+    """For each step in which the layers have run together, the recording that it replayed."""
+    recordings, replay = [], decoding._Runner._replay
 
-    def counted(queue):
-        out = run(queue)
-        counts.append(len(queue._grown))
+    def noted(runner, step, *arguments):
+        out = replay(runner, step, *arguments)
+        recordings.append(step.recording)
         return out
 
-    monkeypatch.setattr(queueing.Queue, "run", counted)
-    return counts
+    monkeypatch.setattr(decoding._Runner, "_replay", noted)
+    return recordings
 
 
 def _pair(architecture="llama", **changes):
@@ -59,21 +62,21 @@ def _assert_all_close(actual, expected):
         ("qwen3", {}),
     ],
 )
-def test_all_layers_run_in_one_queue(architecture, changes, mask, runs):
+def test_all_layers_run_as_one_recording(architecture, changes, mask, runs):
     stock, ours = _pair(architecture, **changes)
     _assert_all_close(_decode(ours, mask), _decode(stock, mask))
-    assert runs == [LAYERS] * 3
+    assert runs == runs[:1] * 3 != []
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_joining_changes_no_bit_and_no_layout(dtype, runs, monkeypatch):
     model = infini.accelerate(make_model().to(dtype))
     joined = _decode(model)
-    monkeypatch.setattr(decoding, "_can_wait", lambda layer: False)
+    monkeypatch.setattr(decoding.Model, "_may_join", lambda *arguments: False)
     for ours, alone in zip(joined, _decode(model), strict=True):
         assert torch.equal(ours, alone)
         assert ours.stride() == alone.stride()
-    assert runs == [2] * 3
+    assert len(runs) == 3
 
 
 def _hook(name):
@@ -103,16 +106,48 @@ def _wrap_attention(layer):
         *map(_hook, ["mlp", "mlp.act_fn", "mlp.up_proj", "self_attn.v_proj", "input_layernorm"]),
         lambda layer: layer.self_attn.register_forward_hook(lambda _, x, y: (-y[0], None)),
         lambda layer: prune.l1_unstructured(layer.mlp.down_proj, "weight", 0.5),
+        lambda layer: setattr(layer.self_attn, "scaling", 0.7),
+        lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 0.5),
+        lambda layer: layer.register_forward_pre_hook(lambda _, x: (-x[0],)),
         _swap_activation,
         _wrap_attention,
     ],
 )
-def test_an_unusual_layer_runs_by_itself(change, runs):
-    stock, ours = _pair()
-    for model in (stock, ours):
-        change(model.model.layers[1])
-    _assert_all_close(_decode(ours), _decode(stock))
-    assert runs == [1, 1] * 3
+def test_a_change_between_two_tokens_is_seen(change, runs):
+    _assert_all_close(*(_decode_with(model, change) for model in _pair()))
+    assert len(runs) == 2  # The first, and the one after the change is undone.
+
+
+def _give_other_memory(layer):
+    layer.mlp.up_proj.weight.data = -layer.mlp.up_proj.weight.data
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.input_layernorm.weight.mul_(2),
+        lambda layer: setattr(layer.mlp.up_proj, "weight", layer.mlp.gate_proj.weight),
+        lambda layer: setattr(layer.mlp, "up_proj", layer.mlp.gate_proj),
+        _give_other_memory,
+    ],
+)
+def test_other_weights_are_seen_and_still_recorded(change, runs):
+    _assert_all_close(*(_decode_with(model, change) for model in _pair()))
+    assert len(runs) == (3 if change is _give_other_memory else 4)
+
+
+def _decode_with(model, change):
+    """Changes a layer for the second and third of four tokens."""
+    layers, cache = model.model.layers, {CACHE: transformers.DynamicCache(config=model.config)}
+    model(tokens(), **cache)
+    logits, unchanged = [], copy.deepcopy(layers[1], {id(model.config): model.config})
+    for number, piece in enumerate(tokens(length=4).split(1, dim=1)):
+        if number == 1:
+            change(layers[1])
+        if number == 3:
+            layers[1] = unchanged
+        logits.append(model(piece, **cache).logits)
+    return logits
 
 
 def test_a_hook_on_a_layer_sees_its_real_input_and_output(runs):
@@ -159,7 +194,13 @@ def test_a_forward_that_the_model_gets_later_may_work_between_the_layers(monkeyp
 def test_a_sliding_window_keeps_its_own_cache(runs):
     stock, ours = make_pair("qwen2")
     _assert_all_close(_decode(ours), _decode(stock))
-    assert runs == [1] * 3
+    assert not runs
+
+
+def test_a_window_that_only_the_mask_keeps(runs):
+    stock, ours = (_decode(model, cache=transformers.DynamicCache()) for model in _pair("mistral"))
+    _assert_all_close(ours, stock)
+    assert len(runs) == 3
 
 
 def test_a_cache_with_its_own_update_is_asked(runs):
@@ -172,11 +213,93 @@ def test_a_cache_with_its_own_update_is_asked(runs):
     assert not runs
 
 
-def test_large_caches_are_not_all_held_twice(runs, monkeypatch):
-    monkeypatch.setattr(queueing, "_MOST_CACHE_BYTES", 1)
-    stock, ours = _pair()
-    _assert_all_close(_decode(ours), _decode(stock))
-    assert runs == [1] * LAYERS * 3
+@pytest.mark.parametrize("architecture", ["llama", "gemma"])
+def test_the_cache_grows_in_place(architecture, monkeypatch):
+    monkeypatch.setattr(caches, "_STEP", 2)
+    ids, results, places = tokens(length=30), [], []
+    for model in _pair(architecture):
+        cache, logits, places = transformers.DynamicCache(config=model.config), [], []
+        for piece in ids.split([10, *[1] * 8, 3, *[1] * 9], dim=1):
+            logits.append(model(piece, **{CACHE: cache}).logits)
+            places.append(cache.layers[0].keys)
+        results.append([*logits, *places, cache.layers[-1].values])
+    _assert_all_close(*results)
+    assert 2 < len({keys.data_ptr() for keys in places}) <= 5
+
+
+def _reorder(cache):
+    cache.reorder_cache(torch.tensor([1, 1]))
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda cache: cache.crop(-2),
+        _reorder,
+        lambda cache: cache.layers[1].values.mul_(2),
+    ],
+)
+def test_a_cache_may_be_changed_and_what_it_gave_out_stays_as_it_was(change, is_watched, runs):
+    results = []
+    for model in _pair():
+        cache, seen = transformers.DynamicCache(config=model.config), []
+        _decode(model, cache=cache)
+        for piece in tokens(length=2).split(1, dim=1):
+            seen += [cache.layers[0].keys[:, :, -1]] if is_watched else []
+            change(cache)
+            seen.append(model(piece, **{CACHE: cache}).logits)
+        results.append(seen)
+    _assert_all_close(*results)
+    assert len(runs) == 5
+    assert is_watched or len(set(runs)) == 1
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda cache: pickle.loads(pickle.dumps(cache)),
+        lambda cache: transformers.Cache(layers=list(map(copy.copy, cache.layers))),
+    ],
+)
+def test_two_copies_of_a_cache_go_on_apart(duplicate):
+    results = []
+    for model in _pair():
+        cache = transformers.DynamicCache(config=model.config)
+        with torch.inference_mode():
+            _decode(model, cache=cache)
+        both = [cache, duplicate(cache)] * 2
+        pieces = zip(tokens(length=4).split(1, dim=1), both, strict=True)
+        results.append([model(piece, **{CACHE: each}).logits for piece, each in pieces])
+    _assert_all_close(*results)
+    assert b"infini" not in pickle.dumps(cache)
+
+
+@pytest.mark.parametrize("settings", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 2}])
+def test_beams_and_drafts_keep_one_recording(settings, runs):
+    ids = tokens(1, 4).repeat(1, 2)
+    stock, ours = (model.generate(ids, max_new_tokens=8, **settings) for model in _pair())
+    assert torch.equal(ours, stock)
+    assert len(set(runs)) == 1
+
+
+@pytest.mark.parametrize("first", ["cache", "model"])
+def test_a_cache_and_a_model_do_not_keep_each_other_alive(first):
+    model = _pair()[1]
+    cache = transformers.DynamicCache(config=model.config)
+    _decode(model, cache=cache)
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    room = weakref.ref(caches._ROOMS[cache.layers[0]])
+    gc.disable()
+    try:
+        if first == "cache":
+            del cache
+        else:
+            del model
+        assert (room() is None, weight() is None) == (first == "cache", first == "model")
+    finally:
+        gc.enable()
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
@@ -196,7 +319,7 @@ def test_the_embeddings_that_a_caller_gives_are_not_written(runs):
     ours(tokens(), **{CACHE: cache})
     ours(inputs_embeds=given, **{CACHE: cache})
     assert torch.equal(given, before)
-    assert runs == [LAYERS]
+    assert len(runs) == 1
 
 
 def test_threads_may_share_a_model():

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import infini
-from infini.integrations.acceleration import queueing
+from infini.integrations.acceleration import decoding
 from tests.support.acceleration import CACHE, assert_close, make_model, tokens
 from tests.support.packed import gguf_type, values_of
 
@@ -73,8 +73,8 @@ def test_each_weight_gets_the_format_of_llama_quantize(is_tied):
 
 def test_single_tokens_run_joined(monkeypatch):
     stock, ours = make_pair()
-    runs, run = [], queueing.Queue.run
-    monkeypatch.setattr(queueing.Queue, "run", lambda queue: runs.append(1) or run(queue))
+    runs, run = [], decoding._Runner._replay
+    monkeypatch.setattr(decoding._Runner, "_replay", lambda *given: runs.append(1) or run(*given))
     cache = transformers.DynamicCache(config=ours.config)
     logits = [ours(piece, **{CACHE: cache}).logits for piece in tokens().split([11, 1, 1], dim=1)]
     assert len(runs) == 2

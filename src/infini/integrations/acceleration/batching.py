@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from infini import ops
-from infini.integrations.acceleration import attention, devices, paging, pickles
+from infini.integrations.acceleration import attention, devices, originals, paging, pickles
 from infini.integrations.acceleration.replacement import Replacement, is_unobserved
 
 METHOD = "init_continuous_batching"
@@ -149,7 +149,7 @@ def _is_stock(module: nn.Module) -> bool:
     forward = devices.beneath_device_map(module)
     return (
         type(module).forward.__module__.startswith("transformers.models.")
-        and not module._forward_pre_hooks
+        and not (module._forward_pre_hooks or originals.objection(module))
         and (isinstance(forward, Replacement) or devices.is_original(module, forward))
     )
 

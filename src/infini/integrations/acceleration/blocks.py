@@ -1,7 +1,8 @@
 """Replacements for the composite modules of Llama and its kin.
 
-Decoding is bound by the Python between the kernels, so these call their children's replacements
-directly. A child that has a hook, or is of another kind, is called as usual.
+They serve prompts, accelerators and whatever else `decoding` cannot record. A single token is bound
+by the Python between the kernels, so these call their children's replacements directly. A child
+that has a hook, or is of another kind, is called as usual.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from infini import ops
-from infini.integrations.acceleration import attention, devices, paging, rotation
+from infini.integrations.acceleration import attention, caches, devices, paging, rotation
 from infini.integrations.acceleration.layers import Silu
 from infini.integrations.acceleration.replacement import (
     REFUSALS,
@@ -22,6 +23,7 @@ from infini.integrations.acceleration.replacement import (
     can_fuse,
     is_plain,
     is_unobserved,
+    stand_in,
     unhooked,
 )
 
@@ -153,7 +155,9 @@ class Attention(Block):
         options = dict(keywords)
         del options["position_embeddings"]
         mask, cache = options.pop("attention_mask"), options.pop(self.cache_keyword, None)
-        if cache is not None and self.cache_keyword == "cache":
+        if cache is not None and (grown := caches.append(cache, module.layer_idx, k, v)):
+            k, v = grown
+        elif cache is not None and self.cache_keyword == "cache":
             k, v = cache.update(k, v, module.layer_idx, kwargs=options)
         elif cache is not None:
             k, v = cache.update(k, v, module.layer_idx)
@@ -231,41 +235,30 @@ class CappedAttention(Attention):
 
 
 class DecoderLayer(Block):
-    operators = ("add",)
+    """Runs the layer's own `forward`, with the shortest way to each child.
 
-    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
-        children = module._modules
-        x = add(x, self_attention(children, apply(children["input_layernorm"], x), keywords))
-        return add(x, apply(children["mlp"], apply(children["post_attention_layernorm"], x)))
+    Only here is it known that the attention weights are dropped, which `eager` attention needs.
+    """
 
-
-class SandwichLayer(Block):
-    """Gemma 2 and 3 have a norm after each branch as well."""
-
-    operators = ("add",)
-
-    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
-        children = module._modules
-        branch = self_attention(children, apply(children["input_layernorm"], x), keywords)
-        x = add(x, apply(children["post_attention_layernorm"], branch))
-        branch = apply(children["mlp"], apply(children["pre_feedforward_layernorm"], x))
-        return add(x, apply(children["post_feedforward_layernorm"], branch))
+    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Any:
+        shortcuts = {}
+        for name, child in module._modules.items():
+            forward = getattr(child, "__dict__", {}).get("forward")
+            if isinstance(forward, Unary):
+                shortcuts[name] = functools.partial(apply, child)
+            elif isinstance(forward, Attention):
+                shortcuts[name] = functools.partial(_attend, child)
+        return type(module).forward(stand_in(module, **shortcuts), x, **keywords)
 
 
-def add(x: Tensor, branch: Tensor) -> Tensor:
-    if type(x) is type(branch) is Tensor and x.is_cpu and x.dtype is branch.dtype:
-        try:
-            return ops.add(x, branch)  # type: ignore[no-any-return]
-        except REFUSALS:
-            pass
-    return x + branch
+SandwichLayer = DecoderLayer
+"""Pickles have this name."""
 
 
-def self_attention(children: dict[str, nn.Module], x: Tensor, keywords: dict[str, Any]) -> Tensor:
-    module = children["self_attn"]
+def _attend(module: Any, /, hidden_states: Tensor, **keywords: Any) -> Any:
     forward = unhooked(module)
-    if isinstance(forward, Attention):
-        out = forward.attend(module, x, keywords, may_drop_weights=True)
+    if isinstance(forward, Attention) and forward.is_usual(keywords):
+        out = forward.attend(module, hidden_states, keywords, may_drop_weights=True)
         if out is not None:
-            return out
-    return module(hidden_states=x, **keywords)[0]  # type: ignore[no-any-return]
+            return out, None
+    return module(hidden_states=hidden_states, **keywords)

@@ -20,13 +20,13 @@ def _model(package: str, name: str) -> str:
 
 
 _FAMILIES: dict[str, tuple[Kind, Kind, Kind]] = {
-    "Llama": (layers.RmsNorm, blocks.Attention, decoding.JoinedLayer),
-    "Mistral": (layers.RmsNorm, blocks.Attention, decoding.JoinedLayer),
-    "Qwen2": (layers.RmsNorm, blocks.Attention, decoding.JoinedLayer),
-    "Qwen3": (layers.RmsNorm, blocks.NormedAttention, decoding.JoinedLayer),
-    "Gemma": (layers.GemmaRmsNorm, blocks.Attention, blocks.DecoderLayer),
-    "Gemma2": (layers.GemmaRmsNorm, blocks.CappedAttention, blocks.SandwichLayer),
-    "Gemma3": (layers.GemmaRmsNorm, blocks.NormedAttention, blocks.SandwichLayer),
+    "Llama": (layers.RmsNorm, blocks.Attention, decoding.Model),
+    "Mistral": (layers.RmsNorm, blocks.Attention, decoding.Model),
+    "Qwen2": (layers.RmsNorm, blocks.Attention, decoding.Model),
+    "Qwen3": (layers.RmsNorm, blocks.NormedAttention, decoding.Model),
+    "Gemma": (layers.GemmaRmsNorm, blocks.Attention, rotation.Model),
+    "Gemma2": (layers.GemmaRmsNorm, blocks.CappedAttention, rotation.Model),
+    "Gemma3": (layers.GemmaRmsNorm, blocks.NormedAttention, rotation.Model),
 }
 _QWEN_HYBRID: dict[str, Kind] = {
     "RMSNorm": layers.GemmaRmsNorm,
@@ -34,7 +34,7 @@ _QWEN_HYBRID: dict[str, Kind] = {
     "GatedDeltaNet": recurrent.GatedDeltaNet,
     "Attention": hybrids.GatedAttention,
     "MLP": blocks.GatedMlp,
-    "DecoderLayer": hybrids.HybridLayer,
+    "DecoderLayer": blocks.DecoderLayer,
 }
 _HYBRIDS: dict[tuple[str, str], dict[str, Kind]] = {
     ("qwen3_5", "Qwen3_5"): _QWEN_HYBRID,
@@ -65,17 +65,16 @@ FORWARDS: dict[str, Kind] = {
     "transformers.activations.SiLUActivation": layers.Silu,
     **{_model(family.lower(), f"{family}MLP"): blocks.GatedMlp for family in _FAMILIES},
     **{
-        _model(family.lower(), f"{family}Model"): decoding.Model
-        for family, kinds in _FAMILIES.items()
-        if decoding.JoinedLayer in kinds
+        _model(family.lower(), f"{family}DecoderLayer"): blocks.DecoderLayer for family in _FAMILIES
     },
-    _model("gemma", "GemmaModel"): rotation.Model,
-    _model("gemma2", "Gemma2Model"): rotation.Model,
-    _model("gemma3", "Gemma3TextModel"): rotation.Model,
     **{
         _model(family.lower(), family + part): kind
         for family, kinds in _FAMILIES.items()
-        for part, kind in zip(("RMSNorm", "Attention", "DecoderLayer"), kinds, strict=True)
+        for part, kind in zip(
+            ("RMSNorm", "Attention", "TextModel" if family == "Gemma3" else "Model"),
+            kinds,
+            strict=True,
+        )
     },
     **{
         _model(package, family + part): kind

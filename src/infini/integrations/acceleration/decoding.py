@@ -1,92 +1,233 @@
-"""Joins the layers of a model that is given one token for each sequence, or a continuous batch.
+"""Runs a model's layers as one recording of our own forward pass, the one that `infini.LLM` runs.
 
-Reading a layer's weights empties the processor's caches, which makes the Python that follows
-several times slower. So while the model's own `forward` runs, its layers only note their arguments,
-and the last of them has them all run together. Layers on an accelerator run one by one.
+Reading a layer's weights empties the processor's caches, which makes any Python that follows
+several times slower. So for one token a sequence, or for a continuous batch, the model's own
+`forward` is shown a single layer that does the work of them all.
 """
 
-import contextlib
-from contextvars import ContextVar
-from typing import Any
+import functools
+import weakref
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from infini.integrations.acceleration import blocks, paging, queueing, rotation
-from infini.integrations.acceleration.replacement import REFUSALS, can_fuse, unhooked
+from infini import ops
+from infini.core import dtypes
+from infini.integrations.acceleration import attention, blocks, caches, paging, rotation
+from infini.integrations.acceleration.replacement import REFUSALS, can_fuse, stand_in
+from infini.integrations.acceleration.stack import Stack, Unusual
+from infini.models import forward
+from infini.models.batch import Activations, Batch
+from infini.models.kv_cache import LayerCache
+from infini.models.weights import Array
+from infini.runtime import _launcher
+from infini.runtime.recording import record
 
-_Call = tuple["JoinedLayer", dict[str, Any]]
-_PASS: ContextVar[tuple[list[Any], list[_Call]]] = ContextVar("pass")
-"""The layers that the running model is going to call in turn, and its calls so far."""
+JoinedLayer = blocks.DecoderLayer
+"""Pickles have this name."""
+_RECORDINGS = 32
+"""For one cache. A continuous batch needs one for each number of tokens and of sequences."""
+_ASKING_FOR_MORE = ("output_hidden_states", "output_attentions", "debug_io")
+"""For these, the model's `forward` puts hooks on its layers."""
 
 
 class Model(rotation.Model):
     """For a model that does nothing to the hidden states between its layers."""
 
-    operators = queueing.OPERATORS
+    operators = (
+        *("linear", "rms_norm", "fused_add_rms_norm", "silu_and_mul", "add", "fill", "copy"),
+        *("rotary_embedding", "reshape_and_cache_flash", "paged_attention"),
+    )
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._cache_keyword = blocks.cache_keyword(module)
+        # By cache, so that neither the weights nor the keys outlive their owner.
+        self.kept = weakref.WeakKeyDictionary()
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
         return blocks.Block.objection(module)
 
     def run(self, model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        forward = type(model).forward
-        if keywords.get(self._cache_keyword) is None:
-            return forward(model, *arguments, **keywords)
-        outer = _PASS.set((list(model.layers)[: model.config.num_hidden_layers], []))
+        if self._may_join(model, arguments, keywords):
+            layers = list(model.layers)[: model.config.num_hidden_layers]
+            model = stand_in(model, layers=[functools.partial(self._run_layers, model, layers)])
+        return type(model).forward(model, *arguments, **keywords)
+
+    def _may_join(self, model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        cache, config = keywords.get(self._cache_keyword), model.config
+        inputs = (*arguments[:1], keywords.get("input_ids"), keywords.get("inputs_embeds"))
+        given = next((each for each in inputs if each is not None), None)
+        if not (type(given) is Tensor and given.is_cpu and given.ndim > 1):
+            return False
+        if not (type(cache) is paging.Step or (given.shape[1] == 1 and caches.is_dynamic(cache))):
+            return False
+        if any(keywords.get(name, getattr(config, name, None)) for name in _ASKING_FOR_MORE):
+            return False
+        # Layers of different types would be given different masks.
+        return len(set(getattr(config, "layer_types", None) or ())) <= 1
+
+    def _run_layers(self, model: Any, layers: list[Any], x: Tensor, /, **keywords: Any) -> Tensor:
         try:
-            return forward(model, *arguments, **keywords)
-        finally:
-            _PASS.reset(outer)
+            return self._run_together(model, layers, x, keywords)
+        except (Unusual, *REFUSALS):
+            pass
+        for layer in layers:
+            x = layer(x, **keywords)
+        return x
+
+    def _run_together(
+        self, model: Any, layers: list[Any], x: Tensor, keywords: dict[str, Any]
+    ) -> Tensor:
+        """If it raises, the cache holds the tokens that it held before."""
+        is_usual = type(x) is Tensor and x.is_cpu and x.ndim == 3 and x.numel() and can_fuse(x)
+        if not (is_usual and attention.is_usual(keywords)) or _launcher.current_recording():
+            raise Unusual
+        cache = keywords[self._cache_keyword]
+        owner = cache.cache if type(cache) is paging.Step else cache
+        runner = self.kept.get(owner)
+        if runner is None or not runner.stack.is_current(layers, x.dtype):
+            self.kept.pop(owner, None)
+            runner = self.kept[owner] = _Runner(Stack(model, layers, x.dtype))
+        if runner.is_refused or x.shape[2] != runner.stack.config.hidden:
+            raise Unusual
+        angles = rotation.angles_of(layers[0].self_attn, keywords["position_embeddings"], x)
+        if angles is None or angles[0].shape != x.shape[:2] or angles[1].dtype is not x.dtype:
+            raise Unusual
+        try:
+            if type(cache) is paging.Step:
+                return runner.run_paged(x, angles, cache)
+            if model.config._attn_implementation != "sdpa" or not attention.is_stock_sdpa():
+                raise Unusual
+            return runner.run_dense(x, angles, cache, keywords["attention_mask"])
+        except _Moved:
+            del self.kept[owner]
+            raise Unusual from None
 
 
-def _can_wait(layer: Any) -> bool:
-    forward = unhooked(layer)
-    return (
-        type(forward) is JoinedLayer
-        and forward._module() is layer  # A shallow copy shares the `forward` of its original.
-        and not vars(layer).get("_compiled_call_impl")
-    )
+class _Moved(Exception):
+    """A weight has been given other memory since it was recorded."""
 
 
-class JoinedLayer(blocks.DecoderLayer):
-    alone = blocks.DecoderLayer.__call__
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        layers, calls = ([], []) if torch.compiler.is_compiling() else _PASS.get(([], []))
-        is_next = len(calls) < len(layers) and layers[len(calls)] is self._module()
-        # The first layer decides, as the model's `forward` may have hooked the layers just now.
-        if not (is_next and (calls or _can_join(layers, arguments, keywords))):
-            return self.alone(*arguments, **keywords)
-        calls.append((self, keywords))
-        return arguments[0] if len(calls) < len(layers) else _run_together(calls, arguments[0])
+class _Step(NamedTuple):
+    recording: _launcher.Recording
+    batch: Batch
+    work: Activations
+    angles: Array
 
 
-def _can_join(layers: list[Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    if len(arguments) != 1 or type(x := arguments[0]) is not Tensor:
-        return False
-    if not (x.is_cpu and x.ndim == 3 and can_fuse(x)):
-        return False
-    is_paged = type(keywords.get("cache")) is paging.Step
-    return (is_paged or x.shape[1] == 1) and all(map(_can_wait, layers))
+class _Runner:
+    """The recordings of one stack of layers over one cache."""
+
+    def __init__(self, stack: Stack) -> None:
+        dtype = dtypes.from_torch(stack.dtype)
+        if dtype not in dtypes.FLOATS:
+            raise Unusual
+        self.stack, self._dtype = stack, dtype
+        self.is_refused = False
+        self._rooms: dict[int, caches.Room] = {}
+        self._steps: dict[tuple[int, ...], _Step] = {}
+        self._work: Activations | None = None
+
+    def run_dense(self, x: Tensor, angles: rotation.Angles, cache: Any, mask: Any) -> Tensor:
+        """For one token of each sequence of a `DynamicCache`."""
+        config, count = self.stack.config, len(x)
+        form = count, config.kv_heads, config.head_size, x.dtype
+        held = [caches.growing_layer(cache, number, form) for number in self.stack.numbers]
+        if x.shape[1] != 1 or None in held or len(set(held)) != len(held):
+            raise Unusual
+        length = held[0].keys.shape[2]
+        visible = _visible(mask, count, length + 1)
+        for place, layer in enumerate(held):
+            if (room := caches.make_room(layer, 1)) is not self._rooms.get(place):
+                self._steps.clear()  # Each old room is then freed before the next new one is made.
+                self._rooms[place] = room
+        rooms = list(self._rooms.values())
+        if any(room.length != length or room.capacity != rooms[0].capacity for room in rooms):
+            raise Unusual
+
+        capacity = rooms[0].capacity
+        step = self._step(count, count, capacity, lambda: [room.pages() for room in rooms])
+        batch, first = step.batch, np.arange(count) * capacity
+        batch.query_starts[:], batch.slots[:] = range(count + 1), first + length
+        if visible is None:
+            batch.lengths[:], places = length + 1, np.arange(length + 1)
+        else:
+            batch.lengths[:], places = visible.sum(1), np.argsort(~visible, kind="stable")
+        batch.block_table[:, : length + 1] = first[:, None] + places
+        out = self._replay(step, x, angles)
+        for room, layer in zip(rooms, held, strict=True):
+            room.show(layer, length + 1)
+        return out
+
+    def run_paged(self, x: Tensor, angles: rotation.Angles, cache: paging.Step) -> Tensor:
+        """For a step of continuous batching."""
+        numbers = self.stack.numbers
+        if (tables := cache.tables_shared_by(numbers)) is None:
+            raise Unusual
+        sequences, pages = tables.block_table.shape
+        width = 1 << (pages - 1).bit_length()
+        step = self._step(len(tables.slots), sequences, width, lambda: map(cache.pages, numbers))
+        batch = step.batch
+        batch.query_starts[:], batch.slots[:] = cache.query_starts, tables.slots
+        batch.lengths[:], batch.block_table[:, :pages] = tables.seq_lens, tables.block_table
+        return self._replay(step, x, angles)
+
+    def _step(self, tokens: int, sequences: int, width: int, pages: Any) -> _Step:
+        """`width` is that of the block table, and `pages()` gives each layer's keys and values."""
+        key = tokens, sequences, width
+        step = self._steps.pop(key, None) or self._record(*key, pages())
+        if len(self._steps) >= _RECORDINGS:
+            del self._steps[next(iter(self._steps))]  # The least recently used.
+        self._steps[key] = step
+        return step
+
+    def _record(self, tokens: int, sequences: int, width: int, pages: Any) -> _Step:
+        config, layers = self.stack.config, self.stack.layers
+        if self._work is None or len(self._work.x) < tokens:
+            self._steps.clear()
+            self._work = Activations.allocate(config, self._dtype, self._dtype, tokens)
+        work, unused = self._work.first(tokens), np.zeros(0, np.int32)
+        shapes = tokens, tokens, sequences + 1, sequences, (sequences, width)
+        batch = Batch(unused, *(np.zeros(shape, np.int32) for shape in shapes), unused, unused)  # type: ignore[call-arg]
+        angles = np.zeros((tokens, config.head_size), self._dtype.numpy)
+        pools = [LayerCache("auto", {"key_cache": k, "value_cache": v}) for k, v in pages]
+        try:
+            with record() as recording:
+                ops.fill(work.residual, 0.0, out=work.residual)
+                forward.run_layers(config, layers, [angles] * len(layers), pools, batch, work)
+        except REFUSALS:
+            self.is_refused = True
+            raise
+        return _Step(recording, batch, work, angles)
+
+    def _replay(self, step: _Step, x: Tensor, angles: rotation.Angles) -> Tensor:
+        (positions, table), work = angles, step.work
+        step.batch.positions[:] = positions.reshape(-1)
+        ops.copy(table, out=step.angles[: len(table)])
+        ops.copy(x, out=work.x.reshape(x.shape))
+        try:
+            step.recording.replay()
+        except RuntimeError as error:
+            if "after it was recorded" not in str(error):
+                raise
+            raise _Moved from None
+        out = x.new_empty(x.shape)
+        ops.add(work.residual.reshape(x.shape), work.x.reshape(x.shape), out)
+        return out
 
 
-def _run_together(calls: list[_Call], x: Tensor) -> Tensor:
-    while calls:
-        queue, count = queueing.Queue(x), 0
-        for forward, keywords in calls:
-            if not queue.add(forward.module(), keywords):
-                break
-            count += 1
-        group, calls = calls[: count or 1], calls[count or 1 :]
-        if count:
-            with contextlib.suppress(*REFUSALS):
-                x = queue.run()
-                continue
-        for forward, keywords in group:
-            x = forward.alone(x, **keywords)
-    return x
+def _visible(mask: Any, batch: int, length: int) -> Array | None:
+    """Returns which keys each sequence's one query sees, or `None` if it sees all."""
+    if mask is None:
+        return None
+    is_plain = type(mask) is Tensor and mask.is_cpu and mask.dtype is torch.bool
+    if not (is_plain and mask.shape == (batch, 1, 1, length)):
+        raise Unusual
+    visible: Array = mask.numpy()[:, 0, 0]
+    if not visible.any(1).all():
+        raise Unusual
+    return visible

@@ -28,27 +28,8 @@ class GatedAttention(blocks.NormedAttention):
         return attention.ON_ACCELERATOR
 
 
-class HybridLayer(blocks.DecoderLayer):
-    """Qwen's, which has either attention or a recurrent layer, and may have experts."""
-
-    @classmethod
-    def objection(cls, module: Any) -> str | None:
-        """In older versions the layer passes the cache on under another name."""
-        names = {blocks.cache_keyword(x) for x in (module, getattr(module, "linear_attn", module))}
-        return None if names == {"cache"} else blocks.UNKNOWN_SIGNATURE
-
-    def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
-        children = module._modules
-        branch = apply(children["input_layernorm"], x)
-        if "linear_attn" in children:
-            for name in ("position_embeddings", "position_ids"):
-                keywords.pop(name, None)
-            branch = children["linear_attn"](hidden_states=branch, **keywords)
-        else:
-            branch = blocks.self_attention(children, branch, keywords)
-        x = blocks.add(x, branch)
-        branch = apply(children["mlp"], apply(children["post_attention_layernorm"], x))
-        return blocks.add(x, branch[0] if isinstance(branch, tuple) else branch)
+HybridLayer = blocks.DecoderLayer
+"""Pickles have this name."""
 
 
 def _lacks_silu(activation: Any) -> str | None:

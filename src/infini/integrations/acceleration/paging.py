@@ -16,14 +16,13 @@ from torch import Tensor
 
 from infini import ops
 from infini.integrations.acceleration.replacement import REFUSALS
-from infini.runtime import _launcher
 
 OPERATORS = ("reshape_and_cache_flash", "paged_attention", "flash_attn_varlen_func")
 DEFERRED = "infini_paged_attention"
 """The keyword under which `Step.update` leaves its work to the attention function."""
 
 
-class _Tables(NamedTuple):
+class Tables(NamedTuple):
     slots: NDArray[np.int64]
     seq_lens: NDArray[np.int32]
     block_table: NDArray[np.int64]
@@ -33,13 +32,13 @@ class Step:
     """Stands in for a `PagedAttentionCache` during one call of the model with this `batch`."""
 
     def __init__(self, batch: dict[str, Any]) -> None:
-        self._batch, self._cache = batch, batch["cache"]
-        self._query_starts = batch["cu_seq_lens_q"].numpy()
+        self._batch, self.cache = batch, batch["cache"]
+        self.query_starts = batch["cu_seq_lens_q"].numpy()
         self._tables = {
-            each: self._tables_of(each) for each in self._cache.cache_allocators.values()
+            each: self._tables_of(each) for each in self.cache.cache_allocators.values()
         }
 
-    def _tables_of(self, allocator: Any) -> _Tables | None:
+    def _tables_of(self, allocator: Any) -> Tables | None:
         """`None` if to write the new keys would lose old ones that this step has to read."""
         batch, page, stride = (
             self._batch,
@@ -61,10 +60,10 @@ class Step:
                 rows[rows == allocator.sentinel_index] = written
             # Position p is at place p % window of a ring, but rows are listed from the oldest key.
             # A ring that has wrapped has one query, to which the order of its keys is all the same.
-            ends = batch["position_ids"].numpy()[0, self._query_starts[1:] - 1] + 1
+            ends = batch["position_ids"].numpy()[0, self.query_starts[1:] - 1] + 1
             page_starts = (page_starts - (ends - lengths)[:, None]) % window
         blocks = rows.take(key_starts[:-1, None] + page_starts, mode="clip") // stride
-        return _Tables(written // stride * page + written % stride, lengths, blocks)
+        return Tables(written // stride * page + written % stride, lengths, blocks)
 
     def update(
         self, key: Tensor, value: Tensor, layer_idx: int, kwargs: dict[str, Any]
@@ -72,23 +71,21 @@ class Step:
         kwargs[DEFERRED] = functools.partial(self._attend, layer_idx)
         return key, value
 
-    def calls(
-        self, layer_idx: int, q: Any, k: Any, v: Any, out: Any, scale: float, softcap: float = 0.0
-    ) -> list[tuple[Any, ...]] | None:
-        """For `run_calls`, and harmless to repeat. All four are `[tokens, heads, channels]`."""
-        allocator = self._cache.layer_to_allocator[layer_idx]
-        if (tables := self._tables[allocator]) is None:
-            return None
-        caches = _blocks_of(allocator, layer_idx)
-        return [
-            (ops.reshape_and_cache_flash, k, v, tables.slots, None, None, "auto", *caches),
-            (
-                *(ops.paged_attention, q, *caches),
-                *(self._query_starts, tables.seq_lens, tables.block_table),
-                *(None, None, None, None, None, None, "auto"),  # No scales, sinks or slopes.
-                *(scale, True, (-1, -1), softcap, out),
-            ),
-        ]
+    def tables_shared_by(self, layers: list[int]) -> Tables | None:
+        first, *others = {self.cache.layer_to_allocator[number] for number in layers}
+        return None if others else self._tables[first]
+
+    def pages(self, layer_idx: int) -> list[Tensor]:
+        """A layer's keys and values. A block of the cache has a page of each for every layer."""
+        from transformers.generation.continuous_batching import cache_allocators
+
+        allocator = self.cache.layer_to_allocator[layer_idx]
+        # The subclass for sliding windows has the same layout, but declines to show it.
+        pages = cache_allocators.FullAttentionCacheAllocator.get_cache_for_block_table(
+            allocator, layer_idx
+        )
+        stride = allocator.block_physical_stride // allocator.tokens_per_page
+        return [each[::stride] for each in pages]
 
     def _attend(
         self,
@@ -102,18 +99,28 @@ class Step:
         """From `[1, heads, tokens, channels]` to `[1, tokens, heads, channels]`."""
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-        allocator = self._cache.layer_to_allocator[layer_idx]
+        allocator = self.cache.layer_to_allocator[layer_idx]
         scale, softcap = keywords["scaling"], keywords.get("softcap") or 0.0
         is_usual = type(query) is type(key) is type(value) is Tensor and not keywords["dropout"]
         if is_usual:
             q, k, v = map(_by_token, (query, key, value))
-            out = q.new_empty(q.shape)
-            if calls := self.calls(layer_idx, q, k, v, out, scale, softcap):
-                with contextlib.suppress(*REFUSALS):
-                    _launcher.run_calls(calls)
+            if tables := self._tables[allocator]:
+                out, pages = q.new_empty(q.shape), self.pages(layer_idx)
+                with contextlib.suppress(*REFUSALS):  # The write is harmless to repeat.
+                    ops.reshape_and_cache_flash(k, v, tables.slots, None, None, "auto", *pages)
+                    ops.paged_attention(
+                        q,
+                        *pages,
+                        cu_seqlens_q=self.query_starts,
+                        seq_lens=tables.seq_lens,
+                        block_table=tables.block_table,
+                        softmax_scale=scale,
+                        softcap=softcap,
+                        out=out,
+                    )
                     return out[None]
 
-        key, value = self._cache.update(key, value, layer_idx, kwargs=keywords)
+        key, value = self.cache.update(key, value, layer_idx, kwargs=keywords)
         if is_usual and self._tables[allocator] is None:
             k, v = _by_token(key), _by_token(value)
             with contextlib.suppress(*REFUSALS):
@@ -121,7 +128,7 @@ class Step:
                     q,
                     k,
                     v,
-                    cu_seqlens_q=self._query_starts,
+                    cu_seqlens_q=self.query_starts,
                     cu_seqlens_k=keywords["cu_seq_lens_k"],
                     max_seqlen_q=keywords["max_length_q"],
                     max_seqlen_k=keywords["max_length_k"],
@@ -138,8 +145,8 @@ class Step:
         """What transformers would have made for its own attention, for each type of layer."""
         from transformers.generation.continuous_batching.utils import build_attention_mask
 
-        masks, dtype, queries = {}, self._cache.dtype, self._query_starts.tolist()
-        for kind, allocator in self._cache.cache_allocators.items():
+        masks, dtype, queries = {}, self.cache.dtype, self.query_starts.tolist()
+        for kind, allocator in self.cache.cache_allocators.items():
             keys = self._batch["cu_seq_lens_k"][kind].tolist()
             shape = 1, 1, queries[-1], keys[-1]
             masks[kind] = torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device="cpu")
@@ -151,14 +158,3 @@ class Step:
 
 def _by_token(heads: Tensor) -> Tensor:
     return heads[0].transpose(0, 1)
-
-
-def _blocks_of(allocator: Any, layer_idx: int) -> list[Tensor]:
-    """A layer's keys and values. A block of the cache has a page of each for every layer."""
-    from transformers.generation.continuous_batching import cache_allocators
-
-    # The subclass for sliding windows has the same layout, but declines to show it.
-    pages = cache_allocators.FullAttentionCacheAllocator.get_cache_for_block_table(
-        allocator, layer_idx
-    )
-    return [each[:: allocator.block_physical_stride // allocator.tokens_per_page] for each in pages]

@@ -32,7 +32,7 @@ class Replacement:
     """
 
     # `functools.wraps` copies what is in `__dict__` to the wrapper.
-    __slots__ = ("__dict__", "__weakref__", "_module", "_original", "kept")
+    __slots__ = ("__dict__", "__weakref__", "_module", "kept", "original")
 
     operators: ClassVar[tuple[str, ...]] = ()
     """Those that it may call on the CPU."""
@@ -44,7 +44,7 @@ class Replacement:
     def __init__(self, module: nn.Module) -> None:
         # A cycle would keep the weights alive after `del model`.
         self._module = weakref.ref(module)
-        self._original = originals.original_of(module)
+        self.original = originals.original_of(module)
         forward = type(module).forward
         for name in functools.WRAPPER_ASSIGNMENTS:
             if hasattr(forward, name):
@@ -106,7 +106,7 @@ class Replacement:
 
     def can_bypass(self, module: nn.Module) -> bool:
         """Whether nobody has patched the code that this goes around."""
-        return self._original.is_run_by(module)
+        return self.original.is_run_by(module)
 
     def module(self) -> Any:
         module = self._module()
@@ -189,7 +189,7 @@ class Unary(Replacement):
         module = self.module()
         result = None
         is_unary = len(arguments) == 1 and not keywords and type(x := arguments[0]) is Tensor
-        is_unary = is_unary and self._original.is_run_by(module)
+        is_unary = is_unary and self.original.is_run_by(module)
         if is_unary and ((is_cpu := x.is_cpu) or self.on_accelerator(module)):
             if is_unobserved():
                 result = self.serve(module, x) if is_cpu or is_plain(x) else None
@@ -272,6 +272,13 @@ def is_inference(module: nn.Module, *inputs: object) -> bool:
     )
 
 
+def stand_in(module: nn.Module, **attributes: object) -> Any:
+    """Returns a twin of the module with other attributes, for one call of its class's `forward`."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__, **attributes)
+    return twin
+
+
 def has_global_hooks() -> bool:
     return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
@@ -293,7 +300,7 @@ def unhooked(child: nn.Module) -> object:
     if state["_forward_hooks"] or state["_forward_pre_hooks"]:
         return None
     forward = state.get("forward")
-    if isinstance(forward, Replacement) and not forward._original.is_run_by(child):
+    if isinstance(forward, Replacement) and not forward.original.is_run_by(child):
         return None
     return forward
 
