@@ -36,7 +36,7 @@ def _finish(replace: Replace, module: nn.Module, saved: Any) -> None:
     state = vars(module)
     del state["__setstate__"]
     module.__setstate__(saved)  # type: ignore[no-untyped-call]
-    forward = state[INSTALLED]
+    forward: Any = state[INSTALLED]
     if forward.__self__ is not module:  # It is a shallow copy.
         del state[INSTALLED]
         # A wrapper that other code has made calls the first module, as it would without us.

@@ -88,7 +88,7 @@ class Model(rotation.Model):
             raise Unusual
         cache = keywords[self._cache_keyword]
         owner = cache.cache if type(cache) is paging.Step else cache
-        runner = self.kept.get(owner)
+        runner: _Runner | None = self.kept.get(owner)
         if runner is None or not runner.stack.is_current(layers, x.dtype):
             self.kept.pop(owner, None)
             runner = self.kept[owner] = _Runner(Stack(model, layers, x.dtype))

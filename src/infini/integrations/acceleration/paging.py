@@ -105,12 +105,15 @@ class Step:
         if is_usual:
             q, k, v = map(_by_token, (query, key, value))
             if tables := self._tables[allocator]:
-                out, pages = q.new_empty(q.shape), self.pages(layer_idx)
+                out, (keys, values) = q.new_empty(q.shape), self.pages(layer_idx)
                 with contextlib.suppress(*REFUSALS):  # The write is harmless to repeat.
-                    ops.reshape_and_cache_flash(k, v, tables.slots, None, None, "auto", *pages)
+                    ops.reshape_and_cache_flash(
+                        k, v, tables.slots, None, None, "auto", keys, values
+                    )
                     ops.paged_attention(
                         q,
-                        *pages,
+                        keys,
+                        values,
                         cu_seqlens_q=self.query_starts,
                         seq_lens=tables.seq_lens,
                         block_table=tables.block_table,

@@ -67,7 +67,8 @@ class Replacement:
     def reduce_module(self, protocol: int) -> tuple[Any, ...]:
         """The module's `__reduce_ex__`. Without it a shallow copy would run the first module."""
         module = self.module()
-        make, arguments, state, *rest = type(module).__reduce_ex__(module, protocol)
+        cls: Any = type(module)
+        make, arguments, state, *rest = cls.__reduce_ex__(module, protocol)
         if type(state) is dict:
             state = {name: value for name, value in state.items() if name != "__reduce_ex__"}
         return pickles.rebuild, ("module", make, arguments), state, *rest
