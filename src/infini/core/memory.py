@@ -2,11 +2,13 @@
 
 import ctypes
 import errno
+import functools
 import importlib.util
 import mmap
 import os
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,6 +29,36 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def keep_some_freed_memory() -> None:
+    """Has glibc keep up to 62 MiB of freed memory, unless the program has set its limits itself.
+
+    glibc keeps twice the largest block of under 32 MiB that was ever freed. With less, one layer's
+    activations are returned to the system, and the next layer takes page faults to get them back.
+    """
+    library = ctypes.CDLL(None)
+    library.malloc.restype, library.free.argtypes = ctypes.c_void_p, (ctypes.c_void_p,)
+    library.free(library.malloc(ctypes.c_size_t(31 * MIB)))
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Asks Linux to back fresh memory with huge pages, as NumPy does for its large arrays.
+
+    Otherwise a kernel that fills the memory takes a page fault for every 4 KiB.
+    """
+    if madvise := _madvise():
+        skipped = -address % mmap.PAGESIZE
+        madvise(address + skipped, (size - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int] | None:
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return None
+    madvise = ctypes.PyDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return madvise
 
 
 def has_room(size: int, unwritten: int = 0) -> bool:

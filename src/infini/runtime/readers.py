@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from infini.core import dtypes, platforms
+from infini.core import dtypes, memory, platforms
 from infini.core.errors import InvalidArgument
 from infini.core.tensor import (
     Argument,
@@ -27,6 +27,9 @@ from infini.core.tensor import (
 )
 from infini.runtime import _launcher, dlpack, torch_layout
 from infini.runtime.forking import delays_fork
+
+_HUGE_PAGES_FROM = 4 * memory.MIB
+"""A smaller output need not span a whole huge page."""
 
 MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN, _TO_DTYPE = range(5)
@@ -381,7 +384,18 @@ def allocator(output: Tensor) -> Callable[[], object]:
     torch = _loaded_torch()
     dtype = getattr(torch, output.dtype.name)
     sizes = output.shape or [()]  # torch parses separate sizes sooner than a tuple.
-    return functools.partial(torch.empty, *sizes, dtype=dtype, device=torch.device(str(device)))
+    empty = functools.partial(torch.empty, *sizes, dtype=dtype, device=torch.device(str(device)))
+    size = output.size * output.dtype.size
+    if size < _HUGE_PAGES_FROM or device != platforms.HOST:
+        return empty
+
+    def allocate() -> object:
+        tensor = empty()
+        if type(tensor) is torch.Tensor:
+            memory.prefer_huge_pages(tensor.data_ptr(), size)
+        return tensor
+
+    return allocate
 
 
 _launcher.set_hooks(_convert, _describe_tensor, _describe_number)

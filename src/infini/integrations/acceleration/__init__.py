@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from infini import ops
+from infini.core import memory
 from infini.integrations.acceleration import (
     attention,
     batching,
@@ -45,6 +46,7 @@ def accelerate(model: nn.Module, quantize: str | None, skip_padding: bool = Fals
                 outcomes[module] = kind
         except _Left as reason:
             outcomes[module] = str(reason)
+    memory.keep_some_freed_memory()
     log.report(model, outcomes)
     if skip_padding and padding.Encoder not in outcomes.values():
         log.LOG.warning("accelerate: this %s still computes its padding", type(model).__name__)

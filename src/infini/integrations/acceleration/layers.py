@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from infini import ops
 from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
@@ -199,8 +198,6 @@ class Convolution(Unary):
         if not (_matches(weight, x) and _matches(bias, x) and x.numel()):
             return None
         (name,) = self.operators
-        if getattr(functional, name) is not getattr(torch._C._VariableFunctions, name):
-            return None
         # If either is channels-last, so is torch's result.
         if name == "conv2d" and any(map(_is_channels_last, (x, weight))):
             return None

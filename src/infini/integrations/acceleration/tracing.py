@@ -148,8 +148,6 @@ class Trace:
             raise Untraceable
         (x,), read = arguments, functools.partial(self.attribute, child)
         if issubclass(kind, layers.Linear):
-            if not symbols.name_of(self._expect(f"{self.constant(nn.functional)}.linear")):
-                raise Untraceable
             result = symbols.linear(
                 x, read("weight"), read("bias"), is_transposed=kind.is_transposed
             )
