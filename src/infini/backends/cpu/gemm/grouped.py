@@ -14,6 +14,7 @@ from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, FLOPS_PER_
 from infini.backends.cpu.gemm import packed
 from infini.backends.cpu.gemm import packed_tuning as tuning
 from infini.backends.cpu.gemm.panels import Panels, gemm, tile_of
+from infini.backends.cpu.gemm.plain_rows import PlainRows, has_whole_records
 from infini.backends.cpu.microkernels import PackedMicrokernel
 from infini.core.dtypes import DType, bfloat16, float32, int64, uint8, uint16
 from infini.core.tensor import Tensor
@@ -30,7 +31,7 @@ _PACKED_WORDS = 128
 
 
 def layout_of(weight: Experts) -> Layout:
-    """A plain weight is packed by the task that uses it, a few rows at a time."""
+    """A plain weight is brought into this layout by the task that uses it, a few rows at a time."""
     if isinstance(weight, PackedWeight):
         return FORMATS[weight.format].layout
     return FORMATS["bf16" if weight.dtype is bfloat16 else "f32"].layout
@@ -49,6 +50,9 @@ class Method(NamedTuple):
     unpacks: bool
     parts: int
     """An expert has so many matrices, of which a task multiplies the same channels."""
+    reads_rows: bool
+    """Whether a plain weight is read as `PlainRows`, which overlaps its loads with the arithmetic.
+    If not, a task packs each block of channels first."""
 
     def job_size(self, target: jit.Target, records: int) -> int:
         """Returns the most tokens of a job."""
@@ -134,7 +138,12 @@ def shape_of(
     streams = tuning.gemv_streams(target, tokens, width // PANEL, 1)
     height = 0 if few.needs_tiles else 1 if tokens == 1 else tuning.MOST_GEMV_TOKENS
     unpacks = tuning.unpacks(many, ids.size // busy)
-    method = Method(few, many if tokens > height else None, height, streams, unpacks, parts)
+    reads_rows = isinstance(weight, Tensor) and has_whole_records(weight)
+    reads_rows = reads_rows and not (few.needs_tiles or (tokens > height and many.needs_tiles))
+    if reads_rows:  # The rows of one panel are streams enough, and each transposition is costly.
+        streams, unpacks = 1, True
+    tiled = many if tokens > height else None
+    method = Method(few, tiled, height, streams, unpacks, parts, reads_rows)
     cost = ids.size * rows * (weight.shape[-1] / FLOPS_PER_NANOSECOND + 1)
     cost += busy * rows * weight.shape[-1] * layout.bits / 8 / BYTES_PER_NANOSECOND
     return Shape(weight, method, rows // parts, records, width, cost)
@@ -178,11 +187,18 @@ class Product(Struct, Generic[TensorT, IntT]):
                 self._gather(method, place, count)
         microkernel = method.many or method.few
         sums = packed.block_of_sums(microkernel, method.parts, spare_tiles=1)
-        data = self.panels.view(uint8) if self.panels else self.weight
+        weight: Panels | PlainRows
+        if method.reads_rows:
+            weight = PlainRows(self.weight.at(expert))
+        else:
+            data = self.panels.view(uint8) if self.panels else self.weight
+            weight = Panels(data, microkernel.layout)
         step, end = tuning.MOST_CHANNELS, jit.minimum(begin + self.width, self.channels)
 
         def origin_of(part: jit.Index, first: Value) -> tuple[Value, Value]:
             """An expert may start within a panel. Returns that, and the channels to skip in it."""
+            if method.reads_rows:
+                return part * self.channels + first, jit.index(0)
             row = (expert * method.parts + part) * self.channels + first
             row = jit.index(0) if self.panels else row
             return row & -PANEL, row & PANEL - 1
@@ -201,7 +217,7 @@ class Product(Struct, Generic[TensorT, IntT]):
                 following = jit.select(
                     is_last & (first + step >= self.channels), origin + channels, following
                 )
-                rest, out = (data, origin, skipped + channels), sums.at(part)
+                rest, out = (weight, origin, skipped + channels), sums.at(part)
                 if method.height:
                     with jit.when(count <= method.height):
                         self._gemv(method, *rest, place, count, out)
@@ -239,7 +255,7 @@ class Product(Struct, Generic[TensorT, IntT]):
     def _gemv(
         self: "Product[Array, Value]",
         method: Method,
-        data: Array,
+        weight: packed.Weight,
         first: Value,
         channels: Value,
         place: Value,
@@ -247,7 +263,7 @@ class Product(Struct, Generic[TensorT, IntT]):
         sums: Array,
     ) -> None:
         few, height, streams = method.few, method.height, method.streams
-        weight, records = Panels(data, few.layout), jit.index(self.tokens.shape[1])
+        records = jit.index(self.tokens.shape[1])
         lines = [self._token(method, place + jit.minimum(n, count - 1)) for n in range(height)]
         total = jit.ceil_div(channels, PANEL)
         passes, found = jit.ceil_div(total, streams), jit.scratch(float32, height, streams, PANEL)
@@ -274,7 +290,7 @@ def product(
         mr = tuning.blocking(program.target, method.many).mr
         sizes = jit.ceil_div(job_size, mr), records, mr, method.many.token_record_words
         tiles = program.thread_buffer(float32, sizes)
-    if isinstance(weight, Tensor):
+    if isinstance(weight, Tensor) and not method.reads_rows:
         count, size = method.few.layout.data_shape(
             min(width, tuning.MOST_CHANNELS), weight.shape[2]
         )

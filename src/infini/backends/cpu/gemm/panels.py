@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from infini import jit
 from infini.backends.cpu import microkernels
@@ -140,7 +140,7 @@ def tile_of(tokens: Array, microkernel: PackedMicrokernel, height: int, row: Ind
 
 def gemm(
     microkernel: PackedMicrokernel,
-    data: Array,
+    weight: packed.Weight,
     first: Value,
     channels: Value,
     tokens: Array,
@@ -149,17 +149,18 @@ def gemm(
     following: Value,
     unpacks: bool,
 ) -> None:
-    """`packed.gemm`, for the data of a packed weight and tokens in the microkernel's tiles."""
+    """`packed.gemm`, for tokens in the microkernel's tiles. AMX takes only `Panels`."""
     mr, records = tuning.blocking(jit.target(), microkernel).mr, jit.index(tokens.shape[1])
 
     def tokens_of(line: Value, height: int) -> list[Array]:
         return tile_of(tokens, microkernel, mr, line)[:height]
 
     layout, part = microkernel.layout, (first, channels)
-    weight = Panels(data, layout)
     if not microkernel.needs_tiles:
         packed.gemm(microkernel, weight, *part, tokens_of, count, records, sums, following, unpacks)
-    elif layout.floats:
+        return
+    data = cast(Panels, weight).data
+    if layout.floats:
         packed_amx.multiply_floats(layout, data, *part, tokens, count, sums, following)
     elif unpacks:
         packed_amx.multiply_codes(microkernel, weight, *part, tokens, count, sums, following)
@@ -240,6 +241,7 @@ def _gemm(
     channels = jit.minimum(nc, epilogue.out.shape[1] - first)
     block = tokens.shifted(row // tuning.blocking(jit.target(), microkernel).mr)
     sums = packed.block_of_sums(microkernel)
-    gemm(microkernel, data, first, channels, block, count, sums, first + channels, unpacks)
+    weight = Panels(data, microkernel.layout)
+    gemm(microkernel, weight, first, channels, block, count, sums, first + channels, unpacks)
     for line in jit.loop(count):
         epilogue.store_line(row + line, first, channels, sums.at(line))
