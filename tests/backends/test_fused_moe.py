@@ -84,12 +84,16 @@ def assert_right(actual, sizes, hidden_states, w1, w2, topk_weights, topk_ids):
         (OWN, ("q4_0", "fp8_g128"), Sizes(5, 64, 133), dtypes.float32),
         (OWN, None, Sizes(5, 300, 133), dtypes.bfloat16),
         (OWN, None, Sizes(5, 133, 37), dtypes.float32),
+        (OWN, None, Sizes(5, 1056, 160), dtypes.bfloat16),
+        (OWN, None, Sizes(5, 96, 37), dtypes.float32),
         ("avx2", ("q4_0", "q4_0"), Sizes(5, 288, 160), dtypes.float32),
+        pytest.param("avx2", None, Sizes(5, 96, 64), dtypes.bfloat16, marks=pytest.mark.slow),
+        pytest.param(OWN, None, Sizes(5, 96, 64), dtypes.float16, marks=pytest.mark.slow),
         *(
             pytest.param("neon-bf16", *case, marks=pytest.mark.slow)
             for case in (
                 (("q4_0", "q4_1"), Sizes(5, 288, 160), dtypes.float32),
-                (None, Sizes(5, 300, 133), dtypes.bfloat16),
+                (None, Sizes(5, 288, 133), dtypes.bfloat16),
             )
         ),
     ],
@@ -123,10 +127,11 @@ def test_the_bits_are_those_of_quantized_linear_on_any_number_of_threads(tokens)
             assert_near(ops.fused_moe(**arguments), expected)
 
 
-def test_stacked_experts_give_the_bits_of_plain_ones():
-    arguments = call()
+@pytest.mark.parametrize("hidden", [70, 96])
+def test_stacked_experts_give_the_bits_of_plain_ones(hidden):
+    arguments = call(sizes=SMALL._replace(hidden=hidden))
     stacked = {name: infini.quantize(arguments[name], "f32") for name in ("w1", "w2")}
-    assert stacked["w1"].shape == (3 * 74, 70)
+    assert stacked["w1"].shape == (3 * 74, hidden)
     assert_near(ops.fused_moe(**arguments | stacked), ops.fused_moe(**arguments))
 
 

@@ -81,7 +81,13 @@ def test_experts_and_their_router(architecture, caplog):
     stock.config._experts_implementation = "eager"  # The others have no float64.
     counts = compare(stock, ours, input_ids=tokens(), attention_mask=PADDED)
     assert (counts["fused_moe"], counts["rms_norm"], counts["linear"]) == (2, 5, 11)
+    assert counts["rotary_embedding"] == 2  # Their attention is a copy of Llama's.
     assert_log_is_true(caplog, set(counts))
+
+
+def test_attention_that_rotates_in_another_way_keeps_its_rotation():
+    counts = compare(*make_pair("cohere"), input_ids=tokens())
+    assert (counts["rotary_embedding"], counts[SDPA], counts["layer_norm"]) == (0, 2, 3)
 
 
 def test_experts_that_are_left_come_first_in_the_log(caplog):

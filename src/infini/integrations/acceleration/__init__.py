@@ -15,6 +15,7 @@ from infini.integrations.acceleration import (
     devices,
     experts,
     log,
+    lookalikes,
     originals,
     padding,
     quantizing,
@@ -121,6 +122,8 @@ def _kind_for(module: Any, skip_padding: bool) -> Kind | None:
         return FORWARDS[name]
     if experts.uses_interface(cls):
         return experts.Experts
+    if attention.uses_interface(module):
+        return lookalikes.kind_of(cls)
     if f"{cls.__module__}.{cls.__qualname__}" in PADDED_ENCODERS:
         is_asked = skip_padding or type(vars(module).get(INSTALLED)) is padding.Encoder
         if not is_asked:

@@ -17,6 +17,8 @@ from typing import Any
 
 from torch import nn
 
+from infini.integrations.acceleration import purity
+
 _LIBRARIES = frozenset({"torch", "transformers", "kernels"})
 """Their decorators are part of the stock code."""
 _FUNCTIONAL = "torch.nn.functional"
@@ -54,7 +56,7 @@ class Original:
 
     def _add_method(self, cls: type, name: str) -> None:
         self._methods[name] = value = getattr(cls, name)
-        *wrappers, function = _unwrapped(value)
+        *wrappers, function = unwrapped(value)
         home = _home(function)
         owner = getattr(getattr(function, "__code__", None), "co_qualname", "")
         owner = (owner or getattr(function, "__qualname__", "")).rpartition(".")[0]
@@ -70,7 +72,7 @@ class Original:
         """Adds what the function names. It is a method if `cls` is given."""
         home = _home(function)
         for code in _codes(function.__code__):
-            for first, *attributes in _global_paths(code):
+            for first, *attributes in purity.attributes_after(code, ("LOAD_GLOBAL",)):
                 owner, name = sys.modules.get(home), first
                 while attributes and isinstance(inner := _look_up(owner, name), ModuleType):
                     owner, name = inner, attributes.pop(0)
@@ -85,7 +87,7 @@ class Original:
         if (owner, name) in self._links or not callable(value) or isinstance(value, type):
             return
         self._links[owner, name] = value
-        *wrappers, function = _unwrapped(value)
+        *wrappers, function = unwrapped(value)
         is_defined_there = _home(function) == owner.__name__ and isinstance(function, FunctionType)
         if name in _top_level(owner.__name__)[0]:
             is_stock = is_defined_there and function.__code__.co_name == name
@@ -126,7 +128,7 @@ def _is_method(cls: type, name: str) -> bool:
     return callable(found) and not (isinstance(found, type) or hasattr(nn.Module, name))
 
 
-def _unwrapped(value: Any) -> list[Any]:
+def unwrapped(value: Any) -> list[Any]:
     """Returns a callable's decorators, outermost first, and then what they decorate."""
     chain = [value]
     forward = type(value).forward if isinstance(value, nn.Module) else None
@@ -178,18 +180,3 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _codes(constant)
-
-
-def _global_paths(code: CodeType) -> list[list[str]]:
-    """Returns each global that the code reads with its attributes, such as `["F", "linear"]`."""
-    paths: list[list[str]] = []
-    is_open = False
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            paths.append([instruction.argval])
-            is_open = True
-        elif is_open and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            paths[-1].append(instruction.argval)
-        elif instruction.opname != "EXTENDED_ARG":
-            is_open = False
-    return paths
