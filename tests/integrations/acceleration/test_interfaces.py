@@ -1,6 +1,7 @@
 """Models that no list names gain through transformers' interfaces, and padding can be skipped."""
 
 import logging
+import pickle
 
 import pytest
 import torch
@@ -165,6 +166,16 @@ def test_left_padding_and_decoders_are_computed(caplog):
     pair = skipping_pair(is_decoder=True)
     assert not compare(*pair, input_ids=tokens(), attention_mask=PADDED)[RAGGED]
     assert "this BertModel still computes its padding" in caplog.text
+
+
+def test_skipping_survives_quantising_and_pickling():
+    model = make_model("bert", transformers.AutoModel, hidden_size=64, intermediate_size=64)
+    infini.accelerate(model, quantize="q8_0", skip_padding=True)
+    copied = pickle.loads(pickle.dumps(model))
+    actual, counts = operators_run(copied, tokens(), attention_mask=PADDED)
+    assert counts == {RAGGED: 2, "quantized_linear": 13, "quantized_embedding": 1, "layer_norm": 5}
+    expected = infini.restore(model)(tokens(), attention_mask=PADDED)[0] * PADDED[..., None]
+    assert (actual[0] - expected).norm() < 0.03 * expected.norm()
 
 
 def test_skip_padding_is_a_bool():

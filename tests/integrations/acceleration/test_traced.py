@@ -86,6 +86,7 @@ def _reused(self, x):
         (lambda self, x: self.down(self.act(self.up(x))) + x, {"fused_linear": 2}),
         (lambda self, x: functional.relu(self.up(x)) * x + x, {"fused_linear": 1}),
         (lambda self, x: self.up(x) * self.share(x), {"linear": 2}),
+        (lambda self, x: self.up(x) * self.weight, {"linear": 1}),
         (_reused, {"linear": 1, "gelu": 1}),
     ],
 )
@@ -212,6 +213,31 @@ def test_gradients_and_errors_are_the_originals():
     assert_close(ours.gate.weight.grad, stock.gate.weight.grad)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         ours(x[:, 1:])
+
+
+def test_a_computed_weight_of_a_child_gets_its_gradient():
+    _, ours = pair_of(Mlp)
+    del ours.requires_grad_(False).gate.weight
+    ours.gate.weight = torch.ones(WIDTH, WIDTH, requires_grad=True)
+    with torch.enable_grad():
+        ours(torch.ones(WIDTH)).sum().backward()
+    assert ours.gate.weight.grad.any()
+
+
+@pytest.mark.parametrize("view", [torch._neg_view, lambda x: x[:0], lambda x: x[0, 0]])
+@pytest.mark.parametrize("kind", [Norm, Mlp])
+def test_unusual_inputs(kind, view):
+    stock, ours = pair_of(kind)
+    x = torch.randn(2, 3, WIDTH)
+    assert_close(ours(view(x)), stock(view(x.double())))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_and_lazy_children_are_passed_over():
+    stock, ours = pair_of(Mlp)
+    infini.restore(ours).act = torch.jit.trace(nn.GELU(), torch.ones(1))
+    ours.share = nn.LazyLinear(1)
+    assert compare(stock, infini.accelerate(ours)) == {"linear": 3}
 
 
 def test_a_traced_module_can_be_pickled_and_is_freed_at_once():

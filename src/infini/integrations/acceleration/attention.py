@@ -99,6 +99,8 @@ class ConfigView:
         return getattr(self.viewed, name)
 
     def __setattr__(self, name: str, value: object) -> None:
+        if type(value) is _Alias:  # Code that puts back the name that it has read.
+            value = next(theirs for theirs, ours in _ALIASES.items() if ours is value)
         setattr(self.viewed, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -144,9 +146,17 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
 
 
 def attention_forward(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *others: Any,
+    **keywords: Any,
 ) -> tuple[Tensor, Any]:
     """Takes and gives what transformers' `sdpa` does."""
+    if others:
+        return original_sdpa(module, query, key, value, attention_mask, *others, **keywords)
     if deferred := keywords.pop(paging.DEFERRED, None):
         return deferred(module, query, key, value, keywords), None
     if type(attention_mask) is masks.Ragged:

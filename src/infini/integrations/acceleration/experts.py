@@ -37,7 +37,7 @@ def _is_from_interface(function: object) -> bool:
 
 
 def uses_interface(cls: Any) -> bool:
-    return _is_from_interface(cls.forward) and hasattr(cls, "_apply_gate")
+    return hasattr(cls, "_apply_gate") and _is_from_interface(cls.forward)
 
 
 def _activation(module: Any) -> str | None:

@@ -62,8 +62,8 @@ class _NormReader:
     def _is_vector(self, node: Any) -> bool:
         """Whether it is a weight, or one plus a weight as in Gemma."""
         node = self._bare(node)
-        return _is(node, "weight") or any(
-            type(number) is not Node and _is(self._bare(other), "weight")
+        return _is(node, "vector") or any(
+            type(number) is not Node and _is(self._bare(other), "vector")
             for number, other in _operands(node, "add")
         )
 
@@ -133,7 +133,8 @@ def product_at(node: Node, is_used_once: Callable[[Node], bool]) -> Product | No
     candidates = [
         found._replace(residual=other) if node.op == "add" else found._replace(gate=other)
         for part, other in (*_operands(node, "add"), *_operands(node, "mul"))
-        if type(other) is Node and other.dtype is node.dtype and (found := inner(part))
+        if type(other) is Node and other.dtype is node.dtype and other.op != "vector"
+        if (found := inner(part))
         if not (found.residual or (found.gate and node.op == "mul"))
     ]
     return max(candidates, key=lambda each: sum(map(bool, each)), default=None)

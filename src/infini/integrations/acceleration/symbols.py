@@ -20,7 +20,7 @@ class Untraceable(Exception):
 @dataclass(eq=False)
 class Node:
     op: str
-    """A method of tensors, or "input", "weight", "item", "linear", "activation" or "module"."""
+    """One of `LEAVES`, a method of tensors, or "item", "linear", "activation" or "module"."""
     dtype: torch.dtype
     arguments: tuple[Any, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
@@ -28,6 +28,8 @@ class Node:
     """The variable that holds a leaf, or the module that computes the node."""
 
 
+LEAVES = ("input", "weight", "vector")
+"""A vector is a weight of rank 1."""
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
 _ELEMENTWISE = ("rsqrt", "sqrt", "square", "sigmoid", "tanh")
 _METHODS = (*_ARITHMETIC, *_ELEMENTWISE, "mean", "sum", "softmax", "topk")

@@ -6,6 +6,7 @@ operators where a pattern was found, and leaves the other nodes to torch.
 
 # mypy: disable-error-code="no-any-return"
 import functools
+import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -25,7 +26,7 @@ from infini.integrations.acceleration.replacement import (
     is_inference,
     is_unobserved,
 )
-from infini.integrations.acceleration.symbols import Node
+from infini.integrations.acceleration.symbols import LEAVES, Node
 from infini.integrations.acceleration.tracing import Inlined, Trace
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
@@ -47,7 +48,7 @@ class Traced(Inlined):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
-        is_served = is_unobserved() and not (keywords or has_global_hooks())
+        is_served = arguments and is_unobserved() and not (keywords or has_global_hooks())
         if is_served and is_inference(module, *arguments):
             result = self._run(module, arguments)
             if result is not None:
@@ -77,8 +78,9 @@ def would_gain(module: nn.Module) -> bool:
 
 def _survey(module: Any) -> "_Writer":
     """Traces the module as it will most likely be called: in eval mode, in its weights' dtype."""
-    code = getattr(type(module).forward, "__code__", None)
-    count = code.co_argcount - 1 - len(type(module).forward.__defaults__ or ()) if code else 0
+    forward: Any = getattr(type(module), "forward", None)  # A scripted module's class has none.
+    is_plain = inspect.isfunction(forward)
+    count = forward.__code__.co_argcount - 1 - len(forward.__defaults__ or ()) if is_plain else 0
     floats = (each.dtype for each in module.parameters() if each.is_floating_point())
     return _Writer(Trace(module, assumes_eval=True), [next(floats, torch.float32)] * count)
 
@@ -128,7 +130,7 @@ class _Writer:
             return f"({''.join(f'{self._write(each)}, ' for each in value)})"
         if type(value) is not Node:
             return self._trace.constant(value)
-        if value.op in ("input", "weight"):
+        if value.op in LEAVES:
             return value.source
         if value not in self._names:
             expression = self._expression(value)

@@ -105,6 +105,8 @@ class Trace:
         if name == "training" and self._assumes_eval:
             return False
         owner, state = self.values[module], self._bind(f"{module}.__dict__")
+        if inspect.isdatadescriptor(getattr(type(owner), name, None)):
+            raise Untraceable
         if hasattr(type(owner), name) and name not in vars(owner):
             self._expect(f"{name!r} in {state}")
             if callable(getattr(type(owner), name)):
@@ -127,7 +129,11 @@ class Trace:
         kind = self._expect(f"type({weight})")
         if kind not in layers.WEIGHTS or not self._expect(f"{weight}.ndim"):
             raise Untraceable
-        node = Node("weight", self._expect(f"{weight}.dtype"), source=weight)
+        # Parameters and buffers have been asked already whether they need gradients.
+        if name in vars(owner) and self._expect(f"{weight}.requires_grad"):
+            raise Untraceable
+        op = "vector" if value.ndim == 1 else "weight"
+        node = Node(op, self._expect(f"{weight}.dtype"), source=weight)
         return Symbol(node, kind, is_shared=True)
 
     def _plain(self, expression: str) -> Any:
