@@ -59,7 +59,7 @@ class Forward(nn.Module):
 def run(names: list[str], options: argparse.Namespace) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    peers = [peer for peer in options.peers if peer == "compile" or _has_onnx()]
+    peers = [peer for peer in options.peers if peer == "compile" or _can_export(options.dtype)]
     columns = ["stock", *peers, "accelerated", "skip_padding", options.quantize or "q8_0"]
     print(f"{'ms':36}{''.join(f'{name:>13}' for name in columns)}  over stock, and the best peer")
     gains = []
@@ -89,7 +89,10 @@ def run(names: list[str], options: argparse.Namespace) -> None:
     print(f"geometric mean of accelerated over stock: {statistics.geometric_mean(gains):.2f} x")
 
 
-def _has_onnx() -> bool:
+def _can_export(dtype: str) -> bool:
+    if dtype != "float32":
+        print(f"ONNX Runtime is left out, as its CPU provider has no products in {dtype}")
+        return False
     absent = [name for name in ("onnxruntime", "onnxscript") if not importlib.util.find_spec(name)]
     if absent:
         print(f"ONNX Runtime is left out, as it needs: pip install {' '.join(absent)}")

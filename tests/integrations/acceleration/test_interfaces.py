@@ -101,8 +101,18 @@ def test_experts_that_are_left_come_first_in_the_log(caplog):
 
 def test_a_layer_that_is_only_read_is_logged_as_left(caplog):
     sizes = {"conv_dim": (8,), "conv_stride": (2,), "conv_kernel": (3,)}
-    logged_pair(caplog, "wavlm", transformers.AutoModel, **sizes)
+    _, model = logged_pair(caplog, "wavlm", transformers.AutoModel, hidden_size=64, **sizes)
+    layer = infini.accelerate(model, quantize="q8_0").encoder.layers[0]
+    assert type(layer.attention.q_proj.weight) is torch.nn.Parameter
+    assert type(layer.feed_forward.intermediate_dense.weight) is not torch.nn.Parameter
     assert "left 8 Linear: its parent uses its weights and does not call it" in caplog.text
+
+
+def test_the_log_of_a_quantised_model_is_true(caplog):
+    model = make_model("gpt2", hidden_size=64, tie_word_embeddings=False)
+    with caplog.at_level(logging.INFO, "infini"):
+        infini.accelerate(model, quantize="q8_0")
+    assert "Embedding" in assert_log_is_true(caplog, set(operators_run(model, tokens())[1]))
 
 
 def test_an_attention_modules_config_passes_for_the_models():

@@ -313,7 +313,7 @@ def test_the_log_says_what_runs_on_the_device(device, caplog):
         "accelerate: replaced 5 LlamaRMSNorm there: rms_norm",
         "accelerate: left 15 Linear there: our kernels would save it no launch"
         " (82.2% of the weights)",
-        "accelerate: left 1 Embedding there: it is not recognised (17.5% of the weights)",
+        "accelerate: left 1 Embedding there: it only copies rows (17.5% of the weights)",
         "accelerate: left 1 LlamaRotaryEmbedding there: it is not recognised",
     ]
 

@@ -11,6 +11,7 @@ from infini.core import memory
 from infini.integrations.acceleration import (
     attention,
     batching,
+    bytecode,
     copies,
     devices,
     experts,
@@ -26,6 +27,12 @@ from infini.integrations.acceleration.catalogue import FORWARDS, PADDED_ENCODERS
 from infini.integrations.acceleration.layers import Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
 from infini.integrations.acceleration.replacement import INSTALLED, Replacement
+
+_NOTHING_TO_GAIN: dict[type, str] = {
+    nn.Embedding: "it only copies rows",
+    nn.Dropout: "it does nothing in eval mode",
+    nn.Identity: "it does nothing",
+}
 
 
 class _Left(Exception):
@@ -61,6 +68,9 @@ def _quantize(model: nn.Module, mixture: str) -> None:
             kind = FORWARDS.get(_recognised(type(module)) or "")
             if kind and issubclass(kind, Linear) and not _has_other_forward(module):
                 linears[module] = kind
+    for module in model.modules():
+        for child in bytecode.children_only_read(module):  # It would be dequantised for each call.
+            linears.pop(child, None)
     made = quantizing.quantized_weights(model, linears, mixture)
     quantizing.install(model, made)
     for format, count in Counter(weight.form[0] for weight in made.values()).items():
@@ -92,6 +102,8 @@ def _replace(module: Any, skip_padding: bool = False) -> Kind | None:
     if kind is None and not attends:
         if "attention" in type(module).__name__.lower() and not _holds_attention(module):
             raise _Left("its attention is not recognised")
+        if type(module) in _NOTHING_TO_GAIN:
+            raise _Left(_NOTHING_TO_GAIN[type(module)])
         has_weights = next(module.parameters(recurse=False), None) is not None
         if has_weights or next(module.children(), None) is None:
             raise _Left("it is not recognised")

@@ -1,15 +1,14 @@
 """What `accelerate` logs: which operators serve each module on its device, or why none does."""
 
-import functools
 import inspect
 import logging
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import nn
 
-from infini.integrations.acceleration import devices, encoders, purity, traced
+from infini.integrations.acceleration import bytecode, devices, encoders, traced
+from infini.integrations.acceleration.quantized import QuantizedWeight
 from infini.integrations.acceleration.replacement import Replacement, Unary, Whole
 
 LOG = logging.getLogger("infini")
@@ -29,6 +28,8 @@ def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str])
             continue
         name = type(module).__name__ + ("" if device.type == "cpu" else f" on {device.type}")
         decided = by_parents.get(module)
+        if decided is None and _is_packed_table(module):
+            decided = ("quantized_embedding",)
         if isinstance(decided, tuple):
             replaced[name, ", ".join(decided)] += 1
             served.append(module)
@@ -71,6 +72,12 @@ def _report_left(
         LOG.info("accelerate: left %d %s: %s%s", counts[name, why], name, why, share)
 
 
+def _is_packed_table(module: nn.Module) -> bool:
+    """Such a weight serves the look-up of torch's own `forward`."""
+    is_table = isinstance(module, nn.Embedding)
+    return is_table and type(module._parameters.get("weight")) is QuantizedWeight
+
+
 def _size(weight: torch.Tensor) -> int:
     return 0 if isinstance(weight, nn.UninitializedParameter) else weight.numel()
 
@@ -105,22 +112,7 @@ def _bypassed(parent: nn.Module) -> dict[nn.Module, str]:
     if _runs_as(parent, nn.TransformerEncoderLayer) and encoders.may_fuse(parent):
         inner = (each for each in parent.modules() if each is not parent)
         return dict.fromkeys(inner, "torch's fused encoder layer does not call it")
-    cls: Any = type(parent)
-    return {child: _ONLY_READ for name, child in parent.named_children() if _only_reads(cls, name)}
-
-
-@functools.lru_cache(1024)
-def _only_reads(cls: type, child: str) -> bool:
-    """Whether the class's methods take the child's weights, and use it in no other way."""
-    methods = (
-        inspect.unwrap(method)
-        for base in cls.__mro__[: cls.__mro__.index(nn.Module)]
-        for name, method in vars(base).items()
-        if inspect.isfunction(method) and name != "__init__"
-    )
-    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
-    uses = [use for code in codes for use in purity.uses_of(code, child)]
-    return ["weight"] in uses and all(use[:1] in (["weight"], ["bias"]) for use in uses)
+    return dict.fromkeys(bytecode.children_only_read(parent), _ONLY_READ)
 
 
 def _runs_as(module: nn.Module, base: type[nn.Module]) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import nn
 
-from infini.integrations.acceleration import purity
+from infini.integrations.acceleration import bytecode
 
 _LIBRARIES = frozenset({"torch", "transformers", "kernels"})
 """Their decorators are part of the stock code."""
@@ -72,7 +72,7 @@ class Original:
         """Adds what the function names. It is a method if `cls` is given."""
         home = _home(function)
         for code in _codes(function.__code__):
-            for first, *attributes in purity.attributes_after(code, ("LOAD_GLOBAL",)):
+            for first, *attributes in bytecode.attributes_after(code, ("LOAD_GLOBAL",)):
                 owner, name = sys.modules.get(home), first
                 while attributes and isinstance(inner := _look_up(owner, name), ModuleType):
                     owner, name = inner, attributes.pop(0)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infini.integrations.acceleration import layers, purity, symbols
+from infini.integrations.acceleration import bytecode, layers, symbols
 from infini.integrations.acceleration.replacement import Replacement, unhooked
 from infini.integrations.acceleration.symbols import Node, Symbol, Untraceable
 
@@ -91,12 +91,12 @@ class Trace:
     def _method(self, module: str, name: str) -> Any:
         function = self._expect(f"type({module}).{name}")
         is_plain = type(inspect.getattr_static(type(self.values[module]), name)) is FunctionType
-        if not (is_plain and purity.is_self_contained(function.__code__)):
+        if not (is_plain and bytecode.is_self_contained(function.__code__)):
             raise Untraceable
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         if not symbols.is_constant(defaults):
             raise Untraceable
-        for namespace, key in purity.globals_read(function):
+        for namespace, key in bytecode.globals_read(function):
             if not _is_harmless(self._expect(f"{self.constant(namespace)}[{key!r}]")):
                 raise Untraceable
         return functools.partial(function, _StandIn(self, module))

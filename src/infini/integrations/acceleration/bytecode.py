@@ -1,12 +1,15 @@
-"""Reads a function's bytecode, to learn what it can depend on besides its arguments."""
+"""Reads a function's bytecode, to learn which globals and attributes it uses, and how."""
 
 import builtins
 import dis
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
+
+from torch import nn
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _IMPURE = {
@@ -56,9 +59,28 @@ def globals_read(function: Any) -> Iterator[tuple[dict[str, Any], str]]:
         yield namespace, name
 
 
-def uses_of(code: CodeType, attribute: str) -> Iterator[list[str]]:
+def children_only_read(parent: nn.Module) -> list[nn.Module]:
+    """Returns the children whose weights the parent's methods take, and use in no other way."""
+    cls: Any = type(parent)
+    return [child for name, child in parent.named_children() if _only_reads(cls, name)]
+
+
+@functools.lru_cache(1024)
+def _only_reads(cls: type, child: str) -> bool:
+    methods = (
+        inspect.unwrap(method)
+        for base in cls.__mro__[: cls.__mro__.index(nn.Module)]
+        for name, method in vars(base).items()
+        if inspect.isfunction(method) and name != "__init__"
+    )
+    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
+    uses = [use for code in codes for use in _uses_of(code, child)]
+    return ["weight"] in uses and all(use[:1] in (["weight"], ["bias"]) for use in uses)
+
+
+def _uses_of(code: CodeType, attribute: str) -> Iterator[list[str]]:
     """Gives what is taken of the attribute at each place where the code loads it."""
     yield from (rest for name, *rest in attributes_after(code, _ATTRIBUTES) if name == attribute)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from uses_of(constant, attribute)
+            yield from _uses_of(constant, attribute)
