@@ -69,13 +69,12 @@ def test_all_layers_run_as_one_recording(architecture, changes, mask, runs):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-def test_joining_changes_no_bit_and_no_layout(dtype, runs, monkeypatch):
+def test_joining_changes_no_bit(dtype, runs, monkeypatch):
     model = infini.accelerate(make_model().to(dtype))
     joined = _decode(model)
     monkeypatch.setattr(decoding.Model, "_may_join", lambda *arguments: False)
     for ours, alone in zip(joined, _decode(model), strict=True):
         assert torch.equal(ours, alone)
-        assert ours.stride() == alone.stride()
     assert len(runs) == 3
 
 
@@ -216,6 +215,7 @@ def test_a_cache_with_its_own_update_is_asked(runs):
 @pytest.mark.parametrize("architecture", ["llama", "gemma"])
 def test_the_cache_grows_in_place(architecture, monkeypatch):
     monkeypatch.setattr(caches, "_STEP", 2)
+    monkeypatch.setattr(caches, "_SMALL_BYTES", 1)
     ids, results, places = tokens(length=30), [], []
     for model in _pair(architecture):
         cache, logits, places = transformers.DynamicCache(config=model.config), [], []

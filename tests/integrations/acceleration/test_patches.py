@@ -111,6 +111,16 @@ def test_a_method_of_one_module_and_a_class_that_is_swapped_later():
     assert_close(_logits(ours), _logits(stock))
 
 
+@pytest.mark.parametrize("name", ["gelu", "gelu_python", "gelu_pytorch_tanh", "gelu_python_tanh"])
+def test_the_function_that_a_gelu_module_holds(name, calls):
+    module, x = transformers.activations.ACT2FN[name], torch.randn(8)
+    expected = module(x)
+    assert_close(infini.accelerate(module)(x), expected)
+    module.act = torch.tanh
+    assert_close(module(x), x.tanh())
+    assert calls == {"gelu": 1}
+
+
 def test_a_forward_that_is_patched_later_still_sees_sdpa():
     name = infini.accelerate(make_model()).model.layers[0].self_attn.config._attn_implementation
     assert name in ("sdpa", "flex_attention")

@@ -248,7 +248,8 @@ class DecoderLayer(Block):
                 shortcuts[name] = functools.partial(apply, child)
             elif isinstance(forward, Attention):
                 shortcuts[name] = functools.partial(_attend, child)
-        return type(module).forward(stand_in(module, **shortcuts), x, **keywords)
+        # Its decorators serve only gradients and an older name of the cache.
+        return self.original.undecorated(stand_in(module, shortcuts), x, **keywords)
 
 
 SandwichLayer = DecoderLayer

@@ -18,6 +18,8 @@ from infini.core.integers import ceil_div
 _GROWTH = 1.25
 _STEP = 64
 """Capacities are multiples of this many tokens, so that few shapes are ever planned."""
+_SMALL_BYTES = 64 << 10
+"""To copy fewer keys than this takes less time than the Python that would avoid it."""
 
 
 class Room:
@@ -30,11 +32,14 @@ class Room:
         self.form = batch, heads, size, keys.dtype
         self.capacity = capacity
         self.length = 0
-        """How many tokens the cache's layer has been shown."""
+        """How many tokens it holds."""
         self._memory = aligned_zeros((2, heads, batch, self.capacity, size), dtype.numpy)
-        self.writable = self._as_tensors(self._memory.view(np.uint8))
-        """Writing to these leaves alone the version counters of the views that were shown."""
-        self._lend()
+        self._writable, self._shown = self._as_tensors(), self._as_tensors()
+        """They have storages and version counters of their own."""
+        keys, values = self._shown
+        self._places = keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()
+        self._storage = keys.untyped_storage()
+        self._own_users = torch._C._storage_Use_Count(self._storage._cdata)
 
     def pages(self) -> list[Any]:
         """The keys and values as paged caches. Token `t` of sequence `b` is the whole of page
@@ -44,7 +49,7 @@ class Room:
 
     def show(self, layer: Any, length: int) -> None:
         """Makes the first `length` tokens the contents of the cache's layer."""
-        keys, values = self._lent
+        keys, values = self._shown
         layer.keys, layer.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
         self.length = length
 
@@ -53,24 +58,18 @@ class Room:
         keys, values = layer.keys, layer.values
         return (keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()) == self._places
 
-    def reclaim(self) -> bool:
-        """Whether any token may be overwritten, since no view that was shown is alive."""
-        del self._lent
-        loan = self._loan()
-        self._lend(loan)
-        return loan is None
+    def views(self) -> int:
+        """Counts the living tensors that were shown, or were made from those without a copy."""
+        return torch._C._storage_Use_Count(self._storage._cdata) - self._own_users
 
-    def _lend(self, loan: Any = None) -> None:
-        # Each tensor keeps alive the array that it was made from.
-        loan = self._memory.view(np.uint8) if loan is None else loan
-        self._loan = weakref.ref(loan)
-        self._lent = keys, values = self._as_tensors(loan)
-        self._places = keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()
+    def write(self, start: int, keys: Tensor, values: Tensor) -> None:
+        self._writable[0].narrow(2, start, keys.shape[2]).copy_(keys)
+        self._writable[1].narrow(2, start, keys.shape[2]).copy_(values)
 
-    def _as_tensors(self, memory: Any) -> tuple[Tensor, ...]:
-        """Returns these bytes as the keys and the values, each `[batch, heads, capacity, size]`."""
+    def _as_tensors(self) -> tuple[Tensor, ...]:
+        """Returns the keys and the values, each as `[batch, heads, capacity, size]`."""
         with torch.inference_mode(False):
-            both = torch.from_numpy(memory)
+            both = torch.from_numpy(self._memory.view(np.uint8))
             return both.view(self.form[3]).transpose(1, 2).unbind()
 
 
@@ -102,23 +101,19 @@ def make_room(layer: Any, count: int) -> Room:
     form = batch, heads, size, layer.keys.dtype
     if room is None or room.form != form or room.capacity < length + count:
         capacity = (ceil_div(int((length + count) * _GROWTH), _STEP) + 1) * _STEP
-        return _move(layer, Room(layer.keys, capacity))
-    if not room.is_shown_by(layer):  # Beam search has reordered the sequences, for one.
-        return _move(layer, room if room.reclaim() else Room(layer.keys, room.capacity))
-    if length < room.length:  # It has been cropped.
-        layer.keys = layer.values = None
-        is_free = room.reclaim()
-        room.show(layer, length)
-        return room if is_free else _move(layer, Room(layer.keys, room.capacity))
-    return room
-
-
-def _move(layer: Any, room: Room) -> Room:
-    length = layer.keys.shape[2]
-    for target, source in zip(room.writable, (layer.keys, layer.values), strict=True):
-        target.narrow(2, 0, length).copy_(source)
-    room.show(layer, length)
-    _ROOMS[layer] = room
+        room = Room(layer.keys, capacity)
+    elif not room.is_shown_by(layer):  # Beam search has reordered the sequences, for one.
+        room = Room(layer.keys, room.capacity) if room.views() else room
+    elif length < room.length and room.views() > 2:  # Others see what `crop` has cut off.
+        room = Room(layer.keys, room.capacity)
+    else:
+        room.length = length
+        return room
+    room.write(0, layer.keys, layer.values)
+    room.length = length
+    if room is not _ROOMS.get(layer):
+        _ROOMS[layer] = room
+        room.show(layer, length)  # This frees the old memory.
     return room
 
 
@@ -126,13 +121,15 @@ def append(cache: Any, number: int, keys: Tensor, values: Tensor) -> tuple[Tenso
     """Does what `cache.update` does without gradients, or else nothing and returns `None`."""
     if not (keys.is_cpu and is_dynamic(cache) and type(keys) is type(values) is Tensor):
         return None
+    layer = cache.layers[number] if 0 <= number < len(cache.layers) else None
+    if getattr(getattr(layer, "keys", None), "nbytes", 0) < _SMALL_BYTES and layer not in _ROOMS:
+        return None
     batch, heads, count, size = keys.shape
     layer = growing_layer(cache, number, (batch, heads, size, keys.dtype))
     if layer is None or keys.shape != values.shape or keys.dtype is not values.dtype:
         return None
     room = make_room(layer, count)
-    for target, source in zip(room.writable, (keys, values), strict=True):
-        target.narrow(2, room.length, count).copy_(source)
+    room.write(room.length, keys, values)
     room.show(layer, room.length + count)
     return layer.keys, layer.values
 

@@ -54,7 +54,8 @@ class Model(rotation.Model):
     def run(self, model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if self._may_join(model, arguments, keywords):
             layers = list(model.layers)[: model.config.num_hidden_layers]
-            model = stand_in(model, layers=[functools.partial(self._run_layers, model, layers)])
+            joined = functools.partial(self._run_layers, model, layers)
+            model = stand_in(model, {"layers": [joined]})
         return type(model).forward(model, *arguments, **keywords)
 
     def _may_join(self, model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
@@ -123,11 +124,11 @@ class _Runner:
     """The recordings of one stack of layers over one cache."""
 
     def __init__(self, stack: Stack) -> None:
-        dtype = dtypes.from_torch(stack.dtype)
-        if dtype not in dtypes.FLOATS:
-            raise Unusual
-        self.stack, self._dtype = stack, dtype
-        self.is_refused = False
+        self.stack = stack
+        self._dtype: Any = dtypes.from_torch(stack.dtype)
+        self.is_refused = not (stack.is_usual and self._dtype in dtypes.FLOATS)
+        self._pages: list[Any] = []
+        """Each layer's keys and values."""
         self._rooms: dict[int, caches.Room] = {}
         self._steps: dict[tuple[int, ...], _Step] = {}
         self._work: Activations | None = None
@@ -143,14 +144,17 @@ class _Runner:
         visible = _visible(mask, count, length + 1)
         for place, layer in enumerate(held):
             if (room := caches.make_room(layer, 1)) is not self._rooms.get(place):
-                self._steps.clear()  # Each old room is then freed before the next new one is made.
+                # Each old room is then freed before the next new one is made.
+                self._steps, self._pages = {}, []
                 self._rooms[place] = room
         rooms = list(self._rooms.values())
         if any(room.length != length or room.capacity != rooms[0].capacity for room in rooms):
             raise Unusual
 
         capacity = rooms[0].capacity
-        step = self._step(count, count, capacity, lambda: [room.pages() for room in rooms])
+        if not self._steps:
+            self._pages = [room.pages() for room in rooms]
+        step = self._step(count, count, capacity)
         batch, first = step.batch, np.arange(count) * capacity
         batch.query_starts[:], batch.slots[:] = range(count + 1), first + length
         if visible is None:
@@ -170,22 +174,23 @@ class _Runner:
             raise Unusual
         sequences, pages = tables.block_table.shape
         width = 1 << (pages - 1).bit_length()
-        step = self._step(len(tables.slots), sequences, width, lambda: map(cache.pages, numbers))
+        self._pages = self._pages or list(map(cache.pages, numbers))
+        step = self._step(len(tables.slots), sequences, width)
         batch = step.batch
         batch.query_starts[:], batch.slots[:] = cache.query_starts, tables.slots
         batch.lengths[:], batch.block_table[:, :pages] = tables.seq_lens, tables.block_table
         return self._replay(step, x, angles)
 
-    def _step(self, tokens: int, sequences: int, width: int, pages: Any) -> _Step:
-        """`width` is that of the block table, and `pages()` gives each layer's keys and values."""
+    def _step(self, tokens: int, sequences: int, width: int) -> _Step:
+        """`width` is that of the block table."""
         key = tokens, sequences, width
-        step = self._steps.pop(key, None) or self._record(*key, pages())
+        step = self._steps.pop(key, None) or self._record(*key)
         if len(self._steps) >= _RECORDINGS:
             del self._steps[next(iter(self._steps))]  # The least recently used.
         self._steps[key] = step
         return step
 
-    def _record(self, tokens: int, sequences: int, width: int, pages: Any) -> _Step:
+    def _record(self, tokens: int, sequences: int, width: int) -> _Step:
         config, layers = self.stack.config, self.stack.layers
         if self._work is None or len(self._work.x) < tokens:
             self._steps.clear()
@@ -194,7 +199,7 @@ class _Runner:
         shapes = tokens, tokens, sequences + 1, sequences, (sequences, width)
         batch = Batch(unused, *(np.zeros(shape, np.int32) for shape in shapes), unused, unused)  # type: ignore[call-arg]
         angles = np.zeros((tokens, config.head_size), self._dtype.numpy)
-        pools = [LayerCache("auto", {"key_cache": k, "value_cache": v}) for k, v in pages]
+        pools = [LayerCache("auto", {"key_cache": k, "value_cache": v}) for k, v in self._pages]
         try:
             with record() as recording:
                 ops.fill(work.residual, 0.0, out=work.residual)

@@ -1,6 +1,7 @@
 """Replacements for modules that are one operator. They read the weights anew in each call."""
 
 # mypy: disable-error-code="no-any-return"
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +19,7 @@ from infini.integrations.acceleration.replacement import (
 PLAIN = (nn.Parameter, Tensor)
 WEIGHTS = (*PLAIN, QuantizedWeight)
 """The types of a linear layer's weight."""
+_GELU = torch._C._nn.gelu
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -224,7 +226,7 @@ class Conv2d(Convolution):
 class Activation(Unary):
     @staticmethod
     def name(module: Any) -> str | None:
-        """Returns what a product's `activation` calls it, or `None` if it works in place."""
+        """Returns what a product's `activation` calls it, or `None` if it is unusual."""
         raise NotImplementedError
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
@@ -248,12 +250,19 @@ class Silu(Activation):
         return None if vars(module).get("inplace") else "silu"
 
 
+def _runs_own(module: Any, method: str) -> bool:
+    """transformers' GELU modules call their attribute `act`, which other code may have set."""
+    return bool(module.act == getattr(module, method, None))
+
+
 class Gelu(Activation):
     operators = ("gelu",)
 
     @staticmethod
     def name(module: Any) -> str | None:
-        return _GELUS.get(vars(module).get("approximate", "none"))
+        state = vars(module)
+        is_stock = state.get("act", _GELU) is _GELU or _runs_own(module, "_gelu_python")
+        return _GELUS.get(state.get("approximate", "none")) if is_stock else None
 
 
 class TanhGelu(Activation):
@@ -261,7 +270,12 @@ class TanhGelu(Activation):
 
     @staticmethod
     def name(module: Any) -> str | None:
-        return "gelu_tanh"
+        act = vars(module).get("act")
+        if type(act) is functools.partial:
+            is_stock = (act.func, act.args, act.keywords) == (_GELU, (), {"approximate": "tanh"})
+        else:
+            is_stock = act is None or _runs_own(module, "_gelu_tanh_python")
+        return "gelu_tanh" if is_stock else None
 
 
 class NewGelu(TanhGelu, _Fusing):

@@ -32,6 +32,7 @@ class Original:
 
     def __init__(self, cls: type[nn.Module]) -> None:
         self.forward = cls.forward
+        self.undecorated = unwrapped(cls.forward)[-1]
         self.patched: str | None = None
         """The name of something that had been patched by then."""
         self._links: dict[tuple[ModuleType, str], object] = {}

@@ -100,10 +100,11 @@ class Replacement:
         module = self.module()
         return type(module).forward.__get__(module)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("__code__", "__defaults__", "__kwdefaults__", "__globals__"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.__wrapped__, name)
+    # A `__getattr__` for these would slow down every other attribute.
+    __code__ = property(lambda self: self.__wrapped__.__code__)
+    __defaults__ = property(lambda self: self.__wrapped__.__defaults__)
+    __kwdefaults__ = property(lambda self: self.__wrapped__.__kwdefaults__)
+    __globals__ = property(lambda self: self.__wrapped__.__globals__)
 
     def can_bypass(self, module: nn.Module) -> bool:
         """Whether nobody has patched the code that this goes around."""
@@ -273,10 +274,10 @@ def is_inference(module: nn.Module, *inputs: object) -> bool:
     )
 
 
-def stand_in(module: nn.Module, **attributes: object) -> Any:
+def stand_in(module: nn.Module, attributes: dict[str, Any]) -> Any:
     """Returns a twin of the module with other attributes, for one call of its class's `forward`."""
     twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__, **attributes)
+    object.__setattr__(twin, "__dict__", module.__dict__ | attributes)
     return twin
 
 
@@ -308,8 +309,11 @@ def unhooked(child: nn.Module) -> object:
 
 def apply(child: nn.Module, x: Tensor) -> Tensor:
     """`child(x)`, less the cost of `Module.__call__` and of the checks that `can_fuse` made."""
-    forward = unhooked(child)
-    if isinstance(forward, Unary) and type(x) is Tensor:
+    state = child.__dict__  # This is `unhooked`, without the cost of a call.
+    forward = (
+        None if state["_forward_hooks"] or state["_forward_pre_hooks"] else state.get("forward")
+    )
+    if isinstance(forward, Unary) and type(x) is Tensor and forward.original.is_run_by(child):
         if not (x.is_cpu or forward.on_accelerator(child)):
             return type(child).forward(child, x)  # type: ignore[no-any-return]
         result = forward.compute(child, x)

@@ -37,11 +37,13 @@ class Stack:
         self._settings: dict[str, Any] = {}
         self.numbers: list[int] = []
         """Each layer's place in the cache."""
-        self.layers = [self._layer(layer) for layer in layers]
-        self._types = list(map(type, self._objects))
-        if len(set(self.numbers)) != len(layers) or not layers:
-            raise Unusual
-        self.config = self._config()
+        self.is_usual = True
+        try:
+            self.layers = [self._layer(layer) for layer in layers]
+            self.config = self._config()
+        except Unusual:  # What has been read so far tells when to look again.
+            self.is_usual = False
+        self._found = self._survey()
 
     def is_current(self, layers: list[nn.Module], dtype: torch.dtype) -> bool:
         """Whether to read the layers again would find the same. It runs for each token."""
@@ -50,10 +52,13 @@ class Stack:
             layers == self._modules
             and dtype is self.dtype
             and all(map(operator.is_, found, self._values))
-            and not any(self._hooks)
-            and list(map(type, self._objects)) == self._types
-            and all(itertools.starmap(Replacement.can_bypass, self._classes.values()))
+            and self._survey() == self._found
         )
+
+    def _survey(self) -> tuple[object, ...]:
+        """Returns what can change while each attribute stays the same object."""
+        are_stock = list(itertools.starmap(Replacement.can_bypass, self._classes.values()))
+        return any(self._hooks), list(map(type, self._objects)), are_stock
 
     def _read(self, table: dict[str, Any], name: str) -> Any:
         self._tables.append(table)
@@ -74,11 +79,11 @@ class Stack:
         if type(forward) not in kinds or forward.module() is not module:
             raise Unusual
         hooks = self._read(state, "_forward_hooks"), self._read(state, "_forward_pre_hooks")
-        if any(hooks) or self._read(state, "_compiled_call_impl") or not forward.can_bypass(module):
-            raise Unusual
         self._hooks += hooks
         self._objects.append(module)
         self._classes[forward.original] = forward, module
+        if any(hooks) or self._read(state, "_compiled_call_impl") or not forward.can_bypass(module):
+            raise Unusual
         return state
 
     def _child(
@@ -88,9 +93,9 @@ class Stack:
 
     def _parameter(self, state: dict[str, Any], name: str) -> Any:
         """One that is pruned or parametrised is not among the parameters."""
+        found = self._read(state["_parameters"], name)
         if name not in state["_parameters"]:
             raise Unusual
-        found = self._read(state["_parameters"], name)
         self._objects.append(found)
         if found is None and name == "bias":
             return None
@@ -145,6 +150,8 @@ class Stack:
     def _config(self) -> Config:
         """The embedding, the head and any window are transformers' business."""
         settings, count = self._settings, len(self.layers)
+        if not 0 < count == len(set(self.numbers)):
+            raise Unusual
         size = settings["head_dim"]
         if settings["queries"] % size or settings["keys"] % size:
             raise Unusual
