@@ -3,9 +3,11 @@
 import argparse
 import copy
 import importlib.util
+import logging
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -57,6 +59,8 @@ class Forward(nn.Module):
 
 
 def run(names: list[str], options: argparse.Namespace) -> None:
+    warnings.simplefilter("ignore", FutureWarning)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     peers = [peer for peer in options.peers if peer == "compile" or _can_export(options.dtype)]

@@ -151,7 +151,8 @@ def _has_other_forward(module: nn.Module) -> bool:
 
 
 def _choose_attention(module: Any, served: tuple[str, ...]) -> None:
-    """Whatever the model's implementation is now, as it may be changed later."""
+    """Gives the module a `ConfigView`, even if its implementation is not served: the user may
+    switch to one that is."""
     if type(module.config) is not attention.ConfigView:
         module.config = attention.ConfigView(module.config)
     chosen = module.config.viewed._attn_implementation
@@ -162,7 +163,7 @@ def _choose_attention(module: Any, served: tuple[str, ...]) -> None:
 
 
 def _recognised(cls: type) -> str | None:
-    """The name of the class in the catalogue that `cls` computes as."""
+    """Returns the name of the class in the catalogue that computes what `cls` does."""
     for base in cls.__mro__:
         name = f"{base.__module__}.{base.__qualname__}"
         if name in FORWARDS:

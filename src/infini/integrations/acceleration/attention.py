@@ -24,7 +24,8 @@ from infini.integrations.acceleration.replacement import (
 
 NAME = "infini"
 NAMES = {"sdpa": NAME, "paged|eager": "infini_paged_eager"}
-"""Ours for transformers' own. Continuous batching turns `eager` into the second."""
+"""Maps transformers' names of implementations to ours. Continuous batching turns `eager` into
+`paged|eager`."""
 OPERATORS = ("scaled_dot_product_attention", "flash_attn_with_kvcache")
 ON_ACCELERATOR = OPERATORS[:1]
 """To find a mask's band would wait for the device, so there the kernel reads the mask itself."""
@@ -113,7 +114,9 @@ pickles.BUILDERS["attention config"] = ConfigView
 def uses_interface(module: Any) -> bool:
     """Whether the module looks its attention up by its `config`, and treats our name as `sdpa`."""
     cls: Any = type(module)
-    return "config" in vars(module) and _class_uses_interface(cls)
+    return _class_uses_interface(cls) and hasattr(
+        vars(module).get("config"), "_attn_implementation"
+    )
 
 
 @functools.lru_cache(1024)
@@ -243,7 +246,7 @@ def like_sdpa(
 def like_eager(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: dict[str, Any]
 ) -> Tensor | None:
-    """For a caller that has no use for the attention weights."""
+    """Computes eager attention for a caller that has no use for the attention weights."""
     if keywords["dropout"] or not (is_plain(mask) and mask.is_floating_point()):
         return None
     return _attend(
@@ -261,7 +264,8 @@ def _attend(
     is_causal: bool,
     softcap: float | None,
 ) -> Tensor | None:
-    """From `[batch, heads, tokens, channels]` to `[batch, tokens, heads, channels]`."""
+    """Takes `[batch, heads, tokens, channels]`, and returns `[batch, tokens, heads, channels]`, or
+    `None` to ask for the original."""
     if not (is_plain(query) and type(key) is type(value) is Tensor):
         return None
     if not query.ndim == key.ndim == value.ndim == 4:
@@ -280,7 +284,9 @@ def _attend(
                 return None
         elif softcap is not None:  # No operator takes both.
             return None
-    if band and not (key.shape == value.shape and len(key) == batch):  # Only a mask allows these.
+    if band and not (
+        key.shape == value.shape and len(key) == batch
+    ):  # The band's operator refuses.
         if softcap is not None:
             return None
         band = None
@@ -329,7 +335,7 @@ def call_of(
     is_causal: bool = False,
     softcap: float | None = None,
 ) -> tuple[Any, ...]:
-    """An operator and its arguments. Heads come before tokens in all four tensors."""
+    """Returns an operator and its arguments. Heads come before tokens in all four tensors."""
     if not isinstance(mask, masks.Band):
         attend = ops.scaled_dot_product_attention
         return attend, query, key, value, mask, 0.0, is_causal, scale, True, out

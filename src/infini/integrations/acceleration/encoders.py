@@ -48,7 +48,8 @@ def may_fuse(layer: Any) -> bool:
 
 
 def _activation(layer: Any) -> str | None:
-    """The operator, if torch's two paths agree on it. The fused one goes by the layer's flag."""
+    """Returns the activation's operator, if torch's fused and unfused paths agree on it. The fused
+    path goes by the layer's flag, and the unfused one by its function."""
     function, flag = layer.activation, layer.activation_relu_or_gelu
     if flag == 1 and (function is functional.relu or type(function) is nn.ReLU):
         return "relu"
@@ -62,7 +63,7 @@ def _is_torchs(method: Any) -> bool:
 
 
 class EncoderLayer(Whole):
-    """Its children are replaced before it is."""
+    """Runs the layer on its children's replacements, which `accelerate` installs first."""
 
     operators = ("add", "relu", "gelu", "flash_attn_varlen_func")
 
@@ -120,7 +121,8 @@ class EncoderLayer(Whole):
 
 
 def _has_biases(mask: multihead.Mask) -> bool:
-    """torch's fused path takes any bias to hide its key, and the other path adds it."""
+    """Whether the mask does more than hide keys. torch's two paths then disagree: the fused one
+    hides every key that has a bias, and the unfused one adds the bias."""
     keys = mask.keys
     if not (isinstance(keys, Tensor) and keys.is_floating_point()):
         return False

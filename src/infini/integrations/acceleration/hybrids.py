@@ -18,7 +18,7 @@ from infini.integrations.acceleration.replacement import (
 
 
 class GatedAttention(blocks.NormedAttention):
-    """Each head's query is followed by the gate of its output."""
+    """Qwen3.5's attention, whose `q_proj` gives each head's query and then its output's gate."""
 
     operators = (*blocks.Attention.operators, "sigmoid", "mul")
     is_gated = True
@@ -38,7 +38,7 @@ def _lacks_silu(activation: Any) -> str | None:
 
 
 class JoinedMlp(Unary):
-    """Granite's, whose first projection gives the gate and then what it multiplies."""
+    """Granite's MLP, whose first projection gives the gate and then what it multiplies."""
 
     operators = ("silu_and_mul",)
 

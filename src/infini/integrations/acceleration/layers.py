@@ -25,7 +25,7 @@ _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _weight(module: Any) -> Any:
-    """`Module.__getattr__` is slow, but pruning and parametrisations need it."""
+    """Avoids `Module.__getattr__`, which is slow, unless the weight is pruned or parametrised."""
     try:
         return module._parameters["weight"]
     except KeyError:
@@ -40,7 +40,8 @@ def _bias(module: Any) -> Any:
 
 
 def _matches(weight: Any, x: Tensor) -> bool:
-    """Our operators take mixed dtypes, where torch would promote or raise."""
+    """Whether the weight is absent, or a plain tensor of the input's dtype. Our operators would
+    also take mixed dtypes, for which torch promotes or raises."""
     return weight is None or (type(weight) in PLAIN and weight.dtype is x.dtype)
 
 
@@ -111,7 +112,7 @@ class Linear(Unary):
 
 
 class TransposedLinear(Linear):
-    """GPT-2's `Conv1D`."""
+    """GPT-2's `Conv1D`, a linear layer whose weight is stored as `[inputs, outputs]`."""
 
     is_transposed = True
 
@@ -211,7 +212,8 @@ class Convolution(Unary):
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    """Also true of any other layout but the plain one, and of channels-last in name only."""
+    """Whether torch might take it for channels-last. A contiguous tensor can have such strides on
+    its axes of size 1."""
     return not tensor.is_contiguous() or (tensor.ndim == 4 and tensor.stride(3) != 1)
 
 
@@ -279,4 +281,4 @@ class TanhGelu(Activation):
 
 
 class NewGelu(TanhGelu, _Fusing):
-    """GPT-2's, which spells out the formula."""
+    """GPT-2's GELU, whose `forward` spells out the formula in several of torch's kernels."""

@@ -9,11 +9,12 @@ from torch import Tensor
 
 
 class Band(NamedTuple):
-    """A mask in the terms of `flash_attn_with_kvcache`."""
+    """A mask in which each query sees one run of keys, in `flash_attn_with_kvcache`'s terms."""
 
     begin: NDArray[np.int64]
     """For each sequence, its first key."""
     end: NDArray[np.int64]
+    """For each sequence, the key after its last."""
     is_causal: bool
     window: int
     """How many keys before its own a query sees, or -1."""

@@ -70,12 +70,12 @@ def can_attend(module: Any, dtype: torch.dtype) -> bool:
 
 
 def _by_sequence(module: Any, x: Tensor) -> Tensor:
-    """A view of `[batch, tokens, channels]`."""
+    """Returns a view of `[batch, tokens, channels]`."""
     return x[None] if x.ndim == 2 else x if module.batch_first else x.transpose(0, 1)
 
 
 def _by_head(module: Any, x: Tensor) -> Tensor:
-    """A view of `[batch, heads, tokens, channels]`."""
+    """Returns a view of `[batch, heads, tokens, channels]`."""
     x = _by_sequence(module, x)
     return x.view(*x.shape[:2], module.num_heads, -1).transpose(1, 2)
 
@@ -149,7 +149,7 @@ def _joined(
     dtype: torch.dtype,
     as_bias: bool,
 ) -> Mask | None:
-    """Each part is a mask and its visible keys."""
+    """Joins the masks into one. Each part is a mask and its visible keys, as from `_visible`."""
     if not parts:
         return Mask(None, is_causal)
     seen = [visible for _, visible in parts if visible is not None]
@@ -165,7 +165,7 @@ def _joined(
 
 
 def _project(module: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Projections that share their input and their weight are one product."""
+    """Returns the queries, keys and values. Those that share an input come from one product."""
     weight, bias, width = module.in_proj_weight, module.in_proj_bias, module.embed_dim
     if not (query.dtype is key.dtype is value.dtype and key.shape[:-1] == value.shape[:-1]):
         raise RefusedValueError("torch words this error")

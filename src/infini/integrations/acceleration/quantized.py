@@ -40,7 +40,7 @@ class _ReadOnly(Tensor):
         torch._C._set_throw_on_mutable_data_ptr(self)
 
     def _arguments(self) -> tuple[Any, ...]:
-        """Those of `__new__`, after `held`."""
+        """Returns the arguments of `__new__` that follow `held`."""
         return ()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -78,7 +78,7 @@ class _ReadOnly(Tensor):
         return self.held.is_shared()  # type: ignore[no-untyped-call]
 
     def __dlpack__(self, **options: Any) -> Any:
-        """It exports a copy."""
+        """Exports a copy of the values."""
         return self.dequantize().clone().__dlpack__(**options)
 
     def tolist(self) -> Any:
@@ -90,7 +90,7 @@ class _ReadOnly(Tensor):
         return values
 
     def _shortcut(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        """Returns the result of a call on this tensor, if it needs not all of the values."""
+        """Returns the result of a call on this tensor, if that needs no dequantised copy."""
         return None
 
     @classmethod
@@ -185,6 +185,6 @@ pickles.BUILDERS.update({kind._PICKLED_AS: kind for kind in (_ReadOnly, Quantize
 
 
 def packed_form(weight: QuantizedWeight) -> PackedWeight:
-    """It is no method, because Dynamo would put a call of one into its graph."""
+    """Returns the weight as operators take it. Dynamo would put a method's call in its graph."""
     format, rows, columns, _ = weight.form
     return PackedWeight(weight.held, None, format, rows, columns)

@@ -94,7 +94,7 @@ def _embedding(model: Any, getter: str) -> Any:
 
 
 def install(model: nn.Module, made: dict[Tensor, QuantizedWeight]) -> None:
-    """Every module that holds one of the weights gets the same stand-in, so ties stay."""
+    """Swaps the weights for their stand-ins. Modules that share a weight get the same one."""
     parameters = {old: nn.Parameter(new, requires_grad=False) for old, new in made.items()}
     for module in model.modules():
         for name, old in module._parameters.items():

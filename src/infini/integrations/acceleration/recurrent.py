@@ -30,7 +30,7 @@ _UNUSUAL = ("cache_params", "cu_seq_lens_q", "seq_idx")
 
 
 class GatedNorm(Whole):
-    """Qwen's, which gates what it has normalised."""
+    """Qwen's gated norm, which normalises first and then applies the gate."""
 
     operators = ("rms_norm_gated",)
 
@@ -49,7 +49,7 @@ class GatedNorm(Whole):
 
 
 class GroupedNorm(GatedNorm):
-    """Granite's, which normalises what it has gated, and promotes the result."""
+    """Granite's gated norm, which applies the gate first, and promotes the result's dtype."""
 
     def normalize(self, module: Any, x: Tensor, weight: Tensor, gate: Tensor) -> Tensor | None:
         if weight.dtype is not x.dtype:
@@ -117,7 +117,7 @@ class _Step:
         return are_dense and (self.window.shape, self.state.shape) == self._shapes
 
     def masked(self, x: Tensor) -> Tensor:
-        """Makes the padding zeros."""
+        """Sets the padding tokens to zero."""
         if self._mask is None:
             return x
         return ops.mul(x.reshape(self.batch, self.length, -1), self._mask).view(x.shape)
@@ -195,7 +195,7 @@ class _Mixer(Whole):
         raise NotImplementedError
 
     def mix(self, module: Any, x: Tensor, step: _Step) -> Tensor | None:
-        """Returns the norm's output. `None` comes before any change of the cache."""
+        """Returns the norm's output. It returns `None` only before the cache has changed."""
         raise NotImplementedError
 
 
