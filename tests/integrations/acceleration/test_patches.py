@@ -46,6 +46,9 @@ PATCHES = {
     "its helper": ("llama", modeling_llama, "rotate_half", lambda _: torch.neg),
     "F.linear": ("llama", functional, "linear", _negated),
     "F.silu": ("llama", functional, "silu", _negated),
+    "F.sdpa": ("llama", functional, "scaled_dot_product_attention", _negated),
+    "__call__": ("llama", modeling_llama.LlamaMLP, "__call__", _negated),
+    "the cache": ("llama", transformers.DynamicLayer, "update", _negated),
     "Linear": ("llama", nn.Linear, "forward", _negated),
     "Gemma's norm's method": ("gemma", modeling_gemma.GemmaRMSNorm, "_norm", _negated),
     "Gemma 2's eager": (

@@ -133,6 +133,7 @@ class _Route:
             self._is_whole
             and self._model.device.type == "cpu"
             and is_unobserved()
+            and attention.is_stock_sdpa()
             and not hooks._global_forward_pre_hooks
             and all(children.get(name) is child for children, name, child in self._links)
             and all(map(_has_view, self._attentions))

@@ -36,13 +36,16 @@ def _finish(replace: Replace, module: nn.Module, saved: Any) -> None:
     state = vars(module)
     del state["__setstate__"]
     module.__setstate__(saved)  # type: ignore[no-untyped-call]
-    forward: Any = state[INSTALLED]
+    forward: Replacement | None = state.get(INSTALLED)
+    if forward is None:  # The class has a `__getstate__` of its own.
+        return
+    kind = type(forward)
     if forward.__self__ is not module:  # It is a shallow copy.
         del state[INSTALLED]
         # A wrapper that other code has made calls the first module, as it would without us.
         if state.get(devices.forward_attribute(module)) is forward:
-            replacement.install(module, type(forward))
+            replacement.install(module, kind)
     else:
-        replacement.install(module, type(forward))
+        replacement.install(module, kind)
         if "options" in vars(forward):
             replace(module, vars(forward).pop("options"))

@@ -127,6 +127,7 @@ class _Runner:
         self.stack = stack
         self._dtype: Any = dtypes.from_torch(stack.dtype)
         self.is_refused = not (stack.is_usual and self._dtype in dtypes.FLOATS)
+        """Whether there is no use in trying again while the stack stays as it is."""
         self._pages: list[Any] = []
         """Each layer's keys and values."""
         self._rooms: dict[int, caches.Room] = {}

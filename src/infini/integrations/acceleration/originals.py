@@ -33,6 +33,9 @@ class Original:
     def __init__(self, cls: type[nn.Module]) -> None:
         self.forward = cls.forward
         self.undecorated = unwrapped(cls.forward)[-1]
+        is_stock = _home(cls.__call__).partition(".")[0] in _LIBRARIES
+        self.call = cls.__call__ if is_stock else None
+        """A parent may go around the class's `__call__` only while it is this."""
         self.patched: str | None = None
         """The name of something that had been patched by then."""
         self._links: dict[tuple[ModuleType, str], object] = {}
@@ -106,7 +109,7 @@ _KNOWN: weakref.WeakKeyDictionary[type, Original] = weakref.WeakKeyDictionary()
 def original_of(module: nn.Module) -> Original:
     """Modules of one class share the result for as long as it holds."""
     known = _KNOWN.get(type(module))
-    if known is None or not known.is_run_by(module):
+    if known is None or not known.is_run_by(module) or known.call is not type(module).__call__:
         known = _KNOWN[type(module)] = Original(type(module))
     return known
 

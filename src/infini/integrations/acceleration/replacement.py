@@ -302,9 +302,14 @@ def unhooked(child: nn.Module) -> object:
     if state["_forward_hooks"] or state["_forward_pre_hooks"]:
         return None
     forward = state.get("forward")
-    if isinstance(forward, Replacement) and not forward.original.is_run_by(child):
-        return None
-    return forward
+    return (
+        None if isinstance(forward, Replacement) and not can_skip_call(forward, child) else forward
+    )
+
+
+def can_skip_call(forward: Replacement, child: nn.Module) -> bool:
+    """Whether neither the child's code nor the `__call__` of its class has been patched."""
+    return type(child).__call__ is forward.original.call and forward.original.is_run_by(child)
 
 
 def apply(child: nn.Module, x: Tensor) -> Tensor:
@@ -313,7 +318,7 @@ def apply(child: nn.Module, x: Tensor) -> Tensor:
     forward = (
         None if state["_forward_hooks"] or state["_forward_pre_hooks"] else state.get("forward")
     )
-    if isinstance(forward, Unary) and type(x) is Tensor and forward.original.is_run_by(child):
+    if isinstance(forward, Unary) and type(x) is Tensor and can_skip_call(forward, child):
         if not (x.is_cpu or forward.on_accelerator(child)):
             return type(child).forward(child, x)  # type: ignore[no-any-return]
         result = forward.compute(child, x)

@@ -11,7 +11,7 @@ from torch import nn
 from infini.integrations.acceleration import attention, blocks
 from infini.integrations.acceleration.layers import PLAIN, Linear, RmsNorm, Silu
 from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
-from infini.integrations.acceleration.replacement import Replacement
+from infini.integrations.acceleration.replacement import Replacement, can_skip_call
 from infini.models.config import Config, Rope, Routing
 from infini.models.weights import Layer, Projection
 
@@ -57,7 +57,7 @@ class Stack:
 
     def _survey(self) -> tuple[object, ...]:
         """Returns what can change while each attribute stays the same object."""
-        are_stock = list(itertools.starmap(Replacement.can_bypass, self._classes.values()))
+        are_stock = list(itertools.starmap(can_skip_call, self._classes.values()))
         return any(self._hooks), list(map(type, self._objects)), are_stock
 
     def _read(self, table: dict[str, Any], name: str) -> Any:
@@ -82,7 +82,11 @@ class Stack:
         self._hooks += hooks
         self._objects.append(module)
         self._classes[forward.original] = forward, module
-        if any(hooks) or self._read(state, "_compiled_call_impl") or not forward.can_bypass(module):
+        if (
+            any(hooks)
+            or self._read(state, "_compiled_call_impl")
+            or not can_skip_call(forward, module)
+        ):
             raise Unusual
         return state
 
