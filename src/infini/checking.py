@@ -14,6 +14,7 @@ from infini.conformance import Arguments
 from infini.contracts.custom import FullKernel
 from infini.core import dtypes, errors
 from infini.core.contract import Contract, Definition, Tolerance
+from infini.core.dtypes import DType
 from infini.core.signatures import REQUIRED
 from infini.dispatch import surface
 from infini.dispatch.planner import Planner
@@ -64,7 +65,39 @@ def check(
                 actual = conformance.run_guarded(
                     contract, laid_out, 0, str(device), layout, function
                 )
-                conformance.compare(contract, laid_out, dtype, actual, expected)
+                _compare(contract, laid_out, dtype, actual, expected)
+
+
+def _compare(
+    contract: Contract, case: Case, dtype: DType, actual: Arguments, expected: Arguments
+) -> None:
+    """A full kernel cannot write to an input, so only the outputs are compared."""
+    for out in conformance.bound(contract, case.arguments).written:
+        found, exact, rtol, atol = actual[out.name], expected[out.name], 0.0, 0.0
+        if out.dtype.is_float:
+            rtol = max(contract.tolerance.of(each)[0] for each in (dtype, out.dtype))
+            atol = rtol * _scale_of(exact) + _smallest(out.dtype)
+            with np.errstate(over="ignore"):  # The dtype may be too narrow for the result.
+                rounded = exact.astype(found.dtype).astype(exact.dtype)
+            exact = np.where(np.isinf(rounded) & np.isinf(found), rounded, exact)
+        conformance.assert_close(f"{case.label}: `{out.name}`", found, exact, rtol, atol)
+
+
+def _scale_of(result: Any) -> float:
+    """What an absolute error is measured against.
+
+    A result near 0 may be the difference of terms as large as its typical neighbour. Small results
+    get a small allowance, but a single one may be small by chance.
+    """
+    sizes = abs(result[np.isfinite(result)])
+    if sizes.size < 2:
+        return 1
+    return float(max(min(sizes.max(), 1), np.median(sizes)))
+
+
+def _smallest(dtype: DType) -> float:
+    """Below this, a result is subnormal in float16, or may have been flushed to 0."""
+    return {dtypes.float16: 2.0**-24, dtypes.float64: 2.0**-1021}.get(dtype, 2.0**-125)
 
 
 def _strict_contract(operator: object, tolerance: float | None) -> Contract:
@@ -99,20 +132,31 @@ def _by_name(definition: Definition, example: object) -> Arguments:
 
 
 def _random(definition: Definition, draw: InputGenerator) -> Iterator[Arguments]:
-    """With the defaults, and then with each bool turned round and every optional tensor."""
+    """With the defaults and with all of them changed, and for one set of shapes with each alone.
+
+    No two numbers are alike or neutral, so that a kernel cannot mix them up or leave one out.
+    """
     inputs = [parameter for parameter in definition.signature if parameter.type != "out"]
-    for shapes, is_usual in itertools.product(_shapes(definition), (True, False)):
-        arguments: Arguments = {}
-        for name, kind, is_optional, default in inputs:
-            if kind == "tensor" and not (is_optional and is_usual):
-                arguments[name] = draw.normal(*shapes[name])
+    for turn, shapes in enumerate(_shapes(definition)):
+        usual: Arguments = {}
+        changes: Arguments = {}
+        for place, (name, kind, _, default) in enumerate(inputs):
+            fraction = 0.75 - place / 64
+            if kind == "tensor":
+                (usual if default is REQUIRED else changes)[name] = draw.normal(*shapes[name])
             elif kind == "bool":
-                arguments[name] = (default is True) == is_usual
-            elif default is REQUIRED and kind == "float":
-                arguments[name] = 0.75
+                usual[name], changes[name] = default is True, default is not True
+            elif kind == "float" and default is REQUIRED:
+                usual[name] = fraction
+            elif kind == "float":
+                changes[name] = (default or 1) * fraction
             elif default is REQUIRED:
                 raise ValueError(f"check: `examples` are needed, since `{name}` has no default")
-        yield arguments
+        yield usual
+        if changes:
+            yield usual | changes
+        if turn == 1 and len(changes) > 1:
+            yield from (usual | {name: value} for name, value in changes.items())
 
 
 def _shapes(definition: Definition) -> Iterator[dict[str, tuple[int, ...]]]:

@@ -22,6 +22,7 @@ Function = Callable[..., Any]
 _MOST_PARAMETERS = 32
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _KINDS = {"float": "float", "int": "~int", "bool": "bool", "str": "str"}
+_OPTIONAL = {"None", "Optional", "typing.Optional"}
 _RESERVED = ("stream", "implementation_index", "config", "rules", "bases", "gradients", "wanted")
 """Every operator has the first two, and our planners and torch's schemas use the others."""
 _keys: dict[str, "itertools.count[int]"] = {}
@@ -99,6 +100,8 @@ def _declare(definition: UsersFormula | FullKernel, shapes: str | None) -> Funct
     made = surface.make_function(backends.EVERYTHING, contract)
     names = {name: getattr(function, name) for name in ("__name__", "__qualname__", "__module__")}
     vars(made).update(names)
+    if function.__name__ == "<lambda>":  # torch.fx would look for the source of a lambda.
+        vars(made)["__name__"] = contract.key
     return made
 
 
@@ -143,10 +146,12 @@ def _parameter(given: inspect.Parameter, is_full: bool) -> Parameter:
         return Parameter(name, "out")
     annotation = given.annotation
     text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
-    words = set(re.findall(r"[\w.]+", text)) - {"None", "Optional", "typing.Optional"}
+    words = set(re.findall(r"[\w.]+", text))
+    is_optional = default is None or bool(words & _OPTIONAL)
+    words -= _OPTIONAL
     kind = _KINDS.get(words.pop()) if len(words) == 1 else None
     if default is REQUIRED or default is None:
-        return Parameter(name, kind or "tensor", default is None, default)
+        return Parameter(name, kind or "tensor", is_optional, default)
     # A formula has only floats, so an int as its default need not rule those out.
     implied = (
         "float" if type(default) is int and not is_full else _KINDS.get(type(default).__name__)
@@ -155,7 +160,7 @@ def _parameter(given: inspect.Parameter, is_full: bool) -> Parameter:
         _refuse(
             f"the default of `{name}`", "to be a number, bool, str or None of its type", default
         )
-    return Parameter(name, kind or implied, False, default)
+    return Parameter(name, kind or implied, is_optional, default)
 
 
 def _parse_shapes(text: object, signature: Signature) -> dict[str, Axes]:

@@ -201,6 +201,10 @@ def test_reductions_of_an_empty_row_a_nan_and_a_long_row():
     assert total(np.full(1 << 22, 0.1, np.float32))[0] == pytest.approx(0.1 * (1 << 22), 3e-6)
 
 
+def test_a_power_of_zero_keeps_its_row():
+    assert infini.operator(lambda x: lang.sum(x**0))(np.arange(5.0)).tolist() == [5]
+
+
 def test_a_reduction_broadcasts_as_with_keepdims():
     @infini.operator
     def mixed(x, column, other):

@@ -147,11 +147,105 @@ def test_declared_shapes_still_check_the_indices_in_a_tensor():
             gather(table, np.int32([0, wild]))
 
 
+def test_declared_shapes_do_not_cover_a_count_of_tasks_or_an_empty_axis():
+    @infini.operator(tasks=lambda count: count, shapes="m n -> m")
+    def firsts(task, x, count: int, out):
+        out[task] = x[task, 0]
+
+    x, memory = np.ones((3, 2)), np.zeros(3)
+    with pytest.raises(IndexError, match="on axis 0"):
+        firsts(x[:2], 3, memory[:2])
+    assert memory[2] == 0
+    with pytest.raises(IndexError, match="on axis 1"):
+        firsts(x[:, :0], 3)
+
+
+@pytest.mark.parametrize("step", [3, -1])
+def test_a_loop_is_a_range_even_at_the_ends_of_int64(step):
+    @infini.operator(tasks=1)
+    def walk(task, bounds, out):
+        for n in lang.loop(bounds[0], bounds[1], step):
+            out[0], out[1] = out[0] + 1, n
+
+    for least in (-(2**63), -2, 2**63 - 5):
+        for start, stop in itertools.product(range(least, least + 5), repeat=2):
+            walk(np.int64([start, stop]), out := np.zeros(2, np.int64))
+            expected = range(start, stop, step)
+            assert out.tolist() == [len(expected), expected[-1] if expected else 0]
+
+
+def test_python_may_leave_its_own_loop_within_a_block():
+    @infini.operator(tasks=1, shapes="n -> n")
+    def shifted(task, x, out):
+        for span in lang.spans(x.shape[0]):
+            with lang.when(task == 0):
+                for power in range(3):
+                    if power == 1:
+                        break
+                    out[span] = x[span + 1 - 1] + lang.sum(x[span] ** power)
+
+    assert shifted(np.float32([1, 2, 3])).tolist() == [4, 5, 6]
+
+
 def rebinding(x, out):
     total = 0.0
     for n in lang.loop(3):
         total = total + x[0, n]
     out[0] = total
+
+
+def running_total(x, out):
+    total = 0.0
+    for n in lang.loop(3):
+        total = total + x[0, n]
+        out[0] = total
+
+
+def counting(x, out):
+    for _ in lang.loop(3):
+        place = 0
+        for _ in lang.loop(3):
+            out[0] = x[0, place]
+            place += 2
+
+
+def returning(x, out):
+    with lang.when(x[0, 0] < 0):
+        return
+    out[0] = 2
+
+
+def skipping(x, out):
+    for n in lang.loop(3):
+        with lang.when(x[0, n] < 0):
+            continue
+        out[0] = 2
+
+
+def choosing(x, out):
+    sign = 1
+    with lang.when(x[0, 0] < 0):
+        sign = -1
+    out[0] = sign
+
+
+def crossing(x, out):
+    for first in lang.spans(3):
+        for second in lang.spans(3):
+            out[first] = x[0, second]
+
+
+def late_sum(x, out):
+    for span in lang.spans(3):
+        total = lang.Sum()
+        total.add(x[0, span])
+    out[0] = total.total()
+
+
+def late_variable(x, out):
+    with lang.when(x[0, 0] < 0):
+        place = lang.Variable(0)
+    out[place.value] = 2
 
 
 def widening(x, out):
@@ -164,6 +258,15 @@ def widening(x, out):
     ("body", "message"),
     [
         (rebinding, "carry it out in a `Variable`"),
+        (running_total, "carry it out in a `Variable`"),
+        (counting, "cannot change Python's own values"),
+        (returning, "cannot leave a `when` block"),
+        (skipping, "cannot leave a `when` block"),
+        (choosing, "`sign` is assigned in a `when` block"),
+        (crossing, "spans of two loops"),
+        (late_sum, "`Sum` is used outside"),
+        (late_variable, "`Variable` is used outside"),
+        (lambda x, out: setattr(lang.Variable(False), "value", 2), "start it with 0"),
         (widening, "lang.zeros"),
         (lambda x, out: x.__setitem__((0, 0), 1), "`x` is an input"),
         (lambda x, out: x[0], "an index for each of its 2 axes, got 1"),

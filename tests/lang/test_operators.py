@@ -141,6 +141,38 @@ def test_a_name_replaces_nothing():
     assert_close(second(x, implementation_index=8), 3 * x)
 
 
+@pytest.mark.slow
+def test_an_exported_program_loads_in_another_process(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return model(x)
+
+    torch.export.save(torch.export.export(Model(), (normal(3, 20),)), tmp_path / "model.pt2")
+    code = f"""
+import torch
+from {__name__} import assert_close, exact_model, normal
+loaded = torch.export.load({str(tmp_path / "model.pt2")!r}).module()
+assert_close(loaded(normal(3, 20)), exact_model(normal(3, 20)))
+print("agrees")
+"""
+    assert run_python(code)[0] == "agrees"
+
+
+def test_a_lambda_is_part_of_a_graph():
+    double = infini.operator(lambda x: 2 * x)
+    traced = torch.compile(lambda x: double(x) + 1, fullgraph=True, backend="aot_eager")
+    assert traced(torch.ones(1)).tolist() == [3]
+
+
+def test_an_annotation_makes_a_parameter_optional():
+    @infini.operator
+    def affine(x, bias: torch.Tensor | None, scale: float | None = 2.0):
+        return x * (1 if scale is None else scale) + (0 if bias is None else bias)
+
+    x = torch.ones(1)
+    assert [affine(x, None).item(), affine(x, x, None).item()] == [2, 2]
+
+
 def test_it_needs_no_torch_and_no_selection_leaves_it_out():
     code = """
 import numpy as np, infini
@@ -200,6 +232,33 @@ def test_a_formula_returns_one_value(formula, message):
 def test_check_passes_right_operators():
     infini.check(norm)
     infini.check(both, [(normal(2, 9), 4), {"x": np.ones((1, 3)), "offset": np.int64(0)}])
+
+
+@pytest.mark.parametrize(
+    ("formula", "reference"),
+    [
+        (lambda x, y: lang.sum(x * y), lambda x, y: (x * y).sum(-1)),
+        (lambda x: x * 1e5, lambda x: x * 1e5),
+        (lambda x: x * 1e-6, lambda x: x * 1e-6),
+    ],
+)
+def test_check_allows_for_cancellation_and_the_range_of_float16(formula, reference):
+    infini.check(infini.operator(reference=reference)(formula))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, a=1.0, b=0.0, bias=None: x / a + b + (0 if bias is None else bias),
+        lambda x, a=1.0, b=0.0, bias=None: x * a + (0 if bias is None else bias),
+        lambda x, a=1.0, b=0.0, bias=None: x if bias is None else x * a + b + bias,
+        lambda x, b=0.5, a=0.5, bias=None: x * a + b + (0 if bias is None else bias),
+    ],
+)
+def test_check_varies_each_number_and_option(formula):
+    made = infini.operator(reference=lambda x, a, b, c: x * a + b + (0 if c is None else c))
+    with pytest.raises(AssertionError, match="is wrong in"):
+        infini.check(made(formula))
 
 
 def test_check_finds_a_wrong_value_in_the_branch_of_an_option():

@@ -79,6 +79,17 @@ class FullKernel(Definition):
     def outputs(self) -> tuple[str, ...]:
         return tuple(parameter.name for parameter in self.signature if parameter.type == "out")
 
+    @functools.cached_property
+    def is_count_data(self) -> bool:
+        """Whether a caller's number has a say in the count of tasks."""
+        names = () if isinstance(self.tasks, int) else named_parameters(self.tasks) or ()
+        return any(p.name in names and p.type in ("float", "~int") for p in self.signature)
+
+    def checks_for(self, values: Sequence[object]) -> Checks:
+        """An empty axis lacks even the first element, which a kernel may take for granted."""
+        is_empty = any(0 in tensor.shape for tensor in _tensors(values))
+        return Checks.ALL if is_empty and self.checks is Checks.DATA else self.checks
+
     def check(self, /, **arguments: Any) -> None:
         tensors = _tensors(arguments.values())
         inputs = [x for x in tensors if x.name not in self.outputs]

@@ -61,7 +61,7 @@ class Value:
     def ref(self) -> str:
         if self._scope not in current().scopes:
             raise TraceError(
-                "a value is used outside the traced loop or branch that made it; "
+                "a value is used outside the traced iteration or branch that made it; "
                 "carry it out in a `Variable`"
             )
         return self._ref

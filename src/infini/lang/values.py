@@ -180,7 +180,8 @@ class Value:
         if exponent < 0:
             return 1 / floating(base) ** -exponent
         if exponent < 2:
-            return base if exponent else constant(1, base.dtype)
+            one = constant(1, base.dtype)  # It takes the base's width, for a sum to count it.
+            return base if exponent else where(base == 0, one, one)
         half = base ** (int(exponent) // 2)
         return half * half * base if exponent % 2 else half * half
 

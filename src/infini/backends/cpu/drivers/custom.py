@@ -53,6 +53,7 @@ def _plan_kernel(definition: FullKernel, program: Program, *values: object) -> N
         layout.Batches(count, size),
         cost=max(count, 2) * TASK_COST,
         definition=definition,
+        checks=definition.checks_for(values),
         options=tuple(x if isinstance(x, str) else None for x in values),
     )
 
@@ -64,13 +65,19 @@ def _run_tasks(
     tasks: layout.Batches[Value],
     *,
     definition: Const[FullKernel],
+    checks: Const[kernels.Checks],
     options: Const[Sequence[Hashable]],
 ) -> None:
     parts = zip(definition.signature, values, options, strict=True)
     arguments = {p.name: value if option is None else option for p, value, option in parts}
     for task in tasks.of(batch):
         kernels.trace_task(
-            definition.function, task, arguments, definition.outputs, definition.checks
+            definition.function,
+            task,
+            arguments,
+            definition.outputs,
+            checks,
+            definition.is_count_data,
         )
 
 
