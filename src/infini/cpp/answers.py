@@ -39,7 +39,7 @@ def plan(request: Request) -> tuple[int, int]:
 
 
 def _refuse_omission(contract: Contract, request: Request) -> Any:
-    """Python would return the outputs that the call has left out."""
+    """Refuses a call that leaves out an output, which only a Python caller could receive."""
     described = [readers.describe(value, 0) for value in request.values]
     try:
         signatures.match(contract.matching_order, described, request.keywords, False)

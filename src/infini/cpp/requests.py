@@ -21,7 +21,7 @@ DEVICE_NAMES = {
     **dict(enumerate(("nvidia", "cambricon", "ascend", "metax", "moore", "iluvatar"), 257)),
     **dict(enumerate(("hygon", "thead", "mars"), 263)),
 }
-"""By their numbers in `ops_c.h`."""
+"""The devices' names, by their numbers in `ops_c.h`."""
 
 _NONE, _BOOL, _INT, _FLOAT, _STR, _LIST, _TENSOR, _OPAQUE, _DTYPE = range(9)
 _OPERAND = struct.Struct("qq16x")

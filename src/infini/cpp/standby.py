@@ -28,7 +28,8 @@ _NO_ANSWER = requests.reply(requests.NOT_ANSWERED, b"")
 
 
 def _link(address: int, name: str, code: bytes) -> int:
-    """Each kernel starts on a new page, so no page is written while it runs."""
+    """Appends a kernel to the file that the parent has mapped, and returns its address there. Each
+    kernel starts on a new page, so no page is written while it runs."""
     image, entry = images.flatten(code)
     start = jit.ceil_div(os.fstat(_CODE).st_size, mmap.PAGESIZE) * mmap.PAGESIZE
     if start + len(image) > _CODE_BYTES or os.pwrite(_CODE, image, start) < len(image):
@@ -37,7 +38,8 @@ def _link(address: int, name: str, code: bytes) -> int:
 
 
 def asks_slot_0_first(contract: Contract, published_order: str) -> bool:
-    """Whether the parent is sure to. The providers that its program has linked exist only there."""
+    """Whether the parent is sure to ask slot 0 first. The providers that its program has linked
+    exist only in the parent, so the published order names their operators."""
     order, linked = preference.read_published(published_order, REGISTRY.known_names)
     for slot in itertools.takewhile(bool, order.of(contract)):
         # To look for a lower slot would import torch, and nearly every operator has one.
@@ -74,8 +76,8 @@ def _answer(request: Request, published_order: str) -> bytes:
 
 
 def parents_target(vector_bytes: int) -> targets.Target:
-    """Linux grants AMX to a process, and the parent may not have asked for it. Valgrind has the
-    vectors of AVX-VNNI, but not its instructions."""
+    """Returns a target whose code the parent can run. That excludes AMX, which Linux grants only to
+    a process that asks, and AVX-VNNI, whose vectors Valgrind has but not its instructions."""
     own = jit.current_target()
     return next(
         target._replace(checked=own.checked)

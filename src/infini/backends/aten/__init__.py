@@ -1,4 +1,5 @@
-"""Slot 8, and 1 and 2 where the C++ InfiniOps has them: PyTorch, on any of its devices."""
+"""The PyTorch slots, which run on any of torch's devices: slot 8, and slots 1 and 2 where the C++
+InfiniOps has them."""
 
 import functools
 import importlib.util
@@ -66,7 +67,8 @@ def derive(name: str) -> Contract | None:
 
 
 def _check_for_providers(own_check: Callable[[Call], None] | None, call: Call) -> None:
-    """ATen judges the dtypes that a declared operator's contract leaves open, if it is there."""
+    """If torch is installed, lets ATen check the dtypes that a declared operator's contract leaves
+    open."""
     if own_check:
         own_check(call)
     if _has_torch():

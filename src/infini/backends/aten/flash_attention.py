@@ -29,7 +29,8 @@ class Scoring(NamedTuple):
     """Bools for the queries of one sequence, and the first of its new tokens."""
 
     def count_unseen(self, queries: int, keys: int) -> int:
-        """The keys before the first query's window. They may hold anything, or have no page."""
+        """Counts the keys before the first query's window. Those may hold anything, or have no
+        page."""
         return max(keys - queries - self.window[0], 0) if self.window[0] >= 0 else 0
 
     def of(self, sequences: slice) -> "Scoring":

@@ -27,7 +27,8 @@ class Formula(NamedTuple):
     function: Callable[..., Any]
     other_slots: tuple[int, ...]
     names: tuple[str, ...] | None = None
-    """Of the arguments that it takes, if they are not those that it names."""
+    """The names of the arguments that the formula takes, if they are not those of its
+    parameters."""
 
     def plan(self, call: Call) -> Work:
         return torch_bridge.work(call, self.runner(call))
@@ -76,7 +77,7 @@ FORMULAS = {
 
 
 def formula_of(contract: Contract) -> Formula | None:
-    """For a user's operator, that is its reference."""
+    """Returns the operator's formula. The formula of a user's operator is its reference."""
     definition = contract.definition
     if definition is None or definition.reference is None:
         return FORMULAS.get(contract.name)
@@ -95,7 +96,7 @@ def formula(*other_slots: int) -> Callable[[Function], Function]:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """In the type that kernels compute in."""
+    """Converts the tensor to the dtype that kernels compute in."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 

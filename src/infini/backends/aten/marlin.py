@@ -12,7 +12,7 @@ def _shifts(bits: int, like: Tensor) -> Tensor:
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
-    """With the fields of each word along a new last axis."""
+    """Unpacks the bit fields of each word along a new last axis."""
     return (words[..., None] >> _shifts(bits, words)) & ((1 << bits) - 1)
 
 

@@ -8,13 +8,13 @@ from infini.contracts.moe_layout import MAX_SWAPPED_ROUTES, SCALE_BLOCK
 
 
 def _within(ids: Tensor, limit: int) -> Tensor:
-    """`limit` in place of every id that is not from 0 to `limit - 1`."""
+    """Replaces every id that is not from 0 to `limit - 1` with `limit`."""
     ids = ids.long()
     return torch.where((ids >= 0) & (ids < limit), ids, limit)
 
 
 def _mapped(ids: Tensor, expert_map: Tensor) -> Tensor:
-    """-1 for an id outside the map."""
+    """Maps the ids, and gives -1 for an id outside the map."""
     return torch.cat([expert_map, expert_map.new_full((1,), -1)])[_within(ids, len(expert_map))]
 
 
@@ -38,7 +38,7 @@ def _sort(ids: Tensor, num_experts: int, multiple: int) -> tuple[Tensor, Tensor,
 
 
 def _placed(values: Tensor, places: Tensor, end: Tensor, length: int, filler: int) -> Tensor:
-    """`filler` but for the values whose place is before `end`."""
+    """Returns a tensor of `filler`, with each value at its place if that is before `end`."""
     places = places.masked_fill(places == end, length)
     return values.new_full((length + 1,), filler).scatter_(0, places, values)[:length]
 

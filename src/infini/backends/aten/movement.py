@@ -9,7 +9,8 @@ from torch import Tensor
 from infini.backends.aten.formulas import formula, widened
 
 _AS_GOOD_AS_INFINITE = 1e30
-"""For the order of a norm. float32 cannot hold one much larger."""
+"""A norm of this order or more is taken as the maximum norm, as float32 cannot hold an order that
+is much larger."""
 
 
 @formula()

@@ -10,7 +10,7 @@ from infini.backends.aten.formulas import formula
 
 
 def in_one_dtype(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
-    """Those present, widened if they or `out` differ in dtype."""
+    """Returns the tensors that are not `None`, widened if they or `out` differ in dtype."""
     present = [tensor for tensor in tensors if tensor is not None]
     kinds = {tensor.dtype for tensor in (out, *present)}
     compute_dtype = torch.float64 if torch.float64 in kinds else torch.float32

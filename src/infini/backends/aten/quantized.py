@@ -66,7 +66,8 @@ def _unpacked(packed: Tensor, bit: int) -> Tensor:
 def _expert_of_each_route(
     entries: Tensor, block_experts: Tensor, length: Tensor, size: int, routes: int, experts: int
 ) -> Tensor:
-    """`experts` stands for none. Indices outside their tables are skipped."""
+    """Returns each route's expert, or `experts` for a route with none. Indices outside their tables
+    are skipped."""
     entries = entries[: len(block_experts) * size]
     places = torch.arange(len(entries), device=entries.device)
     starts, owners = places - places % size, block_experts[places // size]

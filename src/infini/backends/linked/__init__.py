@@ -1,7 +1,8 @@
-"""Slots 16 and up: other people's functions, in C, C++ or Python. docs/linking.md is the guide.
+"""Slots 16 and up, which call other libraries' functions in C, C++ or Python.
 
-Each stage happens only when the one before is not enough: providers are declared when a search for
-a slot gets this far, resolved when they are selected, and compiled when they are called.
+Each stage is put off until it is needed. A provider is declared when a search for a slot reaches
+the linked ones, resolved to a file when it is selected, and compiled when it is first called.
+docs/linking.md is the guide.
 """
 
 from __future__ import annotations

@@ -91,7 +91,7 @@ def _run_staged(
 def _direct(
     call: Call, adapter: Callable[..., object], passed: Sequence[Passed], staged: Run
 ) -> Run:
-    """The usual call, which copies nothing. It leaves the unusual to `staged`."""
+    """Returns a fast path that copies nothing. A call that needs more falls back to `staged`."""
     sources = tuple(map(_source, passed))
     verify, adapter_arguments = call.verifier(), _launcher.adapter_arguments
     has_rules = bool(verify.rules)
@@ -109,7 +109,8 @@ def _direct(
 
 
 def _source(passed: Passed) -> tuple[int | None, object, bytes | None]:
-    """For providers.c: the operand if it is one, a constant or a dtype, and a tensor's `Form`."""
+    """Describes an argument for providers.c: the index of its operand if it has one, its constant
+    value or its dtype, and a tensor's `Form`."""
     view = passed.value
     if not isinstance(view, Tensor):
         return passed.operand, constant(view) if passed.operand is None else None, None

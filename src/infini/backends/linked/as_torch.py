@@ -75,7 +75,8 @@ def _direct(
     realigns: bool,
     staged: Run,
 ) -> Run:
-    """The usual call, which wraps and copies nothing. It leaves the unusual to `staged`."""
+    """Returns a fast path that wraps and copies nothing. A call under autocast, or with a
+    misaligned tensor, falls back to `staged`."""
     constants: list[Any] = []
     places = []
     for each in passed:

@@ -25,7 +25,8 @@ _LARGEST_QUICK = 2**63 - 1
 
 
 class Conversion(NamedTuple):
-    """The launcher converts usual values by the other fields, and leaves the rest to `convert`."""
+    """How to convert one argument. The launcher handles common values in C, using the other fields,
+    and calls `convert` for the rest."""
 
     convert: Callable[[Any], Any]
     cell: Any
@@ -33,11 +34,11 @@ class Conversion(NamedTuple):
     low: int | None = None
     high: int | None = None
     dtypes: set[object] | None = None
-    """Those of the tensors that a pointer is known to take."""
+    """The tensor dtypes that a pointer parameter has already accepted."""
 
 
 def conversion(kind: CType, place: str) -> Conversion:
-    """Its errors begin with `place`."""
+    """Returns the conversion to this C type. Its error messages begin with `place`."""
     if kind.stars:
         return _pointer(kind.pointee, place)
     if kind.number in _REALS:

@@ -11,11 +11,11 @@ from infini.backends.linked.providers import Inactive
 from infini.runtime import _launcher
 
 Observer = Callable[[Any], Callable[..., Any]]
-"""Is given a ctypes function, and returns what to call in its place."""
+"""A function that takes a ctypes function, and returns what to call in its place."""
 
 
 class _Functions:
-    """The namespace of a list of symbols."""
+    """What an adapter gets for a list of symbols. Each function is an attribute."""
 
     def __init__(self, owner: str, functions: dict[str, Callable[..., Any]]) -> None:
         vars(self).update(functions)

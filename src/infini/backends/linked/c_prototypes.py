@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from infini.backends.linked.prototypes import MAX_LENGTH
 
 MAX_PARAMETERS = 127
-"""As many as C promises."""
+"""The number of parameters that the C standard guarantees."""
 _MAX_STARS = 4
 
 _INTEGERS = {
@@ -57,7 +57,7 @@ class CType(NamedTuple):
 
     @property
     def ctypes_type(self) -> Any:
-        """`None` for `void`, and for a type that is known only by its name."""
+        """The matching ctypes type, or `None` for `void` and for a type known only by its name."""
         return ctypes.c_void_p if self.stars else self.number
 
 
@@ -159,7 +159,8 @@ def _parameter(text: str, keyword: str, whole: str) -> Parameter:
 
 
 def _tokens(text: str) -> list[str]:
-    """Without qualifiers. Any character that belongs in no type is a token of its own."""
+    """Splits a type into tokens and drops its qualifiers. A character that cannot be part of a type
+    becomes a token of its own."""
     return [t for t in re.findall(rf"{_NAME}|\[\w*\]|\S", text) if t not in _QUALIFIERS]
 
 

@@ -32,7 +32,8 @@ class Tensors(Protocol):
 
 
 def plan(provider: Provider, call: Call, adapter: Adapter | None = None) -> Work:
-    """An `adapter` takes the place of the provider's, and already has the library's function."""
+    """Plans a call of the provider. An `adapter` that is given replaces the provider's own, and
+    must already be bound to the library's function."""
     if check := call.contract.check_for_providers:
         call = copy.copy(call)  # The check may add rules, which the next slot must not inherit.
         check(call)
@@ -128,7 +129,7 @@ def _with_handle(
 
 
 def _with_stream(adapter: Adapter, place: int, device: platforms.Device) -> Adapter:
-    """By the time that this runs, the caller's stream is the current one."""
+    """Passes the adapter the current stream, which by then has been set to the caller's."""
     from infini.dispatch import torch_bridge
 
     current_stream = torch_bridge.stream_reader(device)

@@ -135,7 +135,7 @@ def _read_symbol(
     error_text: str | None,
     headers: tuple[str, ...],
 ) -> dict[str, Any]:
-    """Reads it as C, as C++, or as both where only the file can tell."""
+    """Parses the symbol as C or as C++, or as both if only the library's file can tell which."""
     for name, text in (("returns", returns), ("error_text", error_text)):
         if text is not None:
             checks.text("link", name, text)
@@ -162,7 +162,7 @@ def _read_symbol(
 
 
 def _contract(operator: str) -> Contract | None:
-    """Returns `None` for one of ATen's, if torch is absent."""
+    """Returns the operator's contract, or `None` for an ATen operator if torch is absent."""
     contract = REGISTRY.contract(checks.text("link", "operator", operator))
     if contract is None and operator in REGISTRY.known_names():
         if not is_installed("torch"):
@@ -227,7 +227,8 @@ def _check_adapter(provider: Provider, contract: Contract) -> None:
 def _parameters(
     what: str, function: Any, library: Library | None, contract: Contract | None, *more: str
 ) -> list[str]:
-    """Checks them, and returns their names, apart from a first one for the library's function."""
+    """Checks the function's parameters and returns their names, without the first one if that takes
+    the library's function."""
     if not inspect.isfunction(function):
         raise TypeError(f"link: {what} needs to be a Python function, got {function!r}")
     if function.__code__.co_flags & _DEFERRED:

@@ -19,7 +19,8 @@ from infini.core import cache, settings
 from infini.core.platforms import Platform
 
 _loaded: dict[str, str | None] = {}
-"""By key: why it failed, if it did. Nothing is tried twice, as a compile takes seconds."""
+"""For each cache key that was tried, why loading failed, or `None`. Nothing is tried twice, as a
+compile takes seconds."""
 
 
 class Glue:
@@ -47,7 +48,7 @@ class Glue:
             toolchain.check_complete()
 
     def load(self) -> None:
-        """Compiles it first, if the cache lacks it."""
+        """Loads the glue, after compiling it if the cache lacks it."""
         if self._key not in _loaded:
             try:
                 _load(cache.read(self._key) or self._compile())
@@ -58,7 +59,8 @@ class Glue:
             raise Inactive(failure)
 
     def operator(self, prototype: Prototype) -> Callable[..., Any]:
-        """Takes a function's address, the number of times to call it, and its arguments."""
+        """Returns the glue's operator for this signature, which takes a function's address, the
+        number of times to call it, and its arguments."""
         self.load()
         overload = getattr(getattr(torch.ops, self._scope), _name(prototype)).default
         operator: Callable[..., Any] = overload.op  # Without the Python frame of its `__call__`.
@@ -93,9 +95,10 @@ def _name(prototype: Prototype) -> str:
 
 
 def _load(code: bytes) -> None:
-    """From a file without a name, so that what runs is what the cache has just verified.
+    """Loads the code from an anonymous file, so that what runs is what the cache has just verified.
 
-    The file stays open: the loader would take the next one with its number for the same library.
+    The file stays open. If its descriptor were reused, the loader would take the next file for this
+    same library.
     """
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("infini-glue")
@@ -108,7 +111,8 @@ def _load(code: bytes) -> None:
 
 
 def bind(operator: Callable[..., Any], file: Path, mangled: bytes) -> functools.partial[Any]:
-    """The function itself. Found by its library's handle, so another library may share its name."""
+    """Returns a callable for the C++ function. The symbol is looked up through its own library's
+    handle, so another library may export the same name."""
     try:
         function = ctypes.CDLL(str(file))[mangled.decode()]
     except AttributeError as error:

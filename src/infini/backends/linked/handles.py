@@ -11,7 +11,8 @@ _UNMADE = object()
 
 
 class Handle:
-    """One adapter has it at a time, since setting its stream and launching are separate calls."""
+    """A library's handle on one device. Adapters take turns with it, since setting its stream and
+    launching are separate calls."""
 
     def __init__(self) -> None:
         self.forget()

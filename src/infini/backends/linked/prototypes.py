@@ -28,7 +28,8 @@ class Prototype(NamedTuple):
     headers: tuple[str, ...]
 
     def source(self) -> str:
-        """Functions of one signature share it, since it is passed the address to call."""
+        """The glue's C++ source. It is passed the address to call, so functions of one signature
+        share it."""
         passed = [_passed_as(parameter) for parameter in self.parameters]
         arguments = "".join(f", {schema} a{index}" for index, (schema, _) in enumerate(passed))
         types = [f"{self.returns}({', '.join(self.parameters)})", *(held for _, held in passed)]
@@ -67,7 +68,7 @@ def _is_type_list(types: str) -> bool:
 
 
 def _split(types: str) -> list[str]:
-    """At the commas outside angle brackets."""
+    """Splits the text at the commas that are outside angle brackets."""
     if not types.strip():
         return []
     commas = [at for at, depth in enumerate(_depths(types)) if types[at] == "," and not depth]

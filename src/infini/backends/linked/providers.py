@@ -44,9 +44,10 @@ class Provider:
     adapter: Callable[..., object]
     symbol: str | tuple[str, ...] | None = None
     prototype: Prototype | None = None
-    """The symbol read as C++, if it can be that. The file decides where it can also be C."""
+    """The symbol parsed as C++, if it is valid C++. If it is also valid C, the library's file
+    decides."""
     interface: Interface | None = None
-    """The symbols read as C, if they can be that."""
+    """The symbols parsed as C, if they are valid C."""
     schema: str | None = None
     dispatch_key: str | None = None
     strided: tuple[str, ...] = ()
@@ -59,7 +60,7 @@ class Provider:
     limits: tuple[Callable[..., str | None], ...] = ()
     """More functions like `declines`, for what only this form cannot do."""
     forms: tuple[Form, ...] = ()
-    """All of them, if the function differs between versions. The fields above are the first's."""
+    """Every form, if the function differs between versions. The fields above describe the first."""
 
     def in_each_form(self) -> list["Provider"]:
         return [replace(self, forms=(), **form._asdict()) for form in self.forms] or [self]
@@ -69,7 +70,7 @@ class Provider:
 
     @property
     def name(self) -> str:
-        """That of its slot."""
+        """The name that is shown for the provider's slot."""
         return self.library.name if self.library else str(self.adapter.__module__).partition(".")[0]
 
     @property
@@ -89,7 +90,7 @@ class Provider:
 
 PROVIDERS: dict[tuple[str, str, int], Provider] = {}
 CALLED: set[Provider] = set()
-"""Those that plans may refer to."""
+"""The providers that have been loaded, to which plans may therefore refer."""
 
 
 def add(provider: Provider) -> None:
@@ -106,7 +107,7 @@ def add(provider: Provider) -> None:
 
 
 def declared(platform: str | None = None) -> list[Provider]:
-    """Those of one platform, or of all."""
+    """Returns the declared providers of one platform, or of all."""
     load_modules()
     if platform != platforms.CPU.name:
         _load_for_accelerators()

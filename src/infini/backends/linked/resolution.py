@@ -1,4 +1,4 @@
-"""Finds out whether a provider can be used, which loads and compiles nothing, and then loads it."""
+"""Decides whether a provider can be used, without loading or compiling it, and loads it later."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Resolution(NamedTuple):
 
 
 class _Miss(IntEnum):
-    """How near a search came to a form that is not the installed one."""
+    """How far the search for one form of a function got before it failed."""
 
     NO_FILE = 0
     NO_FUNCTION = 1
@@ -62,7 +62,8 @@ _functions: dict[Provider, Any] = {}
 
 @functools.cache
 def resolve(provider: Provider) -> Resolution:
-    """Whether its platform is present, and its slot selected, is for the caller to ask first."""
+    """Finds the provider's file and installed form, or the reason why it is inactive. The caller
+    must already know that the platform is present and the slot is selected."""
     missed: dict[Library | None, tuple[_Miss, Resolution]] = {}
     nearest = _Miss.NO_FILE
     for form in provider.in_each_form():
@@ -99,9 +100,11 @@ def _resolve_form(provider: Provider) -> tuple[Resolution, _Miss | None]:
 
 
 def is_expected(provider: Provider) -> bool:
-    """Whether its being inactive is news: someone has installed it, or the package that it links.
+    """Whether the user would expect the provider to be active, having installed it or the package
+    that it links.
 
-    The shipped providers for the CPU are examples, which a machine with no compiler goes without.
+    The shipped providers for the CPU do not count. They are examples, which a machine with no
+    compiler goes without.
     """
     if not provider.is_shipped:
         return True
@@ -111,7 +114,7 @@ def is_expected(provider: Provider) -> bool:
 
 
 def function(provider: Provider) -> Any:
-    """The library's function. The first request compiles any glue that the cache lacks."""
+    """Returns the library's function. The first request compiles any glue that the cache lacks."""
     resolved = resolve(provider)
     if resolved.load is None:
         raise Inactive(resolved.reason)
@@ -180,7 +183,8 @@ def _check_abi(file: Path) -> None:
 
 
 def _siblings(provider: Provider) -> list[Provider]:
-    """It and the selected providers of its library, which share one check or one compile."""
+    """Returns the provider and the other selected providers of its library, which share one check
+    or one compile."""
     return [provider] + [
         form
         for other in providers.declared(provider.platform)

@@ -23,8 +23,11 @@ Expected = tuple[str, str]
 
 @functools.cache
 def problems(file: Path, platform: Platform, schemas: tuple[Expected, ...]) -> list[str | None]:
-    """What is wrong with each. A child takes seconds, so its answer is also kept on disk, unless
-    all are wrong: the fault may then lie outside the file."""
+    """Returns what is wrong with each expected schema, as a child process finds it.
+
+    The child takes seconds, so its answer is also cached on disk. An answer in which every schema
+    is wrong is not, since the fault may then lie outside the file.
+    """
     status = file.stat()
     identity = (str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     key = cache.key_of(

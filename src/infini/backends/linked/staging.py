@@ -33,12 +33,13 @@ class Passed(NamedTuple):
 
     @property
     def operand(self) -> int | None:
-        """Its place among the call's operands, unless it is a constant."""
+        """The argument's index among the call's operands, or `None` for a constant."""
         source = self.value.argument if isinstance(self.value, Tensor) else self.value
         return getattr(source, "operand", None)
 
     def is_ready(self, call: Call, *libraries: Library) -> bool:
-        """Whether it needs no copy, and is a whole argument from one of the libraries."""
+        """Whether the adapter can get the caller's own object: it comes from one of these
+        libraries, and needs no copy or view."""
         value = self.value
         if isinstance(value, tuple):
             return not any(isinstance(item, Tensor | Number) for item in value)
@@ -53,7 +54,8 @@ class Passed(NamedTuple):
 
 
 def map_values(function: Callable[[Any, Layout], Any], passed: Iterable[Passed]) -> tuple[Any, ...]:
-    """Also within lists. A closure that called itself would keep tensors until a collection."""
+    """Applies `function` to each value, including the items of lists. This is not a recursive
+    closure, since that would keep tensors alive until the next garbage collection."""
     return tuple(
         map_values(function, (Passed(item, layout) for item in value))
         if isinstance(value, tuple)
@@ -63,5 +65,6 @@ def map_values(function: Callable[[Any, Layout], Any], passed: Iterable[Passed])
 
 
 def may_be_conjugated(view: Tensor) -> bool:
-    """torch conjugates by a mark on the tensor, which its memory and its plan do not show."""
+    """torch conjugates a complex tensor by setting a flag, which neither its memory nor the plan
+    shows."""
     return view.argument.library == Library.TORCH and view.dtype.name.startswith("complex")

@@ -37,7 +37,7 @@ class Symbols:
         return name.encode() in self._functions
 
     def nearest_to_c(self, name: str) -> list[str]:
-        """C++ functions of that name, or else C functions of a like one."""
+        """Suggests the C++ functions with this name, or else C functions with a similar one."""
         overloads = [each for each in self._containing(name) if each.startswith(f"{name}(")]
         plain = (each.decode(errors="replace") for each in self._functions if each[:2] != b"_Z")
         return overloads[:3] or difflib.get_close_matches(name, plain)

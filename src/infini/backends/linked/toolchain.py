@@ -47,7 +47,7 @@ def _words(variable: str) -> list[str]:
 
 
 def compile_flags(platform: Platform, suffix: str = ".cpp") -> list[str]:
-    """For a source file with that suffix."""
+    """Returns the compiler's flags for a source file with this suffix."""
     flags = [
         *("-O1", "-fPIC", f"-std=c++{_standard()}", f"-I{INCLUDE}"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
@@ -65,7 +65,7 @@ def compile_flags(platform: Platform, suffix: str = ".cpp") -> list[str]:
 
 
 def _standard() -> str:
-    """The one that torch was built with, which its headers may rely on."""
+    """The C++ standard that torch was built with, which its headers may rely on."""
     settings = _TORCH / "share/cmake/Torch/TorchConfig.cmake"
     stated = re.search(r"CXX_STANDARD (\d+)", settings.read_text() if settings.is_file() else "")
     return stated[1] if stated else "17"

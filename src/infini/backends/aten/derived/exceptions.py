@@ -63,7 +63,7 @@ MOVED_FORWARD = _by_operator(_TENSORS_FIRST)
 """Per operator, the parameters that come ahead of its attributes whatever the schema's order."""
 
 STAYS_IN_FRONT = {"histogram": ["bins"]}
-"""Attributes that those parameters do not pass."""
+"""The attributes that stay ahead of those parameters all the same."""
 
 MOVED_LAST = {"rrelu_with_noise": ["noise"]}
 
@@ -115,7 +115,8 @@ LOSSES = words_of("""
     binary_cross_entropy {huber,mse,multi_margin,smooth_l1,soft_margin}_loss
     {multilabel_margin_loss,nll_loss,nll_loss2d}{,_forward}
 """)
-"""Their callers may give a reduced result a larger output, since ATen uses it as scratch space."""
+"""The loss functions. Callers may give a reduced loss a larger output, since ATen uses that as
+scratch space."""
 
 ALSO_POINTWISE = words_of("""
     absolute arc{cos,sin,tan}{,h} arctan2 divide fix floor_divide greater{,_equal} less{,_equal}
@@ -123,7 +124,7 @@ ALSO_POINTWISE = words_of("""
     special_{digamma,erf,erfc,erfinv,exp2,expit,expm1,gammaln,i0,log1p,logit,psi,round,sinc,xlogy}
     {elu,gelu,hardshrink,hardsigmoid,hardtanh,leaky_relu,softplus,softshrink}_backward hardswish
 """)
-"""Besides those that torch tags so."""
+"""Pointwise operators that torch does not tag as such."""
 
 WRITES_DIRECTLY = ALSO_POINTWISE | words_of("""
     glu addbmm addmm addmv baddbmm bmm mm mv

@@ -62,7 +62,7 @@ class Execution:
 
         self._may_write_directly = may_write_directly and form.style in (Style.OUT, Style.IN_PLACE)
         self._outputs: list[tuple[str, Reader]] | None = None
-        """The caller's own, once it is known that ATen can be given them."""
+        """The caller's own outputs, once it is known that ATen can safely write into them."""
 
     def _reader(self, tensor: Tensor) -> Reader:
         if tensor in self._whole_tensors:

@@ -67,7 +67,7 @@ def visible_arguments(overload: Any) -> list[Any]:
 
 @functools.cache
 def forms_of(name: str) -> dict[Signature, Form]:
-    """Empty if the installed torch lacks the operator."""
+    """Returns the operator's overloads, or none if the installed torch lacks the operator."""
     distinct: dict[object, Form] = {}
     for form in (*_in_place_forms(name, Style.ON_A_COPY), *_out_forms(name)):
         distinct.setdefault(tuple((p.type, p.is_optional) for p in form.signature), form)
@@ -109,7 +109,8 @@ def _in_place_forms(name: str, style: Style) -> Iterator[Form]:
 
 
 def as_functional(name: str, form: Form) -> Form:
-    """The form served by the overload that returns what its own writes, if there is one."""
+    """Returns the form with its `out` overload replaced by the one that returns the results, if
+    ATen has such an overload."""
 
     def inputs(overload: Any) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
@@ -122,7 +123,7 @@ def as_functional(name: str, form: Form) -> Form:
 
 
 def _parameters(name: str, overload: Any) -> list[Parameter]:
-    """Empty for an overload that callers cannot express."""
+    """Returns the overload's parameters, or none if callers could not express them."""
     parameters = []
     for argument in visible_arguments(overload):
         optional = re.fullmatch(r"Optional\[(.*)\]", str(argument.real_type))

@@ -26,7 +26,8 @@ _CONVOLUTIONS = "slow_conv* internal_slow_conv* thnn_conv2d"
 
 
 class Guards:
-    """Calling it with patterns, as in a shell, gives a decorator for the operators that match."""
+    """A table of checks. Calling it with shell-style patterns gives a decorator that registers a
+    check for the operators that match."""
 
     def __init__(self) -> None:
         self._guards: list[tuple[frozenset[str], Guard]] = []
@@ -39,7 +40,8 @@ class Guards:
         return [g for patterns, g in self._guards if any(fnmatchcase(name, p) for p in patterns)]
 
     def check(self, name: str, arguments: Arguments) -> list[Rule]:
-        """Refuses what descriptions show to be wrong, and returns the rules on contents."""
+        """Refuses what is wrong in the shapes, dtypes and numbers, and returns the rules that the
+        tensors' contents must meet."""
         arguments = {**arguments, "operator": name}
         return [rule for guard in self.of(name) for rule in call_by_name(guard, arguments) or ()]
 
@@ -76,7 +78,7 @@ class _QuotientFits(NamedTuple):
     input: Tensor
     other: Tensor | Number
     dtype: dtypes.DType
-    """What ATen divides in. It wraps a wider 0-d operand or number to that."""
+    """The dtype in which ATen divides. ATen wraps a wider 0-d operand or number to this dtype."""
 
     def verify(self, contents: Contents) -> None:
         other, lowest = self.other, -(2 ** (self.dtype.bits - 1))
@@ -128,7 +130,7 @@ def _lcm(input: Tensor, other: Tensor) -> Iterator[Rule]:
 
 @guard(f"*pool?d* *_pad?d* *upsample* im2col col2im {_CONVOLUTIONS}")
 def _window_sizes(**arguments: Any) -> None:
-    """The kernels' arithmetic on these overflows."""
+    """Refuses window sizes on which the kernels' arithmetic would overflow."""
     for name in ("kernel_size", "stride", "padding", "output_padding", "dilation", "output_size"):
         sizes = arguments.get(name) or ()
         checks.require(all(abs(n) < 2**30 for n in sizes), name, "ints smaller than 2^30", sizes)
@@ -136,7 +138,8 @@ def _window_sizes(**arguments: Any) -> None:
 
 @guard("adaptive_*_pool?d max_unpool?d *upsample*[123]d *upsample*_aa col2im")
 def _output_size(output_size: Shape, out: Tensor) -> None:
-    """Seen early, since a mistaken size could fill the memory before it is seen in the result."""
+    """Checks the output size before the call, since a mistaken one could fill the memory before the
+    result's shape is compared."""
     checks.shape(out, (*out.shape[: -len(output_size) or None], *output_size))
 
 

@@ -46,7 +46,7 @@ def derive(name: str) -> Contract | None:
 
 
 def _check(**arguments: Any) -> None:
-    """The rest is for ATen to judge, and for `guards`."""
+    """Makes the first checks of a call. The rest are left to ATen and to `guards`."""
     if arguments.get("training") is False:
         statistics = (arguments.get(name) for name in ("running_mean", "running_var", "noise"))
         checks.left_unchanged(*filter(None, statistics))

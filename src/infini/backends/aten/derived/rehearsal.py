@@ -57,7 +57,8 @@ def check(call: Call, form: Form, arguments: Arguments, only_compares_sizes: boo
         return None
 
     def refusal_on_cpu(change: Callable[[Tensor], Tensor] = lambda t: t) -> Exception | None:
-        """That the CPU lacks a kernel for a dtype is no rule: a provider may have one."""
+        """Returns why ATen's CPU kernel refuses the call, if it does. A missing kernel for a dtype
+        does not count, since a provider may have one."""
         error = refusal("cpu", change)
         if lacks_kernel(error) and any(t.dtype.bits == 16 and t.dtype in _WIDER for t in tensors):
             error = refusal("cpu", lambda t: change(t).reinterpret(_WIDER.get(t.dtype, t.dtype)))

@@ -13,7 +13,7 @@ from infini.core.tensor import Shape, Tensor, dense_strides
 
 Function = Callable[..., Arguments]
 REDUCTIONS = ("none", "mean", "sum")
-"""In the order of ATen's numbers for them."""
+"""A reduction's index here is ATen's number for it."""
 
 
 class Translation(NamedTuple):

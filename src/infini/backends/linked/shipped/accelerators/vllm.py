@@ -48,7 +48,7 @@ def link_operator(
 
 
 def _reduced(schema: str, lacking: Mapping[str, object]) -> tuple[str, Convert]:
-    """The schema without those arguments, and what drops them from a call."""
+    """Returns the schema without those arguments, and a wrapper that drops them from a call."""
     name, _, rest = schema.partition("(")
     listed, _, returned = rest.partition(") -> ")
     kept = {

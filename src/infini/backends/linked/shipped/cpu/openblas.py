@@ -21,7 +21,7 @@ Array = NDArray[Any]
 OPENBLAS = Library("openblas", path="libopenblas.so.0")
 LARGEST_SIZE = 2**31 - 1
 _BYTES_PER_THREAD = 144 * memory.MIB
-"""For a buffer and a stack."""
+"""The memory that each of OpenBLAS's threads needs for its buffer and its stack."""
 _ROW_MAJOR, _COLUMN_MAJOR, _AS_IS, _TRANSPOSED = 101, 102, 111, 112
 _GEMM = """cblas_{0}gemm(
     int order, int trans_a, int trans_b, int m, int n, int k, {1} alpha,
@@ -141,7 +141,8 @@ def _product(
 
 
 def _in_parts(blas: Any, a: Array, b: Array, y: Array, alpha: float, beta: float) -> None:
-    """For a batch, and for matrices that BLAS cannot describe."""
+    """Computes the product in several calls, for a batch or for strides that BLAS cannot
+    describe."""
     if b.ndim == 1:
         b, y = b[:, None], y[..., None]
     if a.ndim == 1:
