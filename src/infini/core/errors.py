@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 _EXTRAS = {
     "bench": ("matplotlib",),
@@ -13,6 +14,11 @@ _EXTRAS = {
 
 class Refusal(Exception):
     """An operator has rejected a call, before writing anything. Any other exception is a fault."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the built-in type, so that it loads where InfiniOps is not installed."""
+        kind = next((kind for kind in _REFUSALS if isinstance(self, kind)), Exception)
+        return kind, self.args, vars(self) or None
 
 
 class RefusedValueError(Refusal, ValueError):

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import prune
 
 import infini
@@ -59,6 +60,8 @@ def _assert_all_close(actual, expected):
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 5}),
+        ("mistral", {"sliding_window": 12}),
         ("qwen3", {}),
     ],
 )
@@ -190,7 +193,7 @@ def test_a_forward_that_the_model_gets_later_may_work_between_the_layers(monkeyp
     _assert_all_close(_decode(ours), _decode(stock))
 
 
-def test_a_sliding_window_keeps_its_own_cache(runs):
+def test_layers_with_and_without_a_window_run_one_by_one(runs):
     stock, ours = make_pair("qwen2")
     _assert_all_close(_decode(ours), _decode(stock))
     assert not runs
@@ -212,19 +215,27 @@ def test_a_cache_with_its_own_update_is_asked(runs):
     assert not runs
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma"])
-def test_the_cache_grows_in_place(architecture, monkeypatch):
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("llama", {}),
+        ("gemma", {}),
+        ("mistral", {"sliding_window": 14}),
+        ("gemma3_text", {"sliding_window": 14, "num_hidden_layers": 2}),
+    ],
+)
+def test_the_cache_grows_in_place(architecture, changes, monkeypatch):
     monkeypatch.setattr(caches, "_STEP", 2)
     monkeypatch.setattr(caches, "_SMALL_BYTES", 1)
     ids, results, places = tokens(length=30), [], []
-    for model in _pair(architecture):
+    for model in _pair(architecture, **changes):
         cache, logits, places = transformers.DynamicCache(config=model.config), [], []
         for piece in ids.split([10, *[1] * 8, 3, *[1] * 9], dim=1):
             logits.append(model(piece, **{CACHE: cache}).logits)
             places.append(cache.layers[0].keys)
         results.append([*logits, *places, cache.layers[-1].values])
     _assert_all_close(*results)
-    assert 2 < len({keys.data_ptr() for keys in places}) <= 5
+    assert 2 < len({keys.untyped_storage().data_ptr() for keys in places}) <= 5
 
 
 def _reorder(cache):
@@ -255,6 +266,24 @@ def test_a_cache_may_be_changed_and_what_it_gave_out_stays_as_it_was(change, is_
     assert is_watched or len(set(runs)) == 1
 
 
+def test_a_cache_that_was_sent_to_another_process_may_be_reordered():
+    logits = []
+    for model in _pair():
+        cache = transformers.DynamicCache(config=model.config)
+        _decode(model, cache=cache)
+        cache.layers[0].values.share_memory_()
+        _reorder(cache)
+        logits.append([model(tokens(length=1), **{CACHE: cache}).logits for _ in range(2)])
+    _assert_all_close(*logits)
+
+
+def test_pickled_keys_do_not_take_the_values_along():
+    model = _pair()[1]
+    keys = _decode(model)[3]
+    capacity = keys.stride(0) // keys.shape[3]
+    assert len(pickle.dumps(keys)) < 1.1 * keys[:, :, 0].nbytes * capacity
+
+
 @pytest.mark.parametrize(
     "duplicate",
     [
@@ -282,6 +311,29 @@ def test_beams_and_drafts_keep_one_recording(settings, runs):
     stock, ours = (model.generate(ids, max_new_tokens=8, **settings) for model in _pair())
     assert torch.equal(ours, stock)
     assert len(set(runs)) == 1
+
+
+@pytest.mark.parametrize("settings", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 2}])
+def test_beams_and_drafts_go_beyond_a_window(settings):
+    ids = tokens(1, 2).repeat(1, 2)
+    stock, ours = (model.generate(ids, max_new_tokens=8, **settings) for model in _pair("mistral"))
+    assert torch.equal(ours, stock)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: infini.accelerate(model, quantize="q8_0"),
+        lambda model: model.double()(tokens()),
+    ],
+)
+def test_an_idle_cache_does_not_keep_old_weights_alive(change):
+    model = _pair(hidden_size=64)[1]
+    cache = transformers.DynamicCache(config=model.config)
+    _decode(model, cache=cache)
+    storage = StorageWeakRef(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
+    change(model)
+    assert storage.expired()
 
 
 @pytest.mark.parametrize("first", ["cache", "model"])

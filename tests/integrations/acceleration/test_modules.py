@@ -392,7 +392,9 @@ def test_a_refusal_is_of_the_released_type_and_can_be_pickled(kind, call):
     with pytest.raises(kind) as raised:
         call(torch.ones(2, 3))
     assert isinstance(raised.value, Refusal)
-    assert type(pickle.loads(pickle.dumps(raised.value))) is raised.type
+    raised.value.request = 7
+    loaded = pickle.loads(pickle.dumps(raised.value))
+    assert (type(loaded), loaded.args, loaded.request) == (kind, raised.value.args, 7)
 
 
 @pytest.mark.parametrize("function", [infini.accelerate, infini.restore])

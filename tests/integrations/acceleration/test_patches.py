@@ -18,7 +18,7 @@ from transformers.models.llama import modeling_llama
 
 import infini
 from infini.integrations.acceleration import originals
-from tests.support.acceleration import CACHE, assert_close, make_model, tokens
+from tests.support.acceleration import CACHE, assert_close, make_model, operators_run, tokens
 
 
 def _negated(function):
@@ -185,3 +185,31 @@ def test_hugging_faces_accelerate_prepares_and_unwraps_a_model(calls):
         hugging_face.state.AcceleratorState._reset_state(reset_partial_state=True)
     assert_close(unwrapped(tokens())[0], stock(tokens())[0])
     assert calls["linear"] == 28
+
+
+@pytest.mark.parametrize("is_accelerated_first", [False, True])
+def test_a_lora_adapter_is_applied_disabled_and_merged(is_accelerated_first):
+    peft = pytest.importorskip("peft")
+
+    def decode(model):
+        settings = {"output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(model.generate(tokens(), max_new_tokens=3, **settings).logits)
+
+    results = []
+    for prepare in (nn.Module.double, infini.accelerate):
+        model = make_model()
+        if is_accelerated_first and prepare is infini.accelerate:
+            prepare(model)
+        config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, config).eval()
+        if not (is_accelerated_first and prepare is infini.accelerate):
+            prepare(model)
+        adapted, ran = operators_run(decode, model)
+        with model.disable_adapter():
+            plain = decode(model)
+        merged, ran_merged = operators_run(decode, model.merge_and_unload())
+        results.append(torch.stack([adapted, plain, merged]))
+    assert_close(*results)
+    assert not torch.allclose(adapted, plain, atol=0.01)
+    assert ran["linear"]
+    assert ran_merged["paged_attention"]

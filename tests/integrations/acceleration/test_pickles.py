@@ -134,8 +134,6 @@ def test_older_pickles_load(file, name, operator):
     """`release` was made by b80923f, and `class_names` by 5a02fdd, both with transformers 5.27."""
     if name != "torch" and batching.transformers_version() < (5, 27):
         pytest.skip("transformers does not run the pickles of its later versions")
-    if name != "torch":
-        pytest.importorskip("kernels")  # transformers puts it into each model, if it is installed.
     path = Path(__file__).with_name("pickles") / f"{file}.pickle.gz"
     loaded = pickle.loads(pickle.loads(gzip.decompress(path.read_bytes()))[name])
     unpickler = _Noting(pickle.dumps(loaded))

@@ -5,7 +5,6 @@ import gc
 import io
 import weakref
 
-import gguf
 import pytest
 import torch
 import transformers
@@ -13,7 +12,6 @@ import transformers
 import infini
 from infini.integrations.acceleration import decoding
 from tests.support.acceleration import CACHE, assert_close, make_model, tokens
-from tests.support.packed import gguf_type, values_of
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
 
@@ -46,6 +44,9 @@ def test_every_product_runs_on_packed_weights(architecture, monkeypatch):
 
 
 def test_the_weights_are_those_of_gguf_and_their_floats_are_freed():
+    gguf = pytest.importorskip("gguf")
+    from tests.support.packed import gguf_type, values_of
+
     model = make_model(**SIZES)
     weight = model.model.layers[0].mlp.up_proj.weight
     expected = values_of("q4_0", gguf.quants.quantize(weight.detach().numpy(), gguf_type("q4_0")))

@@ -44,7 +44,10 @@ class Model(rotation.Model):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._cache_keyword = blocks.cache_keyword(module)
-        # By cache, so that neither the weights nor the keys outlive their owner.
+        self.release()
+
+    def release(self) -> None:
+        # It maps each cache to its `_Runner`, which so outlives neither the cache nor the model.
         self.kept = weakref.WeakKeyDictionary()
 
     @classmethod
@@ -56,6 +59,9 @@ class Model(rotation.Model):
             layers = list(model.layers)[: model.config.num_hidden_layers]
             joined = functools.partial(self._run_layers, model, layers)
             model = stand_in(model, {"layers": [joined]})
+        elif self.kept and not _has_past(keywords.get(self._cache_keyword)):
+            # The recordings for idle caches may hold weights that the model no longer has.
+            self.release()
         return type(model).forward(model, *arguments, **keywords)
 
     def _may_join(self, model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
@@ -91,7 +97,7 @@ class Model(rotation.Model):
         owner = cache.cache if type(cache) is paging.Step else cache
         runner: _Runner | None = self.kept.get(owner)
         if runner is None or not runner.stack.is_current(layers, x.dtype):
-            self.kept.pop(owner, None)
+            self.kept.pop(owner, None)  # This frees the old weights first.
             runner = self.kept[owner] = _Runner(Stack(model, layers, x.dtype))
         if runner.is_refused or x.shape[2] != runner.stack.config.hidden:
             raise Unusual
@@ -105,7 +111,7 @@ class Model(rotation.Model):
                 raise Unusual
             return runner.run_dense(x, angles, cache, keywords["attention_mask"])
         except _Moved:
-            del self.kept[owner]
+            self.kept.pop(owner, None)
             raise Unusual from None
 
 
@@ -149,14 +155,15 @@ class _Runner:
                 self._steps, self._pages = {}, []
                 self._rooms[place] = room
         rooms = list(self._rooms.values())
-        if any(room.length != length or room.capacity != rooms[0].capacity for room in rooms):
+        start, capacity = rooms[0].start, rooms[0].capacity
+        # All the layers share one block table.
+        if any((r.start, r.end, r.capacity) != (start, start + length, capacity) for r in rooms):
             raise Unusual
 
-        capacity = rooms[0].capacity
         if not self._steps:
             self._pages = [room.pages() for room in rooms]
         step = self._step(count, count, capacity)
-        batch, first = step.batch, np.arange(count) * capacity
+        batch, first = step.batch, np.arange(count) * capacity + start
         batch.query_starts[:], batch.slots[:] = range(count + 1), first + length
         if visible is None:
             batch.lengths[:], places = length + 1, np.arange(length + 1)
@@ -165,7 +172,7 @@ class _Runner:
         batch.block_table[:, : length + 1] = first[:, None] + places
         out = self._replay(step, x, angles)
         for room, layer in zip(rooms, held, strict=True):
-            room.show(layer, length + 1)
+            room.advance(layer, 1)
         return out
 
     def run_paged(self, x: Tensor, angles: rotation.Angles, cache: paging.Step) -> Tensor:
@@ -224,6 +231,10 @@ class _Runner:
         out = x.new_empty(x.shape)
         ops.add(work.residual.reshape(x.shape), work.x.reshape(x.shape), out)
         return out
+
+
+def _has_past(cache: Any) -> bool:
+    return type(cache) is paging.Step or (caches.is_dynamic(cache) and cache.get_seq_length() > 0)
 
 
 def _visible(mask: Any, batch: int, length: int) -> Array | None:

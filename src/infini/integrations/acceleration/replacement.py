@@ -110,6 +110,9 @@ class Replacement:
         """Whether nobody has patched the code that this goes around."""
         return self.original.is_run_by(module)
 
+    def release(self) -> None:
+        """Lets go of any weights that it keeps between calls, since they may have been replaced."""
+
     def module(self) -> Any:
         module = self._module()
         if module is None:
@@ -136,13 +139,15 @@ class Replacement:
 
 
 def install(module: nn.Module, kind: type[Replacement]) -> None:
-    """Does nothing to a module that has a replacement."""
+    """A module that already has a replacement keeps it."""
     state = vars(module)
     if (forward := state.get(INSTALLED)) is None:
         forward = state[devices.forward_attribute(module)] = state[INSTALLED] = kind(module)
     elif type(forward) is Replacement:  # It comes from a pickle, and may have been wrapped.
         forward.__class__ = kind
         kind.__init__(forward, module)
+    else:
+        forward.release()
     state["__reduce_ex__"] = forward.reduce_module
 
 
