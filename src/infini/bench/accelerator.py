@@ -93,7 +93,7 @@ class Accelerator:
         return FLUSHED_BYTES / self.race({"copy": self._copy(FLUSHED_BYTES)})["copy"]
 
     def flops_per_second(self, dtype: DType) -> float:
-        """Of the vendor's product of two large matrices."""
+        """Measures the rate of the vendor's product of two large matrices."""
         if dtype not in self._flops:
             matrix = torch.randn(MATRIX_SIZE, MATRIX_SIZE, device=self._device)
             matrix = matrix.to(torch_dtype(dtype))
@@ -105,7 +105,7 @@ class Accelerator:
         return self._run_rounds(rivals).medians()
 
     def host_seconds(self, call: Call) -> float:
-        """Until the call returns, among others like it. The device is idle at first."""
+        """Measures how long a call takes to return, in a series that starts on an idle device."""
         seconds = []
         with self._made_current():
             self._synchronize()

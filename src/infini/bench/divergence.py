@@ -23,7 +23,8 @@ class _Unrecorded(Runner):
 
 
 def _exact_logits(config: Config, weights: Weights, tokens: list[int]) -> Array:
-    """It holds the floats of one layer at a time, where a recording would keep them all."""
+    """Computes the logits in float32. It runs unrecorded, so that only one layer is dequantised at
+    a time: a recording would keep them all."""
     head, count, pages = _dequantized(weights.head), len(tokens), pages_for(len(tokens))
     in_float32 = weights._replace(dtype=float32, cache_dtype=float32, head=head)
     runner = _Unrecorded(config, in_float32, pages, max_tokens=count, max_sequences=count)

@@ -39,7 +39,7 @@ class Overhead(NamedTuple):
 
 
 def measure(rounds: int, say: Callable[[str], None]) -> Iterator[Overhead]:
-    """For each provider that can run here. It says why one that is installed cannot."""
+    """Measures each provider that can run here, and says why an installed one cannot."""
     for provider in providers.declared():
         is_wanted = REGISTRY.selects(provider.operator, provider.slot)
         if not is_wanted or not platforms.find(provider.platform):
@@ -80,7 +80,8 @@ def _measure(provider: Provider, tensors: str, rounds: int) -> Overhead:
 def _smallest_sample(
     provider: Provider, contract: Contract, device: str, tensors: str
 ) -> list[Any]:
-    """The arguments, by position, of one that has no empty tensor and that the provider accepts."""
+    """Returns the positional arguments of the smallest sample call that has no empty tensor and
+    that the provider accepts."""
     tested = contract.tested_dtypes if samples.has_cases(contract) else ()
     for dtype in sorted(tested, key=lambda dtype: dtype.name != "float32"):
         for arrays in sorted((c.arguments for c in conformance.cases(contract, dtype)), key=_size):

@@ -41,7 +41,7 @@ WORKS = {
 
 
 def flops(work: Work, config: Config, weights: Weights) -> float:
-    """Those of a mean step. Logits follow only the last token of each sequence."""
+    """Returns the operations in a mean step. Only each sequence's last token gets logits."""
     share = config.routing.chosen / max(config.routing.experts, 1)
     elements = sum(part * math.prod(matrix.shape) for matrix, part in _used(weights, share))
     keys = _visible_keys(config, np.arange(work.depth, work.length))

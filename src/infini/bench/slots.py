@@ -37,7 +37,8 @@ def is_interpreted(found: Implementation, platform: Platform) -> bool:
 
 
 def worth_timing(contract: Contract, platform: Platform) -> list[Implementation]:
-    """Lowest first. What has several numbers goes by 0, or else by its highest, as PyTorch by 8."""
+    """Returns the implementations to time, by ascending slot. One that is registered under several
+    numbers appears as slot 0, or else under its highest number, as PyTorch does under 8."""
     every = list(REGISTRY.implementations(contract, platform))
 
     def usual_number(found: Implementation) -> int:
@@ -70,7 +71,7 @@ def _has_slot_to_time(contract: Contract, platform: Platform) -> bool:
 
 
 def workloads(contract: Contract, dtype: DType, more_rows: tuple[int, ...]) -> Iterator[Workload]:
-    """Its own, or else its largest sample calls."""
+    """Yields the operator's workloads, or its largest sample calls if it has none."""
     if samples.has_workloads(contract):
         yield from samples.workloads(contract, dtype, more_rows)
         return

@@ -17,9 +17,9 @@ _HOPELESS_SECONDS, _HOPELESS_RATIO = 1.0, 20
 
 class Rounds(NamedTuple):
     seconds: dict[str, list[float]]
-    """For a call, in each round."""
+    """Each rival's seconds for one call, in each round."""
     errors: dict[str, Exception]
-    """Of the rivals that have left the race."""
+    """What each rival that has left the race raised."""
 
     def medians(self) -> dict[str, float]:
         return {name: statistics.median(seconds) for name, seconds in self.seconds.items()}

@@ -86,7 +86,7 @@ def _best_slots(races: Sequence[Race], inherited: Slots) -> Slots:
 
 
 def _moves(order: Slots, failed: set[int]) -> Iterator[Slots]:
-    """Each has one slot further ahead."""
+    """Yields the orders that result from moving one slot further ahead."""
     for place, old_place in itertools.combinations(range(len(order)), 2):
         if order[old_place] not in failed:
             yield *order[:place], order[old_place], *order[place:old_place], *order[old_place + 1 :]

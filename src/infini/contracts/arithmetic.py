@@ -32,7 +32,8 @@ def _check_pair(input: Tensor, other: Tensor | Number, out: Tensor) -> None:
 
 
 def decline_numbers(call: Any) -> None:
-    """A provider's adapter counts on tensors, as the forms with a number came later."""
+    """Declines a call that has a number as an operand. Providers' adapters expect tensors, since
+    they were written before the forms that take numbers."""
     for name in ("input", "other"):
         if isinstance(call.arguments[name], Number):
             raise Declined(f"`{name}` is a number")
@@ -55,7 +56,8 @@ def _check_config(config: dict[str, Any]) -> None:
 
 
 def check_tuning(tuning: dict[str, Any]) -> None:
-    """For the slot that tunes. A call is not refused for these, as releases have taken any."""
+    """Checks the tuning options, for the slot that tunes. The contract does not check them, because
+    released versions accepted any values."""
     for key in _TUNING_TIMES:
         value = tuning.get(key, 0)
         is_allowed = isinstance(value, int | float) and 0 <= value <= 10_000

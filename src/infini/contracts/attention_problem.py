@@ -21,7 +21,7 @@ else:
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**30
-"""Of a sequence, so that positions and their differences fit 32 bits."""
+"""The longest sequence, chosen so that positions and their differences fit 32 bits."""
 
 
 class _Shaped(Protocol):
@@ -190,7 +190,7 @@ def check_head_sizes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def check_indices(shape: tuple[int | None, ...], *tensors: object) -> None:
-    """Passes over what is not a tensor."""
+    """Checks the dtype and shape of index tensors, and skips arguments that are not tensors."""
     for tensor in tensors:
         if isinstance(tensor, Tensor):
             checks.dtype_in(tensor, dtypes.INDICES)

@@ -46,7 +46,7 @@ def integer_range(dtype: DType) -> tuple[int, int]:
 
 
 def whole_for(number: Number, dtype: DType, wraps: bool = True) -> None:
-    """For a number that meets a tensor of `dtype`. Floats and complex numbers take any."""
+    """Requires a whole number in range if `dtype` is an integer or bool. Other dtypes take any."""
     if dtype in dtypes.INTEGERS or dtype is dtypes.bool_:
         require(number.is_whole(), number.name, f"to be whole for {dtype}", number)
         within(number, *integer_range(dtypes.int64 if wraps else dtype))
@@ -71,7 +71,7 @@ def same_dtype(first: Tensor, *others: Tensor | None) -> None:
 
 
 def rank(tensor: Tensor, lowest: int, highest: float | None = None) -> None:
-    """Exactly `lowest` axes, unless there is a `highest`."""
+    """Requires `lowest` to `highest` axes, or exactly `lowest` if there is no `highest`."""
     highest = lowest if highest is None else highest
     if not lowest <= tensor.rank <= highest:
         upto = "" if highest == lowest else " or more" if highest == math.inf else f" to {highest}"
@@ -93,7 +93,7 @@ def shape(
 
 
 def axis(name: str, value: int, tensor: Tensor) -> int:
-    """The axis counted from the front. A tensor of rank 0 counts as having one."""
+    """Checks an axis and returns it counted from the front. Rank 0 counts as one axis."""
     count = max(tensor.rank, 1)
     if not -count <= value < count:
         refuse(name, f"to be from {-count} to {count - 1} for `{tensor.name}`", value, IndexError)

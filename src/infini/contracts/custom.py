@@ -27,7 +27,7 @@ def _tensors(values: Iterable[object]) -> list[Tensor]:
 
 
 def _result_dtype(inputs: Sequence[Tensor]) -> DType:
-    """That of the floats if they agree, and otherwise one that holds them all, as in torch."""
+    """Returns the float inputs' dtype if they agree, and otherwise one that holds them all."""
     kinds = {x.dtype for x in inputs if x.dtype.is_float} or {inputs[0].dtype}
     return kinds.pop() if len(kinds) == 1 else dtypes.working_float(*kinds)
 
@@ -81,12 +81,13 @@ class FullKernel(Definition):
 
     @functools.cached_property
     def is_count_data(self) -> bool:
-        """Whether a caller's number has a say in the count of tasks."""
+        """Whether the count of tasks depends on a number that can change from call to call."""
         names = () if isinstance(self.tasks, int) else named_parameters(self.tasks) or ()
         return any(p.name in names and p.type in ("float", "~int") for p in self.signature)
 
     def checks_for(self, values: Sequence[object]) -> Checks:
-        """An empty axis lacks even the first element, which a kernel may take for granted."""
+        """Returns the accesses to check. An empty tensor needs all of them checked, since a kernel
+        may assume that each axis has a first element."""
         is_empty = any(0 in tensor.shape for tensor in _tensors(values))
         return Checks.ALL if is_empty and self.checks is Checks.DATA else self.checks
 

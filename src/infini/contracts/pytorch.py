@@ -218,7 +218,8 @@ def topk(input: Tensor, k: int, dim: int, values: Tensor, indices: Tensor) -> No
 @sub.rounds
 @div.rounds
 def _integers_beside_a_number(**given: NDArray[Any]) -> Arguments:
-    """ATen would refuse the reference's float64 output for them."""
+    """Converts an integer `input` that meets a number to the output's dtype, since ATen would
+    otherwise refuse the reference's float64 output."""
     is_promoted = given["input"].dtype.kind in "biu" and not hasattr(given["other"], "shape")
     return {"input": given["input"].astype(given["out"].dtype)} if is_promoted else {}
 

@@ -6,7 +6,7 @@ from infini.core.contract import Arguments, Tolerance, contract
 from infini.core.tensor import Number, Shape, Tensor
 
 MAX_EXPERTS = 2**20
-"""Scratch memory grows with the number of experts."""
+"""The number of experts is limited because scratch memory grows with it."""
 INT32_MAX = 2**31 - 1
 
 SMALLEST_ROUNDED = {dtypes.float16: 2.0**-14, dtypes.bfloat16: 2.0**-126}

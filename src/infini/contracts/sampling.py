@@ -15,11 +15,12 @@ Filter = Tensor | Number | None
 """A `top_k` or a `top_p`."""
 
 MAX_VOCABULARY = 2**24
-"""So that counts of tokens are exact in float32."""
+"""The longest row of logits, chosen so that counts of tokens are exact in float32."""
 SMALLEST_P = 1e-30
 """A smaller positive `top_p` acts as this, since one that was flushed to 0 would filter nothing."""
 TEMPERATURES = (1e-37, 1e37)
-"""Others act as the nearer of these, whose reciprocals are normal float32 numbers."""
+"""A temperature outside this range acts as the nearer end. The reciprocals of both ends are normal
+float32 numbers."""
 
 SETTING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, TEMPERATURES[1]),
@@ -66,7 +67,8 @@ class SettingWithin(NamedTuple):
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """They take in each end as the tensor's dtype rounds it, since float32 has no 1e-6."""
+        """The range, widened to include each end as the tensor's dtype rounds it. For example,
+        float32 cannot hold 1e-6 exactly."""
         ends = np.array([self.low, self.high], np.float64)
         if self.tensor.dtype.is_float:
             with np.errstate(all="ignore"):

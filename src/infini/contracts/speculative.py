@@ -9,11 +9,12 @@ from infini.core.contract import Rule, Tolerance, contract
 from infini.core.tensor import Number, Tensor
 
 WEIGHTS = (2.0**-120, 2.0**100)
-"""A probability below these counts as 0, and one above them as the second. So the sum of a row and
-its reciprocal are normal float32 numbers."""
+"""A probability below this range counts as 0, and one above it as the upper end. The sum of a row
+and its reciprocal are then normal float32 numbers."""
 ACCEPTING, DRAWING = 2**61, 2**62
-"""Where a chain's two kinds of random number start in a stream. If it shared a number with the
-sampler that drew the draft, its tokens would not follow the target."""
+"""The offsets in a random stream of the numbers that accept drafts and those that draw tokens. If a
+chain shared a number with the sampler that drew the draft, its tokens would not follow the target
+distribution."""
 
 _RENORM = Tolerance(2e-6, 1e-3, 8e-3)
 

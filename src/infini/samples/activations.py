@@ -10,7 +10,7 @@ from infini.samples.registry import FAMILIES, Case, Family, Workload, case, case
 
 
 def _large(draw: InputGenerator) -> Array:
-    """Their `exp` overflows float32, and their squares still fit float16."""
+    """Returns values whose `exp` overflows float32, but whose squares still fit float16."""
     return np.array([[-250, -100, -30, 30, 100, 250]], draw.dtype.numpy)
 
 

@@ -69,7 +69,7 @@ def varied_page(draw: FuzzGenerator) -> int:
 
 
 def in_float32(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
-    """With those of these tensors that have 16 bits widened, which changes no value."""
+    """Widens the named 16-bit tensors to float32, which changes no value."""
     narrow = [name for name in names if name in arguments and arguments[name].itemsize == 2]
     return arguments | {name: arguments[name].astype(np.float32) for name in narrow}
 

@@ -67,7 +67,8 @@ class FuzzGenerator(InputGenerator):
         self._style, self._chance = Random(style), Random(seed)
 
     def option(self, *choices: Choice) -> Choice:
-        """For what a kernel may compile in. No size may decide whether this is called."""
+        """Picks a setting that a kernel may compile in. Whether this is called must not depend on a
+        size, or calls of one style would get different answers."""
         return self._style.choice(choices)
 
     def pick(self, *choices: Choice) -> Choice:

@@ -73,7 +73,7 @@ def _head_major(draw: InputGenerator, *sizes: int) -> dict[str, Any]:
 
 
 def _from_float32(draw: InputGenerator, arguments: dict[str, Any]) -> dict[str, Any]:
-    """With tokens that a cache of 16 bits has to round."""
+    """Replaces the new keys and values by float32 ones, which a 16-bit cache has to round."""
     names = [x for x in ("key", "value", "k", "v") if x in arguments and draw.dtype.size == 2]
     return arguments | {x: draw.normal(*arguments[x].shape, dtype=dtypes.float32) for x in names}
 

@@ -50,7 +50,7 @@ def _grouped_product_cases(draw: InputGenerator) -> Iterator[Case]:
 
 
 def _varied_routes(draw: FuzzGenerator, low: int, excess: int) -> dict[str, Any]:
-    """With ids from `low` to `excess` beyond the experts, at times."""
+    """Draws routes, whose ids sometimes range from `low` to `excess` beyond the last expert."""
     experts = draw.sizes(2, least=1)[0]
     bounds = draw.pick((0, experts), (low, experts + excess), (experts - 1, experts))
     return {"topk_ids": _ids(draw, *bounds, *draw.sizes(2)), "num_experts": experts}

@@ -56,7 +56,7 @@ def _key_bias(draw: InputGenerator, positions: int, heads: Heads) -> dict[str, A
 
 
 def _split(arguments: dict[str, Any], width: int) -> dict[str, Any]:
-    """With the caches as `reshape_and_cache` has them."""
+    """Rearranges the caches into the layout that `reshape_and_cache` writes."""
     keys, values = arguments["key_cache"], arguments["value_cache"]
     keys = keys.reshape(*keys.shape[:3], keys.shape[3] // width, width)
     caches = [np.moveaxis(cache, 1, 3).copy() for cache in (keys, values)]

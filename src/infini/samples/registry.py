@@ -28,13 +28,14 @@ class Workload(NamedTuple):
     label: str
     make_arguments: Callable[[], dict[str, Any]]
     flops: int = 0
-    """Where arithmetic can be the limit."""
+    """The operations in a call, for workloads that arithmetic may limit."""
     moved_bytes: int | None = None
-    """Where that is not every tensor once, and twice if it is both read and written."""
+    """The bytes that a call moves. By default each tensor counts once, or twice if it is both read
+    and written."""
     cold: tuple[str, ...] = ()
     """Tensors that come from memory in real use, so that timing rotates through copies."""
     views: Callable[[dict[str, Any]], dict[str, Any]] = lambda arguments: {}
-    """Makes the tensors that are views of others, since copying would part them."""
+    """Makes the tensors that are views of others, since copying them would end their sharing."""
 
 
 def case(label: str, **arguments: Any) -> Case:

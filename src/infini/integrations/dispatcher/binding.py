@@ -18,7 +18,7 @@ from infini.runtime import readers
 
 class _CallWithoutAddresses(Call):
     def _judge_overlap(self) -> None:
-        """The launcher does, when the call runs. It also checks the devices."""
+        """Does nothing, since the launcher checks overlap and devices when the call runs."""
 
 
 class Binding(torch_bridge.Running):
@@ -92,7 +92,7 @@ class Binding(torch_bridge.Running):
         return number
 
     def allocate(self, names: Sequence[str]) -> list[torch.Tensor]:
-        """These outputs, where one that the call does not return is empty."""
+        """Allocates the named outputs. An output that the call does not return is left empty."""
         first = self.tensor(self.call.tensors[0])
         pending = self.call.pending
         made = {

@@ -61,7 +61,7 @@ def _jit_trace_paused() -> Iterator[None]:
 
 
 def _is_recorded() -> bool:
-    """By `torch.jit.trace` or `make_fx`, which may run on real tensors."""
+    """Whether `torch.jit.trace` or `make_fx` is tracing. Both may run on real tensors."""
     proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     return torch._C._is_tracing() or proxy_mode is not None
 

@@ -98,7 +98,8 @@ class Overload(NamedTuple):
 
     @property
     def returned(self) -> list[str]:
-        """One that a call passes in, or does not ask for, comes back as an empty tensor."""
+        """The outputs that this overload returns. An output that a call passes in, or does not ask
+        for, comes back as an empty tensor."""
         returns = self.outputs is not Outputs.GIVEN
         return [p.name for p in self.signature if p.type == "out" and returns]
 

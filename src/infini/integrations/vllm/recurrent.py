@@ -75,8 +75,9 @@ class _Stateful:
         self._taps = self.convolution().weight.detach()[:, 0].T.contiguous().T
 
     def state(self) -> Tensor:
-        """The recurrence's, with its last two axes swapped in memory, as its kernel reads it
-        fastest. vLLM copies only whole states, but a connector may share them with a GPU."""
+        """Returns the recurrent states with their last two axes swapped in memory, which our kernel
+        reads fastest. That is safe because vLLM copies only whole states. With a KV connector they
+        keep vLLM's layout, since it may share them with a GPU."""
         pool = self.kv_cache[1]
         if self._has_connector:
             return pool
@@ -94,7 +95,7 @@ class _Stateful:
 
 @_replaces
 class ShortConv(_Stateful, short_conv.ShortConv):
-    """LFM2's."""
+    """LFM2's short convolution."""
 
     def convolution(self) -> Any:
         return self.conv

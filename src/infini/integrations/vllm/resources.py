@@ -26,8 +26,9 @@ class Share(NamedTuple):
 def share_of(
     worker: int, workers: int, cpus: Sequence[Cpu], binding: str = "auto", limit: int = 1 << 20
 ) -> Share:
-    """`cpus` are those allowed, `binding` is `VLLM_CPU_OMP_THREADS_BIND`, and `limit` is the most
-    threads that the workers may have together, as under a container's quota."""
+    """Returns a worker's CPUs and its count of threads. `cpus` are those allowed, `binding` is
+    `VLLM_CPU_OMP_THREADS_BIND`, and `limit` is the most threads that the workers may have together,
+    as under a container's quota."""
     if binding not in ("auto", "nobind"):
         numbers = _listed(binding, workers, {cpu.number for cpu in cpus})[worker]
         return Share(numbers, len(numbers))

@@ -23,8 +23,9 @@ from infini.runtime import threads
 
 class Worker(CPUWorker):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        """`CPUWorker`'s insists on a NUMA node for each worker, and binds memory to it. Linux gives
-        a page to the node that first writes it, which is where the worker's threads are."""
+        """Skips `CPUWorker.__init__`, which insists on a NUMA node for each worker and binds memory
+        to it. Binding is not needed, since Linux puts a page on the node of the thread that first
+        writes it."""
         patches.apply()
         configs.register()  # A draft model's is looked up in this process.
         super(CPUWorker, self).__init__(*arguments, **keywords)
@@ -32,7 +33,8 @@ class Worker(CPUWorker):
         self._local_workers = self._machine["replicas"] * self.parallel_config.local_world_size
 
     def init_device(self) -> None:
-        """`CPUWorker`'s asks for libraries that we do not use, and names its own runner."""
+        """Replaces `CPUWorker`'s method, which asks for libraries that we do not use, and creates
+        vLLM's own runner."""
         self.device = torch.device("cpu")
         self._take_cores()
         init_worker_distributed_environment(
@@ -65,7 +67,7 @@ class Worker(CPUWorker):
         LOGGER.info("infini-ops runs %d thread(s) on CPUs %s.", threads.get_num_threads(), cpus)
 
     def load_model(self, *arguments: Any, **keywords: Any) -> None:
-        """vLLM's ends by leaving torch one thread, as suits a GPU's host."""
+        """Restores torch's thread count, which vLLM's method sets to 1, as suits a GPU's host."""
         count = torch.get_num_threads()
         super().load_model(*arguments, **keywords)
         torch.set_num_threads(count)
