@@ -173,6 +173,19 @@ def test_hidden_states_that_are_first_asked_for_with_one_token():
     _assert_all_close(*states)
 
 
+def test_the_hooks_that_hidden_states_leave_behind_do_not_stop_the_recording(runs):
+    results = []
+    for model in _pair():
+        model(tokens(), output_hidden_states=True)
+        cache = {CACHE: transformers.DynamicCache(config=model.config)}
+        results.append(_decode(model, cache=cache[CACHE]))
+        results[-1] += model(tokens(length=1), **cache, output_hidden_states=True).hidden_states
+        model.model.layers[1].register_forward_hook(lambda _, x, y: -y)
+        results[-1].append(model(tokens(length=1), **cache).logits)
+    _assert_all_close(*results)
+    assert len(runs) == 3
+
+
 def test_a_shallow_copy_of_a_layer_drops_no_other_layer():
     stock, ours = _pair()
     originals = [model.model.layers[1] for model in (stock, ours)]

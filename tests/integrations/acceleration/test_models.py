@@ -67,7 +67,7 @@ def test_ways_to_generate(architecture, settings, calls):
 
     stock, ours = make_pair(architecture)
     assert torch.equal(generate(ours), generate(stock))
-    is_recorded = architecture == "llama" and settings.keys() & {"num_beams", "do_sample"}
+    is_recorded = settings.keys() & {"num_beams", "do_sample"}
     expected = (2, 2, 0) if is_recorded else (12, 0, 0)
     assert (calls[FLASH], calls["paged_attention"], calls[SDPA]) == expected
 

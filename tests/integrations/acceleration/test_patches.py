@@ -38,6 +38,12 @@ def _logits(model):
     return torch.cat([model(piece, **cache).logits for piece in tokens().split([11, 1, 1], 1)], 1)
 
 
+def _own_interface(shared):
+    own = transformers.AttentionInterface()
+    own["sdpa"] = _negated(shared["sdpa"])
+    return own
+
+
 _ROTATION = "apply_rotary_pos_emb"
 PATCHES = {
     "rotation": ("llama", modeling_llama, _ROTATION, _negated),
@@ -48,6 +54,14 @@ PATCHES = {
     "F.silu": ("llama", functional, "silu", _negated),
     "F.sdpa": ("llama", functional, "scaled_dot_product_attention", _negated),
     "__call__": ("llama", modeling_llama.LlamaMLP, "__call__", _negated),
+    "_call_impl": ("llama", modeling_llama.LlamaMLP, "_call_impl", _negated),
+    "Llama's own interface": ("llama", modeling_llama, "ALL_ATTENTION_FUNCTIONS", _own_interface),
+    "GPT-2's own interface": (
+        "gpt2",
+        transformers.models.gpt2.modeling_gpt2,
+        "ALL_ATTENTION_FUNCTIONS",
+        _own_interface,
+    ),
     "the cache": ("llama", transformers.DynamicLayer, "update", _negated),
     "Linear": ("llama", nn.Linear, "forward", _negated),
     "Gemma's norm's method": ("gemma", modeling_gemma.GemmaRMSNorm, "_norm", _negated),

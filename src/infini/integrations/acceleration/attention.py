@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from infini import ops
-from infini.integrations.acceleration import masks, paging, pickles
+from infini.integrations.acceleration import masks, originals, paging, pickles
 from infini.integrations.acceleration.per_pass import PerPass
 from infini.integrations.acceleration.replacement import (
     REFUSALS,
@@ -31,7 +31,7 @@ ON_ACCELERATOR = OPERATORS[:1]
 """To find a mask's band would wait for the device, so there the kernel reads the mask itself."""
 band_of = PerPass(masks.recognise)
 _bias_of = PerPass(masks.as_bias)
-_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_INTERFACE = originals.INTERFACE
 
 
 class InterfaceOnly(Replacement):
@@ -164,6 +164,10 @@ def attention_forward(
         return deferred(module, query, key, value, keywords), None
     if type(attention_mask) is masks.Ragged:
         return _attend_ragged(query, key, value, attention_mask, keywords.get("scaling")), None
+    home = sys.modules.get(type(module).forward.__module__)
+    own = getattr(home, "__dict__", {}).get(_INTERFACE)
+    if own is not None and not originals.is_shared_interface(own):
+        return own["sdpa"](module, query, key, value, attention_mask, **keywords)
     bias = keywords.get("position_bias")
     if is_unobserved() and _is_inference(query, key, value, attention_mask, bias):
         out = like_sdpa(module, query, key, value, attention_mask, keywords)

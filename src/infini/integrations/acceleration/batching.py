@@ -46,8 +46,9 @@ def uninstall(module: nn.Module) -> None:
 
 
 class InitContinuousBatching:
-    """Marks a model as ours. Were it the model's own method, it could not keep a temporary model
-    alive for the call. So transformers' method is wrapped, and changes nothing for other models."""
+    """Marks a model as accelerated, and wraps transformers' `init_continuous_batching` to look for
+    that mark. A method on the model itself would need a weak reference, which would let a temporary
+    model be freed during the call. The wrapper changes nothing for other models."""
 
     def __init__(self, model: nn.Module | type[nn.Module]) -> None:
         self._class = model if isinstance(model, type) else type(model)
@@ -93,11 +94,11 @@ def _manager(
     generation = generation_config or model.generation_config
     config = config or getattr(generation, "continuous_batching_config", None)
     config = copy.copy(config or ContinuousBatchingConfig())
-    config.auto_switch_to_flash = False  # It would fetch a kernel from the Hub instead.
+    config.auto_switch_to_flash = False  # Otherwise transformers fetches a kernel from the Hub.
     manager = make(generation_config, config, *arguments, **keywords)
     config = manager.continuous_batching_config
     is_compiled = config.varlen_compile_config or config.decode_compile_config
-    if not (is_compiled or any(config.cuda_graph_booleans)):  # These pad their batches.
+    if not (is_compiled or any(config.cuda_graph_booleans)):  # Both would pad the batches.
         manager.model = _ModelView(model, route)
     return manager
 
@@ -128,7 +129,8 @@ class _Route:
         ]
 
     def is_clear(self) -> bool:
-        """Whether only our attention would use them. Hooks and modules may change between steps."""
+        """Whether only our attention would see the cache and the masks. It is asked in each step,
+        since hooks and modules may change."""
         return (
             self._is_whole
             and self._model.device.type == "cpu"

@@ -67,7 +67,8 @@ class GatedMlp(Unary):
 
 
 def cache_keyword(module: nn.Module) -> str:
-    """What its `forward` calls the cache, or "" if that may use it in a way that we do not know."""
+    """Returns the name of the cache's parameter in the module's `forward`, or "" for a version of
+    transformers that uses the cache in a way that we do not know."""
     parameters = inspect.signature(type(module).forward).parameters
     if "cache" in parameters:
         return "cache"
@@ -77,7 +78,7 @@ def cache_keyword(module: nn.Module) -> str:
 
 
 class Block(Replacement):
-    """For a module that takes hidden states, and the rest by keyword as its parent passes it."""
+    """Replaces a module that takes hidden states, and the mask, angles and cache by keyword."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -108,7 +109,8 @@ class Block(Replacement):
         return type(module).forward(module, *arguments, **keywords)
 
     def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Any:
-        """`None` asks for the original, and so comes before any hook or change of the cache."""
+        """Returns the output, or `None` to have the original code run instead. So it may return
+        `None` only before it has run a hook or changed the cache."""
         raise NotImplementedError
 
 
@@ -180,7 +182,8 @@ class Attention(Block):
     def _rotated(
         self, module: Any, x: Tensor, angles: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor | None] | None:
-        """The queries, keys and gates. The rotation is in place, so nobody may have seen them."""
+        """Returns the rotated queries and keys, and any gates. They are rotated in place, so this
+        returns `None` if a hook or a wrapper could have kept them."""
         children, size = module._modules, module.head_dim
         for name in ("q_proj", "k_proj", "q_norm", "k_norm")[: 4 if self.norms_heads else 2]:
             forward = unhooked(children[name])
@@ -235,9 +238,10 @@ class CappedAttention(Attention):
 
 
 class DecoderLayer(Block):
-    """Runs the layer's own `forward`, with the shortest way to each child.
+    """Runs the layer's own `forward`, but calls its children's replacements directly.
 
-    Only here is it known that the attention weights are dropped, which `eager` attention needs.
+    The layer discards the attention weights, which our kernels do not compute. So only here can
+    they serve `eager` attention, which would return them.
     """
 
     def run(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Any:
@@ -248,12 +252,12 @@ class DecoderLayer(Block):
                 shortcuts[name] = functools.partial(apply, child)
             elif isinstance(forward, Attention):
                 shortcuts[name] = functools.partial(_attend, child)
-        # Its decorators serve only gradients and an older name of the cache.
+        # The decorators of `forward` serve only checkpointing and an older name of the cache.
         return self.original.undecorated(stand_in(module, shortcuts), x, **keywords)
 
 
 SandwichLayer = DecoderLayer
-"""Pickles have this name."""
+"""Older pickles name this class."""
 
 
 def _attend(module: Any, /, hidden_states: Tensor, **keywords: Any) -> Any:

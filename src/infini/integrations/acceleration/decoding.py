@@ -26,15 +26,16 @@ from infini.runtime import _launcher
 from infini.runtime.recording import record
 
 JoinedLayer = blocks.DecoderLayer
-"""Pickles have this name."""
+"""Older pickles name this class."""
 _RECORDINGS = 32
-"""For one cache. A continuous batch needs one for each number of tokens and of sequences."""
+"""How many recordings are kept for one cache. Continuous batching needs one for each number of
+tokens and of sequences."""
 _ASKING_FOR_MORE = ("output_hidden_states", "output_attentions", "debug_io")
-"""For these, the model's `forward` puts hooks on its layers."""
+"""When one of these is set, the model's `forward` puts hooks on its real layers."""
 
 
 class Model(rotation.Model):
-    """For a model that does nothing to the hidden states between its layers."""
+    """Replaces a model that does nothing to the hidden states between its layers."""
 
     operators = (
         *("linear", "rms_norm", "fused_add_rms_norm", "silu_and_mul", "add", "fill", "copy"),
@@ -89,7 +90,7 @@ class Model(rotation.Model):
     def _run_together(
         self, model: Any, layers: list[Any], x: Tensor, keywords: dict[str, Any]
     ) -> Tensor:
-        """If it raises, the cache holds the tokens that it held before."""
+        """Replays the recorded layers. If this raises, the cache holds what it held before."""
         is_usual = type(x) is Tensor and x.is_cpu and x.ndim == 3 and x.numel() and can_fuse(x)
         if not (is_usual and attention.is_usual(keywords)) or _launcher.current_recording():
             raise Unusual
@@ -99,7 +100,11 @@ class Model(rotation.Model):
         if runner is None or not runner.stack.is_current(layers, x.dtype):
             self.kept.pop(owner, None)  # This frees the old weights first.
             runner = self.kept[owner] = _Runner(Stack(model, layers, x.dtype))
-        if runner.is_refused or x.shape[2] != runner.stack.config.hidden:
+        if (
+            runner.is_refused
+            or runner.stack.is_captured()
+            or x.shape[2] != runner.stack.config.hidden
+        ):
             raise Unusual
         angles = rotation.angles_of(layers[0].self_attn, keywords["position_embeddings"], x)
         if angles is None or angles[0].shape != x.shape[:2] or angles[1].dtype is not x.dtype:
@@ -141,7 +146,7 @@ class _Runner:
         self._work: Activations | None = None
 
     def run_dense(self, x: Tensor, angles: rotation.Angles, cache: Any, mask: Any) -> Tensor:
-        """For one token of each sequence of a `DynamicCache`."""
+        """Runs the layers on one new token for each sequence of a `DynamicCache`."""
         config, count = self.stack.config, len(x)
         form = count, config.kv_heads, config.head_size, x.dtype
         held = [caches.growing_layer(cache, number, form) for number in self.stack.numbers]
@@ -151,7 +156,7 @@ class _Runner:
         visible = _visible(mask, count, length + 1)
         for place, layer in enumerate(held):
             if (room := caches.make_room(layer, 1)) is not self._rooms.get(place):
-                # Each old room is then freed before the next new one is made.
+                # The recordings hold the old rooms. Without them, each is freed as it is replaced.
                 self._steps, self._pages = {}, []
                 self._rooms[place] = room
         rooms = list(self._rooms.values())
@@ -176,7 +181,7 @@ class _Runner:
         return out
 
     def run_paged(self, x: Tensor, angles: rotation.Angles, cache: paging.Step) -> Tensor:
-        """For a step of continuous batching."""
+        """Runs the layers on the tokens of one step of continuous batching."""
         numbers = self.stack.numbers
         if (tables := cache.tables_shared_by(numbers)) is None:
             raise Unusual
@@ -190,7 +195,7 @@ class _Runner:
         return self._replay(step, x, angles)
 
     def _step(self, tokens: int, sequences: int, width: int) -> _Step:
-        """`width` is that of the block table."""
+        """Returns the recording for a batch of this size, whose block table has `width` columns."""
         key = tokens, sequences, width
         step = self._steps.pop(key, None) or self._record(*key)
         if len(self._steps) >= _RECORDINGS:

@@ -19,7 +19,8 @@ _PROBES = ("rms_norm", "swiglu", "add", "mul")
 
 @functools.cache
 def objection(device: torch.device) -> str | None:
-    """Why the device has no kernels of ours. Only a call shows whether Triton serves it."""
+    """Returns why the device has no kernels of ours, or `None` if it has. This makes one small
+    call, since nothing else shows whether Triton serves the device."""
     if device.type == "cpu":
         return None
     if platforms.find(device.type) is None:
@@ -37,16 +38,16 @@ def objection(device: torch.device) -> str | None:
 
 
 def forward_attribute(module: nn.Module) -> str:
-    """Where the module's own `forward` is looked up.
+    """Returns the name of the attribute that holds the module's own `forward`.
 
-    For a `device_map`, Hugging Face's `accelerate` wraps every module that has weights.
+    For a `device_map`, Hugging Face's `accelerate` wraps `forward` and moves the old one aside.
     """
     state = vars(module)
     return "_old_forward" if "_hf_hook" in state and "_old_forward" in state else "forward"
 
 
 def beneath_device_map(module: nn.Module) -> object:
-    """The instance's `forward`, or the one that it wraps if it does nothing but move tensors."""
+    """Returns the instance's `forward`, or what that wraps if it only moves tensors."""
     state = vars(module)
     forward = state.get("forward")
     only_moves = (

@@ -19,12 +19,14 @@ from torch import nn
 
 from infini.integrations.acceleration import bytecode
 
+INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+"""transformers' table of attention functions. A model's file may be given a table of its own."""
 _LIBRARIES = frozenset({"torch", "transformers", "kernels"})
-"""Their decorators are part of the stock code."""
+"""A decorator from one of these packages is part of the stock code, and not a patch."""
 _FUNCTIONAL = "torch.nn.functional"
 _ARITHMETIC = ("torch", "torch.linalg", "torch.special", _FUNCTIONAL)
 _QUESTION = re.compile(r"^_?(is|are|has)_|torch_function")
-"""Functions that compute nothing, and that tracers patch."""
+"""Matches functions such as `is_tracing`. Tracers patch them, but they compute no result."""
 
 
 class Original:
@@ -33,9 +35,10 @@ class Original:
     def __init__(self, cls: type[nn.Module]) -> None:
         self.forward = cls.forward
         self.undecorated = unwrapped(cls.forward)[-1]
-        is_stock = _home(cls.__call__).partition(".")[0] in _LIBRARIES
-        self.call = cls.__call__ if is_stock else None
-        """A parent may go around the class's `__call__` only while it is this."""
+        calls = cls.__call__, cls._call_impl
+        is_stock = all(_home(each).partition(".")[0] in _LIBRARIES for each in calls)
+        self.call, self.call_impl = calls if is_stock else (None, None)
+        """A parent may skip the class's `__call__` and `_call_impl` only while they are these."""
         self.patched: str | None = None
         """The name of something that had been patched by then."""
         self._links: dict[tuple[ModuleType, str], object] = {}
@@ -58,6 +61,10 @@ class Original:
                 return False
         return True
 
+    def is_called_by(self, cls: type[nn.Module]) -> bool:
+        """Whether calling a module of this class still leads to `forward` by the stock code."""
+        return cls.__call__ is self.call and cls._call_impl is self.call_impl
+
     def _add_method(self, cls: type, name: str) -> None:
         self._methods[name] = value = getattr(cls, name)
         *wrappers, function = unwrapped(value)
@@ -73,7 +80,7 @@ class Original:
             self.patched = f"{cls.__name__}.{name}"
 
     def _follow(self, function: FunctionType, cls: type | None) -> None:
-        """Adds what the function names. It is a method if `cls` is given."""
+        """Adds the functions that this one names and, if it is a method of `cls`, the methods."""
         home = _home(function)
         for code in _codes(function.__code__):
             for first, *attributes in bytecode.attributes_after(code, ("LOAD_GLOBAL",)):
@@ -88,6 +95,10 @@ class Original:
 
     def _add_function(self, owner: ModuleType, name: str, caller: str) -> None:
         value = _look_up(owner, name)
+        if name == INTERFACE and value is not None:
+            self._links[owner, name] = value
+            if not is_shared_interface(value):
+                self.patched = f"{owner.__name__.rpartition('.')[2]}.{name}"
         if (owner, name) in self._links or not callable(value) or isinstance(value, type):
             return
         self._links[owner, name] = value
@@ -107,23 +118,27 @@ _KNOWN: weakref.WeakKeyDictionary[type, Original] = weakref.WeakKeyDictionary()
 
 
 def original_of(module: nn.Module) -> Original:
-    """Modules of one class share the result for as long as it holds."""
+    """Returns the code of the module's class, which is read again only if it has changed."""
     known = _KNOWN.get(type(module))
-    if known is None or not known.is_run_by(module) or known.call is not type(module).__call__:
+    if known is None or not known.is_run_by(module) or not known.is_called_by(type(module)):
         known = _KNOWN[type(module)] = Original(type(module))
     return known
 
 
 def objection(module: nn.Module) -> str | None:
-    """Why the module's code must not be gone around."""
+    """Returns which patch keeps us from replacing the module, or `None` if it has no patch."""
     original = original_of(module)
     own = (f"its {name}" for name, _ in original.methods if name in vars(module))
     patched = original.patched or next(own, None)
     return patched and f"other code has replaced {patched}"
 
 
+def is_shared_interface(table: object) -> bool:
+    return table is _look_up(sys.modules.get("transformers.modeling_utils"), INTERFACE)
+
+
 def _look_up(owner: ModuleType | None, name: str) -> Any:
-    """It does not set off a lazy import."""
+    """Returns an attribute of a Python module, without the lazy import that `getattr` may start."""
     return getattr(owner, "__dict__", {}).get(name)
 
 
@@ -145,7 +160,8 @@ def unwrapped(value: Any) -> list[Any]:
 
 
 def _home(value: object) -> str:
-    """Where it was written. `functools.wraps` copies `__module__`, but cannot copy the globals."""
+    """Returns the name of the Python module that defines the value. A function is judged by its
+    globals, since `functools.wraps` gives a patch the `__module__` of what it wraps."""
     if isinstance(value, FunctionType):
         return str(value.__globals__.get("__name__"))
     if inspect.isbuiltin(value):

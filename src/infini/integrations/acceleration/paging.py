@@ -39,7 +39,8 @@ class Step:
         }
 
     def _tables_of(self, allocator: Any) -> Tables | None:
-        """`None` if to write the new keys would lose old ones that this step has to read."""
+        """Returns where this step writes and reads in the layers of one allocator, or `None` if its
+        new keys would overwrite old ones in a sliding window that it still has to read."""
         batch, page, stride = (
             self._batch,
             allocator.tokens_per_page,
@@ -76,7 +77,7 @@ class Step:
         return None if others else self._tables[first]
 
     def pages(self, layer_idx: int) -> list[Tensor]:
-        """A layer's keys and values. A block of the cache has a page of each for every layer."""
+        """Returns a layer's keys and values. A block has a page of each for every layer."""
         from transformers.generation.continuous_batching import cache_allocators
 
         allocator = self.cache.layer_to_allocator[layer_idx]
@@ -96,7 +97,8 @@ class Step:
         value: Tensor,
         keywords: dict[str, Any],
     ) -> Tensor:
-        """From `[1, heads, tokens, channels]` to `[1, tokens, heads, channels]`."""
+        """Writes the new keys and values to the cache, and attends. The inputs have the shape
+        `[1, heads, tokens, channels]`, and the result has `[1, tokens, heads, channels]`."""
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         allocator = self.cache.layer_to_allocator[layer_idx]
@@ -145,7 +147,7 @@ class Step:
 
     @functools.cached_property
     def masks(self) -> dict[str, Tensor]:
-        """What transformers would have made for its own attention, for each type of layer."""
+        """The masks that transformers would have made for its own attention, by type of layer."""
         from transformers.generation.continuous_batching.utils import build_attention_mask
 
         masks, dtype, queries = {}, self.cache.dtype, self.query_starts.tolist()

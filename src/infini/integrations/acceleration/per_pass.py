@@ -15,15 +15,18 @@ class _Entry(NamedTuple):
     """Its callback removes the entry."""
     context: tuple[object, ...]
     copies: list[tuple[int, Tensor]]
-    """Of the tensors that have no version counter, by place."""
+    """A copy of each tensor that has no version counter, with its place among the arguments."""
     askers: set[int]
     value: Any
 
 
 class PerPass(Generic[Derived]):
-    """A hook may change a tensor within a pass: its version tells, or in inference mode a copy.
-    Between passes a caller may write past the counter, as through NumPy. So a value is also dropped
-    when a layer asks a second time, or a layer of another model asks."""
+    """Remembers what a function returned for some tensors, while they stay unchanged.
+
+    A hook may change a tensor within a pass. Its version counter shows that or, in inference mode,
+    a comparison with a copy. Between passes a caller may change it unseen, as through NumPy. So the
+    value is also derived again when a layer asks a second time, or a layer of another model asks.
+    """
 
     def __init__(self, derive: Callable[..., Derived]) -> None:
         self._derive = derive

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 BUILDERS: dict[str, Callable[..., Any]] = {}
-"""Each module of this package adds those for its own objects."""
+"""Maps each word to the function that makes its object. The modules of this package fill it."""
 
 
 def rebuild(what: str, *arguments: Any) -> Any:

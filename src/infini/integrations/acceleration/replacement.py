@@ -18,31 +18,31 @@ from infini.core.errors import Refusal
 from infini.integrations.acceleration import devices, originals, pickles
 
 REFUSALS = (Refusal,)
-"""An operator raises these before it writes anything, so the original path can still run."""
-
+"""An operator raises these before it writes anything, so the original code can still run."""
 
 INSTALLED = "_infini_forward"
 """The attribute that finds a module's replacement again after other code has wrapped `forward`."""
 
 
 class Replacement:
-    """Goes into one module's `__dict__` as `forward`. This base runs the original.
+    """A callable that is stored as one module's `forward` attribute, where it hides the method of
+    the module's class. Subclasses call our operators, and this base class runs the hidden method.
 
-    Other code can treat it as the bound method that it hides.
+    Other code can inspect and wrap a replacement as if it were that bound method.
     """
 
-    # `functools.wraps` copies what is in `__dict__` to the wrapper.
+    # These are slots because `functools.wraps` copies whatever is in `__dict__` to the wrapper.
     __slots__ = ("__dict__", "__weakref__", "_module", "kept", "original")
 
     operators: ClassVar[tuple[str, ...]] = ()
-    """Those that it may call on the CPU."""
+    """The names of the operators that the replacement may call on the CPU."""
     options: Mapping[str, object] = {}
-    """The keywords of `accelerate` that ask for it. A pickle keeps them."""
+    """The keywords of `accelerate` that ask for this replacement. A pickle keeps them."""
     kept: Any
     """What a subclass keeps between calls that no wrapper or copy may share."""
 
     def __init__(self, module: nn.Module) -> None:
-        # A cycle would keep the weights alive after `del model`.
+        # A strong reference would make a cycle, which keeps the weights alive after `del model`.
         self._module = weakref.ref(module)
         self.original = originals.original_of(module)
         forward = type(module).forward
@@ -51,7 +51,7 @@ class Replacement:
                 setattr(self, name, getattr(forward, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The version that loads a pickle chooses the replacement anew."""
+        """A pickle does not name this class. The version that loads it chooses the class anew."""
         module = self.module()
         if vars(module).get(INSTALLED) is not self:
             return pickles.rebuild, ("original forward", module)
@@ -65,7 +65,8 @@ class Replacement:
         return memo.get(id(self)) or type(self)(module)
 
     def reduce_module(self, protocol: int) -> tuple[Any, ...]:
-        """The module's `__reduce_ex__`. Without it a shallow copy would run the first module."""
+        """Serves as the module's `__reduce_ex__`, so that each copy gets its own replacement.
+        A shallow copy would otherwise share this one, and so run the module that it copies."""
         module = self.module()
         cls: Any = type(module)
         make, arguments, state, *rest = cls.__reduce_ex__(module, protocol)
@@ -96,7 +97,7 @@ class Replacement:
 
     @property
     def __wrapped__(self) -> Any:
-        """For `inspect.signature` and `inspect.getsource`."""
+        """The hidden method, which `inspect.signature` and `inspect.getsource` look for here."""
         module = self.module()
         return type(module).forward.__get__(module)
 
@@ -107,7 +108,7 @@ class Replacement:
     __globals__ = property(lambda self: self.__wrapped__.__globals__)
 
     def can_bypass(self, module: nn.Module) -> bool:
-        """Whether nobody has patched the code that this goes around."""
+        """Whether the code whose work this replacement does is still unpatched."""
         return self.original.is_run_by(module)
 
     def release(self) -> None:
@@ -121,12 +122,12 @@ class Replacement:
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
-        """Why no call of this module could be served."""
+        """Returns why no call of this module could be served, or `None` if some could."""
         return None
 
     @classmethod
     def on_accelerator(cls, module: Any) -> tuple[str, ...]:
-        """The operators that it calls there: only those that save launches or bytes.
+        """Returns the operators that it calls on an accelerator, which save launches or bytes.
 
         What torch does in one kernel is left to torch, whose launch takes the host less time.
         """
@@ -134,7 +135,7 @@ class Replacement:
 
     @classmethod
     def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
-        """The children whose work it does itself, by name, and the operators that do it."""
+        """Maps each child whose work the replacement does itself to the operators that do it."""
         return {}
 
 
@@ -143,7 +144,7 @@ def install(module: nn.Module, kind: type[Replacement]) -> None:
     state = vars(module)
     if (forward := state.get(INSTALLED)) is None:
         forward = state[devices.forward_attribute(module)] = state[INSTALLED] = kind(module)
-    elif type(forward) is Replacement:  # It comes from a pickle, and may have been wrapped.
+    elif type(forward) is Replacement:  # A loaded placeholder, which others may have wrapped.
         forward.__class__ = kind
         kind.__init__(forward, module)
     else:
@@ -156,7 +157,7 @@ def uninstall(module: nn.Module) -> None:
     if (forward := state.pop(INSTALLED, None)) is None:
         return
     state.pop("__reduce_ex__", None)
-    forward.__class__, forward.kept = Replacement, None  # For whoever has wrapped it.
+    forward.__class__, forward.kept = Replacement, None  # Wrappers now reach the original code.
     if state.get("forward") is forward:
         del state["forward"]
     elif state.get(attribute := devices.forward_attribute(module)) is forward:
@@ -164,10 +165,10 @@ def uninstall(module: nn.Module) -> None:
 
 
 class Whole(Replacement):
-    """For a module that is served on the CPU alone, by a `run` with the parameters of `forward`."""
+    """Replaces a module on the CPU alone, by a `run` that has the parameters of `forward`."""
 
     run: Callable[..., Any]
-    """Takes the module first. `None` asks for the original."""
+    """Takes the module first, and returns `None` to have the original code run instead."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
@@ -190,7 +191,7 @@ def _binds(function: Callable[..., Any], count: int, *names: str) -> bool:
 
 
 class Unary(Replacement):
-    """For a module that maps one tensor to another."""
+    """Replaces a module that maps one tensor to another."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
@@ -205,17 +206,18 @@ class Unary(Replacement):
         return type(module).forward(module, *arguments, **keywords) if result is None else result
 
     def serve_compiled(self, module: Any, x: Tensor) -> Tensor | None:
-        """By default the original, which the compiler can fuse with its neighbours."""
+        """Serves a call under `torch.compile`. By default it returns `None`, so that the compiler
+        sees the original code and can fuse it with its neighbours."""
         return None
 
     def serve(self, module: Any, x: Tensor) -> Tensor | None:
-        """`None` asks for the original."""
+        """Returns the module's output, or `None` to have the original code run instead."""
         if is_autocast(x) or needs_gradients(module, x):
             return None
         return self.compute(module, x)
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
-        """`serve`, where neither gradients nor autocast are in play."""
+        """Does the work of `serve`, once the caller has ruled out gradients and autocast."""
         raise NotImplementedError
 
 
@@ -232,7 +234,8 @@ def is_unobserved() -> bool:
 
 
 def _is_compiled_for_this_process() -> bool:
-    """An exported program has to run where our operators are not installed."""
+    """Whether `torch.compile` is tracing. `torch.export` does not count, since an exported program
+    has to run where our operators are not installed."""
     return torch.compiler.is_dynamo_compiling() and not (
         # In torch 2.10 and 2.11, Dynamo answers `is_exporting()` with true whenever it traces.
         torch.compiler._is_exporting_flag
@@ -253,7 +256,7 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
 
 
 def is_autocast(x: Tensor) -> bool:
-    """For a plain tensor. torch raises for a device that has no autocast, such as `meta`."""
+    """`x` has to be `is_plain`, since torch raises for a device without autocast, as `meta` is."""
     # The first test takes a third of the time of the second.
     return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
 
@@ -301,8 +304,8 @@ def can_fuse(x: Tensor) -> bool:
 
 
 def unhooked(child: nn.Module) -> object:
-    """The child's own `forward`, if calling the child would run nothing else. A replacement is
-    returned only if it would not step aside for a patch."""
+    """Returns the child's own `forward` attribute, if calling the child would run nothing else.
+    Returns `None` if the child has a hook, or a replacement that would step aside for a patch."""
     state = child.__dict__
     if state["_forward_hooks"] or state["_forward_pre_hooks"]:
         return None
@@ -314,11 +317,11 @@ def unhooked(child: nn.Module) -> object:
 
 def can_skip_call(forward: Replacement, child: nn.Module) -> bool:
     """Whether neither the child's code nor the `__call__` of its class has been patched."""
-    return type(child).__call__ is forward.original.call and forward.original.is_run_by(child)
+    return forward.original.is_called_by(type(child)) and forward.original.is_run_by(child)
 
 
 def apply(child: nn.Module, x: Tensor) -> Tensor:
-    """`child(x)`, less the cost of `Module.__call__` and of the checks that `can_fuse` made."""
+    """Returns `child(x)`, without the cost of `Module.__call__` or of repeating `can_fuse`."""
     state = child.__dict__  # This is `unhooked`, without the cost of a call.
     forward = (
         None if state["_forward_hooks"] or state["_forward_pre_hooks"] else state.get("forward")

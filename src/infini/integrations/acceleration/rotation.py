@@ -25,7 +25,7 @@ Angles = tuple[NDArray[np.int64] | Tensor, Tensor]
 def angles_of(
     module: Any, angles: tuple[Tensor, Tensor], x: Tensor, may_be_partial: bool = False
 ) -> Angles | None:
-    """The positions and the table with which `rotary_embedding` rotates the tokens of `x`."""
+    """Returns the positions and table with which `rotary_embedding` rotates the tokens of `x`."""
     if not x.is_cpu:
         running = _PASS.get(None)
         return running.angles_of(module, *angles, x) if running else None
@@ -58,7 +58,8 @@ def _are_usual(cos: Tensor, sin: Tensor) -> bool:
 
 
 class _Pass:
-    """One call of a model. No table outlives it, so a captured graph makes its own."""
+    """The tables of one call of a model on an accelerator. None outlives the call, so a captured
+    CUDA graph computes its own."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -74,7 +75,8 @@ class _Pass:
 
     @functools.cached_property
     def _tables(self) -> Any:
-        """By cosines. Gemma 3 has two sets, and a `device_map` makes a copy for each layer."""
+        """Maps cosines to their table. Gemma 3 has two sets of them, and a `device_map` makes a
+        copy for each layer."""
         return WeakIdKeyDictionary()
 
     def angles_of(self, module: Any, cos: Tensor, sin: Tensor, x: Tensor) -> Angles | None:
@@ -112,7 +114,7 @@ def _keeps_keywords(module: Any) -> bool:
 
 
 class Model(Replacement):
-    """For a model that hands the angles of its `rotary_emb` to its `layers` as they are."""
+    """Replaces a model that hands the angles of its `rotary_emb` to its `layers` as they are."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         model = self.module()

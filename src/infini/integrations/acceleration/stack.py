@@ -24,14 +24,18 @@ class Unusual(Exception):
 
 
 class Stack:
-    """The layers as they are now. It holds their weights themselves, and no copies."""
+    """A model's decoder layers as they are now. It holds their weights themselves, and no copies.
+
+    It also notes each attribute that it reads, so that `is_current` can see any later change.
+    """
 
     def __init__(self, model: Any, layers: list[nn.Module], dtype: torch.dtype) -> None:
         self._modules, self.dtype, self._viewed = layers, dtype, model.config
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
         self._values: list[object] = []
-        self._hooks: list[object] = []
+        self._hooks: list[dict[int, Any]] = []
+        self._collectors: set[Any] = set()
         self._objects: list[object] = []
         self._classes: dict[object, tuple[Replacement, nn.Module]] = {}
         self._settings: dict[str, Any] = {}
@@ -58,7 +62,23 @@ class Stack:
     def _survey(self) -> tuple[object, ...]:
         """Returns what can change while each attribute stays the same object."""
         are_stock = list(itertools.starmap(can_skip_call, self._classes.values()))
-        return any(self._hooks), list(map(type, self._objects)), are_stock
+        hook_ids = list(map(tuple, filter(None, self._hooks)))
+        return hook_ids, list(map(type, self._objects)), are_stock
+
+    def is_captured(self) -> bool:
+        """Whether transformers' hooks on the layers would collect outputs in the running call."""
+        return any(collector.get() for collector in self._collectors)
+
+    def _allow_hooks(self, hooks: dict[int, Any]) -> None:
+        """One call with `output_hidden_states` leaves transformers' hooks on the layers for good.
+        They do nothing in other calls, so they alone are allowed."""
+        self._hooks.append(hooks)
+        for hook in list(hooks.values()):
+            names = getattr(hook, "__globals__", {})
+            is_capturing = names.get("__name__") == "transformers.utils.output_capturing"
+            if not (is_capturing and "_active_collector" in names):
+                raise Unusual
+            self._collectors.add(names["_active_collector"])
 
     def _read(self, table: dict[str, Any], name: str) -> Any:
         self._tables.append(table)
@@ -78,15 +98,11 @@ class Stack:
         forward = self._read(state, "forward")
         if type(forward) not in kinds or forward.module() is not module:
             raise Unusual
-        hooks = self._read(state, "_forward_hooks"), self._read(state, "_forward_pre_hooks")
-        self._hooks += hooks
+        self._allow_hooks(self._read(state, "_forward_hooks"))
+        self._allow_hooks(self._read(state, "_forward_pre_hooks"))
         self._objects.append(module)
         self._classes[forward.original] = forward, module
-        if (
-            any(hooks)
-            or self._read(state, "_compiled_call_impl")
-            or not can_skip_call(forward, module)
-        ):
+        if self._read(state, "_compiled_call_impl") or not can_skip_call(forward, module):
             raise Unusual
         return state
 
@@ -96,7 +112,7 @@ class Stack:
         return self._open(self._read(parent["_modules"], name), *kinds)
 
     def _parameter(self, state: dict[str, Any], name: str) -> Any:
-        """One that is pruned or parametrised is not among the parameters."""
+        """Returns a weight or bias. A pruned or parametrised one is missing, and so unusual."""
         found = self._read(state["_parameters"], name)
         if name not in state["_parameters"]:
             raise Unusual
@@ -152,7 +168,7 @@ class Stack:
         )
 
     def _config(self) -> Config:
-        """The embedding, the head and any window are transformers' business."""
+        """Describes the layers alone: transformers computes the embedding, mask and head."""
         settings, count = self._settings, len(self.layers)
         if not 0 < count == len(set(self.numbers)):
             raise Unusual
