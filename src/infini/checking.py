@@ -11,12 +11,12 @@ import numpy as np
 
 from infini import backends, conformance
 from infini.conformance import Arguments
-from infini.contracts.custom import FullKernel
 from infini.core import dtypes, errors
 from infini.core.contract import Contract, Definition, Tolerance
 from infini.core.dtypes import DType
 from infini.core.signatures import REQUIRED
 from infini.dispatch import surface
+from infini.dispatch.definitions import FullKernel
 from infini.dispatch.planner import Planner
 from infini.lang.kernels import Checks
 from infini.runtime import _launcher, recording
@@ -182,8 +182,7 @@ def _cases(
     contract: Contract, calls: list[Arguments], draw: InputGenerator
 ) -> Iterator[tuple[Case, Arguments]]:
     """Each with its arguments as they are after the reference has run."""
-    assert contract.definition is not None
-    outputs = [p.name for p in contract.definition.signature if p.type == "out"]
+    outputs = [p.name for p in contract.signatures[0] if p.type == "out"]
     for given in calls:
         arguments = conformance.map_tensors(lambda array: _as_dtype(array, draw), given)
         for name in arguments.keys() & outputs:

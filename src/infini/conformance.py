@@ -122,9 +122,8 @@ def run_guarded(
 
 def is_declined(error: BaseException) -> bool:
     """Whether a slot said beforehand that it cannot serve the call, which is no fault."""
-    return isinstance(error, RefusedNotImplementedError) and "no slot accepts this call" in str(
-        error
-    )
+    is_refusal = isinstance(error, RefusedNotImplementedError)
+    return is_refusal and "no slot accepts this call" in str(error)
 
 
 def summary(error: BaseException) -> str:

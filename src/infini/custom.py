@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn, overload
 
 from infini import backends
-from infini.contracts.custom import MOST_TASKS, Axes, FullKernel, UsersFormula
 from infini.core import signatures
 from infini.core.contract import Contract, Definition, named_parameters
 from infini.core.signatures import REQUIRED, Parameter, Signature
 from infini.dispatch import surface
+from infini.dispatch.definitions import MOST_TASKS, Axes, FullKernel, UsersFormula
 from infini.lang.kernels import Checks
 from infini.runtime.forking import delays_fork
 

@@ -7,6 +7,7 @@ from infini import conformance, ops, samples
 from infini.backends import triton
 from infini.core import dtypes, platforms
 from infini.core.contract import CONTRACTS
+from infini.core.errors import RefusedNotImplementedError
 from infini.samples import registry
 from infini.samples.generators import InputGenerator
 from tests.properties.drawing import arrays_in
@@ -63,7 +64,7 @@ def test_an_accelerator_whose_kernels_decline_everything_fails(monkeypatch):
 
     def declining(contract, case, slot, device):
         if slot == 0:
-            raise NotImplementedError("silu: no slot accepts this call")
+            raise RefusedNotImplementedError("silu: no slot accepts this call")
         return run(contract, case, slot, "cpu")
 
     monkeypatch.setattr(conformance, "run_on_device", declining)

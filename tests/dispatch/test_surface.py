@@ -60,6 +60,7 @@ def test_importing_and_calling_load_no_more_than_they_need():
     code = """
         import sys, numpy, infini.ops
         print(*{"torch", "llvmlite", "rich", "ml_dtypes"} & sys.modules.keys(), end="|")
+        assert "infini.jit" not in sys.modules
         infini.ops.silu(numpy.ones(3))
         print(*{"torch", "llvmlite", "rich", "ml_dtypes"} & sys.modules.keys())
     """

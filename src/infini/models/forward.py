@@ -4,7 +4,7 @@ It keeps no state and reads no tensor's contents, so one recording of it serves 
 many tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from infini import ops
@@ -38,14 +38,13 @@ def forward(
     ops.fill(residual, 0.0, out=residual)
     if (scale := config.embedding_scale / config.residual_scale) != 1:
         ops.add(residual, x, alpha=scale, out=x)
-    layers = model.weights.layers
-    angles = [model.rotary.of_layer(number) for number in range(len(layers))]
-    run_layers(config, layers, angles, caches, batch, work)
+    angles = [model.rotary.of_layer(number) for number in range(len(caches))]
+    run_layers(config, model.weights.layers, angles, caches, batch, work)
 
 
 def run_layers(
     config: Config,
-    layers: Sequence[Layer],
+    layers: Iterable[Layer],
     angles: Sequence[Array],
     caches: Sequence[LayerCache | LayerStates],
     batch: Batch,

@@ -137,6 +137,6 @@ def test_the_forms_that_the_usual_cases_do_not_reach(target):
         "kv_cache_dtype": "fp8",
     }
     compile_call("reshape_and_cache", quantised, target)
-    far_apart = np.lib.stride_tricks.as_strided(empty(1), (3, 128256), (2**33, 2))
+    far_apart = np.lib.stride_tricks.as_strided(empty(128256), (3, 128256), (2**33, 2))
     (kernel,) = compile_call("softmax", {"input": far_apart, "dim": 1}, target)
     assert re.search(r"tt\.make_range.*\n(.*\n)*.*arith\.extsi", kernel.asm["ttir"])

@@ -77,4 +77,6 @@ def test_no_kernel_is_left_out():
     jitted = [member for member in members if type(member).__name__ == "JITFunction"]
     kernels = {function for function in jitted if "first_task" in function.do_not_specialize}
     compiled = {launch.kernel for name in SERVED for launch in heaviest_launches(name, "sm_80")}
-    assert kernels == compiled, kernels ^ compiled
+    generated = {kernel for kernel in compiled if kernel.__name__ == "_map_elements"}
+    assert generated
+    assert kernels == compiled - generated, kernels ^ compiled

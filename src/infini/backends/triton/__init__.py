@@ -5,7 +5,6 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 
-from infini.contracts.custom import UsersFormula
 from infini.core import platforms, settings
 from infini.core.contract import Contract
 from infini.core.platforms import CPU, Platform
@@ -36,7 +35,7 @@ def implementations(contract: Contract, platform: Platform) -> Iterator[Implemen
 
 
 def _planner(contract: Contract) -> Callable[[Call], Work] | None:
-    if not _planners() or not isinstance(contract.definition, UsersFormula):
+    if contract.definition is None or not _planners():
         return _planners().get(contract.name)
     from infini.backends.triton import custom
 

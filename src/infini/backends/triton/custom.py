@@ -5,12 +5,16 @@ from typing import Any
 from infini.backends.triton import mapping
 from infini.backends.triton.planners import Planner
 from infini.backends.triton.program import Program
-from infini.contracts.custom import UsersFormula
+from infini.core.contract import Definition
 from infini.core.errors import Declined
 from infini.core.tensor import Number, Tensor
+from infini.dispatch.definitions import UsersFormula
 
 
-def planner(definition: UsersFormula) -> Planner:
+def planner(definition: Definition) -> Planner | None:
+    if not isinstance(definition, UsersFormula):
+        return None
+
     def plan(program: Program, /, **arguments: Any) -> None:
         *operands, out = arguments.values()
         graph = definition.graph(operands)

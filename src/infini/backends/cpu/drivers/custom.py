@@ -7,9 +7,9 @@ from infini import jit
 from infini.backends.cpu.drivers import layout, planners
 from infini.backends.cpu.drivers.formulas import run_graph
 from infini.backends.cpu.drivers.program import TASK_COST, Int64Arg, Program
-from infini.contracts.custom import FullKernel, UsersFormula
 from infini.core.tensor import Number, Tensor
 from infini.dispatch.call import Call
+from infini.dispatch.definitions import FullKernel, UsersFormula
 from infini.jit import Array, Const, Value
 from infini.lang import kernels
 from infini.runtime.plan import Operands, Work

@@ -111,8 +111,9 @@ class FullKernel(Definition):
     def _sizes(self, tensors: Sequence[Tensor]) -> dict[str, int]:
         """The values of the names in `shapes`, which each tensor is held to."""
         sizes: dict[str, int] = {}
-        for tensor in tensors if self.shapes else ():
-            assert self.shapes is not None
+        if self.shapes is None:
+            return sizes
+        for tensor in tensors:
             axes = self.shapes[tensor.name]
             shown = [f"{axis} = {sizes[axis]}" if axis in sizes else str(axis) for axis in axes]
             for axis, size in zip(axes, tensor.shape, strict=False):
