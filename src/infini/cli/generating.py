@@ -51,21 +51,21 @@ def settings_of(options: argparse.Namespace) -> dict[str, object]:
 
 
 def prepare(command: str) -> None:
-    """Precedes the import of the loaders."""
+    """Checks for the packages and the memory that the loaders need, before they are imported."""
     shared.require_extra(command, "models")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     memory.require(128 * memory.MIB, "to load the libraries that read a model")
 
 
 def standard_input() -> TextIO:
-    """It reads any line ends, and bytes that are not text in the locale's encoding."""
+    """Returns standard input, set to accept any line ends and to replace undecodable bytes."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace", newline=None)
     return sys.stdin
 
 
 def without_file_marks(text: str) -> str:
-    """An editor or `echo` adds these, and the user has not typed them."""
+    """Removes a byte order mark and a final line end, which an editor or `echo` adds."""
     return text.removeprefix("\N{BYTE ORDER MARK}").removesuffix("\n")
 
 

@@ -72,13 +72,13 @@ def native_contracts() -> Iterator[Contract]:
 
 
 def dtypes_to_run(contract: Contract, asked: Sequence[DType]) -> Sequence[DType]:
-    """Those asked for that the operator takes, or else one that it does."""
+    """Returns the requested dtypes that the operator takes, or else one that it does take."""
     tested = contract.tested_dtypes
     return [dtype for dtype in asked if dtype in tested] or tested[:1]
 
 
 def chosen_operators(names: Sequence[str], available: Collection[str], verb: str) -> list[str]:
-    """All that are available if none is named."""
+    """Returns the named operators, or all available ones if none is named."""
     for name in names:
         if name not in available:
             raise CommandError(

@@ -16,7 +16,7 @@ _TASKS = {
 
 
 class StreamError(CommandError):
-    """Is no `OSError`, because argparse and others would swallow one."""
+    """A standard stream failed. This is no `OSError`, which argparse and others would swallow."""
 
     def __init__(self, name: str, error: OSError) -> None:
         super().__init__(f"cannot {_TASKS[name]}: {error.strerror or error}")
@@ -58,7 +58,7 @@ class _Guarded:
         return None
 
     def _discard_output(self) -> None:
-        """Python flushes the stream again at exit, and would complain."""
+        """Redirects the stream to nowhere, or Python's flush at exit would fail again."""
         with contextlib.suppress(OSError), open(os.devnull, "wb") as null:
             os.dup2(null.fileno(), self._stream.fileno())
 

@@ -17,7 +17,7 @@ def folders(controller: str, root: Path = ROOT, membership: Path = MEMBERSHIP) -
 
 
 def read(path: Path) -> str:
-    """A file of the kernel's, or "" where there is none."""
+    """Returns the text of a Linux kernel file, or "" where there is none."""
     try:
         return path.read_text(errors="replace")
     except OSError:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from infini.core import memory
 
 _START_BYTES = 128 * memory.MIB
-"""For NumPy with one BLAS thread, and the command's other imports."""
+"""The memory that NumPy with one BLAS thread and the command's other imports need."""
 
 
 def _is_running() -> bool:

@@ -51,7 +51,7 @@ HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
 INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
 ATEN_INTEGERS = (int8, int16, int32, int64, uint8)
-"""Those on which torch has arithmetic."""
+"""The integer types on which torch has arithmetic."""
 REALS = (*FLOATS, *INTEGERS, bool_)
 INDICES = (int32, int64, uint32)
 UNSIGNED_OF_BITS = {8: uint8, 16: uint16, 32: uint32, 64: uint64}

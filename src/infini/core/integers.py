@@ -6,12 +6,12 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
+    """Returns the least power of two that holds `size`."""
     return 1 << max(size - 1, 0).bit_length()
 
 
 def power_of_two_within(limit: int) -> int:
-    """The greatest that is not above `limit`, or 1."""
+    """Returns the greatest power of two that is not above `limit`, or 1."""
     return 1 << max(limit, 1).bit_length() - 1
 
 

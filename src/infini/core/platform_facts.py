@@ -14,7 +14,7 @@ class Toolchain(NamedTuple):
     home_variable: str
     default_home: str
     late_includes: str = ""
-    """A glob of folders in it that must be searched after the compiler's own."""
+    """A glob of the SDK's folders that must be searched after the compiler's own."""
     forced_header: str = ""
     """It precedes every host C++ source: an absolute path, or the name of a header of ours."""
 
@@ -28,7 +28,7 @@ class KernelLimits(NamedTuple):
     """The longest row that one program holds at once."""
     warps: tuple[int, ...] = (1, 2, 4)
     max_programs: int = 65535
-    """In one launch."""
+    """The most programs that one launch may have."""
     shared_memory: int = 64 << 10
     """In bytes, for one program, on the platform's smaller chips. A device's own comes first."""
     lacks: tuple[str, ...] = ()

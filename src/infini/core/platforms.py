@@ -18,7 +18,7 @@ OWN_DEVICE = "infini"
 EXTENSION = "DLPack device 12"
 """To torch, and so to `find`, this is the device of whichever plugin has taken PrivateUse1."""
 PLATFORMS: dict[str, "Platform"] = {}
-"""The rows that we ship. `known` has the added ones too."""
+"""The platforms that we ship. `known` also has those that other packages add."""
 
 _NO_CHIPS = ("cpu", "meta", OWN_DEVICE)
 _TORCH_DEVICES = ("hpu", "ipu", "maia", "mps", "mtia", "ve", "xla")
@@ -149,7 +149,7 @@ def _npu_format(tensor: Any) -> int:
 def _unchecked(
     name: str, device_type: str, limits: object = None, toolchain: object = None, **facts: object
 ) -> Platform:
-    """A row of our own making. To check it would slow `import infini`."""
+    """Makes one of our own platforms without the checks, which would slow `import infini`."""
     row = object.__new__(Platform)
     vars(row).update(facts, name=name, device_type=device_type)
     vars(row).update(_limits=limits, _toolchain=toolchain)
@@ -234,13 +234,13 @@ HOST = Device("cpu", 0)
 _added: dict[str, Platform] = {}
 _has_all_rows = False
 _unlisted: dict[str, Platform] = {}
-"""Made up for the torch devices that no row describes."""
+"""The platforms that were made up for torch devices that no known platform describes."""
 _on_device: dict[str, Platform | None] = {}
-"""By device type. It holds only answers that cannot change."""
+"""The platform of each device type. Only answers that cannot change are kept."""
 
 
 def known() -> Mapping[str, Platform]:
-    """Every row by its name, whether or not the platform is present."""
+    """Returns every platform by its name, whether or not the platform is present."""
     global _has_all_rows
     if not _has_all_rows:
         from infini.core import plugins
@@ -289,7 +289,7 @@ def _remember(name: str, platform: Platform | None, is_final: bool) -> Platform 
 
 
 def _detect(device_type: str) -> Platform | None:
-    """The row that describes this torch's device."""
+    """Finds the platform that describes this torch's device."""
     from infini.core import plugins
 
     if device_type in _on_device:
@@ -315,7 +315,7 @@ def _is_expected(row: Platform) -> bool:
 
 
 def _import_torch() -> Any:
-    """Returns `None` if it is not installed."""
+    """Returns `None` if torch is not installed."""
     if not importlib.util.find_spec("torch"):
         return None
     memory.require_for_torch()
@@ -405,5 +405,5 @@ def device_count(platform: Platform) -> int:
 
 
 def forget() -> None:
-    """For tests, which change what torch has."""
+    """Forgets what was detected, for tests that change which devices torch has."""
     _on_device.clear()

@@ -22,7 +22,7 @@ class HalfImported(Exception):
 
 
 def attempt(what: str, module: str | None, work: Callable[[], _Result]) -> _Result | None:
-    """Returns `None` if `work` fails, which it is then never asked to do again."""
+    """Runs `work`. If that fails, warns once and returns `None`, now and in later attempts."""
     if what in _failures:
         return None
     try:
@@ -39,7 +39,7 @@ def attempt(what: str, module: str | None, work: Callable[[], _Result]) -> _Resu
 
 
 def _is_being_imported(module: str) -> bool:
-    """Whether it is, or a package that holds it."""
+    """Whether the module, or a package that holds it, is still being imported."""
     names = itertools.accumulate(module.split("."), "{}.{}".format)
     specs = (getattr(sys.modules.get(name), "__spec__", None) for name in names)
     return any(getattr(spec, "_initializing", False) for spec in specs)

@@ -147,7 +147,7 @@ class Tensor:
         return self.view(shape, [0] * (len(shape) - self.rank) + kept)
 
     def unbroadcast(self, axes: int | None = None) -> Tensor:
-        """With a size of 1 where the stride is 0, among so many leading axes or all."""
+        """Gives size 1 to each axis of stride 0, among so many leading axes or all."""
         pairs = zip(self.shape[:axes], self.strides, strict=False)
         sizes = [size if step else min(size, 1) for size, step in pairs]
         return self.view((*sizes, *self.shape[len(sizes) :]), self.strides)
@@ -205,7 +205,7 @@ class Number:
         return self._value
 
     def pinned(self) -> float:
-        """The value. The plan then serves this value only."""
+        """Returns the value, and restricts the plan to calls with the same value."""
         if abs(self._value) < 2**53 or abs(self._value) == math.inf:
             self.low = self.high = self._value
         else:  # The launcher compares doubles, which cannot identify NaN or a huge int.

@@ -34,7 +34,7 @@ class Order(NamedTuple):
         return tuple(dict.fromkeys(own + inherited)) if own else inherited
 
     def __str__(self) -> str:
-        """As the variable spells it."""
+        """Returns the order as `INFINI_OPS_PREFER` spells it."""
         sharing: dict[Slots, list[str]] = {}
         for name, slots in sorted(self.by_operator.items()):
             sharing.setdefault(slots, []).append(name)
@@ -84,7 +84,7 @@ def read_published(text: str, known_names: KnownNames) -> tuple[Order, set[str]]
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """For a command whose subject is our own kernels. It holds for every thread."""
+    """Turns preferences off in every thread, for a command that is about our own kernels."""
     before = _in_force
     put_in_force(Order())
     try:

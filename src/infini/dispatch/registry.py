@@ -34,7 +34,7 @@ class Backend(Protocol):
         """
 
     def implementations(self, contract: Contract, platform: Platform) -> Iterable[Implementation]:
-        """What it has for the operator. An adapter also gets what its target has."""
+        """The back end's implementations of the operator. An adapter also gets its target's."""
 
 
 @runtime_checkable
@@ -42,10 +42,10 @@ class Deriver(Protocol):
     """A back end that also brings operators of its own."""
 
     def derived_names(self) -> Collection[str]:
-        """The operators that it may add to the declared ones."""
+        """The operators that the back end may add to the declared ones."""
 
     def derive(self, name: str) -> Contract | None:
-        """The contract of one of those, if it exists on this installation."""
+        """The contract of a derived operator, if it exists on this installation."""
 
 
 def import_modules(package: str) -> list[Any]:
@@ -55,7 +55,7 @@ def import_modules(package: str) -> list[Any]:
 
 
 class _Offers:
-    """What each back end has said that it has."""
+    """The implementations that each back end has offered."""
 
     def __init__(self) -> None:
         self.by_place: dict[tuple[Backend, str, str], list[Implementation]] = {}
@@ -90,7 +90,7 @@ class Registry:
 
     @functools.cache  # noqa: B019 - A registry lives as long as the process.
     def _backends_on(self, platform: Platform) -> dict[Backend, range]:
-        """Each with the slots that it may fill, lowest first."""
+        """Maps each back end to the slots that it may fill, lowest first."""
         reach = {
             backend: range(first, FIRST_LINKED_SLOT if first < FIRST_LINKED_SLOT else SLOTS.stop)
             for backend in self._backends
@@ -135,7 +135,7 @@ class Registry:
                         yield offered
 
     def in_order(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
-        """The same, as they are asked: the preferred ones first."""
+        """The selected slots in the order in which they are asked, the preferred ones first."""
         preferred = preference.in_force().of(contract)
         for slot in preferred:
             if found := self.in_slot(contract, platform, slot):
@@ -145,7 +145,7 @@ class Registry:
                 yield found
 
     def in_slot(self, contract: Contract, platform: Platform, slot: int) -> Implementation | None:
-        """What is there, if it is selected and active. No other slot is looked into."""
+        """The slot's implementation, if it is selected and active. No other slot is examined."""
         if not self.selects(contract.name, slot):
             return None
         found = self._declared_in(contract, platform, slot)
@@ -158,7 +158,7 @@ class Registry:
         return sorted(found.slot for found in self.implementations(contract, platform))
 
     def declared_slots(self, contract: Contract, platform: Platform) -> list[int]:
-        """Whether or not they are selected, or their libraries installed."""
+        """The operator's slots, even those that are not selected or lack their library."""
         return sorted(declared.slot for declared in self._declared(contract, platform))
 
     def inactive_note(self, contract: Contract, platform: Platform, slot: int | None) -> str:

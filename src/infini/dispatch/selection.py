@@ -15,7 +15,7 @@ SLOTS = range(32)
 LINKED_SLOTS = SLOTS[FIRST_LINKED_SLOT:]
 
 Slots = frozenset[int] | None
-"""`None` keeps them all."""
+"""The slots that an operator keeps. `None` keeps them all."""
 
 
 class Selection:

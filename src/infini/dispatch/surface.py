@@ -18,7 +18,7 @@ from infini.runtime.plan import Plan, Work
 
 MODULE = "infini.ops"
 USERS_FUNCTIONS: dict[str, _launcher.Operator] = {}
-"""Those of `infini.operator`, by their contracts' keys."""
+"""The functions that `infini.operator` has made, by their contracts' keys."""
 _contracts: dict[_launcher.Operator, Contract] = {}
 _observers: list[Callable[[_launcher.Operator], object]] = []
 

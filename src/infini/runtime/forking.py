@@ -43,7 +43,7 @@ llvm_lock = _thread.RLock()
 
 
 def delays_fork(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """For a function that may import a module or take a lock."""
+    """Makes a fork wait for a function that may import a module or take a lock."""
 
     @functools.wraps(function)
     def run(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:

@@ -31,7 +31,7 @@ class Step(NamedTuple):
     flags: int
     words: tuple[int, ...]
     patches: tuple[int, ...]
-    """Runs of three: the index of a word, a `Source`, and an operand."""
+    """Flattened triples: the index of a word, a `Source`, and an operand."""
 
 
 class Work(NamedTuple):
@@ -43,7 +43,7 @@ class Work(NamedTuple):
     is_long: bool = False
     """Whether it takes microseconds or more, which makes releasing the GIL worth while."""
     threads: int = 0
-    """The number of threads for which its tasks were cut, or 0 if they suit any."""
+    """The number of threads for which the tasks were cut, or 0 if they suit any."""
     function: Callable[[Operands], None] | None = None
     on_fault: FaultHandler | None = None
 
@@ -54,7 +54,7 @@ class Plan(NamedTuple):
     name: str
     work: Work
     written: tuple[int, ...] = ()
-    """The indices of the operands that it writes."""
+    """The indices of the operands that the call writes."""
     guards: tuple[tuple[int, float, float, bool], ...] = ()
     """For a number: its operand, the range that the plan serves, and whether it must be whole."""
     allocators: tuple[tuple[Callable[[], object], int], ...] = ()

@@ -12,7 +12,7 @@ from infini.runtime.plan import Operands, Summary
 from infini.runtime.reports import Event, Row
 
 _MOST_EVENTS = 1_000_000
-"""A trace ends after so many, and the totals go on."""
+"""A trace ends after this many events, but the totals keep counting."""
 
 ACTIVE: list["Profile"] = []
 
@@ -123,7 +123,7 @@ def on_call(summary: Summary, operands: Operands, start: int, end: int) -> None:
 
 @contextlib.contextmanager
 def span(kind: Literal["planning", "compiling"], name: str) -> Iterator[None]:
-    """Times work that precedes a call. A span within it counts for itself alone."""
+    """Times work that precedes a call. A nested span's time is not counted twice."""
     start, before = time.monotonic_ns(), _this_thread.overhead
     try:
         yield

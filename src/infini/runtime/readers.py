@@ -95,7 +95,7 @@ def _dtype_name(value: object) -> str:
 
 
 def _loaded_torch() -> Any:
-    """Or `None`. Python empties `sys.modules` before the last finalisers run."""
+    """Returns torch if it is loaded. Python empties `sys.modules` before the last finalisers."""
     return _adopted_torch or sys.modules.get("torch")
 
 
@@ -149,7 +149,7 @@ def _checked_layout(shape: Any, strides: Any) -> tuple[Shape, Shape]:
 
 
 def _is_too_large(shape: Shape, strides: Shape) -> bool:
-    """Whether a count of its elements, or a distance in bytes, could overflow."""
+    """Whether the tensor's count of elements, or a distance in bytes, could overflow."""
     return 0 not in shape and (math.prod(shape) >= 2**63 or _span(shape, strides) >= 2**58)
 
 

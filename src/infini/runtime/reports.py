@@ -8,7 +8,7 @@ _SHAPES_SHOWN = 5
 
 
 class Event(NamedTuple):
-    """Its times are nanoseconds on the monotonic clock."""
+    """One span of a trace. Its times are nanoseconds on the monotonic clock."""
 
     kind: str
     name: str
@@ -22,7 +22,7 @@ class Event(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Totals. The bytes and the FLOPs are 0 where they are not known."""
+    """The totals of like calls. The bytes and the FLOPs are 0 where they are not known."""
 
     operator: str
     slot: int

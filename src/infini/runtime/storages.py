@@ -20,7 +20,7 @@ _PLAIN_CLASS = b"N3c1011StorageImplE"
 
 
 def constructor(platform: Platform) -> Constructor | None:
-    """`None` if none is safe."""
+    """Returns the function that wraps foreign memory in a storage, or `None` if none is safe."""
     torch = sys.modules["torch"]
     if platform.storage_constructor:
         return _look_up(platform.plugin, platform.storage_constructor)

@@ -71,7 +71,7 @@ def _openmp_count(variable: str) -> int:
 
 
 def _openmp_stack() -> int:
-    """In bytes, or 0. A size with no unit is in KiB."""
+    """Returns the stack size set for OpenMP in bytes, or 0. A setting with no unit is in KiB."""
     text = os.environ.get("OMP_STACKSIZE") or os.environ.get("GOMP_STACKSIZE", "")
     size = re.fullmatch(r"\s*(\d{1,12})\s*([bkmg]?)\s*", text.lower())
     return int(size[1]) << 10 * "bkmg".index(size[2] or "k") if size else 0

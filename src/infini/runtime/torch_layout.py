@@ -22,21 +22,21 @@ _STORAGE_BYTES = 64  # Of the start of a `StorageImpl`.
 
 
 class Layout(NamedTuple):
-    """Offsets in bytes, and a mask. Mirrored in torch.h."""
+    """Where torch keeps its fields, as offsets in bytes and a mask. Mirrored in torch.h."""
 
     impl: int = 0
-    """In a tensor's Python object, of the pointer to its `TensorImpl`."""
+    """The offset of the `TensorImpl` pointer in a tensor's Python object."""
     marks: int = 0
     mask: int = 0
-    """Over the byte before `marks`, and that one. 0 if the layout was not found."""
+    """The mask covers the byte at `marks` and the one before. It is 0 if no layout was found."""
     storage: int = 0
-    """In a `TensorImpl`, of the pointer to its `StorageImpl`, which holds the next two."""
+    """The offset in a `TensorImpl` of its `StorageImpl` pointer. `data` and `size` lie there."""
     data: int = 0
     size: int = 0
     wrapped: int = 0
-    """In a storage's Python object, of the pointer to its `StorageImpl`."""
+    """The offset of the `StorageImpl` pointer in a storage's Python object."""
     counter: int = 0
-    """In a `TensorImpl`, of the pointer to its version counter, which holds the next."""
+    """The offset in a `TensorImpl` of its version counter's pointer. `version` lies there."""
     version: int = 0
 
 
@@ -73,7 +73,7 @@ def _words(address: int, size: int) -> NDArray[np.uint64]:
 
 
 def _offset(value: int, address: int, size: int) -> int:
-    """Of the first word with this value."""
+    """Returns the offset in bytes of the first word with this value."""
     return 8 * int(_words(address, size).tolist().index(value))
 
 
@@ -109,7 +109,7 @@ def _find_marks(torch: Any, tensor: Any) -> tuple[int, int]:
 
 
 def address_of(torch: Any, symbol: str) -> int:
-    """Of one of torch's C++ functions, or 0."""
+    """Returns the address of one of torch's C++ functions, or 0."""
     try:
         function = ctypes.CDLL(torch._C.__file__)[symbol]
     except (AttributeError, OSError):
