@@ -35,9 +35,10 @@ class Original:
     def __init__(self, cls: type[nn.Module]) -> None:
         self.forward = cls.forward
         self.undecorated = unwrapped(cls.forward)[-1]
-        calls = cls.__call__, cls._call_impl
+        calls: tuple[object, object] = cls.__call__, cls._call_impl
         is_stock = all(_home(each).partition(".")[0] in _LIBRARIES for each in calls)
-        self.call, self.call_impl = calls if is_stock else (None, None)
+        self.call: object = calls[0] if is_stock else None
+        self.call_impl = calls[1]
         """A parent may skip the class's `__call__` and `_call_impl` only while they are these."""
         self.patched: str | None = None
         """The name of something that had been patched by then."""
