@@ -33,7 +33,7 @@ def configured(shapes: Sequence[tuple[Index, int]]) -> Iterator[None]:
 
 
 def load(register: int, matrix: Array) -> None:
-    """The matrix is dense, and has at least the register's rows."""
+    """Loads a tile register from a dense matrix that has at least the register's rows."""
     _call("tileloadd64", _register(register), *_rows(matrix))
 
 

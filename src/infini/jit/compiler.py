@@ -36,7 +36,7 @@ def _llvm() -> Any:
 
 
 def _immortal(resource: Any) -> Any:
-    """llvmlite would free the resource at shutdown, while finalisers may still call kernels."""
+    """Keeps llvmlite from freeing the resource at shutdown, when finalisers may call kernels."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
     return resource
 
@@ -70,7 +70,7 @@ def _optimised(module: str, target: Target) -> tuple[Any, Any]:
 
 
 def _few_passes() -> Any:
-    """Each bounds check is an exit from its loops, and O2 would spend its time analysing those."""
+    """Returns cheap passes for checked kernels, since O2 is slow on the exits of bounds checks."""
     passes = _llvm().create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()

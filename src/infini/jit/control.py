@@ -12,7 +12,7 @@ from infini.jit.values import Index, Value, emit, index, unify
 
 
 class Variable:
-    """Has the type of its first value. It ends up in a register."""
+    """A value that can change at run time. It keeps its first type, and lives in a register."""
 
     def __init__(self, initial: Value | int) -> None:
         self._like = index(initial) if isinstance(initial, int) else initial

@@ -46,7 +46,7 @@ def widen(bits: Value, dtype: DType) -> Value:
 
 
 def narrow(value: Value, dtype: DType) -> Value:
-    """The float8 types saturate: even an infinity becomes the largest finite value."""
+    """Converts a value for storing. In float8, an infinity becomes the largest finite value."""
     if dtype is bfloat16:
         if _rounds_natively(value):
             return _native_bfloat16(_to_float32(value))
@@ -62,7 +62,7 @@ def narrow(value: Value, dtype: DType) -> Value:
 
 
 def rounded(value: Value, dtype: DType) -> Value:
-    """What storing `value` as `dtype` and loading it again would give."""
+    """Returns what storing `value` as `dtype` and loading it again would give."""
     if dtype is bfloat16:
         return (_round_to_bfloat16(_to_float32(value)) & 0xFFFF0000).view(float32).to(value.dtype)
     return widen(narrow(value, dtype), dtype).to(value.dtype)
@@ -105,7 +105,7 @@ def interleaved(vector: Value) -> Value:
 
 
 def _rounds_natively(value: Value) -> bool:
-    """x86's instruction turns subnormals into zero, whatever the mode."""
+    """Whether an instruction may round to bfloat16. x86's always turns subnormals into zero."""
     return target().has("bf16") or (
         target().has("avx512bf16") and current().flushes_denormals and value.lanes >= _NATIVE_LANES
     )
@@ -130,7 +130,7 @@ def _native_bfloat16(value: Value) -> Value:
 
 
 def _round_to_bfloat16(value: Value) -> Value:
-    """The result is in the high 16 bits."""
+    """Returns a uint32 whose high 16 bits are the nearest bfloat16."""
     bits = value.view(uint32)
     return select(value.is_nan(), 0x7FC00000, bits + 0x7FFF + (bits >> 16 & 1))
 

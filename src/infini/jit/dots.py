@@ -71,7 +71,7 @@ def multiply_pairs(left: Value, right: Value) -> Value:
 
 
 def _add_neighbours(terms: Value) -> Value:
-    """On Arm, for two registers or more."""
+    """Adds each pair of neighbouring lanes, on Arm. `terms` fills two registers or more."""
     pieces = split(terms, _register_bytes() // terms.dtype.size)
     name = f"aarch64.neon.addp.{type_suffix(terms.dtype, pieces[0].lanes)}"
     pairs = zip(pieces[::2], pieces[1::2], strict=True)

@@ -52,7 +52,7 @@ def exclusive(function: Callable[_Parameters, _Result]) -> Callable[_Parameters,
 
 
 def _bytes_needed(on_main_thread: bool) -> tuple[int, int]:
-    """Those that will be written, and those that will only be mapped."""
+    """Returns the bytes that compiling will write, and the bytes that it will only map."""
     library = 0 if "llvmlite.binding" in sys.modules else _LIBRARY_BYTES
     stack, heap = (0, 0) if on_main_thread else (_STACK_BYTES, _HEAP_BYTES)
     return _WORKING_BYTES + stack, library + heap

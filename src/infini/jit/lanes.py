@@ -20,7 +20,7 @@ def constants(numbers: Sequence[int], dtype: DType) -> Value:
 
 
 def iota(lanes: int, dtype: DType = dtypes.int32) -> Value:
-    """0, 1, 2, ..."""
+    """Returns a vector whose lanes are 0, 1, 2 and so on."""
     return constants(range(lanes), dtype)
 
 
@@ -70,12 +70,12 @@ def reduce_sum(vector: Value) -> Value:
 
 
 def reduce_max(vector: Value) -> Value:
-    """Unspecified if a lane is NaN."""
+    """The result is unspecified if a lane is NaN."""
     return fold(vector, maximum)
 
 
 def reduce_min(vector: Value) -> Value:
-    """Unspecified if a lane is NaN."""
+    """The result is unspecified if a lane is NaN."""
     return fold(vector, minimum)
 
 

@@ -52,7 +52,7 @@ _BIAS = {32: 127, 64: 1023}
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
+    """Evaluates a polynomial whose `coefficients` start with the constant term."""
     result = constant(coefficients[-1], x.dtype, x.lanes)
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)

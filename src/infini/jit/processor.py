@@ -17,7 +17,7 @@ _APPLE = 0x61
 
 
 def features() -> set[str]:
-    """In LLVM's names."""
+    """Returns this processor's features, in LLVM's names."""
     return _arm_features() if platform.machine() == "aarch64" else _x86_features()
 
 
@@ -47,7 +47,7 @@ def _may_use_amx() -> bool:
 
 
 def prefers_bfloat16_dot(architecture: str, features: Set[str]) -> bool:
-    """On Intel's and Apple's cores it does no more than the FMAs that it replaces."""
+    """Whether the bfloat16 dot product beats FMAs. On Intel's and Apple's cores it does not."""
     if architecture == "x86_64":
         return "sse4a" in features  # Only AMD has it.
     with contextlib.suppress(OSError, ValueError):

@@ -54,7 +54,7 @@ class Stretch(NamedTuple):
     is_last: Value
 
     def carrying(self) -> contextlib.AbstractContextManager[None]:
-        """Stands around the calls of `carry`, which a sum of one stretch skips."""
+        """Returns the branch for the calls of `carry`, which a sum of one stretch skips."""
         return when(~(self.is_first & self.is_last))
 
     def carry(self, total: Total, bank: Total) -> None:

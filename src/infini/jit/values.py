@@ -246,7 +246,7 @@ def sqrt(x: Value) -> Value:
 
 
 def round_to_even(x: Value) -> Value:
-    """For a float32 of a magnitude below 2^22. SSE2 has no instruction for it."""
+    """Rounds a float32 of a magnitude below 2^22 to an integer. SSE2 has no such instruction."""
     return x + 1.5 * 2**23 - 1.5 * 2**23
 
 

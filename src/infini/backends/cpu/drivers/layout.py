@@ -58,7 +58,7 @@ def is_across(input: Tensor, kept: int) -> bool:
 
 
 def should_stream(out: Tensor) -> int:
-    """1 if the output is best written around the caches. An int, so that it is not compiled in."""
+    """Returns 1 if stores should bypass the caches. A bool would be compiled into the kernel."""
     return int(out.size * out.dtype.size >= _STREAMED_BYTES)
 
 
@@ -75,6 +75,6 @@ class Batches(Struct, Generic[IntT]):
 
 
 def batches(count: int, cost: float) -> tuple[int, Batches[int]]:
-    """The number of tasks, and their sizes, for `count` items that together cost `cost`."""
+    """Returns the number of tasks, and their sizes, for `count` items that cost `cost` in all."""
     size = max(1, math.ceil(count * TASK_COST / max(cost, 1)))
     return jit.ceil_div(count, size), Batches(count, size)

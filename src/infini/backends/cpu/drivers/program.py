@@ -53,7 +53,7 @@ class Program:
 
     @property
     def threads(self) -> int:
-        """For sizing tasks. No result may depend on it, and the plan serves this count only."""
+        """The thread count, for sizing tasks only. Reading it ties the plan to this count."""
         self._threads = self._threads or threads.get_num_threads()
         return self._threads
 

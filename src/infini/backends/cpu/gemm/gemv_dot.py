@@ -37,7 +37,7 @@ def multiply(
 
 
 def row_at(matrix: Array, number: Value) -> Array:
-    """The last row stands in for those beyond it."""
+    """Returns that row of the matrix, or the last row if the number is beyond it."""
     return matrix.at(jit.minimum(number, matrix.shape[0] - 1))
 
 

@@ -125,7 +125,7 @@ class Shape(NamedTuple):
 def shape_of(
     program: Program, weight: Experts, experts: int, parts: int, dtype: DType, ids: Tensor
 ) -> Shape:
-    """For tokens of `dtype`. The routing is not known yet, so the cost is only an estimate."""
+    """Sizes a product for tokens of `dtype`. The routing is unknown, so the cost is a guess."""
     target, layout, tokens = program.target, layout_of(weight), ids.shape[0]
     rows = weight.rows // experts if isinstance(weight, PackedWeight) else weight.shape[1]
     records = jit.ceil_div(weight.shape[-1], layout.block) * layout.records
@@ -196,7 +196,7 @@ class Product(Struct, Generic[TensorT, IntT]):
         step, end = tuning.MOST_CHANNELS, jit.minimum(begin + self.width, self.channels)
 
         def origin_of(part: jit.Index, first: Value) -> tuple[Value, Value]:
-            """An expert may start within a panel. Returns that, and the channels to skip in it."""
+            """Returns a panel's first row and the rows to skip, as experts may start mid-panel."""
             if method.reads_rows:
                 return part * self.channels + first, jit.index(0)
             row = (expert * method.parts + part) * self.channels + first

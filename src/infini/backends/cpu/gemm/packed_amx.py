@@ -176,7 +176,7 @@ class _AlongTiles(_Pipeline):
 
 
 def _heights(tokens: Value) -> Iterator[int]:
-    """Half a tile is scaled in half the time."""
+    """Yields the rows of a whole tile, or of half a tile if the tokens fit, which is faster."""
     for halves in tiles.each_case(jit.index(tokens > ROWS // 2) + 1, range(1, 3)):
         yield halves * ROWS // 2
 

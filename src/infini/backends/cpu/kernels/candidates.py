@@ -154,7 +154,7 @@ class Candidates:
         return (Span(start, self.lanes) for start in jit.loop(0, self.count.value, self.lanes))
 
     def _summing(self, total: Variable) -> Iterator[tuple[Span, Variable]]:
-        """The spans, each with a vector to add to, whose lanes end up in `total`."""
+        """Yields each span with a vector to add to. The vectors' lanes are added to `total`."""
         run = _TERMS_PER_SUM * self.lanes
         for first in jit.loop(0, self.count.value, run):
             part = self._filled(0)
@@ -186,7 +186,7 @@ class Candidates:
         return jit.reduce_min(smallest.value)
 
     def first_largest(self) -> Value:
-        """Before any are dropped."""
+        """Returns the first id with the largest logit. No candidate may have been dropped yet."""
         start = Variable(0)
 
         def matches() -> Value:

@@ -23,7 +23,7 @@ _SQUARE = 8
 
 
 def cost_of(key: Tensor, value: Tensor) -> float:
-    """The cache's lines are cold, so they are read before they are written."""
+    """Estimates a write's nanoseconds. The cache's lines are cold, so they are first read."""
     return 4 * (key.size + value.size) * key.dtype.size / BYTES_PER_NANOSECOND
 
 

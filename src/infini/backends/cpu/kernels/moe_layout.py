@@ -54,7 +54,7 @@ class Sort(Struct, Generic[TensorT, IntT]):
 def _count_routes(
     program: Program, topk_ids: Tensor, expert_map: Tensor | None, num_experts: int
 ) -> tuple[int, Sort[Tensor, int]]:
-    """The first step. Returns the number of tasks of the last."""
+    """Adds the sort's first step. Returns the last step's number of tasks, and the sort."""
     tokens = topk_ids.shape[0] if topk_ids.size else 0
     tasks = max(1, min(topk_ids.size // max(_ROUTES_PER_TASK, num_experts), program.threads))
     width = jit.ceil_div(num_experts + 1, _COUNTS_PER_CACHE_LINE) * _COUNTS_PER_CACHE_LINE
@@ -65,7 +65,7 @@ def _count_routes(
 
 
 def _fill(out: Array, start: jit.Index, value: jit.Index) -> None:
-    """From `start` to the end."""
+    """Fills `out` with `value`, from `start` to the end."""
     for span in jit.spans(out.shape[0] - start, jit.lanes_of(out.dtype)):
         out[span.moved(start)] = jit.index(value).to(out.dtype)
 
@@ -75,7 +75,7 @@ def _is_within(id: Value, limit: jit.Index) -> Value:
 
 
 def expert_of(id: Value, expert_map: Array | None) -> Value:
-    """-1 for an id outside the map."""
+    """Returns the expert that the map gives for an id, or -1 if the id is outside the map."""
     if expert_map is None:
         return jit.index(id)
     expert = Variable(-1)

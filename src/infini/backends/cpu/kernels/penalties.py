@@ -61,7 +61,7 @@ class RowPenalties:
         return penalized
 
     def _tokens(self, begin: Value) -> Iterator[Value]:
-        """Another thread may have changed an id since the rule's check."""
+        """Yields the ids, and checks each again, since another thread may have changed it."""
         for place in jit.loop(begin, self._end):
             token = jit.index(self._token_ids.load_once(place))
             _require_within(token, 0, self._penalized.shape[0] - 1)

@@ -101,7 +101,7 @@ def _filter_of(row: Value, given: Array | Value | None) -> Value:
 
 
 def _still_positive(p: Value) -> Value:
-    """As float64. Flushed to 0, a subnormal `p` would keep every token instead of one."""
+    """Returns `p` as float64, raised if it is tiny: flushed to 0, it would keep every token."""
     bits = p.view(dtypes.SIGNED_OF_BITS[p.dtype.bits])
     return jit.select((bits > 0) & (p < SMALLEST_P), SMALLEST_P, p).to(dtypes.float64)
 

@@ -96,7 +96,7 @@ def _plan_rows(program: Program, operands: Operands, queries: int | None) -> Non
     run = functools.partial(program.run, flush_denormals=True)
 
     def one_for_all(count: int) -> Tensor:
-        """With a stride of 0, every piece of a thread has the same place."""
+        """Returns a buffer with a stride of 0, so all pieces of a thread share one row."""
         return program.thread_buffer(compute_dtype, (1, size)).broadcast_to((count, size))
 
     if pieces == 1 or (rows >= 4 * program.threads and width <= _MOST_KEPT):

@@ -26,7 +26,7 @@ class Record(Protocol):
 
     def scale(self, group: int) -> Value | None: ...
     def minimum(self, group: int) -> Value | None:
-        """Or the zero point, in a layout that has those."""
+        """Returns the group's minimum, or its zero point in a layout that has zero points."""
 
 
 class Operands(Protocol):

@@ -23,7 +23,7 @@ class Rounding(NamedTuple):
 
     @property
     def scale(self) -> Value:
-        """NaN if a value is not finite."""
+        """Returns what one code is worth, or NaN if a value is not finite."""
         return self.largest / LARGEST_ACTIVATION_CODE + self.largest * 0.0
 
     def codes(self, values: Value) -> Value:

@@ -57,7 +57,7 @@ class Cache:
         """Whether paired spans are the quicker way to read it."""
 
     def strides(self, axis: int) -> list[Index]:
-        """Those of `arrays` from slot to slot, for axis 1, or from head to head, for axis 2."""
+        """Returns each array's stride between slots (axis 1) or between heads (axis 2)."""
         pairs = zip(self.arrays, self._axes, strict=False)
         return [array.strides[axis - 3 - axes] for array, axes in pairs]
 

@@ -53,7 +53,7 @@ class Extent:
         return cls(sequence, schedule.heads[sequence.number], schedule.rows[sequence.number])
 
     def item(self, number: Value) -> tuple[Item, Value]:
-        """Also returns the number of its block."""
+        """Returns the item with this number, and the number of its block of keys."""
         unit, block = number // self.blocks, number % self.blocks
         kv_head, first = unit % self.across * self.heads, unit // self.across * self.unit_rows
         heads = jit.minimum(self.kv_heads - kv_head, self.heads)

@@ -47,7 +47,7 @@ class Places:
         """The addresses of the item's keys, of its values, and of the next item's first keys."""
 
     def edges(self, item: Item) -> tuple[Value, Value]:
-        """The item's keys, filled up to whole units."""
+        """Returns the start and the stop of the item's keys, rounded outwards to whole units."""
         return item.low & -self._unit, item.high + (self._unit - 1) & -self._unit
 
     def move_on(self, item: Item, upcoming: Item) -> None:
@@ -91,7 +91,7 @@ class Places:
                         table[turn, part, key] = table[turn, part, item.low]
 
     def of(self, cache: Cache, key: Index, head: Value) -> list[Index]:
-        """`head` counts from the item's first."""
+        """Returns a key's offsets in the cache's arrays. `head` counts from the item's first."""
         table = self._tables[cache].at(self._turn.value)
         return [table[part, key] + head * step for part, step in enumerate(cache.strides(2))]
 

@@ -137,7 +137,7 @@ class _Rows:
         )
 
     def _row(self, number: Value) -> Value:
-        """The last panel is filled up with copies of the last row."""
+        """Returns a row's index. The task's last panel is padded with copies of its last row."""
         return self.first + jit.minimum(number, self.count - 1)
 
     def load_queries(self) -> None:

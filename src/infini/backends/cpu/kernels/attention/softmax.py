@@ -51,10 +51,10 @@ class Merge(NamedTuple):
 
 
 def normaliser(row_sum: Value, dtype: DType) -> Value:
-    """A row that saw no key becomes zeros."""
+    """Returns `1 / row_sum`, or 0 for a row that saw no key, whose output is then zeros."""
     return jit.select(row_sum.equals(0), 0, 1 / row_sum.to(dtype))
 
 
 def normalised(total: Value, factor: Value) -> Value:
-    """Adding zero drops the sign of a zero, which unseen keys can change."""
+    """Returns `total * factor`. Adding 0 drops the sign of a zero, which masked keys can change."""
     return jit.fma(total.to(factor.dtype), factor, 0)

@@ -64,7 +64,7 @@ def window_for(problem: Problem, target: jit.Target, compute_dtype: DType) -> Wi
 
 
 def _size(window: Window[IntT]) -> IntT:
-    """Of one channel."""
+    """Returns the elements that the window holds for one channel."""
     z, y, x = (side.phases * side.extent for side in window)
     return z * y * x
 

@@ -84,7 +84,7 @@ class Expert(NamedTuple):
                 yield number, found
 
     def _row(self, number: Value) -> Value:
-        """The last row stands in for those beyond it."""
+        """Limits a row's number to the last row."""
         return jit.minimum(number, self.bytes.shape[0] - 1)
 
     def _transpose_codes(self, first: Value, offset: Value, words: Array) -> None:
