@@ -178,6 +178,11 @@ def test_left_padding_and_decoders_are_computed(caplog):
     assert "this BertModel still computes its padding" in caplog.text
 
 
+def test_padding_is_computed_if_the_heads_are_too_wide_for_our_attention():
+    pair = skipping_pair(hidden_size=1040, num_attention_heads=1, num_hidden_layers=1)
+    assert not compare(*pair, input_ids=tokens(), attention_mask=PADDED)[RAGGED]
+
+
 def test_skipping_survives_quantising_and_pickling():
     model = make_model("bert", transformers.AutoModel, hidden_size=64, intermediate_size=64)
     infini.accelerate(model, quantize="q8_0", skip_padding=True)

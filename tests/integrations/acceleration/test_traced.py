@@ -120,6 +120,7 @@ def _catching(self, x):
         lambda self, x: x * torch.rsqrt((x + 1).pow(2).mean(-1, keepdim=True) + self.eps),
         lambda self, x: self.rms(x).clamp(-1e4, 1e4),
         lambda self, x: self.rms(x) if x.to(x.dtype) is not x else x,
+        lambda self, x: x if self.up is (self.up if self.eps else None) else self.rms(x) + x,
         _by_value,
         _by_shape,
         _catching,
@@ -155,6 +156,73 @@ def test_side_effects_happen_once_in_each_call_and_not_before():
     assert (modules[0].eps, [each is x for each in SEEN], x[0]) == (1.3, [True], 2)
 
 
+def test_state_in_the_class_is_neither_frozen_nor_changed_by_tracing():
+    def forward(self, x):
+        self.__class__.calls.append(None)
+        return self.rms(x) * self.__class__.scale
+
+    kind = type("Custom", (Parts,), {"forward": forward, "calls": [], "scale": 1.0})
+    ours, x = infini.accelerate(kind()), torch.ones(WIDTH)
+    first = ours(x)
+    kind.scale = 2.0
+    assert_close(ours(x), 2 * first.double())
+    assert len(kind.calls) == 2
+
+
+def test_random_numbers_are_drawn_in_each_call_and_not_before():
+    stock, ours = pair_of(lambda self, x: self.rms(x) * torch.Tensor(1).uniform_().item())
+    x, state = torch.ones(WIDTH), torch.get_rng_state()
+    infini.accelerate(infini.restore(ours))
+    actual = torch.stack([ours(x), ours(x)])
+    torch.set_rng_state(state)
+    assert_close(actual, torch.stack([stock(x.double()), stock(x.double())]))
+
+
+def test_isinstance_does_not_stop_the_trace():
+    pair = pair_of(lambda self, x: self.rms(x) if isinstance(self.bias, torch.Tensor) else x)
+    assert compare(*pair) == {"rms_norm": 1}
+
+
+def test_a_class_that_intercepts_attributes_is_obeyed():
+    class Intercepting(Norm):
+        def __getattribute__(self, name):
+            return 5.0 if name == "eps" else super().__getattribute__(name)
+
+    assert not compare(*pair_of(Intercepting))
+
+
+def _repeated(self, x):
+    step = 0
+    while step < self.steps:
+        x, step = self.rms(self.up(x) + x), step + 1
+    return x
+
+
+def test_a_deep_module_frees_its_activations_as_it_goes(monkeypatch):
+    made, alive, empty_like = [], [], torch.empty_like
+
+    def watching(x):
+        alive.append(sum(each() is not None for each in made))
+        made.append(weakref.ref(out := empty_like(x)))
+        return out
+
+    monkeypatch.setattr(Parts, "steps", 6, raising=False)
+    pair = pair_of(_repeated)
+    monkeypatch.setattr(torch, "empty_like", watching)
+    assert compare(*pair) == {"fused_linear": 6, "rms_norm": 6}
+    assert alive == [0] * 6
+
+
+def test_a_module_that_is_too_deep_to_write_out_is_left(monkeypatch):
+    monkeypatch.setattr(Parts, "steps", 400, raising=False)
+    _, ours = pair_of(_repeated)
+    assert operators_run(ours, torch.ones(WIDTH))[1] == {"linear": 400}
+
+
+def _negating(self, *arguments):
+    return -self.forward(*arguments)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -169,6 +237,10 @@ def test_side_effects_happen_once_in_each_call_and_not_before():
         lambda mlp, patch: patch.setitem(globals(), "SCALE", 3.0),
         lambda mlp, patch: patch.setattr(functional, "dropout", lambda x, *rest: -x),
         lambda mlp, patch: patch.setattr(Mlp, "forward", lambda self, x: self.up(x) + x),
+        lambda mlp, patch: patch.setattr(Mlp.forward, "__code__", Norm.forward.__code__),
+        lambda mlp, patch: patch.setattr(nn.Dropout, "__call__", _negating),
+        lambda mlp, patch: patch.setattr(nn.Linear, "__call__", _negating),
+        lambda mlp, patch: patch.setattr(nn.Module, "__call__", _negating),
     ],
 )
 def test_a_change_after_the_first_call_is_obeyed(change, monkeypatch):
@@ -196,7 +268,17 @@ def test_fusion_resumes_when_a_hook_is_removed():
     assert "fused_linear" in compare(stock, ours)
 
 
-@pytest.mark.parametrize("kind", [Norm, Mlp])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Norm,
+        Mlp,
+        lambda self, x: x + self.up(x),
+        lambda self, x: self.up(x) + x,
+        lambda self, x: x * self.up(x),
+        lambda self, x: self.up(x) * x,
+    ],
+)
 def test_the_result_has_the_layout_that_torch_gives(kind):
     stock, ours = pair_of(kind)
     x = torch.randn(3, 2, WIDTH).transpose(0, 1)

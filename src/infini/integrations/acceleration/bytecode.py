@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_CALLS = ("CALL_FUNCTION", "PRECALL", "CALL")
 _IMPURE = {
     *("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME"),
     *("MAKE_FUNCTION", "PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH", "YIELD_VALUE"),
@@ -26,11 +27,25 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 def is_self_contained(code: CodeType) -> bool:
     """Whether it has no closure, assigns only to its locals, and catches no exception.
 
-    `is` cannot be intercepted, so it may only compare with a literal such as `None`.
+    It may not name an attribute such as `__class__`, which leads to objects that nothing guards.
     """
-    return not code.co_freevars and not any(
-        each.opname in _IMPURE or (each.opname == "IS_OP" and before.opname != "LOAD_CONST")
-        for before, each in itertools.pairwise(_instructions(code))
+    if code.co_freevars or any(name.startswith("__") for name in code.co_names):
+        return False
+    instructions = _instructions(code)
+    # `is` cannot be intercepted, so it may only compare with a literal such as `None`.
+    return not any(each.opname in _IMPURE for each in instructions) and all(
+        before.opname == "LOAD_CONST" and not each.is_jump_target
+        for before, each in itertools.pairwise(instructions)
+        if each.opname == "IS_OP"
+    )
+
+
+def only_passes(code: CodeType, name: str) -> bool:
+    """Whether each use of the name ends a call of two arguments, as in `isinstance(x, name)`."""
+    return all(
+        after.opname in _CALLS and after.arg == 2
+        for each, after in itertools.pairwise(_instructions(code))
+        if each.opname in ("LOAD_GLOBAL", *_ATTRIBUTES) and each.argval == name
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from infini.integrations.acceleration import attention, masks, originals
 from infini.integrations.acceleration.replacement import (
+    REFUSALS,
     Replacement,
     can_fuse,
     is_inference,
@@ -61,7 +62,10 @@ class Encoder(Replacement):
         places = torch.from_numpy(np.flatnonzero(is_real))
         tokens = x.flatten(0, 1).index_select(0, places)[None]
         ragged = masks.Ragged(starts, int(lengths.max()))
-        output = forward(module, tokens, attention_mask=ragged, **rest)
+        try:
+            output = forward(module, tokens, attention_mask=ragged, **rest)
+        except REFUSALS:  # The layers keep no state, so they can run again.
+            return forward(module, *arguments, **keywords)
         padded = x.new_zeros(x.shape)
         padded.flatten(0, 1).index_copy_(0, places, output.last_hidden_state[0])
         output.last_hidden_state = padded

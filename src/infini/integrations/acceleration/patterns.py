@@ -21,6 +21,16 @@ class Product(NamedTuple):
     activation: Node | None = None
     gate: Node | None = None
     residual: Node | None = None
+    on_the_left: tuple[str, ...] = ()
+    """Which of "gate" and "residual" come first in their operation, and so decide its layout."""
+
+    @property
+    def extras(self) -> int:
+        return sum(map(bool, (self.activation, self.gate, self.residual)))
+
+    def joined(self, role: str, other: Any, node: Node) -> "Product":
+        on_the_left = self.on_the_left + (role,) * (other is node.arguments[0])
+        return self._replace(on_the_left=on_the_left, **{role: other})
 
 
 def _is(node: Any, op: str, *constants: object) -> bool:
@@ -129,12 +139,12 @@ def product_at(node: Node, is_used_once: Callable[[Node], bool]) -> Product | No
         return Product(node)
     if node.op == "activation":
         found = inner(node.arguments[0])
-        return found._replace(activation=node) if found and not any(found[1:]) else None
+        return found._replace(activation=node) if found and not found.extras else None
     candidates = [
-        found._replace(residual=other) if node.op == "add" else found._replace(gate=other)
+        found.joined("residual" if node.op == "add" else "gate", other, node)
         for part, other in (*_operands(node, "add"), *_operands(node, "mul"))
         if type(other) is Node and other.dtype is node.dtype and other.op != "vector"
         if (found := inner(part))
         if not (found.residual or (found.gate and node.op == "mul"))
     ]
-    return max(candidates, key=lambda each: sum(map(bool, each)), default=None)
+    return max(candidates, key=lambda each: each.extras, default=None)

@@ -53,6 +53,7 @@ def product(
     activation: str | None,
     gate: Tensor | None,
     residual: Tensor | None,
+    on_the_left: tuple[str, ...] = (),
 ) -> Tensor:
     """Returns `activation(x @ weight.T + bias) * gate + residual`."""
     for other in (gate, residual):
@@ -61,8 +62,11 @@ def product(
             other.shape == (*x.shape[:-1], weight.shape[is_transposed]) and other.is_contiguous()
         ):
             out = product(x, weight, bias, is_transposed, activation, None, None)
-            out = out if gate is None else out * gate
-            return out if residual is None else out + residual
+            if gate is not None:
+                out = gate * out if "gate" in on_the_left else out * gate
+            if residual is not None:
+                out = residual + out if "residual" in on_the_left else out + residual
+            return out
     if type(weight) is QuantizedWeight and weight.form[3] == is_transposed:
         return ops.quantized_linear(x, packed_form(weight), bias, activation, gate, residual)
     if type(weight) is QuantizedWeight:

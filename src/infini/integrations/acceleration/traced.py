@@ -7,6 +7,7 @@ operators where a pattern was found, and leaves the other nodes to torch.
 # mypy: disable-error-code="no-any-return"
 import functools
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -35,7 +36,8 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
 class Traced(Inlined):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._functions: dict[tuple[torch.dtype, ...], Callable[..., Any]] = {}
+        self.kept = {}
+        """A function for each tuple of the inputs' dtypes."""
 
     @classmethod
     def operators_of(cls, module: Any) -> tuple[str, ...]:
@@ -62,10 +64,10 @@ class Traced(Inlined):
                 return None
         dtypes = tuple([x.dtype for x in inputs])
         try:
-            function = self._functions.get(dtypes)
+            function = self.kept.get(dtypes)
             result = NotImplemented if function is None else function(module, *inputs)
             if result is NotImplemented:
-                function = self._functions[dtypes] = _Writer(Trace(module), dtypes).function()
+                function = self.kept[dtypes] = _Writer(Trace(module), dtypes).function()
                 result = function(module, *inputs)
         except REFUSALS:
             return None
@@ -95,15 +97,18 @@ class _Writer:
         self._lines: list[str] = []
         self._uses: Counter[Node] = Counter()
         results = trace.run(dtypes)
-        self._count(results)
         self._inputs = [f"x{place}" for place in range(len(dtypes))]
-        self._result = self._write(results)
+        try:
+            self._count(results)
+            self._lines.append(f"return {self._write(results)}")
+        except RecursionError:  # The graph is hundreds of operations deep.
+            self.operators.clear()
         if not all(map(products.is_available, self.operators)):
             self.operators.clear()
 
     def function(self) -> Callable[..., Any]:
         """It returns `NotImplemented` if a guard fails, and `None` to ask for the original."""
-        body = [*self._lines, f"return {self._result}"] if self.operators else []
+        body = _freeing(self._lines) if self.operators else []
         lines = [
             f"def run({', '.join(['module', *self._inputs])}):",
             "  try:",
@@ -160,8 +165,8 @@ class _Writer:
         return f"{first}.{node.op}({', '.join(rest)})"
 
     def _product(self, found: patterns.Product) -> str:
-        linear, activation, gate, residual = found
-        values, is_fused = self._trace.values, any(found[1:])
+        linear, activation, gate, residual, on_the_left = found
+        values, is_fused = self._trace.values, found.extras > 0
         operator = products.FUSED if is_fused else "linear"
         if type(values.get(linear.arguments[1].source)) is QuantizedWeight:
             operator = "quantized_linear"
@@ -170,7 +175,18 @@ class _Writer:
             parts = [part for part in (linear, activation) if part and part.source]
             self.fused.update((values[part.source], operator) for part in parts)
         name = activation.arguments[1] if activation else None
-        return self._call(products.product, *linear.arguments, name, gate, residual)
+        return self._call(products.product, *linear.arguments, name, gate, residual, on_the_left)
+
+
+def _freeing(lines: list[str]) -> list[str]:
+    """Deletes each temporary after its last use, so that a deep model holds few at a time."""
+    needed_later: set[str] = set()
+    freeing = []
+    for line in reversed(lines):
+        dead = sorted(set(re.findall(r"\bt\d+\b", line)) - needed_later)
+        freeing.append(f"{line}; del {', '.join(dead)}" if dead and freeing else line)
+        needed_later.update(dead)
+    return freeing[::-1]
 
 
 @functools.lru_cache(256)

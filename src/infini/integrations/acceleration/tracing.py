@@ -20,6 +20,7 @@ from infini.integrations.acceleration import bytecode, layers, symbols
 from infini.integrations.acceleration.replacement import Replacement, unhooked
 from infini.integrations.acceleration.symbols import Node, Symbol, Untraceable
 
+_MODULE_GLOBALS = vars(nn.modules.module)
 _NORMS = (layers.LayerNorm, layers.TorchRmsNorm, layers.RmsNorm, layers.GemmaRmsNorm)
 
 
@@ -28,8 +29,17 @@ class Inlined(Replacement):
 
 
 def _kind_of(child: nn.Module) -> type | None:
-    """Returns the type of the instance's `forward`, or `None` if a hook would run as well."""
-    return None if child._forward_hooks or child._forward_pre_hooks else type(unhooked(child))
+    """Returns the type of the instance's `forward`, or `None` if a call would run other code too."""
+    if child._forward_hooks or child._forward_pre_hooks:
+        return None
+    is_stock = getattr(type(child).__call__, "__globals__", None) is _MODULE_GLOBALS
+    return type(unhooked(child)) if is_stock else None
+
+
+def _intercepts(cls: Any) -> bool:
+    """Whether the class has its own way to look attributes up."""
+    is_stock = cls.__getattr__ is nn.Module.__getattr__
+    return not (is_stock and cls.__getattribute__ is object.__getattribute__)
 
 
 class Trace:
@@ -83,21 +93,28 @@ class Trace:
         return value
 
     def _inline(self, module: str, /, *arguments: Any, **keywords: Any) -> Any:
-        cls = self._expect(f"type({module})")
-        if cls.__getattr__ is not nn.Module.__getattr__:
-            raise Untraceable
+        self._expect(f"type({module})")
         return self._method(module, "forward")(*arguments, **keywords)
 
     def _method(self, module: str, name: str) -> Any:
         function = self._expect(f"type({module}).{name}")
-        is_plain = type(inspect.getattr_static(type(self.values[module]), name)) is FunctionType
-        if not (is_plain and bytecode.is_self_contained(function.__code__)):
+        if type(inspect.getattr_static(type(self.values[module]), name)) is not FunctionType:
             raise Untraceable
+        # A notebook that reloads a file gives the old function its new code.
+        code = self._expect(f"{self.constant(function)}.__code__")
+        if not bytecode.is_self_contained(code):
+            raise Untraceable
+        if function.__defaults__:
+            self._expect(f"{self.constant(function)}.__defaults__")
+        for key in function.__kwdefaults__ or ():
+            self._expect(f"{self.constant(function)}.__kwdefaults__[{key!r}]")
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         if not symbols.is_constant(defaults):
             raise Untraceable
         for namespace, key in bytecode.globals_read(function):
-            if not _is_harmless(self._expect(f"{self.constant(namespace)}[{key!r}]")):
+            value = self._expect(f"{self.constant(namespace)}[{key!r}]")
+            # `Tensor(1).uniform_()` would draw its number once, in the trace.
+            if not (bytecode.only_passes(code, key) if value is Tensor else _is_harmless(value)):
                 raise Untraceable
         return functools.partial(function, _StandIn(self, module))
 
@@ -105,7 +122,7 @@ class Trace:
         if name == "training" and self._assumes_eval:
             return False
         owner, state = self.values[module], self._bind(f"{module}.__dict__")
-        if inspect.isdatadescriptor(getattr(type(owner), name, None)):
+        if inspect.isdatadescriptor(getattr(type(owner), name, None)) or _intercepts(type(owner)):
             raise Untraceable
         if hasattr(type(owner), name) and name not in vars(owner):
             self._expect(f"{name!r} in {state}")
@@ -145,8 +162,7 @@ class Trace:
         raise Untraceable
 
     def call(self, child: str, /, *arguments: Any, **keywords: Any) -> Any:
-        kind, module = self._expect(f"kind_of({child})"), self.values[child]
-        if kind is None or type(module).__call__ is not nn.Module.__call__:
+        if (kind := self._expect(f"kind_of({child})")) is None:
             raise Untraceable
         if kind is type(None) or issubclass(kind, Inlined):
             return self._inline(child, *arguments, **keywords)
@@ -188,7 +204,7 @@ class _StandIn:
 def _is_harmless(value: Any) -> bool:
     """Whether code that is given this global can neither change nor learn anything with it."""
     if isinstance(value, type):
-        return value is Tensor or (issubclass(value, Exception) and value.__module__ == "builtins")
+        return issubclass(value, Exception) and value.__module__ == "builtins"
     return bool(
         isinstance(value, ModuleType)
         or symbols.is_constant(value)
