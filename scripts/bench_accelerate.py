@@ -20,6 +20,7 @@ import transformers
 from torch import nn
 
 import infini
+from infini.core import memory
 
 WIDTH = 1024
 DECODED = 16
@@ -86,6 +87,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.filterwarnings("ignore", ".*nested.tensor")
     torch.manual_seed(0)
+    memory.keep_freed_memory()  # So no rival takes page faults that another is spared.
     dtype, device = getattr(torch, options.dtype), options.device
     where = f"{torch.get_num_threads()} threads" if device.type == "cpu" else device
     print(f"{options.dtype}, {where}, medians of {options.rounds} rounds")

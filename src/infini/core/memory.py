@@ -36,6 +36,7 @@ def keep_some_freed_memory() -> None:
 
     glibc keeps twice the largest block of under 32 MiB that was ever freed. With less, one layer's
     activations are returned to the system, and the next layer takes page faults to get them back.
+    Freeing such a block changes no setting, and is harmless with another allocator.
     """
     library = ctypes.CDLL(None)
     library.malloc.restype, library.free.argtypes = ctypes.c_void_p, (ctypes.c_void_p,)
@@ -54,7 +55,8 @@ def prefer_huge_pages(address: int, size: int) -> None:
 
 @functools.cache
 def _madvise() -> Callable[[int, int, int], int] | None:
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
+    is_declined = os.environ.get("THP_MEM_ALLOC_ENABLE") == "0"  # This is torch's own switch.
+    if is_declined or not hasattr(mmap, "MADV_HUGEPAGE"):
         return None
     madvise = ctypes.PyDLL(None).madvise
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

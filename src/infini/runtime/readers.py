@@ -28,8 +28,9 @@ from infini.core.tensor import (
 from infini.runtime import _launcher, dlpack, torch_layout
 from infini.runtime.forking import delays_fork
 
-_HUGE_PAGES_FROM = 4 * memory.MIB
-"""A smaller output need not span a whole huge page."""
+_HUGE_PAGES_FROM = 32 * memory.MIB
+"""glibc maps a block of this size afresh and unmaps it when it is freed. A smaller one comes from
+the heap, where the advice would outlive the output and apply to the rest of the program."""
 
 MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN, _TO_DTYPE = range(5)

@@ -181,7 +181,7 @@ class _Writer:
 def _freeing(lines: list[str]) -> list[str]:
     """Deletes each temporary after its last use, so that a deep model holds few at a time."""
     needed_later: set[str] = set()
-    freeing = []
+    freeing: list[str] = []
     for line in reversed(lines):
         dead = sorted(set(re.findall(r"\bt\d+\b", line)) - needed_later)
         freeing.append(f"{line}; del {', '.join(dead)}" if dead and freeing else line)

@@ -29,7 +29,7 @@ class Inlined(Replacement):
 
 
 def _kind_of(child: nn.Module) -> type | None:
-    """Returns the type of the instance's `forward`, or `None` if a call would run other code too."""
+    """Returns the type of the instance's `forward`, or `None` if other code would run too."""
     if child._forward_hooks or child._forward_pre_hooks:
         return None
     is_stock = getattr(type(child).__call__, "__globals__", None) is _MODULE_GLOBALS
