@@ -170,6 +170,38 @@ def test_padding_is_computed_if_anything_could_see_it(prepare):
     assert not compare(*pair, input_ids=tokens(), attention_mask=PADDED)[RAGGED]
 
 
+@pytest.mark.parametrize("architecture", ["bert", "camembert", "electra", "roberta", "xlm-roberta"])
+def test_a_bert_layer_goes_around_its_attention_modules(architecture):
+    stock, ours = make_pair(architecture, transformers.AutoModel)
+    for layer in ours.encoder.layer:  # Only the original reads this.
+        del layer.is_decoder
+    compare(stock, ours, input_ids=tokens(), attention_mask=PADDED)
+
+
+def _doubled(forward):
+    return lambda *arguments, **keywords: (2 * forward(*arguments, **keywords)[0], None)
+
+
+@pytest.mark.parametrize("name", ["attention", "attention.self"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda part, patch: part.register_forward_hook(lambda _, x, y: (-y[0], None)),
+        lambda part, patch: part.register_forward_pre_hook(lambda _, x: (-x[0], *x[1:])),
+        lambda part, patch: setattr(part, "forward", _doubled(part.forward)),
+        lambda part, patch: patch.setattr(type(part), "forward", _doubled(type(part).forward)),
+        lambda part, patch: patch.setattr(type(part), "__call__", _doubled(type(part).__call__)),
+        lambda part, patch: setattr(getattr(part, "self", part).train().dropout, "p", 1.0),
+    ],
+)
+def test_a_bert_layer_obeys_a_change_of_its_attention(change, name, monkeypatch):
+    pair = make_pair("bert", transformers.AutoModel)
+    compare(*pair, input_ids=tokens())
+    for model in pair:
+        change(model.encoder.layer[0].get_submodule(name), monkeypatch)
+    compare(*pair, input_ids=tokens())
+
+
 def test_left_padding_and_decoders_are_computed(caplog):
     assert not compare(*skipping_pair(), input_ids=tokens(), attention_mask=padding((0, 2)))[RAGGED]
     assert not caplog.text

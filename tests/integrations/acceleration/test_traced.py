@@ -241,6 +241,7 @@ def _negating(self, *arguments):
         lambda mlp, patch: patch.setattr(nn.Dropout, "__call__", _negating),
         lambda mlp, patch: patch.setattr(nn.Linear, "__call__", _negating),
         lambda mlp, patch: patch.setattr(nn.Module, "__call__", _negating),
+        lambda mlp, patch: patch.setattr(nn.Dropout, "_call_impl", _negating),
     ],
 )
 def test_a_change_after_the_first_call_is_obeyed(change, monkeypatch):

@@ -1,6 +1,7 @@
 """Which classes are recognised. They are named, so that none has to be imported."""
 
 from infini.integrations.acceleration import (
+    bert,
     blocks,
     decoding,
     encoders,
@@ -47,6 +48,13 @@ _HYBRIDS: dict[tuple[str, str], dict[str, Kind]] = {
         "MLP": hybrids.JoinedMlp,
     },
 }
+_BERTS = {
+    "bert": "Bert",
+    "camembert": "Camembert",
+    "electra": "Electra",
+    "roberta": "Roberta",
+    "xlm_roberta": "XLMRoberta",
+}
 
 FORWARDS: dict[str, Kind] = {
     "torch.nn.modules.linear.Linear": layers.Linear,
@@ -63,6 +71,7 @@ FORWARDS: dict[str, Kind] = {
     "transformers.activations.GELUTanh": layers.TanhGelu,
     "transformers.activations.NewGELUActivation": layers.NewGelu,
     "transformers.activations.SiLUActivation": layers.Silu,
+    **{_model(package, f"{family}Layer"): bert.Layer for package, family in _BERTS.items()},
     **{_model(family.lower(), f"{family}MLP"): blocks.GatedMlp for family in _FAMILIES},
     **{
         _model(family.lower(), f"{family}DecoderLayer"): blocks.DecoderLayer for family in _FAMILIES
@@ -85,11 +94,7 @@ FORWARDS: dict[str, Kind] = {
 """The classes whose `forward` is replaced."""
 
 PADDED_ENCODERS = {
-    _model("bert", "BertEncoder"),
-    _model("camembert", "CamembertEncoder"),
     _model("distilbert", "Transformer"),
-    _model("electra", "ElectraEncoder"),
-    _model("roberta", "RobertaEncoder"),
-    _model("xlm_roberta", "XLMRobertaEncoder"),
+    *(_model(package, f"{family}Encoder") for package, family in _BERTS.items()),
 }
 """The stacks of layers that `skip_padding` serves."""

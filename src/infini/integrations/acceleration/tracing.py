@@ -32,8 +32,10 @@ def _kind_of(child: nn.Module) -> type | None:
     """Returns the type of the instance's `forward`, or `None` if other code would run too."""
     if child._forward_hooks or child._forward_pre_hooks:
         return None
-    is_stock = getattr(type(child).__call__, "__globals__", None) is _MODULE_GLOBALS
-    return type(unhooked(child)) if is_stock else None
+    for call in (type(child).__call__, type(child)._call_impl):
+        if getattr(call, "__globals__", None) is not _MODULE_GLOBALS:
+            return None
+    return type(unhooked(child))
 
 
 def _intercepts(cls: Any) -> bool:
