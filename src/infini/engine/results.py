@@ -21,13 +21,13 @@ class Piece(NamedTuple):
 
 class Result(NamedTuple):
     text: str
-    """It ends before the end token or the stop string."""
+    """The new text, up to the end token or the stop string."""
     token_ids: list[int]
     """All that were generated, with the end token or those that completed the stop string."""
     finish_reason: FinishReason
     prompt_token_ids: list[int]
     logprobs: list[float] | None = None
-    """For each of `token_ids`, if the request asked."""
+    """The log-probability of each of `token_ids`, if the request asked for them."""
     top_logprobs: list[dict[int, float]] | None = None
     """For each of `token_ids`, the likeliest tokens in its place, from the best down."""
 

@@ -41,10 +41,10 @@ class Chunk(NamedTuple):
 
 
 class Runner:
-    """Its caller decides which sequence has which pages and which state.
+    """Runs the model's steps. The caller assigns the pages and states to the sequences.
 
-    A step's Python runs on caches that the weights have just swept. So it writes its indices
-    through plain buffers, which run far less code than NumPy's assignments do.
+    Reading the weights evicts everything else from the CPU's caches, so a step's Python runs cold.
+    Indices are therefore written through plain buffers, which run far less code than NumPy does.
     """
 
     def __init__(

@@ -22,11 +22,11 @@ class Sequence:
         self.computed = 0
         """How many of the tokens have their keys and values in the pages."""
         self.state = 0
-        """Its place among the recurrent states, if the model has them."""
+        """The index of the sequence's recurrent state, if the model has such states."""
         self.snapshots: list[int] = []
         """The positions, still to come, at which its state is to be saved."""
         self.regime = 0
-        """That of the rotary frequencies with which they are computed."""
+        """Which set of rotary frequencies the sequence's tokens are computed with."""
         self._keys: list[bytes] = []
 
     def set_regime(self, regime: int) -> None:

@@ -11,9 +11,10 @@ from infini.engine.block_pool import BlockPool
 from infini.models.kv_cache import PAGE
 
 _LEAST_GAIN = 4
-"""In pages. A snapshot costs a copy and ends a step early, which fewer would not repay."""
+"""The fewest pages that a snapshot must save, since it costs a copy and ends a step early."""
 _CHANGING_TAIL = 8
-"""In tokens. A chat template may spell the start of an answer otherwise once it is history."""
+"""How many of a prompt's last tokens may change in the next turn. A chat template may write the
+start of an answer differently once that answer is history."""
 
 
 class StatePool(BlockPool):

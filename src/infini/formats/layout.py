@@ -79,17 +79,17 @@ class Layout:
 
     @cached_property
     def largest_code(self) -> int:
-        """After the table."""
+        """The largest code, after the look-up in `table` if there is one."""
         return max(self.table, default=(1 << self.bits) - 1)
 
     @cached_property
     def groups(self) -> int:
-        """In a record."""
+        """The number of groups in a record."""
         return RECORD // self.group
 
     @cached_property
     def records(self) -> int:
-        """In a block."""
+        """The number of records in a block."""
         return self.block // RECORD
 
     @cached_property

@@ -167,7 +167,10 @@ BY_GGUF_TYPE = {row.gguf_type: row for row in _GGUF if row.gguf_type is not None
 
 
 def integer_format(bits: int, group: int, scale_dtype: DType, has_zero: bool) -> Format:
-    """For integer codes of which `group` share a scale. Its block divides the group."""
+    """Returns the format for integer codes of which `group` share a scale.
+
+    The format's block divides the group.
+    """
     block = math.gcd(group, _LARGEST_BLOCK)
     if block < RECORD:
         raise ValueError(f"a group needs a multiple of {RECORD} weights, got {group}")
@@ -178,6 +181,6 @@ def integer_format(bits: int, group: int, scale_dtype: DType, has_zero: bool) ->
 
 
 def fp8_format(group: int) -> Format:
-    """For float8_e4m3fn codes with float32 scales. A group that is no multiple of a record has to
-    be the whole row."""
+    """Returns the format for float8_e4m3fn codes with float32 scales. A group that is not a
+    multiple of a record has to be the whole row."""
     return FORMATS[f"fp8_g{max(math.gcd(group, _LARGEST_BLOCK), RECORD)}"]

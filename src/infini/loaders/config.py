@@ -22,7 +22,7 @@ _REPLACEMENTS = (
     *("configuration_files", "per_layer_config", "text_config", "decoder", "generator"),
     *("fusion_config", "transformers_weights"),
 )
-"""With these, transformers takes another configuration, other layers or other weights."""
+"""These keys make transformers load another configuration, other layers or other weights."""
 _DTYPES = {
     **{dtype.name: dtype for dtype in dtypes.FLOATS},
     "half": dtypes.float16,
@@ -156,7 +156,7 @@ def _cache_window(fields: Fields) -> int | None:
 
 
 def _layer_types(fields: Fields, options: Fields, layers: int) -> tuple[list[str], int]:
-    """Also returns how many earlier tokens a sliding layer sees, or -1 for all."""
+    """Returns the layers' types, and how many earlier tokens a sliding layer sees (-1 for all)."""
     slides = options.flag("use_sliding_window", "use_sliding_window" not in options.values)
     slides = slides and options.get("sliding_window") is not None
     kinds = [FULL] * layers

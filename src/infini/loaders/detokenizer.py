@@ -146,7 +146,7 @@ class _TokenByToken:
 
 
 class _AllAtOnce:
-    """For a decoder that may rewrite earlier text."""
+    """Holds all text back until the end, for a decoder that may rewrite earlier text."""
 
     def __init__(self, vocabulary: Vocabulary, follows_text: bool) -> None:
         self._vocabulary, self._follows_text = vocabulary, follows_text

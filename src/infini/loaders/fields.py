@@ -78,7 +78,7 @@ class Fields:
         return str(value)
 
     def fixed(self, key: str, value: object) -> None:
-        """For a setting of which we run only one value."""
+        """Refuses the setting unless it is absent or has the only value that we support."""
         self.require(self.get(key, value) == value, key, json.dumps(value))
 
     def unset(self, *keys: str) -> None:

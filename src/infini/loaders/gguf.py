@@ -19,9 +19,9 @@ from infini.loaders.files import ModelError
 
 MAX_HEADER_MIB = 64
 MAX_STRINGS = 1 << 21
-"""In all arrays together. Gemma's tokens and merges are 0.8 million, in 15 MiB."""
+"""The limit for all arrays together. Gemma's tokens and merges are 0.8 million, in 15 MiB."""
 MAX_ENTRIES = 1 << 16
-"""Of keys, and of tensors."""
+"""The most keys that a file may have, and the most tensors."""
 
 _MAX_RANK = 4
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.DOTALL | re.IGNORECASE)
@@ -264,7 +264,7 @@ class _Shard:
         return _NUMBERS[kind]
 
     def _strings(self, count: int) -> list[str]:
-        """As `_string` for each, at a third of the cost. Vocabularies spend their time here."""
+        """Reads many strings at a third of `_string`'s cost, which matters for vocabularies."""
         self._require(8 * count)
         self._strings_left -= count
         if self._strings_left < 0:

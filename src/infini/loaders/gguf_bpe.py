@@ -12,12 +12,12 @@ from infini.loaders.gguf import GgufFile
 from infini.loaders.gguf_tokenizer import TokenizerKeys
 
 MAX_CHARACTERS = 1 << 22
-"""Of all tokens together. Gemma's have 1.5 million."""
+"""The limit for all tokens together. Gemma's have 1.5 million."""
 MAX_TOKEN_CHARACTERS = 1024
 MAX_ADDED_CHARACTERS = 1 << 18
-"""Of all added tokens together. Gemma's have about 75,000."""
+"""The limit for all added tokens together. Gemma's have about 75,000."""
 MAX_PIECE_CHARACTERS, MAX_MERGES = 128, 1 << 20
-"""For SentencePiece, whose merges are derived. Gemma has 31, and half a million."""
+"""The limits for SentencePiece, whose merges we derive. Gemma needs 31, and half a million."""
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"

@@ -186,7 +186,7 @@ def _vocabulary(file: GgufFile) -> int:
 
 
 def _rope(file: GgufFile, fields: Fields, key: _Keys, channels: int) -> tuple[Rope, int]:
-    """Also returns the context that it serves."""
+    """Returns the rotary embedding, and the length of the context that it supports."""
     theta, factor = fields.real(key("rope.freq_base"), 10000), 1.0
     types = ("none", "linear", "yarn", "longrope")
     scaling = fields.choice(key("rope.scaling.type"), types, "linear")

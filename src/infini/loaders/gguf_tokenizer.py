@@ -74,7 +74,7 @@ def end_tokens(file: GgufFile) -> frozenset[int]:
 
 
 def special_tokens(file: GgufFile) -> dict[str, str]:
-    """By the names that a chat template has for them."""
+    """Returns the special tokens, keyed by their variables' names in a chat template."""
     keys = TokenizerKeys(file)
     ids = {variable: keys.id(role) for role, variable in _VARIABLES.items()}
     return {variable: keys.tokens[id] for variable, id in ids.items() if id is not None}

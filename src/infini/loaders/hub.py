@@ -152,7 +152,7 @@ class Repository:
 
 
 def _retrying_one_429(request: Callable[[], _T]) -> _T:
-    """For the requests that the client does not retry."""
+    """Retries once after HTTP status 429, for the requests that the client does not retry."""
     try:
         return request()
     except Exception as error:

@@ -10,7 +10,7 @@ from infini.loaders.fields import Fields
 from infini.loaders.files import ModelFiles
 
 WHOLE = 1 << 30
-"""As the side of a tile, all rows or all columns."""
+"""The side of a tile that spans all the rows or all the columns."""
 _BITS = (2, 3, 4, 8)
 _COMPRESSED_FORMATS = (
     "pack-quantized",

@@ -27,7 +27,7 @@ class _Stored(NamedTuple):
     bits: int | None
     """`None` for float8."""
     codes: Callable[[slice], Array]
-    """For these rows, an unsigned byte for each weight."""
+    """Returns the codes of these rows, as an unsigned byte for each weight."""
     scales: Tensor
     zeros: Callable[[], Array] | None
     groups: Tensor | None

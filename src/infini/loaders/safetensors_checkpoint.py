@@ -66,7 +66,7 @@ _RENAMINGS = {
     r"\.w2\.": ".down_proj.",
     r"\.w3\.": ".up_proj.",
 }
-"""From the other names under which transformers finds a tensor."""
+"""Translates the other names under which transformers finds a tensor."""
 _UNUSED = re.compile(
     r"^model\.(vision_tower|multi_modal_projector|visual|mtp)\.|rotary_emb\.inv_freq$"
 )

@@ -143,7 +143,7 @@ def _models(names: list[str]) -> list[str]:
 
 
 def _choose(models: list[str], tag: str | None) -> str | None:
-    """As llama.cpp does. A tag is a whole part of the path, so F16 does not match BF16."""
+    """Picks a file as llama.cpp does. A tag is a whole part of the path, so F16 is not BF16."""
     for each in [tag] if tag else _DEFAULT_TAGS:
         pattern = re.compile(f"(^|[-./]){re.escape(each)}[-.]", re.IGNORECASE)
         if name := next(filter(pattern.search, models), None):

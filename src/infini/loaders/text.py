@@ -74,7 +74,7 @@ class Text:
         return [self._encode(chat, add_special_tokens=False) for chat in chats]
 
     def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
-        """For the tokens that follow the prompt."""
+        """Returns a detokenizer for the tokens that follow this prompt."""
         return self._vocabulary.detokenizer(prompt_ids)
 
     def _read_folder(self, model: ModelFiles) -> None:

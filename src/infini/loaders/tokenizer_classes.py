@@ -23,7 +23,7 @@ DEFAULT_TOKENS: dict[str, Mapping[str, str | None]] = {
     **{name: {"eos_token": _END, "unk_token": _END, "pad_token": _END} for name in _QWENS},
     "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
 }
-"""For each class that we know. Any other stands for the file as it is."""
+"""The default special tokens of each class that we know. Other classes leave the file unchanged."""
 
 _CLASS_OF_MODEL = {
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2"),
@@ -47,7 +47,7 @@ _STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
 def choose_class(tokenizer: Tokenizer, settings: Fields, config: dict[str, Any]) -> str:
-    """As AutoTokenizer does. Returns a key of `DEFAULT_TOKENS`, or "" for the file as it is."""
+    """Returns AutoTokenizer's choice: a key of `DEFAULT_TOKENS`, or "" for the file as it is."""
     stated = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
     name = stated.removesuffix("Fast").removesuffix("Tokenizer")
     model_type = str(config.get("model_type"))

@@ -21,7 +21,7 @@ _ADDITIONAL = "additional_special_tokens"
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTES_TO_ADD = 400
-"""For each character of an added token. The library aborts when memory runs out."""
+"""The memory that one character of an added token needs. The library aborts if memory runs out."""
 
 _Token = dict[str, Any]
 """The arguments of an `AddedToken`."""

@@ -8,7 +8,7 @@ import bisect
 from dataclasses import dataclass
 
 _MEMORY, _MEMORY_OF_ONE = 128, 16
-"""In steps. Older measurements are dropped, so that an unlucky one does not rule for good."""
+"""How many steps a measurement is kept for, so that an unlucky one does not count forever."""
 _GUESSED_EXPONENT = 0.3
 """Beyond what has been measured, time is taken to grow with this power of the rows. That flatters
 both more rows and fewer, so either gets tried."""
@@ -49,7 +49,7 @@ class StepCosts:
         self._drafting, self._last_drafting = 0.0, -_MEMORY
 
     def of_step(self, rows: int) -> float:
-        """At least one step must have been added."""
+        """Estimates the cost of a step with so many rows. At least one must have been added."""
         known, place = self._rows, bisect.bisect_left(self._rows, rows)
         nearest = known[min(place, len(known) - 1)]
         cost = self._by_rows[nearest].cost
@@ -65,7 +65,7 @@ class StepCosts:
         return self._rows[-1]
 
     def of_drafting(self) -> float | None:
-        """That of one draft for each sequence, if it was measured lately."""
+        """Returns the cost of one draft for each sequence, if it was measured lately."""
         return self._drafting if self.steps - self._last_drafting < _MEMORY else None
 
     def add_step(self, rows: int, seconds: float) -> None:

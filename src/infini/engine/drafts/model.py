@@ -25,7 +25,7 @@ class _Progress:
     def __init__(self, answer: Answer) -> None:
         self.pages = answer.pages
         self.tokens: list[int] = []
-        """Those whose keys and values are in the pages, and then the one to compute next."""
+        """The tokens whose keys and values are in the pages, and then the one to compute next."""
         self.computed = 0
         self.confirmed = 0
         """How many of the tokens are known to be the sequence's own."""
@@ -34,8 +34,9 @@ class _Progress:
 
 
 class DraftModel:
-    """Its KV cache has the same numbers for its pages as the main model's, so the scheduler serves
-    both. It computes a sequence only once that is to get drafts.
+    """Guesses tokens with a smaller model, which computes a sequence only when it needs drafts.
+
+    Its KV cache numbers its pages as the main model's does, so one scheduler serves both.
 
     A draft's grade is the probability that this model gives it, in tenths.
     """
@@ -51,7 +52,7 @@ class DraftModel:
         self._probabilities = np.empty((runner.max_sequences, own), np.float32)
         self._progress = weakref.WeakKeyDictionary[Answer, _Progress]()
         self._keys: dict[int, bytes] = {}
-        """Of the pages that are whole in this model's cache."""
+        """The keys of the pages that are complete in this model's cache."""
 
     def draft(self, proposals: list[Proposal], policy: Policy) -> None:
         runner, debt, rows = self.runner, 0.0, len(proposals)

@@ -19,8 +19,8 @@ _PLAIN_STEPS = 2
 _PLAIN_COST = 0.01
 """Later ones come as often as costs this share of the speed, so more often as drafts gain less."""
 _MOST_CREDIT, _ALLOWANCE = 3, 0.02
-"""In plain steps. Drafting needs credit, which is what it has gained lately, and a little for each
-step. So trials that keep failing cost no more than that allowance."""
+"""Both count the time of plain steps. Drafting spends credit, which is the time that it has saved
+lately plus an allowance for each step. So trials that keep failing cost at most that allowance."""
 _LEAST_GAIN = 1.1
 """Drafts that only break even would lose, by what is not timed: Python, and reading prompts."""
 _ROUNDS_AHEAD = 3
@@ -46,7 +46,7 @@ class Proposal:
 
 
 class _Average:
-    """It starts from a guess that counts as a few values, and forgets old ones."""
+    """A moving average, which starts from a guess that weighs as much as a few values."""
 
     def __init__(self, guess: float, memory: int) -> None:
         self.value, self._count, self._memory = guess, 2, memory
@@ -62,7 +62,7 @@ class _Batches:
     def __init__(self) -> None:
         self.costs = StepCosts()
         self.tokens, self.time = _Average(1, 24), _Average(1, 24)
-        """Of a step, as multiples of a plain one's."""
+        """The tokens and the time of a step, as multiples of a plain step's."""
         self.credit, self.since_plain = 1.0, 0
 
 
