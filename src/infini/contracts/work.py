@@ -24,6 +24,7 @@ class Work(NamedTuple):
 
 FLOPS: dict[str, Callable[..., int]] = {
     "linear": lambda input, out: 2 * out.size * input.shape[-1],
+    "fused_linear": lambda input, out: 2 * out.size * input.shape[-1],
     "matmul": lambda input, out: 2 * out.size * input.shape[-1],
     "quantized_linear": lambda input, out: 2 * out.size * input.shape[-1],
     "cutlass_scaled_mm": lambda a, out: 2 * out.size * a.shape[-1],

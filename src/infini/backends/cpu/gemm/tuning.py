@@ -17,7 +17,8 @@ DOT_ROWS = 4
 AXPY_ROWS = 4
 """How many steps along `k` `gemv_axpy` reads at once."""
 PREFETCH_BYTES = 3072
-"""How far `gemv_dot` asks ahead for each of them."""
+"""How far `gemv_dot` prefetches ahead of each row. Longer distances, prefetching into L1 and
+non-temporal prefetches measured no quicker."""
 PACK_AHEAD = 16
 """How many steps along `k` ahead `blocked` asks for an operand that is stored as `[k, n]`."""
 TRANSPOSE_AHEAD = 256
