@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import infini
-from infini import conformance, jit
+from infini import conformance, jit, lang
 from infini.backends import REGISTRY
+from infini.backends.cpu.drivers import custom
 from infini.backends.cpu.drivers.layout import Batches
 from infini.backends.cpu.drivers.planners import PLANNERS
 from infini.backends.cpu.drivers.program import Program
@@ -17,6 +18,7 @@ from infini.backends.cpu.gemm import panels
 from infini.backends.cpu.kernels import packing, quantizers
 from infini.core import dtypes, platforms
 from infini.core.errors import Declined
+from infini.dispatch import surface
 from infini.jit import compiler
 from infini.jit.kernel import Compiled
 from infini.jit.targets import TARGETS, host_targets
@@ -104,6 +106,23 @@ def plan_every_case(dtype):
     )
 
 
+def plan_users_operators(dtype):
+    @infini.operator
+    def rows(x):
+        return lang.sum(x // 3 + x**x + lang.erf(x).to(int) % 5) * x / lang.max(x)
+
+    @infini.operator(tasks=1)
+    def full(task, x, out):
+        total = lang.Sum()
+        for span in lang.spans(x.shape[0]):
+            total.add(lang.floor(x[span]) * x[span])
+        out[0] = total.total()
+
+    x = np.empty(64, dtype.numpy)
+    for made in (rows, full):
+        custom.plan(conformance.bound(surface.contract_of(made), {"x": x, "out": x.copy()}))
+
+
 def loops_of(assembly):
     labels = {found[1]: found.start() for found in re.finditer(r"^(\.LBB\w+):", assembly, re.M)}
     jumps = re.finditer(r"[\t ](\.LBB\w+)$", assembly, re.M)
@@ -117,15 +136,16 @@ def test_every_kernel_compiles_to_vector_loops_that_call_nothing(name, monkeypat
 
     def note(kernel, variant, target):
         constants = dict(variant.constants)
-        variants.setdefault(
-            (kernel, *map(constants.get, ("formula", "microkernel", "format"))), variant
-        )
+        traits = map(constants.get, ("formula", "microkernel", "format"))
+        # A formula of `infini.lang` is the first operand that the elementwise kernel compiles in.
+        variants.setdefault((kernel, *traits, *constants.get("fixed", ())[:1]), variant)
         return Compiled(0, 0)
 
     monkeypatch.setattr(jit.Kernel, "compiled", note)
     target = TARGETS[name]
     with jit.using_target(target):
         plan_every_case(DTYPES.get(name, dtypes.bfloat16))
+        plan_users_operators(DTYPES.get(name, dtypes.bfloat16))
     assert {k.name for k in all_kernels() - {kernel for kernel, *_ in variants}} == set()
 
     scalar, loops = set(), collections.defaultdict(str)

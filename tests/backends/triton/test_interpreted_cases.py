@@ -2,6 +2,7 @@
 
 import pytest
 
+from infini import conformance
 from infini.core import dtypes
 from infini.core.contract import CONTRACTS
 from tests.support.operators import check_on_arrays, usual_dtype
@@ -23,3 +24,14 @@ def runs(name):
 @interpreted
 def test_cases(name, layout, dtype):
     check_on_arrays(name, usual_dtype(name, dtype), SLOT, layout)
+
+
+@interpreted
+def test_empty_torch_tensors_which_have_no_address():
+    contract = CONTRACTS["selective_scan"]
+    cases = [case for case in conformance.cases(contract, dtypes.float32) if "no " in case.label]
+    assert {"no tokens", "no sequences"} <= {case.label for case in cases}
+    for case in cases:
+        actual = conformance.run_on_device(contract, case, SLOT, "cpu")
+        expected = conformance.reference(contract, case)
+        conformance.compare(contract, case, dtypes.float32, actual, expected)

@@ -71,6 +71,8 @@ class Address(NamedTuple):
 def _first_element(address: int, dtype: torch.dtype) -> torch.Tensor:
     """The interpreter takes nothing but real tensors."""
     host = torch.device("cpu")
+    if not address:  # An empty tensor of torch's has no memory, which the interpreter refuses.
+        return torch.empty(1, dtype=dtype, device=host)
     storage = torch._C._construct_storage_from_data_pointer(address, host, dtype.itemsize)
     return torch.empty(0, dtype=dtype, device=host).set_(storage, 0, (1,), (1,))
 
