@@ -7,7 +7,6 @@ from infini.backends.triton.planners import Planner
 from infini.backends.triton.program import Program
 from infini.core.contract import Definition
 from infini.core.errors import Declined
-from infini.core.tensor import Number, Tensor
 from infini.dispatch.definitions import UsersFormula
 
 
@@ -20,7 +19,6 @@ def planner(definition: Definition) -> Planner | None:
         graph = definition.graph(operands)
         if graph.reductions:
             raise Declined("a formula with reductions has a kernel only on the CPU")
-        inputs = [x for x in operands if isinstance(x, Tensor | Number)]
-        mapping.map_graph(program, graph, out, inputs)
+        mapping.map_graph(program, graph, out, operands)
 
     return Planner(plan, in_place=[parameter.name for parameter in definition.signature])

@@ -48,15 +48,12 @@ def map_elements(
     """
     last = [x.dtype for x in operands if isinstance(x, Tensor)][-1]
     kinds = [
-        _widened(x.dtype if isinstance(x, Tensor) else last) if _is_input(x) else x
+        _widened(x.dtype if isinstance(x, Tensor) else last)
+        if isinstance(x, Tensor | Number)
+        else x
         for x in operands
     ]
-    inputs = [x for x in operands if isinstance(x, Tensor | Number)]
-    map_graph(program, graphs.trace(formula, *kinds), out, inputs, fast_math, config)
-
-
-def _is_input(operand: object) -> bool:
-    return isinstance(operand, Tensor | Number)
+    map_graph(program, graphs.trace(formula, *kinds), out, operands, fast_math, config)
 
 
 def _widened(dtype: DType) -> DType:
@@ -67,12 +64,13 @@ def map_graph(
     program: Program,
     graph: Graph,
     out: Tensor,
-    inputs: Sequence[Tensor | Number],
+    operands: Sequence[object],
     fast_math: bool = False,
     config: Options | None = None,
 ) -> None:
     """Tensors broadcast to `out`. `fast_math` allows a 16-bit output a quicker division, and
     `config` is as for `add`."""
+    inputs = [x for x in operands if isinstance(x, Tensor | Number)]
     tensors, numbers = {"out": out}, {}
     for number, (operand, dtype) in enumerate(zip(inputs, graph.inputs, strict=True)):
         if isinstance(operand, Tensor):
@@ -85,13 +83,13 @@ def map_graph(
     ordered = in_memory_order(list(tensors.values()), out.rank)
     for piece in layout.pieces(ordered, out.rank, kept=3) if out.size else ():
         views = zip(tensors, piece, strict=True)
-        operands: dict[str, Any] = {name: layout.padded(view, 3) for name, view in views} | numbers
+        passed: dict[str, Any] = {name: layout.padded(view, 3) for name, view in views} | numbers
         program.launch(
             kernel,
             ceil_div(piece[0].size, tile),
             warps=chosen.get("num_warps", 4),
             stages=chosen.get("num_stages", 0),
-            **operands,
+            **passed,
             count=piece[0].size,
             **layout.inner_sizes(piece[0]),
             FAST_MATH=fast_math and out.dtype.size < 4,

@@ -88,14 +88,16 @@ def _only_reads(cls: type, child: str) -> bool:
         for name, method in vars(base).items()
         if inspect.isfunction(method) and name != "__init__"
     )
-    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
-    uses = [use for code in codes for use in _uses_of(code, child)]
+    outermost = [method.__code__ for method in methods if inspect.isfunction(method)]
+    codes = (code for each in outermost for code in nested_codes(each))
+    loads = (load for code in codes for load in attributes_after(code, _ATTRIBUTES))
+    uses = [rest for name, *rest in loads if name == child]
     return ["weight"] in uses and all(use[:1] in (["weight"], ["bias"]) for use in uses)
 
 
-def _uses_of(code: CodeType, attribute: str) -> Iterator[list[str]]:
-    """Gives what is taken of the attribute at each place where the code loads it."""
-    yield from (rest for name, *rest in attributes_after(code, _ATTRIBUTES) if name == attribute)
+def nested_codes(code: CodeType) -> Iterator[CodeType]:
+    """Gives the code, and that of each function and comprehension within it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _uses_of(constant, attribute)
+            yield from nested_codes(constant)

@@ -11,7 +11,6 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -83,7 +82,7 @@ class Original:
     def _follow(self, function: FunctionType, cls: type | None) -> None:
         """Adds the functions that this one names and, if it is a method of `cls`, the methods."""
         home = _home(function)
-        for code in _codes(function.__code__):
+        for code in bytecode.nested_codes(function.__code__):
             for first, *attributes in bytecode.attributes_after(code, ("LOAD_GLOBAL",)):
                 owner, name = sys.modules.get(home), first
                 while attributes and isinstance(inner := _look_up(owner, name), ModuleType):
@@ -194,10 +193,3 @@ def _top_level(home: str) -> tuple[frozenset[str], frozenset[str]]:
     defined = {each.co_name for each in code.co_consts if isinstance(each, CodeType)}
     defined -= {each.argval for each in instructions if each.opname == "IMPORT_FROM"}
     return frozenset(defined), frozenset(name.partition(".")[0] for name in imported)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)

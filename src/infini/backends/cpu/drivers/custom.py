@@ -32,10 +32,8 @@ def plan(call: Call) -> Work:
 
 def _plan_formula(definition: UsersFormula, program: Program, *values: object) -> None:
     *operands, out = values
-    graph = definition.graph(operands)
     if isinstance(out, Tensor):
-        inputs = [x for x in operands if isinstance(x, Tensor | Number)]
-        run_graph(program, graph, out, inputs, graph.float_dtype)
+        run_graph(program, definition.graph(operands), out, operands)
 
 
 def _plan_kernel(definition: FullKernel, program: Program, *values: object) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from infini import jit
 from infini.backends.cpu.drivers import layout, mapping
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
-from infini.core.dtypes import DType
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Span, Value
 from infini.lang import graphs, vectors
@@ -19,21 +18,16 @@ _STEP_EFFORT, _FREE_STEPS = 0.02, 8
 """A few plain instructions hide behind the loads and stores."""
 
 
-def map_formula(program: Program, formula: Formula, out: Tensor, *operands: object) -> None:
+def map_formula(formula: Formula, program: Program, out: Tensor, *operands: object) -> None:
     """For operands of one dtype, in which the `Number`s arrive too. Others are compiled in."""
     dtype = mapping.register_type(next(x.dtype for x in operands if isinstance(x, Tensor)))
-    graph = graphs.trace(formula, *[dtype if _is_input(x) else x for x in operands])
-    run_graph(program, graph, out, [x for x in operands if isinstance(x, Tensor | Number)], dtype)
+    kinds = [dtype if isinstance(x, Tensor | Number) else x for x in operands]
+    run_graph(program, graphs.trace(formula, *kinds), out, operands)
 
 
-def _is_input(operand: object) -> bool:
-    return isinstance(operand, Tensor | Number)
-
-
-def run_graph(
-    program: Program, graph: Graph, out: Tensor, inputs: Sequence[Tensor | Number], dtype: DType
-) -> None:
-    """Tensors broadcast, and the `Number`s arrive as `dtype`."""
+def run_graph(program: Program, graph: Graph, out: Tensor, operands: Sequence[object]) -> None:
+    """Takes the operands that the graph was traced for, whose inputs all have one dtype."""
+    inputs, dtype = [x for x in operands if isinstance(x, Tensor | Number)], graph.inputs[0]
     fast_math, effort = out.dtype.size < 4, _effort(graph)
     if graph.reductions:
         return _run_rows(program, graph, out, inputs, fast_math, effort)

@@ -22,18 +22,14 @@ _NEGATIVE_INFINITY_BITS = {
 }
 
 
-def _map(formula: Formula, program: Program, out: Tensor, *operands: object) -> None:
-    map_formula(program, formula, out, *operands)
-
-
 def _map_halves(formula: Formula, program: Program, input: Tensor, out: Tensor) -> None:
     width = out.shape[-1]
-    map_formula(program, formula, out, input.narrow(-1, 0, width), input.narrow(-1, width, width))
+    map_formula(formula, program, out, input.narrow(-1, 0, width), input.narrow(-1, width, width))
 
 
 for _name, _formula in formulas.ELEMENTWISE.items():
     _names = named_parameters(_formula) or ()
-    register(_name, functools.partial(_map, _formula), ("out", *_names), in_place=_names)
+    register(_name, functools.partial(map_formula, _formula), ("out", *_names), in_place=_names)
 for _name, _formula in formulas.GATED.items():
     register(_name, functools.partial(_map_halves, _formula), ("input", "out"))
 

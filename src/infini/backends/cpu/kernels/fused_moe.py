@@ -12,7 +12,8 @@ from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import BYTES_PER_NANOSECOND, Program
 from infini.backends.cpu.gemm import grouped, panels
 from infini.backends.cpu.gemm.packed_tuning import MOST_CHANNELS
-from infini.backends.cpu.kernels.packed import ACTIVATIONS, with_dense_data
+from infini.backends.cpu.kernels.linear_epilogue import ACTIVATIONS
+from infini.backends.cpu.kernels.packed import with_dense_data
 from infini.backends.cpu.microkernels import PackedMicrokernel
 from infini.contracts.fused_moe import sizes_of
 from infini.core.dtypes import DType, bfloat16, float32

@@ -1,33 +1,21 @@
 """The operators on packed weights."""
 
-import functools
-
 from infini import jit
 from infini.backends.cpu.drivers import layout, mapping
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm import panels
-from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.records import Header, PackedRecord
+from infini.backends.cpu.kernels.linear_epilogue import linear_epilogue
 from infini.core.dtypes import float32
 from infini.core.tensor import Tensor, dense_strides
 from infini.formats.layout import PANEL, RECORD, Layout, Minimum
 from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
 from infini.jit import Array, Const, Span, Value
-from infini.lang import formulas
-from infini.lang.vectors import inlined
 
 _Weight = tuple[Tensor, Tensor | None, str, int, int]
 """The fields of a `PackedWeight`."""
-
-ACTIVATIONS = {
-    None: None,
-    "silu": lambda x: inlined(formulas.silu, x),
-    "gelu": lambda x: inlined(formulas.gelu, x, "none"),
-    "gelu_tanh": lambda x: inlined(formulas.gelu, x, "tanh"),
-    "relu": functools.partial(jit.maximum, second=0),
-}
 
 
 def with_dense_data(program: Program, weight: _Weight) -> PackedWeight:
@@ -48,25 +36,10 @@ def quantized_linear(
     residual: Tensor | None,
     out: Tensor,
 ) -> None:
-    def as_matrix(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        (rows,) = layout.as_rows(tensor)
-        return rows if rows.rank == 2 else layout.as_rows(mapping.staged(program, tensor))[0]
-
-    (results,) = layout.as_rows(out)
-    dense = None if results.rank == 2 else program.buffer(out.dtype, out.shape)
-    results = layout.as_rows(dense or out)[0]
-    epilogue = Epilogue(
-        results,
-        bias and bias.broadcast_to(results.shape),
-        activation=ACTIVATIONS[activation],
-        gate=as_matrix(gate),
-        residual=as_matrix(residual),
-    )
-    panels.multiply(program, layout.as_rows(input)[0], with_dense_data(program, weight), epilogue)
-    if dense:
-        mapping.copy(program, dense, out)
+    bias = bias and bias.broadcast_to((out.size // out.shape[-1], out.shape[-1]))
+    with linear_epilogue(program, bias, activation, gate, residual, out) as epilogue:
+        tokens = layout.as_rows(input)[0]
+        panels.multiply(program, tokens, with_dense_data(program, weight), epilogue)
 
 
 @implements("quantized_embedding")

@@ -1,11 +1,10 @@
 """Matrix products, on the matrix core."""
 
-from infini.backends.cpu.drivers import layout, mapping
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import Program
 from infini.backends.cpu.gemm.epilogue import Epilogue
 from infini.backends.cpu.gemm.product import multiply
-from infini.backends.cpu.kernels.packed import ACTIVATIONS
+from infini.backends.cpu.kernels.linear_epilogue import as_matrix, linear_epilogue
 from infini.core.errors import Declined
 from infini.core.tensor import Number, Tensor
 
@@ -30,24 +29,10 @@ def fused_linear(
     out: Tensor,
 ) -> None:
     """Its contract is private to `accelerate`, in `integrations/acceleration/products.py`."""
-
-    def as_matrix(tensor: Tensor) -> Tensor:
-        (rows,) = layout.as_rows(tensor)
-        return rows if rows.rank == 2 else layout.as_rows(mapping.staged(program, tensor))[0]
-
     # All tokens form one matrix, through a copy if need be, so that the weights are read once.
-    tokens, (results,) = as_matrix(input), layout.as_rows(out)
-    dense = None if results.rank == 2 else program.buffer(out.dtype, out.shape)
-    epilogue: Epilogue[Tensor, Number] = Epilogue(
-        layout.as_rows(dense)[0] if dense else results,
-        bias,
-        activation=ACTIVATIONS[activation],
-        gate=gate and as_matrix(gate),
-        residual=residual and as_matrix(residual),
-    )
-    multiply(program, tokens, weight, epilogue)
-    if dense:
-        mapping.copy(program, dense, out)
+    tokens = as_matrix(program, input)
+    with linear_epilogue(program, bias, activation, gate, residual, out) as epilogue:
+        multiply(program, tokens, weight, epilogue)
 
 
 @implements("gemm", in_place=("c",))
