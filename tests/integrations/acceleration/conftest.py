@@ -6,6 +6,7 @@ import torch
 from infini import ops
 from infini.integrations.acceleration.catalogue import FORWARDS
 from infini.integrations.acceleration.experts import Experts
+from infini.integrations.acceleration.products import FUSED
 
 
 @pytest.fixture(autouse=True)
@@ -30,5 +31,6 @@ def calls(monkeypatch):
         monkeypatch.setattr(ops, name, counted)
 
     for name in {name for kind in (*FORWARDS.values(), Experts) for name in kind.operators}:
-        spy(name)
+        if name != FUSED:  # It is not public.
+            spy(name)
     return counts

@@ -46,7 +46,7 @@ def logged_pair(caplog, *arguments, **settings):
 def test_vit(caplog):
     pair = logged_pair(caplog, "vit", transformers.AutoModel, image_size=8, patch_size=4)
     counts = compare(*pair, pixel_values=torch.randn(2, 3, 8, 8))
-    assert (counts["conv2d"], counts[SDPA], counts["fused_linear"]) == (1, 2, 2)
+    assert (counts["conv2d"], counts[SDPA], counts["fused_linear"]) == (1, 2, 6)
     assert_log_is_true(caplog, set(counts))
 
 
@@ -70,7 +70,9 @@ def test_t5_with_its_position_bias(mask):
         pytest.skip("in this version of transformers, T5 is not on the interface")
     inputs = {"input_ids": tokens(), "attention_mask": mask}
     counts = compare(stock, ours, **inputs, decoder_input_ids=tokens(length=5))
-    assert (counts[SDPA], counts["rms_norm"]) == (6 if mask.any(1).all() else 2, 12)
+    # The encoder makes a call for each length. Only transformers serves a sequence with no tokens.
+    encoder = 2 * len(mask.sum(1).unique())
+    assert (counts[SDPA], counts["rms_norm"]) == (4 + encoder if mask.any(1).all() else 2, 12)
     settings = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
     steps = (m.generate(**inputs, **settings, decoder_start_token_id=0) for m in (ours, stock))
     assert_close(*(torch.stack(each.logits) for each in steps))
@@ -159,7 +161,7 @@ def test_skipped_padding_is_zeros_and_changes_no_other_token(architecture):
         lambda model: model.encoder.layer[1].output.register_forward_hook(lambda *_: None),
         lambda model: setattr(model.encoder.layer[0].output, "dropout", torch.nn.Softmax(1)),
         lambda model: model.set_attn_implementation("eager"),
-        lambda model: model(tokens(), output_hidden_states=True),
+        lambda model: setattr(model.config, "output_hidden_states", True),
         infini.restore,
     ],
 )

@@ -234,7 +234,7 @@ def test_encoders(architecture, calls):
     assert_same_output(*pair, tokens())
     assert_same_output(*pair, tokens(), attention_mask=padding(right=(0, 6)))
     assert (calls[SDPA], calls[FLASH], calls["layer_norm"]) == (2, 2, 10)
-    assert calls["gelu"] == (4 if architecture == "distilbert" else 0)  # The others fuse it.
+    assert not calls["gelu"]  # The product applies it.
 
 
 def test_cross_attention(calls):

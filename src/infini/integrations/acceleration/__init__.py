@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from infini import ops
 from infini.core import memory
 from infini.integrations.acceleration import (
     attention,
@@ -14,16 +13,18 @@ from infini.integrations.acceleration import (
     bytecode,
     copies,
     devices,
+    encoding,
     experts,
     log,
     lookalikes,
     originals,
-    padding,
+    products,
     quantizing,
     replacement,
     traced,
 )
-from infini.integrations.acceleration.catalogue import FORWARDS, PADDED_ENCODERS, Kind
+from infini.integrations.acceleration.catalogue import FORWARDS, Kind
+from infini.integrations.acceleration.encoder_layers import family_of
 from infini.integrations.acceleration.layers import Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
 from infini.integrations.acceleration.replacement import INSTALLED, Replacement
@@ -56,7 +57,7 @@ def accelerate(model: nn.Module, quantize: str | None, skip_padding: bool = Fals
             outcomes[module] = str(reason)
     memory.keep_some_freed_memory()
     log.report(model, outcomes)
-    if skip_padding and padding.Encoder not in outcomes.values():
+    if skip_padding and encoding.SkippingEncoder not in outcomes.values():
         log.LOG.warning("accelerate: this %s still computes its padding", type(model).__name__)
 
 
@@ -118,7 +119,7 @@ def _replace(module: Any, skip_padding: bool = False) -> Kind | None:
             raise _Left(objection)
         kind = None
     operators = kind.operators if kind else attention.OPERATORS
-    if absent := [operator for operator in operators if not hasattr(ops, operator)]:
+    if absent := [operator for operator in operators if not products.is_available(operator)]:
         raise _Left(f"INFINI_OPS_OPS leaves out {', '.join(absent)}")
     if kind is not None:
         replacement.install(module, kind)
@@ -131,16 +132,14 @@ def _kind_for(module: Any, skip_padding: bool) -> Kind | None:
     """Goes by the class's name, then by the interface that it is on, then by what it computes."""
     cls = type(module)
     if name := _recognised(cls):
-        return FORWARDS[name]
+        kind = FORWARDS[name]
+        is_asked = skip_padding or type(vars(module).get(INSTALLED)) is encoding.SkippingEncoder
+        skips = is_asked and kind is encoding.Encoder and family_of(module).is_for_text
+        return encoding.SkippingEncoder if skips else kind
     if experts.uses_interface(cls):
         return experts.Experts
     if attention.uses_interface(module):
         return lookalikes.kind_of(cls)
-    if f"{cls.__module__}.{cls.__qualname__}" in PADDED_ENCODERS:
-        is_asked = skip_padding or type(vars(module).get(INSTALLED)) is padding.Encoder
-        if not is_asked:
-            raise _Left("it computes its padding too, unless skip_padding is true")
-        return padding.Encoder
     return traced.Traced if traced.would_gain(module) else None
 
 

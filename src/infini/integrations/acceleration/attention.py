@@ -162,8 +162,6 @@ def attention_forward(
         return original_sdpa(module, query, key, value, attention_mask, *others, **keywords)
     if deferred := keywords.pop(paging.DEFERRED, None):
         return deferred(module, query, key, value, keywords), None
-    if type(attention_mask) is masks.Ragged:
-        return _attend_ragged(query, key, value, attention_mask, keywords.get("scaling")), None
     home = sys.modules.get(type(module).forward.__module__)
     own = getattr(home, "__dict__", {}).get(_INTERFACE)
     if own is not None and not originals.is_shared_interface(own):
@@ -194,12 +192,6 @@ def _is_inference(*tensors: Any) -> bool:
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
         return False
     return is_plain(tensors[0]) and not is_autocast(tensors[0])
-
-
-def is_chosen(module: Any) -> bool:
-    """Whether the module's next call will reach our attention."""
-    config = vars(module).get("config")
-    return type(config) is ConfigView and config._attn_implementation == NAME and is_stock_sdpa()
 
 
 def is_stock_sdpa() -> bool:
@@ -316,17 +308,6 @@ def _run(
     except REFUSALS:
         return None
     return out
-
-
-def _attend_ragged(
-    query: Tensor, key: Tensor, value: Tensor, mask: masks.Ragged, scale: float | None
-) -> Tensor:
-    """The tensors have a batch of one, in which the sequences lie end to end."""
-    q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
-    out = q.new_empty(q.shape)
-    starts, longest = mask
-    ops.flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, 0.0, scale, out=out)
-    return out[None]
 
 
 def call_of(

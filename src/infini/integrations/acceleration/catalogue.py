@@ -1,10 +1,11 @@
 """Which classes are recognised. They are named, so that none has to be imported."""
 
 from infini.integrations.acceleration import (
-    bert,
     blocks,
     decoding,
+    encoder_layers,
     encoders,
+    encoding,
     hybrids,
     layers,
     multihead,
@@ -48,13 +49,6 @@ _HYBRIDS: dict[tuple[str, str], dict[str, Kind]] = {
         "MLP": hybrids.JoinedMlp,
     },
 }
-_BERTS = {
-    "bert": "Bert",
-    "camembert": "Camembert",
-    "electra": "Electra",
-    "roberta": "Roberta",
-    "xlm_roberta": "XLMRoberta",
-}
 
 FORWARDS: dict[str, Kind] = {
     "torch.nn.modules.linear.Linear": layers.Linear,
@@ -71,7 +65,10 @@ FORWARDS: dict[str, Kind] = {
     "transformers.activations.GELUTanh": layers.TanhGelu,
     "transformers.activations.NewGELUActivation": layers.NewGelu,
     "transformers.activations.SiLUActivation": layers.Silu,
-    **{_model(package, f"{family}Layer"): bert.Layer for package, family in _BERTS.items()},
+    **{
+        f"{home}.{family.prefix}{family.holder}": encoding.Encoder
+        for home, family in encoder_layers.FAMILIES.items()
+    },
     **{_model(family.lower(), f"{family}MLP"): blocks.GatedMlp for family in _FAMILIES},
     **{
         _model(family.lower(), f"{family}DecoderLayer"): blocks.DecoderLayer for family in _FAMILIES
@@ -85,6 +82,10 @@ FORWARDS: dict[str, Kind] = {
             strict=True,
         )
     },
+    _model("granite", "GraniteModel"): decoding.Model,
+    _model("granitemoe", "GraniteMoeModel"): decoding.MixtureModel,
+    _model("mixtral", "MixtralModel"): decoding.MixtureModel,
+    _model("qwen3_moe", "Qwen3MoeModel"): decoding.MixtureModel,
     **{
         _model(package, family + part): kind
         for (package, family), parts in _HYBRIDS.items()
@@ -92,9 +93,3 @@ FORWARDS: dict[str, Kind] = {
     },
 }
 """The classes whose `forward` is replaced."""
-
-PADDED_ENCODERS = {
-    _model("distilbert", "Transformer"),
-    *(_model(package, f"{family}Encoder") for package, family in _BERTS.items()),
-}
-"""The stacks of layers that `skip_padding` serves."""

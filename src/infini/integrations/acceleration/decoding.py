@@ -7,7 +7,7 @@ several times slower. So for one token a sequence, or for a continuous batch, th
 
 import functools
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,9 @@ from torch import Tensor
 from infini import ops
 from infini.core import dtypes
 from infini.integrations.acceleration import attention, blocks, caches, paging, rotation
+from infini.integrations.acceleration.inspection import Unusual, asks_for_more
 from infini.integrations.acceleration.replacement import REFUSALS, can_fuse, stand_in
-from infini.integrations.acceleration.stack import Stack, Unusual
+from infini.integrations.acceleration.stack import Stack
 from infini.models import forward
 from infini.models.batch import Activations, Batch
 from infini.models.kv_cache import LayerCache
@@ -30,15 +31,13 @@ JoinedLayer = blocks.DecoderLayer
 _RECORDINGS = 32
 """How many recordings are kept for one cache. Continuous batching needs one for each number of
 tokens and of sequences."""
-_ASKING_FOR_MORE = ("output_hidden_states", "output_attentions", "debug_io")
-"""When one of these is set, the model's `forward` puts hooks on its real layers."""
 
 
 class Model(rotation.Model):
     """Replaces a model that does nothing to the hidden states between its layers."""
 
-    operators = (
-        *("linear", "rms_norm", "fused_add_rms_norm", "silu_and_mul", "add", "fill", "copy"),
+    operators: ClassVar[tuple[str, ...]] = (
+        *("linear", "rms_norm", "fused_add_rms_norm", "silu_and_mul", "add", "fill", "copy", "mul"),
         *("rotary_embedding", "reshape_and_cache_flash", "paged_attention"),
     )
 
@@ -73,7 +72,7 @@ class Model(rotation.Model):
             return False
         if not (type(cache) is paging.Step or (given.shape[1] == 1 and caches.is_dynamic(cache))):
             return False
-        if any(keywords.get(name, getattr(config, name, None)) for name in _ASKING_FOR_MORE):
+        if asks_for_more(model, keywords):
             return False
         # Layers of different types would be given different masks.
         return len(set(getattr(config, "layer_types", None) or ())) <= 1
@@ -120,6 +119,12 @@ class Model(rotation.Model):
             raise Unusual from None
 
 
+class MixtureModel(Model):
+    """Such a model, some of whose layers have experts."""
+
+    operators = (*Model.operators, "topk_softmax", "fused_moe")
+
+
 class _Moved(Exception):
     """A weight has been given other memory since it was recorded."""
 
@@ -137,7 +142,7 @@ class _Runner:
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
         self._dtype: Any = dtypes.from_torch(stack.dtype)
-        self.is_refused = not (stack.is_usual and self._dtype in dtypes.FLOATS)
+        self.is_refused = not (stack.layers and self._dtype in dtypes.FLOATS)
         """Whether there is no use in trying again while the stack stays as it is."""
         self._pages: list[Any] = []
         """Each layer's keys and values."""
@@ -226,7 +231,8 @@ class _Runner:
         (positions, table), work = angles, step.work
         step.batch.positions[:] = positions.reshape(-1)
         ops.copy(table, out=step.angles[: len(table)])
-        ops.copy(x, out=work.x.reshape(x.shape))
+        scale = self.stack.config.residual_scale  # `run_layers` takes the states divided by it.
+        ops.mul(x, 1 / scale, out=work.x.reshape(x.shape))
         try:
             step.recording.replay()
         except RuntimeError as error:
@@ -235,6 +241,8 @@ class _Runner:
             raise _Moved from None
         out = x.new_empty(x.shape)
         ops.add(work.residual.reshape(x.shape), work.x.reshape(x.shape), out)
+        if scale != 1:
+            ops.mul(out, scale, out=out)
         return out
 
 

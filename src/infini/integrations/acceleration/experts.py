@@ -30,6 +30,9 @@ _FLAGS = {
     "has_post_expert_norm": (False, "each expert ends in a norm"),
 }
 """What `fused_moe` needs of each flag, and what the other value means."""
+SETTINGS = (*_FLAGS, "_apply_gate", "config")
+"""The attributes that decide whether a module can be served."""
+WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 def _is_from_interface(function: object) -> bool:

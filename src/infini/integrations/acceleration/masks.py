@@ -20,14 +20,6 @@ class Band(NamedTuple):
     """How many keys before its own a query sees, or -1."""
 
 
-class Ragged(NamedTuple):
-    """Stands for the mask of sequences that lie end to end, each of which sees only itself."""
-
-    starts: NDArray[np.int32]
-    """The first token of each sequence, and then the number of tokens."""
-    longest: int
-
-
 def as_bias(bias: Tensor, mask: Tensor | None = None) -> Tensor | None:
     """Joins a position bias and a mask into one tensor that is added to the scores.
 

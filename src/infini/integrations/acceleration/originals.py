@@ -61,9 +61,11 @@ class Original:
                 return False
         return True
 
-    def is_called_by(self, cls: type[nn.Module]) -> bool:
-        """Whether calling a module of this class still leads to `forward` by the stock code."""
-        return cls.__call__ is self.call and cls._call_impl is self.call_impl
+    def is_all_of(self, module: nn.Module) -> bool:
+        """Whether neither the module's code nor the `__call__` of its class has been patched."""
+        cls = type(module)
+        is_called = cls.__call__ is self.call and cls._call_impl is self.call_impl
+        return is_called and self.is_run_by(module)
 
     def _add_method(self, cls: type, name: str) -> None:
         self._methods[name] = value = getattr(cls, name)
@@ -120,7 +122,7 @@ _KNOWN: weakref.WeakKeyDictionary[type, Original] = weakref.WeakKeyDictionary()
 def original_of(module: nn.Module) -> Original:
     """Returns the code of the module's class, which is read again only if it has changed."""
     known = _KNOWN.get(type(module))
-    if known is None or not known.is_run_by(module) or not known.is_called_by(type(module)):
+    if known is None or not known.is_all_of(module):
         known = _KNOWN[type(module)] = Original(type(module))
     return known
 

@@ -13,6 +13,7 @@ from infini.contracts.packed import ACTIVATIONS
 from infini.core import signatures, tensor
 from infini.core.contract import Contract
 from infini.dispatch import surface
+from infini.formats.packed import PackedWeight
 from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
 
 FUSED = "fused_linear"
@@ -68,10 +69,25 @@ def product(
                 out = residual + out if "residual" in on_the_left else out + residual
             return out
     if type(weight) is QuantizedWeight and weight.form[3] == is_transposed:
-        return ops.quantized_linear(x, packed_form(weight), bias, activation, gate, residual)
-    if type(weight) is QuantizedWeight:
-        weight = weight.dequantize()
-    weight = weight.t() if is_transposed else weight
+        weight = packed_form(weight)
+    else:
+        weight = weight.dequantize() if type(weight) is QuantizedWeight else weight
+        weight = weight.t() if is_transposed else weight
+    operator, *arguments = call_of(x, weight, bias, activation, gate, residual)
+    return operator(*arguments)
+
+
+def call_of(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None,
+    activation: str | None,
+    gate: Tensor | None,
+    residual: Tensor | None,
+) -> tuple[Any, ...]:
+    """Returns the operator for such a product and its arguments, which `out` may follow."""
+    if type(weight) is PackedWeight:
+        return ops.quantized_linear, x, weight, bias, activation, gate, residual
     if activation is None and gate is None and residual is None:
-        return ops.linear(x, weight, bias)
-    return fused_linear()(x, weight, bias, activation, gate, residual)
+        return ops.linear, x, weight, bias
+    return fused_linear(), x, weight, bias, activation, gate, residual

@@ -140,11 +140,12 @@ class Replacement:
 
 
 def install(module: nn.Module, kind: type[Replacement]) -> None:
-    """A module that already has a replacement keeps it."""
+    """A module that already has a replacement keeps it, unless `kind` is a subclass of that. It may
+    be the placeholder of a loaded module, and other code may have wrapped it."""
     state = vars(module)
     if (forward := state.get(INSTALLED)) is None:
         forward = state[devices.forward_attribute(module)] = state[INSTALLED] = kind(module)
-    elif type(forward) is Replacement:  # A loaded placeholder, which others may have wrapped.
+    elif type(forward) in kind.__mro__[1:]:
         forward.__class__ = kind
         kind.__init__(forward, module)
     else:
@@ -310,14 +311,8 @@ def unhooked(child: nn.Module) -> object:
     if state["_forward_hooks"] or state["_forward_pre_hooks"]:
         return None
     forward = state.get("forward")
-    return (
-        None if isinstance(forward, Replacement) and not can_skip_call(forward, child) else forward
-    )
-
-
-def can_skip_call(forward: Replacement, child: nn.Module) -> bool:
-    """Whether neither the child's code nor the `__call__` of its class has been patched."""
-    return forward.original.is_called_by(type(child)) and forward.original.is_run_by(child)
+    is_patched = isinstance(forward, Replacement) and not forward.original.is_all_of(child)
+    return None if is_patched else forward
 
 
 def apply(child: nn.Module, x: Tensor) -> Tensor:
@@ -326,7 +321,7 @@ def apply(child: nn.Module, x: Tensor) -> Tensor:
     forward = (
         None if state["_forward_hooks"] or state["_forward_pre_hooks"] else state.get("forward")
     )
-    if isinstance(forward, Unary) and type(x) is Tensor and can_skip_call(forward, child):
+    if isinstance(forward, Unary) and type(x) is Tensor and forward.original.is_all_of(child):
         if not (x.is_cpu or forward.on_accelerator(child)):
             return type(child).forward(child, x)  # type: ignore[no-any-return]
         result = forward.compute(child, x)

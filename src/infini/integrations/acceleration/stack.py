@@ -1,90 +1,58 @@
 """Reads the decoder layers of a transformers model as the layers of our own forward pass."""
 
-import itertools
-import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from infini.integrations.acceleration import attention, blocks
-from infini.integrations.acceleration.layers import PLAIN, Linear, RmsNorm, Silu
-from infini.integrations.acceleration.quantized import QuantizedWeight, packed_form
-from infini.integrations.acceleration.replacement import Replacement, can_skip_call
+from infini.integrations.acceleration import blocks, experts, lookalikes
+from infini.integrations.acceleration.inspection import Inspection, State, Unusual
+from infini.integrations.acceleration.layers import RmsNorm, Silu
 from infini.models.config import Config, Rope, Routing
-from infini.models.weights import Layer, Projection
+from infini.models.weights import Experts, Layer, Projection
 
 _GIVEN_ANGLES = Rope(np.empty(0))
 """Stands for whichever rotation the model's own `rotary_emb` computes in each step."""
+_ATTENTIONS = (
+    *(blocks.Attention, blocks.NormedAttention),
+    *(lookalikes.Attention, lookalikes.NormedAttention),
+)
 
 
-class Unusual(Exception):
-    """The layers have to run one by one."""
+class _Mixture(NamedTuple):
+    """The names in a block that sends each token to the experts with the largest softmax."""
+
+    attribute: str
+    block: str
+    router: str
 
 
-class Stack:
-    """A model's decoder layers as they are now. It holds their weights themselves, and no copies.
+_MIXTURES = {
+    "GraniteMoe": _Mixture("block_sparse_moe", "MoE", "router"),
+    "Mixtral": _Mixture("mlp", "SparseMoeBlock", "gate"),
+    "Qwen3Moe": _Mixture("mlp", "SparseMoeBlock", "gate"),
+}
+_SCALING = ("Granite", "GraniteMoe")
+"""The families whose layers multiply what they add to the residual."""
 
-    It also notes each attribute that it reads, so that `is_current` can see any later change.
-    """
+
+class Stack(Inspection[Layer]):
+    config: Config
 
     def __init__(self, model: Any, layers: list[nn.Module], dtype: torch.dtype) -> None:
-        self._modules, self.dtype, self._viewed = layers, dtype, model.config
-        self._tables: list[dict[str, Any]] = []
-        self._names: list[str] = []
-        self._values: list[object] = []
-        self._hooks: list[dict[int, Any]] = []
-        self._collectors: set[Any] = set()
-        self._objects: list[object] = []
-        self._classes: dict[object, tuple[Replacement, nn.Module]] = {}
+        self._viewed = model.config
+        self._family = type(model).__name__.removesuffix("Model")
+        self._prefix = f"{type(model).__module__}.{self._family}"
         self._settings: dict[str, Any] = {}
         self.numbers: list[int] = []
         """Each layer's place in the cache."""
-        self.is_usual = True
-        try:
-            self.layers = [self._layer(layer) for layer in layers]
-            self.config = self._config()
-        except Unusual:  # What has been read so far tells when to look again.
-            self.is_usual = False
-        self._found = self._survey()
+        super().__init__(layers, dtype)
 
-    def is_current(self, layers: list[nn.Module], dtype: torch.dtype) -> bool:
-        """Whether to read the layers again would find the same. It runs for each token."""
-        found = map(dict.get, self._tables, self._names)
-        return (
-            layers == self._modules
-            and dtype is self.dtype
-            and all(map(operator.is_, found, self._values))
-            and self._survey() == self._found
-        )
-
-    def _survey(self) -> tuple[object, ...]:
-        """Returns what can change while each attribute stays the same object."""
-        are_stock = list(itertools.starmap(can_skip_call, self._classes.values()))
-        hook_ids = list(map(tuple, filter(None, self._hooks)))
-        return hook_ids, list(map(type, self._objects)), are_stock
-
-    def is_captured(self) -> bool:
-        """Whether transformers' hooks on the layers would collect outputs in the running call."""
-        return any(collector.get() for collector in self._collectors)
-
-    def _allow_hooks(self, hooks: dict[int, Any]) -> None:
-        """One call with `output_hidden_states` leaves transformers' hooks on the layers for good.
-        They do nothing in other calls, so they alone are allowed."""
-        self._hooks.append(hooks)
-        for hook in list(hooks.values()):
-            names = getattr(hook, "__globals__", {})
-            is_capturing = names.get("__name__") == "transformers.utils.output_capturing"
-            if not (is_capturing and "_active_collector" in names):
-                raise Unusual
-            self._collectors.add(names["_active_collector"])
-
-    def _read(self, table: dict[str, Any], name: str) -> Any:
-        self._tables.append(table)
-        self._names.append(name)
-        self._values.append(value := table.get(name))
-        return value
+    def read_layers(self, modules: list[nn.Module]) -> list[Layer]:
+        layers = list(map(self._layer, modules))
+        self.config = self._config(layers)
+        return layers
 
     def _agree(self, name: str, value: Any) -> Any:
         """Our forward pass has one value of each setting for all its layers."""
@@ -92,94 +60,94 @@ class Stack:
             raise Unusual
         return value
 
-    def _open(self, module: Any, *kinds: type[Replacement]) -> dict[str, Any]:
-        """Returns the attributes of a module whose call would run one of `kinds` and no more."""
-        state = getattr(module, "__dict__", {})
-        forward = self._read(state, "forward")
-        if type(forward) not in kinds or forward.module() is not module:
-            raise Unusual
-        self._allow_hooks(self._read(state, "_forward_hooks"))
-        self._allow_hooks(self._read(state, "_forward_pre_hooks"))
-        self._objects.append(module)
-        self._classes[forward.original] = forward, module
-        if self._read(state, "_compiled_call_impl") or not can_skip_call(forward, module):
-            raise Unusual
-        return state
-
-    def _child(
-        self, parent: dict[str, Any], name: str, *kinds: type[Replacement]
-    ) -> dict[str, Any]:
-        return self._open(self._read(parent["_modules"], name), *kinds)
-
-    def _parameter(self, state: dict[str, Any], name: str) -> Any:
-        """Returns a weight or bias. A pruned or parametrised one is missing, and so unusual."""
-        found = self._read(state["_parameters"], name)
-        if name not in state["_parameters"]:
-            raise Unusual
-        self._objects.append(found)
-        if found is None and name == "bias":
-            return None
-        is_packed = type(found) is QuantizedWeight and not found.form[3]
-        if not (is_packed or type(found) in PLAIN) or found.dtype is not self.dtype:
-            raise Unusual
-        return packed_form(found) if is_packed else found
-
-    def _projection(self, parent: dict[str, Any], **sizes: str) -> Projection:
+    def _projection(self, parent: State, **sizes: str) -> Projection:
         """Takes the names of linear layers, each with the name of its number of outputs."""
-        found = []
-        for name, size in sizes.items():
-            state = self._child(parent, name, Linear)
-            weight = self._parameter(state, "weight")
-            if len(weight.shape) != 2:
-                raise Unusual
+        found = tuple(self.linear(parent, name) for name in sizes)
+        for size, (weight, _) in zip(sizes.values(), found, strict=True):
             self._agree(size, weight.shape[0])
-            found.append((weight, self._parameter(state, "bias")))
-        return tuple(found)
+        return found
 
-    def _norm(self, parent: dict[str, Any], name: str) -> Any:
-        state = self._child(parent, name, RmsNorm)
-        self._agree("eps", self._read(state, "variance_epsilon"))
-        return self._parameter(state, "weight")
+    def _norm(self, parent: State, name: str) -> Any:
+        state = self.child(parent, name, RmsNorm, self._prefix + "RMSNorm")
+        self._agree("eps", self.read(state, "variance_epsilon"))
+        return self.parameter(state, "weight")
+
+    def _need_silu(self, parent: State) -> None:
+        if self.read(self.child(parent, "act_fn", Silu), "inplace"):
+            raise Unusual
+
+    def _experts(self, layer: State, names: _Mixture) -> Experts:
+        block = self.child(layer, names.attribute, self._prefix + names.block)
+        router = self.child(block, names.router, self._prefix + "TopKRouter")
+        held = self.child(block, "experts", experts.Experts)
+        self._need_silu(held)
+        for name in experts.SETTINGS:
+            self.read(held, name)
+        self.read(held["config"].__dict__, "_experts_implementation_internal")
+        is_refused = experts.Experts.objection(block["_modules"]["experts"])
+        if is_refused or self.read(block, "training") or self.dtype.itemsize > 4:
+            raise Unusual
+        weight = self.parameter(router, "weight")
+        self._agree("experts", weight.shape[0])
+        self._agree("chosen", self.read(router, "top_k"))
+        self._agree("renormalises", self.read(router, "norm_topk_prob") in (None, True))
+        return Experts(weight, *(self.parameter(held, name) for name in experts.WEIGHTS))
 
     def _layer(self, module: nn.Module) -> Layer:
-        layer = self._open(module, blocks.DecoderLayer)
-        mixer = self._child(layer, "self_attn", blocks.Attention, blocks.NormedAttention)
-        mlp = self._child(layer, "mlp", blocks.GatedMlp)
-        config = self._read(mixer, "config")
-        if type(config) is not attention.ConfigView or config.viewed is not self._viewed:
-            raise Unusual
-        drops = self._read(mixer, "training") and self._read(mixer, "attention_dropout")
-        if drops or self._read(self._child(mlp, "act_fn", Silu), "inplace"):
+        layer = self.open(module, self._prefix + "DecoderLayer")
+        mixer = self.child(layer, "self_attn", *_ATTENTIONS)
+        drops = self.read(mixer, "training") and self.read(mixer, "attention_dropout")
+        if drops or self.config_of(mixer) is not self._viewed:
             raise Unusual
         for name in ("head_dim", "scaling"):
-            self._agree(name, self._read(mixer, name))
-        self.numbers.append(self._read(mixer, "layer_idx"))
+            self._agree(name, self.read(mixer, name))
+        is_scaled = self._family in _SCALING
+        self._agree("residual", self.read(layer, "residual_multiplier") if is_scaled else 1.0)
+        self.numbers.append(self.read(mixer, "layer_idx"))
         head_norms = ("q_norm", "k_norm") if mixer["forward"].norms_heads else ()
+        gate_up: Projection = ()
+        down: Projection = ()
+        names, routed = _MIXTURES.get(self._family), None
+        if names and hasattr(self.read(layer["_modules"], names.attribute), "experts"):
+            routed = self._experts(layer, names)
+        else:
+            mlp = self.child(layer, "mlp", self._prefix + "MLP")
+            self._need_silu(mlp)
+            gate_up = self._projection(mlp, gate_proj="intermediate", up_proj="intermediate")
+            down = self._projection(mlp, down_proj="hidden")
         return Layer(
             attention_norm=self._norm(layer, "input_layernorm"),
             qkv=self._projection(mixer, q_proj="queries", k_proj="keys", v_proj="keys"),
             head_norms=tuple(self._norm(mixer, name) for name in head_norms),
             attention_out=self._projection(mixer, o_proj="hidden"),
             mlp_norm=self._norm(layer, "post_attention_layernorm"),
-            gate_up=self._projection(mlp, gate_proj="intermediate", up_proj="intermediate"),
-            down=self._projection(mlp, down_proj="hidden"),
-            experts=None,
+            gate_up=gate_up,
+            down=down,
+            experts=routed,
             output_norms=(),
         )
 
-    def _config(self) -> Config:
+    def _config(self, layers: list[Layer]) -> Config:
         """Describes the layers alone: transformers computes the embedding, mask and head."""
-        settings, count = self._settings, len(self.layers)
+        settings, count = self._settings, len(layers)
         if not 0 < count == len(set(self.numbers)):
             raise Unusual
         size = settings["head_dim"]
         if settings["queries"] % size or settings["keys"] % size:
             raise Unusual
+        # The residual is kept divided by this, for which float16 has no room.
+        scale = settings["residual"]
+        if scale != 1 and not (self.dtype is not torch.float16 and 1e-3 <= scale <= 1e3):
+            raise Unusual
+        routing = Routing()
+        if routed := [number for number, layer in enumerate(layers) if layer.experts]:
+            sizes = settings["experts"], settings["chosen"]
+            routing = Routing(*sizes, renormalises=settings["renormalises"], layers=routed)
         return Config(
             architecture="llama",
             vocabulary=0,
             hidden=settings["hidden"],
-            intermediate=settings["intermediate"],
+            intermediate=settings.get("intermediate", 0),
             heads=settings["queries"] // size,
             kv_heads=settings["keys"] // size,
             head_size=size,
@@ -187,11 +155,11 @@ class Stack:
             eps=settings["eps"],
             windows=[-1] * count,
             ropes=[_GIVEN_ANGLES] * count,
-            routing=Routing(),
+            routing=routing,
             biased=(),
             attention_scale=settings["scaling"],
             embedding_scale=1.0,
-            residual_scale=1.0,
+            residual_scale=scale,
             logit_divisor=1.0,
             logit_cap=None,
             ties_embeddings=False,
