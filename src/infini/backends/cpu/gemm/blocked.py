@@ -1,7 +1,7 @@
 """The product of two large operands, one cache block at a time.
 
 One operand is transposed into panels, which stay in L2. The other is broadcast a tile's rows at a
-time, widened first if need be, so weights are read once, in their own layout, with no repacking.
+time, widened first if need be. As a rule that is the weights, which are so read once, where they lie.
 """
 
 from collections.abc import Callable
@@ -111,14 +111,14 @@ class Block:
     def multiply(self, broadcast: Broadcast, packed: Packed | Array, k: Index, kc: Index) -> None:
         """`packed` may be the arranged panels of all of `k`."""
         for stretch in jit.stretches(0, k, kc * tuning.PASSES_IN_A_STRETCH):
-            self._add_stretch(broadcast, packed, stretch, kc)
+            self._add_stretch(broadcast, packed, stretch, k, kc)
             with stretch.carrying():
                 banks = jit.scratch(self.sums.dtype, self.sizes.mc, self.sizes.nc)
                 for row in jit.loop(self.rows):
                     stretch.carry_lines(self.sums.at(row), banks.at(row), self.columns)
 
     def _add_stretch(
-        self, broadcast: Broadcast, packed: Packed | Array, stretch: Stretch, kc: Index
+        self, broadcast: Broadcast, packed: Packed | Array, stretch: Stretch, k: Index, kc: Index
     ) -> None:
         microkernel, sizes, tile = self.microkernel, self.sizes, self.sizes.tile
         word_dtype, words = microkernel.word_dtype, sizes.kc // microkernel.per_word
@@ -143,8 +143,12 @@ class Block:
                     compensation[Span(first, tile.lanes)] = amounts
             for row in jit.loop(0, self.rows, tile.mr):
                 lines = broadcast.lines(row, self.rows, start, count, scratch, microkernel)
-                wraps = row + tile.mr >= self.rows
-                upcoming = jit.select(wraps, 0, row + tile.mr), jit.select(wraps, start + kc, start)
+                # After the last pass comes the block below, which is this thread's next as a rule.
+                is_last_row, is_last_pass = row + tile.mr >= self.rows, start + kc >= k
+                upcoming = (
+                    jit.select(is_last_row & ~is_last_pass, 0, row + tile.mr),
+                    jit.select(is_last_row, jit.select(is_last_pass, 0, start + kc), start),
+                )
                 prefetch = broadcast.prefetcher(*upcoming, microkernel)
                 for first in jit.loop(0, vectors, tile.vectors):
                     sums = self.sums.shifted(row, first * tile.lanes)

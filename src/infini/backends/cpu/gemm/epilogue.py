@@ -73,5 +73,6 @@ class Epilogue(Struct, Generic[TensorT, NumberT]):
     ) -> None:
         """Stores `count` sums from scratch memory, which has room for whole vectors."""
         for span in jit.spans(count, jit.lanes_of(sums.dtype)):
-            self.out.prefetch(row + STORE_AHEAD, column + span.start, level=2)
+            for matrix in filter(None, (self.out, self.gate, self.residual)):
+                matrix.prefetch(row + STORE_AHEAD, column + span.start, level=2)
             self.store(row, span.moved(column), sums[Span(span.start, span.lanes)])

@@ -20,6 +20,13 @@ def has_unit_stride(tensor: Tensor) -> bool:
     return tensor.strides[-1] == 1 or tensor.shape[-1] <= 1
 
 
+def _broadcasts_rhs(lhs: Tensor, rhs: Tensor) -> bool:
+    """The broadcast operand is read along `k` where it lies, and the other is packed."""
+    if has_unit_stride(lhs) and has_unit_stride(rhs):
+        return not tuning.packs_weights(lhs.shape[-2], rhs.shape[-2])
+    return has_unit_stride(rhs) or (not has_unit_stride(lhs) and rhs.size < lhs.size)
+
+
 def plan(
     program: Program,
     lhs: Tensor,
@@ -28,8 +35,7 @@ def plan(
     microkernel: Microkernel,
     cost: float,
 ) -> None:
-    # The broadcast operand is read along `k`. Tokens are packed, as weights are the larger.
-    broadcasts_rhs = has_unit_stride(rhs) or (not has_unit_stride(lhs) and rhs.size < lhs.size)
+    broadcasts_rhs = _broadcasts_rhs(lhs, rhs)
     broadcast, packed = (rhs, lhs) if broadcasts_rhs else (lhs, rhs)
     if not has_unit_stride(broadcast):
         broadcast = _with_dense_lines(program, broadcast)

@@ -38,6 +38,9 @@ _PACKING_LINES = 4
 _MOST_SHARED_BYTES = 32 << 20
 _MOST_ROWS = 384
 _FEWEST_PACKED_ROWS = 96
+_FEWEST_ROWS_OF_ONE_BAND = 48
+"""If all the blocks have the same columns, their panels stay in L2 from one task to the next."""
+_FEWEST_PACKED_CHANNELS, _TOKENS_TO_PACK_WEIGHTS = 256, 768
 _PACKED_ROUNDS = 16
 _MOST_REREAD_BYTES = 8 << 20
 _FEWEST_COLUMNS = 128
@@ -111,6 +114,12 @@ class Partition(Struct, Generic[IntT]):
         return batch, row * self.mc, column * self.nc
 
 
+def packs_weights(tokens: int, channels: int) -> bool:
+    """Whether to pack the weights of a linear layer instead of its tokens. That saves transposing
+    the sums, but reads the weights with no arithmetic to hide the wait, so it takes many tokens."""
+    return _FEWEST_PACKED_CHANNELS <= channels <= tokens and tokens >= _TOKENS_TO_PACK_WEIGHTS
+
+
 def packs_once(sizes: Blocking, m: int, n: int, packed_bytes: int) -> bool:
     """Whether all tasks share one packed copy, instead of each packing its own block."""
     return m > min(sizes.mc, n) and packed_bytes <= _MOST_SHARED_BYTES
@@ -133,7 +142,8 @@ def partition(
     tile, most_rows, multiple = sizes.tile, sizes.mc, sizes.tile.lanes
     if is_packed:
         all_rows = batches * m * jit.ceil_div(n, sizes.nc)
-        tall = max(all_rows // (_PACKED_ROUNDS * threads), _FEWEST_PACKED_ROWS)
+        fewest = _FEWEST_PACKED_ROWS if n > sizes.nc else _FEWEST_ROWS_OF_ONE_BAND
+        tall = max(all_rows // (_PACKED_ROUNDS * threads), fewest)
         most_rows, multiple = min(tall - tall % tile.mr, most_rows), tile.nr
     fewest_down = jit.ceil_div(m, most_rows)
     best = (math.inf, 0, 0)
