@@ -22,7 +22,10 @@ DECODERS = {
     "gemma2": {"head_dim": 12, "attn_logit_softcapping": 0.5, **_LOCAL},
     "gemma3_text": {"head_dim": 12, **_LOCAL},
 }
-
+T5 = {"d_kv": 12, "d_ff": 70, "num_decoder_layers": 2, "feed_forward_proj": "gated-gelu"}
+WHISPER = {"num_mel_bins": 8, "max_source_positions": 10, "decoder_attention_heads": 4}
+WHISPER |= {"decoder_layers": 2, "encoder_ffn_dim": 70, "decoder_ffn_dim": 70}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 CACHE = next(
     name
@@ -47,7 +50,9 @@ def make_model(architecture="llama", loader=transformers.AutoModelForCausalLM, *
 def make_pair(*arguments, **changes):
     """The stock model in float64, and an accelerated one in float32."""
     model = make_model(*arguments, **changes)
-    return copy.deepcopy(model).double(), infini.accelerate(model)
+    stock = copy.deepcopy(model).double()
+    stock.config._experts_implementation = "eager"  # The others have no float64.
+    return stock, infini.accelerate(model)
 
 
 def tokens(batch=2, length=13):
@@ -76,6 +81,17 @@ def operators_run(function, *arguments, **keywords):
     for row in profile.rows:
         counts[row.operator] += row.calls
     return result, counts
+
+
+def in_float64(inputs):
+    return {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+
+
+def compare(stock, ours, **inputs):
+    """Checks a pair's first output, and returns how often each of our kernels ran for it."""
+    actual, counts = operators_run(ours, **inputs)
+    assert_close(actual[0], stock(**in_float64(inputs))[0])
+    return counts
 
 
 def assert_log_is_true(caplog, ran):

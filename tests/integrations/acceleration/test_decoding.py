@@ -14,11 +14,21 @@ from torch.nn.utils import prune
 
 import infini
 from infini.integrations.acceleration import caches, decoding
-from tests.support.acceleration import CACHE, assert_close, make_model, make_pair, padding, tokens
+from tests.support.acceleration import (
+    CACHE,
+    EXPERTS,
+    assert_close,
+    make_model,
+    make_pair,
+    padding,
+    tokens,
+)
 
 LAYERS, PROMPT = 3, 10
 LEFT_PADDED = padding(left=(0, 7))
 HOLES = torch.tensor([[1, 1, 0, 0, *[1] * 9], [1] * 13])
+GRANITE = {"residual_multiplier": 0.22, "embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 
 
 @pytest.fixture
@@ -63,6 +73,11 @@ def _assert_all_close(actual, expected):
         ("mistral", {"sliding_window": 5}),
         ("mistral", {"sliding_window": 12}),
         ("qwen3", {}),
+        ("granite", GRANITE),
+        ("granitemoe", GRANITE | EXPERTS),
+        ("mixtral", EXPERTS),
+        ("qwen3_moe", QWEN_EXPERTS),
+        ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     ],
 )
 def test_all_layers_run_as_one_recording(architecture, changes, mask, runs):
@@ -118,6 +133,42 @@ def _wrap_attention(layer):
 def test_a_change_between_two_tokens_is_seen(change, runs):
     _assert_all_close(*(_decode_with(model, change) for model in _pair()))
     assert len(runs) == 2  # The first, and the one after the change is undone.
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *map(_hook, ["block_sparse_moe", "block_sparse_moe.experts", "input_layernorm"]),
+        _hook("block_sparse_moe.experts.act_fn"),
+        lambda layer: layer.block_sparse_moe.router.register_forward_pre_hook(lambda _, x: -x[0]),
+        lambda layer: setattr(layer.block_sparse_moe.router, "top_k", 3),
+        lambda layer: setattr(layer.block_sparse_moe.experts, "act_fn", torch.nn.Tanh()),
+        lambda layer: setattr(layer, "residual_multiplier", 0.5),
+    ],
+)
+def test_a_change_of_a_layer_with_experts_is_seen(change, runs):
+    pair = _pair("granitemoe", **GRANITE, **EXPERTS, intermediate_size=32)
+    _assert_all_close(*(_decode_with(model, change) for model in pair))
+    assert len(runs) == 2
+
+
+def test_router_logits_come_from_the_real_routers(runs):
+    found = []
+    for model in _pair("mixtral", **EXPERTS):
+        cache = {CACHE: transformers.DynamicCache(config=model.config)}
+        model(tokens(), **cache)
+        found.append(
+            model.model(tokens(length=1), **cache, output_router_logits=True).router_logits
+        )
+    _assert_all_close(*found)
+    assert (len(found[1]), runs) == (LAYERS, [])
+
+
+def test_a_scaled_residual_does_not_overflow_float16(runs):
+    model = infini.accelerate(make_model("granite", residual_multiplier=0.01).half())
+    model.model.embed_tokens.weight.mul_(5000)
+    assert all(each.isfinite().all() for each in _decode(model))
+    assert not runs
 
 
 def _give_other_memory(layer):

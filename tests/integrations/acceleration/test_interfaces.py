@@ -1,7 +1,6 @@
-"""Models that no list names gain through transformers' interfaces, and padding can be skipped."""
+"""Models that no list names gain through transformers' interfaces."""
 
 import logging
-import pickle
 
 import pytest
 import torch
@@ -12,9 +11,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import infini
 from infini.integrations.acceleration import attention
 from tests.support.acceleration import (
+    EXPERTS,
+    T5,
+    WHISPER,
     assert_close,
     assert_log_is_true,
     assert_same_output,
+    compare,
     make_model,
     make_pair,
     operators_run,
@@ -23,19 +26,7 @@ from tests.support.acceleration import (
 )
 
 SDPA, FLASH = attention.OPERATORS
-RAGGED = "flash_attn_varlen_func"
 PADDED = padding(right=(0, 6))
-T5 = {"d_kv": 12, "d_ff": 70, "num_decoder_layers": 2, "feed_forward_proj": "gated-gelu"}
-WHISPER = {"num_mel_bins": 8, "max_source_positions": 10, "decoder_attention_heads": 4}
-WHISPER |= {"decoder_layers": 2, "encoder_ffn_dim": 70, "decoder_ffn_dim": 70}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-
-
-def compare(stock, ours, **inputs):
-    doubled = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
-    actual, counts = operators_run(ours, **inputs)
-    assert_close(actual[0], stock(**doubled)[0])
-    return counts
 
 
 def logged_pair(caplog, *arguments, **settings):
@@ -81,7 +72,6 @@ def test_t5_with_its_position_bias(mask):
 @pytest.mark.parametrize("architecture", ["granitemoe", "mixtral"])
 def test_experts_and_their_router(architecture, caplog):
     stock, ours = logged_pair(caplog, architecture, **EXPERTS)
-    stock.config._experts_implementation = "eager"  # The others have no float64.
     counts = compare(stock, ours, input_ids=tokens(), attention_mask=PADDED)
     assert (counts["fused_moe"], counts["rms_norm"], counts["linear"]) == (2, 5, 11)
     assert counts["rotary_embedding"] == 2  # Their attention is a copy of Llama's.
@@ -135,98 +125,3 @@ def test_a_patched_sdpa_is_obeyed(architecture, is_registered, monkeypatch):
     else:
         monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda q, *_, **more: q)
     assert_same_output(*pair, tokens())
-
-
-def skipping_pair(architecture="bert", **settings):
-    stock, ours = make_pair(architecture, transformers.AutoModel, **settings)
-    return stock, infini.accelerate(ours, skip_padding=True)
-
-
-@pytest.mark.parametrize(
-    "architecture", ["bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"]
-)
-def test_skipped_padding_is_zeros_and_changes_no_other_token(architecture):
-    stock, ours = skipping_pair(architecture)
-    mask = PADDED.clone()
-    mask[0, 3] = 0
-    actual, counts = operators_run(ours, tokens(), attention_mask=mask)
-    expected = stock(tokens(), attention_mask=mask)
-    assert_close(actual[0], expected[0] * mask[..., None])
-    assert counts[RAGGED] == 2
-
-
-@pytest.mark.parametrize(
-    "prepare",
-    [
-        lambda model: model.encoder.layer[1].output.register_forward_hook(lambda *_: None),
-        lambda model: setattr(model.encoder.layer[0].output, "dropout", torch.nn.Softmax(1)),
-        lambda model: model.set_attn_implementation("eager"),
-        lambda model: setattr(model.config, "output_hidden_states", True),
-        infini.restore,
-    ],
-)
-def test_padding_is_computed_if_anything_could_see_it(prepare):
-    pair = skipping_pair()
-    for model in pair:
-        prepare(model)
-    assert not compare(*pair, input_ids=tokens(), attention_mask=PADDED)[RAGGED]
-
-
-@pytest.mark.parametrize("architecture", ["bert", "camembert", "electra", "roberta", "xlm-roberta"])
-def test_a_bert_layer_goes_around_its_attention_modules(architecture):
-    stock, ours = make_pair(architecture, transformers.AutoModel)
-    for layer in ours.encoder.layer:  # Only the original reads this.
-        del layer.is_decoder
-    compare(stock, ours, input_ids=tokens(), attention_mask=PADDED)
-
-
-def _doubled(forward):
-    return lambda *arguments, **keywords: (2 * forward(*arguments, **keywords)[0], None)
-
-
-@pytest.mark.parametrize("name", ["attention", "attention.self"])
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda part, patch: part.register_forward_hook(lambda _, x, y: (-y[0], None)),
-        lambda part, patch: part.register_forward_pre_hook(lambda _, x: (-x[0], *x[1:])),
-        lambda part, patch: setattr(part, "forward", _doubled(part.forward)),
-        lambda part, patch: patch.setattr(type(part), "forward", _doubled(type(part).forward)),
-        lambda part, patch: patch.setattr(type(part), "__call__", _doubled(type(part).__call__)),
-        lambda part, patch: setattr(getattr(part, "self", part).train().dropout, "p", 1.0),
-    ],
-)
-def test_a_bert_layer_obeys_a_change_of_its_attention(change, name, monkeypatch):
-    pair = make_pair("bert", transformers.AutoModel)
-    compare(*pair, input_ids=tokens())
-    for model in pair:
-        change(model.encoder.layer[0].get_submodule(name), monkeypatch)
-    compare(*pair, input_ids=tokens())
-
-
-def test_left_padding_and_decoders_are_computed(caplog):
-    assert not compare(*skipping_pair(), input_ids=tokens(), attention_mask=padding((0, 2)))[RAGGED]
-    assert not caplog.text
-    pair = skipping_pair(is_decoder=True)
-    assert not compare(*pair, input_ids=tokens(), attention_mask=PADDED)[RAGGED]
-    assert "this BertModel still computes its padding" in caplog.text
-
-
-def test_padding_is_computed_if_the_heads_are_too_wide_for_our_attention():
-    pair = skipping_pair(hidden_size=1040, num_attention_heads=1, num_hidden_layers=1)
-    assert not compare(*pair, input_ids=tokens(), attention_mask=PADDED)[RAGGED]
-
-
-def test_skipping_survives_quantising_and_pickling():
-    model = make_model("bert", transformers.AutoModel, hidden_size=64, intermediate_size=64)
-    infini.accelerate(model, quantize="q8_0", skip_padding=True)
-    copied = pickle.loads(pickle.dumps(model))
-    actual, counts = operators_run(copied, tokens(), attention_mask=PADDED)
-    assert counts == {RAGGED: 2, "quantized_linear": 13, "quantized_embedding": 1, "layer_norm": 5}
-    expected = infini.restore(model)(tokens(), attention_mask=PADDED)[0] * PADDED[..., None]
-    assert (actual[0] - expected).norm() < 0.03 * expected.norm()
-
-
-def test_skip_padding_is_a_bool():
-    with pytest.raises(TypeError, match="`skip_padding` needs True or False, got 'no'"):
-        infini.accelerate(torch.nn.Tanh(), skip_padding="no")

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import weakref
 
 import pytest
@@ -11,7 +12,14 @@ import transformers
 
 import infini
 from infini.integrations.acceleration import decoding
-from tests.support.acceleration import CACHE, assert_close, make_model, tokens
+from tests.support.acceleration import (
+    CACHE,
+    EXPERTS,
+    assert_close,
+    make_model,
+    operators_run,
+    tokens,
+)
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
 
@@ -20,6 +28,7 @@ def make_pair(architecture="llama", quantize="q4_0", **changes):
     """The stock model in float64 with the weights that the quantised one has, and that one."""
     ours = make_model(architecture, **SIZES | changes)
     stock = copy.deepcopy(ours).double()
+    stock.config._experts_implementation = "eager"  # The others have no float64.
     stock.load_state_dict(infini.accelerate(ours, quantize=quantize).state_dict())
     return stock, ours
 
@@ -29,10 +38,10 @@ def formats(model):
     return {name: weight.form[0] for name, weight in named if hasattr(weight, "form")}
 
 
-def assert_near_logits(actual, expected):
+def assert_near_logits(actual, expected, least=1e-4):
     """Rounding the activations moves them by a percent or two."""
     error = (actual.double() - expected).square().mean().sqrt() / expected.std()
-    assert 1e-4 < error < 0.06
+    assert least < error < 0.06
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2"])
@@ -80,6 +89,55 @@ def test_single_tokens_run_joined(monkeypatch):
     logits = [ours(piece, **{CACHE: cache}).logits for piece in tokens().split([11, 1, 1], dim=1)]
     assert len(runs) == 2
     assert_near_logits(torch.cat(logits[1:], 1), stock(tokens()).logits[:, 11:])
+
+
+def experts_pair(architecture="mixtral", **changes):
+    """Each token goes to all the experts, so that rounding cannot change its route."""
+    return make_pair(architecture, **EXPERTS | {"num_experts_per_tok": 4} | changes)
+
+
+@pytest.mark.parametrize("architecture", ["granitemoe", "mixtral"])
+def test_experts_are_packed_for_prompts_and_for_single_tokens(architecture, monkeypatch):
+    # Granite's default does not scale the scores, which makes a random model chaotic.
+    stock, ours = experts_pair(architecture, quantize="q8_0", attention_multiplier=0.25)
+    assert sum("experts" in name for name in formats(ours)) == 4
+    monkeypatch.setattr(type(ours.lm_head.weight), "dequantize", None)
+    cache = {CACHE: transformers.DynamicCache(config=ours.config)}
+    prompt = ours(tokens()[:, :12], **cache).logits
+    step, counts = operators_run(ours, tokens()[:, 12:], **cache)
+    assert (counts["fused_moe"], counts["topk_softmax"]) == (2, 2)
+    assert_near_logits(torch.cat((prompt, step.logits), 1), stock(tokens()).logits)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+def test_the_original_code_of_packed_experts_sees_their_rounded_values(implementation):
+    stock, ours = experts_pair()
+    ours.config._experts_implementation = implementation
+    with torch.enable_grad():
+        assert_near_logits(ours(tokens()).logits, stock(tokens()).logits.detach(), least=0)
+
+
+def test_packed_experts_are_copied_converted_and_restored():
+    stock, ours = experts_pair(quantize="q4_k", num_local_experts=8, num_experts_per_tok=8)
+    before, name = formats(ours), "model.layers.1.mlp.experts.down_proj"
+    assert (before[name], before["model.layers.0.self_attn.k_proj.weight"]) == ("q6_k", "q8_0")
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert torch.equal(twin(tokens()).logits, ours(tokens()).logits)
+        assert formats(infini.accelerate(twin.bfloat16(), quantize="q4_k")) == before
+        assert twin(tokens()).logits.dtype is torch.bfloat16
+    assert not formats(twin.to("meta"))
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        ours.get_parameter(name)[1].zero_()
+    assert torch.equal(infini.restore(ours).get_parameter(name), stock.get_parameter(name).float())
+    assert not formats(ours)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("mixtral", {"intermediate_size": 48}), ("mixtral", {"hidden_act": "tanh"}), ("gpt_oss", {})],
+)
+def test_experts_that_our_kernel_would_not_read_keep_their_floats(architecture, changes):
+    assert not any("experts" in name for name in formats(experts_pair(architecture, **changes)[1]))
 
 
 def test_gradients_use_the_rounded_weights():

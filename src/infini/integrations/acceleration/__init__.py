@@ -25,7 +25,7 @@ from infini.integrations.acceleration import (
 )
 from infini.integrations.acceleration.catalogue import FORWARDS, Kind
 from infini.integrations.acceleration.encoder_layers import family_of
-from infini.integrations.acceleration.layers import Linear
+from infini.integrations.acceleration.layers import Activation, Linear
 from infini.integrations.acceleration.quantized import QuantizedWeight
 from infini.integrations.acceleration.replacement import INSTALLED, Replacement
 
@@ -63,21 +63,33 @@ def accelerate(model: nn.Module, quantize: str | None, skip_padding: bool = Fals
 
 def _quantize(model: nn.Module, mixture: str) -> None:
     quantizing.check(mixture)
-    linears = {}
+    linears, routed = {}, []
     for module in model.modules():
         with contextlib.suppress(_Left):
             kind = FORWARDS.get(_recognised(type(module)) or "")
             if kind and issubclass(kind, Linear) and not _has_other_forward(module):
                 linears[module] = kind
+            elif _will_serve_experts(module):
+                routed.append(module)
     for module in model.modules():
         for child in bytecode.children_only_read(module):  # It would be dequantised for each call.
             linears.pop(child, None)
-    made = quantizing.quantized_weights(model, linears, mixture)
+    made = quantizing.quantized_weights(model, linears, routed, mixture)
     quantizing.install(model, made)
     for format, count in Counter(weight.form[0] for weight in made.values()).items():
         log.LOG.info("accelerate: quantised %d weights to %s", count, format)
     if not any(isinstance(each, QuantizedWeight) for each in model.parameters()):
         log.LOG.warning("accelerate: no weight of this %s was quantised", type(model).__name__)
+
+
+def _will_serve_experts(module: Any) -> bool:
+    """It has to tell before the module's activation is replaced."""
+    if not (experts.uses_interface(type(module)) and products.is_available("fused_moe")):
+        return False
+    if _has_other_forward(module) or originals.objection(module) or experts.unusual_layout(module):
+        return False
+    kind = FORWARDS.get(_recognised(type(getattr(module, "act_fn", None))) or "")
+    return issubclass(kind, Activation) if kind else experts.activation_of(module) is not None
 
 
 def restore(model: nn.Module) -> None:

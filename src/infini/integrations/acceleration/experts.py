@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from infini import ops
 from infini.integrations.acceleration import symbols
 from infini.integrations.acceleration.layers import PLAIN, Activation
+from infini.integrations.acceleration.quantized import QuantizedExperts, packed_form
 from infini.integrations.acceleration.replacement import (
     REFUSALS,
     Whole,
@@ -43,7 +44,7 @@ def uses_interface(cls: Any) -> bool:
     return hasattr(cls, "_apply_gate") and _is_from_interface(cls.forward)
 
 
-def _activation(module: Any) -> str | None:
+def activation_of(module: Any) -> str | None:
     function = getattr(module, "act_fn", None)
     if not isinstance(function, nn.Module):
         name = symbols.name_of(function)
@@ -52,24 +53,32 @@ def _activation(module: Any) -> str | None:
     return forward.name(function) if isinstance(forward, Activation) else None
 
 
+def unusual_layout(module: Any) -> str | None:
+    """Returns why `fused_moe` could not stand for the module, its activation apart."""
+    state = vars(module)
+    for flag, (needed, otherwise) in _FLAGS.items():
+        if state.get(flag, needed) != needed:
+            return otherwise
+    if not hasattr(module, "gate_up_proj"):
+        return "its weights in this version of transformers are not known"
+    gating = state.get("_apply_gate", getattr(type(module), "_apply_gate", None))
+    if gating is not None and not _is_from_interface(gating):
+        return "it gates in a way of its own"
+    name = getattr(state.get("config"), "_experts_implementation", None)
+    if name not in _IMPLEMENTATIONS:
+        return f"the model's experts implementation is {name}"
+    return None
+
+
 class Experts(Whole):
     operators = ("fused_moe",)
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
-        state = vars(module)
-        for flag, (needed, otherwise) in _FLAGS.items():
-            if state.get(flag, needed) != needed:
-                return otherwise
-        if not hasattr(module, "gate_up_proj"):
-            return "its weights in this version of transformers are not known"
-        gating = state.get("_apply_gate", getattr(type(module), "_apply_gate", None))
-        if gating is not None and not _is_from_interface(gating):
-            return "it gates in a way of its own"
-        name = getattr(state.get("config"), "_experts_implementation", None)
-        if name not in _IMPLEMENTATIONS:
-            return f"the model's experts implementation is {name}"
-        return None if _activation(module) else "its activation is not SiLU or GELU"
+        is_known = activation_of(module) is not None
+        return unusual_layout(module) or (
+            None if is_known else "its activation is not SiLU or GELU"
+        )
 
     @classmethod
     def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
@@ -81,11 +90,15 @@ class Experts(Whole):
         x = hidden_states
         if not (is_inference(module, x, top_k_index, top_k_weights) and can_fuse(x)):
             return None
-        activation = _activation(module)
+        activation = activation_of(module)
         if x.itemsize > 4 or not activation or self.objection(module):  # It sums in float32.
             return None
         weights = module.gate_up_proj, module.down_proj
-        if any(type(each) not in PLAIN or each.dtype is not x.dtype for each in weights):
+        if any(each.dtype is not x.dtype for each in weights):
+            return None
+        if all(type(each) is QuantizedExperts for each in weights):
+            weights = packed_form(weights[0]), packed_form(weights[1])
+        elif any(type(each) not in PLAIN for each in weights):
             return None
         try:
             return ops.fused_moe(x, *weights, top_k_weights, top_k_index, activation)

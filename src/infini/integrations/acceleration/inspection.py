@@ -43,7 +43,7 @@ class Inspection(Generic[Layer]):
         self._hooks: list[dict[int, Any]] = []
         self._collectors: set[Any] = set()
         self._objects: list[object] = []
-        self._classes: dict[originals.Original, nn.Module] = {}
+        self._classes: dict[originals.Original, type] = {}
         self.layers: list[Layer] = []
         """It stays empty if they have to run one by one."""
         # What has been read up to an objection tells when to look again.
@@ -66,9 +66,9 @@ class Inspection(Generic[Layer]):
 
     def _survey(self) -> tuple[object, ...]:
         """Returns what can change while each attribute stays the same object."""
-        are_stock = list(map(originals.Original.is_all_of, self._classes, self._classes.values()))
+        code = [original.as_it_is_now(cls) for original, cls in self._classes.items()]
         hook_ids = list(map(tuple, filter(None, self._hooks)))
-        return hook_ids, list(map(type, self._objects)), are_stock
+        return hook_ids, list(map(type, self._objects)), code
 
     def read(self, table: dict[str, Any], name: str) -> Any:
         self._tables.append(table)
@@ -97,7 +97,7 @@ class Inspection(Generic[Layer]):
             original = originals.original_of(module)
         else:
             raise Unusual
-        self._classes[original] = module
+        self._classes[original] = cls
         self._allow_hooks(self.read(state, "_forward_hooks"))
         self._allow_hooks(self.read(state, "_forward_pre_hooks"))
         for name, _ in original.methods:  # The instance may be given one of its own later.
@@ -126,7 +126,7 @@ class Inspection(Generic[Layer]):
         self._objects.append(found)
         if found is None and name == "bias" and name in state["_parameters"]:
             return None
-        is_packed = type(found) is QuantizedWeight and not found.form[3]
+        is_packed = isinstance(found, QuantizedWeight) and not found.form[3]
         if not (is_packed or type(found) in PLAIN) or found.dtype is not self.dtype:
             raise Unusual
         return packed_form(found) if is_packed else found

@@ -67,6 +67,12 @@ class Original:
         is_called = cls.__call__ is self.call and cls._call_impl is self.call_impl
         return is_called and self.is_run_by(module)
 
+    def as_it_is_now(self, cls: Any) -> list[object]:
+        """Returns what now stands in the place of each part, which a patch or its end changes."""
+        links = (getattr(owner, name, None) for owner, name, _ in self.links)
+        methods = (getattr(cls, name, None) for name, _ in self.methods)
+        return [cls.forward, cls.__call__, cls._call_impl, *links, *methods]
+
     def _add_method(self, cls: type, name: str) -> None:
         self._methods[name] = value = getattr(cls, name)
         *wrappers, function = unwrapped(value)

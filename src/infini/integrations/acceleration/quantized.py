@@ -181,7 +181,42 @@ class QuantizedWeight(_ReadOnly):
         return None
 
 
-pickles.BUILDERS.update({kind._PICKLED_AS: kind for kind in (_ReadOnly, QuantizedWeight)})
+class QuantizedExperts(QuantizedWeight):
+    """Stands for `[experts, rows, columns]`. Its `form` has the rows of all the experts."""
+
+    _PICKLED_AS = "quantized experts"
+
+    def __new__(cls, held: Tensor, form: Form, dtype: torch.dtype, experts: int) -> Any:
+        shape = experts, form[1] // experts, form[2]
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=held.device)
+        self.held, self.form = held, form
+        return self
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.form, self.dtype, len(self)
+
+    def dequantize(self) -> Tensor:
+        return super().dequantize().view(self.shape)
+
+    def _shortcut(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+        """They stay packed on the CPU alone, as only there does our kernel replace the experts."""
+        experts, rows, _ = self.shape
+        if function in (_ATEN.detach.default, _ATEN.alias.default):
+            return QuantizedExperts(self.held, *self._arguments())
+        if function is _ATEN._to_copy.default:
+            dtype, device = (keywords.get(key) or getattr(self, key) for key in ("dtype", "device"))
+            if dtype in _FLOATS and device == self.device and dtype is not self.dtype:
+                return QuantizedExperts(self.held, self.form, dtype, experts)
+        # transformers' `eager` code takes one expert at a time.
+        if function is _ATEN.select.int and arguments[0] == 0 and 0 <= arguments[1] < experts:
+            first = arguments[1] * rows
+            return _ReadOnly(self._look_up(torch.arange(first, first + rows, device=self.device)))
+        return None
+
+
+pickles.BUILDERS.update(
+    {kind._PICKLED_AS: kind for kind in (_ReadOnly, QuantizedWeight, QuantizedExperts)}
+)
 
 
 def packed_form(weight: QuantizedWeight) -> PackedWeight:

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from infini import ops, quantization
 from infini.formats.mixtures import MIXTURES, format_for
-from infini.integrations.acceleration import devices, pickles
+from infini.integrations.acceleration import devices, experts, pickles
 from infini.integrations.acceleration.layers import Linear
-from infini.integrations.acceleration.quantized import QuantizedWeight
+from infini.integrations.acceleration.quantized import QuantizedExperts, QuantizedWeight
 
-_ROLES = {"v_proj": "v", "qkv_proj": "v", "down_proj": "down", "lm_head": "head"}
+_ROLES = {"k_proj": "k", "v_proj": "v", "qkv_proj": "v", "o_proj": "o"}
+_ROLES |= {"down_proj": "down", "lm_head": "head"}
 _KEPT = ("gate", "router")
 """llama-quantize leaves the routers of experts as they are."""
 _SAVED: weakref.WeakValueDictionary[tuple[int, int], Tensor] = weakref.WeakValueDictionary()
@@ -32,11 +33,14 @@ def check(mixture: object) -> None:
 
 
 def quantized_weights(
-    model: nn.Module, linears: dict[nn.Module, type[Linear]], mixture: str
+    model: nn.Module, linears: dict[nn.Module, type[Linear]], routed: list[nn.Module], mixture: str
 ) -> dict[Tensor, QuantizedWeight]:
-    """Returns what is to stand for each weight. It leaves the model as it is."""
+    """Returns what is to stand for each weight. It leaves the model as it is.
+
+    `routed` has the modules that hold experts.
+    """
     made: dict[Tensor, QuantizedWeight] = {}
-    for name, weight, format, is_transposed in _choices(model, linears, mixture):
+    for name, weight, format, is_transposed in _choices(model, linears, routed, mixture):
         if isinstance(weight, QuantizedWeight):
             if weight.form[0] != format:
                 problem = f"`quantize` needs float weights, got {weight} as {name}"
@@ -46,7 +50,11 @@ def quantized_weights(
                 packed = quantization.quantize(weight.t() if is_transposed else weight, format)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"accelerate: {name}: {error}") from None
-            made[weight] = QuantizedWeight(packed.data, (*packed[2:], is_transposed), weight.dtype)
+            parts = packed.data, (*packed[2:], is_transposed), weight.dtype
+            is_matrix = weight.ndim == 2
+            made[weight] = (
+                QuantizedWeight(*parts) if is_matrix else QuantizedExperts(*parts, len(weight))
+            )
     return made
 
 
@@ -56,15 +64,23 @@ def _can_pack(weight: Tensor) -> bool:
 
 
 def _choices(
-    model: Any, linears: dict[nn.Module, type[Linear]], mixture: str
+    model: Any, linears: dict[nn.Module, type[Linear]], routed: list[nn.Module], mixture: str
 ) -> Iterator[tuple[str, Tensor, str, bool]]:
     """Gives each weight once, with its format. A tied embedding takes that of the head."""
     head, table = (_embedding(model, f"get_{side}_embeddings") for side in ("output", "input"))
     names = {module: name for name, module in model.named_modules()}
-    depths = {module: re.match(r"(.*?)\b(\d+)\.", names[module]) for module in linears}
+    depths = {module: re.match(r"(.*?)\b(\d+)\.", names[module]) for module in (*linears, *routed)}
     layers: Counter[str] = Counter()
     for stack, number in (each.groups() for each in depths.values() if each):
         layers[stack] = max(layers[stack], int(number) + 1)
+    stacks = {module: found for module in routed if (found := _stacks_of(module))}
+    count = max((len(found[0]) for found in stacks.values()), default=0)
+
+    def format_of(module: nn.Module, role: str, columns: int) -> str:
+        found = depths.get(module)
+        layer, depth = (int(found[2]), layers[found[1]]) if found else (0, 1)
+        return format_for(mixture, _ROLES.get(role, role), columns, layer, depth, count)
+
     seen = set()
     for module in sorted(linears, key=lambda each: each is not head) + [table] * (table in names):
         weight, last = module._parameters.get("weight"), names[module].rpartition(".")[2]
@@ -73,15 +89,27 @@ def _choices(
         if weight is None or weight.ndim != 2 or weight in seen or is_kept:
             continue
         seen.add(weight)
-        is_transposed, found = (
-            module in linears and linears[module].is_transposed,
-            depths.get(module),
-        )
-        role = "head" if module is head else _ROLES.get(last, last)
-        place = (int(found[2]), layers[found[1]]) if found else (0, 1)
-        format = format_for(mixture, role, weight.shape[0 if is_transposed else 1], *place)
-        if format != "f16":
+        is_transposed = module in linears and linears[module].is_transposed
+        columns = weight.shape[0 if is_transposed else 1]
+        if (format := format_of(module, "head" if module is head else last, columns)) != "f16":
             yield f"{names[module]}.weight".lstrip("."), weight, format, is_transposed
+    for module, weights in stacks.items():
+        pairs = dict(zip(experts.WEIGHTS, weights, strict=True))
+        formats = {name: format_of(module, name, each.shape[2]) for name, each in pairs.items()}
+        if "f16" not in formats.values() and seen.isdisjoint(weights):  # Both are packed, or none.
+            seen.update(weights)
+            for name, weight in pairs.items():
+                yield f"{names[module]}.{name}".lstrip("."), weight, formats[name], False
+
+
+def _stacks_of(module: nn.Module) -> list[Any]:
+    """Returns the experts' two weights, or nothing if our kernel could not run them."""
+    weights: list[Any] = [module._parameters.get(name) for name in experts.WEIGHTS]
+    for each in weights:
+        is_ours = isinstance(each, QuantizedExperts) or _can_pack(each)
+        if not (is_ours and each.is_cpu and each.ndim == 3 and each.numel() and each.itemsize <= 4):
+            return []
+    return weights
 
 
 def _embedding(model: Any, getter: str) -> Any:

@@ -1,7 +1,7 @@
 """The product of two large operands, one cache block at a time.
 
 One operand is transposed into panels, which stay in L2. The other is broadcast a tile's rows at a
-time, widened first if need be. As a rule that is the weights, which are so read once, where they lie.
+time, widened first if need be. As a rule that is the weights, which are read once, where they lie.
 """
 
 from collections.abc import Callable

@@ -12,6 +12,8 @@ from infini.formats.layout import RECORD
 from infini.jit import Array, Index, Span, Value
 from infini.jit.memory import CACHE_LINE
 
+_STREAMS = 4
+
 
 def has_whole_records(weight: Tensor) -> bool:
     return weight.strides[-1] == 1 and weight.shape[-1] % RECORD == 0
@@ -31,13 +33,15 @@ class PlainRows(NamedTuple):
             for vector in range(vectors)
         ]
         per_line, width = CACHE_LINE // self.rows.dtype.size, vectors * lanes
+        part = max(width // _STREAMS, 1)
         for number in jit.loop(start, stop):
             found = [_Transposed(lines, number * RECORD) for lines in groups]
             for first in firsts if streams else ():
-                # As much of the next rows as this record has of these, but in the order of memory.
-                following = self.rows.at(first + width).shifted(number * RECORD * width)
-                for offset in range(0, RECORD * width, per_line):
-                    following.prefetch(offset, level=2)
+                # As much of the next rows as this record has of these, in a few sequential streams.
+                rows = self.rows.shifted(first + width, number * RECORD * part)
+                for offset in range(0, RECORD * part, per_line):
+                    for row in range(0, width, part):
+                        rows.prefetch(row, offset, level=2)
             for record in found if streams else ():  # `gemv` uses a record in several branches.
                 record.load()
             yield number, list(found)
