@@ -73,7 +73,7 @@ def run(names: list[str], options: argparse.Namespace) -> None:
         model = getattr(transformers, loader).from_pretrained(repository, dtype=dtype).eval()
         models = {"stock": model, "accelerated": _accelerated(model)}
         models[columns[-1]] = _accelerated(model, quantize=columns[-1])
-        if name == "minilm":
+        if name in ("minilm", "flan-t5"):
             models["skip_padding"] = _accelerated(model, skip_padding=True)
         for case in _cases(name, model):
             passes = {key: _pass(each, case) for key, each in models.items()}

@@ -127,8 +127,8 @@ def accelerate(model: _Model, *, quantize: str | None = None, skip_padding: bool
     A call that needs gradients, or that the kernels cannot express, runs the original code. The
     logger `infini` says, at level INFO, what was replaced and what was left.
 
-    With `quantize`, one of "q8_0", "q4_0" and "q4_k", the weights of linear layers and of the token
-    embedding are rounded as llama-quantize rounds them, and the model lets go of their floats.
+    With `quantize`, one of "q8_0", "q4_0" and "q4_k", the weights of linear layers, experts and the
+    token embedding are rounded as llama-quantize rounds them, and their floats are let go.
 
     With `skip_padding`, encoders such as BERT compute nothing for the tokens that their attention
     mask hides, and may give zeros as those tokens' hidden states.

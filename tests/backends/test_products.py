@@ -78,6 +78,19 @@ def test_linear_around_every_edge(dtype):
         assert_rounds_from(actual, wide(input) @ wide(weight).T + wide(bias), sizes)
 
 
+@pytest.mark.parametrize("dtype", [bfloat16, float16, float32, float64], ids=str)
+@pytest.mark.parametrize("sizes", [(770, 259, 37), (771, 389, 802)], ids=str)
+def test_linear_with_so_many_tokens_that_it_packs_the_weights(dtype, sizes):
+    (height, width, depth), draw = sizes, InputGenerator(dtype, "many")
+    assert tuning.packs_weights(height, width)
+    input, weight = whole(draw, height, depth), whole(draw, width, depth)
+    arguments = {"input": input, "weight": weight, "bias": (bias := whole(draw, width))}
+    assert_rounds_from(result("linear", arguments), wide(input) @ wide(weight).T + wide(bias))
+    assert_stays_between_protected_pages("linear", arguments)
+    drawn = {"input": draw.normal(height, depth), "weight": draw.normal(width, depth)}
+    assert_same_on_any_thread_count("linear", with_output("linear", drawn))
+
+
 @pytest.mark.parametrize(("lanes", "registers", "trans_b"), [(4, 32, False), (16, 32, True)])
 def test_the_tiles_of_other_processors_with_every_access_checked(lanes, registers, trans_b):
     target = target_with_lanes(lanes, checked=True)._replace(registers=registers)

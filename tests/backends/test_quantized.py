@@ -61,6 +61,12 @@ def test_scaled_mm_around_every_edge(slot):
             check_scaled(scaled_arguments(draw, height, 23, depth), slot)
 
 
+@pytest.mark.parametrize("depth", [36, 2 * BLOCK.kc * 2 + 4])
+def test_scaled_mm_with_so_many_rows_that_it_packs_b(depth):
+    assert tuning.packs_weights(770, 259)
+    check_scaled(scaled_arguments(InputGenerator(float32, "many"), 770, 259, depth))
+
+
 @each_cpu_slot
 def test_scaled_mm_with_one_scale_on_either_side(slot):
     draw = InputGenerator(bfloat16, "scales")
