@@ -16,6 +16,8 @@ LINKED_SLOTS = SLOTS[FIRST_LINKED_SLOT:]
 
 Slots = frozenset[int] | None
 """The slots that an operator keeps. `None` keeps them all."""
+_SELECTED_WITH = {"fused_linear": "linear"}
+"""A private variant of an operator cannot be named, so it goes with that operator."""
 
 
 class Selection:
@@ -37,7 +39,7 @@ class Selection:
             return False
         if self._operators is None:
             return True
-        slots = self._operators.get(name, frozenset())
+        slots = self._operators.get(_SELECTED_WITH.get(name, name), frozenset())
         return slots is None or slot in slots
 
     def validate(

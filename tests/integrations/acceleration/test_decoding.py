@@ -144,6 +144,7 @@ def test_a_change_between_two_tokens_is_seen(change, runs):
         lambda layer: setattr(layer.block_sparse_moe.router, "top_k", 3),
         lambda layer: setattr(layer.block_sparse_moe.experts, "act_fn", torch.nn.Tanh()),
         lambda layer: setattr(layer, "residual_multiplier", 0.5),
+        lambda layer: setattr(layer, "residual_multiplier", torch.nn.Parameter(torch.ones(()))),
     ],
 )
 def test_a_change_of_a_layer_with_experts_is_seen(change, runs):

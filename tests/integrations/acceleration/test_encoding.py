@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import logging
 import pickle
 import weakref
 
@@ -18,6 +19,7 @@ from tests.support.acceleration import (
     T5,
     WHISPER,
     assert_close,
+    assert_log_is_true,
     compare,
     in_float64,
     make_model,
@@ -26,6 +28,7 @@ from tests.support.acceleration import (
     padding,
     tokens,
 )
+from tests.support.processes import run_python
 
 RAGGED = "flash_attn_varlen_func"
 PADDED = padding(right=(0, 6))
@@ -217,7 +220,7 @@ def test_threads_may_share_an_encoder(runs):
     assert len(runs) == len(batches)
 
 
-@pytest.mark.parametrize("ends", ["call", "accelerate", "restore", "delete"])
+@pytest.mark.parametrize("ends", ["call", "states", "accelerate", "restore", "delete"])
 def test_a_replaced_weight_is_freed(ends):
     model = encoders()[1]
     model(tokens())
@@ -227,11 +230,63 @@ def test_a_replaced_weight_is_freed(ends):
     try:
         if ends == "delete":
             del model
+        elif ends in ("call", "states"):
+            model(tokens(), output_hidden_states=ends == "states")
         else:
-            model(tokens()) if ends == "call" else getattr(infini, ends)(model)
+            getattr(infini, ends)(model)
         assert old() is None
     finally:
         gc.enable()
+
+
+def test_whisper_drops_single_layers_in_training():
+    pair, features = encoders("whisper", encoder_layerdrop=0.5), torch.randn(2, 8, 20)
+    for seed in range(6):
+        outputs = []
+        for model in pair:
+            torch.manual_seed(seed)
+            outputs.append(model.train()(features.to(model.dtype))[0])
+        assert_close(*outputs)
+
+
+@pytest.mark.parametrize("name", ["mask", "hidden_states", "module", "query"])
+def test_a_keyword_that_collides_gets_the_stock_error(name):
+    for model in encoders("t5"):
+        with pytest.raises(TypeError, match="multiple values"):
+            model(tokens(), **{name: PADDED})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "is_skipped"),
+    [
+        ("bert", {}, True),
+        ("bert", {"attn_implementation": "eager"}, False),
+        ("bert", {"chunk_size_feed_forward": 1}, False),
+        ("bert", {"hidden_act": "mish"}, False),
+        ("bert", {"hidden_act": "gelu_accurate"}, False),
+    ],
+)
+def test_the_log_says_whether_padding_is_skipped(architecture, changes, is_skipped, caplog):
+    model = make_model(architecture, transformers.AutoModel, **changes).train()
+    with caplog.at_level(logging.INFO, "infini"):
+        infini.accelerate(model, skip_padding=True).eval()
+    out, counts = operators_run(model, tokens(), attention_mask=PADDED)
+    counts += operators_run(model, tokens())[1]
+    assert out[0][PADDED == 0].any() != is_skipped
+    assert ("still computes its padding" in caplog.text) != is_skipped
+    assert ("BertEncoder" in assert_log_is_true(caplog, set(counts))) == is_skipped
+
+
+def test_choosing_linear_chooses_its_fused_form():
+    code = """
+import infini, torch, transformers
+from tests.support.acceleration import make_model, operators_run, tokens
+torch.set_grad_enabled(False)
+model = infini.accelerate(make_model("bert", transformers.AutoModel))
+print(operators_run(model, tokens())[1]["fused_linear"])
+"""
+    chosen = "linear,scaled_dot_product_attention,flash_attn_with_kvcache,layer_norm,gelu"
+    assert run_python(code, INFINI_OPS_OPS=chosen)[0].strip() == "6"
 
 
 def test_t5_in_float16_keeps_its_clamps(runs):

@@ -117,6 +117,13 @@ def test_the_original_code_of_packed_experts_sees_their_rounded_values(implement
         assert_near_logits(ours(tokens()).logits, stock(tokens()).logits.detach(), least=0)
 
 
+def test_packed_experts_work_across_a_graph_break():
+    stock, ours = experts_pair()
+    ours.config._experts_implementation = "eager"
+    logits = torch.compile(ours, backend="eager")(tokens(), use_cache=False).logits
+    assert_near_logits(logits, stock(tokens()).logits)
+
+
 def test_packed_experts_are_copied_converted_and_restored():
     stock, ours = experts_pair(quantize="q4_k", num_local_experts=8, num_experts_per_tok=8)
     before, name = formats(ours), "model.layers.1.mlp.experts.down_proj"

@@ -1,7 +1,10 @@
 """Modules of unknown classes are replaced by what they compute, and only while they compute it."""
 
+import builtins
+import contextlib
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -11,11 +14,13 @@ from torch import nn
 from torch.nn import functional
 
 import infini
+from infini.integrations.acceleration import symbols
 from tests.support.acceleration import assert_close, operators_run
 
 WIDTH = 48
 SCALE = 1.0
 SEEN = []
+IS_A = isinstance
 
 
 class Parts(nn.Module):
@@ -181,6 +186,29 @@ def test_random_numbers_are_drawn_in_each_call_and_not_before():
 def test_isinstance_does_not_stop_the_trace():
     pair = pair_of(lambda self, x: self.rms(x) if isinstance(self.bias, torch.Tensor) else x)
     assert compare(*pair) == {"rms_norm": 1}
+
+
+def test_an_isinstance_that_is_spelled_otherwise_takes_the_right_branch():
+    for forward in (
+        lambda self, x: self.rms(x) if builtins.isinstance(x, torch.Tensor) else self.rms(x * 0),
+        lambda self, x: self.rms(x) if IS_A(x, torch.Tensor) else self.rms(x * 0),
+    ):
+        compare(*pair_of(forward))
+
+
+def test_a_power_that_is_spelled_as_a_function():
+    assert compare(*pair_of(lambda self, x: self.rms(torch.pow(x, 3.0)))) == {"rms_norm": 1}
+
+
+def test_no_function_of_torch_takes_a_symbol_for_a_tensor():
+    """torch's argument parser would read a false tensor's memory, and crash."""
+    symbol = symbols.Symbol(symbols.Node("input", torch.float32))
+    assert not isinstance(symbol, torch.Tensor)
+    for function in symbols._COMPILED:
+        for arguments in itertools.product((symbol, 2, 3.0, (symbol,)), repeat=2):
+            for count in range(3):
+                with contextlib.suppress(symbols.Untraceable, TypeError):
+                    assert type(function(symbol, *arguments[:count])) in (symbols.Symbol, tuple)
 
 
 def test_a_class_that_intercepts_attributes_is_obeyed():

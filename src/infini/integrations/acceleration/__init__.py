@@ -52,7 +52,7 @@ def accelerate(model: nn.Module, quantize: str | None, skip_padding: bool = Fals
         batching.install(module)
         try:
             if kind := _replace(module, skip_padding):
-                outcomes[module] = kind
+                outcomes[module] = kind.why_idle(module) or kind
         except _Left as reason:
             outcomes[module] = str(reason)
     memory.keep_some_freed_memory()

@@ -15,8 +15,8 @@ _ACTIVATIONS = (layers.Gelu, layers.TanhGelu, layers.NewGelu, layers.Silu)
 _RELU = "torch.nn.modules.activation.ReLU"
 _DROPOUT = "torch.nn.modules.dropout.Dropout"
 _EMBEDDING = "torch.nn.modules.sparse.Embedding"
-_FLAGS = ("training", "chunk_size_feed_forward", "is_decoder", "is_cross_attention")
-"""A module that has one of these set does more than an encoder's layer in eval mode."""
+_FLAGS = ("chunk_size_feed_forward", "is_decoder", "is_cross_attention")
+"""A module that has one of these set does more than an encoder's layer does."""
 
 
 class Norm(NamedTuple):
@@ -54,13 +54,21 @@ class Layer(NamedTuple):
 class Reader(Inspection[Layer]):
     """The layers of one model in eval mode."""
 
-    def __init__(self, model: nn.Module, modules: list[nn.Module], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        modules: list[nn.Module],
+        dtype: torch.dtype,
+        assumes_eval: bool = False,
+    ) -> None:
+        self._flags = _FLAGS if assumes_eval else (*_FLAGS, "training")
         self.family = family_of(model)
         self._prefix = f"{type(model).__module__}.{self.family.prefix}"
         super().__init__(modules, dtype)
 
     def read_layers(self, modules: list[nn.Module]) -> list[Layer]:
-        if self.family.clamps_float16 and self.dtype is torch.float16:
+        is_clamped = self.family.clamps_float16 and self.dtype is torch.float16
+        if is_clamped or not products.is_available(products.FUSED):
             raise Unusual
         found = [self.family.read(self, module) for module in modules]
         if self.family.has_position_bias:
@@ -73,10 +81,10 @@ class Reader(Inspection[Layer]):
     def layer(self, module: Any, name: str) -> State:
         """Opens a module whose class has this name after the family's."""
         state = self.open(module, self._prefix + name)
-        if any(self.read(state, flag) for flag in _FLAGS if flag in state):
-            raise Unusual
-        has_dropout = "dropout" in state["_modules"]
-        if has_dropout and self.read(self.child(state, "dropout", _DROPOUT), "training"):
+        parts = [state]
+        if "dropout" in state["_modules"]:
+            parts.append(self.child(state, "dropout", _DROPOUT))
+        if any(self.read(part, flag) for part in parts for flag in self._flags if flag in part):
             raise Unusual
         return state
 
@@ -201,7 +209,7 @@ class Family(NamedTuple):
     prefix: str
     """What the names of its classes begin with."""
     holder: str
-    """The class whose `forward` calls the layers in turn, and does nothing between them."""
+    """The class whose `forward` calls the layers in turn, and in eval mode nothing between them."""
     attribute: str
     """Where that class keeps them."""
     read: Callable[[Reader, Any], Layer]

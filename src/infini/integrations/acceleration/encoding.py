@@ -30,12 +30,14 @@ from infini.integrations.acceleration.replacement import (
 _CHANGING = frozenset(
     {"cache", "past_key_values", "encoder_hidden_states", "key_value_states", "head_mask"}
     | {"attention_mask", "is_causal", "position_bias", "softcap", "dropout", "scaling"}
+    | {"hidden_states", "mask", "module", "query", "key", "value", "self"}
 )
-"""The keywords that change what a layer computes. `sdpa` is given the others, and ignores them."""
+"""The keywords that change what a layer computes, or that collide with its own arguments. `sdpa` is
+given the others, and ignores them."""
 
 
 class Encoder(Replacement):
-    operators: ClassVar[tuple[str, ...]] = (products.FUSED, "linear", *attention.OPERATORS)
+    operators: ClassVar[tuple[str, ...]] = attention.OPERATORS
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -54,6 +56,14 @@ class Encoder(Replacement):
         return None
 
     @classmethod
+    def why_idle(cls, module: Any) -> str | None:
+        layers = list(module._modules[family_of(module).attribute])
+        floats = (each.dtype for each in module.parameters() if each.is_floating_point())
+        if layers and Reader(module, layers, next(floats, torch.float32), assumes_eval=True).layers:
+            return None
+        return "its layers have a part, a setting or a dtype that makes them run one by one"
+
+    @classmethod
     def absorbed(cls, module: Any) -> dict[str, tuple[str, ...]]:
         name = family_of(module).attribute
         layers = module._modules[name]
@@ -66,11 +76,17 @@ class Encoder(Replacement):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         module = self.module()
-        if is_unobserved() and self.can_bypass(module) and not asks_for_more(module, keywords):
-            name = family_of(module).attribute
-            if type(layers := module._modules.get(name)) is nn.ModuleList and layers:
-                joined = functools.partial(self._run_layers, module, list(layers))
-                module = stand_in(module, {name: [joined]})
+        if not is_unobserved():
+            return type(module).forward(module, *arguments, **keywords)
+        name = family_of(module).attribute
+        layers = module._modules.get(name)
+        # In training, Whisper draws for each layer whether to drop it.
+        may_join = not (module.training or asks_for_more(module, keywords))
+        if may_join and self.can_bypass(module) and type(layers) is nn.ModuleList and layers:
+            joined = functools.partial(self._run_layers, module, list(layers))
+            module = stand_in(module, {name: [joined]})
+        else:
+            self.release()
         return type(module).forward(module, *arguments, **keywords)
 
     def _run_layers(
@@ -81,6 +97,8 @@ class Encoder(Replacement):
         if others and all(each is None for each in changes):
             with contextlib.suppress(Unusual, *REFUSALS):
                 return self._run_together(module, layers, x, others[0])
+        else:
+            self.release()
         for layer in layers:
             result = x = layer(x, *others, **keywords)
             if family_of(module).has_position_bias:
@@ -90,14 +108,14 @@ class Encoder(Replacement):
     def _run_together(self, module: Any, modules: list[Any], x: Tensor, mask: Any) -> Any:
         """It changes nothing that the layers could not do again."""
         if not (type(x) is Tensor and x.is_cpu and x.ndim == 3 and x.numel() and can_fuse(x)):
-            self.release()  # The model may have been moved, or be in training.
+            self.release()  # The model may have been moved.
             raise Unusual
         family, (batch, length, width) = family_of(module), x.shape
         if (reader := self.kept) is None or not reader.is_current(modules, x.dtype):
             self.release()  # This frees the old weights first.
             reader = self.kept = Reader(module, modules, x.dtype)
         layers = reader.layers
-        if not layers or module.training or reader.is_captured() or not attention.is_stock_sdpa():
+        if not layers or reader.is_captured() or not attention.is_stock_sdpa():
             raise Unusual
         if mask is not None and not (
             type(mask) is Tensor

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from infini import ops
@@ -94,6 +95,7 @@ class _ReadOnly(Tensor):
         return None
 
     @classmethod
+    @_disable_dynamo  # It would trace this when a graph break leaves the call outside.
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:

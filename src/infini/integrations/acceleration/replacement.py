@@ -126,6 +126,11 @@ class Replacement:
         return None
 
     @classmethod
+    def why_idle(cls, module: Any) -> str | None:
+        """Returns why no call will be served until the module is changed, for the log."""
+        return None
+
+    @classmethod
     def on_accelerator(cls, module: Any) -> tuple[str, ...]:
         """Returns the operators that it calls on an accelerator, which save launches or bytes.
 

@@ -26,12 +26,14 @@ class _Mixture(NamedTuple):
     attribute: str
     block: str
     router: str
+    has_flag: bool = False
+    """Whether the router says if the chosen weights are scaled to sum to 1. Otherwise they are."""
 
 
 _MIXTURES = {
     "GraniteMoe": _Mixture("block_sparse_moe", "MoE", "router"),
     "Mixtral": _Mixture("mlp", "SparseMoeBlock", "gate"),
-    "Qwen3Moe": _Mixture("mlp", "SparseMoeBlock", "gate"),
+    "Qwen3Moe": _Mixture("mlp", "SparseMoeBlock", "gate", has_flag=True),
 }
 _SCALING = ("Granite", "GraniteMoe")
 """The families whose layers multiply what they add to the residual."""
@@ -90,7 +92,7 @@ class Stack(Inspection[Layer]):
         weight = self.parameter(router, "weight")
         self._agree("experts", weight.shape[0])
         self._agree("chosen", self.read(router, "top_k"))
-        self._agree("renormalises", self.read(router, "norm_topk_prob") in (None, True))
+        self._agree("renormalises", not names.has_flag or bool(self.read(router, "norm_topk_prob")))
         return Experts(weight, *(self.parameter(held, name) for name in experts.WEIGHTS))
 
     def _layer(self, module: nn.Module) -> Layer:
@@ -101,8 +103,10 @@ class Stack(Inspection[Layer]):
             raise Unusual
         for name in ("head_dim", "scaling"):
             self._agree(name, self.read(mixer, name))
-        is_scaled = self._family in _SCALING
-        self._agree("residual", self.read(layer, "residual_multiplier") if is_scaled else 1.0)
+        scale = self.read(layer, "residual_multiplier") if self._family in _SCALING else 1.0
+        if type(scale) not in (int, float):
+            raise Unusual
+        self._agree("residual", scale)
         self.numbers.append(self.read(mixer, "layer_idx"))
         head_norms = ("q_norm", "k_norm") if mixer["forward"].norms_heads else ()
         gate_up: Projection = ()

@@ -77,14 +77,15 @@ def _in_place(op: str) -> Any:
     return method
 
 
-class Symbol:
-    def __init__(self, node: Node, kind: type = Tensor, is_shared: bool = False) -> None:
-        self.node, self.kind, self.is_shared = node, kind, is_shared
+def is_instance(value: object, cls: Any) -> bool:
+    """The `isinstance` of traced code. A symbol may not claim to be a tensor by its `__class__`,
+    because torch's argument parser would then read its memory as a tensor's."""
+    return cls is Tensor if type(value) is Symbol else isinstance(value, cls)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance`."""
-        return self.kind
+
+class Symbol:
+    def __init__(self, node: Node, is_shared: bool = False) -> None:
+        self.node, self.is_shared = node, is_shared
 
     @property
     def dtype(self) -> torch.dtype:

@@ -10,7 +10,7 @@ import functools
 import inspect
 import math
 from collections.abc import Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -115,10 +115,12 @@ class Trace:
             raise Untraceable
         for namespace, key in bytecode.globals_read(function):
             value = self._expect(f"{self.constant(namespace)}[{key!r}]")
+            if value is builtins.isinstance and not _is_bare(code, key):
+                raise Untraceable
             # `Tensor(1).uniform_()` would draw its number once, in the trace.
             if not (bytecode.only_passes(code, key) if value is Tensor else _is_harmless(value)):
                 raise Untraceable
-        return functools.partial(function, _StandIn(self, module))
+        return functools.partial(_with_our_isinstance(function), _StandIn(self, module))
 
     def attribute(self, module: str, name: str) -> Any:
         if name == "training" and self._assumes_eval:
@@ -153,7 +155,7 @@ class Trace:
             raise Untraceable
         op = "vector" if value.ndim == 1 else "weight"
         node = Node(op, self._expect(f"{weight}.dtype"), source=weight)
-        return Symbol(node, kind, is_shared=True)
+        return Symbol(node, is_shared=True)
 
     def _plain(self, expression: str) -> Any:
         """A guard would keep any other object alive, and it may lead back to the module."""
@@ -201,6 +203,22 @@ class _StandIn:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         trace, module = object.__getattribute__(self, "place")
         return trace.call(module, *arguments, **keywords)
+
+
+def _is_bare(code: CodeType, name: str) -> bool:
+    """Whether the name is `isinstance`, and is never taken of a module."""
+    loads = bytecode.attributes_after(code, ("LOAD_GLOBAL",))
+    return name == "isinstance" and not any(name in attributes for _, *attributes in loads)
+
+
+def _with_our_isinstance(function: FunctionType) -> FunctionType:
+    names = function.__globals__
+    if names.get("isinstance", isinstance) is not isinstance:
+        return function
+    names = names | {"isinstance": symbols.is_instance}
+    twin = FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _is_harmless(value: Any) -> bool:
