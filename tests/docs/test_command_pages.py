@@ -2,20 +2,46 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from tests.support import cpp
 from tests.test_docs import ROOT, blocks
 
 
-def run_shown(page, command):
+def run_shown(page, command, **options):
     """Runs a line of one of the page's blocks in a shell, and returns its standard output."""
     assert command in "".join(blocks(ROOT / "docs" / page, "sh")).splitlines()
     command = command.replace("infini ", '"$0" -m infini ', 1)
     shell = ["sh", "-c", command, sys.executable]
-    return subprocess.run(shell, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(shell, capture_output=True, text=True, check=True, **options).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "command"),
+    [
+        ("commands.md", 'infini generate "Why is the sky blue?"'),
+        ("commands.md", "infini generate -  # Reads the prompt from standard input."),
+        ("commands.md", 'infini chat --system "Answer in one sentence."'),
+        ("models.md", 'infini generate "Why is the sky blue?" --quantize q4_0'),
+    ],
+)
+def test_the_default_model_answers(page, command):
+    assert run_shown(page, command, input="Why is the sky blue?\n").strip()
+
+
+@pytest.mark.slow
+def test_the_cpp_program_builds_with_the_shown_line(tmp_path):
+    (source,) = blocks(ROOT / "docs/cpp.md", "cpp")
+    (tmp_path / "main.cc").write_text(source)
+    run_shown(
+        "commands.md", "c++ -std=c++17 main.cc $(infini config --cflags --libs)", cwd=tmp_path
+    )
+    assert cpp.run(tmp_path / "a.out").stdout == re.findall(r"printf.*// (.*\n)", source)[0]
 
 
 @pytest.mark.slow
