@@ -38,7 +38,7 @@ def implementations(contract: Contract, platform: Platform) -> Iterator[Implemen
 
 
 def _plan_derived(call: Call) -> Work:
-    """A declared operator may have a form that ATen lacks, which its formula serves."""
+    """Plans a call with ATen's own overload, or with the operator's formula if ATen lacks one."""
     from infini.backends.aten.derived import forms, operators
     from infini.backends.aten.formulas import FORMULAS
 

@@ -1,4 +1,4 @@
-"""torch's own attention function."""
+"""Attention through torch's `scaled_dot_product_attention`."""
 
 import math
 
@@ -21,12 +21,13 @@ def torch_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """torch's function, kept clear of its faults on CPU (seen in 2.13).
+    """Calls torch's `scaled_dot_product_attention`, avoiding its CPU bugs (seen in torch 2.13).
 
     With no keys, one NaN in any query makes every result NaN.
 
-    The fused kernel gives zeros for a NaN query when the keys do not fill a vector, and NaN under
-    a causal mask when the scale is not positive. It takes four axes only, so a fifth avoids it.
+    The fused kernel gives zeros for a NaN query when the keys do not fill a SIMD vector, and NaN
+    under a causal mask when the scale is not positive. That kernel accepts only 4-D tensors, so
+    adding a fifth axis avoids it.
     """
     is_faulty = key.shape[-2] < _FEWEST_FUSED_KEYS or (scale is not None and scale <= 0)
     unfused = is_faulty and query.is_cpu and query.dim() == 4 >= max(key.dim(), value.dim())

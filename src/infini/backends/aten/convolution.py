@@ -20,7 +20,8 @@ def convolution(
     out: Tensor,
 ) -> Tensor:
     axes = input.dim() - 2
-    if not input.numel() or not weight.numel():  # torch refuses these, or drops the channels.
+    if not input.numel() or not weight.numel():
+        # torch refuses an empty input or weight, or drops the output channels.
         return out.new_zeros(()) if bias is None else bias.reshape(-1, *[1] * axes)
     input, weight, *biases = in_one_dtype(out, input, weight, bias)
     stride, padding, dilation = ([int(n) for n in sizes] for sizes in (stride, padding, dilation))
@@ -28,7 +29,7 @@ def convolution(
     for axis in range(-1, -1 - axes, -1):
         needed = (out.shape[axis] - 1) * stride[axis] + (weight.shape[axis] - 1) * dilation[axis]
         missing += [0, max(needed + 1 - input.shape[axis] - 2 * padding[axis], 0)]
-    # Only this form can refuse TF32, cuDNN's default, without changing a global setting.
+    # Only `torch._convolution` can turn off TF32, cuDNN's default, without a global setting.
     return torch._convolution(
         F.pad(input, missing) if any(missing) else input,
         weight,

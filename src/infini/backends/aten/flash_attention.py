@@ -1,4 +1,4 @@
-"""Attention over packed sequences and KV caches. These read lengths back from the device."""
+"""Attention over packed sequences and KV caches. These formulas copy the lengths to the host."""
 
 import itertools
 import math
@@ -26,7 +26,7 @@ class Scoring(NamedTuple):
     slopes: Tensor | None = None
     sinks: Tensor | None = None
     drafts: Tensor | None = None
-    """Bools for the queries of one sequence, and the first of its new tokens."""
+    """One sequence's bool mask. Each row is a query, and column `j` is the `j`th new token."""
 
     def count_unseen(self, queries: int, keys: int) -> int:
         """Counts the keys before the first query's window. Those may hold anything, or have no
@@ -42,8 +42,10 @@ class Scoring(NamedTuple):
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor | None
 ) -> None:
-    """For sequences of one length, as `[B, length, heads, D]`, without the keys that `count_unseen`
-    counts. `lse` is `[B, heads, length]`."""
+    """Writes to `out` the attention of equally long sequences, shaped `[B, length, heads, D]`.
+
+    `k` and `v` leave out the keys that `count_unseen` counts. `lse` is `[B, heads, length]`.
+    """
     if not out.numel():
         return
     q, k, v, out = (x.transpose(1, 2) for x in (q, k.to(q.dtype), v.to(q.dtype), out))
@@ -100,7 +102,7 @@ def _scores(q: Tensor, k: Tensor, ahead: Tensor, scoring: Scoring) -> Tensor:
 
 
 def _grouped_product(rows: Tensor, shared: Tensor) -> Tensor:
-    """`rows @ shared`, where each head of `shared` serves a group of the heads of `rows`."""
+    """Returns `rows @ shared`, where each head of `shared` serves a group of heads of `rows`."""
     batch, heads, count, depth = rows.shape
     kv_heads, width = shared.shape[1], shared.shape[3]
     grouped = rows.reshape(batch, kv_heads, heads // kv_heads * count, depth)
@@ -110,7 +112,10 @@ def _grouped_product(rows: Tensor, shared: Tensor) -> Tensor:
 def _cached(
     cache: Tensor, table: Tensor | None, rows: slice | list[int], begin: int, end: int
 ) -> Tensor:
-    """The keys or values from `begin` to `end` of some sequences, as `[B, length, Hkv, D]`."""
+    """Returns the keys or values from `begin` to `end` of the sequences in `rows`.
+
+    The result has shape `[B, length, Hkv, D]`.
+    """
     if table is None:
         return cache[:, begin:end][rows]
     if begin == end:
@@ -287,7 +292,8 @@ def flash_attn_with_kvcache(
                 if block_table is None
                 else (block_table[row].long()[keys // page_size], keys % page_size)
             )
-            v_cache[new] = v[number].to(v_cache.dtype)  # First, as it may be part of `k_cache`.
+            # Values are written first, because `v_cache` may be part of `k_cache`.
+            v_cache[new] = v[number].to(v_cache.dtype)
             k_cache[new] = turned(k[number], end, True).to(k_cache.dtype)
 
     scoring = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)

@@ -1,11 +1,13 @@
-"""Hand-written operators in plain PyTorch.
+"""Operators written as plain PyTorch functions, which are called formulas.
 
-A formula takes the arguments that it names. It returns the new values of what its operator writes,
-in the order of the parameters, or writes them itself and returns `None`. Given float64 tensors it
-is the reference for every other slot, and as it stands it is the peer in `infini bench`.
-Autograd differentiates it, so it may not overwrite a result that a derivative needs.
+A formula is passed the arguments that it names. The formula returns the new values of the tensors
+that its operator writes, in the order of the parameters, or writes them itself and returns `None`.
 
-A formula of a line or two stands in its contract, and the others in this package's modules.
+Run on float64 tensors, a formula is the reference for every other slot. Run on the call's own
+dtypes, it is the baseline in `infini bench`. Autograd differentiates formulas, so a formula must
+not overwrite a result that a derivative needs.
+
+A formula of a line or two is declared with its contract. The others are in this package's modules.
 """
 
 from collections.abc import Callable
@@ -55,7 +57,10 @@ class Formula(NamedTuple):
 
 
 def _as_outputs(call: Call, results: Any, outputs: list[Tensor]) -> list[torch.Tensor]:
-    """A user's reference may leave out the axis that it reduces, but nothing may broadcast."""
+    """Checks the results of a user's reference function, and reshapes them like the outputs.
+
+    A result may omit a reduced last axis of size 1, but may not rely on broadcasting.
+    """
     found = list(results) if isinstance(results, tuple | list) else [results]
     if len(found) != len(outputs) or not all(isinstance(x, torch.Tensor) for x in found):
         rule = f"a torch tensor for each of its {len(outputs)} outputs"
@@ -86,7 +91,10 @@ def formula_of(contract: Contract) -> Formula | None:
 
 
 def formula(*other_slots: int) -> Callable[[Function], Function]:
-    """Registers the function for the operator of its name."""
+    """Returns a decorator that registers a function as the formula of the operator of that name.
+
+    The formula serves slot 8, and also `other_slots`.
+    """
 
     def register(function: Function) -> Function:
         FORMULAS[function.__name__] = Formula(function, other_slots)
@@ -104,10 +112,16 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 def signed(tensor: torch.Tensor) -> torch.Tensor:
-    """torch has little arithmetic on wide unsigned types, and signed ones wrap to the same bits."""
+    """Views a uint16, uint32 or uint64 tensor as signed, and returns other tensors unchanged.
+
+    torch has little arithmetic for those dtypes, and signed arithmetic wraps to the same bits.
+    """
     return viewed_as(tensor, _SIGNED.get(tensor.dtype, tensor.dtype))
 
 
 def viewed_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`Tensor.view` would detach the tensor even if it has that dtype."""
+    """Returns the tensor viewed as `dtype`, or the tensor itself if it has that dtype already.
+
+    `Tensor.view(dtype)` would detach the tensor from autograd even in that case.
+    """
     return tensor if tensor.dtype == dtype else tensor.view(dtype)

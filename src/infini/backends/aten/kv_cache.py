@@ -12,8 +12,9 @@ from infini.dispatch.torch_bridge import torch_dtype
 def _scatter(slot_mapping: Tensor, *moves: tuple[Tensor, Tensor]) -> None:
     """Copies each source, `[tokens, ...]`, into its cache, `[blocks, block_size, ...]`.
 
-    Dropping the skipped tokens would wait for the device. So they repeat a token that is not
-    skipped, or if there is none they go to slot 0, which is then restored.
+    Tokens with a negative slot are skipped, but filtering them out would wait for the device. So
+    they repeat the write of a valid token. If no token is valid they go to slot 0, which is then
+    restored.
     """
     blocks, block_size = moves[0][1].shape[:2]
     if not (len(slot_mapping) and blocks and block_size):

@@ -19,14 +19,15 @@ def _mapped(ids: Tensor, expert_map: Tensor) -> Tensor:
 
 
 def _offsets(counts: Tensor, multiple: int = 1) -> Tensor:
-    """The running total from 0 of the counts, each rounded up."""
+    """Returns the prefix sums of the counts, from 0, with each count rounded up to `multiple`."""
     return torch.cat([counts.new_zeros(1), (counts + -counts % multiple).cumsum(0)])
 
 
 def _sort(ids: Tensor, num_experts: int, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each expert's count, the offsets of their padded ranges, and each route's place.
+    """Sorts the routes by expert, with each expert's range padded to `multiple`.
 
-    Dropped routes share the place at which the last range ends.
+    Returns each expert's count, the offsets of the ranges, and each route's sorted position.
+    Dropped routes all get the position at which the last range ends.
     """
     experts, routes = _within(ids.flatten(), num_experts).sort(stable=True)
     counts = experts.new_zeros(num_experts + 1).scatter_add_(0, experts, torch.ones_like(experts))

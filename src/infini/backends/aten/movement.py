@@ -61,7 +61,10 @@ def embedding(
 
 
 def _norms(rows: Tensor, order: float) -> Tensor:
-    """Powers are taken relative to the element with the largest one, so that none overflows."""
+    """Returns the norm of each row, as a column.
+
+    Powers are taken relative to the element with the largest power, so that none overflows.
+    """
     sizes = rows.abs()
     if order == 0:
         return (sizes != 0).sum(1, keepdim=True, dtype=rows.dtype)

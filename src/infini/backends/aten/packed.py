@@ -34,7 +34,7 @@ def quantized_linear(
     gate: Tensor | None,
     residual: Tensor | None,
 ) -> Tensor:
-    """The benchmark passes a weight that is unpacked already."""
+    """Computes the linear layer. `weight` may be an unpacked tensor, which the benchmark passes."""
     if not isinstance(weight, Tensor):
         input = widened(input)
         weight = _unpacked(PackedWeight(*weight), input.dtype)
@@ -63,7 +63,7 @@ def fused_moe(
     topk_ids: Tensor,
     activation: str,
 ) -> Tensor:
-    """An id outside the experts is skipped."""
+    """Computes the mixture of experts, and skips any id that names no expert."""
     (experts, hidden, intermediate), (tokens, top_k) = sizes_of(w1, w2), topk_ids.shape
     ids, input = topk_ids.long().flatten(), widened(hidden_states)
     ids = torch.where((ids >= 0) & (ids < experts), ids, experts)

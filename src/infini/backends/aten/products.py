@@ -22,7 +22,11 @@ def _operands(out: Tensor, *tensors: Tensor | None) -> list[Tensor]:
 
 
 def _without_gaps(tensor: Tensor) -> Tensor:
-    """With AMX, torch multiplies what follows a row of bfloat16 by 0, which spreads a NaN there."""
+    """Makes a bfloat16 CPU matrix contiguous, unless its transpose is contiguous already.
+
+    With AMX, torch multiplies the memory after each row by 0, so a NaN there would reach the
+    result.
+    """
     is_exposed = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.bfloat16
     if not is_exposed or tensor.ndim < 2 or tensor.mT.is_contiguous():
         return tensor
@@ -55,11 +59,13 @@ def gemm(
         if alpha == 1:
             return a @ b
         addends, beta = [a.new_zeros(())], 0
-    if alpha == 0:  # In bfloat16 on CPU, torch would skip the work and with it `beta`.
+    if alpha == 0:
+        # For bfloat16 on the CPU, torch would skip the work, including scaling by `beta`.
         a, alpha = a * 0, 1
-    if not a.shape[-1]:  # And here `alpha`, which matters if it is not finite.
+    if not a.shape[-1]:
+        # With an empty inner axis torch would ignore `alpha`, which matters if it is not finite.
         a, b = F.pad(a, (0, 1)), F.pad(b, (0, 0, 0, 1))
-    # Unlike a product and then a sum, this rounds once.
+    # `baddbmm` rounds once, where a product followed by a sum would round twice.
     count = y.shape[:-2].numel()
     a, b, c = (
         matrix.expand(*y.shape[:-2], *sizes).reshape(count, *sizes)
@@ -69,6 +75,9 @@ def gemm(
 
 
 def _scale(value: float, operand: Tensor) -> float:
-    """torch refuses a number that would round to infinity, but takes infinity."""
+    """Returns `value`, or a signed infinity if it overflows the dtype that torch computes in.
+
+    torch refuses a finite number that would round to infinity, but accepts infinity itself.
+    """
     largest = torch.finfo(torch.promote_types(operand.dtype, torch.float32)).max
     return value * math.inf if abs(value) > largest else float(value)

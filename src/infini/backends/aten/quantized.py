@@ -7,8 +7,10 @@ from torch import Tensor
 from infini.backends.aten.formulas import formula, widened
 
 _EXACT_DEPTH = 1024
-"""float32 holds any sum of this many products of int8 values. Not every device has an integer or a
-float64 matrix product."""
+"""float32 holds any sum of this many products of int8 values exactly.
+
+The product uses float32 because not every device has an integer or float64 matrix product.
+"""
 
 
 @formula()

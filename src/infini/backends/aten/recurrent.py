@@ -1,4 +1,7 @@
-"""Recurrent layers, a sequence and a token at a time. They wait for the device to read lengths."""
+"""Recurrent layers, computed one sequence and one token at a time.
+
+These formulas wait for the device in order to read the sequences' lengths.
+"""
 
 from collections.abc import Callable
 
@@ -20,7 +23,10 @@ def _each_sequence(
     state_indices: Tensor,
     has_initial_state: Tensor | None,
 ) -> Tensor:
-    """`advance(state, rows)` returns the outputs of a sequence's rows, and its state after them."""
+    """Runs `advance` on each sequence, updates `state`, and returns all the outputs.
+
+    `advance(state, rows)` returns the outputs of a sequence's rows, and its state after them.
+    """
     totals, slots = cu_seqlens.tolist(), state_indices.tolist()
     resumes = [True] * len(slots) if has_initial_state is None else has_initial_state.tolist()
     out = torch.zeros_like(like)

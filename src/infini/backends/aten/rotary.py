@@ -10,7 +10,10 @@ from infini.contracts.rotary import sections_of
 
 
 def rotated(channels: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """`channels` is `[..., heads, 2 * pairs]`, and `cos` and `sin` are `[..., pairs]`."""
+    """Returns `channels` with each pair rotated by the angle that `cos` and `sin` give.
+
+    `channels` is `[..., heads, 2 * pairs]`, and `cos` and `sin` are `[..., pairs]`.
+    """
     values, pairs = widened(channels), cos.shape[-1]
     cos, sin = cos.unsqueeze(-2).to(values.dtype), sin.unsqueeze(-2).to(values.dtype)
     x, y = (

@@ -1,4 +1,4 @@
-"""Choosing experts for tokens. `torch.topk` breaks ties in any way, so these sort."""
+"""Chooses experts for tokens. These formulas sort, because `torch.topk` breaks ties arbitrarily."""
 
 import math
 
@@ -13,7 +13,7 @@ def _nan_lowest(keys: Tensor) -> Tensor:
 
 
 def _largest(keys: Tensor, count: int) -> Tensor:
-    """The columns of the largest keys in each row. NaN comes last."""
+    """Returns the columns of the `count` largest keys in each row. NaN ranks last."""
     return keys.neg().argsort(stable=True)[:, :count]
 
 

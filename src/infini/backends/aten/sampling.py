@@ -13,7 +13,10 @@ _MASK = 2**64 - 1
 
 
 def uniform(seed: int, counter: int) -> float:
-    """The same SplitMix64 stream as the native kernels use."""
+    """Returns number `counter` of the SplitMix64 stream for `seed`, as a float from 0 to 1.
+
+    The native kernels use the same stream.
+    """
 
     def mix(x: int) -> int:
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
@@ -29,7 +32,7 @@ def _ranked(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _share(top_p: Tensor | float, rows: Tensor) -> Tensor | float:
-    """Returns `top_p` as a factor for each row. One that filters nothing becomes infinite."""
+    """Returns `top_p` as a factor for each row. A `top_p` that filters nothing becomes infinite."""
     if not isinstance(top_p, Tensor):
         return max(top_p, SMALLEST_P) if 0 < top_p < 1 else math.inf
     p = torch.where((top_p > 0) & (top_p < 1), widened(top_p).clamp(min=SMALLEST_P), math.inf)
@@ -72,7 +75,7 @@ def _pick_ranked(weights: Tensor, ids: Tensor, draws: list[float]) -> Tensor:
 
 
 def pick(weights: Tensor, draws: list[float]) -> Tensor:
-    """Returns where each row's running total passes that share of its whole."""
+    """Returns the index at which each row's running total passes its draw times the row's sum."""
     # A device's parallel scan can round upwards at a token that has no weight.
     running = weights.cumsum(-1).masked_fill(weights == 0, 0)
     last = running.amax(-1, keepdim=True)
@@ -147,5 +150,5 @@ def random_sample_infinilm(
     weights = ((ranked - ranked[0]) / min(max(temperature, coldest), hottest)).exp()
     running = weights.cumsum(0)
     point = random_val * torch.minimum(running[min(topk, len(ids)) - 1], topp * running[-1])
-    # With no finite maximum every comparison is false, which leaves the argmax.
+    # If the largest logit is not finite, every comparison is false, which selects the argmax.
     return ids.gather(0, ((running[:-1] < point) & (weights[1:] > 0)).sum())

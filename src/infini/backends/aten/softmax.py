@@ -22,5 +22,5 @@ def scaled_softmax(input: Tensor, scale: float) -> Tensor:
 def causal_softmax(input: Tensor) -> Tensor:
     queries, keys = input.shape[-2:]
     hidden = input.new_ones((queries, keys), dtype=torch.bool).triu(keys - queries + 1)
-    # The second mask matters in a row that is NaN.
+    # The second `masked_fill` keeps the hidden entries at 0 in a row whose softmax is NaN.
     return torch.softmax(input.masked_fill(hidden, -math.inf), -1).masked_fill(hidden, 0)

@@ -1,4 +1,7 @@
-"""Slot 0 on accelerators: Triton kernels. In Triton's interpreter they are slot 10 on CPU."""
+"""The Triton kernels, which are slot 0 on accelerators.
+
+Under Triton's interpreter, they are slot 10 on the CPU.
+"""
 
 import functools
 import importlib.util
@@ -30,7 +33,9 @@ def implementations(contract: Contract, platform: Platform) -> Iterator[Implemen
         return
     if plan := _planner(contract):
         yield Implementation(INTERPRETER_SLOT if platform is CPU else 0, "triton", plan)
-        if contract.name == "add" and platform.name == "nvidia":  # As in the C++ InfiniOps.
+        if contract.name == "add" and platform.name == "nvidia":
+            # The C++ InfiniOps offers Triton's `add` on NVIDIA as slot 10, so that slot works here
+            # too.
             yield Implementation(INTERPRETER_SLOT, "triton", plan)
 
 
@@ -43,12 +48,18 @@ def _planner(contract: Contract) -> Callable[[Call], Work] | None:
 
 
 def is_expected(platform: Platform) -> bool:
-    """Whether this is an accelerator whose row says that it has a Triton."""
+    """Whether the platform is an accelerator that should have Triton.
+
+    Such a platform states Triton's limits in its row of the platform table.
+    """
     return platform is not CPU and platforms.has_limits(platform)
 
 
 def why_missing(platform: Platform) -> str | None:
-    """Why a platform that is expected to have the kernels has none, which a check fails for."""
+    """Returns why a platform that should have the Triton kernels has none, or else `None`.
+
+    `infini check` treats such a reason as a failure.
+    """
     if is_expected(platform) and (failure := _import_failure()):
         return f"Triton cannot be imported: {failure}"
     return None

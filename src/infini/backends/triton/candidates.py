@@ -1,10 +1,12 @@
-"""The core of sampling: filters a row of logits without a sort.
+"""The core of sampling, which filters a row of logits without sorting it.
 
-A program takes a row. It finds a floor below which no token can survive the filters, and lists the
-candidates above it, in the order of their ids. Each filter then bisects for its threshold among
-these, usually few, and shortens the list.
+Each program handles one row. The program finds a floor below which no token can survive the
+filters, and lists the candidates that reach the floor, in the order of their ids. Each filter then
+finds its threshold by bisection among the candidates, which are usually few, and shortens the list.
 
-With `PROBS` the row holds probabilities, which are their own weights.
+A key is a logit as an ordered int32 (see `ranking.py`), and `top` is the row's largest key. A
+weight is an unnormalised probability. With `PROBS` the row holds probabilities, which are used as
+the weights directly.
 """
 
 import triton
@@ -52,7 +54,7 @@ def key_of_weight(weight, top, inv_temperature):
 def survey(
     row, stride, size, BLOCK: tl.constexpr, INDEX: tl.constexpr, PROBS: tl.constexpr = False
 ):
-    """The largest key in each lane, the largest of all, and the first token that has it."""
+    """Returns each lane's largest key, the row's largest key, and the first token with that key."""
     maxima = tl.full((BLOCK,), ABSENT, tl.int32)
     holders = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, size, BLOCK):
@@ -83,16 +85,20 @@ def weigh_row(
 
 @triton.jit
 def _middle(low, high):
-    """Rounded up, and without overflow."""
+    """Returns the midpoint of `low` and `high`, rounded up, without overflowing."""
     return (low >> 1) + (high >> 1) + ((low | high) & 1)
 
 
 @triton.jit
 def find_floor(maxima, top, k, p, whole_row, size, inv_temperature):
-    """A key that the `k` largest reach, or if that is all, those that make up the share `p`."""
+    """Returns a lower bound on the keys of the `k` largest tokens.
+
+    If `k` keeps every token, the bound is for the tokens that top-p keeps instead.
+    """
     floor = tl.full((), MINUS_INFINITY + 1, tl.int32)
     if k < size:
-        # If k lanes reach a key, k tokens do. It is enough to get within a factor of two in count.
+        # If k lanes have a maximum that reaches a key, at least k tokens reach that key. The search
+        # may stop once from k to 2k lanes do.
         high = top
         while floor < high:
             middle = _middle(floor, high)
@@ -100,7 +106,7 @@ def find_floor(maxima, top, k, p, whole_row, size, inv_temperature):
             floor = tl.where(reached >= k, middle, floor)
             high = tl.where(reached > 2 * k, high, tl.where(reached >= k, middle, middle - 1))
     elif p < 1:
-        # All the tokens that weigh less than this make up half of what is cut off, at most.
+        # The tokens below this weight add up to at most half of the weight that top-p removes.
         least_weight = (1 - p) * whole_row / (2 * size)
         floor = tl.maximum(floor, key_of_weight(least_weight, top, inv_temperature))
     return floor
@@ -108,7 +114,7 @@ def find_floor(maxima, top, k, p, whole_row, size, inv_temperature):
 
 @triton.jit
 def _append(keys, ids, listed, key, token, is_kept):
-    """Returns the new length of the list."""
+    """Appends the kept keys and their tokens to the list, and returns the list's new length."""
     count = tl.sum(is_kept.to(tl.int32), 0)
     if count > 0:
         place = listed + tl.cumsum(is_kept.to(tl.int32), 0) - 1
@@ -160,10 +166,13 @@ def keep_largest(
     LISTED: tl.constexpr,
     PROBS: tl.constexpr = False,
 ):
-    """Keeps the fewest of the largest whose weight reaches `wanted`, or without an
-    `inv_temperature`, whose count does. Among equals these are the first. Returns their number."""
+    """Shortens the list to the fewest of its largest keys whose total weight reaches `wanted`.
+
+    If `inv_temperature` is `None`, `wanted` is a count instead of a weight. Among equal keys, the
+    earliest are kept. Returns the list's new length.
+    """
     low, high = floor, top
-    above = tl.zeros((), tl.float32)  # The weight of the keys beyond `high`.
+    above = tl.zeros((), tl.float32)  # The total weight of the keys above `high`.
     while low < high:
         middle = _middle(low, high)
         totals = tl.zeros((LISTED,), tl.float32)
@@ -176,7 +185,8 @@ def keep_largest(
             next_up = tl.where(key >= middle, tl.minimum(next_up, key), next_up)
             next_down = tl.where(key < middle, tl.maximum(next_down, key), next_down)
         total = tl.sum(totals, 0)
-        # Moving to a key that occurs passes over the bits in which no two keys differ.
+        # Each bound moves to a key that is in the list, which skips the bisection steps for bits in
+        # which no two keys differ.
         if total >= wanted:
             low = tl.min(next_up, 0)
         else:
@@ -203,7 +213,10 @@ def keep_largest(
 
 @triton.jit
 def place_of(point, keys, listed, top, inv_temperature, LISTED: tl.constexpr):
-    """Where the running total of the weights passes `point`, or else the last that has weight."""
+    """Returns the index in the list at which the running total of the weights passes `point`.
+
+    If the total never does, the result is the last index with a positive weight.
+    """
     found = tl.zeros((), tl.int32)
     first = tl.zeros((), tl.int32)
     while (first < listed) & (point >= 0):
@@ -215,8 +228,11 @@ def place_of(point, keys, listed, top, inv_temperature, LISTED: tl.constexpr):
 
 @triton.jit
 def seek(point, found, weight, place, end):
-    """One block of `place_of`. Returns the place so far and the rest of `point`, or -1 for that
-    once it is passed."""
+    """Searches one block of weights, as a step of `place_of`.
+
+    Returns the index found so far, and `point` minus the block's weight. The second result is -1
+    once the running total has passed `point`.
+    """
     running = tl.cumsum(weight, 0)
     passing = tl.min(tl.where((weight > 0) & (running > point), place, end), 0)
     found = tl.minimum(passing, tl.max(tl.where(weight > 0, place, found), 0))

@@ -1,4 +1,4 @@
-"""A launch on a device: compiled for any addresses when it is planned, and quick to start."""
+"""Kernel launches on a device, compiled at planning time for any addresses and quick to start."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,18 +13,21 @@ from infini.runtime import readers
 from infini.runtime.plan import Operands
 
 _KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
-"""Those whose `JITFunction.run` calls a kernel's launcher as `DirectLaunch.start` does."""
+"""The Triton versions whose `JITFunction.run` calls a launcher as `DirectLaunch.start` does."""
 _KNOWN_LAUNCHERS = {
     "nvidia": "triton.backends.nvidia.driver",
     "amd": "triton.backends.amd.driver",
 }
-"""The modules of upstream's, which take an int for a pointer. A fork has another platform."""
+"""The modules of upstream Triton's launchers, which accept an int as a pointer.
+
+A vendor's fork of Triton runs under another platform name.
+"""
 _STREAM, _CODE, _OWN = 3, slice(4, 6), 9
-"""Places among a launcher's arguments."""
+"""Where a launcher takes the stream, the compiled code and the kernel's first argument."""
 
 
 class Form(NamedTuple):
-    """A kernel's code for tensors that are aligned in some places."""
+    """A kernel compiled on the assumption that the tensors at positions `aligned` are aligned."""
 
     aligned: frozenset[int]
     kernel: Any
@@ -32,11 +35,15 @@ class Form(NamedTuple):
 
 
 def compile_launch(launch: Launch, call: Call, is_capturing: bool) -> "CompiledLaunch":
-    """A plan serves any addresses, and a later call must not compile. So there is a form for
-    aligned tensors and one for any, and between them one for the call's own if it has both kinds.
+    """Compiles every form of the kernel that calls of this plan can need.
+
+    A plan serves any addresses, and a later call must not compile. So one form assumes aligned
+    tensors and one assumes nothing. If the planned call has both aligned and unaligned tensors, a
+    third form matches that call.
     """
     usual = launch.aligned_places()
-    # That one only adds speed, and a shape that was warmed up with other addresses lacks it.
+    # Graph capture skips the third form. That form only adds speed, and has not been compiled if
+    # the shape was warmed up with other addresses.
     own = usual if is_capturing else launch.aligned_places(as_planned=True)
     forms = [
         Form(aligned, launch.assuming(aligned), launch.compile(aligned))
@@ -51,7 +58,7 @@ def compile_launch(launch: Launch, call: Call, is_capturing: bool) -> "CompiledL
 
 
 def has_fixed_signature(launch: Launch) -> bool:
-    """Whether it is one grid, and Triton would compile for the value of none of its numbers."""
+    """Whether the launch fits one grid, and Triton specialises on none of its per-call numbers."""
     for place, computed in launch.numbers:
         parameter = launch.kernel.params[place]
         is_specialised = not (parameter.do_not_specialize or isinstance(computed.example, float))
@@ -61,7 +68,7 @@ def has_fixed_signature(launch: Launch) -> bool:
 
 
 class CompiledLaunch:
-    """Leaves it to Triton to find the code among what it has compiled."""
+    """Launches through `JITFunction.run`, which looks the compiled code up in Triton's cache."""
 
     def __init__(self, launch: Launch, forms: list[Form]) -> None:
         self._launch, self._forms = launch, forms
@@ -79,14 +86,14 @@ class CompiledLaunch:
 
 
 class DirectLaunch(CompiledLaunch):
-    """Calls the compiled kernel's launcher itself, with arguments that are laid out beforehand."""
+    """Calls the compiled kernel's launcher directly, with an argument list built in advance."""
 
     def __init__(self, launch: Launch, forms: list[Form], call: Call) -> None:
         super().__init__(launch, forms)
         self._device, self._current_stream = call.device, torch_bridge.stream_reader(call.device)
         self._knobs, usual = triton.knobs.runtime, forms[0].compiled
         self._launcher = usual.run
-        # The grid, the stream, the code, and nothing for hooks come before the kernel's own.
+        # The kernel's own arguments follow the grid, the stream, the code, and `None`s for hooks.
         self._values = [launch.tasks, 1, 1, 0, usual.function, usual.packed_metadata, *[None] * 3]
         self._values += [0 if isinstance(value, Pointer) else value for value in launch.values]
         self._addresses = [
@@ -99,7 +106,8 @@ class DirectLaunch(CompiledLaunch):
             )
             for place, tensor, _ in launch.addresses
         ]
-        # Triton gives an int with no annotation 32 bits if it fits, and a launcher may cut it.
+        # Triton types an unannotated int as 32 bits if the example fits, and the launcher may then
+        # truncate a larger value.
         self._numbers = [
             (
                 _OWN + place,
@@ -114,8 +122,8 @@ class DirectLaunch(CompiledLaunch):
         self.start(operands, self._current_stream())
 
     def start(self, operands: Operands, stream: int) -> None:
-        """On the stream with this raw handle. The device has to be current."""
-        # Each is a chain of hooks, unless a profiler has put a function or `None` in its place.
+        """Launches the kernel on the stream with this raw handle. The device must be current."""
+        # Each hook is a chain of calls, unless a profiler replaced it with a function or `None`.
         before, after = self._knobs.launch_enter_hook, self._knobs.launch_exit_hook
         if getattr(before, "calls", before) or getattr(after, "calls", after):
             return self._leave_to_triton(operands, stream)

@@ -1,4 +1,4 @@
-"""What Triton's driver and torch know of the device that a call is on."""
+"""Queries Triton's driver and torch about the device that a call is on."""
 
 import ctypes
 import functools
@@ -22,32 +22,35 @@ Answer = TypeVar("Answer")
 def ask_driver(
     device: platforms.Device, question: Callable[[Any, object], Answer]
 ) -> Answer | None:
-    """`question(driver, number)` while the device is current, or `None` if nothing can say."""
+    """Returns `question(driver, device_number)`, which is called with `device` current.
+
+    Returns `None` under the interpreter, or if the query fails.
+    """
     if INTERPRETED.value:
         return None
     try:
         with torch_bridge.on_stream(device, None):
             driver = triton.runtime.driver.active
             return question(driver, driver.get_current_device())
-    except Exception:  # There is no driver, or it is a fork's that cannot say.
+    except Exception:  # There is no driver, or a vendor's driver does not support the query.
         return None
 
 
 def limits(call: Call) -> KernelLimits:
-    """The platform's, with the shared memory that the call's own device offers one program."""
+    """Returns the platform's limits, with the shared memory per program of the call's device."""
     stated, offered = call.platform.limits, ask_driver(call.device, _shared_memory) or 0
-    # A chip that has no such memory reports a token amount.
+    # A chip without shared memory reports a tiny placeholder amount.
     return stated._replace(shared_memory=offered) if offered >= LEAST_SHARED_MEMORY else stated
 
 
 @functools.lru_cache
 def _shared_memory(driver: Any, device: object) -> int:
-    """The figure against which Triton checks a kernel that it loads."""
+    """Returns the shared memory limit, in bytes, that Triton checks when it loads a kernel."""
     return int(driver.utils.get_device_properties(device)["max_shared_mem"])
 
 
 def model(call: Call) -> tuple[str, ...]:
-    """What tells the call's device from one of another speed, in any process."""
+    """Returns a key that tells the device's model from others, and is the same in every process."""
     ask = getattr(getattr(torch, call.device.type), "get_device_name", None)
     with torch_bridge.on_stream(call.device, None):
         target = triton.runtime.driver.active.get_current_target()
@@ -55,17 +58,20 @@ def model(call: Call) -> tuple[str, ...]:
 
 
 def why_unserved(device_type: str) -> str | None:
-    """Triton has one driver in a process, which may be another chip's."""
+    """Returns why Triton cannot run on this device type, or `None` if it can.
+
+    Triton has one active driver per process, which may be for another kind of chip.
+    """
     try:
         ask = getattr(triton.runtime.driver.active, "get_active_torch_device", None)
-        served = ask().type if ask else device_type  # Older forks cannot say.
+        served = ask().type if ask else device_type  # Older forks of Triton lack this query.
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None if served == device_type else f"its driver is for {served}"
 
 
 def require_host_memory(call: Call) -> None:
-    """The interpreter would crash on an address that only the device can reach."""
+    """Declines the call if the host cannot read its memory, which would crash the interpreter."""
     tensor = next((x for x in call.tensors if x.size and x.argument.device == call.device), None)
     if call.device == platforms.HOST or tensor is None:
         return
@@ -86,5 +92,5 @@ def is_capturing(device_type: str) -> bool:
 
 
 def allocator(device: platforms.Device, size: int) -> Callable[[], torch.Tensor]:
-    """Makes so many bytes, for use on the current stream."""
+    """Returns a function that allocates `size` bytes on the device, for the current stream."""
     return functools.partial(torch.empty, size, dtype=torch.uint8, device=torch.device(str(device)))

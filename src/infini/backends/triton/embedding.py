@@ -1,4 +1,4 @@
-"""Looking rows up in a table, and limiting their norms. An id outside the table gives zeros."""
+"""Embedding lookup, with an optional limit on row norms. An id outside the table gives zeros."""
 
 import math
 
@@ -60,7 +60,11 @@ def _gather(
 def _limit_norms(
     program: Program, input: Tensor, table: Tensor, max_norm: Number, order: float
 ) -> None:
-    """The places that hold an id all claim its row, and the one whose claim stays scales it."""
+    """Rescales, in place, each looked-up row whose norm exceeds `max_norm`.
+
+    An id may repeat, but its row must be scaled only once. So every position that holds the id
+    writes itself to `owners`, and the position whose write survives scales the row.
+    """
     count, width = table.shape
     ids = mapping.staged(program, input, dtypes.int64)
     owners = program.buffer(dtypes.int64, (count,))
@@ -116,7 +120,8 @@ def _norm(row, stride, width, columns, order, KIND: tl.constexpr, LARGEST: tl.co
     if KIND == "extreme":
         norm = _extreme_size(row, stride, width, columns, order, LARGEST)
     else:
-        if KIND == "power":  # Relative to the element with the largest, no power overflows.
+        if KIND == "power":
+            # Powers are taken relative to the element with the largest power, so none overflows.
             unit = _extreme_size(row, stride, width, columns, order, LARGEST)
             unit = tl.where((unit > 0) & (unit < float("inf")), unit, 1)
         partial = tl.zeros(columns.shape, order.dtype)

@@ -1,4 +1,4 @@
-"""Writes a formula of `infini.lang` out as Triton source, which is all that Triton compiles."""
+"""Turns a formula of `infini.lang` into Triton source, since Triton compiles only source text."""
 
 import functools
 import linecache
@@ -53,9 +53,10 @@ def type_name(dtype: DType) -> str:
 
 
 def source_of(graph: Graph) -> str:
-    """Defines `formula(x0, x1, ..., fast_math)`, for an elementwise graph.
+    """Returns source that defines `formula(x0, x1, ..., fast_math)` for an elementwise graph.
 
-    All its values have one shape, since the interpreter cannot broadcast a comparison of scalars.
+    All values in the function have one shape, because the interpreter cannot broadcast a comparison
+    of scalars.
     """
     inputs = "".join(f"x{number}, " for number in range(len(graph.inputs)))
     lines = ["@triton.jit", f"def formula({inputs}fast_math: tl.constexpr):"]
@@ -73,9 +74,9 @@ def source_of(graph: Graph) -> str:
 
 
 def defined(source: str, name: str) -> Any:
-    """Runs the source as a module, and returns what it calls `name`."""
+    """Runs the source as a module, and returns the module's member `name`."""
     file = f"<formula {zlib.crc32(source.encode()):08x}-{len(source)}>"
-    # Triton reads a function's text through this cache, which any program may have emptied.
+    # Triton reads a function's source through `linecache`, which other code may have cleared.
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     return _run(source, file)[name]
 
@@ -89,5 +90,5 @@ def _run(source: str, file: str) -> dict[str, Any]:
 
 
 def inlined(formula: Formula, *options: str) -> Any:
-    """`function(x, fast_math)`, for kernels that apply a formula to floats of their own."""
+    """Returns the formula as a Triton function `f(x, fast_math)` for other kernels to call."""
     return defined(source_of(graphs.trace(formula, dtypes.float32, *options)), "formula")

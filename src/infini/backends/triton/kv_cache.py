@@ -1,4 +1,4 @@
-"""Writing keys and values into a cache. A token whose place is outside the cache is skipped."""
+"""Writes keys and values into a cache. A token whose slot is outside the cache is skipped."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Tensor
 
 _FLOAT8_FORMATS = {dtypes.float8_e4m3fn: (3, 448.0), dtypes.float8_e5m2: (2, 57344.0)}
-"""The bits of the fraction, and the largest finite value."""
+"""The number of fraction bits and the largest finite value of each float8 format."""
 _LARGEST_CODE = tl.constexpr(float(LARGEST_ACTIVATION_CODE))
 _SMALLEST_ROUNDED = tl.constexpr(SMALLEST_ROUNDED)
 
@@ -114,10 +114,12 @@ def _plan(
     key_scale: Tensor | None = None,
     value_scale: Tensor | None = None,
 ) -> None:
-    """The caches are `[blocks, block_size, heads, D / x, x]` and `[blocks, block_size, heads, D]`.
+    """Plans the copy of `key` and `value` into their caches.
 
-    With sources of `[tokens, heads, D]`, `places` are slots. With `[blocks, tokens, heads, D]`
-    they say where in each block its tokens start.
+    The key cache is `[blocks, block_size, heads, D / x, x]`, and the value cache is
+    `[blocks, block_size, heads, D]`. If the sources are `[tokens, heads, D]`, `places` holds each
+    token's slot. If they are `[blocks, tokens, heads, D]`, `places` holds the position in each
+    block at which the new tokens start.
     """
     appends = key.rank == 4
     if not appends:
@@ -188,7 +190,8 @@ def _scatter(
         key += i * key_stride0 + j * key_stride1 + head * key_stride2 + channel * key_stride3
         key_cache += block * key_cache_stride0 + place * key_cache_stride1
         key_cache += head * key_cache_stride2
-        # From `channel`, Triton would not see that the pieces are aligned runs.
+        # These offsets use `element` because, from `channel`, Triton could not tell that each piece
+        # is contiguous and aligned.
         key_cache += element // KEY_PIECE % (KEY_SIZE // KEY_PIECE) * key_cache_stride3
         key_cache += element % KEY_PIECE * key_cache_stride4
         _move(key, key_cache, head < HEADS, key_scale, FRACTION_BITS, LARGEST)
@@ -235,8 +238,11 @@ def _float8_bits(
     x, BITS: tl.constexpr, WIDE_FRACTION_BITS: tl.constexpr, WIDE_BIAS: tl.constexpr,
     FRACTION_BITS: tl.constexpr, LARGEST: tl.constexpr,
 ):
-    """The code of the magnitude, rounded to nearest even and saturated. Most chips lack one of
-    the formats or both, and NVIDIA's instruction has other NaNs than the CPU's kernels."""
+    """Returns the float8 code of `abs(x)`, rounded to nearest even and saturated.
+
+    The conversion is done in software because most chips lack one or both formats, and NVIDIA's
+    instruction produces different NaNs from the CPU kernels.
+    """
     NAN: tl.constexpr = 0x7F if FRACTION_BITS == 3 else 0x7E
     BIAS: tl.constexpr = (1 << (6 - FRACTION_BITS)) - 1
     DROPPED: tl.constexpr = WIDE_FRACTION_BITS - FRACTION_BITS
@@ -244,7 +250,8 @@ def _float8_bits(
     bits = size.to(BITS, bitcast=True)
     normal = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
     normal -= (WIDE_BIAS - BIAS) << FRACTION_BITS
-    # Beside this number, the last place of a float is worth the least float8.
+    # Floats near `anchor` are spaced by the smallest float8 subnormal, so adding `anchor` rounds to
+    # a subnormal code.
     anchor = tl.full((), 2.0 ** (DROPPED + 1 - BIAS), x.dtype)
     subnormal = (size + anchor).to(BITS, bitcast=True) - anchor.to(BITS, bitcast=True)
     return tl.where(x != x, NAN, tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal))
@@ -264,7 +271,7 @@ def _quantize(
     HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """A program takes `ROWS` heads of one token."""
+    """Quantises keys and values into int8 caches. A program handles `ROWS` heads of one token."""
     TILES: tl.constexpr = (HEADS + ROWS - 1) // ROWS
     task = this_task(first_task, INDEX)
     token = task // TILES
@@ -294,7 +301,11 @@ def _round_heads(
     heads, stride, codes, code_stride, scales, is_head,
     SIZE: tl.constexpr, CHANNELS: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """Takes the CPU's steps, so that ties fall alike. A head that fits is read once."""
+    """Quantises heads to int8, and stores their codes and scales.
+
+    The steps are the CPU kernel's, so that ties round the same way. A head of up to `CHANNELS`
+    channels is read only once.
+    """
     channel = tl.arange(0, CHANNELS).to(INDEX)[None, :]
     heads, codes, exists = heads[:, None], codes[:, None], is_head[:, None]
     front = load(heads + channel * stride, exists & (channel < SIZE)).to(tl.float32)
@@ -322,11 +333,17 @@ def _round_heads(
 
 @triton.jit
 def _magnitude_bits(x):
-    """As integers, NaN's bits exceed infinity's, so a maximum of these cannot drop a NaN."""
+    """Returns the bits of `abs(x)` as int32.
+
+    As integers, NaN's bits exceed infinity's, so a maximum of these cannot drop a NaN.
+    """
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
 def _int8(x, is_usual):
-    """Rounds to nearest even: beside 1.5 * 2^23, the last place of a float32 is worth 1."""
+    """Rounds `x` to the nearest int8, with ties to even, or gives 0 where `is_usual` is false.
+
+    Adding 1.5 * 2^23 does the rounding, because float32 values of that size are spaced by 1.
+    """
     return tl.where(is_usual, (x + 12582912.0).to(tl.int32, bitcast=True), 0).to(tl.int8)

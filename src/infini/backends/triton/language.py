@@ -1,4 +1,4 @@
-"""What all kernels share: their decorator, and arithmetic that every Triton gets right.
+"""The decorator that all kernels use, and arithmetic that is correct in every version of Triton.
 
 Kernels keep to Triton 3.0's language and avoid libdevice, for the sake of the vendors' forks. The
 interpreter miscomputes bfloat16, so floats are read through `widen` and written through `narrow`.
@@ -19,12 +19,13 @@ INTERPRETED = tl.constexpr(settings.triton_interprets())
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
     """Declares a kernel for `Program.launch`.
 
-    Triton compiles anew for an int that is 1 or a multiple of 16. `varying` names the parameters
-    for which it must not: token counts, lengths, seeds, and strides that depend on them.
+    Triton compiles a separate variant when an int argument is 1 or a multiple of 16. `varying`
+    names the parameters for which Triton must not: token counts, lengths, seeds, and strides that
+    depend on them.
 
-    It also names the tensors that are read an element at a time, such as ids and positions. Callers
-    slice those anywhere, and one that is not named costs all the others their wide loads when its
-    address is no multiple of 16.
+    `varying` also names the tensors that are read one element at a time, such as ids and positions.
+    Callers slice those at any offset. If such a tensor is not named and its address is not a
+    multiple of 16, all the other tensors lose their vectorised loads.
     """
 
     def declare(function: Callable[..., None]) -> Any:
@@ -35,7 +36,7 @@ def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
 
 @functools.cache
 def also_varying(declared: Any, names: frozenset[str]) -> Any:
-    """The same kernel, with more parameters that vary."""
+    """Returns the kernel `declared`, with `names` added to its varying parameters."""
     varying = {parameter.name for parameter in declared.params if parameter.do_not_specialize}
     if names <= varying:
         return declared
@@ -44,13 +45,13 @@ def also_varying(declared: Any, names: frozenset[str]) -> Any:
 
 @triton.jit
 def this_task(first_task, INDEX: tl.constexpr):
-    """The number of this program among all that `Program.launch` asked for."""
+    """Returns this program's index among all the programs that `Program.launch` asked for."""
     return tl.program_id(0).to(INDEX) + first_task
 
 
 @triton.jit
 def widen(x):
-    """Floats in the type that kernels compute in. Other types stay as they are."""
+    """Converts 16-bit floats to float32, in which kernels compute. Other types are unchanged."""
     if INTERPRETED and x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif (x.dtype == tl.bfloat16) | (x.dtype == tl.float16):  # Triton 3.3 has no `or` of bools.
@@ -60,7 +61,7 @@ def widen(x):
 
 @triton.jit
 def narrow(x, dtype: tl.constexpr):
-    """Converts a widened value, rounding to nearest even."""
+    """Converts a widened value to `dtype`, rounding to nearest even."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
@@ -74,13 +75,13 @@ def narrow(x, dtype: tl.constexpr):
 
 @triton.jit
 def rounded(x, dtype: tl.constexpr):
-    """A widened value as it would be after a store as `dtype` and a load."""
+    """Rounds a widened value to `dtype` and widens it again, as a store and a load would."""
     return widen(narrow(x, dtype))
 
 
 @triton.jit
 def load(pointers, mask):
-    """Widened, and 0 where masked."""
+    """Loads values and widens them. Lanes where `mask` is false are 0."""
     return widen(tl.load(pointers, mask, other=0.0))
 
 
@@ -91,7 +92,7 @@ def store(pointers, x, mask):
 
 @triton.jit
 def from_bits(bits, dtype: tl.constexpr):
-    """The value that `program.exactly` passed, for the same dtype."""
+    """Decodes a number that `program.exactly` encoded as an integer for the same dtype."""
     if dtype == tl.float64:
         value = bits.to(tl.int64).to(tl.float64, bitcast=True)
     elif dtype == tl.float32:
@@ -103,7 +104,7 @@ def from_bits(bits, dtype: tl.constexpr):
 
 @triton.jit
 def dot(left, right, total):
-    """`total + left @ right`, for floats as stored. float32 keeps all its bits."""
+    """Returns `total + left @ right` for floats in their stored dtype, never using TF32."""
     if INTERPRETED or left.dtype == tl.float32:
         total = tl.dot(widen(left), widen(right), total, input_precision="ieee")
     else:
@@ -113,7 +114,7 @@ def dot(left, right, total):
 
 @triton.jit
 def fma(x, y, z):
-    """`x * y + z` with one rounding."""
+    """Returns `x * y + z` with a single rounding."""
     if INTERPRETED:
         result = (x.to(tl.float64) * y.to(tl.float64) + z.to(tl.float64)).to(z.dtype)
     else:
@@ -123,7 +124,7 @@ def fma(x, y, z):
 
 @triton.jit
 def tanh(x):
-    """Near 0, where the exponential form cancels, by its Taylor series."""
+    """Returns tanh(x). Near 0 the exponential form cancels, so a Taylor series is used there."""
     square = x * x
     series = ((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
     NEAR: tl.constexpr = 0.001 if x.dtype == tl.float64 else 0.09
@@ -132,7 +133,10 @@ def tanh(x):
 
 @triton.jit
 def two_sum(total, part):
-    """Their sum, and what its rounding lost. A long sum starts its next part from the latter."""
+    """Returns `total + part`, and the rounding error of that sum.
+
+    A compensated sum adds the error to its next part.
+    """
     both = total + part
     added = both - total
     lost = (total - (both - added)) + (part - added)
@@ -141,7 +145,7 @@ def two_sum(total, part):
 
 @triton.jit
 def divide(x, y):
-    """Correctly rounded, where `/` on float32 may be two steps off."""
+    """Returns `x / y` correctly rounded. Triton's own `/` on float32 may be off by two ulps."""
     if y.dtype == tl.float32:
         x, y = tl.broadcast(x, y)
         quotient = tl.math.div_rn(x, y)

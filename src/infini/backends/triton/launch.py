@@ -1,4 +1,4 @@
-"""One launch of a kernel as it was planned: its arguments, and how to compile or interpret it."""
+"""One planned launch of a kernel: its arguments, and how to compile, run or interpret it."""
 
 import functools
 import re
@@ -26,7 +26,7 @@ _INTERPRETER = threading.Lock()
 
 
 class Computed(NamedTuple):
-    """An argument that is worked out from a number in each call."""
+    """A kernel argument that is computed in each call from one of the call's numbers."""
 
     number: Number
     convert: Callable[[Any], Any]
@@ -40,7 +40,10 @@ class Computed(NamedTuple):
 
 
 class Pointer:
-    """All that Triton reads of a tensor, and far cheaper to make than a view."""
+    """An address and a dtype, which are all that Triton reads of a tensor.
+
+    A `Pointer` is far cheaper to create than a torch view.
+    """
 
     __slots__ = ("address", "dtype")
 
@@ -53,7 +56,7 @@ class Pointer:
 
 
 class Address(NamedTuple):
-    """A tensor among a kernel's arguments."""
+    """A tensor argument of a kernel, and its position among the arguments."""
 
     place: int
     tensor: Tensor
@@ -69,9 +72,9 @@ class Address(NamedTuple):
 
 
 def _first_element(address: int, dtype: torch.dtype) -> torch.Tensor:
-    """The interpreter takes nothing but real tensors."""
+    """Returns a one-element tensor at `address`, as the interpreter accepts only real tensors."""
     host = torch.device("cpu")
-    if not address:  # An empty tensor of torch's has no memory, which the interpreter refuses.
+    if not address:  # An empty torch tensor has a null address, which the interpreter refuses.
         return torch.empty(1, dtype=dtype, device=host)
     storage = torch._C._construct_storage_from_data_pointer(address, host, dtype.itemsize)
     return torch.empty(0, dtype=dtype, device=host).set_(storage, 0, (1,), (1,))
@@ -116,7 +119,7 @@ class Launch:
         self.arguments = {name: known[name] for name in kernel.arg_names}
         self._first_task = kernel.arg_names.index("first_task")
         self.values = list(self.arguments.values())
-        """For Triton, once a call's `addresses` and `numbers` are put in their places."""
+        """The arguments for Triton. Each call fills in those in `addresses` and `numbers`."""
         self.addresses: list[Address] = []
         self.numbers: list[tuple[int, Computed]] = []
         for place, value in enumerate(self.values):
@@ -133,7 +136,7 @@ class Launch:
                 self.values[place] = triton_dtype(value)
 
     def variant(self) -> tuple[object, ...]:
-        """What Triton compiles apart, but for the alignment of addresses."""
+        """Returns a key for everything that Triton specialises on, except address alignment."""
         traits: list[object] = [self.kernel, *self.options.items()]
         for parameter, value in zip(self.kernel.params, self.arguments.values(), strict=True):
             if isinstance(value, Tensor):
@@ -147,8 +150,11 @@ class Launch:
         return tuple(traits)
 
     def aligned_places(self, as_planned: bool = False) -> frozenset[int]:
-        """Of the tensors whose alignment counts, those that are aligned if the caller's are, or
-        else in the call being planned."""
+        """Returns the positions of the tensor arguments that may be assumed to be aligned.
+
+        Tensors that the kernel declares as varying are left out. By default the caller's tensors
+        are taken to be aligned. With `as_planned`, their addresses in the planned call decide.
+        """
         return frozenset(
             place
             for place, tensor, _ in self.addresses
@@ -158,13 +164,15 @@ class Launch:
         )
 
     def assuming(self, aligned: frozenset[int]) -> Any:
-        """The kernel, blind to the alignment of every tensor but those in these places."""
+        """Returns the kernel, specialised on alignment only for the tensors at these positions."""
         others = (address.place for address in self.addresses if address.place not in aligned)
         return also_varying(self.kernel, frozenset(self.kernel.arg_names[at] for at in others))
 
     def compile(self, aligned: frozenset[int] | None = None) -> Any:
-        """Compiles and loads the kernel on the current device, for tensors that are aligned in
-        these places, or else as in the call being planned."""
+        """Compiles the kernel and loads it on the current device.
+
+        `aligned` holds the positions of the aligned tensors, and defaults to the planned call's.
+        """
         kernel = self.assuming(self.aligned_places(as_planned=True) if aligned is None else aligned)
         values = self.values.copy()
         for place, _, dtype in self.addresses:
@@ -172,11 +180,12 @@ class Launch:
         for place, computed in self.numbers:
             values[place] = computed.example
         compiled = kernel.run(*values, grid=(1,), warmup=True, **self.options)
-        compiled[1, 1, 1]  # Loads it, which fails if the device has too little shared memory.
+        # Indexing loads the kernel, which fails if the device has too little shared memory.
+        compiled[1, 1, 1]
         return compiled
 
     def filled_in(self, operands: Operands, point: Callable[[int, torch.dtype], Any]) -> list[Any]:
-        """A running call's arguments, with what `point` makes of each address."""
+        """Returns the arguments for one call, with each tensor as `point(address, dtype)`."""
         values = self.values.copy()
         for address in self.addresses:
             values[address.place] = point(address.read(operands), address.dtype)
@@ -185,14 +194,14 @@ class Launch:
         return values
 
     def run(self, kernel: Any, values: list[Any], options: Mapping[str, object]) -> None:
-        """Triton's own way to launch, which every version and fork has."""
+        """Launches through Triton's standard `run`, which every version and fork has."""
         for first in range(0, self.tasks, self.max_programs):
             values[self._first_task] = first
             grid = (min(self.tasks - first, self.max_programs),)
             kernel.run(*values, grid=grid, warmup=False, **options)
 
     def __call__(self, operands: Operands) -> None:
-        """Interprets it."""
+        """Runs the launch in Triton's interpreter."""
         values = self.filled_in(operands, _first_element)
         with _INTERPRETER, np.errstate(all="ignore"):
             self.run(self.kernel, values, {})

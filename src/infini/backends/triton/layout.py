@@ -16,10 +16,13 @@ _MAX_PIECES = 64
 
 
 def pieces(tensors: Sequence[Tensor], count: int, kept: int) -> Iterator[list[Tensor]]:
-    """Views that together cover the tensors, with the `count` leading axes, which the tensors
-    share, replaced by 1 to `kept` axes. Nearly always one set of views is enough."""
+    """Yields lists of views, one view per tensor, that together cover the tensors.
+
+    The tensors share their `count` leading axes, which the views replace with 1 to `kept` axes.
+    Nearly always those axes merge well enough that one list is enough.
+    """
     first = tensors[0]
-    # One token keeps its axis, and so the compiled kernel that many tokens use.
+    # A single token keeps its axis of size 1, so it uses the same compiled kernel as many tokens.
     tokens = first.rank - 2 if math.prod(first.shape[:-1]) == 1 else None
     runs = list(zip(*mergeable_runs(tensors, count, keep=tokens), strict=True))
     looped = sorted(runs[:-1])[: max(len(runs) - kept, 0)]
@@ -40,13 +43,13 @@ def pieces(tensors: Sequence[Tensor], count: int, kept: int) -> Iterator[list[Te
 
 
 def padded(tensor: Tensor, rank: int) -> Tensor:
-    """With leading axes of size 1."""
+    """Returns a view of the tensor with leading axes of size 1 added, up to `rank` axes."""
     missing = rank - tensor.rank
     return tensor.view((1,) * missing + tensor.shape, (0,) * missing + tensor.strides)
 
 
 def inner_sizes(tensor: Tensor) -> dict[str, Any]:
-    """The sizes that `offsets` needs, for a tensor of up to three axes."""
+    """Returns the `size1` and `size2` arguments of `offsets`, for a tensor of up to three axes."""
     return {
         "size1": tensor.shape[1] if tensor.rank == 3 else None,
         "size2": tensor.shape[-1] if tensor.rank > 1 else None,
@@ -55,7 +58,7 @@ def inner_sizes(tensor: Tensor) -> dict[str, Any]:
 
 @triton.jit
 def offsets(index, size1, size2, stride0, stride1, stride2, INDEX: tl.constexpr):
-    """Where the items with these numbers lie, counted along up to three axes."""
+    """Converts flat indices over up to three axes into element offsets."""
     index = index.to(INDEX)
     if size2 is None:
         result = index * stride2

@@ -1,4 +1,4 @@
-"""The driver of elementwise work. It owns strides, broadcasting, tiles and tails."""
+"""Runs elementwise formulas over tensors, and handles strides, broadcasting, tiles and tails."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from infini.core.tensor import Number, Options, Tensor
 from infini.lang import Value, graphs
 from infini.lang.graphs import Formula, Graph
 
-# A Triton function has a fixed number of parameters, so the kernel is written for each formula.
+# A Triton function has a fixed number of parameters, so each formula gets a kernel generated from
+# this template.
 _KERNEL = """
 @kernel("count", "size1", {varying})
 def _map_elements(
@@ -41,10 +42,10 @@ def map_elements(
     fast_math: bool = False,
     config: Options | None = None,
 ) -> None:
-    """Sets `out = formula(*operands)`.
+    """Plans `out = formula(*operands)`.
 
-    Tensors reach the formula widened, and a `Number` has the last one's type. Other operands are
-    compiled in.
+    The formula sees 16-bit floats as float32, and a `Number` in the same dtype as the last tensor.
+    Other operands are compile-time constants.
     """
     last = [x.dtype for x in operands if isinstance(x, Tensor)][-1]
     kinds = [
@@ -68,8 +69,11 @@ def map_graph(
     fast_math: bool = False,
     config: Options | None = None,
 ) -> None:
-    """Tensors broadcast to `out`. `fast_math` allows a 16-bit output a quicker division, and
-    `config` is as for `add`."""
+    """Plans `out = graph(*operands)`, with the tensors broadcast to the shape of `out`.
+
+    `fast_math` allows a faster, approximate division if the output is a 16-bit float. `config`
+    holds launch options, as in `add`.
+    """
     inputs = [x for x in operands if isinstance(x, Tensor | Number)]
     tensors, numbers = {"out": out}, {}
     for number, (operand, dtype) in enumerate(zip(inputs, graph.inputs, strict=True)):
@@ -127,7 +131,7 @@ def _source(graph: Graph, numbers: tuple[str, ...]) -> str:
 
 
 def in_memory_order(tensors: list[Tensor], count: int) -> list[Tensor]:
-    """Orders the `count` leading axes from the first tensor's long strides to its short."""
+    """Permutes the `count` leading axes of all tensors so that the first's strides descend."""
     first = tensors[0]
     places = [axis for axis, size in enumerate(first.shape[:count]) if size > 1]
     moved = iter(sorted(places, key=lambda axis: -abs(first.strides[axis])))
@@ -144,14 +148,14 @@ def as_bits(tensor: Tensor) -> Tensor:
 
 
 def copy(program: Program, source: Tensor, out: Tensor) -> None:
-    """Bit for bit if the dtypes are the same, else converting."""
+    """Plans a copy that is bit for bit if the dtypes are the same, and converts otherwise."""
     if source.dtype is out.dtype:
         source, out = as_bits(source), as_bits(out)
     map_elements(program, _identity, out, source)
 
 
 def staged(program: Program, tensor: Tensor, dtype: DType | None = None) -> Tensor:
-    """A dense copy in scratch memory, made when the steps so far have run."""
+    """Plans a dense copy in scratch memory, made after the steps planned so far, and returns it."""
     buffer = program.buffer(dtype or tensor.dtype, tensor.shape)
     copy(program, tensor, buffer)
     return buffer

@@ -57,7 +57,7 @@ def _plan(
 
 
 def _digits(values: Iterable[int]) -> int:
-    """A table of values below 8, as the octal digits of one constant."""
+    """Packs a table of values below 8 into one integer, as its octal digits."""
     return sum(value << 3 * place for place, value in enumerate(values))
 
 
@@ -76,7 +76,8 @@ def _repack(
     field = tl.arange(0, PER_WORD)[None, :]
     block, across = word // (ROWS * COLUMNS // PER_WORD), size_n // COLUMNS
     number = (word % (ROWS * COLUMNS // PER_WORD)).to(tl.int32) * PER_WORD + field
-    a, b, c = number // 32, number // 8 % 4, number % 8  # As in the contract.
+    # The value's index is split as in `Block.source` of `contracts/marlin.py`.
+    a, b, c = number // 32, number // 8 % 4, number % 8
     row_digit = _digit(ROW_ORDER, c)
     row = block // across * ROWS + ROWS // 8 * (a % 4) + row_digit % 4 + row_digit // 4 * ROWS // 2
     column = block % across * COLUMNS + a // 4 + 8 * _digit(COLUMN_ORDER, c) + COLUMNS // 4 * b

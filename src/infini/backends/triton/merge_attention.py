@@ -11,7 +11,7 @@ from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Number, Tensor
 
 
-# Several programs may read one lse, so those are not overwritten in place.
+# Several programs may read the same lse, so the lse inputs cannot be overwritten in place.
 @implements("merge_attn_states", in_place=("prefix_output", "suffix_output"))
 def merge_attn_states(
     program: Program,
@@ -58,7 +58,7 @@ def _merge(
     out_lse, out_lse_stride0, out_lse_stride1,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, WORK: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """A program takes some channels of `ROWS` heads, which may be of several tokens."""
+    """Each program merges `CHANNELS` channels of `ROWS` heads, which may span several tokens."""
     task = this_task(first_task, INDEX)
     row = task // pieces * ROWS + tl.arange(0, ROWS)[:, None]
     channel = task % pieces * CHANNELS + tl.arange(0, CHANNELS)[None, :]

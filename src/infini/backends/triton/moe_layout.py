@@ -1,7 +1,8 @@
-"""Sorting routes by expert.
+"""Sorts routes by expert. A route is one token's choice of one expert.
 
-Sorting is two launches, one that counts and one that places. In both, a program picks the routes
-of a few experts out of all, so there are no atomics and each expert's routes stay in order.
+The sort takes two launches: one counts each expert's routes, and one writes them to their sorted
+positions. In both, each program owns a few experts and scans all routes for theirs. So no atomics
+are needed, and each expert's routes stay in order.
 """
 
 from typing import Any
@@ -19,7 +20,7 @@ from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Tensor
 
 _SORTING_PROGRAMS = 64
-"""Each reads every route, so more experts than this share programs."""
+"""The most programs that sort. Each reads every route, so further experts share programs."""
 _MOST_EXPERTS = 4096
 
 
@@ -90,7 +91,10 @@ def get_cutlass_moe_mm_data(
 def _count(
     program: Program, ids: Tensor, expert_map: Tensor | None, experts: int
 ) -> tuple[int, dict[str, Any]]:
-    """Counts each expert's routes. Gives the number of programs, and the arguments to go on."""
+    """Plans the launch that counts each expert's routes.
+
+    Returns the number of sorting programs, and the arguments that the second launch shares.
+    """
     if experts > _MOST_EXPERTS:
         raise Declined(f"there are more than {_MOST_EXPERTS} experts")
     if ids.shape[0] == 1 or ids.strides[0] == ids.shape[1] * ids.strides[1]:
@@ -115,7 +119,7 @@ def _count(
 def _experts_of(
     route, routes, experts, ids, stride0, stride1, expert_map, map_stride, COLUMNS: tl.constexpr
 ):
-    """-1 for a route that is dropped or does not exist."""
+    """Returns each route's expert, or -1 for a route that is dropped or does not exist."""
     expert = tl.load(ids + route // COLUMNS * stride0 + route % COLUMNS * stride1, route < routes)
     is_kept = (route < routes) & (expert >= 0) & (expert < experts)
     if expert_map is not None:
@@ -126,8 +130,11 @@ def _experts_of(
 
 @triton.jit
 def _starts(counts, experts, owned, multiple, EXPERTS: tl.constexpr, OWNED: tl.constexpr):
-    """With each count rounded up to a multiple: where the ranges of the `owned` experts start,
-    their counts as they were, and where the last of all ranges ends."""
+    """Lays out the experts' ranges end to end, with each count rounded up to `multiple`.
+
+    Returns the starts of the `owned` experts' ranges, their unrounded counts, and the end of the
+    last expert's range.
+    """
     expert = tl.arange(0, EXPERTS)
     rooms = _rounded_up(tl.load(counts + expert, expert < experts, other=0), multiple)
     before = tl.sum(tl.where(expert < tl.min(owned, 0), rooms, 0), 0)
@@ -145,7 +152,10 @@ def _rounded_up(count, multiple):
 
 @triton.jit
 def _place_routes(expert, owned, cursors):
-    """For each owned expert: which routes are its own, their places, and its next place."""
+    """Assigns sorted positions to a block of routes.
+
+    Returns, for each owned expert, a mask of its routes, their positions, and its advanced cursor.
+    """
     is_own = expert[None, :] == owned[:, None]
     place = cursors[:, None] + tl.cumsum(is_own.to(tl.int32), 1) - 1
     return is_own, place, cursors + tl.sum(is_own.to(tl.int32), 1)
@@ -179,7 +189,10 @@ def _align(
     COLUMNS: tl.constexpr, OWNED: tl.constexpr, ROUTES: tl.constexpr, EXPERTS: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """The programs beyond those that own experts fill the unused ends of the lists."""
+    """Writes the sorted, padded routes and the expert of each block.
+
+    The programs after those that own experts fill the unused ends of both lists.
+    """
     task = this_task(first_task, tl.int32)
     owned = task * OWNED + tl.arange(0, OWNED)
     start, count, end = _starts(counts, experts, owned, block_size, EXPERTS, OWNED)
@@ -227,7 +240,10 @@ def _describe_products(
     SCALE_BLOCK: tl.constexpr, COLUMNS: tl.constexpr, OWNED: tl.constexpr, ROUTES: tl.constexpr,
     EXPERTS: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """The programs beyond those that own experts see to the dropped routes."""
+    """Writes the offsets, problem sizes and permutations of the experts' matrix products.
+
+    The programs after those that own experts fill in the entries of the dropped routes.
+    """
     task = this_task(first_task, tl.int32)
     owned = task * OWNED + tl.arange(0, OWNED)
     start, count, end = _starts(counts, experts, owned, 1, EXPERTS, OWNED)

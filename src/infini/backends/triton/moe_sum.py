@@ -29,7 +29,7 @@ def sum_terms(
     expert_map: Tensor | None,
     output: Tensor,
 ) -> None:
-    """Also skips the terms whose ids are `experts` or more."""
+    """Plans `moe_sum`, and also skips the terms whose ids are `experts` or more."""
     tokens, terms, width = input.shape
     tile = min(power_of_two(width), program.limits.tile // 2)
     program.launch(
@@ -64,7 +64,7 @@ def _sum_terms(
     total = widen(tl.zeros((TILE,), input.dtype.element_ty))
     part = tl.zeros_like(total)
     for first in range(0, terms, UNROLLED):
-        for step in tl.static_range(UNROLLED):  # So that the loads are in flight together.
+        for step in tl.static_range(UNROLLED):  # Unrolling keeps several loads in flight at once.
             term = tl.full((), step, INDEX) + first
             is_kept = term < terms
             if ids is not None:

@@ -24,7 +24,11 @@ _SHORTEST_TRANSPOSED = 16
 
 @implements("copy", in_place=["src"])
 def copy(program: Program, src: Tensor, out: Tensor) -> None:
-    """`mapping.copy`, or square tiles if that would read against the grain."""
+    """Plans a copy, which is usually `mapping.copy`.
+
+    If the tensors are contiguous along different axes, the copy uses square tiles instead, so that
+    both its loads and its stores coalesce.
+    """
     src = src.broadcast_to(out.shape)
     read, written = _dense_axis(src), _dense_axis(out)
     if read is None or written is None or read == written:

@@ -1,4 +1,4 @@
-"""Norms over the last axis. A row that fits a program is read once."""
+"""RMS norm and layer norm over the last axis. A row that fits in one tile is read only once."""
 
 import triton
 import triton.language as tl
@@ -106,7 +106,8 @@ def _normalise(
     if FITS:
         held = _read(x, x_stride3, residual, residual_stride3, columns, is_row & (columns < width))
 
-    # `mean` is what rounding leaves once `centre` is taken off, so a large mean loses nothing.
+    # `centre` is a first estimate of the row's mean, and `mean` is the rounding error left after
+    # subtracting it. Subtracting both keeps the precision when the row's mean is large.
     centre = tl.zeros((ROWS, 1), WORK)
     mean = tl.zeros((ROWS, 1), WORK)
     if FITS:
@@ -156,7 +157,10 @@ def _normalise(
 
 @triton.jit
 def _read(x, x_stride, residual, residual_stride, column, mask):
-    """The norm sees a sum as it will be stored."""
+    """Loads `x`, plus the residual if there is one.
+
+    The sum is rounded to the residual's dtype, so that the norm sees the value that is stored.
+    """
     values = load(x + column * x_stride, mask)
     if residual is not None:
         values += load(residual + column * residual_stride, mask)

@@ -1,4 +1,4 @@
-"""Registers planners, and does for all of them what comes before their kernels."""
+"""Registers each operator's planner, and does the preparation that all planners share."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -20,7 +20,10 @@ from infini.runtime.plan import Operands, Work
 Function = TypeVar("Function", bound=Callable[..., None])
 
 _SHARES = (1.0, 0.75, 0.5, 0.25)
-"""Of the device's shared memory, for a planner whose estimate is too low for this Triton."""
+"""The fractions of the device's shared memory to plan with, in turn.
+
+A smaller fraction is tried when a planner underestimates what this version of Triton needs.
+"""
 
 
 @dataclass
@@ -57,10 +60,14 @@ class Planner:
                 if share == 1:
                     raise
                 break
-        return self._work(call, 1.0, warns=True)  # It fails as it did at first.
+        return self._work(call, 1.0, warns=True)  # Repeat the first failure, now with a warning.
 
     def _work(self, call: Call, share: float, warns: bool) -> Work:
-        """A plan serves later calls at any address."""
+        """Plans and compiles the call.
+
+        A plan serves later calls at any address. So if some tensors must be word-aligned, a second
+        program that copies them first is compiled for the calls in which they are not.
+        """
         program = self.program(call, share)
         work = program.work(call, warns)
         addresses = [Address(0, x, torch.uint8).read for x in program.read_by_words if x.size]
@@ -84,11 +91,13 @@ PLANNERS: dict[str, Planner] = {}
 
 
 def implements(operator: str, in_place: Collection[str] = ()) -> Callable[[Function], Function]:
-    """Registers `planner(program, ...)`, which is passed the arguments that it names, and `rules`.
+    """Returns a decorator that registers `planner(program, ...)` for the operator.
 
-    It is not called if there is nothing to write, and may raise `Declined`. No input overlaps an
-    output, except that those named `in_place` may be one. Nothing has checked the contents of
-    tensors, so kernels mask every index that they load.
+    The planner is passed the arguments that it names, which may include `rules`. The planner is not
+    called if there is nothing to write, and may raise `Declined`.
+
+    No input overlaps an output, except that an input named in `in_place` may be the same tensor as
+    an output. The contents of tensors are unchecked, so kernels mask every index that they load.
     """
 
     def register(function: Function) -> Function:

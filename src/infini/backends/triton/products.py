@@ -17,7 +17,7 @@ from infini.core.tensor import Number, Shape, Tensor, constant, dense_strides
 def _compute(
     program: Program, function: Callable[..., object], out: Tensor, *others: object
 ) -> None:
-    """Calls `function(out, *others)` with tensors of one dtype, of which `out` is dense."""
+    """Plans `function(out, *others)`, with all tensors converted to one dtype and `out` dense."""
     kinds = {x.dtype for x in (out, *others) if isinstance(x, Tensor)}
     if not out.dtype.is_float:
         raise Declined(f"the tensors are {out.dtype}")
@@ -85,7 +85,8 @@ def _scaled_product(
     alpha: float,
     beta: float,
 ) -> None:
-    if alpha == 0:  # In bfloat16 on CPU, torch would skip the work and with it `beta`.
+    if alpha == 0:
+        # For bfloat16 on the CPU, torch would skip the work, including scaling by `beta`.
         a, alpha = a * 0, 1
     addend, factors = y if c is None else c, {"alpha": float(alpha), "beta": float(beta)}
     if y.dim() == 2:
@@ -109,7 +110,7 @@ def convolution(
     groups: int,
     out: Tensor,
 ) -> None:
-    if not input.size or not weight.size:  # torch refuses these.
+    if not input.size or not weight.size:  # torch refuses an empty input or weight.
         if bias is None:
             movement.fill(program, constant(0), out)
         else:
@@ -118,7 +119,8 @@ def convolution(
     axes = zip(out.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     needed = [(n - 1) * step + (taps - 1) * gap + 1 - 2 * pad for n, taps, step, pad, gap in axes]
     shape = (*input.shape[:2], *map(max, needed, input.shape[2:]))
-    if math.prod(shape) > input.size:  # torch pads both sides alike, and here more goes behind.
+    if math.prod(shape) > input.size:
+        # torch pads both ends of an axis equally, but this output needs more padding at the end.
         extended = program.buffer(input.dtype, shape)
         movement.fill(program, constant(0), extended)
         mapping.copy(program, input, extended.view(input.shape, extended.strides))
@@ -136,6 +138,7 @@ def _convolve(
     bias: torch.Tensor | None,
 ) -> None:
     cudnn, (stride, padding, dilation) = torch.backends.cudnn, geometry
-    flags = cudnn.benchmark, cudnn.deterministic, cudnn.enabled, False  # The last refuses TF32.
+    # The last flag is `allow_tf32`.
+    flags = cudnn.benchmark, cudnn.deterministic, cudnn.enabled, False
     plain = False, [0] * len(stride), groups
     out.copy_(torch._convolution(input, weight, bias, stride, padding, dilation, *plain, *flags))

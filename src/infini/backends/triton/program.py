@@ -1,4 +1,4 @@
-"""What a planner builds: launches that run in order on one stream, and their scratch memory."""
+"""Defines `Program`, which a planner builds: launches in order on a stream, with scratch memory."""
 
 import functools
 import struct
@@ -24,15 +24,22 @@ from infini.runtime.plan import Operands, Work
 WORD = 4
 _SCRATCH_ALIGNMENT = 256
 _FAILURES: dict[object, str] = {}
-"""Triton would try a failed compile again for every new plan."""
+"""The error of each kernel variant that failed to compile.
+
+Without this record, Triton would retry the compile for every new plan.
+"""
 _WARNED: set[object] = set()
 
 
 def exactly(number: Number, dtype: DType) -> Computed:
-    """A number as `dtype`, widened. The parameter is a varying `tl.int64`, for `from_bits`."""
+    """Returns a kernel argument that passes `number` as an integer, for `from_bits` to decode.
+
+    A float is passed as the bits of a float64 if `dtype` is float64, and otherwise of a float32.
+    The kernel must declare the parameter as a varying `tl.int64`.
+    """
     if not dtype.is_float:
         return Computed(number, lambda value: as_int64(int(value)))
-    # Unlike the standard format, the native one rounds an overflow to infinity.
+    # `struct`'s native format rounds an overflow to infinity, where its standard format raises.
     real, whole = ("d", "q") if dtype is dtypes.float64 else ("f", "i")
     pack, unpack = struct.Struct(real).pack, struct.Struct(whole).unpack
     return Computed(number, lambda value: unpack(pack(value))[0])
@@ -42,12 +49,12 @@ class Program:
     def __init__(self, call: Call, realigns: bool = False) -> None:
         self.limits = device.limits(call)
         self.read_by_words: list[Tensor] = []
-        """Bytes whose address has to be a multiple of `WORD`, or else a GPU faults."""
+        """The byte tensors whose address must be a multiple of `WORD`, or else a GPU faults."""
         self.realigns = realigns
-        """Whether to copy such bytes first, for the calls in which it is not."""
+        """Whether to copy those tensors first, for the calls in which they are misaligned."""
         self.steps: list[Callable[[Operands], None]] = []
         self._device, self._platform = call.device, call.platform
-        # A running call appends the scratch memory to its operands.
+        # The scratch memory is operand -1, because each call appends it to its operands.
         self._scratch = Argument(-1, Library.TORCH, call.device, 0, True)
         self._scratch.name = "scratch"
         self._scratch_size = 0
@@ -67,16 +74,17 @@ class Program:
         fuses: bool = True,
         **arguments: Any,
     ) -> None:
-        """Runs `tasks` programs of a `language.kernel`, each of which asks `this_task` which it is.
+        """Plans `tasks` programs of a `language.kernel`. Each gets its index from `this_task`.
 
-        A `Tensor` arrives as a pointer, a `Number` as a float32, a `Computed` as its result and a
-        `DType` as Triton's. These parameters are filled in:
+        The kernel receives a `Tensor` as a pointer, a `Number` as a float32, a `Computed` as its
+        result, and a `DType` as Triton's dtype. These parameters are filled in automatically:
 
         - `first_task`, since a platform may need several launches for so many programs;
         - `INDEX`, the integer type in which offsets into these tensors must be computed;
         - each `<tensor>_stride<axis>`, which is `None` if the tensor is.
 
-        Unless it `fuses`, a product is rounded before it is added, as in the interpreter.
+        If `fuses` is false, the compiler forms no FMAs, so a product is rounded before it is added,
+        as in the interpreter.
         """
         for tensor in arguments.values():
             if isinstance(tensor, Tensor):
@@ -94,7 +102,7 @@ class Program:
             raise Declined(f"`{tensor.name}` is on {tensor.argument.device}")
 
     def through_torch(self, function: Callable[..., object], *arguments: object) -> None:
-        """Calls `function` with torch tensors, numbers and dtypes for their descriptions."""
+        """Plans a call of `function`, with each argument turned into its torch tensor or value."""
         torch_bridge.require_wrappable(self._platform, arguments)
 
         def step(operands: Operands) -> None:
@@ -106,14 +114,14 @@ class Program:
         self.steps.append(step)
 
     def buffer(self, dtype: DType, shape: Shape) -> Tensor:
-        """Dense, uninitialised memory that lasts for one call."""
+        """Reserves a dense, uninitialised scratch tensor that lasts for one call."""
         tensor = Tensor(self._scratch, dtype, shape, dense_strides(shape), self._scratch_size)
         size = ceil_div(max(tensor.size, 1) * dtype.size, _SCRATCH_ALIGNMENT)
         self._scratch_size += size * _SCRATCH_ALIGNMENT
         return tensor
 
     def on_device(self, tensor: Tensor) -> Tensor:
-        """The tensor, or a copy of it if it is on the host."""
+        """Returns the tensor if it is on the call's device, and otherwise a copy on that device."""
         if tensor.argument.device == self._device:
             return tensor
         copy = self.buffer(tensor.dtype, tensor.shape)
@@ -121,9 +129,10 @@ class Program:
         return copy
 
     def work(self, call: Call, warns: bool = True) -> Work:
-        """Compiles the kernels, so that a failure can still decline the call.
+        """Compiles the kernels, and returns the work that runs the steps.
 
-        If it `warns`, it then says that PyTorch takes the call.
+        Compiling happens now so that a failure can still decline the call. If `warns` is true, a
+        failure also warns that the call falls back to PyTorch.
         """
         steps = self.steps
         if INTERPRETED.value:
@@ -154,7 +163,11 @@ def _unguarded(
     scratch: Callable[[], torch.Tensor] | None,
     guarded: Callable[[Operands], None],
 ) -> Callable[[Operands], None]:
-    """Switching torch's stream costs more than a launch, and only its allocator needs that."""
+    """Returns a function that starts the launches without switching torch's current stream.
+
+    Switching costs more than a launch, and only torch's allocator needs it. Calls that do need a
+    switch of stream or device go through `guarded`.
+    """
     current_device, number = getattr(torch, call.device.type).current_device, call.device.number
     current_stream, named = torch_bridge.stream_reader(call.device), call.stream
     starts = [launch.start for launch in launches]
@@ -178,9 +191,12 @@ def _unguarded(
 
 
 def _upload(device_type: str, to: torch.Tensor, source: torch.Tensor) -> None:
-    """Goes through pinned memory of its own. A copy from pageable memory may wait for the stream,
-    and one from the caller's pinned memory would read it after the call has returned."""
-    # A graph would outlive that memory, and the interpreter's device may be unable to pin any.
+    """Copies a host tensor to the device through a new pinned buffer.
+
+    A copy from pageable memory may wait for the stream, and a copy from the caller's pinned memory
+    would read that memory after the call has returned.
+    """
+    # A captured graph would outlive the buffer, and the interpreter's device may be unable to pin.
     if not (INTERPRETED.value or device.is_capturing(device_type)):
         pinned = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
         source = pinned.copy_(source)
@@ -205,7 +221,7 @@ def _compile(launch: Launch, call: Call, warns: bool) -> CompiledLaunch:
             while isinstance(error.__cause__, Exception):
                 error = error.__cause__
             failure = f"{type(error).__name__}: {error}"
-        if not is_capturing:  # A driver may refuse to load code only for so long.
+        if not is_capturing:  # A driver may refuse to load code only while the capture lasts.
             _FAILURES[variant] = failure
     reason = f"Triton cannot compile {kernel.__name__} for {call.device}: {failure}"
     if warns:

@@ -1,4 +1,4 @@
-"""Elementwise operators whose operands may differ in dtype. Such calls are left to ATen."""
+"""Elementwise operators that promote dtypes. Calls whose operands differ in dtype go to ATen."""
 
 from infini.backends.triton import mapping
 from infini.backends.triton.planners import implements
@@ -15,7 +15,11 @@ Operand = Tensor | Number
 def _map_floats(
     program: Program, formula: Formula, out: Tensor, input: Tensor, *others: Operand
 ) -> None:
-    """ATen would round to a 16-bit input's dtype first, so `out` has to have that one."""
+    """Plans the formula for float operands of one dtype, and declines other calls.
+
+    If the input has 16 bits, `out` must have the same dtype, because ATen would round the result to
+    that dtype first.
+    """
     is_covered = input.dtype in dtypes.FLOATS and out.dtype in dtypes.FLOATS
     if not is_covered or (input.dtype in dtypes.HALVES and out.dtype is not input.dtype):
         raise Declined(f"`input` is {input.dtype}, and `{out.name}` is {out.dtype}")

@@ -14,15 +14,15 @@ from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Tensor
 
 _EXACT_DEPTH = 131072
-"""int32 holds any sum of fewer products of int8 values."""
+"""A sum of fewer than this many products of int8 values cannot overflow int32."""
 _SCALED_TILES = (
-    # The most rows, and a tile's rows, columns and depth, and its warps.
+    # Each entry is (most rows of `a`, tile rows, tile columns, tile depth, warps).
     (16, 16, 32, 256, 2),
     (256, 64, 64, 128, 4),
     (float("inf"), 128, 128, 128, 8),
 )
 _BAND = tl.constexpr(8)
-"""Rows of tiles that advance through the columns together, and so share `b` in the cache."""
+"""How many rows of tiles advance through the columns together, to share `b` in the cache."""
 
 
 @implements("cutlass_scaled_mm")
@@ -171,8 +171,11 @@ def _expert_product(
     BITS: tl.constexpr, GROUP: tl.constexpr, ROUTES: tl.constexpr, COLUMNS: tl.constexpr,
     STEP: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """A program takes some outputs of some routes of one block. The weights are the left operand,
-    which matrix instructions take straight from the registers that they are unpacked in."""
+    """Multiplies the tokens of each block of routes by the weights of the block's expert.
+
+    Each program computes `COLUMNS` outputs for `ROUTES` routes of one block. The weights are the
+    left operand, which matrix instructions read straight from the registers where it is unpacked.
+    """
     task, column_tiles = this_task(first_task, INDEX), tl.cdiv(width, COLUMNS)
     block, piece = task // column_tiles // pieces, task // column_tiles % pieces
     start = block * block_size
@@ -180,7 +183,8 @@ def _expert_product(
     if (start.to(tl.int64) >= tl.load(length).to(tl.int64)) | (expert < 0) | (expert >= experts):
         return
     entries += start * entries_stride0
-    live = tl.minimum(entry_count - start, block_size)  # The entries before any padding.
+    # `live` counts the block's entries before the first padding entry.
+    live = tl.minimum(entry_count - start, block_size)
     for first in range(0, (piece + 1) * ROUTES, ROUTES):
         earlier = first + tl.arange(0, ROUTES).to(INDEX)
         entry = tl.load(entries + earlier * entries_stride0, earlier < live, other=0)
@@ -224,7 +228,8 @@ def _expert_product(
             zero = tl.load(zeros + group * zeros_stride2, has_group, other=0).to(tl.int32)
             zero = (zero >> (column % PER_BYTE * BITS).to(tl.int32)) & ((1 << BITS) - 1)
         weights = _plus_two_to_the_23(levels) - _plus_two_to_the_23(zero)
-        if IN_ONE_GROUP:  # The weights stay whole numbers, which every float holds exactly.
+        if IN_ONE_GROUP:
+            # Unscaled weights are small integers, which every float dtype holds exactly.
             sums += scale * dot(narrow(weights, x.dtype), x, tl.zeros_like(sums))
         else:
             sums = dot(narrow(weights * scale, x.dtype), x, sums)
@@ -239,5 +244,5 @@ def _expert_product(
 
 @triton.jit
 def _plus_two_to_the_23(level):
-    """As float32, without the slow instruction that converts integers."""
+    """Returns `2^23 + level` as float32, without the slow int-to-float instruction."""
     return (level.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)

@@ -67,9 +67,12 @@ def _plan(
     inverse: bool,
     sections: Sections = (),
 ) -> None:
-    """`axes` are the tokens' positions, and then those for each of `sections`. `tensors` are a
-    source, its output, and perhaps a key that is rotated in place. Each is
-    `[*tokens, heads, 2 * pairs]`."""
+    """Plans the rotation of `tensors`.
+
+    `axes` holds the tokens' positions, followed by their positions for each of `sections`.
+    `tensors` holds a source, its output, and optionally a key that is rotated in place. Each of
+    those has shape `[*tokens, heads, 2 * pairs]`.
+    """
     count, pairs = cos.shape
     lanes = power_of_two(pairs)
     if 2 * lanes > program.limits.max_row:
@@ -125,7 +128,7 @@ def _rotate(
     HEIGHTS_START: tl.constexpr, HEIGHTS_STOP: tl.constexpr,
     WIDTHS_START: tl.constexpr, WIDTHS_STOP: tl.constexpr, STEP: tl.constexpr,
 ):
-    """A program takes a group of one token's heads: first those of `x`, then those of `key`."""
+    """Each program rotates `GROUP` heads of one token. The groups of `x` precede those of `key`."""
     X_GROUPS: tl.constexpr = (HEADS + GROUP - 1) // GROUP
     GROUPS: tl.constexpr = X_GROUPS + (KEY_HEADS + GROUP - 1) // GROUP
     task = this_task(first_task, INDEX)
@@ -146,7 +149,7 @@ def _rotate(
             sines = -sines
         head = group * GROUP + tl.arange(0, GROUP)[:, None]
         if group < X_GROUPS:
-            _turn(
+            _rotate_heads(
                 x + i * x_stride0 + j * x_stride1 + head * x_stride2, x_stride3,
                 out + i * out_stride0 + j * out_stride1 + head * out_stride2, out_stride3,
                 head < HEADS, cosines, sines, PAIRS, LANES, ADJACENT, INDEX,
@@ -154,7 +157,7 @@ def _rotate(
         elif key is not None:
             key_head = head - X_GROUPS * GROUP
             keys = key + i * key_stride0 + j * key_stride1 + key_head * key_stride2
-            _turn(
+            _rotate_heads(
                 keys, key_stride3, keys, key_stride3,
                 key_head < KEY_HEADS, cosines, sines, PAIRS, LANES, ADJACENT, INDEX,
             )
@@ -166,11 +169,11 @@ def _is_in(pair, START: tl.constexpr, STOP: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
-def _turn(
+def _rotate_heads(
     source, source_stride, out, out_stride, is_head, cos, sin,
     PAIRS: tl.constexpr, LANES: tl.constexpr, ADJACENT: tl.constexpr, INDEX: tl.constexpr,
 ):
-    if ADJACENT:  # Whole heads are loaded and then split, since stepped loads are narrow.
+    if ADJACENT:  # Whole heads are loaded and then split, since strided loads do not vectorise.
         channel = tl.arange(0, 2 * LANES)[None, :].to(INDEX)
         mask = is_head & (channel < 2 * PAIRS)
         both = load(source + channel * source_stride, mask)

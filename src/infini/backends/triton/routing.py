@@ -24,7 +24,7 @@ from infini.core.tensor import Number, Tensor
 
 _SCORES_PER_WARP = 256
 _LEFT_OUT = tl.constexpr(ABSENT.value + 1)
-"""The key of an expert that is listed only when no other is left."""
+"""The key of an expert that is chosen only when no other candidate is left."""
 
 
 @implements("topk_softmax")
@@ -109,7 +109,10 @@ def grouped_topk(
 def _tiling(
     program: Program, scores: Tensor, width: int, indices: Tensor
 ) -> tuple[int, dict[str, Any]]:
-    """The number of programs for rows padded to `width`, and the arguments of either kernel."""
+    """Returns the number of programs, and the arguments that both routing kernels take.
+
+    `width` is the length of a row of scores after padding.
+    """
     if scores.dtype is dtypes.float64:
         raise Declined("the kernel has no float64")
     if width > program.limits.max_row:
@@ -140,7 +143,7 @@ def _gate(
     K: tl.constexpr, CHOICES: tl.constexpr, RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr, EXPERTS: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """By sigmoid if there is a `factor`, else by softmax."""
+    """Chooses each token's `K` experts, scored by sigmoid if `factor` is given, else by softmax."""
     token = this_task(first_task, INDEX) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, EXPERTS).to(INDEX)[None, :]
     is_token, is_expert = token < tokens, expert < experts
@@ -239,14 +242,14 @@ def _rounded(score, dtype: tl.constexpr, SMALLEST: tl.constexpr):
 
 @triton.jit
 def _first_largest(keys):
-    """In each row, as a column."""
+    """Returns the index of the first largest key in each row, with shape `[rows, 1]`."""
     column = tl.arange(0, keys.shape[1])[None, :]
     return tl.min(tl.where(keys == tl.max(keys, 1)[:, None], column, keys.shape[1]), 1)[:, None]
 
 
 @triton.jit
 def _choose(keys, scores, K: tl.constexpr, CHOICES: tl.constexpr):
-    """The columns of the `K` largest keys of each row, in descending order, and their scores."""
+    """Returns the columns of each row's `K` largest keys, largest first, and their scores."""
     column = tl.arange(0, keys.shape[1])[None, :]
     choice = tl.arange(0, CHOICES)[None, :]
     chosen = tl.zeros((keys.shape[0], CHOICES), tl.int32)

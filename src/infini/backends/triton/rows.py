@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
 
 def holding(width: int, limits: KernelLimits) -> Tile:
-    """Holds rows of this width at once if it can. Short rows share a program."""
+    """Returns a tile that holds whole rows of `width`, if they fit. Short rows share a tile."""
     columns = power_of_two(width) if width <= limits.max_row else limits.max_row // 2
     return Tile(max(limits.tile // columns, 1), columns)
 
@@ -37,10 +37,11 @@ def launch(
     keep_rows: bool = False,
     **arguments: Any,
 ) -> None:
-    """Runs a kernel that asks `locate` for its rows, `across` times for each tile of them.
+    """Plans a kernel that gets its rows from `locate`, with `across` programs per tile of rows.
 
-    The kernel sees `tensors` as `[size0, size1, size2, width]`, where `size2` is the caller's axis
-    of rows if `keep_rows`. The first tensor gives the sizes.
+    The kernel sees `tensors` as `[size0, size1, size2, width]`, with the sizes of the first tensor.
+    If `keep_rows` is true, `size2` is the caller's second-to-last axis, and is merged with no
+    other.
     """
     present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     for views in _with_four_axes(list(present.values()), keep_rows):
@@ -66,7 +67,10 @@ def _with_four_axes(tensors: list[Tensor], keep_rows: bool) -> Iterator[list[Ten
 
 @triton.jit
 def locate(task, size1, size2, ROWS: tl.constexpr):
-    """A tile's indices on the three leading axes. The last is a column, and may pass `size2`."""
+    """Returns a tile's indices on the three leading axes.
+
+    The third result holds the row indices, with shape `[ROWS, 1]`, and may run past `size2`.
+    """
     tiles = (size2 + ROWS - 1) // ROWS
     outer = task // tiles
     return outer // size1, outer % size1, task % tiles * ROWS + tl.arange(0, ROWS)[:, None]
@@ -76,7 +80,10 @@ def locate(task, size1, size2, ROWS: tl.constexpr):
 def locate_across(
     first_task, size1, size2, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr
 ):
-    """The same, and the columns, for a kernel that has a program for each tile of a row."""
+    """Returns the results of `locate` and the tile's column indices.
+
+    This is for kernels that divide each row among programs, `COLUMNS` elements each.
+    """
     task, across = this_task(first_task, INDEX), (width + COLUMNS - 1) // COLUMNS
     i, j, row = locate(task // across, size1, size2, ROWS)
     return i, j, row, task % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]

@@ -1,4 +1,4 @@
-"""Drawing tokens from logits. A program takes a row at a time."""
+"""Samples tokens from logits. Each program handles one row at a time."""
 
 import os
 from typing import Any
@@ -29,9 +29,9 @@ from infini.core.integers import power_of_two
 from infini.core.tensor import Number, Tensor, constant
 
 _MOST_CANDIDATES = 1 << 24
-"""In scratch memory at a time. Beyond that, programs take several rows each."""
+"""The most candidates in scratch memory at once. Beyond that, programs take several rows each."""
 _LISTED = 1024
-"""The candidates that a program takes at a time."""
+"""The most listed candidates that a program loads at a time."""
 FRESH_SEED = Computed(constant(0), lambda _: int.from_bytes(os.urandom(8), "little", signed=True))
 _COLDEST, _HOTTEST, _SMALLEST_P = map(tl.constexpr, (*TEMPERATURES, SMALLEST_P))
 
@@ -128,7 +128,8 @@ def row_arguments(
     if rows.dtype is dtypes.float64:
         raise Declined("the kernel has no float64")
     size = rows.shape[1]
-    # Listing a block passes an address for each token through shared memory.
+    # Listing a block's candidates passes one address per token through shared memory, which limits
+    # the block size.
     widest = min(program.limits.max_row, power_of_two(program.limits.shared_memory // 16))
     block = min(max(power_of_two(size), 256), widest)
     return {
@@ -243,8 +244,11 @@ def _penalize(
     row, stride, size, penalized, counts, history, step, length, prompt_length,
     repetition, presence, frequency, BLOCK: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """Only the counts of the history's tokens are set and read. Lanes with one token store one
-    value, since they work from the original row."""
+    """Writes the row to `penalized`, with the penalties applied to the tokens in `history`.
+
+    Only those tokens' entries of `counts` are initialised and read. Lanes that hold the same token
+    store the same value, since they all compute it from the original row.
+    """
     tl.debug_barrier()
     for first in range(0, size, BLOCK):
         column = first + tl.arange(0, BLOCK)
@@ -275,7 +279,7 @@ def _draw(
 ):
     maxima, top, token = survey(row, stride, size, BLOCK, INDEX)
     if (k > 1) & (tl.abs(top) < INFINITY):
-        # After `min_p`, `p` is a share of what is left, and says nothing about the whole row.
+        # After `min_p`, `p` is a fraction of the remaining weight, not of the whole row's weight.
         row_p = tl.where(min_p > 0, 1.0, p)
         whole_row = 0.0
         if (row_p < 1) & ((k == size) | JOINT):
@@ -310,7 +314,8 @@ def _sample_by_rank(
         if k < size:
             listed = keep_largest(keys, ids, listed, k, floor, top, None, LISTED)
             kept = tl.minimum(kept, weigh_list(keys, listed, top, inv_temperature, LISTED))
-        # The entry at which the running total reaches a point is the last of the fewest that do.
+        # In descending order, the token at which the running total reaches the point is the
+        # smallest one in the shortest prefix that reaches it.
         listed = keep_largest(keys, ids, listed, point * kept, floor, top, inv_temperature, LISTED)
         token = tl.load(ids + last_smallest(keys, listed, LISTED))
     tl.store(out, token.to(out.dtype.element_ty))
@@ -345,7 +350,10 @@ def _mix(x):
 
 @triton.jit
 def uniform(seed, counter):
-    """Number `counter` of the SplitMix64 stream that the mixed seed starts, from 0 to 1."""
+    """Returns number `counter` of a SplitMix64 stream, as a float from 0 to 1.
+
+    The stream's initial state is the hash of `seed`.
+    """
     steps = (counter + 1).to(tl.uint64, bitcast=True) * tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
     state = _mix(seed.to(tl.int64).to(tl.uint64, bitcast=True)) + steps
     return (_mix(state) >> 11).to(tl.float32) * 2.0**-53

@@ -1,4 +1,4 @@
-"""Softmax. A line that fits a program is read once, and a longer one twice."""
+"""Softmax. A row that fits in one tile is read once, and a longer row twice."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ from infini.core.integers import power_of_two
 from infini.core.tensor import Number, Tensor, constant
 
 _LINES_SIDE_BY_SIDE = 64
-"""Along an outer axis, so many neighbouring lines make the loads coalesce."""
+"""The fewest rows in a tile when the softmax axis is strided, so that the loads coalesce."""
 _ONE = constant(1.0)
 
 
@@ -43,7 +43,7 @@ def scaled_softmax(program: Program, input: Tensor, out: Tensor, scale: Number) 
 
 @implements("causal_softmax", in_place=["input"])
 def causal_softmax(program: Program, input: Tensor, out: Tensor) -> None:
-    # The width is a count of tokens, so the tile must not depend on it.
+    # The width is a token count, so a tile that depended on it would cause recompiles.
     _launch(program, Tile(2, program.limits.tile // 2), input, out, _ONE, causal=True)
 
 
@@ -93,7 +93,7 @@ def _softmax(
         weights = tl.exp(scores - tl.max(scores, 1)[:, None])
         store(out + columns * out_stride3, weights * (1 / tl.sum(weights, 1))[:, None], mask)
     else:
-        # No row of the tile sees further. Rounding up keeps the loads wide.
+        # No row of the tile sees a column beyond `end`. Rounding up keeps the loads vectorised.
         end = tl.minimum((tl.max(seen) + 15) // 16 * 16, width) if CAUSAL else width
         peak = tl.full((ROWS, 1), float("-inf"), WORK)
         total = tl.zeros((ROWS, 1), WORK)

@@ -1,4 +1,4 @@
-"""Speculative sampling. A program takes a row of probabilities, or a sequence's chain."""
+"""Speculative sampling. A program handles a row of probabilities, or one sequence's drafts."""
 
 import triton
 import triton.language as tl
@@ -112,7 +112,10 @@ def _renormalize(
     probs, probs_stride0, probs_stride1, out, out_stride0, out_stride1,
     WEIGHTED: tl.constexpr, BLOCK: tl.constexpr, LISTED: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """A limit is a share of the weight if `WEIGHTED`, and otherwise a number of tokens."""
+    """Keeps the largest probabilities of each row, zeroes the others, and renormalises.
+
+    A limit is a fraction of the total weight (top-p) if `WEIGHTED`, and otherwise a token count.
+    """
     task = this_task(first_task, INDEX)
     keys += task * size
     ids += task * size
@@ -156,7 +159,7 @@ def _list_kept(
     if WEIGHTED:
         total = weigh_row(row, stride, size, top, 1.0, BLOCK, INDEX, True)
         wanted = tl.maximum(limit, 0.0) * total
-        # All the tokens below this make up half of what is cut off, at most.
+        # The tokens below this floor add up to at most half of the weight that top-p removes.
         floor = key_of((total - wanted) / (2 * size))
     else:
         wanted = limit
@@ -164,7 +167,7 @@ def _list_kept(
     floor = tl.maximum(floor, key_of(tl.full((), LEAST_WEIGHT, tl.float32)))
     listed = list_row(row, stride, size, floor, keys, ids, BLOCK, INDEX, True)
     if listed > 1:
-        # A `wanted` of 0 would be reached by no token, and this much by the largest alone.
+        # A `wanted` of 0 would need no token at all, while `LEAST_WEIGHT` keeps just the largest.
         wanted = tl.maximum(wanted, LEAST_WEIGHT)
         listed = keep_largest(
             keys, ids, listed, wanted, floor, top, 1.0 if WEIGHTED else None, LISTED, True
@@ -204,7 +207,7 @@ def _verify(
         draft = draft_probs + place * draft_probs_stride1 + token * draft_probs_stride2
         target = target_probs + place * target_probs_stride1 + token * target_probs_stride2
         q, p = weight_of(load(draft, is_draft)), weight_of(load(target, is_draft))
-        # In float32 the random number may round to 1.
+        # `p >= q` is tested separately, because in float32 the random number may round to 1.
         passes = (p > 0) & ((p >= q) | (uniform(stream, first + place + _ACCEPTING) * q < p))
         is_emitted = passes & (emitted == place)
         tl.store(out + place * out_stride1, token.to(out.dtype.element_ty), is_emitted)
@@ -230,7 +233,10 @@ def _draw(
     draft, draft_stride, target, target_stride, size, draft_size, share,
     BLOCK: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """`draft_size` is 0 if no draft was rejected."""
+    """Samples a token from `max(target - draft, 0)`, or from `target` if that is all zeros.
+
+    `share` is a uniform random number. `draft_size` is 0 if no draft token was rejected.
+    """
     residuals, targets = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, size, BLOCK):
         token = start + tl.arange(0, BLOCK).to(INDEX)
@@ -256,7 +262,7 @@ def _draw(
 @triton.jit
 def _count(count, row, total, total_stride, out, out_stride):
     result = count + whole(total, total_stride, row)
-    tl.debug_barrier()  # Every thread reads the total, and one writes it.
+    tl.debug_barrier()  # Every thread must read the total before one thread overwrites it.
     if total is not None:
         tl.store(total + row * total_stride, result.to(total.dtype.element_ty))
     if out is not None:

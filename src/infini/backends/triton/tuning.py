@@ -1,4 +1,4 @@
-"""`add`'s `auto_tuning`: times some launches once, and keeps the fastest in the cache."""
+"""Implements `add`'s `auto_tuning`, which times candidate launches once and caches the fastest."""
 
 import contextlib
 import copy
@@ -30,11 +30,14 @@ Run = Callable[[Operands], None]
 
 _WARMUP_MILLISECONDS, _REPETITION_MILLISECONDS = 5, 25
 _WINNERS: dict[str, bytes] = {}
-"""For a process that cannot use the cache."""
+"""The winners that this process has found, in case it cannot use the disk cache."""
 
 
 def work(call: Call, plan: Callable[[Call], Program], settings: Config) -> Work:
-    """Timing takes a running call's tensors, so a plan with no known winner finds it later."""
+    """Returns the work for a call that asks for auto-tuning.
+
+    Timing needs real tensors, so a plan with no cached winner is tuned when it runs.
+    """
     try:
         check_tuning(settings)
     except InvalidArgument as error:
@@ -51,7 +54,7 @@ def work(call: Call, plan: Callable[[Call], Program], settings: Config) -> Work:
 
 
 def _own_candidates(limits: KernelLimits) -> list[Config]:
-    """The launch that `add` has with no `config` comes first, and so wins a tie."""
+    """Returns the default candidates. The untuned launch of `add` is first, so it wins a tie."""
     tile = limits.tile
     choices = [(tile, 4), (tile // 4, 4), (tile // 2, 4), (tile, 8), (2 * tile, 8)]
     allowed = dict.fromkeys((size, limits.fitting_warps(warps)) for size, warps in choices)
@@ -83,7 +86,7 @@ class _Tuner:
     @functools.cached_property
     def _key(self) -> str:
         count, keys = self._call.arguments["out"].size, self._settings.get("keys")
-        # The count of elements is the kernel's only size, so any name stands for it.
+        # The element count is the kernel's only size, so any name in `keys` refers to that count.
         size = ("up to", power_of_two(count)) if keys is None else count if keys else "any"
         launches = self._plan(self._with(self.candidates[0])).launches
         code = [(launch.kernel.cache_key, launch.variant()) for launch in launches]
@@ -97,9 +100,13 @@ class _Tuner:
         return next((config for config in self.candidates if _entry(config) == entry), None)
 
     def until_tuned(self) -> Run:
-        """Runs the first candidate that compiles, until a call comes that may wait."""
+        """Returns a function that tunes on its first call outside a graph capture.
+
+        Until then, the function runs the first candidate that compiles.
+        """
         usable = next(filter(None, map(self._trial, self.candidates)), None)
-        untuned = usable or self.planned(self.candidates[0]).function  # This one declines.
+        # If no candidate compiles, planning the first one again warns and declines the call.
+        untuned = usable or self.planned(self.candidates[0]).function
         assert untuned is not None
         guard, device_type = torch_bridge.stream_guard(self._call), self._call.device.type
         tuned: Run | None = None
@@ -117,13 +124,13 @@ class _Tuner:
 
     @delays_fork
     def _tune(self, operands: Operands) -> Run | None:
-        winner = self.known_winner()  # Another plan may have found it since.
+        winner = self.known_winner()  # Another plan may have found the winner in the meantime.
         if winner is not None and (run := self._trial(winner)):
             return run
         runs = [(config, run) for config in self.candidates if (run := self._trial(config))]
         try:
             winner, run = runs[0] if len(runs) == 1 else self._fastest(runs, operands)
-        except Exception as error:  # The device may lack memory for this, or timers.
+        except Exception as error:  # The device may lack timers, or the memory for the trials.
             message = f"{self._call.name} is not tuned. {type(error).__name__}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             return None
@@ -132,7 +139,10 @@ class _Tuner:
         return run
 
     def _fastest(self, runs: list[tuple[Config, Run]], operands: Operands) -> tuple[Config, Run]:
-        """Trials write to memory of their own, since `out` may also be an input."""
+        """Times the runs, and returns the fastest with its config.
+
+        The trials write to a temporary buffer, since `out` may also be an input.
+        """
         out: Tensor = self._call.arguments["out"]
         place = out.argument.operand
         elsewhere = (*operands[:place], _memory_like(out), *operands[place + 1 :])
@@ -150,7 +160,7 @@ def _entry(config: Config) -> bytes:
 
 
 def _memory_like(tensor: Tensor) -> torch.Tensor:
-    """Bytes whose address can stand for the tensor's, whatever its strides."""
+    """Allocates bytes that can replace the tensor's memory, with the same extent and alignment."""
     low, high = tensor.byte_range(0)
     start = -low + (tensor.argument.address + low) % ALIGNMENT
     return device.allocator(tensor.argument.device, start + high)()[start:]

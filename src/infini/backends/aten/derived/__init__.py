@@ -1,6 +1,7 @@
-"""Operators that are ATen's own. Their contracts are derived from the installed torch's schemas.
+"""Operators that ATen implements, with contracts derived from the installed torch's schemas.
 
-This module does not import torch. The others do, and load when such a name is first used.
+This module does not import torch. The package's other modules do, so they are loaded only when one
+of these operators is first used.
 """
 
 import functools
@@ -9,5 +10,8 @@ from pathlib import Path
 
 @functools.cache
 def names() -> frozenset[str]:
-    """The operators whose slot 8 is ATen's overload. `contracts/pytorch.py` declares a few."""
+    """Returns the names of the operators whose slot 8 calls an ATen overload.
+
+    `contracts/pytorch.py` declares the contracts of a few of them.
+    """
     return frozenset(Path(__file__).with_name("names.txt").read_text("ascii").split())

@@ -1,4 +1,4 @@
-"""Where an operator departs from what its schemas alone would give.
+"""Tables of the operators that depart from what their ATen schemas alone would give.
 
 Overloads are named as in `torch.ops.aten`, and parameters as callers name them.
 """
@@ -7,7 +7,7 @@ import re
 
 
 def words_of(text: str) -> frozenset[str]:
-    """The words of `text`, in which `a{b,c}` stands for `ab` and `ac`."""
+    """Returns the words of `text`, with braces expanded: `a{b,c}` gives `ab` and `ac`."""
     words: list[str] = []
     for word in text.split():
         if choice := re.search(r"\{(.*?)\}", word):
@@ -37,7 +37,7 @@ IN_PLACE = words_of("""
     {floor_divide,multiply,true_divide,sub,subtract,clamp_max,clamp_min}_.Tensor
     {div,divide}_.{Tensor,Tensor_mode}
 """)
-"""In-place overloads that appear as they are: they have no `out`, and change `input`."""
+"""In-place overloads that are exposed unchanged: they have no `out`, and modify `input`."""
 
 ON_A_COPY = words_of("""
     {add,mul}_.Tensor fill_.{Scalar,Tensor}
@@ -60,10 +60,10 @@ _TENSORS_FIRST = {
     "histogram": "weight",
 }
 MOVED_FORWARD = _by_operator(_TENSORS_FIRST)
-"""Per operator, the parameters that come ahead of its attributes whatever the schema's order."""
+"""For each operator, the parameters that precede its attributes, whatever the schema's order."""
 
 STAYS_IN_FRONT = {"histogram": ["bins"]}
-"""The attributes that stay ahead of those parameters all the same."""
+"""The attributes that stay ahead of the parameters in `MOVED_FORWARD`."""
 
 MOVED_LAST = {"rrelu_with_noise": ["noise"]}
 
@@ -80,11 +80,13 @@ MASKS = {
     "index": "indices",
     "where": "condition",
 }
-"""Inputs for which ATen wants bool. uint8 stands for it too, since C++ has no such dtype."""
+"""The inputs that ATen needs as bool. uint8 is accepted too, as the C++ InfiniOps has no bool."""
 
 NEED_BOOL_OUTPUTS = words_of("all any isin isneginf isposinf signbit")
-"""Operators whose kernel refuses a uint8 output, which other predicates take, or truncates the
-input to that dtype."""
+"""Operators whose kernel needs a bool output, although other predicates accept uint8.
+
+Given a uint8 output, these kernels refuse it or truncate the input to uint8.
+"""
 
 FUNCTIONAL = words_of("binary_cross_entropy{,_backward} internal_int_mm normal rrelu_with_noise")
 """Operators whose `out` kernel does not size its outputs, or misuses them. Their functional
@@ -95,7 +97,7 @@ NEED_DENSE_INPUTS = words_of("""
     native_batch_norm internal_{native_batch_norm_legit,batch_norm_with_update}
     internal_convert_indices_from_{coo_to_csr,csr_to_coo} {,nan}median
 """)
-"""Operators whose kernel misreads an input that is not contiguous, and so gets a copy of it."""
+"""Operators whose kernel misreads a non-contiguous input, and so is given a contiguous copy."""
 
 SPARE_OUTPUTS = {
     **dict.fromkeys(
@@ -130,8 +132,11 @@ WRITES_DIRECTLY = ALSO_POINTWISE | words_of("""
     glu addbmm addmm addmv baddbmm bmm mm mv
     concatenate {,column_,d,h,row_,v}stack tril triu cumprod cumsum internal_{,log_}softmax
 """)
-"""Besides those that torch tags as pointwise or as reductions: operators that never resize an
-output of the right shape, and whose shapes and failures do not depend on any tensor's values."""
+"""Operators that may write straight into the caller's outputs.
+
+These never resize an output of the right shape, and their shapes and failures do not depend on any
+tensor's values. Operators that torch tags as pointwise or as reductions qualify without a listing.
+"""
 
 ONLY_COMPARE_SIZES = (ALSO_POINTWISE | LOSSES) | words_of("""
     complex polar internal_add_relu special_{gammainc,gammaincc,logsumexp,multigammaln,ndtr}
@@ -151,14 +156,17 @@ ONLY_COMPARE_SIZES = (ALSO_POINTWISE | LOSSES) | words_of("""
     linalg_{cond,det,householder_product,ldl_solve,lstsq,lu,lu_solve,norm,pinv,qr,slogdet}
     linalg_{matrix_norm,matrix_power,matrix_rank,solve_triangular,svd,svdvals}
 """)
-"""Besides those that torch tags as pointwise or as reductions: operators that compare sizes and
-pass them on, but do no arithmetic on them. So a call is valid if it is with smaller sizes."""
+"""Operators that compare sizes and pass them on, but do no arithmetic on them.
+
+A call of one is valid if the same call with smaller sizes is. Operators that torch tags as
+pointwise or as reductions qualify without a listing.
+"""
 
 LAX_ON_META = words_of("""
     fractional_max_pool{2,3}d glu_backward histc internal_fft_c2r max_pool2d_with_indices
     multinomial
 """)
-"""Of the other operators, those whose meta kernel accepts shapes that the real one refuses."""
+"""Operators outside `ONLY_COMPARE_SIZES` whose meta kernel accepts shapes the real one refuses."""
 
 INVERTS = re.compile("cholesky|inv|solve|linalg_|matrix_power")
 """Operators that may refuse a singular matrix."""
@@ -171,7 +179,7 @@ NUMBERS_THAT_CHOOSE = _by_operator(
         "rrelu_with_noise": "lower upper",
     }
 )
-"""Numbers that are valid only at some values, or only beside one another."""
+"""Number parameters that are valid only at certain values, or only in certain combinations."""
 
 BOUNDED_NUMBERS = _by_operator(
     {

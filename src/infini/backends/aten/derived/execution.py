@@ -1,9 +1,9 @@
-"""Runs an ATen overload so that it cannot resize or re-point the caller's tensors.
+"""Runs an ATen overload so that it cannot resize the caller's tensors or replace their storage.
 
 ATen resizes an output of the wrong shape, and some kernels use outputs as scratch space or assume
-that they are contiguous. So results go into new tensors, and are copied out once every shape is
-seen to be right. Where that shows a plan's outputs to be just what ATen would allocate, later calls
-of a well-behaved operator skip the copy.
+that they are contiguous. So results go into new tensors, and are copied out once every shape has
+been checked. If the first call shows that a plan's outputs have exactly the layout that ATen would
+allocate, later calls of a well-behaved operator skip the copy.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Execution:
         self._constants = {argument.name: None for argument in form.overload._schema.arguments}
         self._inputs: list[tuple[str, Reader]] = []
         self._stand_ins: list[tuple[str, Tensor, Reader]] = []
-        """For each written tensor: ATen's name for it, and what ATen is given in its place."""
+        """Each entry is (ATen's name, written tensor, function that makes its substitute)."""
         self._returned: list[Tensor] = []
         if form.style is Style.FUNCTIONAL:
             self._returned = [arguments[p.name] for p in form.signature if p.type == "out"]
@@ -50,7 +50,8 @@ class Execution:
             elif isinstance(value, Number):
                 convert = scalars.converter(call, name) if "number" in str(argument.type) else float
                 self._inputs.append((name, _number(value, convert)))
-            elif isinstance(value, Tensor) and value not in call.tensors:  # A translation's view.
+            elif isinstance(value, Tensor) and value not in call.tensors:
+                # This tensor is a view that a translation made, not one of the caller's own.
                 self._inputs.append((name, self._reader(value)))
             elif reader := _tensors(value):
                 if name == exceptions.MASKS.get(call.name):
@@ -96,10 +97,10 @@ class Execution:
             raise kind(f"{self._name}: {error}") from None
 
     def rehearse(self, running: Running) -> None:
-        """Runs ATen and judges its results, but delivers none. Errors are left as they are."""
+        """Runs ATen and checks its results without copying them out. Errors propagate unchanged."""
         arguments = self._constants | {name: read(running) for name, read in self._inputs}
         if "generator" in arguments and self._device.type == "cpu":
-            arguments["generator"] = torch.Generator()  # The program's own must not advance.
+            arguments["generator"] = torch.Generator()  # The global generator must not advance.
         self._results(running, arguments)
 
     def _results(self, running: Running, arguments: Arguments) -> list[tuple[Tensor, torch.Tensor]]:
@@ -123,7 +124,7 @@ class Execution:
                 self._outputs = [(n, self._reader(out)) for n, out, _ in self._stand_ins]
 
     def _is_delivered(self, output: Tensor, result: torch.Tensor) -> bool:
-        """Refuses an output that cannot hold its result."""
+        """Whether `result` should be copied to `output`. Raises if the output cannot hold it."""
         if result.shape == (0,) and output.name in exceptions.SPARE_OUTPUTS.get(self._name, ()):
             return False
         if result.shape != output.shape:

@@ -1,4 +1,4 @@
-"""From ATen's schemas to the overloads that an operator has here."""
+"""Derives an operator's overloads from ATen's schemas."""
 
 import functools
 import re
@@ -49,7 +49,7 @@ class Form(NamedTuple):
     overload: Any
     style: Style
     translate: Callable[..., Arguments] | None = None
-    """Gives the overload's arguments where they are not the caller's under the same names."""
+    """Computes the ATen arguments that differ from the caller's arguments of the same names."""
     is_deprecated: bool = False
 
 

@@ -1,7 +1,7 @@
-"""Checks that ATen's kernels leave out, for want of which they crash or reach outside a tensor.
+"""Checks that ATen's kernels omit, and without which they crash or access memory out of bounds.
 
-A guard takes the arguments that it names, as ATen will get them, and is written like a contract's
-check. Whatever ATen refuses by itself is left to it.
+A guard is passed the arguments that it names, as ATen will get them, and is written like a
+contract's check. Guards do not repeat the checks that ATen makes itself.
 """
 
 import functools
@@ -73,7 +73,7 @@ def _count(name: str, sizes: Shape, count: int) -> None:
 
 
 class _QuotientFits(NamedTuple):
-    """The processor traps when it divides the lowest int32 or int64 by -1."""
+    """Refuses to divide the lowest int32 or int64 by -1, because the processor would trap."""
 
     input: Tensor
     other: Tensor | Number
@@ -111,7 +111,10 @@ def _dividing_dtype(tensors: list[Tensor]) -> dtypes.DType:
 
 
 class _HasMagnitude(NamedTuple):
-    """ATen's greatest common divisor of the lowest int may come out as -1, and it divides by it."""
+    """Refuses the lowest int as an input of `lcm`.
+
+    ATen's greatest common divisor may come out as -1 for that value, and ATen then divides by it.
+    """
 
     input: Tensor
     dtype: dtypes.DType
@@ -347,7 +350,10 @@ def _lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_pivots: bool) -> None:
 
 
 class _PairedPivots(NamedTuple):
-    """Two negative pivots in a row stand for a block of two rows, which LAPACK reads blindly."""
+    """Requires negative pivots to come in adjacent pairs.
+
+    Such a pair marks a block of two rows, and LAPACK reads both rows without checking.
+    """
 
     pivots: Tensor
 

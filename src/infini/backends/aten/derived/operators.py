@@ -1,4 +1,4 @@
-"""The contract of a derived operator, and the planning of its calls."""
+"""Builds the contract of an operator that is derived from ATen, and plans its calls."""
 
 from typing import Any
 
@@ -72,14 +72,15 @@ def _documentation(name: str, forms: list[Form]) -> str:
 def plan(call: Call) -> Work:
     form, arguments = _for_aten(call)
     call.rules = guards.check(call.name, arguments)
-    # A rule marks a kernel that looks at values, and so may fail when it has begun to write.
+    # A call with rules on its contents has a kernel that depends on values, and so may fail after
+    # it has begun to write. Such a kernel must not write directly to the caller's outputs.
     is_tame = call.name in exceptions.WRITES_DIRECTLY or is_tagged(call.name)
     execution = Execution(call, form, arguments, str(call.device), is_tame and not call.rules)
     return torch_bridge.work(call, execution)
 
 
 def check_for_providers(call: Call) -> None:
-    """Refuses what ATen would, and gives the call its rules on contents."""
+    """Refuses the calls that ATen would refuse, and sets the call's rules on tensor contents."""
     name, (form, arguments) = call.name, _for_aten(call)
     rules = guards.check(name, arguments)
     if provider_guards.can_be_rehearsed(name, arguments):
@@ -105,7 +106,10 @@ def _for_aten(call: Call) -> tuple[Form, Arguments]:
 
 
 def _first_element_of_scratch(arguments: Arguments) -> Arguments:
-    """The output of a reduced loss as a 0-d view, if it is shaped for the unreduced losses."""
+    """Returns the arguments to replace so that a reduced loss has a 0-d output.
+
+    An output that is shaped for the unreduced losses is replaced by a view of its first element.
+    """
     name = "out" if "out" in arguments else "output"
     out, input, target = arguments[name], arguments["input"].shape, arguments["target"].shape
     is_scratch = out.size and out.shape in (input, target, checks.broadcast(input, target))
@@ -113,5 +117,5 @@ def _first_element_of_scratch(arguments: Arguments) -> Arguments:
 
 
 def is_tagged(name: str) -> bool:
-    """Whether torch calls the operator pointwise or a reduction."""
+    """Whether torch tags the operator as pointwise or as a reduction."""
     return any(_DIRECT_TAGS.intersection(form.tags) for form in overloads_of(aten_name(name)))

@@ -1,4 +1,4 @@
-"""Checks that ATen makes as it runs, and that a linked slot therefore needs from us beforehand."""
+"""Checks that ATen makes as it runs, which must be made in advance when a provider runs instead."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from infini.core.errors import InvalidArgument
 from infini.core.tensor import Shape, Tensor
 
 on_contents = Guards()
-"""Rules for a call whose shapes and dtypes are known to be right."""
+"""The guards that give rules on tensor contents, once shapes and dtypes are known to be right."""
 without_rehearsal = Guards()
 """All the checks of a call that cannot be rehearsed, since the shape of its result depends on its
 data or the CPU has no kernel for it."""
@@ -117,7 +117,7 @@ def _block_pivots(pivots: Tensor) -> Iterator[Rule]:
     yield _BlockPivots(pivots)
 
 
-class _OnePerTruth(NamedTuple):
+class _OnePerTrueElement(NamedTuple):
     """`out` has an entry for each true element of `mask`."""
 
     mask: Tensor
@@ -132,7 +132,7 @@ class _OnePerTruth(NamedTuple):
 def _nonzero(input: Tensor, out: Tensor) -> Iterator[Rule]:
     checks.dtype_in(out, [dtypes.int64])
     checks.shape(out, (None, input.rank))
-    yield _OnePerTruth(input, out)
+    yield _OnePerTrueElement(input, out)
 
 
 @without_rehearsal("masked_select")
@@ -143,11 +143,14 @@ def _masked_select(input: Tensor, mask: Tensor, out: Tensor) -> Iterator[Rule]:
     if shape is None:
         checks.refuse("mask", f"a shape that broadcasts with {input.shape}", mask.shape)
     checks.shape(out, (None,))
-    yield _OnePerTruth(mask.broadcast_to(shape), out)
+    yield _OnePerTrueElement(mask.broadcast_to(shape), out)
 
 
 def _indexed_shape(input: Tensor, indices: list[Any]) -> Shape:
-    """NumPy indexes as ATen does, and elements with no fields take no memory."""
+    """Returns the shape of `input[indices]`.
+
+    NumPy indexes as ATen does, and an array whose dtype has no fields takes no memory.
+    """
     try:
         where = tuple(slice(None) if index is None else index for index in indices)
         return np.empty(input.shape, [])[where].shape
@@ -173,7 +176,7 @@ class _MaskedShape(NamedTuple):
 @without_rehearsal("index")
 def _masked_index(input: Tensor, indices: tuple[Tensor | None, ...], out: Tensor) -> Iterator[Rule]:
     def blank(index: Tensor) -> Any:
-        """A mask has one true element, which broadcasts like any number of them."""
+        """Returns a dummy index. A mask gets one true element, which broadcasts with any count."""
         checks.dtype_in(index, (dtypes.int64, dtypes.int32, *_MASK_DTYPES))
         values = np.zeros(index.shape, bool if index.dtype in _MASK_DTYPES else np.intp)
         values.reshape(-1)[:1] = index.dtype in _MASK_DTYPES

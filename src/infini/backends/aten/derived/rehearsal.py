@@ -1,8 +1,8 @@
-"""Finds out whether ATen would take a call's shapes and dtypes, by running it on blank tensors.
+"""Finds out whether ATen accepts a call's shapes and dtypes, by running it on dummy tensors.
 
-The judge is the CPU kernel, since torch's meta kernels let many wrong calls through. To keep
-planning cheap, a call passes early if it passes with smaller sizes or, being large, on the meta
-device. Only a run at full size can refuse it.
+The CPU kernel decides, since torch's meta kernels let many wrong calls through. To keep planning
+cheap, a call passes early if it passes with smaller sizes, or if it is large and passes on the meta
+device. Only a run at full size can refuse a call.
 """
 
 import re
@@ -52,7 +52,7 @@ def check(call: Call, form: Form, arguments: Arguments, only_compares_sizes: boo
             ):
                 blanks = _Blanks(call.name, changed, numbers, device)
                 Execution(call, form, changed, device, False).rehearse(blanks)
-        except Exception as error:  # Meta kernels are Python, and raise anything.
+        except Exception as error:  # Meta kernels are Python, and may raise any exception.
             return error
         return None
 
@@ -86,7 +86,10 @@ def lacks_kernel(error: Exception | None) -> bool:
 
 
 def _stand_in(call: Call, number: Number) -> float:
-    """A value that ATen judges like every other for which the plan is kept."""
+    """Returns the value to rehearse `number` with.
+
+    ATen accepts or refuses that value just as it does every other for which the plan is reused.
+    """
     if number.name in exceptions.NUMBERS_THAT_CHOOSE.get(call.name, ()):
         return number.pinned()
     decides_dtype = scalars.converter(call, number.name) is not float
@@ -100,7 +103,10 @@ def _stand_in(call: Call, number: Number) -> float:
 
 
 def _shrinker(tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
-    """Makes sizes as small as they can be while they stay in the same order."""
+    """Returns a function that shrinks each size to its rank among the call's sizes.
+
+    Equal sizes stay equal, their order is kept, and 0 and 1 are unchanged.
+    """
     sizes = sorted({0, 1}.union(*(tensor.shape for tensor in tensors)))
 
     def shrink(tensor: Tensor) -> Tensor:
@@ -111,7 +117,10 @@ def _shrinker(tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
 
 
 def _suits_meta(call: Call) -> bool:
-    """Few meta kernels check dtypes or empty tensors, so only usual calls are left to them."""
+    """Whether a meta kernel can be trusted to check the call.
+
+    Few meta kernels check dtypes or empty tensors, so only ordinary calls are left to them.
+    """
     positions = {t.dtype for t in call.tensors if _holds_positions(t)}
     others = {t.dtype for t in call.tensors if not _holds_positions(t)}
     is_usual = positions <= {dtypes.int64} and len(others) == 1
@@ -130,7 +139,7 @@ def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 class _Blanks(torch_bridge.Running):
-    """Stands for a running call, with values in its tensors that the operator accepts."""
+    """A mock of a running call, whose tensors hold dummy values that the operator accepts."""
 
     def __init__(
         self, operator: str, arguments: Arguments, numbers: dict[int, float], device: str
@@ -151,17 +160,18 @@ class _Blanks(torch_bridge.Running):
         dtype, operator = torch_bridge.torch_dtype(view.dtype), self._operator
         blank = torch.empty(view.shape, dtype=dtype, device=self._device)
         if operator == "internal_scaled_mm" and view.rank == 2 and view.strides[0] == 1:
-            blank = blank.view(view.shape[::-1]).T  # It wants one matrix by columns.
+            blank = blank.view(view.shape[::-1]).T  # One operand must be column-major.
         if self._device == "meta":
             return blank
-        if operator.startswith("linalg_tensor"):  # It sees a matrix in some other shape.
+        if operator.startswith("linalg_tensor"):
+            # These operators reshape the tensor into a matrix, so random values keep it invertible.
             generator = torch.Generator().manual_seed(0)
             drawn = torch.rand(view.shape, generator=generator, dtype=torch.float32, device="cpu")
             return blank.copy_(drawn)
         if operator == "linalg_lstsq" and not self._arguments["residuals"].size:
             return blank.zero_()  # Only a matrix of full rank has residuals.
         if operator == "rrelu_with_noise" and view.dtype.is_float:
-            return blank.fill_(-1)  # It draws only for negative values.
+            return blank.fill_(-1)  # Noise is drawn only for negative values.
         if exceptions.INVERTS.search(operator) and view.rank > 1 and "pivots" not in view.name:
             blank.zero_().diagonal(0, -2, -1).fill_(1)
             return blank

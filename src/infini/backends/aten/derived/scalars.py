@@ -1,4 +1,4 @@
-"""Whether a `Scalar` reaches ATen as an int or as a double, which decides the type it computes in.
+"""Decides whether a `Scalar` reaches ATen as an int or a double, which sets ATen's compute type.
 
 Signatures call every `Scalar` a float, so `2` and `2.0` have to mean the same.
 """

@@ -1,6 +1,6 @@
-"""Overloads that no schema has, each translated into the arguments of one that does.
+"""Overloads that ATen lacks, each translated into the arguments of an overload that ATen has.
 
-A translation returns only the arguments that differ. It sees descriptions, not data.
+A translation returns only the arguments that differ, and sees tensors' metadata but not their data.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from infini.core.tensor import Shape, Tensor, dense_strides
 
 Function = Callable[..., Arguments]
 REDUCTIONS = ("none", "mean", "sum")
-"""A reduction's index here is ATen's number for it."""
+"""The names of the loss reductions, indexed by ATen's number for each."""
 
 
 class Translation(NamedTuple):
@@ -93,7 +93,10 @@ def _mse_loss(
 
 
 def _set(source: Tensor, storage_offset: int, size: Shape, stride: Shape) -> Arguments:
-    """ATen would let the view reach past `source`, or even grow its storage."""
+    """Builds and bounds-checks the view of `source` that `set` asks for.
+
+    ATen would let the view reach past `source`, or even grow its storage.
+    """
     checks.require(is_contiguous(source), "source", "to be contiguous", f"strides {source.strides}")
     checks.require(storage_offset >= 0, "storage_offset", "to be at least 0", storage_offset)
     checks.require(min(size, default=0) >= 0, "size", "ints of at least 0", size)
@@ -112,7 +115,7 @@ _UNPOOL = (
 )
 _SEARCH = "sorter?, out_int32: bool, right: bool, side: str?, out"
 
-# The order and types of torch's public Python functions.
+# These overloads have the parameter order and types of torch's public Python functions.
 _PUBLIC: list[tuple[str, str, Function | None]] = [
     ("argsort.stable_out", "input, dim: int, descending: bool, stable: bool, out", None),
     ("elu.out", "input, alpha: float, out", _elu),

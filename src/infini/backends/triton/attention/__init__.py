@@ -1,3 +1,3 @@
-"""Attention: one kernel for prefill and decode, and those that append keys and join splits."""
+"""Attention. One kernel serves prefill and decode, and others append keys and merge splits."""
 
 from infini.backends.triton.attention import operators as operators

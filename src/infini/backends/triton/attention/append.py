@@ -29,7 +29,10 @@ def append_tokens(
     K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """A program takes the query, key and value that have one number in one sequence."""
+    """Appends new keys and values to the cache, and applies any rotary embedding.
+
+    Each program handles the query, key and value at one token index of one sequence.
+    """
     task = this_task(first_task, INDEX)
     sequence, token = task // tokens, task % tokens
     given = default_key_end if key_end is None else tl.load(key_end + sequence * key_end_stride0)
@@ -76,7 +79,7 @@ def _move_heads(
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, SIZE: tl.constexpr,
     HEADS: tl.constexpr, CHANNELS: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """Copies one token, and rotates it if `position` is in the tables."""
+    """Copies one token's heads, and rotates them if `cos` and `sin` have a row for `position`."""
     channel = tl.arange(0, CHANNELS).to(INDEX)[None, :]
     if PAIRS > 0:
         if INTERLEAVED:

@@ -1,4 +1,7 @@
-"""How the kernel is to read keys and values, which may be quantised or lie in pieces."""
+"""Describes the KV caches to the attention kernel.
+
+A cache may be quantised, and each key may be stored as several pieces of channels.
+"""
 
 import math
 from typing import Any
@@ -11,11 +14,11 @@ from infini.core.tensor import Tensor
 
 _LOAD_BYTES = 16
 _NATIVE_FROM = {dtypes.float8_e4m3fn: 89, dtypes.int8: 90}
-"""The compute capability from which Triton converts these codes exactly, and several at a time."""
+"""The lowest compute capability at which Triton converts each dtype exactly and in vectors."""
 
 
 def contents(problem: Attention, tiling: Tiling, chip: Chip) -> dict[str, Any]:
-    """The arguments of `flash.attend` that describe the caches."""
+    """Returns the arguments of `flash.attend` that describe the caches."""
     split = problem.split_keys
     k, v = split.transpose(3, 4) if split else problem.k, problem.v
     if problem.key_scales:
@@ -41,24 +44,35 @@ def contents(problem: Attention, tiling: Tiling, chip: Chip) -> dict[str, Any]:
         "V_ALIGN": _alignment(v),
         "FORMAT": problem.key_scales and problem.k.dtype.name,
         "NATIVE": chip.capability >= _NATIVE_FROM.get(problem.k.dtype, math.inf),
-        # With so many rows, each warp has its own and needs every key.
+        # With 128 rows or more, each warp has its own rows and needs every key.
         "DECODES_ONCE": tiling.rows >= 128 and not uses_warpgroups(problem, tiling, chip),
-        # Codes become float16 first, which serves as it is if no scale enters the product.
+        # Codes are decoded to float16 first. The product can use that float16 directly if the cache
+        # has a single scale, which is applied after the loop.
         "V_DTYPE": dtypes.float16 if v_scale and problem.q.dtype.size == 2 else problem.q.dtype,
     }
 
 
 def stored(tensor: Tensor) -> Tensor:
-    """Packed sequences once, not once for each, which could ask for 64-bit offsets in vain."""
+    """Returns the tensor with its batch axis cut to one entry if that axis has stride 0.
+
+    Packed sequences have such an axis. Counting their elements once per sequence could select
+    64-bit offsets when 32 bits are enough.
+    """
     return tensor if tensor.strides[0] else tensor.narrow(0, 0, min(tensor.shape[0], 1))
 
 
 def _single(scales: Tensor | None) -> Tensor | None:
-    """The one scale of a whole cache, which the kernel applies outside its loop."""
+    """Returns the scale if the whole cache shares one, or else `None`.
+
+    The kernel applies such a scale outside its loop.
+    """
     return scales.view((1,), (1,)) if scales and scales.size and not any(scales.strides) else None
 
 
 def _alignment(cache: Tensor) -> int:
-    """The elements of a 128-bit load if every head and piece starts one, and otherwise 1."""
+    """Returns the alignment of the cache's outer strides, in elements.
+
+    This is the size of a 128-bit load if all those strides are multiples of it, and otherwise 1.
+    """
     elements = _LOAD_BYTES // cache.dtype.size
     return 1 if any(stride % elements for stride in cache.strides[:-1]) else elements

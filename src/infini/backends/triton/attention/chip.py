@@ -1,4 +1,4 @@
-"""What attention's tiles and conversions depend on."""
+"""The properties of a GPU that decide attention's tile sizes and dtype conversions."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from infini.core.platforms import Device
 class Chip(NamedTuple):
     shared_memory: int
     processors: int = 128
-    """Its multiprocessors, or as many as a large GPU has if it does not say."""
+    """The number of multiprocessors. If the driver does not report it, a large GPU is assumed."""
     capability: int = 0
     """NVIDIA's compute capability, such as 90 for an H100. Other vendors' chips have 0."""
     warp_size: int = 32

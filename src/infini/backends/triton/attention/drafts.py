@@ -1,4 +1,4 @@
-"""The mask among new tokens, which the kernel reads as words of 16 bits."""
+"""The mask among new (draft) tokens, which the attention kernel reads as 16-bit words."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ _WORDS = 64
 
 
 def packed_mask(program: Program, mask: Tensor) -> Tensor:
-    """Returns `[tokens, words]` of int16. The sequences lie end to end."""
+    """Returns the mask as `[tokens, words]` of int16, with the sequences packed end to end."""
     mask = as_bits(mask.select(0, 0))
     if mask.dtype is dtypes.int16:
         return mask
@@ -51,8 +51,11 @@ def _pack(
 
 @triton.jit
 def without_hidden(scores, rows, stride, words, is_row, first, INDEX: tl.constexpr):
-    """Applies the mask to a block of scores whose first key is the new token `first`, which may
-    be negative. A branch, or a load in their shape, would send the scores through shared memory."""
+    """Returns a block of scores with -inf wherever the mask hides the key.
+
+    `first` is the index of the block's first key among the new tokens, and may be negative. A
+    branch, or a load in the shape of the scores, would send the scores through shared memory.
+    """
     key = tl.arange(0, scores.shape[1])[None, :]
     bits = tl.zeros(scores.shape, tl.int32)
     low = _word(rows, stride, words, is_row, (first >> 4).to(INDEX))
@@ -65,6 +68,6 @@ def without_hidden(scores, rows, stride, words, is_row, first, INDEX: tl.constex
 
 @triton.jit
 def _word(rows, stride, words, is_row, number):
-    """Words outside the mask hide nothing."""
+    """Loads word `number` of each mask row. A word outside the mask is all ones, hiding no key."""
     exists = tl.where((number >= 0) & (number < words), is_row, False)
     return tl.load(rows + number * stride, exists, other=-1).to(tl.int32) & 0xFFFF

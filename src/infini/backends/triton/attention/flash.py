@@ -1,7 +1,8 @@
-"""A tiled online softmax that never holds the score matrix.
+"""Flash attention: a tiled online softmax that never stores the whole score matrix.
 
-A program takes a tile of rows of one sequence and KV head, and one split of the keys that they
-see. Row `r` is query `r // GROUP` of head `r % GROUP`, so a group's heads share each load of keys.
+Each program handles a tile of rows of one sequence and KV head, and one split of the keys that
+those rows see. Row `r` is query `r // GROUP` of head `r % GROUP`, so the query heads of a group
+share each load of keys.
 """
 
 # In Triton 3.0, a dtype equals no constant unless the constant comes first.
@@ -72,7 +73,8 @@ def attend(
     task = this_task(first_task, INDEX)
     kv_head = task % kv_heads
     split = (task // kv_heads % splits).to(tl.int32)
-    tile = tiles - 1 - task // kv_heads // splits  # Under a causal mask the last take longest.
+    # The last tiles start first, because they take longest under a causal mask.
+    tile = tiles - 1 - task // kv_heads // splits
     if query_begin is None:
         sequence = tile // (tiles // batch)
         first_row = tile % (tiles // batch) * ROWS
@@ -116,7 +118,8 @@ def attend(
     )
     cache_row, has_row = find_cache_row(sequence, cache_rows, cache_rows_stride0, row_count)
     end_key = tl.where(has_row, end_key, first_key)
-    # Triton sees only that a stride is a multiple of 16, and 128-bit loads need less.
+    # Tell Triton how the strides are aligned. By itself Triton only detects multiples of 16, and
+    # 128-bit loads need less than that.
     if K_ALIGN > 1:
         k_stride0, k_stride1, k_stride2 = _multiples(k_stride0, k_stride1, k_stride2, K_ALIGN)
         piece_stride = piece_stride // K_ALIGN * K_ALIGN
@@ -144,20 +147,22 @@ def attend(
     factor, cap = from_bits(scale, WORK), from_bits(softcap, WORK)
     if k_scale is not None:
         factor *= widen(tl.load(k_scale)).to(WORK)
-    # Plain scores are kept in powers of two, which saves a product for each of them.
+    # Plain float32 scores are scaled by log2(e) for `exp2`, which saves a multiply per score.
     IS_PLAIN: tl.constexpr = (not CAPPED and slopes is None) and mask is None
-    IN_BITS: tl.constexpr = IS_PLAIN and WORK == tl.float32
-    if IN_BITS:
+    BASE_2: tl.constexpr = IS_PLAIN and WORK == tl.float32
+    if BASE_2:
         factor *= _LOG2_E
     largest = tl.full((ROWS,), float("-inf"), WORK)
     total = tl.zeros((ROWS,), WORK)
     sums = tl.zeros((ROWS, V_BLOCK), WORK)
-    # Only float32 results show the drift of a long sum, and compensation takes registers.
+    # Compensated summation costs registers, and only float32 results show the rounding error of a
+    # long sum.
     COMPENSATED: tl.constexpr = DTYPE == tl.float32
     if COMPENSATED:
         lost_total = tl.zeros_like(total)
         lost_sums = tl.zeros_like(sums)
-    # First the blocks that every row sees whole, and then those on either side of them.
+    # The first pass handles the key blocks that every row sees in full. The second handles the
+    # blocks on either side of those, which need masking.
     for AT_EDGE in tl.static_range(2):
         for step in range(blocks - inner_blocks if AT_EDGE else inner_blocks):
             if AT_EDGE:
@@ -226,8 +231,8 @@ def attend(
 
             raised = tl.maximum(largest, tl.max(scores, 1))
             reference = _reference_point(raised)
-            weights = _power(scores - reference[:, None], IN_BITS)
-            decay = _power(largest - reference, IN_BITS)
+            weights = _power(scores - reference[:, None], BASE_2)
+            decay = _power(largest - reference, BASE_2)
             largest = raised
             if COMPENSATED:
                 total, lost_total = two_sum(total * decay, lost_total * decay + tl.sum(weights, 1))
@@ -243,7 +248,7 @@ def attend(
             if v_scales is not None:
                 place = page.to(INDEX) * v_scales_stride0 + slot * v_scales_stride1
                 factors = load(v_scales + place + kv_head * v_scales_stride2, is_stored)
-                if V_DTYPE == tl.float16:  # Scaled weights would underflow.
+                if V_DTYPE == tl.float16:  # Scale the values, since scaled weights would underflow.
                     values = narrow(widen(values) * factors.to(WORK)[:, None], V_DTYPE)
                 else:
                     weights *= factors.to(WORK)[None, :]
@@ -253,11 +258,11 @@ def attend(
             else:
                 sums = _product(narrow(weights, values.dtype), values, sums * decay[:, None])
 
-    if IN_BITS:
+    if BASE_2:
         largest *= _LN_2
     if v_scale is not None:
         sums *= tl.where(total == 0, 0.0, widen(tl.load(v_scale)).to(WORK))[:, None]
-    if sinks is not None:  # A key with no value, which the first split counts.
+    if sinks is not None:  # A sink acts as a key with no value. Only the first split counts it.
         sink = load(sinks + head * sinks_stride0, is_row).to(WORK)
         sink = tl.where(split == 0, sink, float("-inf"))
         raised = tl.maximum(largest, sink)
@@ -294,7 +299,10 @@ def join_splits(
     query_end, query_end_stride0,
     V_SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """A program takes some channels of one head of one query, from all splits."""
+    """Merges the partial results of all splits.
+
+    Each program handles `CHANNELS` channels of one head of one query.
+    """
     task = this_task(first_task, INDEX)
     PIECES: tl.constexpr = (V_SIZE + CHANNELS - 1) // CHANNELS
     row = task // PIECES
@@ -327,7 +335,7 @@ def _key_range(
     sequence, begins, begin_stride, ends, end_stride, default_end, appended, capacity,
     FROM_ZERO: tl.constexpr,
 ):
-    """Where the sequence's keys begin and end, cut to its row of the cache."""
+    """Returns where the sequence's keys begin and end, clamped to the capacity of a cache row."""
     if FROM_ZERO:
         before = tl.maximum(tl.load(begins + sequence * begin_stride), 0)
         count = tl.maximum(tl.load(ends + sequence * end_stride), before) - before
@@ -347,7 +355,7 @@ def _key_range(
 
 @triton.jit
 def find_cache_row(sequence, cache_rows, stride, row_count):
-    """The sequence's row of the cache or block table, and whether that exists."""
+    """Returns the sequence's row of the cache or block table, and whether that row exists."""
     row = sequence if cache_rows is None else tl.load(cache_rows + sequence * stride)
     return row.to(sequence.dtype), (row >= 0) & (row < row_count)
 
@@ -362,10 +370,13 @@ def _locate_packed(
     tile, begins, begin_stride, ends, end_stride, batch, length,
     GROUP: tl.constexpr, ROWS: tl.constexpr,
 ):
-    """A tile's sequence and first row in it, and the sequence's first query and their count.
+    """Finds the packed sequence that a tile belongs to, by binary search.
 
-    The tiles of sequence `b` are numbered from `begins[b] * GROUP // ROWS + b`. That leaves room
-    for each whatever the lengths, and at most one tile to spare.
+    Returns the sequence, the tile's first row within the sequence, the sequence's first query, and
+    its number of queries.
+
+    The tiles of sequence `b` are numbered from `begins[b] * GROUP // ROWS + b`. Whatever the
+    lengths are, that gives each sequence enough tiles, with at most one to spare.
     """
     sequence = tl.zeros_like(tile)
     beyond = sequence + batch
@@ -383,8 +394,12 @@ def _locate_packed(
 
 @triton.jit
 def _split_blocks(low, high, inner_low, inner_high, split, splits, KEYS: tl.constexpr):
-    """One split's share of the keys from `low` to `high`, its number of blocks, and the first and
-    the number of the blocks that lie within the inner range."""
+    """Divides the keys from `low` to `high` among the splits, in blocks of `KEYS`.
+
+    Returns the start and end of this split's keys, its number of blocks, the index of its first
+    inner block, and its number of inner blocks. An inner block lies wholly between `inner_low` and
+    `inner_high`.
+    """
     high = tl.maximum(high, low)
     share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
     low = tl.minimum(low + split * share, high)
@@ -404,7 +419,7 @@ def _multiples(x, y, z, OF: tl.constexpr):
 
 @triton.jit
 def _product(left, right, total):
-    """`total + left @ right`. A single row needs neither `tl.dot` nor its shared memory."""
+    """Returns `total + left @ right`. A single row needs neither `tl.dot` nor its shared memory."""
     if left.shape[0] == 1:
         total += tl.sum(tl.trans(widen(left)) * widen(right), 0)[None, :]
     else:
@@ -423,17 +438,20 @@ def _masked(scores, entries, exists):
 
 
 @triton.jit
-def _power(x, IN_BITS: tl.constexpr):
-    return tl.exp2(x) if IN_BITS else tl.exp(x)
+def _power(x, BASE_2: tl.constexpr):
+    return tl.exp2(x) if BASE_2 else tl.exp(x)
 
 
 @triton.jit
 def _reference_point(largest):
-    """What scores are lowered by before `exp`. A row with no key so far must not give NaN."""
+    """Returns the row maximum for softmax to subtract, or 0 if the row has seen no key.
+
+    The maximum of such a row is -inf, and `-inf - -inf` is NaN.
+    """
     return tl.where(largest == float("-inf"), 0.0, largest)
 
 
 @triton.jit
 def _normaliser(total):
-    """A row that saw no key becomes zeros."""
+    """Returns `1 / total`, or 0 for a row that saw no key, so that the row's output is zeros."""
     return tl.where(total == 0, 0.0, 1 / total)

@@ -1,4 +1,4 @@
-"""Loading the heads of queries, and of caches that may be quantised or lie in pieces."""
+"""Loads the heads of queries and of KV caches, which may be quantised or stored in pieces."""
 
 # In Triton 3.0, a dtype equals no constant unless the constant comes first.
 # ruff: noqa: SIM300
@@ -15,7 +15,10 @@ def load_heads(
     heads, is_head, stride,
     FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """`COUNT` channels of each head as stored, with zeros for what does not exist."""
+    """Loads `COUNT` channels of each head, starting at `FIRST`, in their stored dtype.
+
+    Masked heads and channels beyond `SIZE` read as zeros.
+    """
     channel = FIRST + tl.arange(0, COUNT).to(INDEX)[None, :]
     exists = is_head[:, None]
     if FIRST + COUNT > SIZE:
@@ -30,7 +33,10 @@ def load_cached(
     FORMAT: tl.constexpr, NATIVE: tl.constexpr, DECODES_ONCE: tl.constexpr,
     DTYPE: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """Like `load_heads`. Codes of eight bits arrive as int8, and `DTYPE` holds each exactly."""
+    """Loads heads of a cache as `load_heads` does, and decodes them if they are quantised.
+
+    8-bit codes are loaded as int8 and converted to `DTYPE`, which holds each of them exactly.
+    """
     if PIECE is None:
         values = load_heads(heads, is_head, stride, FIRST, COUNT, SIZE, INDEX)
     else:
@@ -40,7 +46,8 @@ def load_cached(
     if FORMAT is not None:
         values = _decoded(values, FORMAT, NATIVE, DTYPE)
         if DECODES_ONCE:
-            # Triton would have every warp decode the whole block, but it moves nothing past a sum.
+            # Triton would have every warp decode the whole block. This sum over one element
+            # prevents that, because Triton moves no computation past a reduction.
             bits = tl.sum(values.to(tl.int16, bitcast=True)[:, :, None], 2)
             values = bits.to(tl.int16).to(DTYPE, bitcast=True)
     return values
@@ -48,19 +55,23 @@ def load_cached(
 
 @triton.jit
 def _decoded(codes, FORMAT: tl.constexpr, NATIVE: tl.constexpr, DTYPE: tl.constexpr):
-    """Unless the chip has a quick conversion, codes are moved into the bits of a float16."""
+    """Converts 8-bit codes to `DTYPE`.
+
+    Unless the chip has a fast conversion, each code is placed into the bits of a float16.
+    """
     if FORMAT == "float8_e5m2":
         values = _as_float16(codes.to(tl.int16) << 8)
     elif FORMAT == "float8_e4m3fn" and NATIVE:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     elif FORMAT == "float8_e4m3fn":
-        # float16's bias is 8 more. NaN reads as 480, which alone overflows when taken 140 times.
+        # float16's exponent bias is larger by 8, hence the factor of 256. The NaN code reads as
+        # 480, the only value that overflows when multiplied by 140, and `inf * 0` restores the NaN.
         small = _as_float16((codes.to(tl.int16) << 7) & -0x4080)
         overflow = (small * (140 * 256.0)).to(tl.float16)
         values = small * 256.0 + overflow * 0.0
     elif NATIVE and DTYPE == tl.bfloat16:
         values = codes.to(DTYPE)
-    else:  # From 1024 on, the last place of a float16 is worth 1.
+    else:  # From 1024 to 2048, consecutive float16 values differ by 1.
         values = _as_float16(codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480) - 1152.0
     if DTYPE != values.dtype:
         values = narrow(values.to(tl.float32), DTYPE)
@@ -78,7 +89,10 @@ def bias_terms(
     FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, WORK: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """What a key's cosines and sines are multiplied by, for the score of its rotated bias."""
+    """Returns the coefficients that give the score of each query with the rotated key bias.
+
+    That score is the dot product of these coefficients with the key's cosines and sines.
+    """
     channel = FIRST + tl.arange(0, COUNT).to(INDEX)[None, :]
     low = channel % (SIZE // 2)
     high = low + SIZE // 2

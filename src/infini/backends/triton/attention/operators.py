@@ -1,4 +1,4 @@
-"""The attention operators, as launches."""
+"""Plans the kernel launches of the attention operators."""
 
 from typing import Any
 
@@ -96,7 +96,7 @@ def flash_attn_with_kvcache(
 
 
 def _cache_arguments(problem: Attention) -> dict[str, Any]:
-    """What appending and attending have in common."""
+    """Returns the arguments that the append kernel and the attention kernel share."""
     end, capacity = problem.key_end, problem.key_capacity
     return {
         "length": problem.q.shape[1],
@@ -144,7 +144,8 @@ def _attend(program: Program, problem: Attention) -> None:
         tiles * splits * kv_heads,
         warps=tile.warps,
         stages=tiling.count_stages(problem, tile),
-        # Fused, the largest score less itself is its rounding error, which can overflow `exp`.
+        # With an FMA, the largest score minus itself would be its rounding error instead of 0, and
+        # that can overflow `exp`.
         fuses=False,
         **_cache_arguments(problem),
         **results,

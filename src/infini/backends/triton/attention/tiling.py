@@ -1,4 +1,4 @@
-"""How attention is cut into programs."""
+"""Chooses attention's tile sizes, and how its work is divided among programs."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,14 +14,14 @@ _SMALLEST_DOT = 16
 _WARPGROUP_ROWS = 64
 _MOST_DECODE_ROWS = 32
 _SINGLE_ROW_ELEMENTS = 2048
-"""Of the keys or the values that a program with one row holds."""
+"""The most elements in a block of keys or values when a program has only one row."""
 
-# Each row is: heads up to this wide, rows, keys, warps. The first two tables follow the tiles of
-# FlashAttention and of Triton's tutorial, as far as the inner loop then keeps to its registers.
+# Each entry is (largest head size, rows, keys, warps). The first two tables follow the tiles of
+# FlashAttention and of Triton's tutorial, as long as the inner loop then spills no registers.
 _WARPGROUP_TILES = ((64, 128, 64, 4), (128, 128, 128, 8), (256, 128, 64, 8), (512, 32, 32, 8))
 _WARP_TILES = ((64, 128, 64, 4), (128, 128, 64, 8), (256, 64, 32, 8), (512, 32, 32, 8))
 _WAVEFRONT_TILES = ((128, 128, 64, 4), (256, 64, 32, 4), (512, 32, 16, 4))
-# float32 has no matrix instruction that keeps all its bits, so its operands fill registers.
+# No matrix instruction keeps float32's full precision, so float32 operands take up registers.
 _FLOAT32_TILES = ((64, 32, 32, 4), (128, 32, 32, 8), (256, 32, 16, 8))
 _DECODE_TILES = ((128, 16, 64, 4), (256, 16, 32, 4), (512, 16, 32, 8))
 _SMALLEST_TILE = (16, 16, 8)
@@ -32,7 +32,10 @@ class Tiling(NamedTuple):
     keys: int
     k_block: int
     k_rest: int
-    """Keys are two blocks of channels wide, so that a head size of 80 or 192 wastes nothing."""
+    """The width of a key's second block of channels, or 0 if one block is enough.
+
+    With two blocks, a head size of 80 or 192 needs no padding.
+    """
     v_block: int
     warps: int
     ahead: int
@@ -40,13 +43,16 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(problem: Attention, chip: Chip) -> Tiling:
-    """For given heads there are two: one for a few rows in each sequence, and one for many."""
+    """Returns the largest tiling that fits in shared memory.
+
+    A given head shape has two tilings: one for a few rows per sequence (decode), and one for many.
+    """
     largest = _largest_tiling(problem, chip)
     if problem.q.dtype is dtypes.float64:
         reason = "the tiled kernel has no float64"
     else:
         for tiling in _shrinking(largest):
-            # Decode hides the time of its loads best with two programs on a multiprocessor.
+            # Decode hides memory latency best with two programs per multiprocessor.
             programs = 2 if tiling.rows == _SMALLEST_DOT and tiling.ahead > 1 else 1
             if programs * shared_bytes(problem, tiling, chip) <= chip.shared_memory:
                 return tiling
@@ -59,7 +65,7 @@ def choose_tiling(problem: Attention, chip: Chip) -> Tiling:
 
 
 def _largest_tiling(problem: Attention, chip: Chip) -> Tiling:
-    """What the registers have room for."""
+    """Returns the largest tiling that fits in registers, whatever shared memory it needs."""
     _, length, heads, k_size = problem.q.shape
     rows_each = length * heads // problem.k.shape[2]
     if problem.query_begin is not None:
@@ -69,7 +75,8 @@ def _largest_tiling(problem: Attention, chip: Chip) -> Tiling:
     v_block = _block(problem.v.shape[3])
 
     tiles: tuple[tuple[int, int, int, int], ...]
-    if problem.q.dtype.size > 2 or problem.key_bias:  # A bias's scores are a product in float32.
+    # The scores of a key bias are a float32 product, so a bias needs the float32 tiles too.
+    if problem.q.dtype.size > 2 or problem.key_bias:
         tiles = _FLOAT32_TILES
     elif is_decode:
         tiles = _DECODE_TILES
@@ -84,16 +91,20 @@ def _largest_tiling(problem: Attention, chip: Chip) -> Tiling:
     elif rows >= _WARPGROUP_ROWS:
         # Twice as many wavefronts would each have half the registers, and so gain nothing.
         most_warps = 8 if chip.warp_size == 32 else 4
-        if problem.key_scales or problem.split_keys:  # Their blocks pass through registers.
+        # Quantised or split keys pass through registers, so their blocks must be smaller.
+        if problem.key_scales or problem.split_keys:
             keys, warps = 64 if chip.has_warpgroups and width <= 128 else 32, most_warps
         elif problem.mask or problem.alibi_slopes or problem.softcap is not None:
             keys, warps = min(keys, 64), most_warps
-    # Chips with wavefronts of 64 stage blocks in registers, which have room for one.
+    # Chips with 64-thread wavefronts prefetch into registers, which have room for one block.
     return Tiling(rows, keys, k_block, k_rest, v_block, warps, 2 if chip.warp_size == 32 else 1)
 
 
 def _shrinking(largest: Tiling) -> Iterator[Tiling]:
-    """Fewer rows mean more passes over the keys, so the rows are the last to shrink."""
+    """Yields `largest`, and then ever smaller tilings.
+
+    The rows are the last to shrink, because fewer rows mean more passes over the keys.
+    """
     for rows in _halvings(largest.rows):
         warps = largest.warps if rows == largest.rows or largest.v_block > 128 else 4
         for keys in _halvings(largest.keys):
@@ -113,7 +124,7 @@ def shared_bytes(problem: Attention, tiling: Tiling, chip: Chip) -> int:
     queries = rows * k_width * item
     buffers = tiling.ahead
     if uses_warpgroups(problem, tiling, chip) and not problem.key_scales:
-        buffers += 1  # The instruction reads one while the others are filled.
+        buffers += 1  # The matrix instruction reads one buffer while the others are filled.
     key_bytes = (k_width + v_width) * problem.k.dtype.size
     if problem.block_table:
         key_bytes += 16 if problem.key_scales else 8
@@ -123,16 +134,17 @@ def shared_bytes(problem: Attention, tiling: Tiling, chip: Chip) -> int:
         queries += rows * k_width * 4
         key_bytes += k_width * 4
     blocks = buffers * keys * key_bytes
-    # A block that is changed after its load, or not fetched ahead, is stored for its product.
+    # A block that is converted or rearranged after its load, or is not prefetched, goes through
+    # shared memory on its way to the product.
     if problem.k.dtype is not problem.q.dtype or problem.split_keys or not buffers:
         blocks += keys * max(k_width, v_width) * (4 if problem.key_bias else item)
-    # Where warps share rows, the weights pass through shared memory too.
+    # When warps share rows, the softmax weights pass through shared memory too.
     shares_rows = rows < 16 * tiling.warps or item > 2
     if shares_rows or (rows < v_width and not uses_warpgroups(problem, tiling, chip)):
         blocks += rows * keys * item
-    if chip.warp_size != 32:  # Wavefronts have the registers to keep the queries.
+    if chip.warp_size != 32:  # Chips with wavefronts have enough registers to hold the queries.
         return max(queries, blocks)
-    # After the loop, the sums pass through it on their way out.
+    # After the loop, the output sums pass through shared memory as they are stored.
     return max(queries + blocks, rows * v_width * 4)
 
 
@@ -141,14 +153,17 @@ def uses_warpgroups(problem: Attention, tiling: Tiling, chip: Chip) -> bool:
 
 
 def count_stages(problem: Attention, tiling: Tiling) -> int:
-    """Triton spends half of its pipeline's stages on looking up the pages."""
+    """Returns Triton's `num_stages` for prefetching `tiling.ahead` blocks.
+
+    With a block table, Triton spends half of the pipeline's stages on looking up the pages.
+    """
     return 1 + tiling.ahead * (2 if problem.block_table else 1)
 
 
 def count_splits(problem: Attention, tiling: Tiling, programs: int, chip: Chip) -> int:
-    """Among how many programs each tile's keys are shared, so that the chip has enough to do.
+    """Returns how many programs should share each tile's keys to keep the chip busy.
 
-    Lengths are on the device, so this goes by the most that there is room for.
+    The real lengths are on the device, so the estimate uses the capacity of the cache.
     """
     keys = problem.key_capacity
     if problem.query_begin is not None and problem.block_table is None:

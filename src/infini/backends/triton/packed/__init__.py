@@ -1,4 +1,7 @@
-"""Operators on packed weights. One product serves every format, `quantized_linear` and experts."""
+"""Operators on packed weights.
+
+One matrix product kernel serves every format, for both `quantized_linear` and `fused_moe`.
+"""
 
 from infini.backends.triton.packed import embedding as embedding
 from infini.backends.triton.packed import experts as experts

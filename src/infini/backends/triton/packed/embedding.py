@@ -1,4 +1,4 @@
-"""`quantized_embedding`. An id outside the weight gives zeros."""
+"""Plans `quantized_embedding`. An id outside the weight's rows gives zeros."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def quantized_embedding(
 ) -> None:
     data, order, format, count, depth = PackedWeight(*weight)
     result = out if order is None and as_matrix(out) else program.buffer(float32, out.shape)
-    if order is not None:  # It may name a column twice, or not at all.
+    if order is not None:  # `order` may name a column twice or never, so the kernel adds to zeros.
         movement.fill(program, constant(0), result)
     tile = program.limits.tile // RECORD.value
     program.launch(
@@ -57,7 +57,7 @@ def _look_up(
     GROUP_SCALE_BITS: tl.constexpr, RECORDS: tl.constexpr, HEADER_BYTES: tl.constexpr,
     RECORD_BYTES: tl.constexpr, TILE: tl.constexpr, INDEX: tl.constexpr,
 ):
-    """A program takes `TILE` records of one row."""
+    """Dequantises the rows that `ids` name. Each program handles `TILE` records of one row."""
     task, across = this_task(first_task, INDEX), tl.cdiv(depth, TILE * RECORD)
     token, number = task // across, task % across * TILE + tl.arange(0, TILE)
     row = tl.load(ids + token * ids_stride0)

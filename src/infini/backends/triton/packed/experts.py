@@ -1,4 +1,8 @@
-"""`fused_moe`: sort by expert, gate and up, the activation, down, and a sum over the choices."""
+"""Plans `fused_moe`.
+
+The steps are a sort by expert, the gate and up projections, the activation, the down projection,
+and a sum over each token's experts.
+"""
 
 from typing import Any
 
@@ -17,8 +21,10 @@ from infini.core.integers import ceil_div
 from infini.core.tensor import Tensor, constant
 
 _MOST_SCRATCH_BYTES = 1 << 30
-"""For what the routes hold between the steps. More tokens go in chunks, and each chunk reads the
-weights again."""
+"""The scratch memory allowed for intermediate results.
+
+A larger batch is processed in chunks of tokens, and each chunk reads the weights again.
+"""
 
 
 @implements("fused_moe", in_place=("hidden_states",))
@@ -62,9 +68,9 @@ def fused_moe(
 
 def _routes(program: Program, ids: Tensor, experts: int, tile: int) -> Routes:
     tokens, top_k = ids.shape
-    if tokens == 1:  # Its experts differ as a rule, so sorting would save nothing.
+    if tokens == 1:  # One token's experts are usually distinct, so sorting would save nothing.
         return Routes(experts, top_k, ids.select(0, 0))
-    # Every expert that is chosen leaves less than a tile unfilled.
+    # Each chosen expert needs at most `tile - 1` rows of padding.
     tiles = (ids.size + min(experts, ids.size) * (tile - 1)) // tile
     entries, owners, length = (program.buffer(int32, (n,)) for n in (tiles * tile, tiles, 1))
     moe_align_block_size(program, ids, None, experts, tile, entries, owners, length)

@@ -8,10 +8,11 @@ from infini.backends.triton.language import dot, narrow, widen
 
 @triton.jit
 def float_dot(left, right, total):
-    """`total + left @ right` to the precision of float32.
+    """Returns `total + left @ right` to the precision of float32.
 
-    The instructions take one 16-bit type. Other operands are split into bfloat16 terms, of which
-    float16 needs two and float32 three, and the products below float32's last bit are left out.
+    Matrix instructions need both operands in the same 16-bit type. Other operands are split into
+    bfloat16 terms, two for float16 and three for float32. Products of terms that fall below
+    float32's last bit are left out.
     """
     if (left.dtype == right.dtype) & (left.dtype != tl.float32):
         total = dot(left, right, total)
@@ -29,9 +30,11 @@ def float_dot(left, right, total):
             small = dot(left1, right0, small)
         if right.dtype != tl.bfloat16:
             small = dot(left0, right1, small)
-        # An infinity makes these meaningless, and the first terms carry it.
+        # An infinite operand makes the small products meaningless. The product of the first terms
+        # carries the infinity.
         small = tl.where(tl.abs(small) < float("inf"), small, 0)
-        # Matrix instructions truncate their sums, which would add up over the depth.
+        # Matrix instructions truncate their sums, and that error would build up over the depth, so
+        # the total is added outside the instruction.
         total += dot(left0, right0, small)
     return total
 

@@ -1,4 +1,4 @@
-"""`quantized_linear`."""
+"""Plans `quantized_linear`."""
 
 import math
 from typing import Any
@@ -42,12 +42,12 @@ def quantized_linear(
 
 
 def matrix(program: Program, tensor: Tensor) -> Tensor:
-    """`as_matrix` of the tensor, or else of a copy."""
+    """Returns the tensor as a matrix, copying it first if its leading axes cannot be merged."""
     return as_matrix(tensor) or matrix(program, mapping.staged(program, tensor))
 
 
 def as_matrix(tensor: Tensor) -> Tensor | None:
-    """With the leading axes as one, if their strides allow it."""
+    """Returns a view with the leading axes merged into one, or `None` if the strides prevent it."""
     rows, width = math.prod(tensor.shape[:-1]), tensor.shape[-1]
     sizes, axes = mergeable_runs([tensor], tensor.rank - 1)
     if len(sizes) > 1 and width:

@@ -1,8 +1,11 @@
-"""`out = activation(x @ weight.T + bias) * gate + residual`, for one weight or for experts.
+"""Computes `out = activation(x @ weight.T + bias) * gate + residual`, for one weight or experts.
 
-The weight is the left operand, which matrix instructions take from the registers that it is
-unpacked in. Integer codes meet the rounded input in an exact int8 product for each group, which is
-then scaled in float32: two FMAs for each 32 terms, and a third for a minimum.
+The weight is the left operand, because matrix instructions can read that operand from the registers
+where it is unpacked. Integer codes are multiplied by the int8 input exactly, one group at a time,
+and each group's sum is then scaled in float32. The scaling costs two FMAs per 32 terms, and a third
+if the format has a minimum.
+
+`formats/layout.py` defines panels and records, and `tiling.py` defines slices.
 """
 
 # In Triton 3.0, a dtype equals no constant unless the constant comes first.
@@ -36,12 +39,12 @@ from infini.formats.packed import PackedWeight
 from infini.formats.table import FORMATS
 
 _BAND = tl.constexpr(8)
-"""Tiles of tokens that advance through the channels together, and so share weights in the cache."""
+"""How many tiles of tokens advance through the channels together, to share weights in the cache."""
 
 
 class Weight(NamedTuple):
     data: Tensor
-    """Packed bytes, or without a `layout` floats of `[experts, channels, depth]`."""
+    """The packed bytes or, if `layout` is `None`, floats of shape `[experts, channels, depth]`."""
     layout: Layout | None
     order: Tensor | None
     depth: int
@@ -59,14 +62,14 @@ class Weight(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """Which rows of `out` each expert computes. Row `r` takes row `r // top_k` of the input."""
+    """Says which rows of `out` each expert computes. Row `r` reads input row `r // top_k`."""
 
     experts: int
     top_k: int
     owners: Tensor
-    """The expert of each tile of `entries`, or without those of each row."""
+    """The expert of each tile of `entries`, or of each row if `entries` is `None`."""
     entries: Tensor | None = None
-    """Rows sorted by expert, and padded to whole tiles with the number of rows."""
+    """The row indices sorted by expert, and padded to whole tiles. Padding holds the row count."""
 
 
 def multiply(
@@ -82,7 +85,7 @@ def multiply(
     gate: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> None:
-    """Plans the product in tiles of this many rows, a `token_tile`."""
+    """Plans the product in tiles of `tile` rows. `tile` must be a result of `token_tile`."""
     rows, channels = out.shape
     all_channels = channels * (routes.experts if routes else 1)
     form = weight.layout or weight.data.dtype
@@ -161,8 +164,8 @@ def _product(
     skipped = expert * channels % PANEL if weight_stride2 is None else 0
     channel = channel_tile * CHANNELS - skipped + tl.arange(0, CHANNELS)
 
-    # A step takes a record in each slice. The operands are loaded as matrices, with the rows of
-    # one slice below those of the last, since Triton coalesces a third axis badly.
+    # Each step handles one record from each slice. The operands are loaded as matrices, with the
+    # slices' rows stacked, because Triton coalesces loads over a third axis badly.
     UNIT: tl.constexpr = PANEL if weight_stride2 is None else 1
     weight_slice, weight_row = _rows_of_slices(SLICES, CHANNELS // UNIT)
     weight_row += channel_tile * (CHANNELS // UNIT)
@@ -173,7 +176,7 @@ def _product(
     if weight_stride2 is None:
         weight += expert * channels // PANEL * weight_stride0
         weight_rows = weight + weight_row * weight_stride0
-        # The factors are loaded in the shape of the sums.
+        # Scales and minimums are loaded per channel, to match the shape of the sums.
         lane = tl.arange(0, CHANNELS) % PANEL
         panel = channel_tile * (CHANNELS // PANEL) + tl.arange(0, CHANNELS) // PANEL
         panels, is_panel = weight + panel * weight_stride0, panel * PANEL < skipped + channels
@@ -207,10 +210,11 @@ def _product(
             has_token = is_row & (number < count) if HAS_TAIL else is_row
             x_scale = tl.load(x_scales + number * x_scales_stride1 + token, has_token, other=0)
             for group in tl.static_range(GROUPS):
-                # A matrix instruction takes a whole record, so the other half's codes become zeros.
+                # A matrix instruction takes a whole record, so the other group's codes are zeroed.
                 kept = words if GROUPS == 1 else words & (((quads >> 2) ^ group) - 1)
                 codes = _left_operand(records.integer_codes(kept, TABLE), SLICES)
-                start = tl.full(sums.shape, WHOLE_BITS, tl.int32)  # So the sum reads as a float.
+                # Starting from `WHOLE_BITS` lets the int32 sum be bitcast to a float.
+                start = tl.full(sums.shape, WHOLE_BITS, tl.int32)
                 if x_sums is not None:
                     places = x_sums + number * x_sums_stride1 + group * x_sums_stride2 + token
                     x_sum = _as_row(tl.load(places, has_token, other=0))
@@ -222,7 +226,7 @@ def _product(
                 scale = _as_column(records.scale_of(
                     header, record, lane, has_factor, group, BITS, SCALE, GROUP_SCALE_BITS
                 ))
-                if SCALE == tl.float16:  # Its product with `WHOLE` is exact.
+                if SCALE == tl.float16:  # A float16 scale times `WHOLE` is exact.
                     part = fma(part, scale, scale * -WHOLE)
                 else:
                     part = (part - WHOLE) * scale
@@ -242,7 +246,8 @@ def _product(
                 )
             values = _floats(x + x_row * x_stride0, x_stride1, has_x, x_number, depth, IS_RAGGED)
             if FLOATS == tl.int8 and values.dtype != tl.float16:
-                codes = narrow(widen(codes), tl.bfloat16)  # This holds float8 too.
+                # bfloat16 holds every float8 value exactly.
+                codes = narrow(widen(codes), tl.bfloat16)
             codes, values = _left_operand(codes, SLICES), _right_operand(values, SLICES)
             if SCALE is None:
                 sums = float_dot(codes, values, sums)
@@ -269,7 +274,7 @@ def _product(
 
 @triton.jit
 def _rows_of_slices(SLICES: tl.constexpr, ROWS: tl.constexpr):
-    """For slices of so many rows, one below another: each row's slice, and its place in that."""
+    """Returns each row's slice and its index in that slice, for stacked slices of `ROWS` rows."""
     row = tl.arange(0, SLICES * ROWS)
     return (row // ROWS if SLICES > 1 else tl.zeros_like(row)), row % ROWS
 
@@ -296,7 +301,7 @@ def _as_column(x):
 
 @triton.jit
 def _floats(rows, stride, is_row, number, depth, IS_RAGGED: tl.constexpr):
-    """The depths of the record of this number, from each of the rows."""
+    """Loads the `RECORD` floats that make up record `number` of each row."""
     inner = number[:, None] * RECORD + tl.arange(0, RECORD)[None, :]
     mask = is_row[:, None] & (inner < depth) if IS_RAGGED else is_row[:, None]
     values = tl.load(rows[:, None] + inner * stride, mask, other=0.0)

@@ -1,6 +1,7 @@
-"""Reads the layouts of `formats/layout.py`, which reach a kernel as the constants of `describe`.
+"""Reads packed weights inside kernels. `formats/layout.py` defines the layouts and their terms.
 
-`header` and `record` point at bytes of a panel, and `lane` is a channel's place in it.
+A layout reaches a kernel as the constants that `describe` returns. `header` and `record` are byte
+pointers into a panel, and `lane` is a channel's index within the panel.
 """
 
 # In Triton 3.0, a dtype equals no constant unless the constant comes first, and a constant
@@ -24,8 +25,10 @@ PANEL = tl.constexpr(formats.PANEL)
 RECORD = tl.constexpr(formats.RECORD)
 _WORD_BYTES = tl.constexpr(formats.WORD_BYTES)
 WHOLE, WHOLE_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
-"""The floats within 2^22 of this one are the whole numbers, and their bits count along with them.
-That converts between the two in one quick addition."""
+"""A magic float32 and its bits, which convert between int and float with one fast addition.
+
+The floats within 2^22 of `WHOLE` are consecutive integers, and their bits are consecutive too.
+"""
 
 
 def describe(layout: Layout) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def describe(layout: Layout) -> dict[str, Any]:
 
 
 def readable(program: Program, data: Tensor) -> Tensor:
-    """The bytes of a weight, in rows that can be read by words."""
+    """Returns the weight's bytes, or a copy, with rows that can be read as aligned 32-bit words."""
     if data.strides[1] != 1 or data.strides[0] % WORD or program.realigns:
         return mapping.staged(program, data)
     program.read_by_words.append(data)
@@ -58,7 +61,7 @@ def readable(program: Program, data: Tensor) -> Tensor:
 def locate(
     panel, number, RECORDS: tl.constexpr, HEADER_BYTES: tl.constexpr, RECORD_BYTES: tl.constexpr
 ):
-    """The header that serves a panel's record of this number, and the record."""
+    """Returns pointers to the header of a panel's record `number`, and to the record itself."""
     header = panel + number // RECORDS * (HEADER_BYTES + RECORDS * RECORD_BYTES)
     return header, header + (HEADER_BYTES + number % RECORDS * RECORD_BYTES)
 
@@ -71,7 +74,10 @@ def _load(start, index, mask, dtype: tl.constexpr):
 
 @triton.jit
 def _field(start, index, mask, dtype: tl.constexpr):
-    """It reads whole words, since Triton does not fetch narrower loads ahead of their use."""
+    """Loads element `index` of an array of `dtype` at `start`.
+
+    The load reads a whole 32-bit word, because Triton does not prefetch narrower loads.
+    """
     element = dtype
     BITS: tl.constexpr = element.primitive_bitwidth
     if BITS == 32:
@@ -86,9 +92,10 @@ def _field(start, index, mask, dtype: tl.constexpr):
 
 @triton.jit
 def _lines(start, lane, mask, COUNT: tl.constexpr, dtype: tl.constexpr):
-    """Reads so many lines, each of which has a value for every channel, from a vector of starts.
+    """Loads `COUNT` lines from each pointer in `start`. A line has one value per channel.
 
-    The result has a row for each start. With no `lane`, it has one for each channel of each.
+    The result has one row per pointer, with the values of channel `lane`. If `lane` is `None`, the
+    result has one row for every channel of every pointer.
     """
     start, mask = start[:, None], mask[:, None]
     if lane is None:
@@ -102,7 +109,7 @@ def _lines(start, lane, mask, COUNT: tl.constexpr, dtype: tl.constexpr):
 
 @triton.jit
 def _plane(start, lane, mask, quads, WIDTH: tl.constexpr):
-    """A word for each quad, with these bits of its codes."""
+    """Loads a bit plane, as one word per quad with `WIDTH` bits of a code in each byte."""
     words = _lines(start, lane, mask, WIDTH, tl.uint32)
     if WIDTH < 8:
         copies = tl.broadcast_to(words[:, :, None], (words.shape[0], WIDTH, 8 // WIDTH))
@@ -113,10 +120,11 @@ def _plane(start, lane, mask, quads, WIDTH: tl.constexpr):
 
 @triton.jit
 def loaded_quads(any_words, any_size):
-    """The numbers of a record's quads, as what a load gives where its mask is false.
+    """Returns 0 to 7, the indices of a record's quads, as the default of a fully masked load.
 
-    Triton unpacks an operand in the registers of a matrix instruction only if all that goes into
-    it is loaded or constant. With an `arange`, the codes would pass through shared memory again.
+    Triton unpacks an operand in a matrix instruction's registers only if everything that goes into
+    the operand is loaded or constant. With an `arange`, the codes would pass through shared memory
+    again.
     """
     quads = tl.arange(0, 8)
     words = any_words.to(tl.pointer_type(tl.int32), bitcast=True)
@@ -127,8 +135,11 @@ def loaded_quads(any_words, any_size):
 def integer_words(
     record, lane, mask, quads, BITS: tl.constexpr, OFFSET: tl.constexpr, TABLE: tl.constexpr
 ):
-    """Rows as from `_lines`, with a word of four codes for each of the 8 `quads`, which are uint32.
-    Unless they index a table, the codes have lost `OFFSET`, and are signed."""
+    """Loads a record's integer codes, as a word of four codes for each of the 8 uint32 `quads`.
+
+    The rows are those of `_lines`. Unless the codes index a table, they are signed and have had
+    `OFFSET` subtracted.
+    """
     LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
     words = _plane(record, lane, mask, quads, LOW)
     if BITS > LOW:
@@ -140,7 +151,7 @@ def integer_words(
 
 @triton.jit
 def integer_codes(words, TABLE: tl.constexpr):
-    """The int8 values for which the bytes of `integer_words` stand."""
+    """Unpacks the words of `integer_words` into int8 values, through the table if there is one."""
     halves = tl.interleave(words, words >> 16)
     codes = tl.interleave(halves, halves >> 8)
     if TABLE != 0:
@@ -151,7 +162,10 @@ def integer_codes(words, TABLE: tl.constexpr):
 
 @triton.jit
 def float_codes(record, lane, mask, FLOATS: tl.constexpr):
-    """Rows as from `_lines`. float8, whose `FLOATS` is int8, comes as float16."""
+    """Loads a record's float codes, in the rows of `_lines`.
+
+    For float8, `FLOATS` is int8 and the result is float16.
+    """
     if FLOATS == tl.bfloat16:
         pairs = _lines(record, lane, mask, RECORD // 2, tl.uint32)
         codes = tl.interleave(pairs, pairs >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -168,7 +182,7 @@ def scale_of(
     header, record, lane, mask, group,
     BITS: tl.constexpr, SCALE: tl.constexpr, GROUP_SCALE_BITS: tl.constexpr,
 ):
-    """float32 holds it exactly."""
+    """Returns the scale of a channel's group as float32, which holds it exactly."""
     scale = widen(_field(header, lane, mask, SCALE))
     if SCALE == tl.uint8:
         exponent = scale.to(tl.int32)
@@ -183,7 +197,7 @@ def scale_of(
 
 @triton.jit
 def zero_point_of(header, lane, mask, OFFSET: tl.constexpr, SCALE: tl.constexpr):
-    """Less `OFFSET` as the codes are, and as int32."""
+    """Returns a channel's zero point as int32, with `OFFSET` subtracted as it is from the codes."""
     scale = SCALE
     start = header + PANEL * scale.primitive_bitwidth // 8
     return _field(start, lane, mask, tl.uint8).to(tl.int32) - OFFSET
@@ -194,7 +208,10 @@ def minimum_of(
     header, record, lane, mask, group,
     BITS: tl.constexpr, MINIMUM: tl.constexpr, GROUPS: tl.constexpr, GROUP_SCALE_BITS: tl.constexpr,
 ):
-    """For the `MINIMUM` of a block or a group, which goes with a float16 scale."""
+    """Returns the minimum to subtract, for a layout that has one per block or per group.
+
+    In such a layout, the header's minimums follow its float16 scales.
+    """
     minimum = widen(_field(header, lane + PANEL, mask, tl.float16))
     if MINIMUM == "BLOCK":
         minimum = -minimum
@@ -208,5 +225,5 @@ def minimum_of(
 
 @triton.jit
 def as_float(small):
-    """For int32 values within 2^22."""
+    """Converts int32 values of magnitude up to 2^22 to float32."""
     return (small + WHOLE_BITS).to(tl.float32, bitcast=True) - WHOLE

@@ -22,14 +22,14 @@ _ROWS, _RECORDS = 4, 8
 
 
 class Input(NamedTuple):
-    """Rows as a product reads them."""
+    """The input rows of a product, in the form that the product kernel reads."""
 
     values: Tensor
-    """Floats of `[rows, depth or more]`, or codes of `[rows, records, RECORD]`."""
+    """Floats of shape `[rows, depth or more]`, or int8 codes of shape `[rows, records, RECORD]`."""
     scales: Tensor | None = None
-    """Of `[rows, records]`."""
+    """The scale of each record's codes, with shape `[rows, records]`."""
     sums: Tensor | None = None
-    """Of the codes in each group, as `[rows, records, groups]`."""
+    """The sum of the codes in each group, with shape `[rows, records, groups]`."""
 
 
 def prepared(
@@ -41,10 +41,14 @@ def prepared(
     gating: str | None = None,
     reused: Input | None = None,
 ) -> Input:
-    """For a weight of this layout, or a plain one. Floats have `dtype`.
+    """Returns `x` prepared for a product with a weight of `layout`, which is `None` if unpacked.
 
-    With the name of an activation in `gating`, a row of `x` is gates and then the values that they
-    multiply. `reused` is the result of a like call with as many rows or more, and is overwritten.
+    An integer layout gets int8 codes. Otherwise the result is floats: `x` itself if it needs no
+    change, or else a buffer of `dtype`.
+
+    If `gating` names an activation, each row of `x` holds the gates and then the values that they
+    multiply. `reused` is the result of a similar call with at least as many rows, and is
+    overwritten.
     """
     rounded_for = layout if layout and not layout.floats else None
     if rounded_for is None and order is None and gating is None:
@@ -77,8 +81,8 @@ def _allocated(
 ) -> Input:
     if rounded_for is None:
         return Input(program.buffer(dtype, (rows, count * RECORD.value)))
-    # A step of a product reads one record of many rows, so those lie together. Triton would
-    # compile apart for a stride that is no multiple of 16.
+    # Each step of a product reads one record from many rows, so those are stored together. Rows are
+    # padded because Triton would compile another variant for a stride not divisible by 16.
     rows = ceil_div(rows, 16) * 16
     codes = program.buffer(dtypes.int8, (count, rows, RECORD.value)).transpose(0, 1)
     scales = program.buffer(dtypes.float32, (count, rows)).transpose(0, 1)

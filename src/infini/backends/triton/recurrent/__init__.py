@@ -1,7 +1,7 @@
 """The operators of recurrent layers.
 
-Only `fma` fuses a product with a sum, so that the compiler cannot round a token by its place in a
-call.
+These kernels turn off automatic FMA fusion and call `fma` explicitly, so that a token's rounding
+cannot depend on its position in a call.
 """
 
 from infini.backends.triton.recurrent import convolution as convolution

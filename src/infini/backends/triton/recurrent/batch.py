@@ -1,6 +1,6 @@
-"""Finds a sequence's rows and slot in a ragged batch, whatever its indices hold.
+"""Finds a sequence's rows and state slot in a ragged batch, safely for any index values.
 
-The rows after the last sequence count as one more, which is given zeros.
+The rows after the last sequence are treated as one extra sequence, whose output is zeros.
 """
 
 from typing import Any
@@ -37,8 +37,11 @@ def rows_of(sequence, sequences, tokens, totals, stride, INDEX: tl.constexpr):
 def slot_of(
     sequence, slots, height, indices, indices_stride, resumes, resumes_stride, INDEX: tl.constexpr
 ):
-    """Returns the slot, and how many of its `height` rows to read and to write: all or none.
-    Flags would not do, since the interpreter cannot broadcast the result of a comparison."""
+    """Returns the sequence's slot, and how many of the slot's `height` rows to read and to write.
+
+    Each count is `height` or 0. Boolean flags would not work, because the interpreter cannot
+    broadcast the result of a comparison.
+    """
     slot = tl.load(indices + sequence * indices_stride).to(tl.int64)
     has_slot = (slot >= 0) & (slot < slots)
     written = tl.where(has_slot, height, 0)

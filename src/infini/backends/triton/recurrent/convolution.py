@@ -1,4 +1,4 @@
-"""Causal conv1d with a state. Programs share a sequence's tiles of tokens and channels."""
+"""Causal conv1d with a state. Each sequence is tiled over tokens and channels among programs."""
 
 import triton
 import triton.language as tl
@@ -15,9 +15,12 @@ from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Tensor
 
 _TOKENS, _COLUMNS = 4, 256
-"""A tile is one warp's, so that moving the state into the inputs' layout needs no barrier."""
+"""The size of a tile.
+
+One warp holds a tile, so moving the state to the inputs' layout needs no barrier.
+"""
 _WIDEST = 33
-"""The taps are unrolled."""
+"""The widest filter that is supported, since the loop over the taps is unrolled."""
 
 
 @implements("causal_conv1d")
@@ -34,7 +37,8 @@ def causal_conv1d(
     (batch,), (channels, width) = rules, weight.shape
     if width > _WIDEST:
         raise Declined(f"`weight` has a width of {width}")
-    # Only a sequence's first tile then reads its state, and the same program updates it.
+    # A tile has at least `width - 1` tokens, so only a sequence's first tile reads the state. The
+    # program with that tile also updates the state.
     tokens = max(power_of_two(width - 1), _TOKENS)
     columns = _TOKENS * _COLUMNS // tokens
     splits = max(ceil_div(batch.tokens, batch.cu_seqlens.size * tokens), 1)

@@ -1,4 +1,4 @@
-"""The gated RMS norm. A group that fits a program is read once."""
+"""The gated RMS norm. A group that fits in one tile is read only once."""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
 """The gated delta rule and Mamba-2's selective scan.
 
-The rows of a head's state are independent. So a program takes a block of them, and keeps it in
-registers while it walks a sequence: the state is read once and written once.
+The rows of a head's state are independent. So each program keeps a block of rows in registers while
+it loops over a sequence's tokens, and the state is read once and written once.
 """
 
 import math
@@ -21,8 +21,11 @@ from infini.core.integers import ceil_div, power_of_two
 from infini.core.tensor import Number, Tensor, constant
 
 _BLOCK = 2048
-"""The elements of a state that a warp holds. A sum across two warps would cost each token a
-barrier, so a program has one unless a row is longer."""
+"""The number of state elements that one warp holds.
+
+A sum across warps would cost a barrier per token, so a program has one warp unless a row is longer
+than this.
+"""
 _L2_NORM_EPSILON = tl.constexpr(L2_NORM_EPSILON)
 
 
@@ -265,7 +268,10 @@ def _scalar(pointer, WORK: tl.constexpr):
 
 @triton.jit
 def _times(memory, vector, is_column):
-    """An infinite update leaves NaN in the columns beyond the state's, so they are masked."""
+    """Returns the matrix-vector product of `memory` and `vector`, as a column.
+
+    The padding columns are masked, because an infinite update leaves NaN in them.
+    """
     return tl.sum(tl.where(is_column, memory * vector, 0), 1)[:, None]
 
 
@@ -282,7 +288,10 @@ def _normalized(vector):
 
 @triton.jit
 def _softplus(x):
-    """The quotient restores the digits of a small `exp` that are lost when 1 is added."""
+    """Returns `log(1 + exp(x))`.
+
+    The factor `small / (total - 1)` restores the digits of `small` that are lost when 1 is added.
+    """
     small = tl.exp(-tl.abs(x))
     total = 1 + small
     return tl.maximum(x, 0) + tl.where(total == 1, small, tl.log(total) * (small / (total - 1)))
