@@ -1,6 +1,6 @@
-"""The vector language: Python functions traced once into LLVM IR with explicit vectors. Internal.
+"""The vector language: Python functions that are traced once into LLVM IR with explicit vectors.
 
-It knows no operator. docs/vector-language.md is the guide.
+This package is internal and does not depend on any operator. See docs/vector-language.md.
 """
 
 from infini.jit.control import Variable, fail, loop, loop_while, otherwise, spans, stop, when

@@ -15,9 +15,10 @@ _CONFIGURATION_BYTES, _WIDTHS_AT, _HEIGHTS_AT = 64, 16, 48
 
 @contextlib.contextmanager
 def configured(shapes: Sequence[tuple[Index, int]]) -> Iterator[None]:
-    """Gives the first registers these rows and bytes in a row.
+    """Configures the first tile registers, each with a `(rows, bytes per row)` from `shapes`.
 
-    The old shapes come back afterwards, as other libraries set theirs once for each thread.
+    The previous configuration is restored on exit, because other libraries set theirs only once per
+    thread.
     """
     fields = [1, *[0] * (_CONFIGURATION_BYTES - 1)]
     for number, (_, row_bytes) in enumerate(shapes):
@@ -46,13 +47,15 @@ def clear(register: int) -> None:
 
 
 def multiply_bytes(out: int, left: int, right: int, is_right_signed: bool) -> None:
-    """Adds int32 sums to `out`. `left` has int8, and a row of `right` four depths in each word."""
+    """Adds the product of two tile registers to the int32 sums in `out`. `left` holds int8, and
+    each 32-bit word of `right` holds four bytes that are consecutive along `k`."""
     _call("tdpbssd" if is_right_signed else "tdpbsud", *map(_register, (out, left, right)))
 
 
 def multiply_pairs(out: int, left: int, right: int) -> None:
-    """Adds float32 sums to `out`. `left` has bfloat16, and a row of `right` two depths in each
-    word. Subnormal operands and sums count as 0."""
+    """Adds the product of two tile registers to the float32 sums in `out`. `left` holds bfloat16,
+    and each 32-bit word of `right` holds two that are consecutive along `k`. Subnormal operands and
+    sums count as 0."""
     _call("tdpbf16ps", *map(_register, (out, left, right)))
 
 

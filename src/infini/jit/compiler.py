@@ -1,4 +1,4 @@
-"""LLVM IR to machine code in this process. The one module that imports LLVM's compiler."""
+"""Compiles LLVM IR to machine code in this process. No other module imports LLVM's compiler."""
 
 import ctypes
 import functools
@@ -14,12 +14,12 @@ from infini.jit.exclusive import exclusive
 from infini.jit.targets import Target
 from infini.jit.trace import ENTRY_POINT
 
-# One of these is part of the cache key: change them with `_optimised`.
+# The cache key includes one of these descriptions, so update them when `_optimised` changes.
 _PIPELINE = "O2 without loop transformations"
 _CHECKED_PIPELINE = "sroa, instcombine, simplifycfg"
 
 _BYTES_PER_CHARACTER = 64
-"""Twice the memory that LLVM takes for each character of a large module."""
+"""The memory to require per character of IR: twice what LLVM uses for a large module."""
 
 _addresses: dict[str, int] = {}
 _library_numbers = itertools.count()
@@ -60,7 +60,7 @@ def _optimised(module: str, target: Target) -> tuple[Any, Any]:
     parsed.data_layout = str(machine.target_data)
     parsed.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
-    # Kernels choose their own vectors and unrolling.
+    # LLVM's vectorisers and unrolling are off, because kernels do both explicitly.
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
@@ -92,7 +92,8 @@ def object_code(module: str, target: Target) -> bytes:
 
 @exclusive
 def load(name: str, module: str, target: Target) -> int:
-    """The address of the module's entry point, which stays valid as long as the process."""
+    """Compiles the module, or loads it from the cache, and returns the address of its entry point.
+    The address stays valid for the life of the process."""
     version = _llvm().llvm_version_info
     pipeline = _CHECKED_PIPELINE if target.checked else _PIPELINE
     key = cache.key_of(version, pipeline, target.llvm_cpu, target.llvm_features, module)
@@ -118,7 +119,8 @@ def _link_here(name: str, code: bytes) -> int:
 
 
 link: Callable[[str, bytes], int] = _link_here
-"""Gives object code an address. A process that plans for another replaces it."""
+"""Links object code and returns its entry point's address. A process that makes plans for another
+process replaces this function."""
 
 
 def _report(event: str, module: str, target: Target) -> None:

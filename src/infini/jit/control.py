@@ -49,7 +49,7 @@ def loop_while(condition: Callable[[], Value]) -> Iterator[None]:
 
 
 def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
-    """Like `range`, with a positive step."""
+    """Traces a run-time loop, with arguments like those of `range`. The step must be positive."""
     start, end = (0, start) if stop is None else (start, stop)
     counter = Variable(index(start))
     for _ in loop_while(lambda: counter.value < end):
@@ -97,9 +97,10 @@ def fail() -> None:
 
 
 def spans(count: Index, lanes: int, unroll: int = 1, paired: bool = False) -> Iterator[Span]:
-    """Covers `count` elements: by spans of `lanes * unroll`, then of `lanes`, then a masked tail.
+    """Yields spans that cover `count` elements: first of `lanes * unroll` elements, then of
+    `lanes`, and then a masked tail.
 
-    The loop's body is traced once for each of these. Only the widest spans are `paired`.
+    The loop's body is traced once for each of the three. Only the unrolled spans are `paired`.
     """
     done: Index = 0
     for width in dict.fromkeys((lanes * unroll, lanes)):

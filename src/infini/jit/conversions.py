@@ -1,4 +1,4 @@
-"""Between stored dtypes and the ones that arithmetic uses. Narrowing rounds to nearest even."""
+"""Conversions between storage dtypes and compute dtypes. Narrowing rounds to nearest even."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class _Format(NamedTuple):
     mantissa_bits: int
     bias: int
     ceiling: float
-    """What larger magnitudes become. For float16 it has the bits of infinity."""
+    """Larger magnitudes are clamped to this value. For float16 it encodes as infinity."""
     nan: int
 
 
@@ -28,7 +28,7 @@ _STORED_AS = {float16: uint16, bfloat16: uint16, **dict.fromkeys((bool_, *_FLOAT
 
 
 def stored_as(dtype: DType) -> DType:
-    """The type in which the bits of `dtype` travel between memory and registers."""
+    """Returns the dtype in which the raw bits of `dtype` are loaded and stored."""
     return _STORED_AS.get(dtype, dtype)
 
 
@@ -39,7 +39,8 @@ def widen(bits: Value, dtype: DType) -> Value:
         return bits.view(float16).to(float32) if target().converts_float16 else _from_float16(bits)
     if dtype is dtypes.float8_e5m2:
         return widen(bits.to(uint16) << 8, float16)
-    if dtype is dtypes.float8_e4m3fn:  # As a float16, whose bias is 8 more, but for its one NaN.
+    # The bits are decoded as a float16, whose exponent bias is 8 more. NaN is a special case.
+    if dtype is dtypes.float8_e4m3fn:
         half = (bits.view(dtypes.int8).to(uint16) << 7) & 0xBF80
         return widen(select((half & 0x3F80).equals(0x3F80), _FLOAT16.nan, half), float16) * 256
     return bits
@@ -69,12 +70,14 @@ def rounded(value: Value, dtype: DType) -> Value:
 
 
 def widen_pairs(pairs: Value) -> Value:
-    """The even bfloat16 elements and then the odd ones, without moving any between lanes."""
+    """Widens uint32 words of two bfloat16 each to float32. The result has the even elements and
+    then the odd ones, an order that needs no shuffle."""
     return concatenate([(pairs << 16).view(float32), (pairs & 0xFFFF0000).view(float32)])
 
 
 def widen_words(words: Value, dtype: DType) -> list[Value]:
-    """For uint32 words of a dtype's elements: the first element of each, the second, and so on."""
+    """Unpacks uint32 words that hold `dtype` elements. Returns one vector with the first element of
+    every word, one with the second, and so on."""
     count = words.dtype.size // dtype.size
     if dtype is bfloat16:
         return split(widen_pairs(words), words.lanes)
@@ -99,13 +102,14 @@ def narrow_pairs(value: Value) -> Value:
 
 
 def interleaved(vector: Value) -> Value:
-    """Undoes the order of a paired span."""
+    """Restores memory order to a vector that holds the even elements and then the odd ones."""
     half = vector.lanes // 2
     return shuffle(vector, vector, [i // 2 + i % 2 * half for i in range(vector.lanes)])
 
 
 def _rounds_natively(value: Value) -> bool:
-    """Whether an instruction may round to bfloat16. x86's always turns subnormals into zero."""
+    """Whether a hardware instruction may be used to round to bfloat16. The x86 instruction always
+    flushes subnormals to zero, so only kernels that flush them use it."""
     return target().has("bf16") or (
         target().has("avx512bf16") and current().flushes_denormals and value.lanes >= _NATIVE_LANES
     )
@@ -136,7 +140,8 @@ def _round_to_bfloat16(value: Value) -> Value:
 
 
 def _to_float32(value: Value) -> Value:
-    """Rounds to odd, so that rounding again to 16 bits or 8 gives what one rounding would."""
+    """Converts to float32 with round-to-odd, so that a second rounding to 16 or 8 bits gives the
+    same result as rounding once."""
     if value.dtype is float32 or (value.dtype.bits < 32):
         return value.to(float32)
     exact = value.to(float64)
@@ -161,7 +166,7 @@ def _encode(value: Value, form: _Format, stored: DType) -> Value:
     bits = magnitude.view(uint32)
     rounding = (bits >> dropped & 1) + ((1 << (dropped - 1)) - 1)
     normal = (bits - ((127 - form.bias) << 23) + rounding) >> dropped
-    # Adding this leaves a subnormal's bits, rounded, at the low end of the sum.
+    # Adding `magic` rounds a subnormal result and leaves its encoding in the sum's low bits.
     magic = constant(smallest_normal * 2.0**dropped, float32)
     subnormal = (magnitude + magic).view(uint32) - magic.view(uint32)
     result = select(

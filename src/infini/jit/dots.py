@@ -1,4 +1,4 @@
-"""Instructions that add several narrow products in each lane, and those that feed them."""
+"""Dot-product instructions for narrow types, and helpers that prepare their operands."""
 
 from collections.abc import Sequence
 
@@ -13,11 +13,12 @@ _X86_NAMES = {
     "pmaddwd": ("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"),
     "pshufb": ("ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512"),
 }
-"""LLVM's intrinsics for 16, 32 and 64 bytes."""
+"""The names of each instruction's LLVM intrinsics, for vectors of 16, 32 and 64 bytes."""
 
 
 def dot_pairs(left: Value, right: Value, total: Value) -> Value:
-    """Two bfloat16 products to a float32. They are exact, and subnormals count as zero.
+    """Returns `total` plus two bfloat16 products in each float32 lane. The products are exact, and
+    subnormals count as zero.
 
     The target needs `avx512bf16` or Arm's `bf16`, whose additions round to odd.
     """
@@ -28,16 +29,19 @@ def dot_pairs(left: Value, right: Value, total: Value) -> Value:
 
 
 def dot_bytes(unsigned: Value, signed: Value, total: Value) -> Value:
-    """Four products of bytes to an int32, which wraps. The target needs either kind of VNNI.
+    """Returns `total` plus four products of bytes in each int32 lane. The sum wraps on overflow.
 
-    The bytes come as int32 words, the only form that LLVM 20 takes.
+    The target needs AVX-512 VNNI or AVX-VNNI. The bytes are passed as int32 words, the only form
+    that LLVM 20 accepts.
     """
     return _add_to(total, f"x86.avx512.vpdpbusd.{32 * total.lanes}", unsigned.typed, signed.typed)
 
 
 def dot_signed_bytes(left: Value, right: Value, total: Value) -> Value:
-    """Four products of int8 to an int32, which wraps. The target is Arm's, and without `dotprod`
-    no two neighbouring products may both be -128 times -128."""
+    """Returns `total` plus four int8 products in each int32 lane. The sum wraps on overflow.
+
+    The target must be Arm. Without `dotprod`, two adjacent products must not both be -128 * -128.
+    """
     left, right = left.view(int8), right.view(int8)
     if current().target.has("dotprod"):
         return _add_to(total, "aarch64.neon.sdot.v4i32.v16i8", left.typed, right.typed)
@@ -46,10 +50,11 @@ def dot_signed_bytes(left: Value, right: Value, total: Value) -> Value:
 
 
 def dot_squares(left: Value, right: Value, total: Value) -> Value:
-    """Adds to lane `2 * i + j` the dot product of half `i` of `left` and half `j` of `right`.
+    """Returns `total` with the dot product of half `i` of `left` and half `j` of `right` added to
+    lane `2 * i + j`.
 
-    For int32 sums they are int8, which needs `i8mm`. For float32 they are bfloat16, which needs
-    `bf16`, and it adds as two `dot_pairs` would.
+    For int32 sums the operands are int8, and the target needs `i8mm`. For float32 sums they are
+    bfloat16, the target needs `bf16`, and the result is that of two calls of `dot_pairs`.
     """
     if total.dtype is float32:
         return _add_to(total, "aarch64.neon.bfmmla", _as_bfloat16(left), _as_bfloat16(right))
@@ -58,12 +63,12 @@ def dot_squares(left: Value, right: Value, total: Value) -> Value:
 
 
 def multiply_byte_pairs(unsigned: Value, signed: Value) -> Value:
-    """Sums of two products of bytes, as int16 that saturate. The target needs SSSE3."""
+    """Multiplies bytes and adds adjacent products into saturating int16. The target needs SSSE3."""
     return _on_x86("pmaddubsw", int16, unsigned.view(uint8), signed.view(uint8))
 
 
 def multiply_pairs(left: Value, right: Value) -> Value:
-    """Sums of two products of int16, as int32."""
+    """Multiplies int16 elements and adds adjacent products into int32 lanes."""
     left, right = left.view(int16), right.view(int16)
     if current().target.architecture == "x86_64":
         return _on_x86("pmaddwd", int32, left, right)
@@ -79,7 +84,8 @@ def _add_neighbours(terms: Value) -> Value:
 
 
 def look_up(table: Sequence[int], indices: Value) -> Value:
-    """Returns `table[index]` for each byte. The table has 16 bytes, and no index is beyond them."""
+    """Returns `table[index]` for each byte. The table has 16 bytes, and indices must be below
+    16."""
     target, lanes = current().target, max(indices.lanes, _TABLE_BYTES)
     if not (target.has("ssse3") or target.architecture == "aarch64"):
         found = constant(0, uint8, indices.lanes)
@@ -97,8 +103,10 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
 
 
 def field_as_float(words: Value, bits: int, number: int) -> Value:
-    """Returns that field of 4 or 8 bits of each uint32, counting from the lowest, as float32."""
-    if bits == 4 and words.lanes == 16 and _register_bytes() == 64:  # It reads only four bits.
+    """Returns field `number` of each uint32 as a float32. Fields are 4 or 8 `bits` wide, and field
+    0 is the lowest."""
+    # The permute instruction reads only the low four bits of each index, so no mask is needed.
+    if bits == 4 and words.lanes == 16 and _register_bytes() == 64:
         table = iota(16).to(float32)
         return _call("x86.avx512.permvar.sf.512", float32, table, words >> 4 * number)
     if bits == 4:
@@ -110,8 +118,9 @@ def field_as_float(words: Value, bits: int, number: int) -> Value:
 
 
 def pinned(vector: Value) -> Value:
-    """The same vector, computed at this point of the kernel. LLVM would otherwise reorder a long
-    sum of integers so that all its terms are live at once, and spill them."""
+    """Returns the same vector, but forces LLVM to compute it at this point of the kernel. LLVM
+    would otherwise reorder a long integer sum so that all its terms are live at once, and spill
+    them."""
     is_x86 = current().target.architecture == "x86_64"
     size, place = (_register_bytes(), "v") if is_x86 else (16, "w")
     assembly, effects = f'asm sideeffect "", "={place},0"', "memory(inaccessiblemem: readwrite)"
@@ -124,8 +133,9 @@ def pinned(vector: Value) -> Value:
 
 
 def as_factor(word: Value, lanes: int) -> Value:
-    """Broadcasts a word that was just loaded, for multiplying. Arm multiplies by a register's lane
-    for free, but LLVM would pick the load that broadcasts, which takes a vector pipeline's turn."""
+    """Broadcasts a scalar that was just loaded, for use in a multiplication. Arm can multiply by
+    one lane of a register at no cost, but LLVM would choose a broadcasting load, which takes an
+    issue slot in a vector pipeline."""
     if current().target.architecture == "x86_64" or word.lanes > 1:
         return word.broadcast(lanes)
     count = _register_bytes() // word.dtype.size
@@ -140,7 +150,7 @@ def _register_bytes() -> int:
 
 
 def _on_x86(instruction: str, dtype: DType, *operands: Value) -> Value:
-    """Applies the instruction to each register's part of the operands."""
+    """Applies an x86 instruction to the operands, one register-sized piece at a time."""
     size = min(operands[0].lanes * operands[0].dtype.size, _register_bytes())
     name = _X86_NAMES[instruction][size // 32]
     pieces = zip(*(split(each, size // each.dtype.size) for each in operands), strict=True)

@@ -1,9 +1,9 @@
-"""LLVM is used by one thread at a time, with memory to spare, and not where an interrupt can land.
+"""Runs LLVM on one thread at a time, with enough free memory, and safe from signal handlers.
 
 llvmlite takes its lock, and hands objects over to LLVM, in Python code. An exception from a signal
-handler in the midst of that leaves the lock held, or an object with two owners. Only the main
-thread runs signal handlers, so this work gets a thread of its own. That also gives LLVM a large
-stack, whatever the caller's is. Where no thread can be had, the caller does the work.
+handler at such a point leaves the lock held, or an object with two owners. Only the main thread
+runs signal handlers, so LLVM runs on a thread of its own. That also gives LLVM a large stack,
+whatever the caller's is. If no thread can be started, LLVM runs on the caller's thread.
 """
 
 import _thread
@@ -22,9 +22,9 @@ _Result = TypeVar("_Result")
 
 _STACK_BYTES = 8 * MIB
 _HEAP_BYTES = 128 * MIB
-"""What glibc maps to give a thread a heap. Without one, each allocation takes a whole page."""
+"""The memory that glibc maps for a thread's heap. Without a heap, each allocation takes a page."""
 _LIBRARY_BYTES = 192 * MIB
-"""To load LLVM, which maps 153 MiB on x86-64."""
+"""The address space needed to load LLVM, which maps 153 MiB on x86-64."""
 _WORKING_BYTES = 32 * MIB
 _START_SECONDS = 2.0
 
@@ -73,14 +73,17 @@ def _in_turn(function: Callable[[], _Result]) -> _Result:
 
 
 def _on_another_thread(function: Callable[[], _Result]) -> _Result:
-    """With bare locks, since `threading` has the same weakness as llvmlite."""
+    """Calls `function` on a new thread, or on this one if the new thread fails to start. Raw locks
+    are used because `threading`, like llvmlite, is not safe from exceptions in signal handlers."""
     result: _Result
     error: BaseException | None = None
     running, claim = _thread.allocate_lock(), _thread.allocate_lock()
 
     def run() -> None:
         nonlocal result, error
-        with llvm_lock:  # So that a finaliser on this thread never waits for the caller's turn.
+        # While this lock is held, a finaliser that runs on this thread counts as a nested call, so
+        # it never waits for `_turn`, which the caller holds.
+        with llvm_lock:
             if claim.acquire(blocking=False):
                 try:
                     result = function()
@@ -92,14 +95,15 @@ def _on_another_thread(function: Callable[[], _Result]) -> _Result:
     if not _start(run):
         return function()
     while not running.acquire(timeout=_START_SECONDS):
-        if claim.acquire(blocking=False):  # A thread with no memory for a frame dies unseen.
+        # A thread that has no memory for its first frame dies silently, so take over its work.
+        if claim.acquire(blocking=False):
             return function()
     if error is None:
         return result
     try:
         raise error
     finally:
-        error = None  # Its traceback holds this frame.
+        error = None  # This breaks a cycle: the error's traceback refers to this frame.
 
 
 def _start(function: Callable[[], None]) -> bool:

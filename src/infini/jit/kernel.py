@@ -19,16 +19,17 @@ from infini.runtime import profiler
 
 
 class ArrayType(NamedTuple):
-    """Its words are the address, the shape, and the strides."""
+    """The type of an array argument, which is passed as 64-bit words: address, shape and
+    strides."""
 
     dtype: DType
     rank: int
     last_stride: int | None = 1
-    """0 or 1 where that is compiled in."""
+    """The stride of the last axis if it is compiled in (0 or 1), and otherwise `None`."""
     is_column_major: bool = False
     """Whether a stride of 1 on the axis before the last is compiled in."""
     in_thread_scratch: bool = False
-    """Whether the address counts from the end of the kernel's own scratch memory."""
+    """Whether the address is an offset from the end of the kernel's own scratch memory."""
 
 
 class GroupType(NamedTuple):
@@ -39,13 +40,14 @@ class GroupType(NamedTuple):
 
 
 Type = ArrayType | GroupType | DType | bool | Callable[..., object] | None
-"""A `DType` is that of a scalar, int64 or float64, in one word. The last three take no word."""
+"""The type of a kernel argument. A `DType` stands for an int64 or float64 scalar, passed in one
+word. Bools, functions and `None` are compiled in and take no word."""
 
 Constants = tuple[tuple[str, Hashable], ...]
 
 
 class Variant(NamedTuple):
-    """All that is compiled in, apart from the target."""
+    """Everything that is compiled into a kernel, apart from the target."""
 
     types: tuple[Type, ...]
     constants: Constants
@@ -58,8 +60,11 @@ class Compiled(NamedTuple):
 
 
 class Kernel:
-    """The function takes the task's number, then run-time arguments, and as keyword-only
-    parameters what is compiled in. Those are annotated with `Const`."""
+    """A Python function that is compiled on first use, once for each variant and target.
+
+    The function takes the task's number and then the run-time arguments. Its keyword-only
+    parameters are compile-time constants, and are annotated with `Const`.
+    """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -77,7 +82,8 @@ class Kernel:
         return found
 
     def trace(self, variant: Variant, target: Target) -> tuple[str, int]:
-        """The kernel's LLVM IR, and how many bytes of scratch memory it declares."""
+        """Returns the kernel's LLVM IR, and the number of bytes of scratch memory that it
+        declares."""
         types, constants, flushes_denormals = variant
         with tracing(target, flushes_denormals) as trace:
             words = count()

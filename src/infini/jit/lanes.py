@@ -32,7 +32,7 @@ def lane(vector: Value, position: Index) -> Value:
 
 
 def shuffle(first: Value, second: Value, positions: Iterable[int]) -> Value:
-    """Picks lanes from `first` followed by `second`."""
+    """Returns the lanes at `positions` in the concatenation of `first` and `second`."""
     picks = list(positions)
     if len(picks) == 1:
         return lane((first, second)[picks[0] // first.lanes], picks[0] % first.lanes)
@@ -70,17 +70,17 @@ def reduce_sum(vector: Value) -> Value:
 
 
 def reduce_max(vector: Value) -> Value:
-    """The result is unspecified if a lane is NaN."""
+    """Returns the largest lane. The result is unspecified if a lane is NaN."""
     return fold(vector, maximum)
 
 
 def reduce_min(vector: Value) -> Value:
-    """The result is unspecified if a lane is NaN."""
+    """Returns the smallest lane. The result is unspecified if a lane is NaN."""
     return fold(vector, minimum)
 
 
 def bits_of(mask: Value) -> Value:
-    """An int64 whose bit i is lane i of `mask`."""
+    """Returns an int64 whose bit i is lane i of `mask`."""
     if mask.lanes == 1:
         return index(mask)
     bits = current().assign(f"bitcast {mask.type} {mask.ref} to i{mask.lanes}")
@@ -93,7 +93,8 @@ def _group(vector: Value) -> int:
 
 
 def _zip(first: Value, second: Value) -> tuple[Value, Value]:
-    """Interleaves the low halves, and the high halves, of each group of lanes."""
+    """Interleaves two vectors within each 16-byte group of lanes. Returns the interleaved low
+    halves of the groups, and the interleaved high halves."""
     lanes, group = first.lanes, _group(first)
     low = [i - i % group + i % group // 2 + i % 2 * lanes for i in range(lanes)]
     return shuffle(first, second, low), shuffle(first, second, [i + group // 2 for i in low])
@@ -107,8 +108,9 @@ def _exchange(first: Value, second: Value, block: int) -> tuple[Value, Value]:
 
 
 def transpose(square: Sequence[Value]) -> list[Value]:
-    """Takes as many vectors as each has lanes. Given fewer, which hold several squares side by
-    side, it transposes each. A square is at least 16 bytes wide."""
+    """Transposes a square matrix that is given as one vector per row. If there are fewer vectors
+    than lanes, they hold several squares side by side, and each is transposed. A square must be at
+    least 16 bytes wide."""
     rows, group = list(square), _group(square[0])
     for _ in range(group.bit_length() - 1):
         rows = [
@@ -127,7 +129,8 @@ def transpose(square: Sequence[Value]) -> list[Value]:
 
 
 def sum_each(vectors: Sequence[Value]) -> Value:
-    """A vector whose lane i is the sum of `vectors[i]`, at about three operations for each."""
+    """Returns a vector whose lane i is the sum of the lanes of `vectors[i]`. This takes about three
+    operations per input vector."""
     lanes, count = vectors[0].lanes, 1 << (len(vectors) - 1).bit_length()
     sums = [*vectors, *[constant(0, vectors[0].dtype, lanes)] * (count - len(vectors))]
     block = 1

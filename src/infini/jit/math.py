@@ -1,7 +1,8 @@
-"""Elementary functions, written in the language, for float32 and float64.
+"""Elementary functions for float32 and float64, written in the vector language.
 
-`fast_math` asks for the cheaper float32 form, whose relative error of at most 5e-5 vanishes in a
-16-bit result. The error bounds are in docs/vector-language.md. The tables are Chebyshev fits.
+`fast_math` selects a cheaper float32 approximation, whose relative error of at most 5e-5 is lost in
+the rounding to a 16-bit result. The error bounds are in docs/vector-language.md. The tables of
+polynomial coefficients are Chebyshev fits unless noted.
 """
 
 import math
@@ -12,7 +13,7 @@ from infini.jit.trace import target
 from infini.jit.values import Value, constant, fma, intrinsic, maximum, minimum, select
 
 # fmt: off
-# (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2
+# These polynomials approximate (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2.
 _EXP_FAST = (0.5, 0.1674189866950506, 0.04179198611287395)
 _EXP = {
     32: (0.5, 0.1666657702559799, 0.041666554662050534, 0.008363173074513711,
@@ -22,7 +23,7 @@ _EXP = {
          2.7557255425746435e-06, 2.7557273661348637e-07, 2.510520637395701e-08,
          2.0914679376583935e-09),
 }
-# erfc(x) e^(x^2) / t as a polynomial in 2t - 1, where t = 1 / (1 + x / 2)
+# These approximate erfc(x) e^(x^2) / t as a polynomial in 2t - 1, where t = 1 / (1 + x / 2).
 _ERFC_FAST = (0.5107909235781131, 0.34358204457642744, 0.13975008530339342, 0.018169602848618707,
                -0.010807060369454002, -0.002954459343693196, 0.0014693159027319332)
 _ERFC = {
@@ -38,14 +39,16 @@ _ERFC = {
          1.6000721639294473e-07, 2.3120013934296395e-08, -5.604123098681145e-08,
          1.2053848057593199e-08, 7.483386373386363e-09, -2.9492003898066746e-09),
 }
-# The logarithm of the normal distribution's tail beyond x >= 0: minimax fits, weighted by about the
-# root of the tail. Both fall for ever, so x needs no clamp. GELU is then within 7e-8, or 5e-6.
+# These approximate the logarithm of the normal distribution's tail beyond x >= 0. They are minimax
+# fits, weighted by roughly the square root of the tail. Both decrease without bound, so x needs no
+# clamp. The error of GELU is then at most 7e-8, or 5e-6 with `fast_math`.
 _LOG_TAIL = (-math.log(2), -0.797891899, -0.318235646, -0.0365855543, 0.00517993394,
              -0.000306024671, -4.52002663e-05, 1.04740695e-05, -6.30414505e-07)
 _LOG_TAIL_FAST = (-math.log(2), -0.797592766, -0.319487722, -0.0350390806, 0.00449581951,
                    -0.000265909684)
 # fmt: on
-# ln(2) in two parts. The first ends in zeros, so its product with an exponent is exact.
+# ln(2) is split into a high and a low part. The high part's mantissa ends in zeros, so its product
+# with an exponent is exact.
 _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
 _MANTISSA_BITS = {32: 23, 64: 52}
 _BIAS = {32: 127, 64: 1023}
@@ -62,7 +65,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _reduce(x: Value, fast_math: bool, shift: int = 0) -> tuple[Value, Value, Sequence[float]]:
     """Writes x as n ln(2) + r. Returns 2^(n + shift - 1), r, and the table for r."""
     bits = x.dtype.bits
-    # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
+    # Adding `magic` rounds to an integer, and leaves the biased exponent in the low bits.
     magic = 1.5 * 2.0 ** _MANTISSA_BITS[bits] + _BIAS[bits] + shift - 1
     shifted = fma(x, math.log2(math.e), magic)
     n = shifted - magic
@@ -94,7 +97,8 @@ def tanh(x: Value, fast_math: bool = False) -> Value:
 
 
 def erfc(x: Value, fast_math: bool = False) -> Value:
-    """Rounding x^2 adds a relative error of x^2 ULP, where the result is already tiny."""
+    """Returns `1 - erf(x)`. Rounding x^2 adds a relative error of x^2 ULP, which is large only
+    where the result is tiny."""
     size = abs(x)
     t = 1 / fma(size, 0.5, 1)
     table = _ERFC_FAST if fast_math and x.dtype is float32 else _ERFC[x.dtype.bits]
@@ -120,7 +124,8 @@ def normal_cdf(x: Value, fast_math: bool = False) -> Value:
 def floor(x: Value) -> Value:
     if target().architecture != "x86_64" or target().has("sse4.1"):
         return intrinsic("floor", x)
-    whole_from = 2.0 ** _MANTISSA_BITS[x.dtype.bits]  # Adding this rounds a smaller size.
+    # Adding this value rounds any smaller magnitude to an integer.
+    whole_from = 2.0 ** _MANTISSA_BITS[x.dtype.bits]
     nearest = intrinsic("copysign", abs(x) + whole_from - whole_from, x)
     return select(abs(x) < whole_from, select(nearest > x, nearest - 1, nearest), x)
 

@@ -1,4 +1,4 @@
-"""Strided arrays, whose loads widen and whose stores round."""
+"""Strided arrays. Loads widen narrow floats to float32, and stores round to the array's dtype."""
 
 from __future__ import annotations
 
@@ -34,9 +34,11 @@ class Span(NamedTuple):
     start: Index
     lanes: int
     length: Index | None = None
-    """How many of them exist, if not all do. The others are neither read nor written."""
+    """The number of valid elements in a partial span. The other lanes are neither read nor
+    written."""
     paired: bool = False
-    """The lanes hold the even elements and then the odd ones: the quick order for bfloat16."""
+    """Whether the lanes hold the even elements and then the odd ones, which is faster for
+    bfloat16."""
 
     def mask(self) -> Value:
         if self.length is None:
@@ -44,7 +46,7 @@ class Span(NamedTuple):
         return iota(self.lanes) < minimum(maximum(self.length, 0), self.lanes).to(int32)
 
     def positions(self) -> Value:
-        """Each lane's index along the axis, as int32."""
+        """Returns each lane's index along the axis, as int32."""
         order = iota(self.lanes)
         return (_evens_first(order) if self.paired else order) + index(self.start).to(int32)
 
@@ -57,15 +59,18 @@ Where = Index | Span | tuple[Index | Span, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array:
-    """Strides and offsets count elements. One index per axis gives a scalar; a `Span` as the last
-    gives a vector. Any stride works, and one known to be 1 is fast."""
+    """A strided view of memory inside a kernel. Strides and offsets count elements.
+
+    One index per axis gives a scalar, and a `Span` as the last index gives a vector. Any stride
+    works, but a last stride that is known to be 1 at trace time is fast.
+    """
 
     base: str
     dtype: DType
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     bounds: tuple[Index, Index] | None = None
-    """The lowest and highest offset that may be touched, in the checked mode."""
+    """The lowest and highest offsets that may be accessed. They are set only in checked mode."""
     offset: Index = 0
 
     @property
@@ -82,7 +87,8 @@ class Array:
         return Array(self.base, self.dtype, shape, strides, self.bounds, self.offset)
 
     def view(self, dtype: DType) -> Array:
-        """The same memory as a dtype of the same size or, if it is dense, of a smaller one."""
+        """Reinterprets the memory as `dtype`, which must have the same size, or may be smaller if
+        the last axis has stride 1."""
         ratio = self.dtype.size // dtype.size
         if ratio == 1:
             return dataclasses.replace(self, dtype=dtype)
@@ -94,26 +100,28 @@ class Array:
         return Array(self.base, dtype, shape, strides, bounds, self.offset * ratio)
 
     def at(self, *indices: Index) -> Array:
-        """Indexes the leading axes away."""
+        """Returns the subarray at these indices of the leading axes, like NumPy's `array[i, j]`."""
         moved, count = self.shifted(*indices), len(indices)
         return moved.restrided(self.shape[count:], self.strides[count:])
 
     def shifted(self, *distances: Index) -> Array:
-        """Moves the origin along the leading axes. The shape stays as it is."""
+        """Returns a view whose origin is moved along the leading axes. The shape is unchanged."""
         offset = self.offset
         for distance, stride in zip(distances, self.strides, strict=False):
             offset = _plus(offset, _times(distance, stride))
         return Array(self.base, self.dtype, self.shape, self.strides, self.bounds, offset)
 
     def pinned(self) -> Array:
-        """The same array, with its origin in a register of its own. LLVM would otherwise use a
-        base and an index, with which Intel's processors split a load from its arithmetic."""
+        """Returns the same array, with the address of its origin in a register of its own. LLVM
+        would otherwise use base-plus-index addressing, for which Intel processors split a load from
+        its arithmetic."""
         base = current().assign(f'call ptr asm "", "=r,0"(ptr {self.pointer()}) memory(none)')
         bounds = self.bounds and (self.bounds[0] - self.offset, self.bounds[1] - self.offset)
         return Array(base, self.dtype, self.shape, self.strides, bounds)
 
     def row(self, number: Index, kept_axes: int = 1) -> Array:
-        """Indexes all leading axes away with one row-major number."""
+        """Returns the subarray of the last `kept_axes` axes. `number` is a flat, row-major index
+        over all the other axes."""
         indices = []
         for size in reversed(self.shape[1 : len(self.shape) - kept_axes]):
             indices.append(index(number) % size)
@@ -127,7 +135,7 @@ class Array:
         self.store(where, value)
 
     def load(self, where: Where, fill: float = 0) -> Value:
-        """Lanes beyond the span's length hold `fill`."""
+        """Loads a scalar or a vector. Lanes beyond the span's length hold `fill`."""
         line, span = self._locate(where)
         if self._holds_pairs(span):
             return conversions.widen_pairs(line._read(uint32, span.lanes // 2))
@@ -144,14 +152,15 @@ class Array:
         return _evens_first(value) if span.paired else value
 
     def load_once(self, *indices: Index) -> Value:
-        """An integer that another thread may be changing. LLVM may not read it again for a later
-        use, so what is checked is what is used."""
+        """Loads an integer that another thread may be changing. The load is volatile, so LLVM
+        cannot repeat it, and the value that is checked is the value that is used."""
         line, _ = self._locate(indices)
         kind = ir_type(self.dtype, 1)
         return emit(self.dtype, 1, f"load volatile {kind}, ptr {line.pointer()}, align 1")
 
     def store(self, where: Where, value: Value | float, streaming: Value | None = None) -> None:
-        """Where `streaming` holds, a whole and aligned vector is written around the caches."""
+        """Stores a scalar or a vector. If `streaming` is true at run time, a whole, aligned vector
+        is written with a non-temporal store, which bypasses the caches. Only x86 does this."""
         line, span = self._locate(where)
         if not isinstance(value, Value):
             (value,) = unify(value)
@@ -167,13 +176,13 @@ class Array:
         return None
 
     def prefetch(self, *indices: Index, level: int = 1) -> None:
-        """Asks for a cache line. The address need not be valid."""
+        """Prefetches a cache line into the cache of this `level`. The address need not be valid."""
         address = ("ptr", self.shifted(*indices).pointer())
         hints = (("i32", "0"), ("i32", str(4 - level)), ("i32", "1"))
         current().call("void", "prefetch.p0", address, *hints)
 
     def prefetch_span(self, span: Span) -> None:
-        """Asks L2 for the lines of a span of a dense array of one axis."""
+        """Prefetches a span of a one-dimensional array into L2, if the stride is known to be 1."""
         for offset in range(
             0, span.lanes if self.has_unit_stride else 0, CACHE_LINE // self.dtype.size
         ):
@@ -223,7 +232,8 @@ class Array:
         return trace.begin_block(done)
 
     def _masked(self, dense: str, strided: str, span: Span, data: Value) -> Value:
-        """Loads over `data`, or stores it."""
+        """Emits a masked load, store, gather or scatter. `data` is the value to store or, for a
+        load, the value of the lanes that are masked off."""
         trace, lanes = current(), span.lanes
         name, place = f"{dense}.{type_suffix(data.dtype, lanes)}.p0", ("ptr", self.pointer())
         if not self.has_unit_stride:
@@ -254,7 +264,7 @@ class Array:
 
 
 def scratch(dtype: DType, *shape: int) -> Array:
-    """A dense array that belongs to this thread for one task. It starts with any contents."""
+    """Returns an uninitialised, contiguous array that is private to this thread for one task."""
     trace = current()
     base = trace.fresh("%buffer")
     trace.variables.append(f"  {base} = getelementptr i8, ptr %scratch, i64 {trace.scratch_bytes}")

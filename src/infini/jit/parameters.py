@@ -1,4 +1,4 @@
-"""Holds a kernel's arguments to its annotations when it is traced."""
+"""Checks a kernel's arguments against its annotations when the kernel is traced."""
 
 import dataclasses
 import functools
@@ -15,15 +15,16 @@ from infini.jit.values import Value
 
 _T = TypeVar("_T")
 Const = Annotated[_T, "compiled in"]
-"""Marks a parameter, or a record's field, for each value of which the kernel is compiled again."""
+"""Marks a parameter or a field as a compile-time constant. Each value compiles a new kernel."""
 
 _hints_of = functools.cache(functools.partial(get_type_hints, include_extras=True))
 
 
 @dataclass_transform(eq_default=False)
 class Struct:
-    """The base of records that a planner fills and a kernel reads. A subclass is a dataclass,
-    which unlike a named tuple can be generic and have methods for one side alone."""
+    """The base class of records that a planner fills and a kernel reads. Each subclass becomes a
+    dataclass, which unlike a named tuple can be generic and have methods that are typed for only
+    the planner or only the kernel."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -33,7 +34,8 @@ class Struct:
 def check_arguments(
     function: Callable[..., None], arguments: Sequence[object], constants: Mapping[str, object]
 ) -> None:
-    """A parameter without an annotation takes any run-time argument."""
+    """Raises `TraceError` if an argument does not match its annotation. A parameter without an
+    annotation accepts any run-time argument."""
     hints = _hints_of(function)
     for name, value in inspect.signature(function).bind(*arguments, **constants).arguments.items():
         hint, label = hints.get(name, Any), f"`{name}` of {function.__name__}"
@@ -45,7 +47,8 @@ def check_arguments(
 
 
 def _fits(value: object, hint: Any, variables: Mapping[object, object]) -> bool:
-    """Like `isinstance`, but a bool is no number. `variables` are those of the enclosing record."""
+    """Whether `value` matches `hint`, like `isinstance`, except that a bool is not a number.
+    `variables` maps the type variables of the enclosing record to their types."""
     if isinstance(hint, TypeVar):
         return _fits(value, variables.get(hint, Any), {})
     kind, parts = get_origin(hint) or hint, get_args(hint)

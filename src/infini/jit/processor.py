@@ -1,4 +1,4 @@
-"""What the processor at hand can run, and what is quick on it."""
+"""Detects the host processor's features, its cache sizes, and which instructions are fast on it."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,8 @@ _CPU = Path("/sys/devices/system/cpu/cpu0")
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARM_CAPABILITIES = {"dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13), "bf16": (_AT_HWCAP2, 14)}
-"""The entry of the auxiliary vector and its bit, which Linux sets if every core has the feature."""
+"""For each feature, its entry and bit in the auxiliary vector. Linux sets the bit if every core has
+the feature."""
 _APPLE = 0x61
 
 
@@ -22,7 +23,8 @@ def features() -> set[str]:
 
 
 def _arm_features() -> set[str]:
-    """LLVM would read /proc/cpuinfo, which a sandbox may lack and qemu takes from its host."""
+    """Reads the features from the auxiliary vector. LLVM would read /proc/cpuinfo, which a sandbox
+    may lack and which under qemu describes the host."""
     getauxval = ctypes.CDLL(None).getauxval
     getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
     return {name for name, (entry, bit) in _ARM_CAPABILITIES.items() if getauxval(entry) >> bit & 1}
@@ -38,8 +40,11 @@ def _x86_features() -> set[str]:
 
 
 def _may_use_amx() -> bool:
-    """Asks Linux, for the whole process. That raises the least size of a signal stack, so it
-    refuses if a thread has a smaller one, and we do not ask under a cap."""
+    """Asks Linux to enable AMX for the whole process, and returns whether it did.
+
+    AMX raises the minimum size of a signal stack, so Linux refuses if a thread has a smaller one.
+    No request is made if `INFINI_OPS_CPU` selects another instruction set.
+    """
     if settings.instruction_set() not in ("", "avx512-amx"):
         return False
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))

@@ -1,7 +1,8 @@
 """Sums whose error does not grow with their length.
 
-A chain of n equal terms in float32 is off by up to a relative 2e-8 n, as all round the same way.
-So a long sum is cut into stretches at fixed positions, and their sums are added with compensation.
+Adding n equal float32 terms in sequence gives a relative error of up to 2e-8 n, because all the
+additions round the same way. So a long sum is cut at fixed positions into blocks, called stretches,
+and the stretches' sums are combined by compensated addition.
 """
 
 import contextlib
@@ -58,10 +59,11 @@ class Stretch(NamedTuple):
         return when(~(self.is_first & self.is_last))
 
     def carry(self, total: Total, bank: Total) -> None:
-        """Adds `total` to `bank`, which holds the earlier stretches and needs no first value.
+        """Adds `total` to `bank`, which holds the sum of the earlier stretches and need not be
+        initialised.
 
-        `total` is left with what that addition rounded away, for the next stretch to go on from.
-        After the last it has the whole sum.
+        `total` is then set to the rounding error of that addition, from which the next stretch
+        continues. After the last stretch, `total` is set to the whole sum instead.
         """
         recent = total.value
         earlier = select(self.is_first, 0, bank.value)
@@ -73,7 +75,7 @@ class Stretch(NamedTuple):
         total.value = select(self.is_last, both, lost)
 
     def carry_lines(self, totals: Array, banks: Array, count: Index) -> None:
-        """`carry` for `count` sums in scratch memory, which has room for whole vectors."""
+        """Applies `carry` to `count` sums in scratch memory that is padded to whole vectors."""
         lanes = lanes_of(totals.dtype)
         for start in loop(0, count, lanes):
             span = Span(start, lanes)
@@ -81,7 +83,7 @@ class Stretch(NamedTuple):
 
 
 def stretches(start: Index, stop: Index, size: Index) -> Iterator[Stretch]:
-    """Loops over stretches of `size` terms. An empty sum has one."""
+    """Loops over stretches of `size` terms. An empty range yields one empty stretch."""
     for first in loop(start, maximum(stop, start + 1), size):
         end = first + size
         yield Stretch(first, minimum(end, stop), first.equals(start), end >= stop)
@@ -98,7 +100,8 @@ def summing(totals: Sequence[Total], count: Index, size: int) -> Iterator[Stretc
 
 
 class Sum:
-    """Adds up vectors of one to `registers` registers, each register on a chain of its own."""
+    """A running sum of vectors that are up to `registers` registers wide. Each register has its own
+    accumulator, so the additions do not wait for each other."""
 
     def __init__(self, dtype: DType, registers: int = 4) -> None:
         self.lanes = lanes_of(dtype)
@@ -120,7 +123,8 @@ class Sum:
 def summed_spans(
     sums: Sequence[Sum], count: Index, unroll: int = 1, paired: bool = False
 ) -> Iterator[Span]:
-    """`spans` for a loop of any length that adds to `sums`."""
+    """Yields spans like `spans`, for a loop that adds to `sums`. The sums are carried after each
+    stretch, so they stay accurate for any `count`."""
     lanes, chains = sums[0].lanes, [chain for each in sums for chain in each.chains[:unroll]]
     for stretch in summing(chains, count, _SPANS_IN_A_STRETCH * lanes * unroll):
         for span in spans(stretch.stop - stretch.start, lanes, unroll, paired):

@@ -13,7 +13,7 @@ from infini.jit.exclusive import exclusive
 
 
 class Tuning(NamedTuple):
-    """What makes code quick on a processor, as opposed to what it can run."""
+    """The properties of a processor that affect speed, but not which code it can run."""
 
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
@@ -23,11 +23,12 @@ class Target(NamedTuple):
     name: str
     architecture: str
     llvm_cpu: str
-    """A feature level, never a model: a virtual machine may mask what its model's name promises."""
+    """LLVM's name for a feature level. It is never a processor model, because a virtual machine may
+    disable features that the model normally has."""
     vector_bytes: int
     registers: int
     features: frozenset[str] = frozenset()
-    """What code may use beyond SSE2 or plain AArch64, in LLVM's names."""
+    """The features that code may use beyond SSE2 or plain AArch64, in LLVM's names."""
     tuning: Tuning = Tuning()
     checked: bool = False
     """Whether every access is checked against its array's bounds."""
@@ -75,7 +76,7 @@ TARGETS = {
         Target("neon", "aarch64", "generic", 16, 32, _NEON),
     )
 }
-"""The best comes first."""
+"""All targets by name. Within each architecture, the best comes first."""
 
 _override: Target | None = None
 
@@ -118,7 +119,8 @@ def current_target() -> Target:
 
 @contextlib.contextmanager
 def using_target(target: Target) -> Iterator[None]:
-    """New plans use `target` meanwhile, in every thread. Plans already made stay as they are."""
+    """Makes new plans use `target`, in every thread, until the block ends. Existing plans are not
+    affected."""
     global _override
     outer, _override = _override, target
     try:

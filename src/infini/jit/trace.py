@@ -1,7 +1,7 @@
 """The function being traced, as lines of LLVM IR.
 
-The IR is written as text, which is as short as with `llvmlite.ir` and several times quicker. That
-matters because a warm start traces too: the IR is the code cache's key.
+The IR is written as text, which takes no more code than `llvmlite.ir` and is several times faster.
+Speed matters because the IR is the key of the code cache, so even a cached kernel is traced.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from infini.jit.targets import Target
 
 ENTRY_POINT = "kernel"
 OUT_OF_BOUNDS = -1
-"""The status with which a kernel ends when a check of the checked mode fails."""
+"""The status that a kernel returns when a bounds check fails in checked mode."""
 _LANGUAGE = (Path(__file__).parent, Path(__file__).parent.with_name("lang"))
 
 
@@ -42,7 +42,8 @@ class Trace:
         self.declarations: dict[str, None] = {}
         self.scopes = [0]
         self.scratch_bytes = 0
-        self.last_condition: tuple[str, int] | None = None  # And the line at which it ended.
+        # The condition of the latest `when`, and the number of IR lines at its end.
+        self.last_condition: tuple[str, int] | None = None
         self._counter = itertools.count(1)
 
     def fresh(self, prefix: str) -> str:
@@ -60,8 +61,8 @@ class Trace:
         self.lines.append(f"{label}:")
 
     def call(self, returns: str, intrinsic: str, *arguments: tuple[str, str]) -> str:
-        """Calls an intrinsic with `(type, value)` arguments. They follow the oldest LLVM's
-        signature, which later ones upgrade as they parse."""
+        """Calls an intrinsic with `(type, value)` arguments. Use the signature of the oldest
+        supported LLVM, which newer versions upgrade when they parse the IR."""
         types = ", ".join(kind for kind, _ in arguments)
         self.declarations[f"declare {returns} @llvm.{intrinsic}({types})"] = None
         call = f"call {returns} @llvm.{intrinsic}({', '.join(map(' '.join, arguments))})"
@@ -109,10 +110,10 @@ def tracing(target: Target, flushes_denormals: bool) -> Iterator[Trace]:
 
 
 def target() -> Target:
-    """The target of the kernel being traced."""
+    """Returns the target of the kernel being traced."""
     return current().target
 
 
 def lanes_of(dtype: DType) -> int:
-    """How many elements of `dtype` fill one vector register."""
+    """Returns how many elements of `dtype` fill one vector register."""
     return current().target.lanes(dtype)

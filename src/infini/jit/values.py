@@ -23,7 +23,7 @@ def ir_type(dtype: DType, lanes: int) -> str:
 
 
 def type_suffix(dtype: DType, lanes: int) -> str:
-    """A type as the name of an intrinsic spells it."""
+    """Returns the type as it is spelled in the name of an intrinsic, such as `v8f32`."""
     return ("" if lanes == 1 else f"v{lanes}") + ("f" if dtype.is_float else "i") + str(dtype.bits)
 
 
@@ -121,7 +121,8 @@ class Value:
         return self.differs(self)
 
     def to(self, dtype: DType) -> Value:
-        """Converts the number. A float loses its fraction; one out of range gives any integer."""
+        """Converts to `dtype`. A float is truncated when it becomes an integer, and the result is
+        unspecified if the float is out of range."""
         source = self.dtype
         if dtype is source:
             return self
@@ -130,7 +131,8 @@ class Value:
         if source.is_float and dtype.is_float:
             return self.cast("fpext" if dtype.bits > source.bits else "fptrunc", dtype)
         if source.is_float:
-            # Through a wide signed integer, so that -1.0 becomes 255 as a uint8, as in torch.
+            # Converting through a wide signed integer makes -1.0 become 255 as a uint8, as in
+            # torch.
             whole = self._truncated("fptosi", dtypes.int32 if dtype.bits < 32 else int64).to(dtype)
             if dtype is dtypes.uint64:
                 return select(self < 2.0**63, whole, self._truncated("fptoui", dtype))
@@ -146,7 +148,7 @@ class Value:
         return emit(dtype, self.lanes, f"freeze {whole.type} {whole.ref}")
 
     def view(self, dtype: DType) -> Value:
-        """The same bits as another dtype, in as many lanes as they fill."""
+        """Reinterprets the bits as `dtype`. The number of lanes changes with the element size."""
         return self.cast("bitcast", dtype, self.lanes * self.dtype.bits // dtype.bits)
 
     def cast(self, instruction: str, dtype: DType, lanes: int = 0) -> Value:
@@ -190,7 +192,7 @@ def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
 
 
 def index(number: Index) -> Value:
-    """Any integer as an int64 value."""
+    """Converts a Python or traced integer to an int64 `Value`."""
     return number.to(int64) if isinstance(number, Value) else constant(number, int64)
 
 
@@ -225,18 +227,18 @@ def select(mask: Value, if_true: Value | float, if_false: Value | float) -> Valu
 
 
 def fma(left: Value | float, right: Value | float, addend: Value | float) -> Value:
-    """`left * right + addend`, rounded once where the target can."""
+    """Returns `left * right + addend`, with a single rounding if the target has FMA."""
     return intrinsic("fmuladd", left, right, addend)
 
 
 def maximum(first: Value | float, second: Value | float) -> Value:
-    """The greater operand, or `first` if either is NaN."""
+    """Returns the greater operand, or `first` if either is NaN."""
     first, second = unify(first, second)
     return select(second > first, second, first)
 
 
 def minimum(first: Value | float, second: Value | float) -> Value:
-    """The lesser operand, or `first` if either is NaN."""
+    """Returns the lesser operand, or `first` if either is NaN."""
     first, second = unify(first, second)
     return select(second < first, second, first)
 

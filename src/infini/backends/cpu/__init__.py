@@ -1,4 +1,5 @@
-"""Slot 0 on CPU: kernels in the vector language, compiled on first use."""
+"""The native CPU backend, in slot 0. Its kernels are written in the vector language of `infini.jit`
+and compiled on first use."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping

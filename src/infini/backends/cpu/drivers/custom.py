@@ -37,7 +37,8 @@ def _plan_formula(definition: UsersFormula, program: Program, *values: object) -
 
 
 def _plan_kernel(definition: FullKernel, program: Program, *values: object) -> None:
-    """Nothing tells how long a task takes, so any two are shared among the threads."""
+    """Plans a user's kernel. The cost of a task is unknown, so even two tasks are run in
+    parallel."""
     count = definition.count_tasks(values)
     size = jit.ceil_div(count, _MOST_BATCHES) or 1
     passed = [
@@ -86,7 +87,7 @@ def _raise(
     operands: Operands,
     status: int,
 ) -> None:
-    if status < 0:  # Only the checks of `INFINI_OPS_CHECKED` end so.
+    if status < 0:  # Only the bounds checks of `INFINI_OPS_CHECKED` give a negative status.
         raise IndexError(f"{operator}: the kernel reached outside a tensor")
     line, argument, axis = kernels.Fault.of(status)
     name, shape = definition.signature[argument].name, shapes[argument]

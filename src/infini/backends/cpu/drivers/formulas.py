@@ -15,18 +15,20 @@ from infini.lang.graphs import Formula, Graph
 EXP_EFFORT = 0.4
 """The nanoseconds that an exponential adds to an element."""
 _STEP_EFFORT, _FREE_STEPS = 0.02, 8
-"""A few plain instructions hide behind the loads and stores."""
+"""The nanoseconds that a simple operation adds to an element, and how many such operations are free
+because they overlap with the loads and stores."""
 
 
 def map_formula(formula: Formula, program: Program, out: Tensor, *operands: object) -> None:
-    """For operands of one dtype, in which the `Number`s arrive too. Others are compiled in."""
+    """Traces and runs a formula on tensors of one dtype. `Number`s are converted to the tensors'
+    compute dtype, and other operands are compiled in."""
     dtype = mapping.register_type(next(x.dtype for x in operands if isinstance(x, Tensor)))
     kinds = [dtype if isinstance(x, Tensor | Number) else x for x in operands]
     run_graph(program, graphs.trace(formula, *kinds), out, operands)
 
 
 def run_graph(program: Program, graph: Graph, out: Tensor, operands: Sequence[object]) -> None:
-    """Takes the operands that the graph was traced for, whose inputs all have one dtype."""
+    """Runs a graph on the operands that it was traced for. All its inputs must have one dtype."""
     inputs, dtype = [x for x in operands if isinstance(x, Tensor | Number)], graph.inputs[0]
     fast_math, effort = out.dtype.size < 4, _effort(graph)
     if graph.reductions:
@@ -56,7 +58,8 @@ def _run_rows(
     fast_math: bool,
     effort: float,
 ) -> None:
-    """Each reduction is a pass over the row, which the later passes find in the cache."""
+    """Runs a graph that has reductions. Each reduction is one pass over a row, and later passes
+    find the row in the cache."""
     sizes = [x.shape[-1] if isinstance(x, Tensor) and x.shape else 1 for x in inputs]
     widths = [next((sizes[n] for n in row if sizes[n] != 1), 1) for row in graph.rows]
     tensors = [
@@ -110,7 +113,8 @@ class _Row:
         self._reduced: dict[int, Value] = {}
 
     def span_options(self, read: list[int], *written: Array) -> tuple[int, bool]:
-        """The `unroll` and `paired` for a pass over these inputs."""
+        """Returns the `unroll` and `paired` arguments of `jit.spans` for a pass over these
+        arrays."""
         arrays = [
             x for x in (*map(self._lines.__getitem__, read), *written) if isinstance(x, Array)
         ]

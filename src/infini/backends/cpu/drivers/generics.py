@@ -1,5 +1,5 @@
-"""The type variables of a `Struct`, which holds the first type of each pair when it is planned, and
-the second when it is traced."""
+"""Type variables for the fields of a `Struct`. A field has the first type of its pair in a planner,
+and the second in a traced kernel."""
 
 from typing import TypeVar
 

@@ -1,4 +1,5 @@
-"""Simplifies the geometry of tensors that are walked together, and cuts it into tasks."""
+"""Simplifies the shapes and strides of tensors that are iterated together, and splits the work into
+tasks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,13 +13,16 @@ from infini.core.tensor import Tensor
 from infini.jit import Struct
 
 _STREAMED_BYTES = 32 << 20
-"""An output of this size would push everything else out of the caches before it is read."""
+"""Outputs of at least this size bypass the caches, since they would evict everything else before
+they are read."""
 
 
 def merge_axes(tensors: Sequence[Tensor], count: int, minimum: int = 1) -> list[Tensor]:
-    """Replaces the `count` leading axes, which the tensors share, by as few as keep their order.
+    """Merges the `count` leading axes, which the tensors share, into as few axes as their strides
+    allow without reordering elements.
 
-    There are `minimum` at least, so that one token and many use the same compiled kernel.
+    Axes of size 1 are added to leave at least `minimum`, so that calls with one token and with many
+    use the same compiled kernel.
     """
     sizes, kept = mergeable_runs(tensors, count)
     padding = max(minimum - len(kept), 0)
@@ -32,14 +36,15 @@ def merge_axes(tensors: Sequence[Tensor], count: int, minimum: int = 1) -> list[
 
 
 def as_rows(*tensors: Tensor) -> list[Tensor]:
-    """Merges all axes but the last."""
+    """Merges the axes before the last one, as far as the strides allow."""
     return merge_axes(tensors, tensors[0].rank - 1)
 
 
 def for_reduction(input: Tensor, axes: Sequence[int], out: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives `input` the axes of `out` and then the reduced `axes`, each merged into one at least.
+    """Returns views for a reduction, in which `input` has the axes of `out` and then the reduced
+    `axes`. Each of the two groups is merged as far as possible, and has at least one axis.
 
-    The kept axes go from long strides to short, and the reduced ones stay in their order. `out` may
+    The kept axes are sorted by falling stride, and the reduced ones stay in their order. `out` may
     have a size of 1 in the place of each reduced axis.
     """
     kept = [axis for axis in range(input.rank) if axis not in axes]
@@ -52,7 +57,7 @@ def for_reduction(input: Tensor, axes: Sequence[int], out: Tensor) -> tuple[Tens
 
 
 def is_across(input: Tensor, kept: int) -> bool:
-    """Whether vectors are better laid along the axis `kept` than along the last, reduced one."""
+    """Whether to vectorise along the axis `kept` instead of the last axis, which is reduced."""
     is_closer = abs(input.strides[kept]) < abs(input.strides[-1]) or input.shape[-1] == 1
     return is_closer and input.shape[kept] > 1
 
@@ -63,7 +68,7 @@ def should_stream(out: Tensor) -> int:
 
 
 class Batches(Struct, Generic[IntT]):
-    """`count` items, such as rows, in tasks of `size`."""
+    """A split of `count` items, such as rows, into tasks of `size` items each."""
 
     count: IntT
     size: IntT

@@ -1,4 +1,4 @@
-"""The driver of elementwise work. It owns strides, broadcasting, vectors, tails and tasks."""
+"""Runs elementwise formulas, and handles their strides, broadcasting, vectors, tails and tasks."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,7 +14,7 @@ from infini.jit import Array, Const, Span, Value
 Formula = Callable[..., Value]
 _CHUNK_MULTIPLE = 256
 _TILE, _BLOCK = 8, 64
-"""The sides of the squares of a transposing copy: in registers, and in a task."""
+"""The side of the square that a transposing copy handles in registers, and of its cache block."""
 
 
 def map_elements(
@@ -25,11 +25,11 @@ def map_elements(
     effort: float = 0,
     number_dtype: DType | None = None,
 ) -> None:
-    """Sets `out = formula(*operands)`.
+    """Adds a step that sets `out = formula(*operands)`.
 
-    Tensors broadcast to `out` and reach the formula as vectors, widened, and `Number`s as scalars
-    of the last one's type or of `number_dtype`. Other operands are compiled in. `effort` is one
-    element's arithmetic, in nanoseconds.
+    Tensors are broadcast to `out`, and the formula gets them as widened vectors. It gets `Number`s
+    as scalars of `number_dtype`, which defaults to the dtype of the last tensor. Other operands are
+    compiled in. `effort` is the time of the arithmetic for one element, in nanoseconds.
     """
     count = out.size
     if not count:
@@ -64,24 +64,25 @@ def map_elements(
         formula=formula,
         fixed=tuple(fixed),
         number_dtype=number_dtype or tensors[-1].dtype,
-        registers=4 if effort else 2,  # A long formula needs more chains to hide its latency.
+        registers=4 if effort else 2,  # A long formula is unrolled more, to hide its latency.
     )
 
 
 def rounds_quickly(out: Tensor) -> bool:
-    """Whether an inexact operator flushes subnormals, as x86 does when it rounds to bfloat16."""
+    """Whether an inexact operator that writes `out` should flush subnormals to zero. Flushing
+    allows x86's fast instruction for rounding to bfloat16, which always flushes them."""
     return out.dtype is dtypes.bfloat16
 
 
 def register_type(dtype: DType) -> DType:
-    """What a load of `dtype` gives."""
+    """Returns the dtype of the values that a load from an array of `dtype` gives."""
     if dtype.is_float:
         return dtypes.working_float(dtype)
     return dtypes.uint8 if dtype is dtypes.bool_ else dtype
 
 
 def all_bfloat16(*arrays: Array | None) -> bool:
-    """Whether paired spans are the quick way through these arrays."""
+    """Whether all the arrays are bfloat16 with unit stride, for which paired spans are faster."""
     return all(x is None or (x.dtype is dtypes.bfloat16 and x.has_unit_stride) for x in arrays)
 
 
@@ -130,7 +131,8 @@ def as_bits(tensor: Tensor) -> Tensor:
 
 
 def copy(program: Program, source: Tensor, out: Tensor) -> None:
-    """Bit for bit if the dtypes are the same, else converting."""
+    """Adds a step that copies `source` to `out`: bit for bit if their dtypes are the same, and
+    otherwise with a conversion."""
     if source.dtype is out.dtype:
         source, out = as_bits(source), as_bits(out)
     source = source.broadcast_to(out.shape)
@@ -166,7 +168,8 @@ def _transpose(
     side = min(_TILE, jit.lanes_of(register_type(source.dtype)))
 
     def tiles(block: Value, size: jit.Index) -> Iterator[Value]:
-        """The last tile moves back to fit, and writes some elements again, so none has a mask."""
+        """Yields the start of each tile in a block. The last tile is moved back to fit and rewrites
+        some elements, so that no tile needs a mask."""
         for start in jit.loop(block * _BLOCK, jit.minimum((block + 1) * _BLOCK, size), side):
             yield jit.minimum(start, size - side)
 
@@ -180,7 +183,7 @@ def _transpose(
 
 
 def staged(program: Program, tensor: Tensor, dtype: DType | None = None) -> Tensor:
-    """A dense copy in scratch memory, made when the steps so far have run."""
+    """Adds a step that copies the tensor to contiguous scratch memory, and returns the copy."""
     buffer = program.buffer(dtype or tensor.dtype, tensor.shape)
     copy(program, tensor, buffer)
     return buffer

@@ -1,4 +1,7 @@
-"""Registers planners, and does for all of them what comes before their kernels."""
+"""Registers planners, the functions that add an operator's kernel launches to a `Program`.
+
+The work that all planners need first is also here: checking rules and copying overlapping inputs.
+"""
 
 import functools
 from collections.abc import Callable, Collection, Iterable
@@ -19,25 +22,28 @@ from infini.runtime.plan import Operands, Work
 PLANNERS: dict[str, Callable[[Call], Work]] = {}
 Planner = TypeVar("Planner", bound=Callable[..., None])
 Copies = dict[int, object]
-"""By the `id` of a tensor or of a rule, the like of it whose indices are the checked copies."""
+"""Maps the `id` of a tensor or a rule to its replacement, which holds the checked copies of its
+indices."""
 _COMPLEX = (dtypes.complex32, dtypes.complex64, dtypes.complex128)
 
 
 @functools.singledispatch
 def check_rule(rule: Rule, program: Program) -> Copies | None:
-    """Adds a step that calls `jit.fail` if the rule is broken. The rule itself words the error.
+    """Adds a step that calls `jit.fail` if the rule is broken. The rule supplies the error message.
 
     Another thread may change a tensor after that step. So the step copies the indices that it
-    checks, and the planner is given the copies. Kernels check any others again as they use them.
+    checks, and the planner is given the copies. Kernels check uncopied indices again on use.
     """
     raise NotImplementedError(f"no kernel checks {type(rule).__name__}")
 
 
 def implements(operator: str, in_place: Collection[str] = ()) -> Callable[[Planner], Planner]:
-    """Registers `planner(program, ...)`, which is passed the arguments that it names, and `rules`.
+    """Registers `planner(program, ...)` for an operator. The planner's other parameters name the
+    operator's arguments that it needs, or `rules` for the call's rules.
 
-    It is not called if there is nothing to write. The contents of tensors have been checked, and no
-    input overlaps an output, except that those named `in_place` may be one.
+    The planner is not called if there is nothing to write. Its steps run after the contents of
+    tensors have been checked. No input overlaps an output, except that an input named in `in_place`
+    may be the output itself.
     """
 
     def declare(planner: Planner) -> Planner:
@@ -53,7 +59,8 @@ def register(
     names: Collection[str],
     in_place: Collection[str] = (),
 ) -> None:
-    """`implements`, for a planner that is passed the arguments of these names."""
+    """Registers a planner like `implements`, but with the names of its arguments given
+    explicitly."""
     PLANNERS[operator] = functools.partial(plan, planner, names, in_place)
 
 
@@ -90,7 +97,8 @@ def plan(
 
 
 def _with_copies(values: Iterable[object], copies: Copies) -> list[object]:
-    """Also replaces the members of plain tuples: the rules, and the parts of a packed weight."""
+    """Replaces values by their checked copies, also inside plain tuples, which hold the rules and
+    the parts of a packed weight."""
     return [
         tuple(_with_copies(x, copies)) if type(x) is tuple else copies.get(id(x), x) for x in values
     ]

@@ -15,7 +15,7 @@ from infini.jit.kernel import GroupType, Type, Variant
 from infini.runtime import plan, threads
 from infini.runtime.plan import Source, Step
 
-_SHARED, _PER_THREAD = -2, -3  # The operand numbers of scratch buffers.
+_SHARED, _PER_THREAD = -2, -3  # These operand numbers mark a tensor as a scratch buffer.
 _PAGE = 4096
 _MAX_SCRATCH = 1 << 46
 _named = tuple.__new__
@@ -25,9 +25,10 @@ _named = tuple.__new__
 BYTES_PER_NANOSECOND = 25
 FLOPS_PER_NANOSECOND = 64
 _WORTH_THREADS = 3000
-"""Starting and joining the team takes about half of this."""
+"""The least cost for which a step uses several threads. Starting and joining the threads takes
+about half of this."""
 TASK_COST = 2000
-"""Long enough to make claiming a task negligible."""
+"""The cost to aim for in one task, which makes the overhead of claiming a task negligible."""
 
 
 class Int64Arg(NamedTuple):
@@ -58,18 +59,20 @@ class Program:
         return self._threads
 
     def buffer(self, dtype: DType, shape: Shape) -> Tensor:
-        """Dense scratch memory that all steps and threads share."""
+        """Returns a contiguous scratch buffer that all steps and threads share."""
         buffer, self._shared_bytes = _carve(_SHARED, self._shared_bytes, dtype, shape)
         return buffer
 
     def thread_buffer(self, dtype: DType, shape: Shape) -> Tensor:
-        """Like `jit.scratch`, for a size that is not compiled in."""
+        """Returns a scratch buffer of which each thread has its own copy. Unlike with
+        `jit.scratch`, the size is not compiled into the kernel."""
         buffer, self._per_thread_bytes = _carve(_PER_THREAD, self._per_thread_bytes, dtype, shape)
         return buffer
 
     @contextlib.contextmanager
     def reusing_buffers(self) -> Iterator[None]:
-        """Later steps may use the memory of the buffers that are made meanwhile."""
+        """Releases the buffers that are allocated inside the block, so later steps can reuse
+        them."""
         before = self._shared_bytes, self._per_thread_bytes
         yield
         self._reused_bytes = self._most_bytes()
@@ -88,11 +91,15 @@ class Program:
         flush_denormals: bool = False,
         **constants: Hashable,
     ) -> None:
-        """Adds a step. Tensors become arrays, ints int64, floats and `Number`s float64, and tuples
-        and `Struct`s keep their form. `None`, bools, functions and `constants` are compiled in.
+        """Adds a step that runs `kernel` once for each of `tasks` tasks.
 
-        Subnormal operands can make arithmetic a hundred times slower, so kernels whose results
-        are sums ask to `flush_denormals` to zero. That also allows x86's bfloat16 instructions.
+        The kernel gets tensors as arrays, ints as int64, and floats and `Number`s as float64.
+        Tuples and `Struct`s keep their form. `None`, bools, functions and `constants` are compiled
+        in.
+
+        Subnormal operands can make arithmetic a hundred times slower, so kernels whose results are
+        sums set `flush_denormals` to treat them as zero. That also allows x86's bfloat16
+        instructions.
         """
         if not tasks:
             return
@@ -135,7 +142,8 @@ def _plain_tuple(*members: object) -> tuple[object, ...]:
 
 
 def _pack(arguments: Iterable[Any], words: list[int], patches: list[int]) -> tuple[Type, ...]:
-    """Appends the arguments' words and their patches, and returns their types."""
+    """Appends the arguments to `words` as 64-bit values, and returns their types. `patches` gets an
+    entry for each word that must be completed at call time, such as a tensor's address."""
     types: list[Type] = []
     for argument in arguments:
         kind = type(argument)

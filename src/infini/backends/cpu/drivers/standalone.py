@@ -14,7 +14,8 @@ class KernelFailed(RuntimeError):
 
 
 def standalone(planner: Callable[..., None]) -> _launcher.Operator:
-    """A function that passes its arguments, unchecked, to `planner(program, ...)`."""
+    """Returns a function that plans a call with `planner(program, ...)` and runs the plan. The
+    arguments are not checked."""
 
     @delays_fork
     def plan(values: tuple[Any, ...], keywords: object, operand_count: int) -> Plan:

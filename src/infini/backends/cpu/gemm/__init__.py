@@ -1,17 +1,20 @@
-"""The matrix core: `out[i, j] = lhs[i, :] . rhs[j, :]`, for operands of `[m, k]` and `[n, k]`.
+"""The matrix core, which holds the GEMM and GEMV kernels.
 
-A "line" is one such run along `k`. `blocked` multiplies two large operands, and
-`gemv_dot` and `gemv_axpy` a few lines by a large `rhs`, row-major or column-major. `product` and
-`large` plan them for plain tensors; convolutions bring operands of their own.
+They compute `out[i, j] = lhs[i, :] . rhs[j, :]` for operands of shapes `[m, k]` and `[n, k]`. A
+"line" is one row of either operand, and "depth" is a position along `k`.
 
-`packed` multiplies by a weight that has a channel in each lane, and `panels` plans it for a
-`PackedWeight`, whose `records` it reads. `packed_amx` has the loops for matrix registers, and
-`grouped` shares tokens out among experts.
+`blocked` multiplies two large operands. `gemv_dot` and `gemv_axpy` multiply a few lines by a large
+`rhs` that is row-major or column-major, respectively. `product` and `large` plan these for plain
+tensors, while convolutions supply their own operands.
 
-A microkernel does the arithmetic and owns the register tile. Other sizes are in `tuning` and
-`packed_tuning`.
+`packed` multiplies by a weight that has one output channel in each lane, and `panels` plans that
+product for a `PackedWeight`, which `records` decodes. `packed_amx` has the loops for AMX, and
+`grouped` distributes tokens among experts.
 
-A sum is added up in an order that depends on the shapes and the target, never on the tasks. A
-long one is cut into stretches, as in `jit.sums`. In `packed` the order does not depend on the
-number of tokens either.
+A microkernel does the arithmetic and sets the size of the register tile. Other sizes are in
+`tuning` and `packed_tuning`.
+
+The order of a sum's additions depends on the shapes and the target, never on the tasks. A long sum
+is cut into stretches, as in `jit.sums`. In `packed` the order does not depend on the number of
+tokens either.
 """

@@ -1,7 +1,8 @@
 """The product of two large operands, one cache block at a time.
 
-One operand is transposed into panels, which stay in L2. The other is broadcast a tile's rows at a
-time, widened first if need be. As a rule that is the weights, which are read once, where they lie.
+One operand is packed into transposed panels, which stay in L2. The other is read `mr` rows at a
+time, widened if necessary, and its elements are broadcast across the lanes. The broadcast operand
+is usually the weights, which are then read once and in place.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,8 @@ Prefetch = Callable[[Value], None]
 
 
 class Broadcast(Protocol):
-    """The operand whose lines are the rows of a block, numbered from the block's start."""
+    """The operand whose elements are broadcast. Each of its lines gives one row of a block of sums,
+    and lines are numbered from the block's start."""
 
     def lines(
         self,
@@ -28,27 +30,28 @@ class Broadcast(Protocol):
         scratch: Array,
         microkernel: Microkernel,
     ) -> list[Array]:
-        """Returns `mr` lines for `microkernel.accumulate`, with `k` elements from `start`, in
-        `scratch` if need be. What stands for the lines from `limit` on does not matter."""
+        """Returns `mr` lines for `microkernel.accumulate`, each with `k` elements from `start`.
+        They are copied to `scratch` if necessary. Lines from `limit` on may hold anything."""
 
     def prefetcher(self, line: Value, start: Value, microkernel: Microkernel) -> Prefetch | None:
-        """Returns what prefetches `mr` lines from `start` on, if called every `UNROLL` steps."""
+        """Returns a function that prefetches `mr` lines from `start` on. It must be called once
+        every `UNROLL` steps."""
 
 
 class Packed(Protocol):
-    """The operand whose lines are the columns of a block."""
+    """The operand that is packed into panels. Each of its lines gives one column of a block."""
 
     def pack(
         self, n: Value, start: Value, k: Value, panels: Array, microkernel: Microkernel
     ) -> None:
-        """Writes `panels[line // nr, word, line % nr]` for `n` lines and `k` elements from
-        `start`. What else lands in whole vectors of `panels` does not matter."""
+        """Writes `panels[line // nr, word, line % nr]` for `n` lines and `k` elements from `start`.
+        The remaining lanes of the vectors that are written may hold anything."""
 
 
 def pack_by_transposing(
     line_at: Callable[[Value], Array], n: Value, k: Value, panels: Array, microkernel: Microkernel
 ) -> None:
-    """`Packed.pack` for lines that are read along `k`."""
+    """Implements `Packed.pack` for an operand whose lines are read along `k`."""
     lanes, nr = microkernel.lanes, microkernel.nr
     step, tails = lanes * microkernel.per_word, jit.scratch(panels.dtype, lanes, lanes)
     whole = k & -step
@@ -72,7 +75,7 @@ def pack_by_transposing(
 def widened_lines(
     widen: Callable[[Value, Array], None], first: Value, limit: Value, scratch: Array
 ) -> list[Array]:
-    """`Broadcast.lines` in terms of `widen(line, out)`."""
+    """Implements `Broadcast.lines` by calling `widen(line, out)` to copy each line to `scratch`."""
     for line in jit.loop(scratch.shape[0]):
         widen(jit.minimum(first + line, limit - 1), scratch.at(line))
     return tiles.lines_of(scratch, int(scratch.shape[0]))
@@ -97,7 +100,8 @@ def save_tile(totals: tiles.Accumulators, sums: Array, add: Value) -> None:
 
 
 class Block:
-    """The sums of one task: `rows` broadcast lines by `columns` packed ones."""
+    """The block of sums that one task computes, with `rows` lines of the broadcast operand and
+    `columns` lines of the packed one."""
 
     def __init__(self, microkernel: Microkernel, rows: Value, columns: Value) -> None:
         self.microkernel, self.rows, self.columns = microkernel, rows, columns
@@ -109,7 +113,8 @@ class Block:
         self.sums = jit.scratch(dtype, self.sizes.mc, tiles.padded(width, dtype))
 
     def multiply(self, broadcast: Broadcast, packed: Packed | Array, k: Index, kc: Index) -> None:
-        """`packed` may be the arranged panels of all of `k`."""
+        """Computes the sums. If `packed` is an array, it holds panels that are already packed and
+        arranged for all of `k`."""
         for stretch in jit.stretches(0, k, kc * tuning.PASSES_IN_A_STRETCH):
             self._add_stretch(broadcast, packed, stretch, k, kc)
             with stretch.carrying():
@@ -143,7 +148,7 @@ class Block:
                     compensation[Span(first, tile.lanes)] = amounts
             for row in jit.loop(0, self.rows, tile.mr):
                 lines = broadcast.lines(row, self.rows, start, count, scratch, microkernel)
-                # After the last pass comes the block below, which is this thread's next as a rule.
+                # The last pass prefetches the block below, which this thread usually takes next.
                 is_last_row, is_last_pass = row + tile.mr >= self.rows, start + kc >= k
                 upcoming = (
                     jit.select(is_last_row & ~is_last_pass, 0, row + tile.mr),
@@ -162,12 +167,12 @@ class Block:
                         save_tile(totals, sums, start > 0)
 
     def each_row(self, finish: Callable[[Value, Array], None]) -> None:
-        """Calls `finish(row, sums)`, with the sums along the columns."""
+        """Calls `finish(row, sums)` for each row of the block."""
         for row in jit.loop(self.rows):
             finish(row, self.sums.at(row))
 
     def each_column(self, finish: Callable[[Value, Array], None]) -> None:
-        """Calls `finish(column, sums)`, with the sums along the rows."""
+        """Transposes the block, and calls `finish(column, sums)` for each of its columns."""
         lanes, dtype = self.microkernel.lanes, self.sums.dtype
         transposed = jit.scratch(dtype, lanes, tiles.padded(self.sizes.mc, dtype))
         for first in jit.loop(0, self.columns, lanes):
@@ -178,7 +183,7 @@ class Block:
 
 
 def prefetcher_of(upcoming: Array, bits: int, microkernel: Microkernel) -> Prefetch:
-    """`Broadcast.prefetcher` for dense lines that store `bits` for each element."""
+    """Implements `Broadcast.prefetcher` for contiguous lines with `bits` bits per element."""
     cycle, step_bits = 1 << (microkernel.mr - 1).bit_length(), bits * microkernel.per_word
     per_line = 64 // upcoming.dtype.size
     per_round = jit.ceil_div(cycle * UNROLL * step_bits, 512)
@@ -193,7 +198,7 @@ def prefetcher_of(upcoming: Array, bits: int, microkernel: Microkernel) -> Prefe
 
 
 class Plain(NamedTuple):
-    """Either operand, as an array of `[m, k]` or `[n, k]`."""
+    """A `Broadcast` or `Packed` operand that is an ordinary array of shape `[m, k]` or `[n, k]`."""
 
     array: Array
     has_whole_words: bool = False

@@ -1,4 +1,4 @@
-"""The epilogue: what happens to a sum on its way to memory."""
+"""The epilogue of a matrix product: the operations that are applied to a sum as it is stored."""
 
 import itertools
 from collections.abc import Callable
@@ -71,7 +71,8 @@ class Epilogue(Struct, Generic[TensorT, NumberT]):
     def store_line(
         self: "Epilogue[Array, Value]", row: Index, column: Index, count: Index, sums: Array
     ) -> None:
-        """Stores `count` sums from scratch memory, which has room for whole vectors."""
+        """Applies the epilogue to `count` sums and stores them in `row`, from `column` on. `sums`
+        must be padded to whole vectors."""
         for span in jit.spans(count, jit.lanes_of(sums.dtype)):
             for matrix in filter(None, (self.out, self.gate, self.residual)):
                 matrix.prefetch(row + STORE_AHEAD, column + span.start, level=2)

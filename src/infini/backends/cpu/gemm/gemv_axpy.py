@@ -11,7 +11,8 @@ from infini.jit import Array, Span, Value
 
 
 def multiply(lhs: Array, rhs: Array, n: Value, sums: Array, banks: Array) -> None:
-    """`sums[i, j] = lhs[i, :] . rhs[:, j]`, for `j` below `n`. `banks` is like `sums`."""
+    """Sets `sums[i, j] = lhs[i, :] . rhs[:, j]` for `j` below `n`. `banks` is scratch memory of the
+    same shape as `sums`, for the compensated addition."""
     (m, k), compute_dtype, step = lhs.shape, sums.dtype, tuning.AXPY_ROWS
     lanes = jit.lanes_of(compute_dtype)
 

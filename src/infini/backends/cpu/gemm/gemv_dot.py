@@ -71,7 +71,8 @@ def _read(source: Array, span: Span, rhs_dtype: DType, microkernel: Microkernel)
 
 
 class Rows:
-    """`tuning.DOT_ROWS` lines of `rhs`, `spacing` apart. It prefetches elements `ahead`."""
+    """Reads `tuning.DOT_ROWS` lines of `rhs` that are `spacing` lines apart, and prefetches `ahead`
+    elements ahead of each."""
 
     def __init__(
         self,
@@ -89,9 +90,10 @@ class Rows:
         self._line = max(CACHE_LINE // rhs.dtype.size, step)
         self._whole = jit.index(rhs.shape[1] & -step)
         self._rest = rhs.shape[1] - self._whole
-        # Each pass over these rows prefetches its share of the upcoming ones, to keep memory busy.
+        # Each pass over these rows prefetches a share of the next rows, so memory never idles.
         self._asked, self._asking = jit.Variable(ahead), jit.ceil_div(self._line, jit.index(passes))
-        # A masked load of 16-bit values is long code, so the tails are read in this one place.
+        # A masked load of 16-bit values takes many instructions, so the rows' tails are loaded only
+        # here, into scratch memory.
         self._tail = Span(0, step // microkernel.per_word)
         self._tails = jit.scratch(microkernel.word_dtype, len(self._rows), self._tail.lanes)
         with jit.when(self._rest > 0):
@@ -106,8 +108,8 @@ class Rows:
         return jit.stretches(0, self._whole, size)
 
     def add_products(self, sums: tiles.Accumulators, lhs: Array, stretch: Stretch) -> None:
-        """Adds to the lanes of `sums[line][row]` the stretch of that line's product with that row.
-        The last stretch brings the tail."""
+        """Adds one stretch of each line's product with each row to the lanes of `sums[line][row]`.
+        The last stretch also adds the tail."""
         if not self._microkernel.needs_compensation:
             self._add_steps(sums, lhs, stretch, [])
             return
@@ -152,7 +154,7 @@ def _add_step(
     rows: Iterable[Value],
     microkernel: Microkernel,
 ) -> None:
-    """One row is read at a time, so that AVX2's registers suffice."""
+    """Adds one step's products to `sums`. Rows are loaded one at a time to fit AVX2's registers."""
     lanes = microkernel.lanes
     for row, values in enumerate(rows):
         for part, piece in enumerate(jit.split(values, lanes)):

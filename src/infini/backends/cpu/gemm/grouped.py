@@ -25,54 +25,56 @@ from infini.jit import Array, Span, Struct, Value
 from infini.jit.memory import CACHE_LINE
 
 Experts = Tensor | PackedWeight
-"""Floats of `[expert, row, column]`, or those rows stacked and packed."""
+"""The experts' weights: floats of shape `[expert, row, column]`, or all their rows packed."""
 _PACKED_WORDS = 128
-"""How much of each row of a plain weight is transposed at once."""
+"""How many words of each row of a plain weight are transposed at once."""
 
 
 def layout_of(weight: Experts) -> Layout:
-    """A plain weight is brought into this layout by the task that uses it, a few rows at a time."""
+    """Returns the weight's packed layout. A plain weight is converted to this layout by the task
+    that uses it, a few rows at a time."""
     if isinstance(weight, PackedWeight):
         return FORMATS[weight.format].layout
     return FORMATS["bf16" if weight.dtype is bfloat16 else "f32"].layout
 
 
 class Method(NamedTuple):
-    """What a grouped product compiles in."""
+    """The compile-time choices of a grouped product."""
 
     few: PackedMicrokernel
     """The microkernel of `gemv`, for which the tokens are prepared."""
     many: PackedMicrokernel | None
-    """That of `gemm`, if a job can have enough tokens."""
+    """The microkernel of `gemm`, or `None` if no job can have enough tokens for it."""
     height: int
     """The most tokens that go to `gemv`."""
     streams: int
     unpacks: bool
     parts: int
-    """An expert has so many matrices, of which a task multiplies the same channels."""
+    """The number of matrices per expert. A task computes the same channels of each."""
     reads_rows: bool
     """Whether a plain weight is read as `PlainRows`, which overlaps its loads with the arithmetic.
     If not, a task packs each block of channels first."""
 
     def job_size(self, target: jit.Target, records: int) -> int:
-        """Returns the most tokens of a job."""
+        """Returns the largest number of tokens in one job."""
         return tuning.job_size(target, self.many, records) if self.many else self.height
 
 
 class Schedule(Struct, Generic[TensorT]):
-    """A route is a token's choice of an expert. Its *place* is where it stands among the routes
-    when they are sorted by expert."""
+    """The jobs of a grouped product. A route is a token's choice of an expert, and its *place* is
+    its index after the routes are sorted by expert."""
 
     jobs: TensorT
-    """Rows of an expert, a first place, and a count, which is 0 in the unused ones."""
+    """One row per job: its expert, its first place, and its token count, which is 0 if unused."""
     tokens: TensorT
     """The token at each place."""
     places: TensorT
-    """`[token, choice]`, which is unset where there is no expert."""
+    """The place of each route, as `[token, choice]`. Routes without an expert are left unset."""
 
 
 def schedule(program: Program, ids: Tensor, experts: int, job_size: int) -> Schedule[Tensor]:
-    """Adds a step that sorts checked ids. An expert's routes are cut into even jobs."""
+    """Adds a step that sorts the checked ids by expert, and splits each expert's routes into jobs
+    of nearly equal size."""
     jobs = min(ids.size, experts + ids.size // job_size)
     made = Schedule(*(program.buffer(int64, x) for x in ((jobs, 3), (ids.size,), ids.shape)))
     counters = program.buffer(int64, (experts,))
@@ -118,7 +120,7 @@ class Shape(NamedTuple):
     channels: int
     records: int
     width: int
-    """The channels of a task, which are whole records of a following product."""
+    """The channels per task. They form whole records of the product that may follow this one."""
     cost: float
 
 
@@ -140,7 +142,8 @@ def shape_of(
     unpacks = tuning.unpacks(many, ids.size // busy)
     reads_rows = isinstance(weight, Tensor) and has_whole_records(weight)
     reads_rows = reads_rows and not (few.needs_tiles or (tokens > height and many.needs_tiles))
-    if reads_rows:  # The rows of one panel are streams enough, and each transposition is costly.
+    # The rows of one panel already give enough memory streams, and each transposition is costly.
+    if reads_rows:
         streams, unpacks = 1, True
     tiled = many if tokens > height else None
     method = Method(few, tiled, height, streams, unpacks, parts, reads_rows)
@@ -157,15 +160,15 @@ class Block(NamedTuple):
     first: Value
     channels: Value
     sums: list[Array]
-    """`[token, channel]` for each part. A record's worth past the end may be read."""
+    """One `[token, channel]` array per part. Up to `RECORD` elements past the end may be read."""
 
 
 class Product(Struct, Generic[TensorT, IntT]):
     jobs: TensorT
     tokens: TensorT
-    """As `panels.packed_tokens` gives them, one to a tile."""
+    """The tokens from `panels.packed_tokens`, with one token per tile."""
     rows: TensorT | None
-    """Which of those stands at each place, if they are not in that order."""
+    """The index in `tokens` for each place, or `None` if the tokens are already in that order."""
     weight: TensorT
     """The data of a packed weight, or a plain one."""
     channels: IntT
@@ -283,7 +286,7 @@ def product(
     tokens: Tensor,
     rows: Tensor | None = None,
 ) -> tuple[int, Product[Tensor, int]]:
-    """Returns the number of tasks, and their argument."""
+    """Returns the number of tasks, and the `Product` to pass to their kernel."""
     weight, method, channels, records, width, _ = shape
     tiles = panels = None
     if method.many:

@@ -1,4 +1,4 @@
-"""Plans the blocked algorithm for two plain tensors, with the copies that it needs."""
+"""Plans the blocked product of two plain tensors, including any copies that it needs."""
 
 import math
 
@@ -21,7 +21,8 @@ def has_unit_stride(tensor: Tensor) -> bool:
 
 
 def _broadcasts_rhs(lhs: Tensor, rhs: Tensor) -> bool:
-    """The broadcast operand is read along `k` where it lies, and the other is packed."""
+    """Whether to broadcast `rhs` and pack `lhs`, instead of the reverse. The broadcast operand is
+    read in place along `k`."""
     if has_unit_stride(lhs) and has_unit_stride(rhs):
         return not tuning.packs_weights(lhs.shape[-2], rhs.shape[-2])
     return has_unit_stride(rhs) or (not has_unit_stride(lhs) and rhs.size < lhs.size)
@@ -99,7 +100,8 @@ def _packed(program: Program, operand: Tensor, microkernel: Microkernel, kc: int
     padded_k = jit.ceil_div(k, lanes * microkernel.per_word) * lanes
     shape = math.prod(batch), jit.ceil_div(n, nr), padded_k, nr
     panels = program.buffer(microkernel.word_dtype, shape)
-    # A task reads long runs: a panel's lines, or else some steps along `k` of every line.
+    # Each task reads long contiguous runs: the lines of one panel if `k` has unit stride, and
+    # otherwise a few steps along `k` of every line.
     chunk = (nr, kc) if has_unit_stride(operand) else (n, tuning.DEPTH_MULTIPLE)
     chunks = jit.ceil_div(n, chunk[0]), jit.ceil_div(k, chunk[1])
     tasks = shape[0] * math.prod(chunks)

@@ -18,7 +18,8 @@ from infini.formats.layout import RECORD
 from infini.jit import Array, Cell, Index, Span, Value, Variable
 
 STRETCH = 128
-"""In records, which is whole blocks of any layout. Another value would change results."""
+"""The number of records in a stretch of a sum. It is a whole number of blocks in every layout.
+Another value would change results."""
 
 
 class Weight(Protocol):
@@ -26,20 +27,20 @@ class Weight(Protocol):
         self, firsts: Sequence[Value], vectors: int, start: Index, stop: Index, streams: bool
     ) -> Iterator[tuple[Value, list[Record]]]:
         """Loops over the records from `start` to `stop`. Yields a record's number, and `vectors`
-        vectors of channels from each of `firsts` on. If it `streams`, it prefetches what follows.
-
-        What stands for the channels beyond the weight's last does not matter."""
+        vectors of channels from each of `firsts` on. If `streams` is set, the data that follows is
+        prefetched. Channels beyond the weight's last may hold anything."""
 
     def prefetcher(
         self, first: Value, channels: int, start: Value, count: Value, calls: Value
     ) -> Callable[[], None]:
-        """Returns what asks for `count` records, which need not exist, over so many calls."""
+        """Returns a function that prefetches `count` records over the course of `calls` calls. The
+        records need not exist."""
 
 
 def prepare_record(
     microkernel: PackedMicrokernel, token: Array, order: Array | None, number: Value, out: Array
 ) -> None:
-    """Writes one record of a token. Beyond the token's end it holds zeros."""
+    """Writes one record of a token, padded with zeros beyond the token's end."""
     start, k = number * RECORD, token.shape[0]
     gathered = jit.scratch(microkernel.compute_dtype, RECORD)
     values = Variable(jit.constant(0, gathered.dtype, RECORD))
@@ -68,8 +69,8 @@ class Unpacking:
 
 
 class _Prefetching:
-    """`Operands` that prefetch every few steps. A burst for a whole record of floats would fill
-    the queue for memory, and the arithmetic would wait behind it."""
+    """`Operands` that prefetch every few steps. Prefetching a whole record of floats at once would
+    fill the queue of memory requests and stall the arithmetic."""
 
     def __init__(self, source: Operands, prefetch: Callable[[], None], period: int) -> None:
         self._source, self._prefetch, self._period = source, prefetch, period
@@ -91,8 +92,8 @@ def gemv(
     sums: Array,
     fewest: int = 1,
 ) -> None:
-    """Sets `sums[token, n]` to the sums of as many channels as it holds, from `firsts[n]` on, for
-    the first `count` tokens, which are at least `fewest`."""
+    """Sets `sums[token, n]` to a token's products with the `sums.shape[2]` channels from
+    `firsts[n]` on, for the first `count` tokens. `count` must be at least `fewest`."""
     lanes = jit.lanes_of(sums.dtype)
     vectors, zero = int(sums.shape[2]) // lanes, jit.constant(0, sums.dtype, lanes)
     heights = range(fewest, len(tokens) + 1)
@@ -112,7 +113,7 @@ def gemv(
 
 
 def block_of_sums(microkernel: PackedMicrokernel, *leading: int, spare_tiles: int = 0) -> Array:
-    """Returns scratch memory for the most that `gemm` sums at once."""
+    """Returns scratch memory for the largest block of sums that `gemm` computes."""
     dtype, blocks = microkernel.compute_dtype, tuning.blocking(jit.target(), microkernel)
     width = tiles.padded(blocks.nc + spare_tiles * blocks.nr, dtype)
     return jit.scratch(dtype, *leading, blocks.mc, width)
@@ -130,15 +131,15 @@ def gemm(
     following: Value,
     unpacks: bool = True,
 ) -> None:
-    """Sets the sums of `count` tokens, by `channels` channels from `first` on.
+    """Sets `sums` to the products of `count` tokens with `channels` channels from `first` on.
 
-    `tokens_of(row, height)` gives the records of a tile's tokens, and any beyond `count`. The
-    channels from `following` on are likely to be read next. Unless it `unpacks` each cache block
-    once, every tile reads the weight where it lies.
+    `tokens_of(row, height)` returns the records of a tile's tokens, and may return any records for
+    rows beyond `count`. The channels from `following` on are prefetched. If `unpacks` is set, each
+    cache block is unpacked once, and otherwise every tile reads the weight in place.
     """
     mr, nr, *_ = tuning.blocking(jit.target(), microkernel)
     vectors, low = nr // jit.lanes_of(sums.dtype), tuning.low_tile(mr)
-    # The tokens that are left over get a whole tile unless they fit into a low one.
+    # Leftover tokens use a shorter tile of `low` rows if they fit, and otherwise a whole tile.
     whole = jit.ceil_div(jit.maximum(count - low, 0), mr) * mr
     if unpacks and not microkernel.rounds_tokens:  # These tiles are slow to compile.
         low = 2
@@ -173,7 +174,7 @@ class Pass(NamedTuple):
     start: Value
     stop: Value
     prefetch: Callable[[], None]
-    """Asks for a little of the next block."""
+    """Prefetches a small part of the next block."""
 
 
 def passes(
@@ -188,7 +189,7 @@ def passes(
     prefetches: int = 1,
 ) -> Iterator[Pass]:
     """Clears the sums, and loops over the cache blocks that are to be added to them. Each tile of
-    tokens has to prefetch so many times for each record."""
+    tokens must call `Pass.prefetch` `prefetches` times per record."""
     lanes, (mr, nr, most, _, _) = (
         jit.lanes_of(sums.dtype),
         tuning.blocking(jit.target(), microkernel),
@@ -197,14 +198,15 @@ def passes(
     for row in jit.loop(down * mr):
         for column in jit.loop(0, jit.ceil_div(channels, nr) * nr, lanes):
             sums[row, Span(column, lanes)] = 0.0
-    # Even passes over `k`. No block has more than 8 records, so each starts on a block.
+    # `k` is split into passes of nearly equal length. A block of the layout has at most 8 records,
+    # so each pass starts at the start of a block.
     unit, longest = math.gcd(most, 8), jit.minimum(records, STRETCH)
     step = jit.ceil_div(longest, jit.maximum(jit.ceil_div(longest, most), 1) * unit) * unit
     for stretch in jit.stretches(0, records, STRETCH):
         for start in jit.loop(stretch.start, stretch.stop, step):
             stop = jit.minimum(start + step, stretch.stop)
             for column in jit.loop(0, channels, nr):
-                # What comes next is the next panel, the rest of `k`, or else what follows.
+                # Prefetch the next panel, or else the next pass over `k`, or else `following`.
                 is_last, is_deepest = column + nr >= channels, stop.equals(records)
                 after = jit.select(is_deepest, following, first)
                 upcoming = jit.select(is_last, after, first + column + nr)
@@ -236,7 +238,7 @@ def unpack(microkernel: PackedMicrokernel, weight: Weight, first: Value, block: 
 
 
 def carry(stretch: jit.Stretch, sums: Array, count: Value, channels: Value) -> None:
-    """Ends a stretch of the sums of `count` tokens."""
+    """Carries the sums of `count` tokens at the end of a stretch, as `Stretch.carry` does."""
     with stretch.carrying():
         banks = jit.scratch(sums.dtype, *map(int, sums.shape))
         for row in jit.loop(count):

@@ -20,7 +20,7 @@ from infini.jit.amx import ROW_BYTES, ROWS
 from infini.jit.memory import CACHE_LINE
 
 _SUMS, _TOKENS, _WEIGHTS = 0, 4, 6
-"""The first of the registers of each kind."""
+"""The number of the first tile register of each kind."""
 
 
 def _shapes(count: Value, token_bytes: int) -> list[tuple[Index, int]]:
@@ -37,11 +37,12 @@ def _matrix(array: Array, rows: int, width: int, stride: Index) -> Array:
 
 
 class _Pipeline:
-    """Integer products, in which a record is multiplied, stored and scaled in a turn each.
+    """A software pipeline for integer products. A record is multiplied in one iteration (a "turn"),
+    stored in a later one, and scaled after that.
 
     Scales change with each group, so every product goes through memory to the vector units. Their
-    three instructions for each token set the pace, as only one of them starts in a cycle while AMX
-    is in use. A subclass says which records follow one another.
+    three instructions per token limit the speed, since only one of them can issue per cycle while
+    AMX is in use. A subclass defines the order of the records.
     """
 
     def __init__(self, microkernel: PackedMicrokernel, turns: int, spare_vectors: int = 0) -> None:
@@ -57,12 +58,13 @@ class _Pipeline:
         raise NotImplementedError
 
     def fill(self, start: Index, stop: Value) -> None:
-        """Takes the turns before record `start` can be scaled."""
+        """Runs the turns that fill the pipeline, up to the one that scales record `start`."""
         for _ in jit.loop(jit.select(stop > start, len(self._starts) - 1, 0)):
             self._advance(start, [], [])
 
     def add(self, tile: Array, start: Value, stop: Value, height: int, sums: Array) -> None:
-        """Adds the products of the next records, which are these of the tile, to `sums`."""
+        """Adds to `sums` the products of the pipeline's next records, which must be the records
+        from `start` to `stop` of `tile`."""
         cells = operands.cells_of(sums, height, 1)
         totals = operands.in_registers(cells)
         for number in jit.loop(start, stop):
@@ -110,10 +112,10 @@ def _vector(products: Array, row: int, vector: int) -> Value:
 
 
 class _AlongPanels(_Pipeline):
-    """One tile of tokens meets panel after panel, which are unpacked on the way.
+    """Multiplies one tile of tokens by successive panels, and unpacks the panels as it goes.
 
-    That happens two turns early. Loading a register from what the last turn wrote measured half
-    as slow again.
+    A record is unpacked two turns before its use, because loading a tile register from data that
+    the previous turn wrote measured 50% slower.
     """
 
     def __init__(
@@ -140,7 +142,7 @@ class _AlongPanels(_Pipeline):
 
 
 class _AlongTiles(_Pipeline):
-    """The unpacked records of a pass meet tile after tile."""
+    """Multiplies the unpacked records of one pass by successive tiles of tokens."""
 
     def __init__(
         self,
@@ -182,7 +184,7 @@ def _heights(tokens: Value) -> Iterator[int]:
 
 
 def _in_records(microkernel: PackedMicrokernel, tokens: Array) -> Array:
-    """Compiles in the strides within a tile."""
+    """Returns a view of `tokens` whose strides within a tile are compile-time constants."""
     words = microkernel.token_record_words
     return tokens.restrided(
         (*tokens.shape[:2], ROWS, words), (tokens.strides[0], ROWS * words, words, 1)
@@ -198,7 +200,8 @@ def stream_codes(
     count: Value,
     sums: Array,
 ) -> None:
-    """For a few tiles of tokens. Reading, unpacking and arithmetic all overlap."""
+    """Multiplies a few tiles of tokens by integer codes. Loads, unpacking and arithmetic
+    overlap."""
     records = jit.index(tokens.shape[1])
     with amx.configured(_shapes(count, microkernel.layout.group)):
         for row in jit.loop(0, count, ROWS):
@@ -225,7 +228,7 @@ def multiply_codes(
     sums: Array,
     following: Value,
 ) -> None:
-    """For many tokens, which share the unpacking of each cache block."""
+    """Multiplies many tokens by integer codes. Each cache block is unpacked once for all tokens."""
     tokens, records = _in_records(microkernel, tokens), jit.index(tokens.shape[1])
     with amx.configured(_shapes(count, microkernel.layout.group)):
         for block in passes(microkernel, weight, first, channels, count, records, sums, following):
@@ -247,7 +250,8 @@ def multiply_floats(
     sums: Array,
     following: Value,
 ) -> None:
-    """Two tiles of tokens by two panels. The sums stay in their registers for a pass over `k`."""
+    """Multiplies by a bfloat16 weight, two tiles of tokens by two panels at a time. The sums stay
+    in tile registers for a whole pass over `k`."""
     records, size = jit.index(tokens.shape[1]), layout.record_bytes
     visits = jit.ceil_div(count, 2 * ROWS)
     step = jit.select(visits > 1, tuning.AMX_RECORDS, STRETCH)
@@ -289,7 +293,8 @@ def multiply_floats(
             amx.store(register, matrix)
 
     def prefetcher(column: Value, start: Value, stop: Value) -> Callable[[], None]:
-        """Weights that are visited once are asked for shortly before, and others a pass before."""
+        """Returns a function that prefetches weights: a short distance ahead if they are read once,
+        and otherwise one pass ahead."""
         is_last, is_deepest = column + 2 * PANEL >= channels, stop.equals(records)
         upcoming = jit.select(
             is_last, jit.select(is_deepest, following, first), first + column + 2 * PANEL

@@ -8,29 +8,33 @@ from infini.formats.layout import PANEL, RECORD
 
 MOST_GEMV_TOKENS = 4
 _MOST_TALL_GEMV_TOKENS = 8
-"""For a microkernel that hides the unpacking. A step that checks drafts has about so many."""
+"""The GEMV's token limit for a microkernel with `hides_unpacking`. A step of speculative decoding
+verifies about this many tokens."""
 PREPARING_NANOSECONDS = 12
-"""The cost of one record of a token."""
+"""The time to prepare one record of a token."""
 PREPARED_RECORDS = 64
-"""The most that a task prepares, so that threads share a long token or a single tile."""
+"""The most records that a task prepares, so that threads can share a long token or a single
+tile."""
 _MOST_TOKENS, MOST_CHANNELS = 256, 128
-"""Of a task. It unpacks the weight once for all its tokens."""
+"""The most tokens and channels in one task. A task unpacks the weight once for all its tokens."""
 PREFETCH_BYTES = 1024, 4096
-"""How far ahead L1 and L2 are asked for a panel that streams."""
+"""How far ahead a streamed panel is prefetched into L1 and into L2."""
 PREFETCHES_IN_A_RECORD = 4
-"""For a tile that reads floats where they lie."""
+"""The number of prefetches per record, for a tile that reads float weights in place."""
 AMX_RECORDS = 32
-"""The depth of a pass over bfloat16, whose tokens should stay in L2."""
+"""The records in one AMX pass over bfloat16 weights, chosen so that the tokens stay in L2."""
 _FEWEST_FLOAT_RECORDS = 16
 _TASKS_FOR_A_THREAD = 8
 _FEWEST_JOB_TOKENS = 96
 _MOST_STREAMED_TOKENS = 64
-"""With AMX, most of the unpacking fits between the float instructions."""
+"""Up to this many tokens, AMX unpacks weights as it streams them, because most of the unpacking
+fits between the float instructions."""
 _FEW_TOKENS = 32
-"""With no more than these, what a task does once is a large part of its time."""
+"""With at most this many tokens, a task's fixed costs are a large part of its time."""
 _STREAMS = {64: (4, 2), 32: (3, 1), 16: (1, 1)}
-"""By a vector's bytes: the panels that are read at once, for one token and for more. With 32 bytes
-a third stream spills some totals, and yet measured up to 7% more bandwidth."""
+"""Maps a vector's size in bytes to the number of panels that are read at once, for one token and
+for several. With 32-byte vectors a third stream spills some accumulators, but still measured up to
+7% more bandwidth."""
 
 
 def gemv_streams(target: jit.Target, tokens: int, panels: int, threads: int) -> int:
@@ -40,8 +44,8 @@ def gemv_streams(target: jit.Target, tokens: int, panels: int, threads: int) -> 
 
 
 def gemv_counts(microkernel: PackedMicrokernel, tokens: int) -> range:
-    """Returns the numbers of tokens that share a `gemv` kernel with this one, or none if it is
-    for `gemm`."""
+    """Returns the range of token counts that share a compiled `gemv` kernel with `tokens`. The
+    range is empty if `gemm` should be used."""
     if tokens <= MOST_GEMV_TOKENS:
         return range(1, 2) if tokens == 1 else range(2, MOST_GEMV_TOKENS + 1)
     is_tall = microkernel.hides_unpacking and tokens <= _MOST_TALL_GEMV_TOKENS
@@ -59,12 +63,14 @@ class Blocking(NamedTuple):
 
 
 def blocking(target: jit.Target, microkernel: PackedMicrokernel) -> Blocking:
-    """The unpacked records take most of L1. They are whole blocks of the layout."""
+    """Chooses the tile and cache blocks. The unpacked records fill most of L1, and are whole blocks
+    of the layout."""
     mr, vectors = microkernel.tile(target)
     unit, lanes = microkernel.layout.records, target.lanes(microkernel.compute_dtype)
     block_bytes = unit * vectors * microkernel.unpacked_vectors * target.vector_bytes
     records = max(target.tuning.level1_bytes * 5 // 8 // block_bytes, 1) * unit
-    if not microkernel.rounds_tokens:  # L1 holds few floats, and their FMAs leave time to use L2.
+    # Few float records fit in L1, and their FMAs are slow enough to hide reads from L2.
+    if not microkernel.rounds_tokens:
         records = max(records, _FEWEST_FLOAT_RECORDS)
     return Blocking(mr, vectors * lanes, records, _MOST_TOKENS // mr * mr, MOST_CHANNELS)
 
@@ -86,7 +92,8 @@ def unpacks(microkernel: PackedMicrokernel, tokens: int) -> bool:
 
 
 def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tuple[int, int]:
-    """Returns even blocks of tokens, and as many channels as leave each thread several tasks."""
+    """Returns the tokens and channels per task. Tokens are split evenly, and channels finely enough
+    to give each thread several tasks."""
     unit = max(blocks.nr, PANEL)
     down = max(jit.ceil_div(tokens, blocks.mc), jit.ceil_div(threads * unit, max(channels, 1)))
     mc = jit.ceil_div(tokens, down * blocks.mr) * blocks.mr
@@ -96,13 +103,14 @@ def task_size(blocks: Blocking, tokens: int, channels: int, threads: int) -> tup
 
 
 def job_size(target: jit.Target, microkernel: PackedMicrokernel, records: int) -> int:
-    """Returns the most tokens that a job of a grouped product has. They should fit into L2."""
+    """Returns the most tokens in a job of a grouped product, chosen so that they fit in L2."""
     blocks, size = blocking(target, microkernel), 4 * records * microkernel.token_record_words
     return min(max(target.tuning.level2_bytes // (2 * size), _FEWEST_JOB_TOKENS), blocks.mc)
 
 
 def job_width(channels: int, threads: int, jobs: int) -> int:
-    """Returns the channels of a task of a grouped product: whole records, and then whole blocks."""
+    """Returns the channels per task of a grouped product: one or two times `RECORD`, or a multiple
+    of `MOST_CHANNELS`."""
     width = channels // jit.ceil_div(2 * _TASKS_FOR_A_THREAD * threads, jobs)
     if width >= MOST_CHANNELS:
         return width // MOST_CHANNELS * MOST_CHANNELS

@@ -48,7 +48,7 @@ class Panels(NamedTuple):
                 Header(layout, panel.shifted(block * layout.block_bytes), channel, lanes)
                 for panel, channel in places
             ]
-            # A block of one record reads them after its codes, which leaves registers for those.
+            # If a block has one record, its factors are read after the codes, to save registers.
             factors = [header.factors() if layout.records > 1 else None for header in headers]
             for within in jit.loop(layout.records):
                 for header in headers[:: PANEL // lanes] if streams else ():
@@ -78,7 +78,7 @@ class Panels(NamedTuple):
 def multiply(
     program: Program, input: Tensor, weight: PackedWeight, epilogue: Epilogue[Tensor, Number]
 ) -> None:
-    """Gives the epilogue the sums `input[i, :] . weight[j, :]`. Its tensors are matrices."""
+    """Plans the sums `input[i, :] . weight[j, :]` and their epilogue, whose tensors must be 2-D."""
     count, layout = epilogue.out.shape[0], FORMATS[weight.format].layout
     select = functools.partial(
         microkernels.select_packed, program.target, layout, input.dtype, not layout.floats
@@ -114,7 +114,7 @@ def packed_tokens(
     height: int = 1,
     order: Tensor | None = None,
 ) -> Tensor:
-    """Adds a step that writes so many records for each row of `input`, and returns them as
+    """Adds a step that packs each row of `input` into `records` records, and returns them as
     `[tile, record, token, word]`. A tile has `height` tokens, and the last may be partly unset."""
     count = math.prod(input.shape[:-1])
     shape = jit.ceil_div(count, height), records, height, microkernel.token_record_words
@@ -149,7 +149,8 @@ def gemm(
     following: Value,
     unpacks: bool,
 ) -> None:
-    """`packed.gemm`, for tokens in the microkernel's tiles. AMX takes only `Panels`."""
+    """Runs `packed.gemm` or its AMX equivalent, on tokens that are packed in the microkernel's
+    tiles. For AMX the weight must be a `Panels`."""
     mr, records = tuning.blocking(jit.target(), microkernel).mr, jit.index(tokens.shape[1])
 
     def tokens_of(line: Value, height: int) -> list[Array]:

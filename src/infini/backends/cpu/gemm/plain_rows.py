@@ -21,7 +21,7 @@ def has_whole_records(weight: Tensor) -> bool:
 
 class PlainRows(NamedTuple):
     rows: Array
-    """`[channel, k]`, of a tensor that `has_whole_records`."""
+    """The weight as `[channel, k]`. Its tensor must satisfy `has_whole_records`."""
 
     def records(
         self, firsts: Sequence[Value], vectors: int, start: Index, stop: Index, streams: bool
@@ -37,12 +37,14 @@ class PlainRows(NamedTuple):
         for number in jit.loop(start, stop):
             found = [_Transposed(lines, number * RECORD) for lines in groups]
             for first in firsts if streams else ():
-                # As much of the next rows as this record has of these, in a few sequential streams.
+                # Prefetch as much of the next rows as this record reads, in a few sequential
+                # streams.
                 rows = self.rows.shifted(first + width, number * RECORD * part)
                 for offset in range(0, RECORD * part, per_line):
                     for row in range(0, width, part):
                         rows.prefetch(row, offset, level=2)
-            for record in found if streams else ():  # `gemv` uses a record in several branches.
+            # Load here, because `gemv` uses a record in several branches.
+            for record in found if streams else ():
                 record.load()
             yield number, list(found)
 

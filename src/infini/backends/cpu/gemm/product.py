@@ -24,7 +24,8 @@ def multiply(
     epilogue: Epilogue[Tensor, Number],
     microkernel: Microkernel | None = None,
 ) -> None:
-    """Gives `epilogue` the sums `lhs[..., i, :] . rhs[..., j, :]`. All but its `out` broadcast.
+    """Plans the sums `lhs[..., i, :] . rhs[..., j, :]` and their epilogue. All tensors except
+    `epilogue.out` are broadcast.
 
     The default microkernel is the quickest for float operands.
     """
@@ -54,7 +55,8 @@ def cost_of(terms: int, *moved: Tensor) -> float:
 
 
 def _fold_batches(tensors: list[Tensor]) -> list[Tensor]:
-    """Makes one matrix of all that share `rhs`, where strides allow, so that it is read once."""
+    """Folds the last batch axis into the rows of `lhs` if its matrices share one `rhs` and the
+    strides allow it, so that `rhs` is read once."""
     lhs, rhs, *results = tensors
     if rhs.strides[-3] or rhs.shape[-3] == 1:
         return tensors

@@ -15,12 +15,12 @@ Factors = tuple[Value | None, Value | None]
 
 
 def as_pair(low: Value, high: Value) -> Value:
-    """`Record.pair` for codes of at most eight significant bits."""
+    """Packs two float32 codes as `Record.pair` does. They may have at most 8 significant bits."""
     return low.view(uint32) >> 16 | high.view(uint32)
 
 
 class Header:
-    """The start of a block, for `lanes` channels from `channel` on."""
+    """Accesses the header of one block, for `lanes` channels from `channel` on."""
 
     def __init__(self, layout: Layout, block: Array, channel: Index, lanes: int) -> None:
         self.layout, self.block, self.channel, self.lanes = layout, block, channel, lanes
@@ -36,7 +36,7 @@ class Header:
         self.block[self.span(start, bits.dtype)] = bits.view(uint8)
 
     def prefetch(self, record: Index) -> None:
-        """Asks for a record's worth of what follows this record, for a loop that streams."""
+        """Prefetches one record's worth of the data ahead of this record, for a streaming loop."""
         layout = self.layout
         for offset in range(0, layout.block_bytes // layout.records, CACHE_LINE):
             for level, distance in enumerate(tuning.PREFETCH_BYTES, 1):
@@ -67,7 +67,7 @@ def _as_float(integers: Value) -> Value:
 
 
 class PackedRecord:
-    """A `Record` of a block. It reads the header's `factors` when it needs them, unless given."""
+    """A `Record` in a block. If `factors` is not given, they are read from the header on demand."""
 
     def __init__(self, header: Header, number: Index, factors: Factors | None = None) -> None:
         self._header, self._layout, self._factors = header, header.layout, factors
@@ -137,7 +137,7 @@ class RecordWriter:
         self._start = header.layout.header_bytes + number * header.layout.record_bytes
 
     def store_quads(self, quads: list[Value]) -> None:
-        """Takes all of the record's codes, four to a word."""
+        """Stores all of the record's codes, which are given four to a word."""
         if self._layout.floats:
             for k in range(QUAD * len(quads)):
                 byte = (quads[k // QUAD] >> k % QUAD * 8).to(uint8)
@@ -153,7 +153,7 @@ class RecordWriter:
             self._header.store(self._start + offset, word)
 
     def store_floats(self, pair: Index, low: Value, high: Value) -> None:
-        """Rounds two steps along `k` to the layout's floats."""
+        """Stores two consecutive elements along `k`, rounded to the layout's float dtype."""
         dtype = self._layout.floats
         assert dtype is not None
         start = self._start + pair * (2 * PANEL * dtype.size)

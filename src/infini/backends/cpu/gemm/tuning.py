@@ -20,26 +20,28 @@ PREFETCH_BYTES = 3072
 """How far `gemv_dot` prefetches ahead of each row. Longer distances, prefetching into L1 and
 non-temporal prefetches measured no quicker."""
 PACK_AHEAD = 16
-"""How many steps along `k` ahead `blocked` asks for an operand that is stored as `[k, n]`."""
+"""How many steps along `k` ahead `blocked` prefetches an operand that is stored as `[k, n]`."""
 TRANSPOSE_AHEAD = 256
-"""How many bytes ahead it asks along each line that it transposes."""
+"""How many bytes ahead `blocked` prefetches along each line that it transposes."""
 STORE_AHEAD = 8
-"""How many rows ahead a result's lines are asked for."""
+"""How many rows ahead the epilogue prefetches the output, the gate and the residual."""
 DEPTH_MULTIPLE = 32
-"""Steps along `k` start at multiples of this: whole vectors."""
+"""Blocks along `k` start at multiples of this, so that they hold whole vectors."""
 LONGEST_CHAIN = 384
-"""So many equal terms, added in a row in float32, stay within the tolerance of 1e-5."""
+"""The most equal terms whose sequential float32 sum stays within the tolerance of 1e-5."""
 PASSES_IN_A_STRETCH = 32
 """How many steps of `kc` the blocked algorithm adds in one chain."""
 MOST_DIRECT_FILTERS = 8
-"""With more filters in a group, a convolution repays packing its input for the tile."""
+"""The most filters per group for a direct convolution. With more, packing the input for a GEMM is
+worth its cost."""
 _PACKING_LINES = 4
-"""Packing a line costs about as much as multiplying it by this many."""
+"""Packing a line costs about as much as multiplying it by this many other lines."""
 _MOST_SHARED_BYTES = 32 << 20
 _MOST_ROWS = 384
 _FEWEST_PACKED_ROWS = 96
 _FEWEST_ROWS_OF_ONE_BAND = 48
-"""If all the blocks have the same columns, their panels stay in L2 from one task to the next."""
+"""The minimum block height when all blocks have the same columns. It is lower because the panels
+then stay in L2 from one task to the next."""
 _FEWEST_PACKED_CHANNELS, _TOKENS_TO_PACK_WEIGHTS = 256, 768
 _PACKED_ROUNDS = 16
 _MOST_REREAD_BYTES = 8 << 20
@@ -59,7 +61,7 @@ def dot_mr(target: jit.Target) -> int:
 
 
 def axpy_columns(target: jit.Target, compute_dtype: DType, m: int, n: int, threads: int) -> int:
-    """The columns of one task: as many as keep their sums in L1 and leave no thread idle."""
+    """Returns the columns per task, so that a task's sums fit in L1 and no thread is idle."""
     fitting = max(target.tuning.level1_bytes // 2 // (m * compute_dtype.size), 128)
     tasks = jit.ceil_div(jit.ceil_div(n, fitting), threads) * threads
     return max(_even(n, tasks, 32), 128)
@@ -80,7 +82,8 @@ def blocking(target: jit.Target, microkernel: Microkernel) -> Blocking:
     words = min(target.tuning.level2_bytes, 2 << 20) * 3 // 8 // microkernel.word_dtype.size
     steps = min(max(words // _FEWEST_COLUMNS & -DEPTH_MULTIPLE, DEPTH_MULTIPLE), 768)
     nc = max(words // steps, _FEWEST_COLUMNS) // microkernel.nr * microkernel.nr
-    unit = math.lcm(microkernel.mr, microkernel.lanes)  # Sums are stored by tiles, read by squares.
+    # Sums are stored in tiles of `mr` rows, and transposed in squares of `lanes` rows.
+    unit = math.lcm(microkernel.mr, microkernel.lanes)
     return Blocking(microkernel.tile, _MOST_ROWS // unit * unit, nc, steps * microkernel.per_word)
 
 
@@ -92,7 +95,8 @@ def for_output(sizes: Blocking, microkernel: Microkernel, out: DType) -> Blockin
 
 
 class Partition(Struct, Generic[IntT]):
-    """Blocks of `mc` by `nc`, of which a matrix has `down` by `across`, in steps of `kc`."""
+    """A split of the output into `down` by `across` blocks of `mc` rows and `nc` columns. Each
+    block is summed in steps of `kc` along `k`."""
 
     mc: IntT
     nc: IntT
@@ -100,13 +104,14 @@ class Partition(Struct, Generic[IntT]):
     down: IntT
     across: IntT
     by_columns: IntT
-    """Whether consecutive tasks share their columns, and not their rows."""
+    """Nonzero if consecutive tasks share a block of columns, and 0 if they share a block of
+    rows."""
 
     def tasks(self, batches: int) -> IntT:
         return batches * self.down * self.across
 
     def locate(self, task: Value) -> tuple[Value, Value, Value]:
-        """In a kernel, a task's batch, first row and first column."""
+        """Returns a task's batch, first row and first column. It is called inside a kernel."""
         batch, place = task // (self.down * self.across), task % (self.down * self.across)
         by_columns = jit.index(self.by_columns) > 0
         row = jit.select(by_columns, place % self.down, place // self.across)
@@ -115,8 +120,9 @@ class Partition(Struct, Generic[IntT]):
 
 
 def packs_weights(tokens: int, channels: int) -> bool:
-    """Whether to pack the weights of a linear layer instead of its tokens. That saves transposing
-    the sums, but reads the weights with no arithmetic to hide the wait, so it takes many tokens."""
+    """Whether to pack the weights of a linear layer instead of its tokens. That avoids transposing
+    the sums, but no arithmetic overlaps the reading of the weights, so it pays only for many
+    tokens."""
     return _FEWEST_PACKED_CHANNELS <= channels <= tokens and tokens >= _TOKENS_TO_PACK_WEIGHTS
 
 
@@ -134,10 +140,12 @@ def goes_by_columns(broadcast_bytes: int) -> int:
 def partition(
     sizes: Blocking, batches: int, m: int, n: int, k: int, threads: int, is_packed: bool = False
 ) -> Partition[int]:
-    """Blocks as large as fit, cut further while sharing them out evenly could repay the packing.
+    """Splits a product into tasks. Blocks start as large as `sizes` allows, and are made smaller
+    while a better load balance could outweigh the extra packing.
 
-    If the columns are packed already, blocks are whole panels, and many so that none ends late.
-    Beyond that they are tall, since each fetches its panels from L3, which on a Xeon is slow.
+    If the columns are already packed, blocks are whole panels wide, and numerous enough that no
+    thread finishes late. Within that limit they are tall, because each block fetches its panels
+    from L3, which is slow on a Xeon.
     """
     tile, most_rows, multiple = sizes.tile, sizes.mc, sizes.tile.lanes
     if is_packed:
@@ -153,7 +161,7 @@ def partition(
         fewest_rounds = jit.ceil_div(bands * fewest_down, threads)
         for rounds in range(fewest_rounds, fewest_rounds + _EXTRA_ROUNDS + 1):
             height = _even(m, rounds * threads // bands, tile.mr)
-            # A thread that has had a full block later takes the short ones.
+            # Estimate the busiest thread's rows: one full block, then blocks of average height.
             heights = height + (rounds - 1) * m / jit.ceil_div(m, height)
             cost = (heights + rounds * _PACKING_LINES) * (width + _PACKING_LINES)
             best = min(best, (cost, height, width))

@@ -12,7 +12,9 @@ from infini.core.dtypes import float64
 from infini.core.tensor import Tensor
 from infini.jit import Array, Span, Struct, Value, Variable
 
-_TERMS_PER_SUM = 32  # In float32, before the sum goes to float64: a long tail must not round away.
+# Each lane adds this many terms in float32 before the sum moves to float64, so that a long tail of
+# small weights is not rounded away.
+_TERMS_PER_SUM = 32
 BLOCK = 128
 
 
@@ -42,10 +44,11 @@ def list_all(row: Array, buffers: Buffers[Array]) -> Value:
 
 
 def list_largest(row: Array, buffers: Buffers[Array], k: Value, gap: Value | None = None) -> Value:
-    """Lists the tokens within `gap` of the largest, and returns their number. If `k > 0`, it leaves
-    out most of those that are not among the `k` largest.
+    """Lists the tokens whose logits are within `gap` of the largest, and returns their number. If
+    `k > 0`, most tokens that are not among the `k` largest are left out.
 
-    If `k` blocks reach a logit then `k` tokens do, so only about `k` blocks are read a second time.
+    If the maxima of `k` blocks reach a threshold then at least `k` tokens do, so only about `k`
+    blocks are read a second time.
     """
     find_maxima(row, buffers.maxima)
     blocks = Candidates(buffers, list_all(buffers.maxima, buffers))
@@ -120,9 +123,10 @@ def _set_bits(first: jit.Index, bits: Value) -> Iterator[Value]:
 
 
 class Candidates:
-    """The tokens that may still be drawn. A vector of `-inf` follows, so no loop has a tail.
+    """The tokens that may still be drawn.
 
-    Amounts of weight are float64.
+    The list is padded with a vector of `-inf`, so no loop needs a masked tail. Sums of weights are
+    float64.
     """
 
     def __init__(
@@ -169,7 +173,7 @@ class Candidates:
         return low * 0.5 + high * 0.5
 
     def last_smallest(self) -> Value:
-        """The id that a stable sort by descending logit would put last."""
+        """Returns the id that a stable sort of the finite logits, largest first, would put last."""
         smallest, last = self._smallest(), Variable(0)
         for span in self._spans():
             for place in _places(span, self.logits[span].equals(smallest)):
@@ -177,7 +181,7 @@ class Candidates:
         return self.ids[last.value]
 
     def _smallest(self) -> Value:
-        """The least finite logit."""
+        """Returns the smallest finite logit."""
         smallest = self._filled(math.inf)
         for span in self._spans():
             values = self.logits[span]
@@ -205,7 +209,8 @@ class Candidates:
         return total.value
 
     def kth_largest(self, k: Value) -> Value:
-        """Returns `-inf` unless `k` is from 1 to the count of finite logits. It may drop some."""
+        """Returns the `k`-th largest logit, or `-inf` unless `k` is from 1 to the number of finite
+        logits. The search may drop smaller candidates."""
         kth = Variable(jit.constant(-math.inf, self.compute_dtype))
         finite = self._survey(kth.value, weighted=False)[0]
         with jit.when((k > 0) & (k.to(float64) <= finite)):
@@ -213,8 +218,9 @@ class Candidates:
         return kth.value
 
     def _edge(self, wanted: Value, weighted: bool) -> tuple[Value, Value]:
-        """The last logit that `keep_largest` keeps, and the amount above it."""
-        # The last one to keep has a logit from `low` to `high`; `above` is what lies beyond `high`.
+        """Returns the smallest logit that `keep_largest` keeps, and the total weight (or the count,
+        if not `weighted`) of the candidates above it."""
+        # The result lies between `low` and `high`. `above` is the weight or count beyond `high`.
         low, high = Variable(self._smallest()), Variable(self.row_max)
         above = Variable(jit.constant(0, float64))
         for _ in jit.loop_while(lambda: low.value < high.value):
@@ -230,7 +236,8 @@ class Candidates:
         return low.value, above.value
 
     def keep_largest(self, wanted: Value, weighted: bool) -> None:
-        """Keeps the fewest of the largest whose weight, or else number, reaches `wanted`."""
+        """Keeps the fewest top candidates whose total weight reaches `wanted`. If `weighted` is
+        false, `wanted` is a number of candidates instead."""
         edge, above = self._edge(wanted, weighted)
         tie_weight = self._weight(edge).to(float64) if weighted else 1
         ties = Variable(jit.maximum(0.5, (wanted - above) / tie_weight))
@@ -243,7 +250,8 @@ class Candidates:
         self._compact(edge, is_needed)
 
     def _survey(self, pivot: Value, weighted: bool) -> tuple[Value, Value, Value, Value]:
-        """The amount and the number above `pivot`, and the nearest logit on either side."""
+        """Returns the total weight above `pivot` (the count, if not `weighted`), the count above
+        it, the smallest logit above it, and the largest logit that is not above it."""
         weight, number = Variable(jit.constant(0, float64)), self._filled(0)
         next_up, next_down = self._filled(math.inf), self._filled(-math.inf)
         for span, part in self._summing(weight):
@@ -270,7 +278,7 @@ class Candidates:
         self._pad()
 
     def pick(self, point: Value) -> Value:
-        """The id at which the running total of the weights passes `point`."""
+        """Returns the id at which the running total of the weights passes `point`."""
         return self.ids[place_of(point, self.weights, self.count.value)[0]]
 
 
@@ -280,7 +288,7 @@ def place_of(point: Value, weights: Array, count: jit.Index) -> tuple[Value, Val
     lanes, rest, chosen = jit.lanes_of(weights.dtype), Variable(point), Variable(0)
 
     def seek(places: Iterator[Value], amount_at: Callable[[Value], Value]) -> None:
-        # Rounding may leave some of `point` over, so the last with any weight is the fallback.
+        # Rounding may keep the total below `point`. The last place with any weight is then chosen.
         left = Variable(rest.value)
         for place in places:
             amount = amount_at(place).to(float64)

@@ -36,7 +36,7 @@ for _name, _formula in formulas.GATED.items():
 
 @implements("relu", in_place=["input"])
 def relu(program: Program, input: Tensor, out: Tensor) -> None:
-    """Takes the formula's place, since on the bits 16-bit floats need no conversion."""
+    """Computes ReLU on the raw bits instead of by formula, so 16-bit floats need no conversion."""
     infinity = _NEGATIVE_INFINITY_BITS.get(input.dtype)
     if infinity is not None:
         input, out = (x.reinterpret(dtypes.SIGNED_OF_BITS[x.dtype.bits]) for x in (input, out))
@@ -47,6 +47,7 @@ def relu(program: Program, input: Tensor, out: Tensor) -> None:
 
 
 def _relu_of_bits(bits: Value, negative_infinity: int | None) -> Value:
-    """As signed integers, the negative floats follow -0, which is the least, and end at -inf."""
+    """Applies ReLU to integers, or to floats that are viewed as signed integers. In that view -0 is
+    the smallest value, and the negative floats follow it up to -inf. So -0 and NaN are kept."""
     is_negative = bits < 0 if negative_infinity is None else bits - 1 < negative_infinity
     return jit.select(is_negative, 0, bits)

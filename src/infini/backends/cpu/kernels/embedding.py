@@ -1,4 +1,4 @@
-"""Looking rows up in a table, and limiting their norms."""
+"""Embedding lookup, and the renormalisation of rows that exceed `max_norm`."""
 
 import math
 
@@ -71,10 +71,11 @@ def _renormalise(
 
 
 def _norm(row: Array, order: Value, kind: float | None) -> Value:
-    """`kind` is the order, where it has a formula of its own."""
+    """Returns the row's p-norm for p = `order`. `kind` is the same order as a constant if it has a
+    special formula (0, 1, 2 or an infinity), and otherwise `None`."""
     if kind in (math.inf, -math.inf):
         return _extreme_size(row, largest=kind == math.inf)
-    # Powers are taken relative to the element with the largest one, so that none overflows.
+    # Elements are divided by the one whose power is largest, so that no power overflows.
     unit = jit.constant(1, dtypes.float64)
     if kind not in (0, 1):
         extreme = jit.select(order > 0, _extreme_size(row, True), _extreme_size(row, False))

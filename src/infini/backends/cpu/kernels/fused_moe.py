@@ -1,4 +1,5 @@
-"""`fused_moe`: sort by expert, gate and up with the activation, down, and a sum over the choices.
+"""`fused_moe` in four steps: a sort of the routes by expert, the gate and up projections with the
+activation, the down projection, and a weighted sum over each token's experts.
 
 Decoding reads each chosen expert once, and is bound by bandwidth.
 """
@@ -23,8 +24,8 @@ from infini.formats.packed import PackedWeight
 from infini.jit import Array, Const, Span, Value
 
 _MOST_SCRATCH_BYTES = 48 << 20
-"""For what the routes hold between the steps. More tokens go in chunks, since the runtime would
-map much more anew in each call."""
+"""The limit on the intermediate results of all routes. Larger batches are processed in chunks,
+because the runtime would map a much larger buffer again in every call."""
 _ROWS_AHEAD = 8
 
 
@@ -70,8 +71,8 @@ def _experts(
     ids: Tensor,
     activation: str,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the sums of the routes as `[block of channels, place, channel]`, so that what a task
-    writes adjoins, and the place of each route."""
+    """Returns the routes' sums and each route's place in them. The sums have the shape
+    `[block of channels, place, channel]`, so that each task writes contiguous memory."""
     w1, w2 = weights
     dtype = bfloat16 if input.dtype is grouped.layout_of(w2).floats is bfloat16 else float32
     up = grouped.shape_of(program, w1, experts, 2, input.dtype, ids)
@@ -80,7 +81,7 @@ def _experts(
     schedule = grouped.schedule(program, ids, experts, job_size)
     tokens = panels.packed_tokens(program, up.method.few, input, up.records, order=_order_of(w1))
 
-    # A record of reordered columns comes from many tasks, and so needs a step of its own.
+    # If `w2` reorders its columns, a record has inputs from many tasks and needs a separate step.
     reader = None if _order_of(w2) else down.method.few
     sizes = (down.records, 1, reader.token_record_words) if reader else (down.records * RECORD,)
     gated = program.buffer(float32, (ids.size, *sizes))
@@ -122,7 +123,7 @@ def _gate_and_up(
     dtype: Const[DType],
     reader: Const[PackedMicrokernel | None],
 ) -> None:
-    """Writes the records that the `reader` takes, or else plain rows."""
+    """Writes the gated activations as token records for `reader`, or as plain rows without one."""
     for place, count, first, channels, (gate, up) in product.blocks(task, method):
         for line in jit.loop(count):
             row = out.at(place + line)

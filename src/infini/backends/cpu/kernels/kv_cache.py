@@ -19,21 +19,22 @@ from infini.jit import Array, Const, Span, Value, Variable
 _SLOTS_PER_RUN = 8
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _SQUARE = 8
-"""So many tokens with consecutive slots are transposed in registers."""
+"""This many tokens with consecutive slots are transposed together in registers."""
 
 
 def cost_of(key: Tensor, value: Tensor) -> float:
-    """Estimates a write's nanoseconds. The cache's lines are cold, so they are first read."""
+    """Estimates the time of a write in nanoseconds, including the reads of the cold cache lines."""
     return 4 * (key.size + value.size) * key.dtype.size / BYTES_PER_NANOSECOND
 
 
 def count_owners(program: Program, tokens: int, heads: int) -> int:
-    """How many tasks share the slots of a head."""
+    """Returns how many tasks share the slots of a head."""
     return power_of_two_within(min(tokens, jit.ceil_div(4 * program.threads, max(heads, 1))))
 
 
 def owns(task: Value, owners: Value, slot: Value) -> Value:
-    """Tasks own slots, not tokens, so the last token wins a repeated slot on any thread count.
+    """Whether this task writes `slot`. Tasks own slots and not tokens, so the last token wins a
+    repeated slot with any number of threads.
 
     The hash spreads sequences that stand at the same place in their pages.
     """
@@ -47,7 +48,8 @@ def _per_tensor(source: Tensor, cache: Tensor, scale: Tensor, kind: str) -> tupl
 
 
 def _unscaled(source: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-    """Copies move bits, so that dtypes of one size share a kernel."""
+    """Views both tensors as raw bits if their dtypes match, so dtypes of one size share a
+    kernel."""
     return (as_bits(source), as_bits(cache)) if source.dtype is cache.dtype else (source, cache)
 
 
@@ -72,7 +74,8 @@ def reshape_and_cache_flash(
 
 
 def _whole_tokens(source: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-    """Treats a token's heads as one where they are adjacent on both sides."""
+    """Merges a token's heads into one row if they are contiguous in both the source and the
+    cache."""
     heads, size = source.shape[1:]
     if all(t.strides[-2:] == (size, 1) for t in (source, cache)):
         source, cache = (
@@ -152,7 +155,7 @@ def reshape_and_cache(
         for tensors in ((key, key_cache, k_scale), (value, value_cache, v_scale))
     ]
     tokens, heads = slot_mapping.size, key.shape[1]
-    # Tasks divide the heads, and the blocks only as far as that leaves threads idle.
+    # Tasks are split by head, and also by block only if threads would otherwise be idle.
     wanted = min(
         jit.ceil_div(4 * program.threads, heads), jit.ceil_div(tokens, value_cache.shape[3])
     )
@@ -167,7 +170,7 @@ def reshape_and_cache(
 
 
 class _Move:
-    """One head's keys or values on their way into a cache."""
+    """Reads one head's keys or values for a write to the cache, and applies the scale if any."""
 
     def __init__(self, head: Value, source: Array, cache: Array, scale: Array | None) -> None:
         self.head, self.source, self.cache = head, source, cache
@@ -189,7 +192,8 @@ def _scatter_split(
     *,
     width: Const[int],
 ) -> None:
-    """A task owns one head of some blocks, so the last token wins a repeated slot."""
+    """Writes keys and values. A task owns one head of a set of blocks, so the last token wins a
+    repeated slot."""
     keys, values = (_Move(task // owners, *arrays) for arrays in (key_arrays, value_arrays))
     tokens, block_size, following = slots.shape[0], values.cache.shape[3], Variable(0)
     for _ in jit.loop_while(lambda: following.value < tokens):

@@ -36,7 +36,8 @@ def linear_epilogue(
     residual: Tensor | None,
     out: Tensor,
 ) -> Iterator[Epilogue[Tensor, Number]]:
-    """The block plans the product. If `out` is no matrix, the result is copied there afterwards."""
+    """Yields the epilogue for a product that the `with` block plans. If `out` cannot be viewed as a
+    matrix, the product goes to a buffer that is copied to `out` afterwards."""
     dense = None if layout.as_rows(out)[0].rank == 2 else program.buffer(out.dtype, out.shape)
     yield Epilogue(
         layout.as_rows(dense or out)[0],

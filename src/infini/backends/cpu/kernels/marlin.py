@@ -1,7 +1,8 @@
-"""Repacking quantised weights into the Marlin layout. Memory is read once and written once.
+"""Repacks quantised weights into the Marlin layout. Memory is read once and written once.
 
-The eight runs of 128 values in a block come from the same rows, and from adjacent columns. So a
-vector builds one word of each run from whole rows, and a transposition puts the words in order.
+A block has eight runs of 128 values, which come from the same rows and from adjacent columns. So
+each lane of a vector builds a word of a different run from loads along the rows, and a
+transposition then puts the words in order.
 """
 
 import functools
@@ -21,7 +22,8 @@ _RUNS = 8
 _BLOCK_COST = 60
 
 Reader = Callable[[Value], Value]
-"""Given a column, the values of one row in the next `_RUNS` columns, with junk above them."""
+"""A function that returns one row's values in the `_RUNS` columns from a given column on. Each
+value is in the low bits of its lane, and the higher bits are arbitrary."""
 
 
 @implements("gptq_marlin_repack")
@@ -95,7 +97,7 @@ def _repack(
     bits, per_word = block.bits, 32 // block.bits
     run_words = BLOCK_VALUES // _RUNS // per_word
     words, each_run = jit.scratch(uint32, run_words, _RUNS), Span(0, _RUNS)
-    # A run is 4 x 4 groups of 8 values. The first index moves a group down, the second across.
+    # A run is 4 x 4 groups of 8 values. The first index steps over rows, the second over columns.
     group = [block.source(number) for number in range(8)]
     row_step, column_step = block.source(32)[0], block.source(8)[1]
 

@@ -1,8 +1,8 @@
-"""Sorting routes by expert.
+"""Sorts routes by expert. A route is one token's choice of one expert.
 
-The sort counts, in three steps. Tasks count the routes of their tokens; one task turns the counts
-into each task's first place for each expert; then tasks place their routes. It is stable, so the
-result does not depend on how the tokens were cut into tasks.
+This is a counting sort in three steps. First, each task counts the routes of its tokens. Next, one
+task turns the counts into each task's first output position for each expert. Last, the tasks write
+their routes. The sort is stable, so the result does not depend on how the tokens are split.
 """
 
 from collections.abc import Iterator
@@ -19,20 +19,20 @@ from infini.core.tensor import Tensor
 from infini.jit import Array, Struct, Value, Variable
 
 _ROUTES_PER_TASK = 4096
-"""At least. With fewer, threads would mostly write to the same cache lines."""
+"""The fewest routes per task. With fewer, threads would mostly write to the same cache lines."""
 _COUNTS_PER_CACHE_LINE = 16
 
 
 class Sort(Struct, Generic[TensorT, IntT]):
     tokens: layout.Batches[IntT]
     experts: TensorT
-    """Of each route, `[T, k]`. A dropped route has `expert_count`."""
+    """The expert of each route, as `[T, k]`. A dropped route has the value `expert_count`."""
     cursors: TensorT
-    """By task and expert: the number of its routes, and later the next place for one."""
+    """For each task and expert, first the number of routes, and later the next output position."""
     expert_count: IntT
 
     def routes(self: "Sort[Array, Value]", task: Value) -> Iterator[tuple[Value, Value]]:
-        """Loops over the tokens of a task, and their choices."""
+        """Loops over the `(token, choice)` pairs of a task."""
         k = self.experts.shape[1]
         return ((token, choice) for token in self.tokens.of(task) for choice in jit.loop(k))
 
@@ -42,7 +42,8 @@ class Sort(Struct, Generic[TensorT, IntT]):
         return jit.index(cursor)
 
     def allot(self: "Sort[Array, Value]", expert: Value, start: Value) -> Value:
-        """Gives the expert's routes the places from `start` on, and returns their number."""
+        """Reserves the positions from `start` on for the expert's routes, and returns their
+        number."""
         place = Variable(start)
         for task in jit.loop(self.cursors.shape[0]):
             count = jit.index(self.cursors[task, expert])

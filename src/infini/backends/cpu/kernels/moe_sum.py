@@ -12,7 +12,7 @@ from infini.jit import Array, Value, Variable
 
 _SUMMED_COLUMNS = 2048
 _STRETCH = 32
-"""A longer chain could miss the float32 tolerance of 1e-6."""
+"""The most terms that are added in sequence. More could miss the float32 tolerance of 1e-6."""
 
 
 @implements("moe_sum")

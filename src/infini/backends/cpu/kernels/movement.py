@@ -1,4 +1,4 @@
-"""Copying, converting, filling and joining."""
+"""The operators that copy, cast, fill and concatenate tensors."""
 
 from infini import jit
 from infini.backends.cpu.drivers import mapping
@@ -54,7 +54,7 @@ def cat(program: Program, tensors: tuple[Tensor, ...], dim: int, out: Tensor) ->
 
 
 def copy_row(source: Array, out: Array, width: jit.Index) -> None:
-    """In a kernel, copies between two arrays of one axis."""
+    """Copies `width` elements between two one-dimensional arrays. It is called inside a kernel."""
     lanes = min(jit.lanes_of(mapping.register_type(array.dtype)) for array in (source, out))
     for span in jit.spans(width, lanes):
         out[span] = source[span]

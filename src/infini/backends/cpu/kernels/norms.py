@@ -12,7 +12,9 @@ from infini.core import dtypes
 from infini.core.tensor import Number, Overlap, Tensor
 from infini.jit import Array, Value
 
-_MOST_PASSES = 3  # For the moments. The third is for a spread of a few units in the last place.
+# The most passes that `_moments` makes over a row. The third is needed when the values differ by
+# only a few units in the last place.
+_MOST_PASSES = 3
 
 
 @implements("rms_norm", in_place=["input"])
@@ -57,7 +59,8 @@ def layer_norm(
 def _run_on_rows(
     program: Program, kernel: jit.Kernel, tensors: Sequence[Tensor], *others: object
 ) -> None:
-    """The first two `tensors` are the input and the output."""
+    """Adds a step that runs `kernel` on each row. `tensors` starts with the input and the
+    output."""
     input, out = tensors[:2]
     cost = len(tensors) * out.size * max(out.dtype.size, 4) / BYTES_PER_NANOSECOND
     tasks, rows = layout.batches(out.size // out.shape[-1], cost)
@@ -76,7 +79,8 @@ def _rms_norm(
     rows: layout.Batches[Value],
     streaming: Value,
 ) -> None:
-    input, out, *residuals = tensors  # If there are any: the residual, and where the sum goes.
+    # `residuals` is empty, or holds the residual and the output for `input + residual`.
+    input, out, *residuals = tensors
     compute_dtype = dtypes.working_float(input.dtype)
     lanes, width = jit.lanes_of(compute_dtype), input.shape[-1]
     has_unit_stride = all(array.has_unit_stride for array in tensors)
@@ -134,10 +138,10 @@ def _layer_norm(
 
 
 def _moments(row: Array) -> tuple[Value, Value, Value]:
-    """A centre, and the mean and variance of the row's distances from it.
+    """Returns a centre, and the mean and variance of the row's differences from that centre.
 
-    `E[x^2] - E[x]^2` takes one pass, and is accurate if the mean is small beside the spread.
-    Where it is not, the centre moves to the mean and the pass is repeated.
+    `E[x^2] - E[x]^2` takes one pass, and is accurate if the mean is small compared with the
+    standard deviation. Otherwise the centre moves to the mean and the pass is repeated.
     """
     compute_dtype, width = dtypes.working_float(row.dtype), row.shape[0]
     centre, mean, variance = (jit.Variable(jit.constant(0, compute_dtype)) for _ in range(3))

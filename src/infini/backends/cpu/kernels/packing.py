@@ -19,7 +19,7 @@ _PREFETCH_BYTES = 512
 
 @standalone
 def pack(program: Program, blocks: Tensor, rows: Tensor, format: str, out: Tensor) -> None:
-    """Row i of the weight is `blocks[rows[i]]`. The caller has checked all sizes and indices."""
+    """Packs a weight whose row i is `blocks[rows[i]]`. The caller checks all sizes and indices."""
     cost = 4 * out.size / BYTES_PER_NANOSECOND
     count, panels = tasks.batches(out.shape[0], cost)
     program.run(_pack, count, blocks, rows, out, panels, cost=cost, format=format)

@@ -43,8 +43,8 @@ class RowPenalties:
         )
 
     def apply(self, logits: Array, counts: Array) -> Array:
-        """Returns the penalised row. `counts` has room for the vocabulary, and is never cleared:
-        only the entries of the history's tokens are set and read."""
+        """Returns the penalised row. `counts` has an entry for each token of the vocabulary and
+        needs no clearing, because only the entries of the history's tokens are set and read."""
         penalized, done = self._penalized, -1
         for span in jit.spans(logits.shape[0], jit.lanes_of(penalized.dtype)):
             penalized[span] = logits[span]

@@ -1,4 +1,4 @@
-"""Matrix products, on the matrix core."""
+"""The matrix product operators, which are planned by the `gemm` package."""
 
 from infini.backends.cpu.drivers.planners import implements
 from infini.backends.cpu.drivers.program import Program
@@ -28,8 +28,9 @@ def fused_linear(
     residual: Tensor | None,
     out: Tensor,
 ) -> None:
-    """Its contract is private to `accelerate`, in `integrations/acceleration/products.py`."""
-    # All tokens form one matrix, through a copy if need be, so that the weights are read once.
+    """Plans a linear layer with a fused epilogue. The operator's contract is private to
+    `accelerate`, and is in `integrations/acceleration/products.py`."""
+    # All tokens are viewed or copied as one matrix, so that the weights are read only once.
     tokens = as_matrix(program, input)
     with linear_epilogue(program, bias, activation, gate, residual, out) as epilogue:
         multiply(program, tokens, weight, epilogue)

@@ -21,7 +21,9 @@ from infini.lang.vectors import inlined
 Operand = Tensor | Number
 _TINY_EXPONENTS = {dtypes.float32: -80, dtypes.float64: -700}
 _LARGEST_HALF = 65504
-_LIFT = 40  # Adding it to a tiny exponent is exact, and makes any result that is not 0 normal.
+# This is added to a tiny argument of `exp`. The addition is exact, and turns any result that would
+# be subnormal into a normal number.
+_LIFT = 40
 _sub, _div, _where = (
     functools.partial(inlined, formula) for formula in (formulas.sub, formulas.div, formulas.where)
 )
@@ -34,7 +36,7 @@ def exp(program: Program, input: Tensor, out: Tensor) -> None:
 
 
 def _exp(input: Value, fast_math: bool) -> Value:
-    """`jit.exp` alone would give 0 where the result is subnormal."""
+    """Returns `e^input`, including subnormal results, for which `jit.exp` alone would give 0."""
     is_tiny = input < _TINY_EXPONENTS[input.dtype]
     result = jit.exp(jit.select(is_tiny, input + _LIFT, input), fast_math)
     return result * jit.select(is_tiny, jit.constant(math.exp(-_LIFT), input.dtype), 1)
@@ -104,7 +106,8 @@ def _result_type(first: Operand, second: Operand) -> DType:
 def _float_result(out: Tensor, *operands: Operand) -> DType:
     """Returns the type of a result that is a float even if the operands are not."""
     dtype = _result_type(operands[0], operands[-1])
-    # Integers become torch's default dtype. Another output could show that not to be float32.
+    # torch promotes integers to its default dtype, which need not be float32. So outputs of other
+    # dtypes are declined, since they could show the difference.
     require_dtype(out, dtypes.FLOATS if dtype.is_float else [dtypes.float32])
     return dtype if dtype.is_float else dtypes.float32
 
@@ -118,7 +121,8 @@ def _map(
     effort: float = 0,
     unrounded: Operand | None = None,
 ) -> None:
-    """Converts the operands to `dtype`, and the result to that before it becomes the output's."""
+    """Runs a formula in `dtype`. The operands are converted to `dtype`, and the result is rounded
+    to `dtype` before it is converted to the output's dtype."""
     is_exact = [x is unrounded or (isinstance(x, Tensor) and x.dtype is dtype) for x in operands]
     leading = formula, dtype, tuple(is_exact), out.dtype is dtype
     mapping.map_elements(

@@ -1,4 +1,4 @@
-"""Rounds a float weight to a format. Lanes are channels, so a search needs no sum across them."""
+"""Quantises a float weight. Each lane holds one channel, so no search has to sum across lanes."""
 
 from collections.abc import Callable
 
@@ -15,14 +15,16 @@ from infini.jit import Array, Const, Index, Span, Value, Variable, conversions
 
 _NANOSECONDS_FOR_A_WEIGHT = 0.5
 _IMMODERATE = 2.0**28
-"""No format reaches this, and the sums of a search would overflow soon after it."""
+"""Weights of this magnitude are rejected. No quantised format can hold them, and the sums of a
+search would overflow on slightly larger ones."""
 _NEGLIGIBLE = 1e-15
 """A group whose values are all smaller becomes zeros."""
 
 
 @standalone
 def quantize(program: Program, weight: Tensor, format: str, out: Tensor) -> None:
-    """The caller has checked all sizes. The call fails if the format cannot hold a weight."""
+    """Quantises `weight` into `out`, and fails if the format cannot hold one of its values. The
+    caller checks all sizes."""
     cost = weight.size * _NANOSECONDS_FOR_A_WEIGHT
     count, panels = tasks.batches(out.shape[0], cost)
     program.run(_quantize, count, weight, out, panels, cost=cost, format=format)
@@ -88,7 +90,7 @@ def _fail_where(mask: Value) -> None:
 
 
 def _inverse(x: Value, numerator: float = 1.0) -> Value:
-    """0 stands for the inverse of what no float16 scale could tell from 0."""
+    """Returns `numerator / x`, or 0 if `x` is too small for a float16 scale to tell from 0."""
     return jit.select(abs(x) < 1e-30, 0, numerator / x)
 
 
@@ -141,11 +143,11 @@ def _by_extreme_value(block: _Block) -> None:
 
 
 def _search_scale(block: _Block, start: Value) -> Value:
-    """Returns the group's scale. Errors count by the square of their value."""
+    """Returns the group's scale. Each squared error is weighted by the square of its value."""
     layout, extreme = block.layout, _extreme(block, start, block.layout.group)
     best_scale, best_fit = Variable(block.zero()), Variable(block.zero())
     for trial in jit.loop(19):
-        # The plain choice comes first, and then those from 0.9 codes narrower to 0.9 wider.
+        # Try the default scale first, then ranges from 0.9 codes narrower to 0.9 codes wider.
         tenths = jit.select(trial.equals(0), 0, trial - 10 + jit.index(trial > 9))
         inverse = -(tenths.to(float32) * 0.1 + layout.offset) * _inverse(extreme)
         products, squares = Variable(block.zero()), Variable(block.zero())
@@ -184,8 +186,8 @@ def _by_search(block: _Block) -> None:
 
 
 def _search_range(block: _Block, start: Value) -> tuple[Value, Value]:
-    """Returns the group's scale and minimum. An error counts by the magnitude of its value plus the
-    group's root mean square."""
+    """Returns the group's scale and minimum. Each squared error is weighted by the magnitude of its
+    value plus the group's root mean square."""
     layout, span = block.layout, block.span
     top, depths = layout.largest_code, layout.group
     low, high, squares = Variable(block.zero()), Variable(block[start]), Variable(block.zero())

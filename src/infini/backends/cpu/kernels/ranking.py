@@ -1,7 +1,7 @@
-"""`argmax` and `topk`. NaN is the greatest value, and the first of equal values is the better.
+"""`argmax` and `topk`. NaN ranks as the greatest value, and the first of equal values wins.
 
-That order is total, so a row can be cut into any pieces for the threads, and the best of the
-pieces' best are the same.
+That order is total, so a row can be split among threads in any way, and merging the best elements
+of the pieces gives the same result.
 """
 
 import functools
@@ -130,7 +130,7 @@ class _Leaders:
         self.positions = Variable(jit.constant(0, dtypes.int32, first.lanes))
 
     def meet(self, values: Value, positions: Value) -> None:
-        """The positions have to follow those of earlier calls."""
+        """Updates the lanes in which `values` is greater. Positions must rise from call to call."""
         best = self.values.value
         wins = ~(values <= best) & best.equals(best)
         self.values.value = jit.select(wins, values, best)
@@ -138,7 +138,8 @@ class _Leaders:
 
 
 def _first_greatest(line: Array, count: Value) -> Value:
-    """Every lane starts with the first element, which also stands in for those beyond the end."""
+    """Returns the position of the first greatest element. Every lane starts with the line's first
+    element, which also fills the lanes beyond the end."""
     first, lanes = line[0], jit.lanes_of(dtypes.float32)
     unroll = _UNROLL if line.has_unit_stride and first.dtype.size <= 4 else 1
     wide, narrow = (_Leaders(first.broadcast(lanes * n)) for n in (unroll, 1))
@@ -162,7 +163,7 @@ def _first_greatest(line: Array, count: Value) -> Value:
 def _argmax_of_columns(
     task: Value, input: Array, out: Array, batches: layout.Batches[Value], *, width: Const[int]
 ) -> None:
-    """`input` is `[..., length, columns]`."""
+    """Computes the argmax of each column of `input`, whose shape is `[..., length, columns]`."""
     length, columns = input.shape[-2:]
     blocks = jit.ceil_div(columns, width)
     for number in batches.of(task):

@@ -23,7 +23,8 @@ from infini.core.tensor import Tensor
 from infini.jit import Array, Const, Span, Value, Variable
 
 _RUNGS = (8, 64, 512, 4096)
-"""The multiples of a safe floor that top-p tries. A token costs far more to list than to sum."""
+"""The multiples of a safe lower threshold that top-p tries as its threshold. Listing a token costs
+far more than summing it, so a higher threshold is worth the search."""
 
 
 def weight_of(probs: Value) -> Value:
@@ -79,7 +80,8 @@ def _renormalize(
     *,
     weighted: Const[bool],
 ) -> None:
-    """A limit is a share of the weight if `weighted`, and otherwise a number of tokens."""
+    """Filters and renormalises one row. A limit is a fraction of the total weight if `weighted`,
+    and otherwise a number of tokens."""
     row, out, compute_dtype = probs.at(task), outs.at(task), buffers.logits.dtype
     size, lanes = jit.index(row.shape[0]), jit.lanes_of(compute_dtype)
     limit = (limits[task] if isinstance(limits, Array) else limits).to(float64)
@@ -120,7 +122,8 @@ def _reciprocal(total: Value) -> Value:
 
 
 def _floor_of_count(buffers: Buffers[Array], k: Value) -> Value:
-    """Returns a probability that the `k` largest reach. If `k` blocks do, then `k` tokens do."""
+    """Returns a lower bound on the `k` largest probabilities. If the maxima of `k` blocks reach a
+    value, then at least `k` tokens do."""
     floor = Variable(jit.constant(-math.inf, buffers.logits.dtype))
     with jit.when(k <= buffers.maxima.shape[0]):
         blocks = _Probabilities(buffers, list_all(buffers.maxima, buffers))

@@ -65,8 +65,8 @@ def _plan(
     inverse: bool = False,
     sections: Sections = (),
 ) -> None:
-    """`axes` are the tokens' positions, and then those for each of `sections`. Sources and outputs
-    are `[*tokens, heads, 2 * pairs]`."""
+    """Plans the rotation. `axes` holds the tokens' positions, followed by the positions for each of
+    `sections`. Sources and outputs have the shape `[*tokens, heads, 2 * pairs]`."""
     merged = layout.merge_axes([*(x.unsqueeze(-1) for x in axes), *sources, *outs], axes[0].rank)
     positions, merged = tuple(merged[: len(axes)]), merged[len(axes) :]
     moves = tuple(zip(merged[: len(outs)], merged[len(outs) :], strict=True))

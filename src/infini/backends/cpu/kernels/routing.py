@@ -1,7 +1,7 @@
-"""Choosing experts for tokens.
+"""Chooses the experts for each token.
 
-Each lane of a vector works on a token of its own. So nothing is reduced across lanes, no branch
-depends on the scores, and a token's result depends neither on its batch nor on the vector width.
+Each lane of a vector holds a different token. So nothing is reduced across lanes, no branch depends
+on the scores, and a token's result depends neither on its batch nor on the vector width.
 """
 
 import math
@@ -19,19 +19,19 @@ from infini.core import dtypes
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Span, Struct, Value, Variable
 
-# Nanoseconds for one vector of one expert's scores.
+# These costs are in nanoseconds, for one vector of one expert's scores.
 _SCORING_COST = 4
 _SCAN_COST = 0.5
 _STRETCH = 16
-"""A longer chain of float32 scores could miss the tolerance of 1e-6."""
+"""The most float32 scores that are added in sequence. More could miss the tolerance of 1e-6."""
 _FLOAT64_STRETCH = 1024
 _SOFTMAX_SHIFT = 64
-"""Softmax scores are held times 2 to this power. A bias can choose experts whose scores would be
-subnormal, and renormalising needs all their digits."""
+"""Softmax scores are stored multiplied by 2 to this power. A bias can select experts whose scores
+would otherwise be subnormal, and renormalising needs their full precision."""
 
 
 class Buffers(Struct, Generic[TensorT]):
-    """One thread's scratch memory, each with a vector for every expert."""
+    """One thread's scratch buffers. Each buffer holds one vector per expert."""
 
     rows: TensorT
     scores: TensorT
@@ -119,7 +119,7 @@ def _plan(
 
 
 class Tile:
-    """As many tokens as a vector has lanes. `scores` starts as their input, `[experts, lanes]`."""
+    """A group of tokens, one per lane. `scores` starts as their input, as `[experts, lanes]`."""
 
     def __init__(self, number: Value, input: Array, buffers: Buffers[Array]) -> None:
         self.compute_dtype = buffers.scores.dtype
@@ -133,7 +133,8 @@ class Tile:
             for buffer in (buffers.scores, buffers.keys, buffers.group_keys, buffers.picks)
         )
         self.taken = -(1 << self.compute_dtype.bits - 1)
-        """The lowest key. One more than it is still below the key of any number."""
+        """The lowest key, which marks a picked entry. `taken + 1` is still below any score's
+        key."""
 
         rows = buffers.rows.restrided((lanes, self.experts), (buffers.rows.shape[0] // lanes, 1))
         for lane in jit.loop(lanes):  # Spare lanes repeat the last token.
@@ -148,16 +149,17 @@ class Tile:
         return Variable(jit.constant(number, dtype or self.compute_dtype, self.lanes))
 
     def tokens(self) -> Iterator[tuple[Value, Value]]:
-        """Loops over the lanes in use, and their tokens."""
+        """Loops over the lanes in use, and yields each with its token's index."""
         return ((lane, self.first + lane) for lane in jit.loop(self.count))
 
     def key(self, score: Value) -> Value:
-        """An integer in the order of the scores, with NaN as `-inf` and -0 as 0."""
+        """Returns an integer that sorts like the score, with NaN treated as `-inf` and -0 as 0."""
         bits = (_nan_lowest(score) + 0.0).view(self.keys.dtype)
         return bits ^ (bits >> self.compute_dtype.bits - 1 & ~self.taken)
 
     def pick(self, keys: Array, count: jit.Index, wanted: jit.Index) -> None:
-        """Lists in `picks` the places of the largest of `count` keys, and marks them `taken`."""
+        """Writes to `picks` the indices of the `wanted` largest of `count` keys, and overwrites
+        those keys with `taken`."""
         for rank in jit.loop(wanted):
             best = self.filled(self.taken, keys.dtype)
             found, place = self.filled(0, keys.dtype), self.filled(0, keys.dtype)
@@ -189,11 +191,13 @@ def _nan_lowest(score: Value) -> Value:
 
 
 def _prepare_softmax(tile: Tile) -> Callable[[Value], Value]:
-    """Leaves the numerators in `scores`, and returns the function that finishes one, shifted."""
+    """Replaces `scores` by the softmax's numerators. Returns a function that turns a numerator into
+    its probability times `2**_SOFTMAX_SHIFT`."""
     row_max = tile.filled(-math.inf)
     for expert in jit.loop(tile.experts):
         row_max.value = jit.maximum(row_max.value, tile.scores[expert, tile.all])
-    total = tile.filled(0, dtypes.float64)  # One chain of float32 sums would lose too much.
+    # A sequential float32 sum would lose too much precision.
+    total = tile.filled(0, dtypes.float64)
     for stretch in jit.summing([total], tile.experts, _FLOAT64_STRETCH):
         for expert in jit.loop(stretch.start, stretch.stop):
             gap = tile.scores[expert, tile.all] - row_max.value
@@ -271,7 +275,7 @@ def _grouped_topk(
             is_kept = tile.group_keys[group, tile.all].equals(tile.taken)
             for expert in jit.loop(group * size, (group + 1) * size):
                 key = jit.select(is_kept, tile.keys[expert, tile.all], tile.taken)
-                # Equal keys give the first experts.
+                # With too few usable groups, all keys become 0, so the first experts are picked.
                 tile.keys[expert, tile.all] = jit.select(has_groups, key, 0)
         tile.pick(tile.keys, tile.experts, k)
 
@@ -294,7 +298,8 @@ def _rounded(score: Value, dtype: dtypes.DType) -> Value:
 def _score_groups(
     tile: Tile, bias: Array, groups: Value, size: Value, dtype: dtypes.DType, is_sigmoid: bool
 ) -> Value:
-    """Sets the tile's scores and both its keys. Returns how many groups score above `-inf`."""
+    """Fills the tile's `scores`, `keys` and `group_keys`. Returns how many groups score above
+    `-inf`."""
     usable = tile.filled(0, tile.keys.dtype)
     for group in jit.loop(groups):
         first, second = tile.filled(-math.inf), tile.filled(-math.inf)

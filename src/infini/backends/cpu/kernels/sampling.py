@@ -94,20 +94,22 @@ def _draw(candidates: Candidates, k: Value, p: Value, share: Value, joint: bool 
 
 
 def _filter_of(row: Value, given: Array | Value | None) -> Value:
-    """Returns the row's `k` or `p`. Either filters nothing if it is 0."""
+    """Returns the row's `k` or `p`. A value of 0 turns that filter off."""
     if given is None:
         return jit.constant(0, dtypes.float64)
     return given[row] if isinstance(given, Array) else given
 
 
 def _still_positive(p: Value) -> Value:
-    """Returns `p` as float64, raised if it is tiny: flushed to 0, it would keep every token."""
+    """Returns `p` as float64, with a tiny positive value raised to `SMALLEST_P`. A subnormal `p`
+    would be flushed to 0, which keeps every token."""
     bits = p.view(dtypes.SIGNED_OF_BITS[p.dtype.bits])
     return jit.select((bits > 0) & (p < SMALLEST_P), SMALLEST_P, p).to(dtypes.float64)
 
 
 def uniform(seed: Value, counter: Value) -> Value:
-    """Number `counter` of the SplitMix64 stream that the mixed seed starts, in [0, 1)."""
+    """Returns a random number in [0, 1): output number `counter` of a SplitMix64 stream whose
+    initial state is a hash of `seed`."""
 
     def mix(x: Value) -> Value:
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
@@ -231,7 +233,8 @@ def _sample_by_rank(
     with jit.when(k < candidates.count.value):
         candidates.keep_largest(k.to(dtypes.float64), weighted=False)
         kept.value = candidates.weigh()
-    # The entry at which the running total reaches a point is the last of the fewest that do.
+    # Keep the fewest top tokens whose weight reaches the point. The last of them is the token at
+    # which the running total in sorted order reaches it.
     candidates.keep_largest(point * jit.minimum(kept.value, p * whole_row), weighted=True)
     out[0] = candidates.last_smallest()
 
@@ -239,7 +242,7 @@ def _sample_by_rank(
 @check_rule.register
 def _check_setting(rule: SettingWithin, program: Program) -> Copies:
     tensor, bounds = rule.tensor, rule.bounds
-    # With one dtype for the copies, one sampling kernel serves settings of any.
+    # The copies are always float64 or int64, so one sampling kernel serves settings of any dtype.
     copy = program.buffer(dtypes.float64 if tensor.dtype.is_float else dtypes.int64, tensor.shape)
     program.run(_setting_within, min(tensor.size, 1), tensor, copy, *bounds, cost=tensor.size)
     return {id(tensor): copy}
@@ -278,7 +281,8 @@ def _check_tokens(rule: HasTokens, program: Program) -> None:
 @jit.kernel
 def _has_token(task: Value, logits: Array, indices: Array | None) -> None:
     row = task if indices is None else jit.index(indices.load_once(task))
-    with jit.when((row < 0) | (row >= logits.shape[0])):  # It has changed since its own check.
+    # Another thread may have changed the index since it was checked.
+    with jit.when((row < 0) | (row >= logits.shape[0])):
         jit.fail()
     for span in jit.spans(logits.shape[1], jit.lanes_of(dtypes.float32)):
         values = logits.at(row).load(span, fill=-math.inf)

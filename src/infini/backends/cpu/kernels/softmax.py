@@ -1,7 +1,8 @@
-"""Softmax and its logarithm along any axis. Memory is read once, and later passes use the cache.
+"""Softmax and log-softmax along any axis. Memory is read once, and later passes use the cache.
 
-A long row is cut into pieces by its width alone, and each piece is weighed against its own
-maximum. So one thread can take a row or many can share it, and the bits are the same.
+A long row is split into pieces whose size depends only on the row's width. Each piece's weights,
+`exp(x - max)`, use that piece's own maximum. So the result is bit-identical whether one thread
+computes a row or many share it.
 """
 
 import functools
@@ -21,15 +22,17 @@ from infini.core.dtypes import DType
 from infini.core.tensor import Number, Tensor
 from infini.jit import Array, Const, Span, Value, Variable
 
-_EFFORT = 0.5  # Nanoseconds for one element.
-_WIDEST = 64  # Lanes in the widest span, to which scratch rows are padded.
-_SHORTEST_PIECE = 4096  # Its weights stay in the first cache.
+_EFFORT = 0.5  # This is the cost of one element, in nanoseconds.
+_WIDEST = 64  # Scratch rows are padded to this many lanes, the size of the widest span.
+_SHORTEST_PIECE = 4096  # The weights of a piece of this size stay in L1.
 _MOST_PIECES = 256
-_MOST_KEPT = 1 << 20  # Weights in one buffer. Beyond that they are computed twice.
-_FEWEST_COLUMNS = 8  # With fewer, gathering along the axis wastes less than idle lanes do.
+# A buffer keeps at most this many weights. Beyond that, weights are computed twice.
+_MOST_KEPT = 1 << 20
+# With fewer columns, gathering along the softmax axis wastes less time than idle lanes do.
+_FEWEST_COLUMNS = 8
 _LONGEST_COLUMN = 1 << 14
 _BLOCK_WEIGHTS = 1 << 14
-_STRETCH = 64  # A float32 chain of many more would lose the small terms.
+_STRETCH = 64  # A much longer sequential float32 sum would lose its small terms.
 
 
 @implements("softmax", in_place=["input"])
@@ -66,14 +69,15 @@ class Operands(NamedTuple):
 
 
 def _plan(program: Program, operands: Operands, axis: int) -> None:
-    """Vectors run along the axis on which the output is densest."""
+    """Plans a softmax, vectorised along the axis on which the output has the smallest stride."""
     input, out, scale, is_log = operands
     others = sorted(set(range(input.rank)) - {axis}, key=lambda n: -abs(out.strides[n]))
     input, out = layout.as_rows(input.permute(*others, axis), out.permute(*others, axis))
     columns, length = input.shape[-2:]
     is_closer = abs(out.strides[-2]) < abs(out.strides[-1])
     is_across = is_closer and columns >= min(length, _FEWEST_COLUMNS)
-    if is_log:  # The two ways round differently, so the number of lines may not choose.
+    # The row and column kernels round differently, so the choice must not depend on the batch size.
+    if is_log:
         is_across = axis < len(others)
     if is_across and length <= _LONGEST_COLUMN:
         input, out = layout.merge_axes([x.transpose(-1, -2) for x in (input, out)], input.rank - 2)
@@ -127,7 +131,9 @@ class _Line:
         self.lanes = jit.lanes_of(self.compute_dtype)
 
     def spans(self) -> Iterator[tuple[Span, Span]]:
-        """Each span of the tensors, and its whole vector in scratch memory, whatever the order."""
+        """Yields each span of the tensors, with the matching span of scratch memory. The scratch
+        span is never masked or paired, so it keeps the lanes in the order in which they were
+        loaded."""
         unroll = 2 if self.input.has_unit_stride and self.out.has_unit_stride else 1
         for span in jit.spans(self.count, self.lanes, unroll, all_bfloat16(self.input, self.out)):
             yield span, Span(span.start, span.lanes)
@@ -145,12 +151,14 @@ class _Line:
 
 
 def _lowest(dtype: DType, lanes: int) -> Value:
-    """Where a maximum starts. It is finite, so that a piece of `-inf` weighs 0 and not NaN."""
+    """Returns the initial value of a running maximum. It is finite, so that a piece with only
+    `-inf` gets weights of 0 and not NaN."""
     return jit.constant(float(np.finfo(dtype.numpy).min), dtype, lanes)
 
 
 class _Row:
-    """Its summary holds the maximum of each piece, and then the sum of each piece's weights."""
+    """One row of a softmax. `summary[0]` holds the maximum of each piece, and `summary[1]` the sum
+    of each piece's weights."""
 
     def __init__(self, common: "_Common", number: Value, summary: Array) -> None:
         input, out, self._scale, self.is_log, queries, self._size, self.pieces = common
@@ -177,7 +185,7 @@ class _Row:
         for place in jit.summed_spans([row_sum], line.count + (line.lanes - 1) & -line.lanes, 4):
             weights[place] = values = line.weight(weights[place], row_max)
             row_sum.add(values)
-            # Memory would idle through this loop, so it fetches what the next two will touch.
+            # Memory would be idle in this loop, so prefetch the output and the next row's input.
             line.out.prefetch_span(place)
             self._upcoming.shifted(piece * self._size).prefetch_span(place)
         return row_max, row_sum.total()
@@ -186,7 +194,7 @@ class _Row:
         self._summary[0, piece], self._summary[1, piece] = self.weigh(piece, weights)
 
     def normaliser(self) -> tuple[Value, Value]:
-        """The maximum of the whole row, and the sum of the weights against it."""
+        """Returns the maximum of the whole row, and the sum of `exp(x - maximum)` over the row."""
         row_max, row_sum = Variable(self._summary[0, 0]), Variable(self._summary[1, 0])
         with jit.when(self.pieces > 1):
             for span in self._summary_spans():
@@ -263,13 +271,15 @@ def _write_pieces(
 
 
 def _plan_columns(program: Program, operands: Operands) -> None:
-    """The tensors are `[..., length, columns]`, and a task takes blocks of whole columns."""
+    """Plans a softmax down the columns of tensors of shape `[..., length, columns]`. Each task
+    takes blocks of whole columns."""
     out = operands.out
     compute_dtype, (length, columns) = dtypes.working_float(out.dtype), out.shape[-2:]
     size = _padded(max(1, min(columns, _BLOCK_WEIGHTS // length)))
     blocks, cost = jit.ceil_div(columns, size), out.size * _EFFORT
     tasks, batches = layout.batches(out.size // (length * columns) * blocks, cost)
-    # One more row, for the factors. A cache line more in each spreads a column over the sets.
+    # The extra row holds the factors. Padding each row by a cache line spreads a column over the
+    # cache's sets.
     weights = program.thread_buffer(compute_dtype, (length + 1, size + 16))
     arguments = (*operands, size, blocks, weights, batches)
     program.run(_columns, tasks, *arguments, cost=cost, flush_denormals=True)

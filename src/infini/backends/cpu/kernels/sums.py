@@ -20,12 +20,13 @@ from infini.core.dtypes import DType
 from infini.core.tensor import Shape, Tensor, constant
 from infini.jit import Array, Const, Span, Value
 
-_READ_BYTES_PER_NANOSECOND = 2 * BYTES_PER_NANOSECOND  # Next to nothing is written.
+_READ_BYTES_PER_NANOSECOND = 2 * BYTES_PER_NANOSECOND  # A sum writes almost nothing.
 _ROW_PIECE = 2048
 _COLUMN_PIECE = 64
-_ROWS_AT_ONCE = 8  # So many streams keep memory busy, and share a load and a store of the totals.
+# Reading this many rows at once keeps memory busy, and they share one load and store of the totals.
+_ROWS_AT_ONCE = 8
 _FEWEST_COLUMNS, _MOST_COLUMNS = 64, 4096
-"""In one task. Their totals stay in the first cache."""
+"""The limits on the columns in one task, whose totals should stay in L1."""
 
 
 @implements("sum")
@@ -47,7 +48,7 @@ def mean(
 class _Arithmetic(NamedTuple):
     total: DType
     rounding: DType | None = None
-    """What each term is rounded to first."""
+    """The dtype that each term is rounded to before it is added, if any."""
     is_bool: bool = False
     """Whether any byte but 0 counts as 1."""
 
@@ -154,7 +155,8 @@ def _sum_columns(
     *,
     arithmetic: Const[_Arithmetic],
 ) -> None:
-    """`input` is `[..., length, columns]`, and `sums` is `[..., pieces, columns]`."""
+    """Sums each piece of each column. `input` has the shape `[..., length, columns]`, and `sums`
+    has `[..., pieces, columns]`."""
     (length, columns), pieces = input.shape[-2:], sums.shape[-2]
     blocks, lanes = jit.ceil_div(columns, width), jit.lanes_of(arithmetic.total)
     totals, paired = jit.scratch(arithmetic.total, _MOST_COLUMNS), all_bfloat16(input)

@@ -43,7 +43,8 @@ _PACKED_BEST_FIRST: tuple[type[PackedMicrokernel], ...] = (
 
 @functools.cache
 def available(target: jit.Target) -> tuple[Microkernel, ...]:
-    """Makes each microkernel once for a target, since kernels are cached by its identity."""
+    """Returns the target's microkernels, best first. Each is created only once, because compiled
+    kernels are cached by the microkernel's identity."""
     return tuple(kind(target) for kind in _BEST_FIRST if target.has(*kind.features))
 
 
@@ -67,7 +68,8 @@ def select_packed(
     compute_dtype: DType = float32,
     in_tiles: bool = False,
 ) -> PackedMicrokernel:
-    """Returns the quickest microkernel for this layout. Integer codes may have either kind."""
+    """Returns the fastest microkernel for this layout. Integer codes can be multiplied by either
+    rounded or unrounded tokens, and `rounds_tokens` chooses which."""
     kinds = [kind for kind in _PACKED_BEST_FIRST if kind.rounds_tokens == rounds_tokens]
     kinds = [kind for kind in kinds if in_tiles or not kind.is_for_many_tokens]
     usable = [kind(layout, compute_dtype) for kind in kinds if target.has(*kind.features)]

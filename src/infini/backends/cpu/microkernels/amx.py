@@ -12,8 +12,8 @@ from infini.jit import Value, amx
 
 
 class ByteTiles(ByteMicrokernel):
-    """`tdpbssd`. It takes the layout's offset off the codes, since a product cannot start from a
-    word."""
+    """Multiplies bytes with `tdpbssd`. The layout's offset is subtracted from the codes, because an
+    AMX product cannot start its sums from a token's correction word."""
 
     name = "i8_amx"
     features = ("amx-int8",)
@@ -31,7 +31,7 @@ class ByteTiles(ByteMicrokernel):
 
 
 class Bfloat16Tiles(PackedBfloat16Dot):
-    """`tdpbf16ps`. A record of the weight is a register's contents as it lies."""
+    """Multiplies bfloat16 with `tdpbf16ps`. A weight's record loads into a register as it is."""
 
     name = "bf16_amx"
     features = ("amx-bf16",)

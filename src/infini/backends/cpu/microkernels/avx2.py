@@ -13,17 +13,18 @@ _LARGEST_SUM = 2**15 - 1
 
 
 class PackedBytePairs(ByteMicrokernel):
-    """A channel has two int16 sums, which are widened as seldom as they can be.
+    """Keeps two int16 sums per channel, and widens them as rarely as possible.
 
-    Their additions wrap, so only the end of a run has to fit. Each starts from the offset times its
-    own activations, which makes that end a sum over the smaller, signed codes.
+    The additions wrap, so only the sum at the end of a run has to fit. Each sum starts from minus
+    the offset times its own activations, which makes its final value a sum over the signed codes,
+    whose magnitudes are smaller.
     """
 
     name = "i8_avx2"
     features = ("avx2",)
 
     def suits(self, tokens: DType) -> bool:
-        """The instruction saturates, which rules out codes of eight bits."""
+        """Whether the codes are small enough. The instruction saturates, so 8-bit codes are not."""
         return 2 * self.layout.largest_code * LARGEST_ACTIVATION_CODE <= _LARGEST_SUM
 
     def tile(self, target: jit.Target) -> tuple[int, int]:

@@ -24,7 +24,7 @@ class Microkernel(abc.ABC):
 
     name: ClassVar[str]
     features: ClassVar[tuple[str, ...]] = ()
-    """What the target needs to have."""
+    """The processor features that the microkernel needs."""
     kr: ClassVar[int] = 1
     """How many depths one step multiplies."""
     words_at_once: ClassVar[int] = 1
@@ -56,7 +56,7 @@ class Microkernel(abc.ABC):
 
     @abc.abstractmethod
     def accepts(self, lhs: DType, rhs: DType, out: DType) -> bool:
-        """Whether it multiplies such operands, precisely enough for `out`."""
+        """Whether the microkernel can multiply these dtypes precisely enough for `out`."""
 
     @abc.abstractmethod
     def multiply_add(self, lhs: Value, rhs: Value, total: Value) -> Value:
@@ -173,5 +173,5 @@ class Microkernel(abc.ABC):
         steps: Index,
         each_round: Callable[[Value], None] | None,
     ) -> None:
-        """`accumulate`, for an arranged panel."""
+        """Does the same as `accumulate`, for a panel that `arrange` has reordered."""
         self.accumulate(sums, lines, panel, steps, each_round)

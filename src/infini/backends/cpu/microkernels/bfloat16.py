@@ -60,7 +60,7 @@ class PackedBfloat16Dot(PackedMicrokernel):
     name, features, kr = Bfloat16Dot.name, Bfloat16Dot.features, Bfloat16Dot.kr
 
     def suits(self, tokens: DType) -> bool:
-        """bfloat16 holds every code of eight bits."""
+        """Whether both operands are exact in bfloat16, as every code of up to eight bits is."""
         return tokens is bfloat16 and (self.layout.bits <= 8 or self.layout.floats is bfloat16)
 
     def unpack(self, record: Record, step: int) -> Value:

@@ -1,4 +1,4 @@
-"""One product of widened operands in a step, on any processor."""
+"""Microkernels for any processor, which widen their operands and do one FMA per step."""
 
 from infini import jit
 from infini.backends.cpu.microkernels.base import Microkernel

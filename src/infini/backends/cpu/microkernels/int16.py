@@ -35,7 +35,8 @@ class WideningDot(Microkernel):
 
 
 class PackedWideningDot(PackedMicrokernel):
-    """A mask and a shift widen a word's even and odd codes, so tokens come in that order."""
+    """Separates a word's even and odd codes with a mask and a shift. Tokens are stored in that same
+    order."""
 
     name, kr, rounds_tokens = WideningDot.name, WideningDot.kr, True
 

@@ -1,8 +1,10 @@
-"""Arm's `smmla` and `bfmmla`: two words of each of two lines by two words of each of two others.
+"""Microkernels for Arm's `smmla` and `bfmmla`, which multiply two lines by two lines, two words
+deep.
 
-One does the work of two dot instructions, and gives the same bits. So these microkernels keep the
-dot for a few tokens, and differ only in their tiles. There a *square* of sums, two lines by two,
-fills a register, and each operand holds the two words of one line and then those of the next.
+One such instruction does the work of two dot instructions, with bit-identical results. So these
+microkernels use the dot instruction for a few tokens, and differ only in their tiles. In a tile,
+each register holds a 2 x 2 *square* of sums, and each operand holds the two words of one line
+followed by those of the next.
 """
 
 import dataclasses
@@ -26,12 +28,13 @@ _LANES = 4
 
 
 def _zip_words(first: Value, second: Value, half: int) -> Value:
-    """Takes two steps of four lines to the operand for the lower or the upper two lines."""
+    """Given two steps of four lines, returns the operand for the lower or the upper two lines."""
     return shuffle(first, second, [2 * half + n for n in (0, 4, 1, 5)])
 
 
 def _zip_halves(first: Value, second: Value, half: int) -> Value:
-    """Takes two rows of sums to their left or right square, and two squares to a row."""
+    """Converts two rows of sums to their left or right square, or two squares to one of the
+    rows."""
     return shuffle(first, second, [2 * half + n for n in (0, 1, 4, 5)])
 
 
@@ -54,7 +57,7 @@ def _store(squares: tiles.Accumulators, rows: Totals) -> None:
 
 
 class _Matrix(Microkernel):
-    """Whole rounds of steps go by squares, and the dot takes the steps that are left."""
+    """Uses the matrix instruction for whole rounds of `UNROLL` steps, and the dot for the rest."""
 
     words_at_once = 2
 
@@ -115,7 +118,8 @@ class Bfloat16Matrix(_Matrix, Bfloat16Dot):
 
 @dataclasses.dataclass
 class _TokenPair:
-    """The records of two tokens after `arrange`. Each of their words comes as a square wants it."""
+    """The records of two tokens after `arrange`. Indexing gives their words in a square's
+    layout."""
 
     words: Array
     steps: int
@@ -147,7 +151,7 @@ class _ChannelPair(NamedTuple):
 
 
 class _Scales:
-    """`Operands` whose minimums have been dealt with."""
+    """`Operands` that hide their minimums, because those have already been applied."""
 
     def __init__(self, source: Operands) -> None:
         self.step, self.scale = source.step, source.scale
@@ -191,7 +195,8 @@ class _PackedMatrix(PackedMicrokernel):
         sums_of: Callable[[int, int], Value],
         totals: Totals,
     ) -> None:
-        """The registers cannot hold scales and minimums at once, so all the minimums go first."""
+        """Applies all the minimums before the scales, since the registers cannot hold both at
+        once."""
         if self.layout.minimum in (Minimum.BLOCK, Minimum.GROUP):
             minimums = [each.minimum(group) for each in weights]
             for token, row in zip(tokens, totals, strict=True):

@@ -26,8 +26,8 @@ class SignedByteDot(Microkernel):
 
 
 class PackedSignedByteDot(ByteMicrokernel):
-    """Sums start from `_ORIGIN`, so that a subtraction makes floats of them. Neoverse cores run
-    four of those in the time of one conversion."""
+    """Multiplies packed bytes with `sdot`. Sums start from the bits of `_ORIGIN`, so a subtraction
+    converts them to floats. Neoverse cores run four subtractions in the time of one conversion."""
 
     name, features = SignedByteDot.name, SignedByteDot.features
 
@@ -36,7 +36,7 @@ class PackedSignedByteDot(ByteMicrokernel):
 
     @property
     def _bias(self) -> int:
-        """What is taken off codes that a signed byte cannot hold."""
+        """The amount to subtract from the codes so that they fit in a signed byte."""
         return 128 if self.layout.largest_code > 127 else 0
 
     @property
@@ -57,6 +57,6 @@ class PackedSignedByteDot(ByteMicrokernel):
 
 
 class PackedSignedBytePairs(PackedSignedByteDot):
-    """Widening multiplies serve, as no activation's code is -128."""
+    """Uses widening multiplies instead of `sdot`, which is safe as no activation's code is -128."""
 
     name, features = "i8_neon", ("neon",)

@@ -1,4 +1,4 @@
-"""The forms in which a packed microkernel meets a weight and its accumulators."""
+"""The interfaces through which a packed microkernel accesses its operands and accumulators."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -9,7 +9,8 @@ from infini.formats.layout import Layout, Minimum
 from infini.jit import Array, Cell, Span, Total, Value
 
 _STEPS_AT_ONCE = 8
-"""Steps that share a word load it again if a store comes between them."""
+"""How many steps `Unpacked.fill` unpacks before it stores any. Steps that share a word would load
+it again if a store came between them."""
 
 
 class Record(Protocol):
@@ -74,7 +75,7 @@ class Unpacked:
 
 
 Totals = Sequence[Sequence[Total]]
-"""For each token, and each vector of channels."""
+"""The accumulators, indexed by token and then by vector of channels."""
 
 
 def cells_of(sums: Array, rows: int, vectors: int) -> Totals:

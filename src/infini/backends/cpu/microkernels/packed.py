@@ -31,24 +31,25 @@ from infini.jit import Array, Index, Span, Value
 class PackedMicrokernel:
     layout: Layout
     compute_dtype: DType = float32
-    """That of the totals and of scratch memory, whose words may hold narrower values' bits."""
+    """The dtype of the totals and of scratch memory, whose words may hold narrower values' bits."""
 
     name: ClassVar[str]
     features: ClassVar[tuple[str, ...]] = ()
     kr: ClassVar[int]
-    """The depths of a step."""
+    """How many depths one step multiplies."""
     words_at_once: ClassVar[int] = 1
     """How many steps one `multiply_add` takes."""
     rounds_tokens: ClassVar[bool] = False
     hides_unpacking: ClassVar[bool] = False
-    """Whether a tile of integer codes has the registers and the spare slots to unpack them too."""
+    """Whether a tile has enough spare registers and issue slots to also unpack integer codes."""
     is_for_many_tokens: ClassVar[bool] = False
-    """Whether a few tokens go to the next microkernel, which has to give the same bits."""
+    """Whether products of a few tokens skip this microkernel and use the next one in the list,
+    whose results must be bit-identical."""
     needs_tiles: ClassVar[bool] = False
-    """Whether it multiplies in matrix registers, and so has neither `accumulate` nor a `gemv`."""
+    """Whether the microkernel uses AMX tile registers, and so has no `accumulate` and no `gemv`."""
 
     def suits(self, tokens: DType) -> bool:
-        """Whether it can multiply its layout by tokens of this dtype."""
+        """Whether the microkernel can multiply its layout by tokens of this dtype."""
         return True
 
     def tile(self, target: jit.Target) -> tuple[int, int]:
@@ -145,8 +146,8 @@ class PackedMicrokernel:
         tokens: Sequence[Array],
         sums: Array,
     ) -> None:
-        """Adds to `sums` the products of the numbered records, which are a run-time loop, and
-        each token's."""
+        """Adds to `sums` the products of the weight's records and each token's. `records` is a
+        run-time loop that yields a record's number and its operands."""
         _, vectors = self.tile(jit.target())
         cells = operands.cells_of(sums, len(tokens), vectors)
         # The sums of a run take a register each, and the totals get one only if enough are left.
@@ -178,7 +179,9 @@ class PackedMicrokernel:
         sums_of: Callable[[int, int], Value],
         totals: Totals,
     ) -> None:
-        """Takes the float steps, given the group's sums for a token and a vector of channels."""
+        """Applies a group's scales and minimums to its sums, and adds them to the totals.
+        `sums_of(token, vector)` returns the group's sums for one token and one vector of
+        channels."""
         scales = [each.scale(group) for each in weights]
         minimums = [each.minimum(group) for each in weights]
         for row, token in enumerate(tokens):

@@ -10,7 +10,8 @@ from infini.jit import Value
 
 
 def magnitude_bits(values: Value) -> Value:
-    """As integers, NaN's bits exceed infinity's, so a maximum of these cannot drop a NaN."""
+    """Returns the bits of the absolute values as int32. NaN's bits exceed infinity's, so a maximum
+    of these cannot drop a NaN."""
     return values.view(int32) & 0x7FFFFFFF
 
 

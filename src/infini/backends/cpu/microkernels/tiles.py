@@ -27,7 +27,8 @@ class Tile(NamedTuple):
 
 
 def each_case(number: Value, cases: range) -> Iterator[int]:
-    """Traces the loop's body once for each value that `number` may have, and runs the right one."""
+    """Dispatches on a run-time `number`, like a switch. The loop's body is traced once for each of
+    `cases`, and only the matching one runs."""
     for case in cases:
         with jit.when(number.equals(case)):
             yield case
@@ -49,13 +50,15 @@ def clear_line(line: Array, count: Index) -> None:
 
 
 def transpose_square(source: Array, out: Array) -> None:
-    """Transposes the square of one vector's size at the origin of two scratch arrays."""
+    """Transposes the `lanes` by `lanes` square at the origin of `source` into the origin of
+    `out`."""
     span = Span(0, jit.lanes_of(source.dtype))
     for row, vector in enumerate(jit.transpose([source[row, span] for row in range(span.lanes)])):
         out[row, span] = vector
 
 
 def padded(count: int, dtype: DType) -> int:
-    """A row length of an odd number of cache lines, so that rows spread over the cache's sets."""
+    """Rounds a row length up to an odd number of cache lines, so rows spread over the cache
+    sets."""
     per_line = 64 // dtype.size
     return (jit.ceil_div(count, per_line) | 1) * per_line

@@ -45,5 +45,5 @@ class PackedByteDot256(PackedByteDot):
     hides_unpacking = False
 
     def tile(self, target: jit.Target) -> tuple[int, int]:
-        """Minimums take two of the 16 registers."""
+        """Returns the tile's size. Minimums take two of the 16 registers, which costs one row."""
         return 6 if self.layout.minimum is Minimum.NONE else 5, 2

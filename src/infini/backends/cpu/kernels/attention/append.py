@@ -23,7 +23,8 @@ def plan(
     cos_sin: tuple[Tensor, Tensor] | None,
     interleaved: bool,
 ) -> Attention:
-    """Returns the problem with its rotated queries."""
+    """Adds the steps that append keys and values, and returns the problem with its queries rotated
+    if `cos_sin` is given."""
     traced, (batch, tokens, heads, _) = packed_for_kernel(problem), k.shape
     rotation: dict[str, Any] = {
         "pairs": cos_sin[0].shape[1] if cos_sin else 0,
@@ -57,8 +58,8 @@ def _append(
     pairs: Const[int],
     interleaved: Const[bool],
 ) -> None:
-    """A task owns one head of some slots, since two sequences may name the same one and the later
-    must win."""
+    """Writes the new keys and values. A task owns one head of a set of slots, because two sequences
+    may name the same slot and the later one must win."""
     head = task // owners
     for number in jit.loop(problem.q.shape[0]):
         sequence = Sequence(problem, number)

@@ -1,4 +1,4 @@
-"""Reading keys and values, which may be quantised or lie in pieces."""
+"""Reads keys and values from a cache, where they may be quantised or split into pieces."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ _Reader = Callable[[Span], Value]
 
 
 class HeadSizes(NamedTuple):
-    """What the kernels compile in."""
+    """The head sizes, which are compile-time constants of the kernels."""
 
     key: int
     value: int
@@ -31,7 +31,7 @@ class HeadSizes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Computed(Array):
-    """A line whose loads are computed."""
+    """A one-dimensional array whose loads call `read` instead of reading memory directly."""
 
     read: _Reader = dataclasses.field(kw_only=True)
 
@@ -40,7 +40,8 @@ class _Computed(Array):
 
 
 class Cache:
-    """The keys or the values. A token's head has a place: its offset in each of `arrays`."""
+    """The key cache or the value cache. The "place" of a token's head is the list of its offsets in
+    each of `arrays`."""
 
     def __init__(self, problem: Traced, sizes: HeadSizes, are_keys: bool) -> None:
         self.size = sizes.key if are_keys else sizes.value
@@ -54,7 +55,7 @@ class Cache:
         self._axes = (2 if self._piece else 1, 0)
         self.is_dense = data.has_unit_stride and not self._piece
         self.has_pairs = data.dtype is dtypes.bfloat16 and self.is_dense
-        """Whether paired spans are the quicker way to read it."""
+        """Whether paired spans are the faster way to read the cache."""
 
     def strides(self, axis: int) -> list[Index]:
         """Returns each array's stride between slots (axis 1) or between heads (axis 2)."""
@@ -83,10 +84,10 @@ class Cache:
         return max(vector_bytes // 2, 16) // data.dtype.size
 
     def transposed_words(self, places: Sequence[Sequence[Index]], channel: Value) -> list[Value]:
-        """Returns words of 32 bits as they are stored, with a lane for each place.
+        """Returns the stored 32-bit words, transposed so that each place has one lane.
 
-        Shuffles bound the decode. Words need fewer than floats do, and loading two halves into a
-        register does the work of some.
+        Shuffles limit the speed of decoding. Transposing words takes fewer of them than transposing
+        floats, and loading two halves into one register saves some more.
         """
         span, bits = Span(channel, self.square_channels), stored_as(self.arrays[0].dtype)
         rows = [self._parts(place)[0].view(bits)[span].view(dtypes.uint32) for place in places]
@@ -104,7 +105,7 @@ class Cache:
                 yield channel if scales is None else channel * scales
 
     def line(self, place: Sequence[Index], head: Value, key: Index) -> Array:
-        """One head of one token, as floats."""
+        """Returns one head of one token as an array of floats."""
         data, *scales = self._parts(place)
         if not (scales or self._piece):
             return data
@@ -136,7 +137,8 @@ class Cache:
 
 
 def _in_pieces(span: Span, width: int, size: int, read: Callable[[Value, Span], Value]) -> Value:
-    """Loads a span of a line of `size` that is cut into pieces of `width`, by `read(piece, span)`.
+    """Loads a span of a line of `size` elements that is stored in pieces of `width`, by calling
+    `read(piece, span)`.
 
     Lanes beyond the line's end repeat its last ones.
     """

@@ -1,9 +1,9 @@
-"""Attention for a few rows, where reading the cache is the limit: sharing out the work.
+"""Schedules attention for sequences with few rows, where reading the cache limits the speed.
 
-A unit is some rows and KV heads of one sequence, and an item is a unit's block of keys.
-A first step counts the items, as lengths live in tensors, and each task takes an equal run of them.
-A task adds up the blocks of a short unit itself. Those of a long one go to several tasks, which
-save each block's sums for a last step to add.
+A "unit" is a set of rows and KV heads of one sequence, and an "item" is one block of a unit's keys.
+A first step counts the items, since the lengths are in tensors, and each task then takes an equal
+range of items. One task sums all the blocks of a short unit. A long unit is split among several
+tasks, which save each block's sums for a final step to merge.
 """
 
 from collections.abc import Iterator
@@ -33,20 +33,21 @@ from infini.core import dtypes
 from infini.jit import Array, Const, Index, Span, Value, Variable
 
 _MOST_QUERIES = 9
-"""With more, the tiles of `prefill` are quicker, unless the rows are few all the same."""
+"""With more queries than this, `prefill` is faster, unless there are at most `FEW_ROWS` rows."""
 _TASKS_FOR_A_THREAD = 8
 _BLOCKS_AHEAD = 4
 _MOST_SAVED_BYTES = 32 << 20
-"""The runtime keeps so much scratch memory between calls. A sequence beyond it is not split."""
+"""The limit on the saved sums, which is how much scratch memory the runtime keeps between calls. A
+sequence whose sums do not fit is not split."""
 
 
 def most_rows_for(group: int) -> int:
-    """The rows of a KV head, up to which a sequence counts as decoding."""
+    """Returns the most rows per KV head for which a sequence uses `decode` instead of `prefill`."""
     return max(FEW_ROWS, group, min(_MOST_QUERIES * group, SLOTS))
 
 
 def plan(program: Program, problem: Attention, most_rows: int) -> None:
-    """Serves the sequences with at most `most_rows` rows for each KV head."""
+    """Plans attention for the sequences that have at most `most_rows` rows per KV head."""
     (length, heads, _), kv_heads, batch = problem.q.shape[-3:], problem.k.shape[-2], problem.batch
     sizes, group, traced = HeadSizes.of(problem), heads // kv_heads, packed_for_kernel(problem)
     sequences = batch if problem.query_begin is None else min(batch, length)

@@ -1,14 +1,14 @@
-"""A few rows' attention to one block of keys, straight from the cache.
+"""Computes the attention of a few rows to one block of keys, directly from the cache.
 
-For the scores, lanes run across keys, which are transposed in registers. That gives each score the
-chain of multiply-adds that it has in `prefill`. For the values, lanes run along the channels.
+For the scores, each lane holds one key, so keys are transposed in registers. That gives each score
+the same sequence of multiply-adds as in `prefill`. For the values, each lane holds one channel.
+Both phases read a few keys at a time for several KV heads, because those are adjacent in a page and
+memory is fastest in long runs.
 
-Both take a few keys at a time, for several KV heads, because those are neighbours in a page and
-memory is quickest in long runs.
-
-With many rows, as drafts and latent attention have, the arithmetic takes as long as the reads or
-longer. The transposed keys then go to a panel, which register tiles of rows share. L2 is asked for
-the values during the scores, and for the next keys during the values, so memory works throughout.
+With many rows, as in speculative decoding and latent attention, the arithmetic takes at least as
+long as the reads. The transposed keys are then stored in a panel that all register tiles share. The
+values are prefetched into L2 during the scores, and the next keys during the values, so that memory
+is never idle.
 """
 
 import functools
@@ -27,22 +27,23 @@ from infini.core.integers import power_of_two
 from infini.jit import Index, Span, Value, Variable
 
 SLOTS = 128
-"""The most rows of all KV heads of an item, as `slots_for` counts them."""
+"""The most rows in an item, over all its KV heads and including the padding of `slots_for`."""
 
 
 def _tall(height: int) -> int:
-    """The rows that share each load of a value, if there are more than `height`."""
+    """Returns how many rows share each load of a value when there are more than `height` rows."""
     return 4 if height < 3 else height
 
 
 def slots_for(rows: Value, height: int) -> Value:
-    """A KV head's rows, filled up to whole tiles."""
+    """Returns the number of rows of a KV head, rounded up to whole tiles."""
     return jit.select(rows > height, jit.ceil_div(rows, _tall(height)) * _tall(height), height)
 
 
 class Block:
     def __init__(self, sequence: Sequence, sizes: HeadSizes, height: int) -> None:
-        """`height` rows share each load of a key or a value, if there are no more."""
+        """`height` is the number of rows in the smallest tile, whose rows share each load of a key
+        or a value."""
         self.sequence, self.problem, self.sizes = sequence, sequence.problem, sizes
         self.microkernel, self.height = microkernel_of(self.problem), height
         dtype, word_dtype = sequence.compute_dtype, self.microkernel.word_dtype
@@ -50,13 +51,15 @@ class Block:
         self.places = Places(sequence, sizes, self.lanes * self.step)
         is_dot = self.step > 1
         self.score_heights = (6, 8) if is_dot else (4, 6)
-        """The rows of a tile of two vectors of keys. A dot has a longer latency to hide."""
+        """The two possible heights of a tile that is two vectors of keys wide. Dot-product
+        instructions have a longer latency to hide, so their tiles are taller."""
         self.short_rows = height if is_dot else max(height, 2)
-        """Up to so many rows are not worth filling up to a taller tile."""
+        """This many rows or fewer are not worth padding to a taller tile."""
         are_slow = self.problem.k.dtype.size >= 4 or self.problem.key_bias is not None
         self.direct_rows = 16 if are_slow and height > 2 else self.short_rows
-        """Up to so many rows multiply keys in the registers that transposed them. Wide or biased
-        keys take longer to arrive, and that hides the arithmetic of more rows."""
+        """With at most this many rows, keys are multiplied in the registers that transposed them,
+        without a panel. Wide or biased keys load more slowly, which hides the arithmetic of more
+        rows."""
         self.words = jit.ceil_div(sizes.key, self.step)
         slots = SLOTS + max(self.score_heights)
         self.queries = jit.scratch(word_dtype, slots, tiles.padded(self.words, dtype))
@@ -82,7 +85,8 @@ class Block:
             self.microkernel.widen_line(query, self.queries.at(slot), self.sizes.key)
 
     def reduce(self, item: Item) -> None:
-        """Fills `sums`. `places` has moved on to the item, and its queries are loaded."""
+        """Computes `sums` for an item. `places.move_on` and `load_queries` must have been
+        called."""
         size, lanes, dtype = self.sizes.value, self.lanes, self.sums.dtype
         for slot, _, _ in self.rows(item):
             for first in jit.loop(*self.places.edges(item), lanes):
@@ -147,7 +151,7 @@ class Block:
         scales = jit.scratch(self.scores.dtype, BLOCK)
         for key in jit.loop(*keys) if cache.is_scaled and quick else ():
             scales[key] = cache.scale(places.of(cache, key, head))
-        # Neighbouring rounds add to the scores of different keys, and so overlap.
+        # Consecutive iterations add to the scores of different keys, so they can overlap.
         for channel in jit.loop(0, quick, width) if quick else ():
             for first in jit.loop(*keys, lanes):
                 found = [places.of(cache, first + n, head) for n in range(lanes)]
@@ -180,7 +184,7 @@ class Block:
         return [square[n, whole] for n in range(self.lanes)]
 
     def _multiply_panel(self, item: Item, keys: tuple[Value, Value], head: Value) -> None:
-        """Takes the tile that wastes fewer rows."""
+        """Multiplies the queries by `panel`, with the tile height that needs less padding."""
         low, tall = self.score_heights
         with jit.when(jit.ceil_div(item.rows, low) * low < jit.ceil_div(item.rows, tall) * tall):
             self._multiply_tiles(item, keys, head, low)
@@ -190,7 +194,8 @@ class Block:
     def _multiply_tiles(
         self, item: Item, keys: tuple[Value, Value], head: Value, height: int
     ) -> None:
-        """The last tile may reach into the next head's scores, which are written later."""
+        """Computes the scores in tiles of `height` rows. The last tile may overwrite scores of the
+        next head, which are computed later."""
         places, lanes, (begin, end) = self.places, self.lanes, keys
         count = jit.ceil_div(item.rows, height)
         share = jit.ceil_div(end - begin, count)
@@ -285,7 +290,7 @@ class Block:
     def _prefetch_keys(
         self, item: Item, keys: tuple[Value, Value], head: Value, channels: Span
     ) -> None:
-        """Asks for such a share of the next item's keys as `channels` is of the values."""
+        """Prefetches the same fraction of the next item's keys as `channels` is of the values."""
         sizes = self.sizes
         count = min(jit.ceil_div(channels.lanes * sizes.key, sizes.value), sizes.key)
         share = Span(channels.start * sizes.key // sizes.value, count)
@@ -302,7 +307,8 @@ def _covering(size: int, lanes: int, paired: bool) -> list[Span]:
 
 
 def _in_groups(spans: list[Span], channels: int) -> Iterator[list[Span]]:
-    """Takes spans so many channels at a time, in a traced loop as far as they are alike."""
+    """Yields the spans in groups of up to `channels` channels. Whole groups of identical spans
+    share one run-time loop, and the rest are unrolled."""
     alike = [span for span in spans if span[1:] == spans[0][1:] and span.length is None]
     count = max(channels // spans[0].lanes, 1)
     looped = len(alike) // count * count

@@ -1,4 +1,4 @@
-"""The step that cuts decoding sequences into units and items, once their lengths can be read."""
+"""The run-time step that reads the sequences' lengths and splits them into units and items."""
 
 from collections.abc import Iterator
 from typing import Generic
@@ -12,12 +12,12 @@ from infini.backends.cpu.kernels.attention.softmax import BLOCK
 from infini.jit import Array, Const, Index, Struct, Value, Variable
 
 FEW_ROWS = 16
-"""Each unit reads all of its head's keys. So a head's rows go to several units only if threads
-would otherwise idle, and then about so many stay together."""
+"""The approximate number of rows that stay together when a head's rows are split among units. Each
+unit reads all of its head's keys, so rows are split only if threads would otherwise idle."""
 _SLOTS_OF_SEVERAL_HEADS = 32
-"""Their queries, scores and sums about fill L1."""
+"""The most rows in a unit of several KV heads. Their queries, scores and sums about fill L1."""
 _TASKS_FOR_AN_ITEM = 4
-"""Units get fewer heads if the items would otherwise be fewer than this share of the tasks."""
+"""Units get fewer heads if there would otherwise be more than this many tasks per item."""
 
 
 class Schedule(Struct, Generic[TensorT]):
@@ -87,7 +87,8 @@ def fill_schedule(
             yield sequence
 
     def shape_units(sequence: Sequence, most_heads: Value, pieces: Value) -> None:
-        """Cuts the rows of each KV head into about so many `pieces`."""
+        """Sets the size of the sequence's units, splitting each KV head's rows into about
+        `pieces`."""
         pieces = jit.minimum(pieces, jit.ceil_div(sequence.rows, FEW_ROWS))
         rows = jit.ceil_div(sequence.rows, jit.maximum(pieces, jit.ceil_div(sequence.rows, SLOTS)))
         heads = jit.minimum(_SLOTS_OF_SEVERAL_HEADS // slots_for(rows, height), most_heads)
@@ -110,7 +111,7 @@ def fill_schedule(
         for sequence in served(number):
             extent = Extent.of(sequence, schedule)
             end = used.value + extent.saved_at(extent.blocks, 0, 0)
-            # Saving the sums of many rows costs more than a less even share of the work does.
+            # Saving the sums of many rows costs more than a slightly uneven load does.
             is_costly = (extent.rows > FEW_ROWS) & (items.value >= tasks)
             with jit.when(extent.blocks > jit.select(is_costly, 2 * longest, longest)):
                 with jit.when(end <= schedule.saved.shape[0]):
@@ -118,7 +119,7 @@ def fill_schedule(
                     splits[0] += 1
                     splits[splits[0]] = number
                 with jit.otherwise():
-                    # Unsplit, it needs a unit for each thread that its work would keep busy.
+                    # The sums do not fit, so make a unit for each thread that the work can occupy.
                     units = jit.ceil_div(extent.items * threads, items.value)
                     heads = jit.minimum(extent.kv_heads // units, most_heads)
                     shape_units(sequence, heads, jit.ceil_div(units, extent.kv_heads))

@@ -29,7 +29,7 @@ def attend(program: Program, rules: tuple[Attention]) -> None:
     length, heads, _ = problem.q.shape[-3:]
     group = heads // problem.k.shape[-2]
     rows, decode_rows = length * group, decode.most_rows_for(group)
-    # Packed sequences differ in length, so each of the two kernels takes its own at run time.
+    # Packed sequences differ in length, so both kernels may run, and each picks its sequences.
     if rows <= decode_rows or problem.query_begin is not None:
         decode.plan(program, problem, most_rows=min(rows, decode_rows))
     if rows > decode_rows:
@@ -76,7 +76,8 @@ def flash_attn_with_kvcache(
 
 @check_rule.register
 def _check_tables(problem: Attention, program: Program) -> Copies:
-    """The block table is not copied, as it may be far wider than what is in use."""
+    """Adds a step that checks and copies the problem's tables. The block table is checked but not
+    copied, because it may be far wider than the part in use."""
     batch = problem.q.shape[0]
     tables = {name: x for name in _COPIED_TABLES if type(x := getattr(problem, name)) is Tensor}
     if not batch or not (tables or problem.block_table):
@@ -101,7 +102,8 @@ def _tables_are_valid(
             copy[number] = table.load_once(number)
         sequence = Sequence(problem, number)
         if problem.query_end is not None:
-            with jit.when(number > 0):  # One running total has been read for each of these.
+            # One running total was read twice, as an end and as a start. Both reads must agree.
+            with jit.when(number > 0):
                 previous = problem.query_end[number - 1]
                 require_order(previous, sequence.query_begin, previous)
         begin, end = sequence.key_begin, sequence.key_end

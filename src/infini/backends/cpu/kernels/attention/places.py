@@ -1,4 +1,4 @@
-"""Where the keys and values that decode reads next lie in the cache."""
+"""Tracks the cache addresses of the keys and values that `decode` reads next."""
 
 from typing import NamedTuple
 
@@ -12,11 +12,12 @@ from infini.jit.memory import CACHE_LINE
 
 _RUN = 32
 _MEMORY = Array("null", uint8, (1,), (1,))
-"""Its offsets are addresses."""
+"""A byte array at address 0, so that an offset into it is an absolute address."""
 
 
 class Item(NamedTuple):
-    """So many rows from `first` on, of so many KV heads from `kv_head` on, and a block of keys."""
+    """One piece of decoding work: a block of keys, for `rows` rows from `first` on and `heads` KV
+    heads from `kv_head` on."""
 
     kv_head: Value
     heads: Value
@@ -26,17 +27,19 @@ class Item(NamedTuple):
     """The block's first key."""
     low: Value
     high: Value
-    """Some row sees the keys between these, which count from `origin`."""
+    """The keys from `low` to `high`, counted from `origin`, are visible to at least one row."""
 
 
 class Places:
-    """Those of the present item's first KV head, and of the next item's."""
+    """The offsets in the cache of the keys and values of the current item and of the next one, for
+    the first KV head of each."""
 
     def __init__(self, sequence: Sequence, sizes: HeadSizes, unit: int) -> None:
-        """Keys are read `unit` at a time. Those that only fill one up get the place of another."""
+        """Keys are read `unit` at a time. Keys that only pad a unit reuse a visible key's
+        offsets."""
         self._sequence, self._unit, self._lanes = sequence, unit, jit.lanes_of(int64)
         self.run = max(_RUN, unit)
-        """So many keys are read for one head after another."""
+        """How many keys are read for one head before moving on to the next head."""
         self.keys, self.values = (Cache(sequence.problem, sizes, x) for x in (True, False))
         self._tables = {
             cache: jit.scratch(int64, 2, len(cache.arrays), BLOCK + self.run)
@@ -51,7 +54,8 @@ class Places:
         return item.low & -self._unit, item.high + (self._unit - 1) & -self._unit
 
     def move_on(self, item: Item, upcoming: Item) -> None:
-        """`item` is the one that was upcoming in the last call, if there was one."""
+        """Advances to `item`, which must be the `upcoming` of the previous call, if there was
+        one."""
         self._turn.value ^= 1
         turn, lanes = self._turn.value, self._lanes
         self._locate(upcoming, turn ^ 1)
@@ -100,7 +104,8 @@ class Places:
         return cache.line(self.of(cache, key, head), item.kv_head + head, position)
 
     def prefetch(self, cache: Cache, item: Item, key: Value, head: Value, channels: Span) -> None:
-        """Asks for these channels of what stands in this key's place in the next run and head."""
+        """Prefetches these channels of the same key for the next head or, after the last head, of
+        the corresponding key in the next run."""
         (begin, end), is_last = self.edges(item), head.equals(item.heads - 1)
         number = key - begin + (end - begin if cache is self.values else 0)
         number += jit.select(is_last, jit.index(self.run), 0)
@@ -110,7 +115,7 @@ class Places:
             _MEMORY.prefetch(start + offset)
 
     def prefetch_far(self, cache: Cache, key: Value, head: Value, channels: Span) -> None:
-        """Asks L2 for these channels of the item's values, or of the next item's keys."""
+        """Prefetches into L2 these channels of the item's values, or of the next item's keys."""
         data, table = cache.arrays[0], self._tables[cache]
         offset = table[self._turn.value ^ int(cache is self.keys), 0, key] - data.offset
         start = (
@@ -123,7 +128,8 @@ class Places:
 
 
 def _prefetch_scales(scales: Array, count: Value, item: Item) -> None:
-    """A diagonal of `[slot, head]` meets every cache line, whichever axis is the dense one."""
+    """Prefetches the scales along a diagonal of `[slot, head]`, which touches every cache line
+    whichever axis is contiguous."""
     per_line = CACHE_LINE // scales.dtype.size
     for key in jit.loop(0, count, per_line):
         for head in jit.loop(item.heads):

@@ -1,6 +1,6 @@
-"""Attention for many rows, on the matrix core's microkernels, with a tile of its own.
+"""Attention for many rows. It uses the GEMM microkernels, with its own size of register tile.
 
-Lanes run across rows. So the softmax needs no reduction across lanes, and keys and values are
+Each lane holds one row. So the softmax needs no reduction across lanes, and keys and values are
 broadcast from their own layout. Only queries and results are transposed, once each.
 """
 
@@ -71,7 +71,7 @@ def _count_tasks(
 def _find_rows(
     problem: Traced, starts: Array | None, place: Value, height: Value
 ) -> tuple[Sequence, Value]:
-    """The sequence, and the first of its rows, for one of a KV head's tasks."""
+    """Returns the sequence and the first row of task number `place` among a KV head's tasks."""
     if starts is None:
         group = jit.index(problem.q.shape[-2] // problem.k.shape[-2])
         per_sequence = jit.ceil_div(problem.q.shape[-3] * group, height)
@@ -92,7 +92,7 @@ def _prefill(
     *,
     sizes: Const[HeadSizes],
 ) -> None:
-    # Late rows see the most keys under a causal mask, so they go first.
+    # Later rows see the most keys under a causal mask, so their tasks start first.
     sequence, first = _find_rows(problem, starts, per_head - 1 - task % per_head, height)
     count = jit.minimum(height, sequence.rows - first)
     rows = _Rows(sequence, task // per_head, first, count, sizes)
@@ -106,7 +106,8 @@ def _prefill(
 
 
 class _Rows:
-    """One task's rows, in panels of a tile's width, and the block of keys in hand."""
+    """The state of one task: its rows, in panels as wide as a tile, and the current block of
+    keys."""
 
     def __init__(
         self, sequence: Sequence, kv_head: Value, first: Value, count: Value, sizes: HeadSizes

@@ -27,7 +27,7 @@ def microkernel_of(problem: Traced) -> microkernels.Microkernel:
 
 
 def find_sequence(starts: Array, place: Value) -> Value:
-    """The last sequence that starts at or before `place`, given running totals."""
+    """Returns the last sequence whose entry in the running totals `starts` is at most `place`."""
     low, high = jit.Variable(0), jit.Variable(starts.shape[0] - 2)
     for _ in jit.loop_while(lambda: low.value < high.value):
         middle = (low.value + high.value + 1) >> 1
@@ -52,19 +52,19 @@ class Sequence:
         self.cache_row = read(problem.cache_rows, number)
         self.key_begin = read(problem.key_begin, 0)
         self.key_end = read(problem.key_end, problem.key_capacity)
-        """Where appended keys begin."""
+        """The end of the keys that were already in the cache, where appended keys begin."""
         if problem.negative_is_empty:
             self.key_end = jit.maximum(self.key_end, 0)
         self.key_count = self.key_end + problem.appended - self.key_begin
         self.first_key = jit.index(0) if problem.keys_start_at_zero else self.key_begin
 
     def locate_row(self, kv_head: Value, row: Index) -> tuple[Value, Value]:
-        """The row's query and head."""
+        """Returns the indices of the row's query and of its query head."""
         row = jit.index(row)
         return self.query_begin + row // self.group, kv_head * self.group + row % self.group
 
     def line(self, array: Array, kv_head: Value, row: Index) -> Array:
-        """The row's part of `q`, `out` or `mask`."""
+        """Returns the row's part of `q`, `out` or `mask`."""
         return array.row(self.number, 3).at(*self.locate_row(kv_head, row))
 
     def position(self, row: Index) -> Value:
@@ -76,7 +76,8 @@ class Sequence:
         )
 
     def visible(self, row: Index) -> tuple[Value, Value]:
-        """The row sees the keys from the first of these up to the second, which is not less."""
+        """Returns `(low, high)` such that the row sees the keys in `range(low, high)`. `high` is
+        never less than `low`."""
         position = self.position(row)
         low = jit.minimum(jit.maximum(position - self.problem.window_left, 0), self.key_count)
         high = jit.minimum(position + self.problem.window_right + 1, self.key_count)
@@ -86,13 +87,15 @@ class Sequence:
         return slopes[self.number, self.locate_row(kv_head, row)[1]].to(self.compute_dtype)
 
     def start(self, kv_head: Value, row: Index) -> tuple[Value, float]:
-        """The row's reference point and sum before any key. A sink is a key with no value."""
+        """Returns the row's softmax reference point and sum of weights before any key. An attention
+        sink counts as a key with no value."""
         if self.problem.sinks is None:
             return jit.constant(-math.inf, self.compute_dtype), 0.0
         return self.problem.sinks[self.locate_row(kv_head, row)[1]].to(self.compute_dtype), 1.0
 
     def page(self, table: Array, entry: Value) -> Value:
-        """Reads the block table, which another thread may change, and fails beyond the cache."""
+        """Returns a page number from the block table, and fails the call if the page is outside the
+        cache. The check is repeated here because another thread may change the table."""
         page = jit.index(table.load_once(self.cache_row, entry))
         with jit.when((page < 0) | (page >= self.problem.k.shape[0])):
             jit.fail()
@@ -138,8 +141,8 @@ class Sequence:
             biases[jit.Span(span.start, span.lanes)] = bias
 
     def drafts(self, mask: Array, origin: Value, low: Index, high: Index) -> tuple[Value, Value]:
-        """The part of the keys from `low` to `high` that `draft_mask` covers. All four count from
-        `origin`."""
+        """Returns the start and stop of the keys from `low` to `high` that `draft_mask` covers. All
+        four bounds count from `origin`."""
         first = self.position(0) - origin
         columns = mask.shape[-1] * (16 if mask.dtype is dtypes.uint16 else 1)
         return jit.maximum(first, low), jit.minimum(first + columns, high)

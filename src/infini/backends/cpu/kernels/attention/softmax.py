@@ -20,7 +20,7 @@ from infini.core.dtypes import DType, float64
 from infini.jit import Value
 
 BLOCK = 128
-"""Another value would change results."""
+"""The number of keys in a block. Another value would change results."""
 TOTAL_DTYPE = float64
 
 
@@ -34,14 +34,15 @@ class Merge(NamedTuple):
     """How a block's sums join the totals of the blocks before it."""
 
     point: Value
-    """The score that the new totals are weighed against."""
+    """The reference score that is subtracted before `exp` in the new totals."""
     rescale: Value
     factor: Value
 
     @classmethod
     def of(cls, point: Value, block_max: Value) -> "Merge":
-        # The point moves only in strides, so that the totals are rescaled a few times at most
-        # while they count. Each time adds a rounding error.
+        # The reference point moves only when a maximum exceeds it by more than 1. Each rescaling
+        # adds a rounding error, and this way a term is rescaled only a few times before it becomes
+        # negligible.
         new = jit.select(block_max > point + 1, block_max, point)
         rescale, factor = (jit.exp(x - reference_point(new)) for x in (point, block_max))
         return cls(new, rescale.to(TOTAL_DTYPE), factor)

@@ -1,9 +1,9 @@
 """A convolution with few filters in a group, computed directly.
 
-A window of the input is widened into scratch memory with its padding, and split by the remainder
-of each coordinate over the stride. Every tap is then one fixed distance from an output's place in
-the window, so rows run together into whole vectors however narrow the image is. What is computed
-in the margins between rows is dropped.
+A window of the input is widened into scratch memory with its padding, and split into "phases" by
+each coordinate modulo the stride. Every tap (an element of a filter) then reads at a fixed offset
+from an output's position in the window. So consecutive rows can fill whole vectors, however narrow
+the image is. The results in the margins between rows are discarded.
 """
 
 import math
@@ -23,11 +23,11 @@ from infini.core.dtypes import DType, int64
 from infini.jit import Array, Const, Index, Span, Struct, Value
 
 _VECTORS = 8
-"""Sums in flight: enough to hide the latency of two FMA units."""
+"""The number of accumulators, which is enough to hide the latency of two FMA units."""
 _FILTERS = 4
 """How many filters of a group share each vector that is loaded."""
 _SLIDING_ROWS = 7
-"""The sums of so many rows, their inputs and a factor fit 16 registers."""
+"""The rows that `_slide` sums at once. Their sums, inputs and one weight fit in 16 registers."""
 
 
 class Side(Struct, Generic[IntT]):
@@ -35,16 +35,16 @@ class Side(Struct, Generic[IntT]):
 
     outputs: IntT
     phases: IntT
-    """How many remainders over the stride the taps reach."""
+    """How many phases, or coordinates modulo the stride, are kept for the taps to read."""
     extent: IntT
-    """Of each phase."""
+    """The length of each phase along this axis."""
 
 
 Window = tuple[Side[IntT], ...]
 
 
 def window_for(problem: Problem, target: jit.Target, compute_dtype: DType) -> Window[int] | None:
-    """A window that about fills L1, or `None` if the matrix core serves the problem better."""
+    """Returns a window that about fills L1, or `None` if a GEMM suits the problem better."""
     channels, axes = problem.input.shape[2], problem.axes
     if problem.weight.shape[1] > tuning.MOST_DIRECT_FILTERS:
         return None
@@ -111,7 +111,7 @@ def plan(
 def _list_distances(
     task: Value, distances: Array, axes: Sequence[Axis[Value]], window: Window[Value]
 ) -> None:
-    """The window is `[channel, *phases, *extents]`."""
+    """Computes each tap's offset in the window, whose layout is `[channel, *phases, *extents]`."""
     for k in jit.loop(distances.shape[0]):
         place, *taps = unravel(k, [axis.taps for axis in axes])
         shifts = [tap * axis.dilation for tap, axis in zip(taps, axes, strict=True)]
@@ -141,7 +141,8 @@ def _convolve(
     slides: Const[bool],
     step: Const[int | None],
 ) -> None:
-    """`step` is the stride along a dense last axis, where that is compiled in."""
+    """Computes blocks of outputs. `step` is the convolution's stride along the last axis if that
+    axis is contiguous and the stride is compiled in, and otherwise `None`."""
     pitch, widening = window[2].extent, microkernels.widening(jit.target(), sums.dtype)
     for item in items.of(task):
         batch, group, *block = unravel(item, [input.shape[1], *blocks])
@@ -196,11 +197,12 @@ def _slide(
     pitch: Value,
     sums: Array,
 ) -> None:
-    """`_correlate` for one filter, which alone would need an unaligned load for each FMA. Here the
-    sums lie one above the other, so each next y tap finds all its inputs but one in registers."""
+    """Does the work of `_correlate` for a single filter, for which `_correlate` would need an
+    unaligned load per FMA. Here the accumulators are vertically adjacent outputs, so each further y
+    tap finds all but one of its inputs in registers."""
     lanes, (_, y_taps, x_taps) = jit.lanes_of(sums.dtype), (axis.taps for axis in axes)
     for top in jit.loop(0, rows, _SLIDING_ROWS):
-        # From right to left, since a row's last vector may reach into the next row.
+        # Go from right to left, because a row's last vector may overwrite the next row's start.
         for strip in jit.loop(jit.ceil_div(columns, lanes)):
             span = Span(top * pitch + (columns - 1 & -lanes) - strip * lanes, lanes)
             (totals,) = tiles.zeros(sums.dtype, 1, _SLIDING_ROWS)
@@ -220,7 +222,8 @@ def _slide(
 
 
 class _Phase(NamedTuple):
-    """Places `low` to `high` of one phase lie in the input, the first of them at `start`."""
+    """One phase of a window along an axis. Its positions from `low` to `high` are inside the input
+    and not padding, and position `low` is the input's element `start`."""
 
     number: Value
     low: Value
@@ -271,7 +274,7 @@ def _widen_box(source: Array, out: Array, channels: Index, *counts: Value) -> No
 def _widen_row(source: Array, out: Array, count: Value) -> None:
     lanes, (step,) = jit.lanes_of(out.dtype), source.strides
     if isinstance(step, int) and step == 2:
-        # Whole vectors, but never the element after the last one, which may not exist.
+        # Load whole vectors, but never the element after the last one, which may not exist.
         dense, done = source.restrided(source.shape, (1,)), jit.maximum(count - 1, 0) & -lanes
         for start in jit.loop(0, done, lanes):
             pairs = dense[Span(2 * start, 2 * lanes, paired=True)]

@@ -21,11 +21,11 @@ class Axis(Struct, Generic[IntT]):
     dilation: IntT
 
     def inputs_under(self, outputs: IntT) -> IntT:
-        """How many inputs, padding included, so many neighbouring outputs reach over."""
+        """Returns how many inputs, including padding, lie under `outputs` adjacent outputs."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     def taps_inside(self: "Axis[Value]", output: Value) -> tuple[Value, Value]:
-        """The start and the stop of the taps of an output that meet no padding."""
+        """Returns the start and the stop of an output's taps that do not fall on padding."""
         origin = output * self.stride - self.padding
         low = jit.ceil_div(jit.maximum(-origin, 0), self.dilation)
         high = jit.ceil_div(jit.maximum(self.inputs - origin, 0), self.dilation)
@@ -34,29 +34,29 @@ class Axis(Struct, Generic[IntT]):
 
 class Problem(NamedTuple):
     input: Tensor
-    """`[N, groups, channels, D, H, W]`."""
+    """The shape is `[N, groups, channels, D, H, W]`."""
     weight: Tensor
-    """`[groups, filters, channels * taps]`, with a dense last axis."""
+    """The shape is `[groups, filters, channels * taps]`, and the last axis is contiguous."""
     bias: Tensor | None
-    """`[groups, filters, 1]`."""
+    """The shape is `[groups, filters, 1]`."""
     out: Tensor
-    """`[N, groups, filters, D, H, W]`."""
+    """The shape is `[N, groups, filters, D, H, W]`."""
     axes: tuple[Axis[int], ...]
 
     def epilogue(self, out: Tensor) -> Epilogue[Tensor, Number]:
-        """For a view of `out`. The bias gets a last axis long enough for its stride of 0 to be
-        compiled in."""
+        """Returns the epilogue that adds the bias and stores to `out`, a view of the output. The
+        bias is broadcast to a last axis of 2, so that its stride of 0 is compiled in."""
         bias = self.bias and self.bias.broadcast_to((*self.bias.shape[:2], 2))
         return Epilogue(out, bias)
 
 
 def even_share(total: int, most: int) -> int:
-    """The size of as few equal parts as keep within `most`."""
+    """Returns the part size that splits `total` evenly into the fewest parts of at most `most`."""
     return jit.ceil_div(total, jit.ceil_div(total, most))
 
 
 def unravel(number: Value, inner_sizes: Sequence[Index]) -> list[Value]:
-    """The indices of a row-major number, the outermost first."""
+    """Converts a flat row-major index into one index per axis, the outermost first."""
     indices = []
     for size in reversed(inner_sizes):
         indices.append(number % size)

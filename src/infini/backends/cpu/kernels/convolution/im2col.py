@@ -1,7 +1,7 @@
-"""A convolution as a matrix product: filters by the input patches under each output position.
+"""A convolution as a matrix product of the filters and the input patch under each output.
 
-Positions run over the batch too, so small images fill the tile. Patches are packed straight from
-the input into the matrix core's panels, one cache block at a time.
+Output positions are numbered across the whole batch, so even small images fill the register tile.
+Patches are packed directly from the input into the GEMM's panels, one cache block at a time.
 """
 
 import functools
@@ -21,18 +21,19 @@ from infini.backends.cpu.microkernels import Microkernel
 from infini.core.dtypes import int64, uint64, working_float
 from infini.jit import Array, Const, Index, Span, Struct, Value, conversions
 
-# The rows of the tables of positions and of taps, after one coordinate for each spatial axis.
+# These are row numbers in the tables of `_Patches`, whose rows 0 to 2 hold spatial coordinates.
 _OFFSET, _CHANNEL = 3, 4
 
 
 class _Image(Struct, Generic[TensorT, IntT]):
-    """The input as plain memory, so that one compiled kernel serves every layout."""
+    """The input as flat memory and run-time strides, so that one kernel serves every layout."""
 
     memory: TensorT
     origin: IntT
     strides: Sequence[IntT]
     solid: IntT
-    """The size of `memory` if it has no gaps, else 0: where a vector may be read blindly."""
+    """The size of `memory` if it has no gaps, and otherwise 0. A vector below this offset is safe
+    to load even if some of its lanes belong to padding."""
 
 
 def plan(program: Program, problem: Problem, microkernel: Microkernel, cost: float) -> None:
@@ -86,8 +87,9 @@ def _convolve(
 
 
 def _runs(first: Value, count: Value, length: Index) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """Cuts `count` positions at the ends of lines of `length`. For each run, gives the positions
-    before it, its line, its start in that line, and its length."""
+    """Splits `count` positions from `first` on into runs that stay within one line of `length`. For
+    each run, yields the number of positions before it, its line, its start in that line, and its
+    length."""
     for line in jit.loop(first // length, jit.ceil_div(first + count, length)):
         start = jit.maximum(first, line * length)
         end = jit.minimum(first + count, (line + 1) * length)
@@ -95,7 +97,8 @@ def _runs(first: Value, count: Value, length: Index) -> Iterator[tuple[Value, Va
 
 
 class _Patches:
-    """A `blocked.Packed`, whose depth runs over channels and then over taps, as a filter does."""
+    """The input patches as a `blocked.Packed` operand. As in a filter, `k` runs over the channels,
+    and over the taps within each channel."""
 
     def __init__(
         self,
@@ -110,7 +113,7 @@ class _Patches:
         self._positions = jit.scratch(int64, _OFFSET + 1, sizes.nc + 2 * lanes)
         for done, line, along, length in _runs(first, count, axes[2].outputs):
             batch, z, y = unravel(line, [axis.outputs for axis in axes[:2]])
-            # One vector more than the run, so that every lane of the last vector is defined.
+            # Write one vector past the run, so that every lane of the last vector is initialised.
             for start in jit.loop(0, length + lanes, lanes):
                 indices = z, y, jit.iota(lanes, int64) + (along + start)
                 corner = [i * a.stride - a.padding for i, a in zip(indices, axes, strict=True)]
@@ -137,7 +140,8 @@ class _Patches:
         period = jit.index(math.prod(axis.taps for axis in self._axes))
         distinct, lanes, nr = jit.minimum(period, k), microkernel.lanes, microkernel.nr
         self._list_taps(start, distinct)
-        # Neighbours in depth are different taps, so they join into words when all are there.
+        # Elements that are adjacent along `k` come from different taps, so they are collected in
+        # `singles` and then combined into words.
         singles = None
         if microkernel.per_word > 1:
             singles = jit.scratch(microkernel.element_dtype, int(self._taps.shape[1]), lanes)

@@ -1,11 +1,11 @@
-"""A convolution as a matrix product that never builds the patches: filters lie along the lanes.
+"""A convolution as a matrix product that never builds the patches. Each lane holds one filter.
 
-The filters are packed once for all tasks. A task copies the window under a box of outputs, with
-its padding, and broadcasts each factor from there, at its position's place plus its tap's distance.
-So an input element is copied about once, where `im2col` copies it for each tap.
+The filters are packed once for all tasks. A task copies the padded input window under a box of
+outputs, and broadcasts each input element from there, at the output's offset plus the tap's offset.
+So an input element is copied about once, whereas `im2col` copies it once per tap.
 
-The depth runs over `[z tap, y tap, word of channels, x tap]`. In that order a tile can leave out
-the z and y taps that meet only padding, as whole runs of steps.
+`k` runs over `[z tap, y tap, word of channels, x tap]`. In that order, the z and y taps that fall
+entirely on padding are whole runs of steps, which a tile can skip.
 """
 
 import functools
@@ -26,15 +26,16 @@ from infini.core.dtypes import bool_, int64, uint32
 from infini.jit import Array, Const, Span, Struct, Value
 
 _BOX_POSITIONS = 512, 384, 256, 192, 128, 96, 64, 48
-"""The limits on a box's outputs that the planner compares."""
+"""The candidate limits on the number of outputs in a box. The planner compares them all."""
 _FEWEST_IN_A_BOX = 100
-"""If no box of so many outputs fits, fetching the filters for each box would take too long."""
+"""If no box with this many outputs fits, fetching the filters for each box would take too long."""
 _FEWEST_POSITIONS = 384
-"""With fewer in the whole call, packing the filters costs more than packing the patches."""
+"""With fewer output positions in a call, packing the filters costs more than packing the
+patches."""
 _MOST_PACKED_BYTES = 16 << 20
-"""Larger filters would leave L3 between their packing and their use."""
+"""Larger filters would be evicted from L3 between their packing and their use."""
 _MOST_COPIED = 0.75
-"""The largest window that is worth it, as a share of the patches that it holds."""
+"""The largest window that is worth copying, as a fraction of the size of the patches in it."""
 _MOST_PADDED = 1.15
 """How much the filters may grow when they are rounded up to whole vectors."""
 _PACKED_CHANNELS = 32
@@ -55,7 +56,7 @@ class Box(Struct, Generic[IntT]):
 
 
 def boxes_for(problem: Problem, target: jit.Target, microkernel: Microkernel) -> list[Box[int]]:
-    """The boxes whose windows stay in L2, or none if `im2col` serves the problem better."""
+    """Returns the boxes whose windows fit in L2, or none if `im2col` suits the problem better."""
     axes, (_, filters, k) = problem.axes, problem.weight.shape
     sizes = problem.out.shape[0], *problem.out.shape[3:]
     lanes, taps = microkernel.lanes, math.prod(axis.taps for axis in axes)
@@ -71,10 +72,10 @@ def boxes_for(problem: Problem, target: jit.Target, microkernel: Microkernel) ->
     ):
         return []
     boxes = []
-    for room in _BOX_POSITIONS:
+    for most_outputs in _BOX_POSITIONS:
         outputs: list[int] = []
         for size in reversed(sizes):
-            outputs.insert(0, even_share(size, room // math.prod(outputs)))
+            outputs.insert(0, even_share(size, most_outputs // math.prod(outputs)))
         window = outputs[0], *(a.inputs_under(n) for a, n in zip(axes, outputs[1:], strict=True))
         words = steps // taps * math.prod(window)
         fits = words * microkernel.word_dtype.size <= target.tuning.level2_bytes // 2
@@ -97,7 +98,8 @@ def plan(
     steps, panels = words * taps, jit.ceil_div(filters, microkernel.nr)
 
     def duration(choice: tuple[Box[int], int]) -> float:
-        """In steps of one tile. A panel takes a tile's time to fetch, and a task may end late."""
+        """Estimates the run time, in steps of one tile. Fetching a panel counts as one more tile,
+        and a margin is added for a task that ends late."""
         box, share = choice
         tasks = groups * math.prod(box.counts) * jit.ceil_div(panels, share)
         used = min(share, filters / microkernel.nr)
@@ -147,7 +149,7 @@ def _list_distances(
     words: Value,
     plane: Value,
 ) -> None:
-    is_finite[0] = 1  # Until `_pack_filters` finds a weight that is not.
+    is_finite[0] = 1  # `_pack_filters` clears this if it finds an infinite or NaN weight.
     step = jit.Variable(0)
     for z in jit.loop(axes[0].taps):
         for y in jit.loop(axes[1].taps):
@@ -289,7 +291,7 @@ def _stage(
         window = staged.at(word).restrided(tuple(box.window), (*strides, 1)).shifted(0, *margins)
         numbers = [word * per_word + n for n in range(per_word)]
         sources = [input.shifted(0, 0, jit.minimum(n, channels - 1), *starts) for n in numbers]
-        # An odd channel is paired with zeros.
+        # With an odd number of channels, the last one is paired with zeros.
         kept = jit.select(numbers[-1] < channels, -1, 0xFFFF).to(uint32)
         for n in jit.loop(part.sizes[0]):
             for z in jit.loop(counts[0]):
@@ -307,8 +309,8 @@ def _stage(
 def _list_positions(
     axes: Sequence[Axis[Value]], box: Box[Value], part: _Part, skips: Value, mr: int
 ) -> tuple[Array, Array]:
-    """Returns each position's place in the window, and for each tile the start and the stop of the
-    z taps and of the y taps that it needs. Unless it `skips` the padding, those are all."""
+    """Returns each position's offset in the window, and for each tile the start and the stop of the
+    z taps and of the y taps that it needs. If `skips` is false, a tile needs all taps."""
     places = jit.scratch(int64, _BOX_POSITIONS[0] + mr)
     needed = jit.scratch(int64, jit.ceil_div(_BOX_POSITIONS[0], mr), 2, 2)
     for first, n, z, y in part.rows():

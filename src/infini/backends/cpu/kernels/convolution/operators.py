@@ -1,4 +1,4 @@
-"""Brings a convolution into one form, and chooses its kernel."""
+"""Reshapes a convolution to three spatial axes and explicit groups, and chooses its kernel."""
 
 from infini.backends.cpu import microkernels
 from infini.backends.cpu.drivers import layout, mapping
@@ -56,7 +56,8 @@ def convolution(
 
 
 def _as_lines(program: Program, weight: Tensor) -> Tensor:
-    """One dense line for each filter, through a copy if need be."""
+    """Returns the weight as a matrix with one contiguous row per filter, copying it if
+    necessary."""
     (merged,) = layout.merge_axes([weight.permute(*range(1, weight.rank), 0)], weight.rank - 1)
     if merged.rank > 2 or (merged.strides[0] != 1 and merged.shape[0] > 1):
         return _as_lines(program, mapping.staged(program, weight))

@@ -1,7 +1,8 @@
-"""Products of quantised operands, on the matrix core.
+"""Matrix products of quantised operands, built on the `gemm` package.
 
-`scaled` multiplies int8 by int8. `experts` multiplies the tokens that `routing` gathers for each
-expert by the 4-bit or 8-bit weights that `weights` reads, on the packed product.
+`scaled` multiplies int8 by int8. `experts` multiplies tokens by the 4-bit or 8-bit weights of their
+experts, using `gemm.packed`. `routing` groups those tokens by expert, and `weights` reads the
+weights.
 """
 
 from infini.backends.cpu.kernels.quantized import experts as experts

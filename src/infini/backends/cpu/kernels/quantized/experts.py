@@ -1,7 +1,7 @@
-"""Tokens by the quantised weights of the experts that they are routed to.
+"""Multiplies tokens by the quantised weights of the experts that they are routed to.
 
-How many routes a job has is known only at run time, so both algorithms are offered every job, and
-each leaves those that suit the other.
+The number of routes in a job is known only at run time. So the GEMV and GEMM kernels both visit
+every job, and each skips the jobs that suit the other.
 """
 
 import functools
@@ -87,7 +87,7 @@ def moe_wna16_gemm(
     routes, clearing = rules[0].routes, rules[0].routes * 2
     tasks, share = layout.batches(routes, clearing)
     program.run(_clear_unreached, tasks, output, schedule.is_reached, share, cost=clearing)
-    # Only an estimate, as the routing is not known yet.
+    # The number of busy jobs is an estimate, since the routing is known only at run time.
     busy_jobs = max(min(routes, experts), jit.ceil_div(routes, blocks.mc))
     cost = cost_of(output.size * k, output) + busy_jobs * cost_of(0, b_qweight.select(0, 0))
     run = functools.partial(program.run, cost=cost, flush_denormals=True, microkernel=microkernel)

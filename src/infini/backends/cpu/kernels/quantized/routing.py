@@ -14,20 +14,20 @@ from infini.jit import Array, Struct, Value
 
 class Schedule(Struct, Generic[TensorT]):
     jobs: TensorT
-    """Rows of an expert, a start in `routes`, and a count, which is 0 in the unused ones."""
+    """One row per job: its expert, its start in `routes`, and its route count, 0 if unused."""
     routes: TensorT
     is_reached: TensorT
-    """For each route, whether a job has it."""
+    """For each route, whether it belongs to a job."""
 
     def job(self: "Schedule[Array]", number: Value) -> tuple[Value, Array, Value]:
-        """In a kernel, a job's expert, its routes and their count."""
+        """Returns a job's expert, its routes and their count. It is called inside a kernel."""
         start = self.jobs[number, 1]
         return self.jobs[number, 0], self.routes.shifted(start), self.jobs[number, 2]
 
 
 def schedule(program: Program, routing: Routing, job_size: int) -> Schedule[Tensor]:
-    """Adds a step that fails if the rule is broken. Neighbouring blocks of one expert join, so that
-    its weights are read once for up to `job_size` routes."""
+    """Adds a step that builds the jobs, and fails if the routing is invalid. Adjacent blocks of one
+    expert are merged, so that its weights are read once for up to `job_size` routes."""
     size, count = routing.block_size, routing.routes
     blocks = min(routing.expert_ids.size, jit.ceil_div(routing.sorted_token_ids.size, size))
     made = Schedule(

@@ -34,7 +34,7 @@ def cutlass_scaled_mm(
 
 
 def _in_groups(program: Program, operand: Tensor, group: DType) -> Tensor:
-    """Views neighbours in depth as one integer, through a copy if need be."""
+    """Views adjacent elements along `k` as one integer of dtype `group`, copying if necessary."""
     if operand.strides[1] != 1 or operand.strides[0] % group.size:
         operand = mapping.staged(program, operand)
     shape = operand.shape[0], operand.shape[1] // group.size

@@ -20,12 +20,13 @@ _LINE_WORDS = CACHE_LINE // 4
 class _Record(NamedTuple):
     bits: int
     words: Array
-    """`[word, channel]`."""
+    """The transposed codes, as `[word, channel]`."""
     factors: list[Array]
     """For each group, its scales and its zero points as `[2, channel]`."""
     span: Span
     ahead: Array | None
-    """As many bytes of the rows that follow. Asking for all at once would stall the arithmetic."""
+    """The part of the next rows that this record prefetches, one piece per word. Prefetching it all
+    at once would stall the arithmetic."""
 
     def quad(self, number: int) -> Value:
         raise NotImplementedError("these weights meet unrounded tokens only")
@@ -52,8 +53,8 @@ class Expert(NamedTuple):
     zeros: Array | None
     layout: Layout
     factors: Array
-    """Scratch memory of `[group, 2, channel]`, with a vector's worth of groups to spare. It has as
-    many channels as a task may, and is filled when their first record is read."""
+    """Scratch memory of shape `[group, 2, channel]`, padded by one vector's worth of groups. It
+    covers the most channels that a task can have, and is filled when their first record is read."""
 
     def records(
         self, firsts: Sequence[Value], vectors: int, start: Index, stop: Index, streams: bool
@@ -102,7 +103,8 @@ class Expert(NamedTuple):
             with jit.when((rest >= CACHE_LINE) & (row + lanes <= self.bytes.shape[0])):
                 corner = self.bytes.shifted(row, offset).pinned()
                 transpose([corner.at(n) for n in range(lanes)], channel)
-            with jit.otherwise():  # Beyond the end the tokens are 0, so any code will do there.
+            # Tokens are 0 beyond the end of a row, so the codes there may be anything.
+            with jit.otherwise():
                 for n in jit.loop(lanes):
                     source = self.bytes.at(self._row(row + n)).shifted(offset)
                     for byte in jit.loop(0, jit.minimum(rest, CACHE_LINE), 4):

@@ -19,7 +19,7 @@ from infini.lang import formulas
 from infini.lang.vectors import inlined
 
 _MOST_UNROLLED = 8
-"""A width or a length up to this is compiled in."""
+"""A filter width or a state length up to this is compiled in."""
 _BLOCK_UNIT, _LARGEST_BLOCK = 32, 512
 _ROWS_AHEAD = 2
 

@@ -55,7 +55,7 @@ def _gated_norm(
     *,
     is_sigmoid: Const[bool],
 ) -> None:
-    """`gated` holds a group's inputs times their gates, if the gate comes first."""
+    """Normalises and gates each group. If the gate comes first, `gated` holds the gated inputs."""
     shape, dtype = tensors[0].shape, dtypes.working_float(tensors[0].dtype)
     unroll = 4 if all(array.has_unit_stride for array in tensors) else 1
     paired = all_bfloat16(*tensors) and gated is None
@@ -65,7 +65,7 @@ def _gated_norm(
         return inlined(formula, z[span], fast_math=z.dtype.size < 4)
 
     for row in rows.of(task):
-        # With one shape for all, the row's number is divided once.
+        # Giving all tensors one shape lets them share the divisions of the row number.
         x, z, out, *weights = (each.restrided(shape, each.strides).row(row) for each in tensors)
         squares = jit.Sum(dtype, unroll)
         for span in jit.summed_spans([squares], shape[-1], unroll, paired):

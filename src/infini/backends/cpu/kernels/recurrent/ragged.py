@@ -37,7 +37,8 @@ def zero_padding(sequence: Entry, out: Array, count: Value) -> None:
 
 @check_rule.register
 def _check_batch(rule: RaggedBatch, program: Program) -> Copies:
-    """A planner finds the table in place of the rule. An empty batch gets one empty sequence."""
+    """Adds a step that checks the batch and builds its table, which the planner gets in place of
+    the rule. An empty batch gets one empty sequence."""
     count = rule.state_indices.size
     table = program.buffer(dtypes.int64, (max(count, 1), len(Entry._fields)))
     owners = program.buffer(dtypes.int64, (rule.slots,))
@@ -80,7 +81,8 @@ def _list_sequences(
         with jit.when(slot >= 0):
             owners[slot] = sequence
         start.value = stop
-    # Of two sequences in one slot, the first no longer owns it. So `owners` needs no clearing.
+    # If two sequences share a slot, the second has overwritten the first as its owner. Only entries
+    # that were just written are read, so `owners` needs no clearing.
     for sequence in jit.loop(count):
         slot = entry(table, sequence).slot
         with jit.when(slot >= 0), jit.when(owners[slot].differs(sequence)):

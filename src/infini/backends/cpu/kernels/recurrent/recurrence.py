@@ -31,12 +31,12 @@ class _Heads(Struct, Generic[TensorT]):
 
 
 class _Split(Struct, Generic[IntT]):
-    """A head is `parts` tasks of `columns`."""
+    """Each head is split into `parts` tasks of `columns` columns."""
 
     parts: IntT
     columns: IntT
     prefetched: IntT
-    """How many tasks the one before them may prefetch for: all or none."""
+    """The number of tasks whose state the preceding task may prefetch: either all of them or 0."""
 
 
 def run(
@@ -49,7 +49,8 @@ def run(
     table: Tensor,
     out: Tensor,
 ) -> None:
-    """`state` is `[slots, heads, V, K]`, and `table` is what `ragged` has made of the batch."""
+    """Plans the recurrence. `state` is `[slots, heads, V, K]`, and `table` is the table of
+    sequences from `ragged`."""
     (tokens, heads, size), key_size, sequences = values.shape, keys.shape[2], table.shape[0]
     dtype, width = state.dtype, tiles.tile_width(program.target, state.dtype)
     # In a batch with prompts, one sequence may be nearly all of the work.
@@ -64,9 +65,10 @@ def run(
     looks_ahead = is_dense and tasks >= _TASKS_PER_THREAD * program.threads
     split = _Split(parts, columns, tasks if looks_ahead else 0)
 
-    room = jit.ceil_div(key_size, width) * width
-    # The last token's pass also recalls the key after it, and nothing reads that result.
-    widths = (room, room, columns, columns)
+    padded_key_size = jit.ceil_div(key_size, width) * width
+    # The extra row is there because the last token's pass also computes `key @ S` for the key after
+    # it. That result is never used.
+    widths = (padded_key_size, padded_key_size, columns, columns)
     chunk = _Heads(*(program.thread_buffer(dtype, (_CHUNK + 1, each)) for each in widths))
     held = program.thread_buffer(dtype, (columns // width, key_size, width))
     moved, flops = 2 * min(sequences, tokens) * dtype.size, 7 * tokens
@@ -115,7 +117,8 @@ def _recurrence(
     looks_ahead = (
         (task + 1 < split.prefetched) & (following.sequence.source >= 0) & (length <= _CHUNK)
     )
-    # Idle prefetches stay on this task's own block, where they disturb no other thread.
+    # When there is nothing to prefetch, the prefetches target this task's own block, so they
+    # disturb no other thread.
     following = _place_of(task + jit.index(looks_ahead), table, heads, split)
     next_block = _block(state, following.sequence.source, following)
     ahead = tiles.Lookahead(next_block, looks_ahead, length + 2, fewest=3)
@@ -136,7 +139,7 @@ def _recurrence(
                     _one_token(rule, tile, Span(start, wide), chunk, gates, quicker)
 
         for start in jit.loop(done.value, count, width):
-            # The tiles of a sequence of one chunk take turns in the same memory.
+            # If the sequence fits in one chunk, all its tiles reuse the same scratch memory.
             tile = held.at(jit.select(length > _CHUNK, start // width, 0))
             tile = tile.restrided((key_size, width), (width, 1))
             with jit.when(first.equals(sequence.start)):
@@ -163,7 +166,7 @@ def _group_of(tokens: _Heads[Array], head: Value) -> Value:
 
 
 def _prefetch(tokens: _Heads[Array], place: _Place, row: Value, span: Span) -> None:
-    """Asks for a tile's share of a row. Rows lie too far apart for the processor to foresee."""
+    """Prefetches a tile's part of a row. Rows are too far apart for the hardware prefetcher."""
     for array in (tokens.keys, tokens.queries):
         array.at(row, _group_of(tokens, place.head)).prefetch_span(span)
     for array in (tokens.values, tokens.out):
@@ -237,7 +240,8 @@ def _each_token(
     gates: Array,
     ahead: tiles.Lookahead,
 ) -> Iterator[Value]:
-    """Yields each token, and advances the tile by it in a pass that also recalls the next key."""
+    """Yields each token and applies it to the tile. If the rule needs `key @ S`, the same pass
+    computes it for the next key."""
     recalled = None
     if rule.recalls:
         recalled = jit.Variable(tiles.recall(tile, span.lanes, chunk.keys.at(0), None))

@@ -27,7 +27,8 @@ class Gates(NamedTuple):
 
 
 def _softplus(x: Value) -> Value:
-    """The last term restores what `1 + small` rounds away, which is most of a small step size."""
+    """Returns `log(1 + e^x)`. The last term restores what `1 + small` rounds away, which is most of
+    the result when the result is tiny."""
     small = jit.exp(-abs(x), never_positive=True)
     total = 1 + small
     return jit.maximum(x, 0) + (jit.log(total) + (small - (total - 1)) / total)

@@ -13,13 +13,14 @@ from infini.core.dtypes import DType, uint8
 from infini.jit import Array, Span, Value
 from infini.jit.memory import CACHE_LINE
 
-_WHOLE = 1024  # A share is counted in parts of this.
+_WHOLE = 1024  # `Lookahead` counts fractions in fixed point, with this denominator.
 _CHAINS = 2
 """Even and odd rows have sums of their own, which hides the latency of an FMA."""
 
 
 def tile_width(target: jit.Target, dtype: DType) -> int:
-    """With 128 rows a tile takes at most 16 KiB, so it stays in L1 from token to token."""
+    """Returns the number of columns in a tile. With 128 rows a tile takes at most 16 KiB, so it
+    stays in L1 from token to token."""
     is_narrow = target.vector_bytes == 16 and target.registers == 32
     return target.lanes(dtype) * (4 if is_narrow else 2)
 
@@ -31,7 +32,8 @@ class Lookahead:
     """
 
     def __init__(self, block: Array, is_wanted: Value, passes: jit.Index, fewest: int) -> None:
-        """`passes` is how often `fetch` will count each element, which is `fewest` at least."""
+        """`passes` is the number of passes over the state that will call `fetch`, and `fewest` is a
+        compile-time lower bound on it."""
         self._bytes, self._element_size = block.restrided((1,), (1,)).view(uint8), block.dtype.size
         self._share = jit.select(is_wanted, jit.ceil_div(jit.index(_WHOLE), passes), 0)
         self._fewest, self._may_be_long = fewest, isinstance(passes, Value)
@@ -82,9 +84,10 @@ class _Dot:
 
 
 def in_place_width(state: Array) -> int:
-    """Returns the width of a tile that `recall` and `advance` take where it lies, or else 0.
+    """Returns the width of a tile that `recall` and `advance` can process in place, or else 0.
 
-    If its columns are dense, and not its rows, a tile needs a whole number of squares.
+    If the state's columns are contiguous, and not its rows, the number of rows must be a multiple
+    of the vector length.
     """
     lanes = jit.lanes_of(state.dtype)
     if state.has_unit_stride:
@@ -93,9 +96,9 @@ def in_place_width(state: Array) -> int:
 
 
 def _square(lines: Array) -> list[jit.Cell]:
-    """Returns the first vector of as many lines as it has lanes.
+    """Returns a square of cells: the first vector of each of the first `lanes` lines.
 
-    The checked mode looks only at the two outer ones, which halves the time to compile it.
+    Checked mode checks only the first and last lines, which halves the compile time.
     """
     span = Span(0, jit.lanes_of(lines.dtype))
     for line in (0, span.lanes - 1):
@@ -140,10 +143,11 @@ def advance(
     else:
         updates = jit.scratch(tile.dtype, width)
         updates[span] = update
-        updates = updates.pinned()  # Loads broadcast for free, where LLVM would shuffle.
+        # Loads broadcast at no cost. Without `pinned`, LLVM would use shuffles instead.
+        updates = updates.pinned()
         for rows, columns in _squares(tile, ahead):
             keys = key[rows]
-            for n in range(width, 2 * width):  # The next tile, which is in L2 by now.
+            for n in range(width, 2 * width):  # Prefetch the next tile from L2, where it is by now.
                 tile.prefetch(rows.start, n)
             square = [jit.fma(updates[n], keys, old.value * decay) for n, old in enumerate(columns)]
             for column, vector in zip(columns, square, strict=True):
@@ -180,7 +184,7 @@ def copy(source: Array, destination: Array, width: int, count: Value, ahead: Loo
 
 
 def _copy_square(source: Array, destination: Array) -> None:
-    """One of the two has its columns dense, and the other its rows."""
+    """Copies a square between an array with contiguous columns and one with contiguous rows."""
     old, new = (_square(x if x.has_unit_stride else x.transposed) for x in (source, destination))
     for line, vector in zip(new, jit.transpose([line.value for line in old]), strict=True):
         line.value = vector
