@@ -29,7 +29,8 @@ if _typing.TYPE_CHECKING:
     from infini.engine.llm import LLM
     from infini.quantization import dequantize, quantize
 else:
-    # This precedes the import of `ops`, whose check of the selected slots can load providers.
+    # This must be defined before `ops` is imported, because that import checks the selected slots,
+    # which can load providers.
     @_delays_fork
     def __getattr__(name: str) -> object:
         if name in ("Library", "link"):
@@ -46,7 +47,8 @@ else:
             return home
         elif name == "LLM":
             from infini.engine import llm as home
-        elif name == "_rebuild":  # Pickles of accelerated models name it, so it stays for good.
+        # Pickles of accelerated models refer to this name, so it must never be removed.
+        elif name == "_rebuild":
             from infini.integrations.acceleration.pickles import rebuild
 
             return rebuild
@@ -89,7 +91,8 @@ __all__ = [
 
 _hooks.install()
 
-# Pickles name these functions by this module, and older ones name two of them by another.
+# Pickles refer to these functions as members of `infini`. Older pickles refer to two of them as
+# members of `infini.core.threads`.
 for _function in (get_num_threads, profile, record, set_num_threads):
     _function.__module__ = __name__
 _sys.modules["infini.core.threads"] = _sys.modules[__name__]
@@ -98,23 +101,24 @@ _Model = _typing.TypeVar("_Model", bound="torch.nn.Module")
 
 
 def run_calls(calls: list[tuple[_typing.Any, ...]]) -> None:
-    """Does what `for function, *arguments in calls: function(*arguments)` does, sooner.
+    """Does the same as `for function, *arguments in calls: function(*arguments)`, but faster.
 
-    CPU operators that are given their outputs then run without Python between them, on threads
-    that stay together. Where the same calls recur, `record` is quicker still.
+    CPU operators that are given their outputs run with no Python between them, on one team of
+    threads. If the same calls are repeated, `record` is faster still.
     """
     _launcher.run_calls(calls)
 
 
 @_delays_fork
 def prefer(*slots: int, operators: "Iterable[str | Callable[..., object]] | None" = None) -> None:
-    """Has calls that name no slot ask these first, in this order, and then the rest, lowest first.
+    """Sets the slots that are tried first, in this order, by calls that do not name a slot.
 
-    A slot that is absent or declines is passed over. With `operators`, a list of names or
-    functions, the order is theirs alone and goes ahead of the general one; with no slots, they lose
-    it. `prefer()` drops every order, also that of `INFINI_OPS_PREFER`.
+    The other slots follow, lowest first. A slot that is absent or declines the call is skipped.
+    With `operators`, a list of names or functions, the order applies only to those operators, ahead
+    of the general order; passing no slots removes their own order. `prefer()` removes every order,
+    including that of `INFINI_OPS_PREFER`.
 
-    It holds for all threads, and for instances, recordings and compiled graphs made earlier.
+    The order applies to all threads, and to instances, recordings and compiled graphs made earlier.
     """
     _preference.prefer(slots, operators, _REGISTRY.known_names)
 
@@ -157,9 +161,9 @@ def restore(model: _Model) -> _Model:
 
 @_delays_fork
 def register_device() -> None:
-    """Experimental: adds the torch device `"infini"`, which is host memory and our CPU kernels.
+    """Experimental: adds the torch device `"infini"`, which uses host memory and our CPU kernels.
 
-    It takes torch's one slot for an added device, PrivateUse1, for the life of the process.
+    The device occupies PrivateUse1, torch's only slot for an added device, until the process ends.
     """
     try:
         from infini.integrations import device

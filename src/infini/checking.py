@@ -27,10 +27,11 @@ from infini.samples.registry import Case
 
 _TOLERANCE = Tolerance(float32=1e-5, float16=1e-3, bfloat16=1e-2, float64=1e-10)
 _FORMULA_SHAPES = ((1, 1), (3, 3), (5, 64), (2, 3, 211), (37, 4099))
-"""Rows within a vector, of whole vectors and with a tail, and enough for several threads."""
+"""The shapes on which formulas are tested. They cover rows shorter than a SIMD vector, rows of
+whole vectors, rows with a tail, and enough work for several threads."""
 _VECTORS = ("weight", "bias")
 _SIZES = ((1,), (3, 5, 2, 7), (64, 16, 32), (37, 67, 131, 19))
-"""For the names in a kernel's `shapes`, in turn."""
+"""Sets of sizes for testing a full kernel. The names in its `shapes` cycle through a set."""
 _MOST_ELEMENTS = 1 << 22
 
 
@@ -71,7 +72,7 @@ def check(
 def _compare(
     contract: Contract, case: Case, dtype: DType, actual: Arguments, expected: Arguments
 ) -> None:
-    """A full kernel cannot write to an input, so only the outputs are compared."""
+    """Asserts that the outputs match. Inputs are skipped, as a full kernel cannot write to them."""
     for out in conformance.bound(contract, case.arguments).written:
         found, exact, rtol, atol = actual[out.name], expected[out.name], 0.0, 0.0
         if out.dtype.is_float:
@@ -84,10 +85,10 @@ def _compare(
 
 
 def _scale_of(result: Any) -> float:
-    """What an absolute error is measured against.
+    """Returns the magnitude by which `rtol` is multiplied to give the absolute tolerance.
 
-    A result near 0 may be the difference of terms as large as its typical neighbour. Small results
-    get a small allowance, but a single one may be small by chance.
+    An element near 0 may be the difference of terms as large as a typical element. A result that is
+    small throughout gets a small tolerance, but a single element may be small by chance.
     """
     sizes = abs(result[np.isfinite(result)])
     if sizes.size < 2:
@@ -96,7 +97,8 @@ def _scale_of(result: Any) -> float:
 
 
 def _smallest(dtype: DType) -> float:
-    """Below this, a result is subnormal in float16, or may have been flushed to 0."""
+    """Returns the least absolute tolerance. A result below it underflows in float16, and may have
+    been flushed to 0 in the other dtypes."""
     return {dtypes.float16: 2.0**-24, dtypes.float64: 2.0**-1021}.get(dtype, 2.0**-125)
 
 
@@ -132,9 +134,10 @@ def _by_name(definition: Definition, example: object) -> Arguments:
 
 
 def _random(definition: Definition, draw: InputGenerator) -> Iterator[Arguments]:
-    """With the defaults and with all of them changed, and for one set of shapes with each alone.
+    """Yields random arguments for each set of shapes: with the defaults, then with all changed.
 
-    No two numbers are alike or neutral, so that a kernel cannot mix them up or leave one out.
+    For one set of shapes, each default is also changed alone. The numbers all differ and none is
+    neutral, so a kernel that swaps two or ignores one fails.
     """
     inputs = [parameter for parameter in definition.signature if parameter.type != "out"]
     for turn, shapes in enumerate(_shapes(definition)):
@@ -181,7 +184,7 @@ def _shapes(definition: Definition) -> Iterator[dict[str, tuple[int, ...]]]:
 def _cases(
     contract: Contract, calls: list[Arguments], draw: InputGenerator
 ) -> Iterator[tuple[Case, Arguments]]:
-    """Each with its arguments as they are after the reference has run."""
+    """Yields a case for each call, with the arguments as they are after the reference has run."""
     outputs = [p.name for p in contract.signatures[0] if p.type == "out"]
     for given in calls:
         arguments = conformance.map_tensors(lambda array: _as_dtype(array, draw), given)
@@ -206,7 +209,10 @@ def _cases(
 
 
 def _as_dtype(array: Any, draw: InputGenerator) -> Any:
-    """A NumPy scalar has a shape too, and stays a number."""
+    """Converts a float array to the dtype under test, and a NumPy scalar to a Python number.
+
+    Scalars get here because they have a `shape` too.
+    """
     if not isinstance(array, np.ndarray):
         return array.item() if isinstance(array, np.generic) else array
     stored = dtypes.BY_NAME.get(array.dtype.name)

@@ -1,4 +1,7 @@
-"""Runs a contract's cases on one slot, and compares with the reference. The tests use it too."""
+"""Runs a contract's cases on one slot, and compares the results with the reference.
+
+The test suite uses this module too.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -26,7 +29,7 @@ Arguments = dict[str, Any]
 
 
 def cases(contract: Contract, dtype: DType) -> Iterator[Case]:
-    """With every output present, filled with what no result should be."""
+    """Yields the contract's cases with all outputs allocated and filled with sentinel values."""
     draw = InputGenerator(dtype, contract.name)
     for case in samples.cases(contract, dtype):
         yield case._replace(arguments=with_outputs(contract, case.arguments, draw))
@@ -49,7 +52,10 @@ def map_tensors(function: Callable[[Any], Any], arguments: Arguments) -> Argumen
 
 
 def reference(contract: Contract, case: Case) -> Arguments:
-    """The arguments after the PyTorch slot has run on copies of them, in float64."""
+    """Runs the PyTorch slot on float64 copies of the arguments, and returns the copies.
+
+    A case with `exact_dtypes` keeps its dtypes.
+    """
     arguments = map_tensors(np.ndarray.copy if case.exact_dtypes else widened, case.arguments)
     if contract.round_inputs:
         arguments |= call_by_name(contract.round_inputs, arguments)
@@ -63,14 +69,17 @@ def reference(contract: Contract, case: Case) -> Arguments:
 
 
 def on_device(contract: Contract, arguments: Arguments, device: str) -> Arguments:
-    """torch copies of the arrays."""
+    """Returns the arguments with each array copied to a torch tensor on `device`.
+
+    The tensors in the contract's `on_host` stay on the CPU.
+    """
     copies = map_tensors(lambda array: to_torch(array.copy()), arguments)
     movable = {name: value for name, value in copies.items() if name not in contract.on_host}
     return {**copies, **map_tensors(lambda tensor: tensor.to(device), movable)}
 
 
 def run_on_device(contract: Contract, case: Case, slot: int, device: str) -> Arguments:
-    """The arguments, as arrays, after the slot has run on torch copies of them."""
+    """Runs the slot on torch copies of the arguments, and returns the copies as arrays."""
     from infini import ops
 
     arguments = on_device(contract, case.arguments, device)
@@ -121,13 +130,16 @@ def run_guarded(
 
 
 def is_declined(error: BaseException) -> bool:
-    """Whether a slot said beforehand that it cannot serve the call, which is no fault."""
+    """Whether `error` means that the slot declined the call before running, which is no failure."""
     is_refusal = isinstance(error, RefusedNotImplementedError)
     return is_refusal and "no slot accepts this call" in str(error)
 
 
 def summary(error: BaseException) -> str:
-    """One line, or all that a compiler has said, since its reason comes after the source."""
+    """Returns the error's first line, or for a kernel that did not compile, the whole message.
+
+    A compiler's message gives the reason after the source, so its first line is not enough.
+    """
     if isinstance(error, BrokenKernel):
         return str(error).partition("): ")[2].strip()
     return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
@@ -143,7 +155,7 @@ def compare(
             continue
         if name in written and case.judge is None:
             stored = dtypes.BY_NAME[before.real.dtype.name]
-            # A result is no more accurate than the inputs' dtype, or than its own.
+            # The tolerance is the looser of those for the inputs' dtype and the output's.
             bounds = map(contract.tolerance.of, (dtype, stored) if stored.is_float else (stored,))
             rtol, atol = map(max, zip((0.0, 0.0), *bounds, strict=True))
             atol *= _scale_of(expected[name]) if atol else 1
@@ -171,7 +183,7 @@ def _scale_of(result: Array) -> float:
 
 
 def assert_close(what: str, actual: Array, expected: Array, rtol: float, atol: float) -> None:
-    """NaN and infinities must match exactly."""
+    """Asserts that the arrays agree within tolerance. NaN and infinities must match exactly."""
     if rtol or atol or actual.dtype != expected.dtype:
         wide = np.complex128 if expected.dtype.kind == "c" else np.float64
         actual, expected = actual.astype(wide), expected.astype(wide)

@@ -24,7 +24,8 @@ _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _KINDS = {"float": "float", "int": "~int", "bool": "bool", "str": "str"}
 _OPTIONAL = {"None", "Optional", "typing.Optional"}
 _RESERVED = ("stream", "implementation_index", "config", "rules", "bases", "gradients", "wanted")
-"""Every operator has the first two, and our planners and torch's schemas use the others."""
+"""Names that a user's parameter cannot have. Every operator takes the first two, and our planners
+and torch's schemas use the others."""
 _keys: dict[str, "itertools.count[int]"] = {}
 
 
@@ -106,9 +107,11 @@ def _declare(definition: UsersFormula | FullKernel, shapes: str | None) -> Funct
 
 
 def _key(definition: Definition, shapes: str | None) -> str:
-    """torch caches compiled graphs by an operator's name, so this follows what decides its shapes.
+    """Returns the unique name under which the operator is registered with torch.
 
-    It is the same in each process, but for a function that is declared again.
+    torch caches compiled graphs by an operator's name, so the name includes a hash of what decides
+    the output shapes. It is the same in every process, except that a function that is declared
+    again gets a numbered suffix.
     """
     function = definition.function
     traits = function.__module__, signatures.show(definition.signature), shapes
@@ -140,7 +143,7 @@ def _signature(function: Function, is_full: bool) -> Signature:
 
 
 def _parameter(given: inspect.Parameter, is_full: bool) -> Parameter:
-    """A number or an option is known by its annotation, or else by its default."""
+    """Converts a Python parameter. Its type comes from its annotation, or else from its default."""
     name, default = given.name, REQUIRED if given.default is given.empty else given.default
     if is_full and (name == "out" or name.endswith("_out")):
         return Parameter(name, "out")
@@ -152,7 +155,7 @@ def _parameter(given: inspect.Parameter, is_full: bool) -> Parameter:
     kind = _KINDS.get(words.pop()) if len(words) == 1 else None
     if default is REQUIRED or default is None:
         return Parameter(name, kind or "tensor", is_optional, default)
-    # A formula has only floats, so an int as its default need not rule those out.
+    # A formula computes only with floats, so a parameter with an int default accepts floats too.
     implied = (
         "float" if type(default) is int and not is_full else _KINDS.get(type(default).__name__)
     )

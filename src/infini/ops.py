@@ -3,8 +3,8 @@
 Every function also takes the keywords `stream` and `implementation_index`.
 """
 
-# Operators become globals of this module, and hide built-ins such as `max` and `any`. So the
-# module holds no code of its own.
+# Operators become globals of this module, where they shadow built-ins such as `max` and `any`. For
+# that reason the module's logic lives in `Namespace`.
 from infini.backends import REGISTRY as _REGISTRY
 from infini.dispatch.namespace import Namespace as _Namespace
 

@@ -56,7 +56,7 @@ def quantize(weight: Any, format: str) -> PackedWeight:
 
 
 def data_shape(weight: object, format: Any) -> tuple[int, ...]:
-    """Refuses what `quantize_into` cannot take, and returns the shape of the packed data."""
+    """Checks that `quantize_into` can take `weight`, and returns the shape of the packed data."""
     try:
         described = _checked(weight, format)
         device = described.argument.device
@@ -132,7 +132,7 @@ def _worst(weight: Any) -> str:
 
 @recording.paused()
 def pack_blocks(blocks: Array, out: PackedWeight, rows: Array | None = None) -> None:
-    """Fills `out` from the bytes of a file. Its row i is `blocks[rows[i]]`."""
+    """Fills `out` from blocks as a file stores them. Row i of `out` is `blocks[rows[i]]`."""
     format = FORMATS[out.format]
     rows = np.arange(out.rows) if rows is None else np.array(rows, np.int64)
     width = -(-out.columns // format.block) * format.block_bytes
@@ -151,7 +151,8 @@ def pack_codes(codes: Array, scales: Array, zeros: Array | None, out: PackedWeig
     if padding := count * block - out.columns:
         codes = np.pad(codes, ((0, 0), (0, padding)))
     blocks[..., :block] = codes = codes.reshape(out.rows, count, block)
-    if format.layout.floats:  # The kernels know no NaN code, so the block's scale carries it.
+    # The kernels do not decode float8's NaN, so a block that holds one gets a NaN scale.
+    if format.layout.floats:
         scales = np.where((codes & 0x7F).max(-1) == 0x7F, np.nan, scales)
     scales = np.ascontiguousarray(scales, scale_dtype.numpy)
     blocks[..., block:-1] = scales[..., None].view(np.uint8)
@@ -160,6 +161,6 @@ def pack_codes(codes: Array, scales: Array, zeros: Array | None, out: PackedWeig
 
 
 def _require(fits: object, out: PackedWeight) -> None:
-    """The kernels check nothing."""
+    """Raises `ValueError` unless the source fits `out`. The packing kernels check no shapes."""
     if not fits or out.data.shape != FORMATS[out.format].layout.data_shape(*out.shape):
         raise ValueError(f"the source does not fit {out}")

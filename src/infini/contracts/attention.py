@@ -1,4 +1,4 @@
-"""PyTorch's attention function."""
+"""The contract of PyTorch's `scaled_dot_product_attention`."""
 
 from infini.contracts import checks
 from infini.contracts.attention_problem import (
@@ -82,9 +82,9 @@ def as_problem(
     scale: Number | None,
     out: Tensor,
 ) -> Attention:
-    """A checked call that has an output to write, with as many batch axes as it has.
+    """Converts a checked call with a non-empty output to an `Attention`, keeping its batch axes.
 
-    Raises `Declined` for the few calls that the form cannot hold.
+    Raises `Declined` for the few calls that `Attention` cannot express.
     """
     if not 1 <= query.shape[-1] <= MAX_HEAD_SIZE or value.shape[-1] > MAX_HEAD_SIZE:
         raise Declined(f"the head size is not from 1 to {MAX_HEAD_SIZE}")

@@ -1,4 +1,4 @@
-"""The one form in which every attention operator is handed to a back end."""
+"""Defines `Attention`, the common form in which back ends receive every attention operator."""
 
 import math
 import sys
@@ -40,12 +40,13 @@ else:
 
 
 class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
-    """`out = softmax(scale * q k^T + bias) v` for B sequences. It is also the rule that the
-    lengths and tables in it stay inside their tensors.
+    """Describes `out = softmax(scale * q k^T + bias) v` for B sequences.
 
-    Packed sequences, which lie end to end, are a view with stride 0 on the first axis. Where
-    there are no lengths, tables or slopes, B may be several axes. The type parameters are for a
-    kernel, in which tensors, numbers and ints have other types.
+    It is also a `Rule`, which checks that its lengths and tables stay inside their tensors.
+
+    Packed sequences, which lie end to end, are a view with stride 0 on the first axis. Where there
+    are no lengths, tables or slopes, B may be several axes. The type parameters are for a kernel,
+    in which tensors, numbers and ints have other types.
     """
 
     q: _Tensor
@@ -59,46 +60,48 @@ class Attention(NamedTuple, Generic[_Tensor, _Number, _Int]):
     lse: _Tensor | None = None
     """[B, length, H]"""
     query_begin: _Tensor | None = None
-    """[B]: the part of the length axis that is this sequence's. All of it by default."""
+    """[B]: where each sequence's queries begin on the length axis. `query_end` is where they end.
+    By default a sequence has the whole axis."""
     query_end: _Tensor | None = None
     key_begin: _Tensor | None = None
     key_end: _Tensor | _Number | None = None
     keys_start_at_zero: bool = False
-    """Whether `key_begin` and `key_end` only give a length."""
+    """Whether each sequence's keys start at index 0, and number `key_end - key_begin`."""
     negative_is_empty: bool = False
     """Whether a negative `key_end` counts as 0."""
     appended: _Int | int = 0
-    """Keys after `key_end` that count too."""
+    """The number of new keys after `key_end` that are attended to as well."""
     cache_rows: _Tensor | None = None
-    """[B]: the row of `k`, or of `block_table`, that a sequence uses, if not its own."""
+    """[B]: the row of `k`, or of `block_table`, that each sequence b uses, by default b."""
     block_table: _Tensor | None = None
-    """[rows, pages]"""
+    """[rows, pages]: the pages of `k` and `v` that make up each row, in order."""
     window_left: _Int | int = MAX_LENGTH
     window_right: _Int | int = MAX_LENGTH
     """The query at position p sees the keys from p - window_left to p + window_right."""
     top_left: bool = False
-    """Whether query i is at position i. Otherwise the last query is at the last key."""
+    """Whether query i is at position i. Otherwise the last query is aligned with the last key."""
     softcap: _Number | None = None
     alibi_slopes: _Tensor | None = None
     """[B, H]"""
     mask: _Tensor | None = None
-    """[B, length, H, keys]: added if float, else the keys to keep."""
+    """[B, length, H, keys]: added to the scores if float, and otherwise marks the keys to keep."""
     draft_mask: _Tensor | None = None
     """[B, length, words]: bit j of a query's row is 0 if it does not see the key of query j. A
     word of uint16 has 16 such bits, and one of uint8 is true or false."""
     rotary_table: _Tensor | None = None
-    """Has a row for each position at which an appended key, or a query, is rotated."""
+    """A table with a row for each position at which a key or a query is rotated."""
     rotary_span: _Int | int = 0
-    """How many rows of it are used, from `key_end`."""
+    """The number of rows of `rotary_table` that are used, starting at row `key_end`."""
     sinks: _Tensor | None = None
-    """[H]: a score that joins each softmax, and has no value."""
+    """[H]: an extra score in each head's softmax, which has no value vector."""
     key_scales: _Tensor | None = None
-    """[pages, page size, Hkv]: the factors of a quantised `k`."""
+    """[pages, page size, Hkv]: the scales of a quantised `k`."""
     value_scales: _Tensor | None = None
     key_bias: _Tensor | None = None
     """[Hkv, D]: added to each quantised key, rotated by that key's row of `rotary_table`."""
     split_keys: _Tensor | None = None
-    """[pages, page size, Hkv, D / x, x]: the keys, of which `k` then has only the shape."""
+    """[pages, page size, Hkv, D / x, x]: the keys, if their channels are split over two axes. `k`
+    then gives only their shape."""
 
     @property
     def batch(self) -> int:
@@ -176,7 +179,7 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def check_head_sizes(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """For tensors whose last two axes are heads and channels."""
+    """Checks the head counts and sizes of tensors whose last two axes are heads and channels."""
     checks.shape(k, (*[None] * (k.rank - 1), q.shape[-1]), like=q)
     checks.shape(v, (*k.shape[:-1], None), like=k)
     for tensor in (q, v):
@@ -198,7 +201,7 @@ def check_indices(shape: tuple[int | None, ...], *tensors: object) -> None:
 
 
 def count_sequences(totals: Tensor) -> int:
-    """Checks a tensor of running totals of lengths."""
+    """Checks a tensor of cumulative sequence lengths, and returns the number of sequences."""
     check_indices((None,), totals)
     checks.require(totals.size, totals.name, "at least one entry", totals.shape)
     return totals.size - 1
@@ -209,7 +212,7 @@ def packed(tensor: Tensor, batch: int) -> Tensor:
 
 
 def slopes_for(slopes: Tensor | None, q: Tensor, batch: int) -> Tensor | None:
-    """Checks ALiBi slopes of `[H]` or `[B, H]`, and gives the second form."""
+    """Checks ALiBi slopes of `[H]` or `[B, H]`, and returns them as `[B, H]`."""
     if slopes is None:
         return None
     checks.floats(slopes)

@@ -1,4 +1,4 @@
-"""The checks that contracts are made of. Each names the argument, the rule and the value."""
+"""The checks that contracts are made of. Each error names the argument, the rule and the value."""
 
 import math
 import sys
@@ -38,7 +38,7 @@ def finite(number: Number) -> None:
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
-    """Returns the least and greatest value, as far as a kernel's int64 and a float64 hold them."""
+    """Returns the dtype's least and greatest value, capped to be exact in int64 and float64."""
     if dtype is dtypes.bool_:
         return 0, 1
     count = 2 ** (dtype.bits - dtype.is_signed)
@@ -81,7 +81,7 @@ def rank(tensor: Tensor, lowest: int, highest: float | None = None) -> None:
 def shape(
     tensor: Tensor | None, expected: Sequence[int | None], like: Tensor | None = None
 ) -> None:
-    """`None` in `expected` stands for any size. An absent tensor passes."""
+    """Checks the shape of `tensor`, unless it is `None`. `None` in `expected` matches any size."""
     if tensor is None or tensor.shape == expected:
         return
     pairs = zip(tensor.shape, expected, strict=False)
@@ -117,7 +117,7 @@ def broadcasts_to(tensor: Tensor | None, target: Shape) -> None:
 
 
 def output(out: Tensor, expected: Shape, dtype: DType, also: Sequence[DType] = ()) -> None:
-    """Checks the caller's output, or describes the one that the call will return."""
+    """Checks an output that the caller passed, or sets the shape and dtype of an omitted one."""
     if out.argument.is_pending:
         out.shape, out.strides, out.dtype = expected, dense_strides(expected), dtype
         return
@@ -127,7 +127,7 @@ def output(out: Tensor, expected: Shape, dtype: DType, also: Sequence[DType] = (
 
 
 def float_like(input: Tensor, out: Tensor) -> None:
-    """The checks of a function from floats to floats of the same shape."""
+    """Checks that `input` holds floats, and that `out` has the same shape and dtype."""
     dtype_in(input, dtypes.FLOATS)
     output(out, input.shape, input.dtype)
 
@@ -137,7 +137,7 @@ def is_given(out: Tensor | None) -> bool:
 
 
 def left_unchanged(*tensors: Tensor) -> None:
-    """Says that this call only reads tensors which other calls of the operator write."""
+    """Marks `inout` tensors as only read in this call, although other calls may write them."""
     for tensor in tensors:
         tensor.argument.is_written = False
 

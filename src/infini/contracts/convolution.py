@@ -1,4 +1,4 @@
-"""Convolutions. They accumulate in float32, or in float64 if an operand is."""
+"""Convolutions. They accumulate in float32, or in float64 if an operand is float64."""
 
 from typing import Any
 
@@ -95,8 +95,11 @@ def convolution(
 
 
 def _as_convolution(**arguments: Any) -> Arguments:
-    """Implementations take `padding` as the zeros in front, and put as many behind as `out` needs.
-    That differs only for "same"."""
+    """Returns the arguments for `convolution`, with `padding` as the number of leading zeros.
+
+    Implementations add as many trailing zeros as `out` needs. The two counts differ only for
+    "same".
+    """
     totals = _total_padding(arguments["padding"], arguments["weight"], arguments["dilation"])
     return {**arguments, "padding": tuple(total // 2 for total in totals)}
 

@@ -1,4 +1,4 @@
-"""Looking rows up in a table."""
+"""The embedding operator, which looks up rows in a table."""
 
 import math
 

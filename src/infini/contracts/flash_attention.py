@@ -56,7 +56,8 @@ def score_fields(
 ) -> dict[str, Any]:
     is_window = len(window_size) == 2 and min(window_size) >= -1
     checks.require(is_window, "window_size", "two ints of -1 or more", window_size)
-    # However wide, a window stays one: that decides how queries are rotated.
+    # A finite window stays below `MAX_LENGTH`, which means no window, because having a window
+    # changes how queries are rotated.
     left, right = (MAX_LENGTH if size < 0 else min(size, MAX_LENGTH - 1) for size in window_size)
     checks.within(softcap, 0, 1e30)
     return {
@@ -244,7 +245,7 @@ def _with_new_tokens(
 
 
 def queries_advance(problem: Attention) -> bool:
-    """Whether each query is rotated for a position of its own."""
+    """Whether each query is rotated for its own position, as with a causal mask or a window."""
     return min(problem.window_left, problem.window_right) < MAX_LENGTH
 
 

@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
 
 
 def sizes_of(w1: Any, w2: Any) -> Sizes:
-    """Takes tensors of any library, or the fields of packed weights."""
+    """Returns the layer's sizes, given tensors of any library or the fields of packed weights."""
     if hasattr(w2, "shape") and len(w2.shape) == 3:
         return Sizes(*w2.shape)
     (first_rows, hidden), (rows, intermediate) = w1[3:], w2[3:]
@@ -86,7 +86,11 @@ def fused_moe(
 
 @fused_moe.rounds
 def _with_rounded_tokens(hidden_states: NDArray[Any], w1: Any) -> Arguments:
-    """No argument can stand for the rounded input of `w2`. The samples leave that nothing to do."""
+    """Rounds the tokens as slot 0 does for a packed `w1`.
+
+    Slot 0 also rounds the input of `w2`, which is not an argument and so cannot be rounded here.
+    The samples are chosen so that this second rounding changes little.
+    """
     if not isinstance(w1, PackedWeight):
         return {}
     changed = with_rounded_input(hidden_states, w1)

@@ -15,7 +15,8 @@ FLOAT8_CACHES = {
     "fp8_e5m2": dtypes.float8_e5m2,
 }
 _CACHES = "key_cache: inout, value_cache: inout"
-# Saved programs name the torch overload of the first, which the second would otherwise replace.
+# Saved programs refer to the torch overload of the first form, so it stays even though the second
+# accepts the same calls.
 _SCALINGS = (
     "k_scale, v_scale, kv_cache_dtype: str",
     "k_scale?, v_scale?, kv_cache_dtype: str = 'auto'",
@@ -35,14 +36,17 @@ the keys are stored, with their scale if they have one, and the values passed ar
 
 
 def check_cache_dtypes(tokens: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
-    """For unquantised caches, and the floats that are written to them or attend to them."""
+    """Checks the dtypes of unquantised caches against the tokens that fill or attend to them."""
     are_narrow = key_cache.dtype in dtypes.HALVES and value_cache.dtype in dtypes.HALVES
     is_rounded = tokens.dtype is dtypes.float32 and are_narrow
     checks.same_dtype(key_cache if is_rounded else tokens, key_cache, value_cache)
 
 
 def declining_mixed_dtypes(cache_name: str, *token_names: str) -> Callable[[Any], None]:
-    """Makes a `check_for_providers`. Providers take a cache of floats for the tokens' dtype."""
+    """Returns a `check_for_providers` that declines a 16-bit cache with tokens of another dtype.
+
+    Providers assume that a cache of floats has the tokens' dtype.
+    """
 
     def check(call: Any) -> None:
         cache = call.arguments[cache_name]
@@ -56,7 +60,7 @@ def declining_mixed_dtypes(cache_name: str, *token_names: str) -> Callable[[Any]
 
 
 def is_latent(keys: Tensor, values: Tensor) -> bool:
-    """Whether `values` is `keys[..., :n]`, for some of the channels but not all."""
+    """Whether `values` is `keys[..., :n]` with `n` below the head size, as in latent attention."""
     places = {
         (x.argument.address + x.offset, x.argument.private_format, x.dtype) for x in (keys, values)
     }
@@ -80,7 +84,9 @@ def _find_scaled_latent(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, k_scale: Tensor | None
 ) -> Sharing | None:
     keys, values = key_cache, value_cache
-    if keys.rank == 5:  # No view holds a head's first channels unless all are evenly spaced.
+    # A head's channels are split over two axes here. The values can be a view of the first ones
+    # only if all the channels are evenly spaced.
+    if keys.rank == 5:
         keys, values = keys.transpose(2, 3), values.transpose(2, 3)
         (pieces, width), (outer, inner) = keys.shape[3:], keys.strides[3:]
         if min(pieces, width) > 1 and outer != width * inner:
@@ -93,7 +99,7 @@ def _find_scaled_latent(
 
 
 def _find_quantized_latent(key: Tensor, key_cache: Tensor, value_cache: Tensor) -> Sharing | None:
-    """The values' scale is that of the whole key."""
+    """Finds a latent cache for `quantize_and_cache`. The values then get the whole key's scale."""
     if not is_latent(key_cache, value_cache):
         return None
     return Sharing((key_cache, value_cache), {"value": key, "value_cache": key_cache})
@@ -110,7 +116,7 @@ def _check_new_tokens(key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
 
 
 def check_scaled_cache(cache: Tensor, scale: Tensor | None, scale_name: str, kind: str) -> Tensor:
-    """Returns the cache with the dtype that `kind` names."""
+    """Checks a quantised cache and its scale, and returns the cache as the dtype `kind` names."""
     if scale is None:
         checks.refuse(
             scale_name, f"to be given with the `kv_cache_dtype` {kind!r}", None, TypeError

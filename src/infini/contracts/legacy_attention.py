@@ -25,7 +25,10 @@ def _check_paged(
     seq_lens: Tensor,
     out: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the caches as `[blocks, block_size, Hkv, D]`. By default `q` gives the batch."""
+    """Checks the shared arguments, and returns the caches as `[blocks, block_size, Hkv, D]`.
+
+    If `batch` is `None`, the first axis of `q` gives the batch size.
+    """
     checks.rank(q, 3)
     checks.shape(k_cache, (None, None, None, q.shape[2]), like=q)
     checks.shape(v_cache, (*k_cache.shape[:3], None), like=k_cache)
@@ -99,7 +102,8 @@ def _as_flash_attention(
     }
 
 
-# Not an adapter, as no view turns lengths into running totals. Back ends meet it as an `Attention`.
+# This operator cannot adapt to `flash_attn_varlen_func`, because no view turns lengths into
+# cumulative lengths. Back ends receive it as an `Attention` instead.
 @contract(
     "q, k_cache, v_cache, block_tables, seq_lens, cum_seq_lens_q, alibi_slopes?, scale: float, out",
     tolerance=Tolerance(1e-5, (2e-3, 1e-3), (1.5e-2, 1e-2)),

@@ -14,7 +14,7 @@ from infini.core.contract import Arguments, contract
 from infini.core.tensor import Number, Tensor
 
 _REPLACEMENT = top_k_top_p_sampling_from_logits.name
-# Every later form needs a number, so that a call without one takes the first.
+# Every overload after the first requires a number, so that a call without one matches the first.
 _FILTERS = ("k?, p?", "k: ~int, p: float", "k?, p: float", "k: ~int, p?")
 
 

@@ -11,7 +11,7 @@ from infini.core.tensor import Tensor
 
 BLOCK_VALUES = 1024
 AWQ_FIELDS = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
-"""By bits, the field of an AWQ word that holds each of its columns."""
+"""For each bit width, the field of an AWQ word that holds each of the word's columns."""
 
 ORDERS = {
     (4, False): (0, 2, 4, 6, 1, 3, 5, 7),
@@ -36,7 +36,7 @@ class Block(NamedTuple):
         return BLOCK_VALUES // self.rows
 
     def source(self, number: int) -> tuple[int, int]:
-        """The row and column from which value `number` of the block is taken."""
+        """Returns the row and column from which value `number` of the block is taken."""
         a, b, m = number // 32, number // 8 % 4, ORDERS[self][number % 8]
         if self.is_a_8bit:
             return 4 * (a % 4) + m % 4 + 16 * (m // 4), a // 4 + 8 * b
@@ -44,7 +44,7 @@ class Block(NamedTuple):
 
 
 def _check_layout(size_k: int, size_n: int, block: Block) -> tuple[int, int]:
-    """The shape of a matrix in Marlin layout."""
+    """Checks the sizes, and returns the shape of the matrix in Marlin layout."""
     for name, size, multiple in (("size_k", size_k, block.rows), ("size_n", size_n, 64)):
         rule = f"to be a multiple of {multiple} that is not negative"
         checks.require(size >= 0 and size % multiple == 0, name, rule, size)
@@ -121,7 +121,7 @@ class _WeightType(NamedTuple):
     has_zero_points: bool = False
 
 
-# By vLLM's id.
+# The keys are vLLM's ids for its scalar types, as passed in `b_type_id`.
 _WEIGHT_TYPES = {
     1125899907892224: _WeightType(4),
     1125899906843648: _WeightType(4, has_zero_points=True),
@@ -140,7 +140,7 @@ def _check_presence(name: str, tensor: Tensor | None, is_wanted: bool, reason: s
 
 
 def _check_row_order(g_idx: Tensor | None, perm: Tensor | None, size_k: int) -> bool:
-    """Whether the rows are reordered."""
+    """Checks `g_idx` and `perm`, and returns whether they reorder the rows."""
     _check_presence("perm_or_none", perm, g_idx is not None, "like `g_idx_or_none`")
     if g_idx is None or perm is None:
         return False
@@ -226,7 +226,7 @@ def moe_wna16_marlin_gemm(
     _check_tensor(b_bias_or_none, dtype, experts, size_n)
     checks.floats(global_scale)
     groups = b_scales.shape[1]
-    # A shard of reordered rows has the scales of the whole matrix.
+    # A shard of reordered rows has the whole matrix's scales, so `groups` need not divide `size_k`.
     is_shard = _check_row_order(g_idx_or_none, perm_or_none, size_k) and not is_full_k
     rule = f"a number of groups that divides `size_k`, {size_k}"
     checks.require(groups and (is_shard or size_k % groups == 0), "b_scales", rule, groups)

@@ -23,7 +23,7 @@ def _check_routes(topk_ids: Tensor, num_experts: int) -> None:
 
 
 def _padded_length(topk_ids: Tensor, num_experts: int, block_size: int) -> int:
-    """The most room that the routes can take when each expert's are padded to whole blocks."""
+    """Returns the greatest length of the routes once each expert's are padded to whole blocks."""
     length = topk_ids.size + min(topk_ids.size, num_experts) * (block_size - 1)
     rule = f"at most {INT32_MAX} routes once they are padded to blocks of {block_size}"
     checks.require(length <= INT32_MAX, "topk_ids", rule, length)

@@ -64,7 +64,8 @@ def fill(input: Tensor, value: Tensor | Number, out: Tensor) -> None:
     elif out.dtype in dtypes.INTEGERS:
         limits = np.iinfo(out.dtype.numpy)
         low, high = int(limits.min), int(limits.max)
-        # A kept plan's range is compared in float64, which blurs the limits of 64-bit integers.
+        # A cached plan's range is compared in float64, which cannot hold the limits of 64-bit
+        # integers exactly. A value beyond 2^53 is therefore checked on its own.
         fits = value.is_within(max(low, -(2**53)), min(high, 2**53))
         rule = f"to be from {low} to {high} for {out.dtype}"
         checks.require(fits or low - 1 < value.pinned() < high + 1, "value", rule, value)

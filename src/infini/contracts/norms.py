@@ -52,7 +52,7 @@ def _check_residual(input: Tensor, residual: Tensor, weight: Tensor | None) -> N
 
 
 def _decline_wider_residual(call: Any) -> None:
-    """A provider's adapter counts on one dtype, as the wider residual came later."""
+    """Declines a residual of another dtype than `input`, since providers' adapters assume one."""
     if call.arguments["residual"].dtype is not call.arguments["input"].dtype:
         raise Declined("`residual` has another dtype than `input`")
 

@@ -18,7 +18,7 @@ from infini.formats.table import FORMATS
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 LARGEST_ACTIVATION_CODE = 127
 SMALLEST_ROUNDED = 2.0**-119
-"""A block of smaller activations becomes zeros, as its scale would be subnormal."""
+"""A block of activations below this rounds to zeros, as its scale would be subnormal."""
 
 
 def check_weight(weight: PackedWeight, name: str = "weight") -> list[Rule]:
@@ -77,7 +77,7 @@ def quantized_linear(
 
 @quantized_linear.rounds
 def with_rounded_input(input: NDArray[Any], weight: PackedWeight) -> Arguments:
-    """Models slot 0's rounding in NumPy. The steps that decide ties are float32, as there."""
+    """Models slot 0's rounding in NumPy. As in the kernel, steps that decide ties use float32."""
     with np.errstate(all="ignore"):
         values = input.astype(np.float32)
         if FORMATS[weight.format].layout.floats or not input.size:

@@ -1,4 +1,4 @@
-"""Matrix products. They accumulate in float32, or in float64 if an operand is."""
+"""Matrix products. They accumulate in float32, or in float64 if an operand is float64."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ _NUMBERS = (*dtypes.FLOATS, *_INTEGERS, dtypes.complex64, dtypes.complex128)
 
 
 def _output_dtypes(first: Tensor, *others: Tensor | None) -> Sequence[DType]:
-    """Floats mix freely. Only the PyTorch slot has other dtypes, and there all are the same."""
+    """Checks the operands' dtypes, and returns those that the output may have besides `first`'s.
+
+    Float dtypes may be mixed. Other dtypes run only in the PyTorch slot, and must all be the same.
+    """
     if first.dtype.is_float:
         checks.floats(first, *others)
         return dtypes.FLOATS

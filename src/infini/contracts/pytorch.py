@@ -1,9 +1,9 @@
-"""Operators that are ATen's own, and have kernels of ours as well.
+"""ATen operators for which we also have our own kernels.
 
-They are declared here so that they exist without torch. Their signatures, and the order of these,
-are what `backends/aten/derived` makes of the schemas, and slot 8 is ATen's overload. So the checks
-refuse only what ATen does, with its type of exception, and a kernel declines the dtypes that it
-does not cover. The formulas are the peers in `infini bench`.
+They are declared here so that they exist without torch. Their signatures, in this order, are those
+that `backends/aten/derived` derives from the schemas, and slot 8 runs ATen's overload. So the
+checks reject only what ATen rejects, with the same type of exception, and a kernel declines the
+dtypes that it does not cover. The formulas are the baselines in `infini bench`.
 """
 
 import functools

@@ -48,8 +48,8 @@ def cutlass_scaled_mm(
 
 
 class Routing(NamedTuple):
-    """The rule that blocks of routes, as `moe_align_block_size` makes them, stay within their
-    tables and name no route twice. What an operator skips may hold anything."""
+    """The rule that the blocks of routes from `moe_align_block_size` stay within their tables and
+    name no route twice. Entries that the operator skips may hold anything."""
 
     sorted_token_ids: Tensor
     expert_ids: Tensor

@@ -30,7 +30,8 @@ or token by token, and alone or in a batch.
 
 
 class RaggedBatch(NamedTuple):
-    """The rule that sequences lie within `tokens` rows, and have their own among `slots` states."""
+    """The rule that the sequences lie within `tokens` rows, and that their state indices are below
+    `slots` and not shared."""
 
     cu_seqlens: Tensor
     state_indices: Tensor
@@ -73,7 +74,8 @@ def _check_batch(
 
 
 def _check_heads(values: Tensor, keys: Tensor, queries: Tensor, state: Tensor) -> None:
-    """Checks `[tokens, heads, V]`, twice `[tokens, groups, K]`, and `[slots, heads, V, K]`."""
+    """Checks that `values` is `[tokens, heads, V]`, `keys` and `queries` are `[tokens, groups, K]`,
+    and `state` is `[slots, heads, V, K]`."""
     checks.floats(values)
     checks.same_dtype(values, keys, queries)
     checks.rank(values, 3)

@@ -7,7 +7,7 @@ from infini.core.contract import Rule, Tolerance, contract
 from infini.core.tensor import Tensor
 
 Sections = tuple[tuple[int, int, int], ...]
-"""For the height and the width, the `range` of the pairs that take that position."""
+"""The `range` arguments of the channel pairs that use M-RoPE's height, and those for its width."""
 
 _PLAIN = (
     "positions, query: inout, key: inout?, cos_sin_cache, head_size: int, is_neox: bool, "
@@ -16,7 +16,10 @@ _PLAIN = (
 
 
 def sections_of(mrope_section: Sequence[int] | None, interleaved: bool, rank: int) -> Sections:
-    """Returns none if a token has one position. `rank` is that of `positions`."""
+    """Returns the M-RoPE sections, or `()` if each token has one position.
+
+    `rank` is the rank of `positions`.
+    """
     if mrope_section is None or rank < 2:
         return ()
     time, height, width = mrope_section
@@ -36,7 +39,7 @@ def _needed_for_sections(mrope_section: Sequence[int] | None) -> tuple[str, ...]
 def rotated_channels(
     tensor: Tensor, positions: Tensor, head_size: int, offset: int, width: int
 ) -> Tensor:
-    """What `rotary_embedding` changes of a query or key, as `[*positions.shape, heads, width]`."""
+    """Returns the rotated channels of a query or key, as `[*positions.shape, heads, width]`."""
     if tensor.rank == positions.rank + 1:
         tensor = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size))
     return tensor.narrow(-1, offset, width)

@@ -17,7 +17,7 @@ Filter = Tensor | Number | None
 MAX_VOCABULARY = 2**24
 """The longest row of logits, chosen so that counts of tokens are exact in float32."""
 SMALLEST_P = 1e-30
-"""A smaller positive `top_p` acts as this, since one that was flushed to 0 would filter nothing."""
+"""A smaller positive `top_p` is raised to this, since one flushed to 0 would filter nothing."""
 TEMPERATURES = (1e-37, 1e37)
 """A temperature outside this range acts as the nearer end. The reciprocals of both ends are normal
 float32 numbers."""
@@ -32,7 +32,7 @@ SETTING_RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "offset": (0, 2**48),
 }
-"""What `sample_tokens` accepts, with both ends included."""
+"""The range of each setting that `sample_tokens` accepts, with both ends included."""
 
 
 class HasNoNan(NamedTuple):

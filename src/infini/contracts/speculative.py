@@ -1,4 +1,4 @@
-"""Speculative sampling: the filtered probabilities of a draft and its target, and the verdict."""
+"""Speculative sampling: filters draft and target probabilities, and accepts or rejects drafts."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The bytes that a call has to move and its floating-point operations, for the profiler.
+"""Estimates the bytes that a call moves and its floating-point operations, for the profiler.
 
 An operator that is not listed moves each tensor once, or twice if it both reads and writes it, and
 does too little arithmetic to count.
@@ -39,7 +39,7 @@ FLOPS: dict[str, Callable[..., int]] = {
         query, key.shape[-2], is_causal, out
     ),
 }
-"""Each function is passed the arguments that it names, as are those of `BYTES`."""
+"""Counts each operator's FLOPs. As in `BYTES`, a function gets the arguments that it names."""
 
 BYTES: dict[str, Callable[..., int]] = {
     "embedding": lambda input, out: size_of([input, out, out]),
@@ -88,7 +88,7 @@ def _stored(key: Tensor, value: Tensor, cache: Tensor) -> int:
 
 
 def _with_states(state: Tensor, **others: Any) -> int:
-    """Counts a state for each sequence that may have tokens, and not the whole pool."""
+    """Returns the bytes moved, counting only the states of sequences that may have tokens."""
     used = min(others["state_indices"].size, others["out"].shape[0], state.shape[0])
     tensors = [value for value in others.values() if isinstance(value, Tensor)]
     return size_of([state.narrow(0, 0, used), *tensors])
@@ -102,7 +102,10 @@ def _dense_attention_flops(query: Tensor, keys: int, is_causal: bool, out: Tenso
 
 
 def of_attention(problem: Attention, contents: Contents) -> Work:
-    """Counts the keys that the queries see, which depends on lengths that live in tensors."""
+    """Returns the bytes and FLOPs of an attention call, counting only the keys that queries see.
+
+    Those depend on the sequence lengths, which are read from the call's tensors.
+    """
 
     def read(source: Tensor | Number | None, default: int) -> Sequence[Any]:
         if isinstance(source, Tensor):
@@ -121,7 +124,7 @@ def of_attention(problem: Attention, contents: Contents) -> Work:
         read(problem.key_end, capacity),
         strict=True,
     ):
-        # A later call of a replay may have changed the lengths, to any value.
+        # The lengths are clamped, since a later call in a replay may have set them to any value.
         queries = min(max(query_end - query_begin, 0), length)
         keys = min(max(key_end - key_begin, 0) + problem.appended, capacity)
         positions = np.arange(queries) + (0 if problem.top_left else keys - queries)

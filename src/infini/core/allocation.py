@@ -1,4 +1,4 @@
-"""Arrays that start where kernels read them fastest."""
+"""Allocates NumPy arrays that are aligned to cache lines or huge pages."""
 
 import math
 from collections.abc import Callable
@@ -12,15 +12,16 @@ _CACHE_LINE = 64
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """`np.empty` from the start of a cache line, so that no vector is read from two.
+    """Returns an uninitialised array aligned to a cache line, so no vector load spans two lines.
 
-    A large array starts on a huge page, as NumPy asks only for those that it covers whole.
+    A large array is aligned to a huge page, because NumPy requests huge pages only for those that
+    the array covers entirely.
     """
     return _aligned(np.empty, shape, dtype)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """`aligned_empty`, of zeros. A large array still takes memory only where it is written."""
+    """Like `aligned_empty`, but zeroed. A large array still takes memory only where written."""
     return _aligned(np.zeros, shape, dtype)
 
 

@@ -1,4 +1,4 @@
-"""What the strides of tensors allow a back end to treat as one axis."""
+"""Finds the axes that a back end can merge into one, given the tensors' strides."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,10 @@ from infini.core.tensor import Tensor, dense_strides
 def mergeable_runs(
     tensors: Sequence[Tensor], count: int, keep: int | None = None
 ) -> tuple[list[int], list[int]]:
-    """Cuts the `count` leading axes, which the tensors share, into as few runs as keep their order.
+    """Merges the `count` leading axes, which the tensors share, into as few runs as possible.
 
-    Returns each run's size, and its innermost axis, whose stride steps through the whole run.
-    Axes of size 1 are left out, except for the axis `keep`.
+    The axes keep their order. Returns each run's size, and its innermost axis, whose stride steps
+    through the whole run. Axes of size 1 are left out, except for the axis `keep`.
     """
     shape = tensors[0].shape
     sizes: list[int] = []
@@ -32,6 +32,6 @@ def mergeable_runs(
 
 
 def is_contiguous(tensor: Tensor) -> bool:
-    """As torch means it: strides that no element depends on do not count."""
+    """Whether the tensor is contiguous. As in torch, strides that no element uses are ignored."""
     axes = zip(tensor.shape, tensor.strides, dense_strides(tensor.shape), strict=True)
     return not tensor.size or all(size == 1 or step == dense for size, step, dense in axes)

@@ -1,6 +1,6 @@
-"""Compiled code on disk. Losing it costs only time, so no failure here is an error.
+"""The disk cache of compiled code. A miss only costs time, so no failure here is an error.
 
-An entry is the SHA-256 of its key and code, then the code.
+An entry's file holds the SHA-256 of its key and code, followed by the code.
 """
 
 import contextlib
@@ -15,11 +15,14 @@ from infini.core import settings
 
 _DIGEST_BYTES = 32
 _warned = False
-_open = open  # Python takes it out of the built-ins before the last finalisers run.
+_open = open  # Python removes `open` from the built-ins before the last finalisers run.
 
 
 def key_of(*facts: object) -> str:
-    """Of everything that the code depends on. Each fact needs a `repr` that says all of it."""
+    """Returns the cache key for `facts`, which must be everything that the code depends on.
+
+    The key is a hash of their `repr`, so each fact needs a `repr` that describes it completely.
+    """
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
@@ -62,7 +65,10 @@ def _is_trusted(descriptor: int) -> bool:
 
 @contextlib.contextmanager
 def _opened_directory() -> Iterator[int]:
-    """Entries are reached through the descriptor, so the directory checked is the one used."""
+    """Opens the cache directory, checks that it is trusted, and yields its file descriptor.
+
+    Entries are opened through the descriptor, so the directory cannot be swapped after the check.
+    """
     path = settings.cache_directory()
     if path.parts[:1] == ("~",):
         raise OSError("there is no home directory")

@@ -7,7 +7,10 @@ ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def folders(controller: str, root: Path = ROOT, membership: Path = MEMBERSHIP) -> Iterator[Path]:
-    """Those of the process's group and of the groups above it. In cgroup v2, `controller` is ""."""
+    """Yields the folders of the process's control group and of its ancestors.
+
+    For cgroup v2, `controller` is "".
+    """
     own = Path()
     for line in read(membership).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")

@@ -1,4 +1,7 @@
-"""What the `infini` command needs during the package's import, which precedes its own code."""
+"""Start-up checks and error messages for the `infini` command.
+
+They are here because Python imports the package before it runs the command's own code.
+"""
 
 import contextlib
 import os
@@ -19,7 +22,11 @@ def _is_running() -> bool:
 
 
 def prepare_for_numpy() -> None:
-    """OpenBLAS maps 40 MiB for each core as it loads, and ends the process if it cannot."""
+    """Limits OpenBLAS to one thread and checks for free memory, if `ulimit` restricts memory.
+
+    OpenBLAS maps 40 MiB for each core as it loads, and ends the process if it cannot. This applies
+    only to the `infini` command and to the Python that libinfiniops starts.
+    """
     is_embedded = hasattr(sys, "_infini_parent")  # libinfiniops sets this in the Python it starts.
     if memory.limit() is not None and (is_embedded or _is_running()):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -27,7 +34,7 @@ def prepare_for_numpy() -> None:
 
 
 def lack_of_resources(error: BaseException) -> str | None:
-    """The line to print if a lack of memory or of threads led to `error`."""
+    """Returns the line to print if a lack of memory or of threads caused `error`, else `None`."""
     cause = memory.shortage(error)
     if isinstance(error, RuntimeError) and str(error) == "can't start new thread":
         cause = "cannot start a thread"

@@ -1,4 +1,4 @@
-"""A contract: the one declaration from which everything about an operator is made."""
+"""Contracts. A contract is the single declaration of an operator's signatures, checks and docs."""
 
 from __future__ import annotations
 
@@ -22,21 +22,21 @@ CONTRACTS: dict[str, Contract] = {}
 
 
 class Contents(Protocol):
-    """The values behind a running call's descriptions."""
+    """Gives the values that a planned `Tensor` or `Number` has in a running call."""
 
     def array(self, tensor: Tensor) -> NDArray[Any]: ...
     def number(self, number: Number) -> float: ...
 
 
 class Rule(Protocol):
-    """A rule about values that live in tensors. On CPU it is checked before anything is written."""
+    """A condition on the values in tensors. On CPU it is checked before anything is written."""
 
     def verify(self, contents: Contents) -> None:
         """Raises an `InvalidArgument` if the rule is broken."""
 
 
 class Tolerance(NamedTuple):
-    """Per dtype, `(rtol, atol)`, or one number for both."""
+    """The error allowed in each dtype, as `(rtol, atol)` or as one number for both."""
 
     float32: float | tuple[float, float] = 0.0
     float16: float | tuple[float, float] = 0.0
@@ -56,12 +56,12 @@ class Sharing(NamedTuple):
 
     tensors: tuple[Tensor, Tensor]
     arguments: Arguments
-    """What slots get in place of the caller's arguments, so that both writes store the same."""
+    """The arguments that replace the caller's, so that both writes store the same values."""
 
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """What a user has given `infini.operator`."""
+    """The function, reference and signature of an operator made with `infini.operator`."""
 
     function: Callable[..., Any]
     reference: Callable[..., Any] | None
@@ -73,47 +73,50 @@ class Contract:
     name: str
     signatures: Sequence[Signature]
     check: Callable[..., Iterable[Rule] | None]
-    """Refuses bad arguments, gives each output its shape, and returns the rules on contents.
-    Like every function of an operator, it is passed the arguments that it names."""
+    """Rejects bad arguments, sets each output's shape, and returns the rules on tensor values. Like
+    all of a contract's functions, it receives the arguments that its parameters name."""
     doc: str = ""
     tolerance: Tolerance = EXACT
     implied: Mapping[str, object] = field(default_factory=dict)
-    """What a shorter overload means by a parameter that it lacks, where that is not `None`."""
+    """The value that a parameter takes in an overload that lacks it. The default is `None`."""
     computed: Mapping[str, Callable[..., float]] = field(default_factory=dict)
-    """What `None` means for a number, as a function of the earlier arguments that it names."""
+    """For a number left as `None`, the function that computes it from earlier arguments."""
     fallback: Signature | None = None
-    """The one of `signatures` that is tried last, so that it takes no call from the others."""
+    """The member of `signatures` that is tried last, so it never takes another overload's calls."""
     keyword_only: Signature = KEYWORD_ONLY
     tested_dtypes: Sequence[DType] = dtypes.FLOATS
     on_host: Sequence[str] = ()
-    """Tensors that may be on the CPU whatever the call's device."""
+    """The names of the tensors that may be on the CPU whatever the call's device is."""
     returns_outputs: bool = True
     has_strict_instances: bool = False
-    """Whether an instance of the class refuses other metadata than it was built with."""
+    """Whether an instance of the operator's class rejects arguments whose metadata, such as shapes
+    and strides, differs from what the instance was built with."""
     replacement: str = ""
     """The operator that replaces this one, if it is deprecated."""
     target: Contract | None = None
     adapt: Callable[..., Arguments] | None = None
-    """Gives the arguments with which `target` does the same as this operator."""
+    """Converts this operator's arguments to the equivalent arguments of `target`."""
     torch_formula: Callable[..., Any] | None = None
     round_inputs: Callable[..., Arguments] | None = None
     deprecated_signatures: Sequence[Signature] = ()
-    """Those of `signatures` that C++ marks as deprecated. Python gives no warning."""
+    """The members of `signatures` that C++ marks as deprecated. Python gives no warning."""
     check_for_providers: Callable[[Any], None] | None = None
-    """Makes the checks that `check` leaves to slot 8, before a linked slot plans the `Call`. It
-    may decline a call that no provider expects."""
+    """Runs before a linked slot plans a `Call`, and makes the checks that `check` leaves to the
+    PyTorch slot (8). It may also decline a call that no provider expects."""
     find_sharing: Callable[..., Sharing | None] | None = None
-    """Looks at the addresses of a checked call. Its other written tensors must still lie apart."""
+    """Finds two written tensors of a checked call that overlap in an allowed way, by comparing
+    addresses. The call's other written tensors must still not overlap."""
     adapter_must_name: Callable[..., Sequence[str]] | None = None
-    """For a kind of call that an earlier release refused, gives the parameters without which a
-    linked provider cannot serve it. One that was written for that release is then passed over."""
+    """Returns the parameters that a linked provider's adapter must name to serve a kind of call
+    that earlier releases refused. An adapter written for those releases is then skipped."""
     definition: Definition | None = None
-    """Of a user's operator, which is in no table of ours. Its `name` has its module in front."""
+    """Set only for a user's operator, which is not in `CONTRACTS` and whose `name` starts with its
+    module's name."""
     own_key: str = ""
 
     @property
     def key(self) -> str:
-        """A name that no other operator has. torch knows the operator by it."""
+        """The operator's unique name, under which it is registered with torch."""
         return self.own_key or self.name
 
     @functools.cached_property
@@ -134,7 +137,7 @@ class Contract:
         return bool(self.replacement) or set(self.signatures) <= set(self.deprecated_signatures)
 
     def match(self, values: Sequence[object], keywords: Sequence[str]) -> Match:
-        """The overload that fits. The last `len(keywords)` values are passed by name."""
+        """Returns the matching overload. The last `len(keywords)` values are keyword arguments."""
         return signatures.match(
             self.matching_order, values, keywords, self.returns_outputs, self.keyword_only
         )
@@ -143,7 +146,10 @@ class Contract:
         return tensor.name.partition("[")[0] in self.on_host
 
     def adapts_to(self, target: Contract) -> Callable[[Callable[..., Arguments]], None]:
-        """Declares the operator to be `target` with rearranged arguments, so it needs no kernel."""
+        """Returns a decorator for the function that converts the arguments to those of `target`.
+
+        The operator then runs as `target`, so it needs no kernel of its own.
+        """
 
         def declare(adapt: Callable[..., Arguments]) -> None:
             self.target, self.adapt = target, adapt
@@ -153,16 +159,17 @@ class Contract:
     def formula(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Declares a short PyTorch formula, as `backends/aten/formulas.py` describes them.
 
-        Its first argument is the module `torch`, which a contract may not import.
+        The formula's first argument is the module `torch`, because a contract may not import it.
         """
         self.torch_formula = function
         return function
 
     def rounds(self, function: Callable[..., Arguments]) -> Callable[..., Arguments]:
-        """Declares how slot 0 on CPU rounds its inputs, for the tests' reference.
+        """Declares how slot 0 on CPU rounds its inputs, so that the tests' reference can too.
 
-        The function takes the arrays that it names, and returns the arguments that change. The
-        operator's cases have to be ones that it leaves as they are, since all slots run them.
+        The function takes the arrays that it names, and returns the arguments that change. All
+        slots run the operator's test cases, so those must use values that the rounding leaves
+        unchanged.
         """
         self.round_inputs = function
         return function
@@ -181,7 +188,10 @@ def scoped_class_name(operator: str) -> list[str]:
 def contract(
     *overloads: str, deprecated: str = "", fallback: str = "", **fields: Any
 ) -> Callable[[Callable[..., Iterable[Rule] | None]], Contract]:
-    """Declares an operator. The function gives its name, its documentation and its checks."""
+    """Returns a decorator that declares an operator with these overloads.
+
+    The decorated function supplies the operator's name, its documentation and its checks.
+    """
 
     def declare(check: Callable[..., Iterable[Rule] | None]) -> Contract:
         parsed = [signatures.parse(text) for text in overloads]
@@ -221,7 +231,7 @@ def alias(name: str, operator: Contract, *overloads: str, **fields: Any) -> Cont
 
 
 def named_parameters(function: Callable[..., object], skip: int = 0) -> tuple[str, ...] | None:
-    """The names of `function`'s parameters, or `None` if it takes all with `**`."""
+    """Returns the names of `function`'s parameters, or `None` if it takes `**keywords`."""
     code, first = function.__code__, skip + (type(function) is types.MethodType)
     takes_all = code.co_flags & inspect.CO_VARKEYWORDS
     return None if takes_all else code.co_varnames[first : code.co_argcount]

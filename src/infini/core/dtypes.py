@@ -11,7 +11,7 @@ BY_CODE: dict[int, "DType"] = {}
 
 
 class DType:
-    """One element type. There is one instance per type, so `is` compares them."""
+    """An element type. Each type has a single instance, so dtypes can be compared with `is`."""
 
     __slots__ = ("bits", "code", "is_float", "is_signed", "name", "size")
 
@@ -32,7 +32,7 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         if self.name in np.sctypeDict:
             return np.dtype(self.name)
-        import ml_dtypes  # Its import can take half a second.
+        import ml_dtypes  # This is imported late because it can take half a second.
 
         scalar: type[np.generic] = getattr(ml_dtypes, self.name)
         return np.dtype(scalar)
@@ -59,7 +59,7 @@ SIGNED_OF_BITS = {8: int8, 16: int16, 32: int32, 64: int64}
 
 
 def working_float(*dtypes: DType) -> DType:
-    """The type in which values stored as `dtypes` are computed."""
+    """Returns the float dtype in which values stored as `dtypes` are computed."""
     return float64 if float64 in dtypes else float32
 
 

@@ -1,4 +1,4 @@
-"""How checks and back ends say no."""
+"""The exceptions with which checks reject a call and back ends decline one."""
 
 import importlib.util
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class Refusal(Exception):
     """An operator has rejected a call, before writing anything. Any other exception is a fault."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the built-in type, so that it loads where InfiniOps is not installed."""
+        """Pickles the error as its built-in type, so that it can be loaded without InfiniOps."""
         kind = next((kind for kind in _REFUSALS if isinstance(self, kind)), Exception)
         return kind, self.args, vars(self) or None
 
@@ -46,8 +46,8 @@ _REFUSALS: dict[type[Exception], type[Exception]] = {
 
 
 class InvalidArgument(Exception):
-    """A caller's mistake. It reaches the caller as the `Refusal` that is a `kind`, with the
-    operator's name in front."""
+    """A caller's mistake. The caller receives it as a `Refusal` that is also an instance of `kind`,
+    with the operator's name in front of the message."""
 
     def __init__(self, kind: type[Exception], message: str) -> None:
         super().__init__(message)
@@ -58,20 +58,21 @@ class InvalidArgument(Exception):
 
 
 class Declined(Exception):
-    """A valid call that one implementation cannot serve. The message says why."""
+    """Raised when an implementation cannot serve a valid call. The message says why."""
 
 
 class NeedsTorch(Declined):
-    """A call that only torch can get right. It goes to a PyTorch slot even if another was named."""
+    """Declines a call that only torch can compute correctly. The call then goes to a PyTorch slot,
+    even if the caller named another slot."""
 
 
 class CompileFailed(Declined):
-    """A kernel that should serve the call does not compile. The next slot takes a program's call,
-    but a check counts it as a failure."""
+    """Raised when a kernel that should serve the call does not compile. In normal use the next slot
+    takes the call, but a conformance check counts this as a failure."""
 
 
 class BrokenKernel(NotImplementedError):
-    """What a caller gets if no slot accepts the call, and one of them for a `CompileFailed`."""
+    """Raised to the caller if no slot accepts the call and at least one raised `CompileFailed`."""
 
 
 def is_installed(package: str) -> bool:
@@ -92,6 +93,6 @@ def require_extra(what: str, extra: str) -> None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Text to append to a message about the unknown `name`."""
+    """Returns a "did you mean" hint to append to a message about the unknown `name`, or ""."""
     matches = get_close_matches(name.lower(), list(known), n=1)
     return f"; did you mean {matches[0]!r}?" if matches else ""

@@ -1,4 +1,4 @@
-"""Arithmetic on the sizes and words of a plan."""
+"""Integer helpers for the sizes and 64-bit kernel arguments of a plan."""
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -6,7 +6,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """Returns the least power of two that holds `size`."""
+    """Returns the smallest power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -16,5 +16,5 @@ def power_of_two_within(limit: int) -> int:
 
 
 def as_int64(value: int) -> int:
-    """The signed number with the same low 64 bits."""
+    """Returns the signed 64-bit integer that has the same low 64 bits as `value`."""
     return (value + 2**63) % 2**64 - 2**63

@@ -1,4 +1,7 @@
-"""The end of memory. Native libraries abort there, so we look for room before entering one."""
+"""Checks for free memory, recognises out-of-memory errors, and tunes the allocator.
+
+Native libraries abort when memory runs out, so we check that there is enough before calling one.
+"""
 
 import ctypes
 import errno
@@ -17,15 +20,15 @@ from infini.core import cgroups
 MIB = 1 << 20
 
 SYMPTOMS = (MemoryError, ImportError, OSError, SystemError)
-"""What a lack of memory can be raised as. `shortage` tells whether it was the cause."""
+"""The exceptions that a lack of memory can cause. `shortage` tells whether it was the cause."""
 
-# The dynamic loader's words, which come with no error number.
+# The dynamic loader reports a lack of memory with these messages, and with no error number.
 _LOADER_FAILURES = ("failed to map segment", "cannot map zero-fill", "cannot allocate memory")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
-    """Spares code that allocates its outputs the page faults of getting memory anew."""
+    """Makes glibc keep all freed memory, so that newly allocated outputs cause no page faults."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
@@ -64,8 +67,11 @@ def _madvise() -> Callable[[int, int, int], int] | None:
 
 
 def has_room(size: int, unwritten: int = 0) -> bool:
-    """Whether the process may map `size` more bytes to write, and `unwritten` more, as for the code
-    of a library, which `ulimit -d` does not count. No page is touched."""
+    """Whether the process can map `size` more writable bytes and `unwritten` more read-only ones.
+
+    Read-only memory, such as a library's code, does not count towards `ulimit -d`. No page is
+    touched.
+    """
     try:
         with (
             mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE),
@@ -82,7 +88,10 @@ def require(size: int, purpose: str, unwritten: int = 0) -> None:
 
 
 def require_for_torch() -> None:
-    """Its import can abort when memory runs out, and cannot be repeated after it has failed."""
+    """Raises `MemoryError` if `ulimit` leaves too little memory to import torch.
+
+    That import can abort when memory runs out, and cannot be repeated after it has failed.
+    """
     if "torch" in sys.modules or limit() is None:
         return
     if (spec := importlib.util.find_spec("torch")) and spec.origin:
@@ -91,13 +100,13 @@ def require_for_torch() -> None:
 
 
 def limit() -> int | None:
-    """The bytes that `ulimit -v` or `ulimit -d` allows, whichever is less."""
+    """Returns the lower of `ulimit -v` and `ulimit -d` in bytes, or `None` if neither is set."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return min((size for size in limits if size != resource.RLIM_INFINITY), default=None)
 
 
 def total() -> int:
-    """The bytes of the machine's memory, or what a container or `ulimit` allows, if less."""
+    """Returns the machine's memory in bytes, or the container's or `ulimit`'s limit if lower."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, limit() or sys.maxsize]
     for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
         texts = (cgroups.read(folder / name).strip() for folder in cgroups.folders(controller))
@@ -106,7 +115,7 @@ def total() -> int:
 
 
 def blame(operator: str, error: Exception) -> NoReturn:
-    """Raises a `MemoryError` that names the operator, or `error` if it has another cause."""
+    """Raises a `MemoryError` naming the operator if memory ran out, and otherwise `error`."""
     if cause := shortage(error):
         raise MemoryError(f"{operator}: {cause}") from None
     raise error

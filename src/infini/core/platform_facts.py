@@ -9,28 +9,30 @@ from infini.core.errors import suggestion
 
 
 class Toolchain(NamedTuple):
-    """A vendor's SDK, as a host C++ compiler needs it."""
+    """Where a vendor's SDK is, and what a host C++ compiler needs to build against it."""
 
     home_variable: str
     default_home: str
     late_includes: str = ""
     """A glob of the SDK's folders that must be searched after the compiler's own."""
     forced_header: str = ""
-    """It precedes every host C++ source: an absolute path, or the name of a header of ours."""
+    """A header that is included before every host C++ source: an absolute path, or the name of one
+    of our headers."""
 
 
 class KernelLimits(NamedTuple):
     """What a Triton kernel may ask of a platform. The defaults are cautious."""
 
     tile: int = 1024
-    """The elements that one program takes at a time in elementwise work."""
+    """The number of elements that one program handles at a time in an elementwise kernel."""
     max_row: int = 8192
     """The longest row that one program holds at once."""
     warps: tuple[int, ...] = (1, 2, 4)
     max_programs: int = 65535
     """The most programs that one launch may have."""
     shared_memory: int = 64 << 10
-    """In bytes, for one program, on the platform's smaller chips. A device's own comes first."""
+    """The bytes of shared memory for one program, on the platform's smaller chips. A limit that the
+    device itself reports takes precedence."""
     lacks: tuple[str, ...] = ()
     """The dtypes that kernels cannot load."""
 

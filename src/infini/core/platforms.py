@@ -1,4 +1,4 @@
-"""The kinds of chip, each as a row of data, and the devices that tensors live on."""
+"""Describes each kind of chip as a `Platform`, and detects which platforms are present."""
 
 import functools
 import importlib
@@ -16,13 +16,14 @@ ENTRY_POINTS = "infini.platforms"
 OWN_DEVICE = "infini"
 """The torch device type that `infini.register_device` adds."""
 EXTENSION = "DLPack device 12"
-"""To torch, and so to `find`, this is the device of whichever plugin has taken PrivateUse1."""
+"""The name of DLPack's extension device. torch and `find` take it to mean the device of whichever
+plugin has registered PrivateUse1."""
 PLATFORMS: dict[str, "Platform"] = {}
 """The platforms that we ship. `known` also has those that other packages add."""
 
 _NO_CHIPS = ("cpu", "meta", OWN_DEVICE)
 _TORCH_DEVICES = ("hpu", "ipu", "maia", "mps", "mtia", "ve", "xla")
-"""torch's own types of accelerator that have no row here."""
+"""The accelerator device types that are built into torch and have no `Platform` here."""
 _NEUWARE_HEADER = "neuware_halves.h"
 
 
@@ -85,14 +86,15 @@ class Platform:
             if function is not None and not callable(function):
                 facts.refuse(parameter, "a function of one argument", function, TypeError)
         if private_format is not None and device_type == "cuda":
-            # The launcher reads those tensors without Python, and so could not ask.
+            # The launcher reads CUDA tensors without Python, so it could not call the function.
             facts.refuse("private_format", "a `device_type` of the plugin's own", device_type)
 
         self.plugin, self.detect = plugin, detect
         self.stream_attribute = stream_attribute
         self.storage_constructor, self.private_format = storage_constructor, private_format
         self._limits, self._toolchain = limits, toolchain
-        _ = self.limits, self.toolchain  # This checks and copies them.
+        # Reading the cached properties validates and copies the two dicts.
+        _ = self.limits, self.toolchain
         if device_type in _NO_CHIPS:
             facts.refuse("device_type", "to be an accelerator's", device_type)
         if name in _NO_CHIPS:
@@ -117,7 +119,10 @@ class Platform:
         return f"Platform({self.name!r}, device_type={self.device_type!r})"
 
     def _check_against(self, rows: Mapping[str, "Platform"]) -> None:
-        """`find` takes both names and device types, so one word cannot stand for two chips."""
+        """Raises `ValueError` if this platform clashes with one in `rows`.
+
+        `find` accepts both names and device types, so one word must not stand for two chips.
+        """
         from infini.core.platform_facts import refuse
 
         for row in list(rows.values()):
@@ -141,7 +146,10 @@ def _is_device_type(text: str) -> bool:
 
 
 def _npu_format(tensor: Any) -> int:
-    """NCHW, NHWC, ND and NCDHW are the formats that torch_npu itself takes for plain."""
+    """Returns the number of an Ascend tensor's private format, or 0 if its format is plain.
+
+    torch_npu itself treats NCHW, NHWC, ND and NCDHW as plain.
+    """
     number = int(sys.modules["torch_npu"].get_npu_format(tensor))
     return 0 if number in (0, 1, 2, 30) else number
 
@@ -234,7 +242,7 @@ HOST = Device("cpu", 0)
 _added: dict[str, Platform] = {}
 _has_all_rows = False
 _unlisted: dict[str, Platform] = {}
-"""The platforms that were made up for torch devices that no known platform describes."""
+"""Placeholder platforms for the torch devices that no known platform describes."""
 _on_device: dict[str, Platform | None] = {}
 """The platform of each device type. Only answers that cannot change are kept."""
 
@@ -258,17 +266,17 @@ def _add(row: object) -> None:
 
 
 def is_listed(platform: Platform) -> bool:
-    """Whether someone has described it. If not, it is a torch device and no more is known."""
+    """Whether the platform was declared, and is not a placeholder for an unknown torch device."""
     return platform is not _unlisted.get(platform.name)
 
 
 def has_limits(platform: Platform) -> bool:
-    """Whether its row states Triton limits, and so expects a Triton for the chip."""
+    """Whether the platform declares Triton limits, which implies that Triton supports the chip."""
     return platform._limits is not None
 
 
 def find(name: str) -> Platform | None:
-    """The platform that a platform name or torch device type stands for here, if it is present."""
+    """Returns the platform with this name or torch device type, or `None` if it is not present."""
     if name in _NO_CHIPS:
         return CPU if name == "cpu" else None
     if platform := _on_device.get(name):
@@ -289,7 +297,7 @@ def _remember(name: str, platform: Platform | None, is_final: bool) -> Platform 
 
 
 def _detect(device_type: str) -> Platform | None:
-    """Finds the platform that describes this torch's device."""
+    """Returns the known platform that matches this device type in the installed torch, if any."""
     from infini.core import plugins
 
     if device_type in _on_device:
@@ -308,14 +316,15 @@ def _detect(device_type: str) -> Platform | None:
 
 
 def _is_expected(row: Platform) -> bool:
-    """Most machines lack the plugins of our own rows, which calls for no warning."""
+    """Whether to try loading the platform. A built-in one whose plugin is not installed is skipped
+    without a warning, since most machines lack those plugins."""
     if row.plugin is None or row.name not in PLATFORMS:
         return True
     return bool(sys.modules.get(row.plugin) or importlib.util.find_spec(row.plugin))
 
 
 def _import_torch() -> Any:
-    """Returns `None` if torch is not installed."""
+    """Imports and returns torch, or returns `None` if it is not installed."""
     if not importlib.util.find_spec("torch"):
         return None
     memory.require_for_torch()
@@ -349,7 +358,8 @@ def _choose(rows: list[Platform]) -> Platform | None:
         what, torch = f"the platform {row.name}, whose `detect` fails", sys.modules["torch"]
         return plugins.attempt(what, None, lambda: row.detect is None or bool(row.detect(torch)))
 
-    # A vendor's build may also pass a test of ours, as any build on HIP passes AMD's.
+    # Vendors' `detect` functions go first, because a vendor's build may also pass one of ours. For
+    # example, any build on HIP passes AMD's.
     rows = sorted(rows, key=lambda row: (row.detect is None, row.name in PLATFORMS))
     chosen = [row for row in rows if row.name == override()]
     return next(iter(chosen or filter(fits, rows)), None)
@@ -361,11 +371,14 @@ def _private_use() -> str:
 
 
 def _find_unlisted(device_type: str) -> Platform | None:
-    """A plugin may be imported at any time, so a device's absence is not remembered."""
+    """Returns a placeholder platform for an available torch device that no platform describes.
+
+    A miss is not cached, because a plugin may be imported at any time.
+    """
     if not _is_device_type(device_type):
         return None
     if all(row.device_type != device_type for row in PLATFORMS.values()):
-        _import_torch()  # It imports the plugins that ask for that.
+        _import_torch()  # Importing torch also imports the plugins that ask to be autoloaded.
     if not _private_use() or device_type not in (_private_use(), *_TORCH_DEVICES):
         return None
     if not _is_available(device_type):
@@ -375,7 +388,7 @@ def _find_unlisted(device_type: str) -> Platform | None:
 
 
 def override() -> str:
-    """The platform that the user says torch's device is, or nothing."""
+    """Returns the name of the platform that `INFINI_OPS_PLATFORM` forces, or "" if it is unset."""
     name = settings.cuda_platform()
     if name and name not in known():
         raise ValueError(f"INFINI_OPS_PLATFORM needs one of {', '.join(known())}, got {name!r}")
@@ -383,7 +396,7 @@ def override() -> str:
 
 
 def each_present() -> Iterator[Platform]:
-    """The CPU comes first, and nothing is imported to find it."""
+    """Yields the platforms that are present. The CPU comes first, and needs no import to find."""
     yield CPU
     listed = dict.fromkeys(row.device_type for row in known().values() if row is not CPU)
     yield from filter(None, map(find, listed))

@@ -1,4 +1,4 @@
-"""Runs the code of vendors' packages, so that a broken one costs only a warning.
+"""Runs code from vendors' packages, and turns a failure there into a warning.
 
 No lock is held here, since one could deadlock against an import's. Two threads may both load a
 package, and then get the same object from it.
@@ -18,7 +18,7 @@ _failures: dict[str, object] = {}
 
 
 class HalfImported(Exception):
-    """A module that is still being imported lacks something, which it may yet define."""
+    """Raised when loading fails on a module that is still being imported, so a retry may work."""
 
 
 def attempt(what: str, module: str | None, work: Callable[[], _Result]) -> _Result | None:
@@ -46,7 +46,10 @@ def _is_being_imported(module: str) -> bool:
 
 
 def load_entry_points(group: str, accept: Callable[[object], None]) -> bool:
-    """Hands `accept` each one's object. Returns whether none is left for a later call."""
+    """Loads each entry point of `group`, and passes its object to `accept`.
+
+    Returns false if one has to be retried later, because its module is still being imported.
+    """
     is_complete = True
     for point in entry_points(group):
         what = f"the entry point `{point.name} = {point.value}` of {group}"
@@ -60,7 +63,7 @@ def load_entry_points(group: str, accept: Callable[[object], None]) -> bool:
 
 @functools.cache
 def entry_points(group: str) -> list[Any]:
-    """Sorted, so that the winner of a clash does not depend on the file system."""
+    """Returns the group's entry points, sorted so that no clash is decided by file system order."""
     from importlib import metadata
 
     points = attempt(f"the entry points {group}", None, lambda: metadata.entry_points(group=group))

@@ -1,4 +1,4 @@
-"""Every `INFINI_OPS_*` variable that Python reads. None is read on the path of a planned call."""
+"""Reads the `INFINI_OPS_*` environment variables. A call that has a plan reads none of them."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class Debug(IntEnum):
-    """Each level of `INFINI_OPS_DEBUG` also prints what the lower ones do."""
+    """The levels of `INFINI_OPS_DEBUG`. Each also prints what the lower ones do."""
 
     COMPILES = 1
     IR = 2
@@ -51,13 +51,17 @@ def cuda_platform() -> str:
 
 
 def triton_may_interpret() -> bool:
-    """Whether Triton's own variable is set. Only Triton knows which values turn it on."""
+    """Whether `TRITON_INTERPRET` is set. Only Triton knows which values turn its interpreter on."""
     return bool(os.environ.get("TRITON_INTERPRET"))
 
 
-@functools.cache  # Our kernels stay what they were when they were defined.
+# The answer is cached because our kernels keep the mode in which they were defined.
+@functools.cache
 def triton_interprets() -> bool:
-    """Imports Triton, and sees what it makes of a function. Older forks have no knob to read."""
+    """Whether Triton interprets kernels instead of compiling them.
+
+    This imports Triton and decorates a function, because older forks have no setting to read.
+    """
     import triton
 
     def kernel() -> None:
@@ -83,7 +87,8 @@ def trace_calls() -> bool:
     return _switch("TRACE_CALLS")
 
 
-@functools.cache  # At shutdown an import fails, even of a module that is loaded.
+# The result is cached because at shutdown an import fails, even of a module that is loaded.
+@functools.cache
 def _user_cache_dir() -> Callable[[str], str]:
     import platformdirs
 

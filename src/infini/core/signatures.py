@@ -63,12 +63,12 @@ def _parse_parameter(text: str) -> Parameter:
 
 
 def python_name(parameter: str) -> str:
-    """ATen has a parameter `from`, which a Python function can only name as `from_`."""
+    """Appends `_` to a name that is a Python keyword, such as ATen's parameter `from`."""
     return parameter + "_" * iskeyword(parameter)
 
 
 def show(signature: Signature) -> str:
-    """The signature as the docs and error messages write it."""
+    """Formats the signature as the docs and error messages show it."""
     parts = []
     for name, kind, is_optional, default in signature:
         text = name if kind in TENSOR_TYPES else f"{name}: {kind.lstrip('~')}"
@@ -119,18 +119,24 @@ _TYPES = {
 class Match(NamedTuple):
     signature: Signature
     places: tuple[tuple[Parameter, int | None], ...]
-    """Each parameter, keyword-only ones included, with its argument's index if one was given."""
+    """Pairs each parameter, keyword-only ones included, with its argument's index, or with `None`
+    if no argument was given."""
 
 
 class _Mismatch(Exception):
     def __init__(self, message: str, closeness: int, hint: Callable[[], str] = str) -> None:
         super().__init__(message)
         self.closeness = closeness
-        self.hint = hint  # Slow to find, and needless if another overload fits.
+        # The hint is computed lazily: it is slow, and unused if another overload fits.
+        self.hint = hint
 
 
 def in_matching_order(signatures: Sequence[Signature]) -> list[Signature]:
-    """Fewer tensors first, so that a number selects a scalar form; then the longer ones."""
+    """Returns the signatures in the order in which to try them.
+
+    Those with fewer tensors come first, so that a number selects a scalar overload. Among those
+    with equally many, longer ones come first.
+    """
     return sorted(signatures, key=lambda s: (sum(p.type in TENSOR_TYPES for p in s), -len(s)))
 
 
@@ -141,7 +147,7 @@ def match(
     may_omit_outputs: bool,
     keyword_only: Signature = KEYWORD_ONLY,
 ) -> Match:
-    """The first signature that fits. The last `len(keywords)` values are passed by name."""
+    """Returns the first signature that fits. The last `len(keywords)` values are passed by name."""
     mismatches: list[_Mismatch] = []
     both = (False, True)
     for leniency in itertools.product(both, both if may_omit_outputs else (False,), both):
@@ -150,7 +156,8 @@ def match(
             try:
                 return _match_one(signature, keyword_only, values, keywords, *leniency)
             except _Mismatch as mismatch:
-                # With this frame it would make a cycle, which keeps the callers' tensors alive.
+                # The traceback would form a reference cycle with this frame, and so keep the
+                # caller's tensors alive.
                 mismatches.append(mismatch.with_traceback(None))
     closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
     accepted = "".join(f"\n  ({show(signature)})" for signature in signatures)

@@ -1,4 +1,4 @@
-"""What a planner knows of a call's tensors and numbers. None of it holds data."""
+"""Describes a call's tensors and numbers to a planner. The descriptions hold no tensor data."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Library(IntEnum):
 
 
 class Overlap(IntEnum):
-    """How an input lies relative to the tensors that its call writes."""
+    """How an input overlaps in memory with the tensors that its call writes."""
 
     NONE = 0
     IDENTICAL = 1
@@ -50,20 +50,25 @@ class Argument:
         self, operand: int, library: int, device: Device, address: int, is_writable: bool
     ) -> None:
         self.name = ""
-        self.operand = operand  # Its place among the call's tensors and numbers.
+        self.operand = operand  # The argument's index among the call's tensors and numbers.
         self.library = library
         self.device = device
-        self.address = address  # In the call being planned only: never put it in a plan.
+        # The address is valid only in the call being planned. Never put it in a plan.
+        self.address = address
         self.is_writable = is_writable
-        self.form: tuple[DType, Shape] | None = None  # Of the whole, if the caller passed it.
+        # The dtype and shape of the whole tensor, if the caller passed one.
+        self.form: tuple[DType, Shape] | None = None
         self.is_read = True
         self.is_written = False
-        self.is_pending = False  # An output that the caller left out and will get back.
+        self.is_pending = False  # A pending output is one that the call allocates and returns.
         self.overlap = Overlap.NONE
         self.private_format = 0  # A plugin's number for a layout that strides do not describe.
 
     def require_form(self, dtype: DType | None, shape: Shape) -> None:
-        """For a running call, whose tensor another thread may have assigned other `data`."""
+        """Raises an error if a running call's tensor no longer has the planned dtype and shape.
+
+        That happens if another thread assigns to the tensor's `data`.
+        """
         if self.form and self.form != (dtype, shape):
             message = f"`{self.name}` was given another dtype or shape during the call"
             raise InvalidArgument(RuntimeError, message)
@@ -99,12 +104,12 @@ class Tensor:
         return math.prod(self.shape)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> Tensor:
-        """Another view of the same memory, starting `skip` elements further on."""
+        """Returns another view of the same memory, starting `skip` elements further on."""
         offset = self.offset + skip * self.dtype.size
         return Tensor(self.argument, self.dtype, tuple(shape), tuple(strides), offset)
 
     def reinterpret(self, dtype: DType) -> Tensor:
-        """The same bits as another type of the same size."""
+        """Returns a view of the same bits as `dtype`, which must have the same size."""
         return Tensor(self.argument, dtype, self.shape, self.strides, self.offset)
 
     def permute(self, *axes: int) -> Tensor:
@@ -141,19 +146,20 @@ class Tensor:
         return self.view(shape, strides)
 
     def broadcast_to(self, shape: Shape) -> Tensor:
-        if len(shape) == len(self.shape) and shape == self.shape:  # Sizes may be torch's symbols.
+        # The ranks are compared first because the sizes may be torch's symbolic ints.
+        if len(shape) == len(self.shape) and shape == self.shape:
             return self
         kept = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, [0] * (len(shape) - self.rank) + kept)
 
     def unbroadcast(self, axes: int | None = None) -> Tensor:
-        """Gives size 1 to each axis of stride 0, among so many leading axes or all."""
+        """Shrinks each axis of stride 0 to size 1, among the first `axes` axes if given."""
         pairs = zip(self.shape[:axes], self.strides, strict=False)
         sizes = [size if step else min(size, 1) for size, step in pairs]
         return self.view((*sizes, *self.shape[len(sizes) :]), self.strides)
 
     def reach(self) -> tuple[int, int]:
-        """The lowest and highest element index of a view that is not empty, from its start."""
+        """Returns a non-empty view's lowest and highest element offset from its first element."""
         low = high = 0
         for size, stride in zip(self.shape, self.strides):  # noqa: B905
             if stride < 0:
@@ -163,7 +169,7 @@ class Tensor:
         return low, high
 
     def byte_range(self, address: int) -> tuple[int, int]:
-        """Where a view that is not empty begins and ends, given the address of its argument."""
+        """Returns the start and end address of a non-empty view, given its argument's address."""
         low, high = self.reach()
         start, item = address + self.offset, self.dtype.size
         return start + low * item, start + (high + 1) * item
@@ -188,7 +194,7 @@ class Number:
 
     def __init__(self, operand: int | None, value: float) -> None:
         self.name = ""
-        self.operand = operand  # None for a constant, such as a default.
+        self.operand = operand  # This is None for a constant, such as a default.
         self._value = value
         self.low, self.high, self.must_be_whole = -math.inf, math.inf, False
 
@@ -201,14 +207,16 @@ class Number:
 
     @property
     def example(self) -> float:
-        """The value in the call being planned only: never let a plan depend on it."""
+        """The value in the call being planned. Never let a plan depend on it."""
         return self._value
 
     def pinned(self) -> float:
         """Returns the value, and restricts the plan to calls with the same value."""
         if abs(self._value) < 2**53 or abs(self._value) == math.inf:
             self.low = self.high = self._value
-        else:  # The launcher compares doubles, which cannot identify NaN or a huge int.
+        else:
+            # The launcher compares doubles, which cannot match NaN or a huge int exactly. An empty
+            # range keeps the plan from being reused.
             self.low, self.high = math.inf, -math.inf
         return self._value
 
@@ -231,7 +239,7 @@ class Number:
         return self.must_be_whole
 
     def read(self, operands: Sequence[float]) -> float:
-        """The value in a running call."""
+        """Returns the number's value in the running call that has these operands."""
         return self._value if self.operand is None else operands[self.operand]
 
 
@@ -246,7 +254,7 @@ def constant(value: float) -> Number:
 
 
 class Unreadable(NamedTuple):
-    """Stands for an argument that no operator accepts."""
+    """A placeholder for an argument that no operator accepts, with the error to report."""
 
     kind: type[Exception]
     reason: str
@@ -254,7 +262,7 @@ class Unreadable(NamedTuple):
 
 
 class Options:
-    """A copy of a dict argument. Plans are found by its hash."""
+    """A hashable copy of a dict argument. Its hash is part of the key of the call's plan."""
 
     def __init__(self, given: dict[Any, Any]) -> None:
         self.items = dict(given)

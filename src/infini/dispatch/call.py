@@ -17,14 +17,18 @@ from infini.dispatch import overlap
 from infini.runtime import readers
 
 _MAX_ELEMENTS = 2**48
-"""More than an address space holds. A broadcast view can have more, and would be read for ever."""
+"""The limit on a tensor's size, which is more than an address space holds. A broadcast view can be
+larger, and reading it would never finish."""
 _SMALL_OUTPUT = 2**20
-"""Up to this many elements, an output is allocated with no Python in between."""
+"""An output with up to this many elements is allocated directly, without a Python wrapper."""
 
 
 class Call:
-    """Every argument is a `Tensor`, a `Number`, a tuple or a plain value, under its parameter's
-    name. Parameters of the operator's other overloads are there too, with their implied values."""
+    """A call that is bound to its contract and checked.
+
+    `arguments` maps each parameter's name to a `Tensor`, a `Number`, a tuple or a plain value. It
+    also holds the parameters of the operator's other overloads, with their implied values.
+    """
 
     def __init__(
         self, contract: Contract, match: Match, values: Sequence[Any], operand_count: int
@@ -63,7 +67,8 @@ class Call:
         self.written = [tensor for tensor in self.tensors if tensor.argument.is_written]
         for tensor in (*self.pending, *self.tensors):
             size = math.prod(tensor.shape)
-            # To compare torch's symbolic sizes would add guards. The call is checked when it runs.
+            # Comparing torch's symbolic sizes would add guards, so they are checked only when the
+            # call runs.
             if type(size) is int and size > _MAX_ELEMENTS:
                 _refuse_size(tensor)
         self._judge_overlap()
@@ -163,7 +168,7 @@ class Call:
             output.argument.operand = operand
 
     def redirected(self) -> Call:
-        """This call in terms of the operator that it adapts to."""
+        """Returns the equivalent call of the contract's `target`, or this call if it has none."""
         contract, adapt = self.contract.target, self.contract.adapt
         if contract is None or adapt is None:
             return self
@@ -176,9 +181,13 @@ class Call:
         return call
 
     def allocator(self, output: Tensor) -> Callable[[], object]:
-        """Makes a pending output. If a large one cannot be had, the error names the operator."""
+        """Returns a function that allocates a pending output.
+
+        If a large output on the CPU cannot be allocated, the error names the operator.
+        """
         allocate = readers.allocator(output)
-        # The libraries also refuse an empty shape whose other sizes overflow.
+        # Zero sizes are left out, since NumPy and torch also refuse an empty shape whose other
+        # sizes overflow.
         if math.prod(filter(None, output.shape)) <= _SMALL_OUTPUT or self.device != platforms.HOST:
             return allocate
         message = f"{self.name}: cannot allocate `{output.name}`, which is {output}"
@@ -196,7 +205,7 @@ class Call:
 
 
 UNDEFINED = (-1,)
-"""The shape of a pending output until the contract's check gives it one."""
+"""The shape of a pending output until the contract's check sets its real shape."""
 
 
 def _refuse_size(tensor: Tensor) -> NoReturn:
@@ -206,7 +215,7 @@ def _refuse_size(tensor: Tensor) -> NoReturn:
 
 
 class Verifier:
-    """Checks a call's rules in NumPy. It is the one source of their error messages."""
+    """Checks a call's rules in NumPy. Every error message about a broken rule comes from here."""
 
     def __init__(self, operator: str, rules: list[Rule]) -> None:
         self.operator = operator

@@ -48,7 +48,7 @@ class UsersFormula(Definition):
     """An elementwise formula, or a row-wise one if it has reductions."""
 
     def graph(self, operands: Sequence[object]) -> Graph:
-        """Tensors and numbers all arrive in the dtype that the floats are computed in."""
+        """Traces the formula, with every tensor and number in the dtype of the computation."""
         dtype = dtypes.working_float(*[x.dtype for x in _tensors(operands)])
         kinds = [dtype if isinstance(x, Tensor | Number) else x for x in operands]
         return graphs.trace(self.function, *kinds)
@@ -100,7 +100,8 @@ class FullKernel(Definition):
             if parameter.type == "~int" and arguments[parameter.name] is not None:
                 checks.within(arguments[parameter.name], *checks.integer_range(dtypes.int64))
         if self.shapes is None:
-            return  # Nothing gives an output that was left out a shape, so it is refused.
+            # Without `shapes` an omitted output gets no shape, so `Call` reports it as missing.
+            return
         sizes = self._sizes([x for x in tensors if not x.argument.is_pending])
         for out in (x for x in tensors if x.argument.is_pending):
             axes = self.shapes[out.name]
@@ -109,7 +110,7 @@ class FullKernel(Definition):
                 checks.output(out, shape, _result_dtype(inputs or tensors))
 
     def _sizes(self, tensors: Sequence[Tensor]) -> dict[str, int]:
-        """The values of the names in `shapes`, which each tensor is held to."""
+        """Returns the size for each name in `shapes`, and checks every tensor against them."""
         sizes: dict[str, int] = {}
         if self.shapes is None:
             return sizes

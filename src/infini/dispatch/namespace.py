@@ -10,14 +10,15 @@ from infini.dispatch.registry import Registry
 from infini.runtime.forking import delays_fork
 
 _IMPORT_BYTES = 16 * memory.MIB
-"""Twice what the CPU back end takes. An import that fails halfway may not be repeatable."""
+"""The free memory required to load an operator, which is twice what the CPU back end takes. It is
+checked first because an import that fails halfway may not be repeatable."""
 
 
 def _no_profiler(*arguments: object) -> NoReturn:
     raise RuntimeError("host range profiling is not compiled in; use `infini.profile`")
 
 
-# The C++ InfiniOps' private hooks, as in its ordinary builds.
+# The private profiling hooks of the C++ InfiniOps. They behave as in its builds without profiling.
 _PROFILING_HOOKS = {
     "_host_range_profile_compiled": lambda: False,
     "_host_range_profile_start": _no_profiler,

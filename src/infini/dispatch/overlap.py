@@ -9,12 +9,15 @@ from infini.core.errors import InvalidArgument
 from infini.core.tensor import Overlap, Tensor
 from infini.runtime.readers import numpy_view
 
-_MAX_SEARCH = 100_000  # Beyond this much work, two views are taken to overlap.
+# If NumPy's search needs more work than this, two views count as overlapping.
+_MAX_SEARCH = 100_000
 
 
 def judge(written: list[Tensor], tensors: list[Tensor], sharing: Collection[Tensor] = ()) -> None:
-    """Refuses outputs that cannot be written, and marks the inputs that they overlap. Those in
-    `sharing` may overlap each other."""
+    """Rejects outputs that are read-only or overlap, and marks the inputs that an output overlaps.
+
+    The outputs in `sharing` may overlap each other.
+    """
     for output in written:
         if 0 in output.shape:
             continue
@@ -42,7 +45,10 @@ def judge(written: list[Tensor], tensors: list[Tensor], sharing: Collection[Tens
 
 
 def read_first(value: Any, may_be_output: bool, copied: Callable[[Tensor], Tensor]) -> Any:
-    """Replaces the inputs in `value` that an output overlaps by copies."""
+    """Returns `value`, with a copy in place of each input that an output overlaps.
+
+    If `may_be_output`, an input that is exactly the output is not copied.
+    """
     if isinstance(value, tuple):
         members = [read_first(member, may_be_output, copied) for member in value]
         return tuple(members) if type(value) is tuple else type(value)(*members)
@@ -59,8 +65,9 @@ def _steps(tensor: Tensor) -> list[tuple[int, int]]:
 def _relation(first: Tensor, second: Tensor) -> Overlap:
     if first.argument.device != second.argument.device:
         return Overlap.NONE
-    # The views of one storage share its format, which moves all their elements alike. So their
-    # strides still tell whether they meet, but say nothing about a view in another format.
+    # Views of one storage share its private format, which rearranges their elements in the same
+    # way. Strides therefore still show whether two views overlap, but only if their formats are
+    # equal.
     if first.argument.private_format != second.argument.private_format:
         return Overlap.PARTIAL
     if (
@@ -74,7 +81,7 @@ def _relation(first: Tensor, second: Tensor) -> Overlap:
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:
-    """NumPy solves this from addresses and strides alone, without touching the memory."""
+    """Whether two views overlap. NumPy uses only addresses and strides, and reads no memory."""
     left, right = (numpy_view(tensor, tensor.argument.address) for tensor in (first, second))
     try:
         return np.shares_memory(left, right, max_work=_MAX_SEARCH)  # type: ignore[arg-type]
@@ -92,7 +99,8 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 
 def _two_indices_meet(tensor: Tensor) -> bool:
-    # Two indices that meet differ first on some axis. Shifted, one of them is 0 there.
+    # Two indices with the same address differ first on some axis, and can be shifted so that one of
+    # them is 0 there. So it is enough to compare each axis's first slice with its other slices.
     while tensor.rank:
         rest = tensor.narrow(0, 1, tensor.shape[0] - 1)
         tensor = tensor.select(0, 0)

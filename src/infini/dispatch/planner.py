@@ -1,4 +1,4 @@
-"""Plans a call that the launcher has not seen: matches, checks, and picks a slot."""
+"""Plans a call that has no cached plan: matches an overload, checks the call and picks a slot."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice

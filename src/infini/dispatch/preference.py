@@ -1,7 +1,7 @@
-"""The order in which slots are asked: `infini.prefer` and `INFINI_OPS_PREFER`.
+"""The order in which slots are tried: `infini.prefer` and `INFINI_OPS_PREFER`.
 
-Each change starts a new edition of the order in the runtime. A plan that chose its own slot bears
-the edition that it began under, and serves no call after that.
+Each change increments the order's version number in the runtime, called its edition. The plan of a
+call that names no slot records the edition at which planning began, and expires with that edition.
 """
 
 import _thread
@@ -28,7 +28,7 @@ class Order(NamedTuple):
     by_operator: Mapping[str, Slots] = {}
 
     def of(self, contract: Contract) -> Slots:
-        """The slots to ask first: the operator's own, its target's, and then the general ones."""
+        """Returns the slots to try first: the operator's own, its target's, then the general."""
         inherited = self.of(contract.target) if contract.target else self.general
         own = self.by_operator.get(contract.name)
         return tuple(dict.fromkeys(own + inherited)) if own else inherited
@@ -44,7 +44,7 @@ class Order(NamedTuple):
 
 _in_force = Order()
 _published: Order | None = _in_force
-"""The order that plans are known to follow. Ctrl-C can leave it behind the one in force."""
+"""The order that was last published to the runtime. After Ctrl-C it can lag behind `_in_force`."""
 _linked: set[str] = set()
 """The operators that have gained a provider in this process."""
 _lock = _thread.RLock()
@@ -63,7 +63,11 @@ def put_in_force(order: Order) -> None:
 
 
 def note_provider(operator: str, outdates_plans: bool) -> None:
-    """Under any order plans give way, since the standby planner's rest on its own search."""
+    """Records that the operator has gained a provider, and publishes that to the runtime.
+
+    If any preference is set, existing plans always expire, because the standby planner's plans rely
+    on its own search for providers.
+    """
     with _lock:
         _linked.add(operator)
         _publish(outdates_plans or _in_force != Order())
@@ -84,7 +88,7 @@ def read_published(text: str, known_names: KnownNames) -> tuple[Order, set[str]]
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """Turns preferences off in every thread, for a command that is about our own kernels."""
+    """Turns preferences off in every thread, for a command that has to run our own kernels."""
     before = _in_force
     put_in_force(Order())
     try:
@@ -106,7 +110,7 @@ def prefer(slots: Sequence[object], operators: object, known_names: KnownNames) 
 
 
 def parse(text: str, known_names: KnownNames) -> Order:
-    """Reads clauses such as `gemm,linear=16,8;20,21`, of which those with no `=` are general."""
+    """Parses clauses such as `gemm,linear=16,8;20,21`. One without `=` is for all operators."""
     general: list[int] = []
     by_operator: dict[str, Slots] = {}
     for clause in filter(_words, re.split("[;\n]", text)):

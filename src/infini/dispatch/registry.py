@@ -19,55 +19,60 @@ class Implementation(NamedTuple):
     slot: int
     name: str
     plan: Callable[[Call], Work]
-    """Raises `Declined` for a call that it cannot serve."""
+    """Plans a call, or raises `Declined` if this implementation cannot serve it."""
     why_inactive: Callable[[], str | None] = lambda: None
-    """For a slot that is costly to find out about. Asked only if it is selected and reached."""
+    """Returns why the slot is unavailable, or `None` if it is available. Finding out can be slow,
+    so this is called only when a search reaches the slot and the slot is selected."""
 
 
 class Backend(Protocol):
-    """A package under `infini.backends`. Importing it must be cheap."""
+    """The interface of a package under `infini.backends`. Importing one must be cheap."""
 
     def first_slot(self, platform: Platform) -> int | None:
-        """The lowest slot that it may fill on `platform`, found without loading anything.
+        """Returns the lowest slot that the back end may fill on `platform`, loading nothing.
 
-        Its other slots lie on the same side of `FIRST_LINKED_SLOT`.
+        The back end's other slots lie on the same side of `FIRST_LINKED_SLOT`.
         """
 
     def implementations(self, contract: Contract, platform: Platform) -> Iterable[Implementation]:
-        """The back end's implementations of the operator. An adapter also gets its target's."""
+        """Returns the back end's implementations of the operator. If there are none and the
+        contract has a `target`, the registry uses the target's."""
 
 
 @runtime_checkable
 class Deriver(Protocol):
-    """A back end that also brings operators of its own."""
+    """A back end that also defines operators of its own."""
 
     def derived_names(self) -> Collection[str]:
-        """The operators that the back end may add to the declared ones."""
+        """Returns the names of the operators that the back end may add to the declared ones."""
 
     def derive(self, name: str) -> Contract | None:
-        """The contract of a derived operator, if it exists on this installation."""
+        """Returns a derived operator's contract, or `None` if this installation lacks it."""
 
 
 def import_modules(package: str) -> list[Any]:
-    """Imports every module of a package, so that adding one needs no list to be edited."""
+    """Imports and returns every module of a package, so that no list of them has to be kept."""
     path = importlib.import_module(package).__path__
     return [importlib.import_module(f"{package}.{m.name}") for m in pkgutil.iter_modules(path)]
 
 
 class _Offers:
-    """The implementations that each back end has offered."""
+    """A cache of the implementations that each back end has offered."""
 
     def __init__(self) -> None:
         self.by_place: dict[tuple[Backend, str, str], list[Implementation]] = {}
         self.include_linked = False
-        """Whether a search has reached the linked slots, so that a plan may rest on them."""
+        """Whether a search has reached the linked slots, so that a plan may depend on them."""
 
 
 _offers = _Offers()
 
 
 def forget_offers(operator: str) -> None:
-    """For a back end that has gained an implementation, to which earlier plans may give way."""
+    """Clears the cached offers after the operator has gained an implementation.
+
+    Plans that might now choose the new implementation expire.
+    """
     global _offers
     fresh = _Offers()
     old, _offers = _offers, fresh
@@ -99,11 +104,11 @@ class Registry:
         return dict(sorted(reach.items(), key=lambda item: item[1].start))
 
     def known_names(self) -> set[str]:
-        """Every name that can exist, whether or not it does here."""
+        """Returns every operator's name, including those that this installation lacks."""
         return set(CONTRACTS).union(*(backend.derived_names() for backend in self._derivers))
 
     def contract(self, name: str) -> Contract | None:
-        """The operator's contract, selected or not."""
+        """Returns the operator's contract, whether or not the operator is selected."""
         if name in CONTRACTS:
             return CONTRACTS[name]
         if name not in self._derived:
@@ -114,7 +119,7 @@ class Registry:
         return self._derived[name]
 
     def find(self, name: str) -> Contract | None:
-        """The operator's contract, if it has a selected implementation on some platform here."""
+        """Returns the operator's contract if a platform here has a selected slot for it."""
         contract = self.contract(name) if self._selection.has_operator(name) else None
         if contract is None:
             return None
@@ -127,7 +132,7 @@ class Registry:
         return sorted(name for name in self.known_names() if self.find(name))
 
     def implementations(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
-        """The selected slots, lowest first. A back end is loaded only when it is reached."""
+        """Yields the selected, active slots, lowest first. Back ends are loaded only as needed."""
         for backend, reach in self._backends_on(platform).items():
             if any(self.selects(contract.name, slot) for slot in reach):
                 for offered in self._offered(backend, contract, platform):
@@ -135,7 +140,7 @@ class Registry:
                         yield offered
 
     def in_order(self, contract: Contract, platform: Platform) -> Iterator[Implementation]:
-        """The selected slots in the order in which they are asked, the preferred ones first."""
+        """Yields the selected, active slots in the order to try them, the preferred ones first."""
         preferred = preference.in_force().of(contract)
         for slot in preferred:
             if found := self.in_slot(contract, platform, slot):
@@ -145,7 +150,7 @@ class Registry:
                 yield found
 
     def in_slot(self, contract: Contract, platform: Platform, slot: int) -> Implementation | None:
-        """The slot's implementation, if it is selected and active. No other slot is examined."""
+        """Returns the slot's implementation if it is selected and active, probing no other slot."""
         if not self.selects(contract.name, slot):
             return None
         found = self._declared_in(contract, platform, slot)
@@ -158,11 +163,14 @@ class Registry:
         return sorted(found.slot for found in self.implementations(contract, platform))
 
     def declared_slots(self, contract: Contract, platform: Platform) -> list[int]:
-        """The operator's slots, even those that are not selected or lack their library."""
+        """Returns the operator's slots, even those that are not selected or lack their library."""
         return sorted(declared.slot for declared in self._declared(contract, platform))
 
     def inactive_note(self, contract: Contract, platform: Platform, slot: int | None) -> str:
-        """Text to append to a message about an absent slot. `None` stands for any slot."""
+        """Returns text for an error message that says why `slot` is inactive.
+
+        If `slot` is `None`, the text covers every selected slot that is inactive.
+        """
         return "".join(
             f"; slot {declared.slot} ({declared.name}) is inactive: {reason}"
             for declared in self._declared(contract, platform)
@@ -177,7 +185,8 @@ class Registry:
     def _declared_in(
         self, contract: Contract, platform: Platform, slot: int
     ) -> Implementation | None:
-        # The back end that starts nearest below the slot nearly always has it.
+        # The search runs downwards, since the slot nearly always belongs to the back end whose
+        # first slot is nearest below it.
         for backend, reach in reversed(self._backends_on(platform).items()):
             if slot in reach:
                 for offered in self._offered(backend, contract, platform):
@@ -193,14 +202,15 @@ class Registry:
         if offered is None:
             offered = sorted(backend.implementations(contract, platform), key=lambda i: i.slot)
             if not offered and contract.target is not None:
-                # The extra numbers of a slot belong to the target's own name.
+                # An implementation that the target offers under several slot numbers is inherited
+                # under only one of them.
                 inherited = self._offered(backend, contract.target, platform)
                 distinct = {(i.name, i.why_inactive): i for i in inherited}
                 offered = [_adapted(implementation) for implementation in distinct.values()]
             if self._backends_on(platform)[backend].start >= FIRST_LINKED_SLOT:
                 offers.include_linked = True
             offers.by_place[key] = offered
-        # Providers may have been declared meanwhile, by that very search or by another thread.
+        # Search again if providers were declared meanwhile, by this search or by another thread.
         return offered if offers is _offers else self._offered(backend, contract, platform)
 
     def validate_selection(self) -> None:

@@ -17,7 +17,7 @@ LINKED_SLOTS = SLOTS[FIRST_LINKED_SLOT:]
 Slots = frozenset[int] | None
 """The slots that an operator keeps. `None` keeps them all."""
 _SELECTED_WITH = {"fused_linear": "linear"}
-"""A private variant of an operator cannot be named, so it goes with that operator."""
+"""Users cannot name an operator's private variant, so it is selected along with that operator."""
 
 
 class Selection:
@@ -47,9 +47,9 @@ class Selection:
         known_names: Callable[[], Collection[str]],
         absence: Callable[[str, int | None], str | None],
     ) -> None:
-        """Refuses names and slots that this installation lacks.
+        """Raises `ValueError` for a selected operator or slot that this installation lacks.
 
-        `absence` gives `None` for a slot that is there, and otherwise a note for the message.
+        `absence` returns `None` for a slot that is present, and otherwise a note for the message.
         """
         for name in sorted(self._torch_operators or ()):
             if name not in known_names():
@@ -127,7 +127,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _names_headers(entry: object) -> bool:
-    """The C++ InfiniOps' older form. Headers mean nothing here, so it keeps every slot."""
+    """Whether the entry lists C++ headers, as in the older format of the C++ InfiniOps.
+
+    Headers mean nothing here, so such an entry keeps every slot.
+    """
 
     def is_header(item: object) -> bool:
         if isinstance(item, dict) and item.keys() == {"path", "backend"}:

@@ -15,12 +15,12 @@ _MOST_SHAPES = 8
 
 
 class CallSummary:
-    """A `plan.Summary`. It is made only for plans that are recorded or profiled."""
+    """Implements `plan.Summary`. One is made only for a plan that is recorded or profiled."""
 
     def __init__(self, call: Call, slot: int) -> None:
         self.name, self.slot, self.shapes = call.name, slot, _show_shapes(call)
         self._call = call
-        # On an accelerator, the time of a call is only that of launching it.
+        # Work is counted only on CPU. On an accelerator, a call's time covers only its launch.
         self._work, self._attention = work.Work(0), None
         if call.device == platforms.HOST:
             self._attention = next((r for r in call.rules if isinstance(r, Attention)), None)
@@ -35,7 +35,7 @@ class CallSummary:
             return self._work
         try:
             return work.of_attention(self._attention, RunningContents(operands))
-        except InvalidArgument:  # Another thread has given the lengths new memory.
+        except InvalidArgument:  # Another thread has replaced the data of a tensor of lengths.
             return 0, 0
 
 
@@ -50,7 +50,7 @@ def _work_by_shapes(call: Call) -> work.Work:
 
 
 def _show_shapes(call: Call) -> str:
-    """Names a dtype or a weight format only where it differs from the one before."""
+    """Formats the call's shapes. A dtype or weight format is shown only where it changes."""
     shapes, words, last = list(_shapes(call)), [], ""
     for kind, shape in shapes[:_MOST_SHAPES]:
         words += [kind] * (kind != last) + [f"[{','.join(map(str, shape))}]"]

@@ -24,7 +24,7 @@ _observers: list[Callable[[_launcher.Operator], object]] = []
 
 
 def for_each_function(observer: Callable[[_launcher.Operator], object]) -> None:
-    """Shows a higher layer each function, at least once: those made so far, and each later one."""
+    """Calls `observer` at least once with each operator function, whether made already or later."""
     _observers.append(observer)
     for function in list(_contracts):
         observer(function)
@@ -58,7 +58,10 @@ def documentation(contract: Contract) -> str:
 
 
 def _python_signature(contract: Contract) -> inspect.Signature:
-    """The longest overload, or the one of those with most optional. The docstring lists all."""
+    """Returns the signature that Python shows, which is the longest overload.
+
+    A tie goes to the one with the most optional parameters. The docstring lists all overloads.
+    """
     shown_form = max(contract.signatures, key=lambda s: (len(s), sum(p.is_optional for p in s)))
     kind = inspect.Parameter
     parameters = []
@@ -75,7 +78,10 @@ def _python_signature(contract: Contract) -> inspect.Signature:
 
 
 class _InstancePlanner(Planner):
-    """Its first call, which builds the instance, is checked and recorded but not run."""
+    """Plans the calls of an instance of an operator's class.
+
+    The first call builds the instance. It is checked and its metadata is stored, but it is not run.
+    """
 
     recorded: dict[str, object] | None = None
 
@@ -85,7 +91,8 @@ class _InstancePlanner(Planner):
             len(values) != len(call.signature)
             and call.signature[: len(values)] in self.contract.signatures
         ):
-            # A longer form comes first and fits too, if it only adds parameters that admit `None`.
+            # The match was a longer overload that only adds optional parameters. Match again with
+            # the overload that has exactly these arguments.
             forms = [call.signature[: len(values)]]
             match = signatures.match(forms, values, keywords, False, self.contract.keyword_only)
             call = Call(self.contract, match, values, operand_count)
@@ -107,7 +114,7 @@ class _InstancePlanner(Planner):
             return slot, work
         self.recorded = _metadata(call)
         if isinstance(eps := call.arguments.get("eps"), Number):
-            # The short form of a norm, which has no `eps`, uses the instance's.
+            # Later calls of a norm that omit `eps` use the value that the instance was built with.
             implied = {**self.contract.implied, "eps": float(eps.pinned())}
             self.contract = dataclasses.replace(self.contract, implied=implied)
         call.written.clear()
@@ -151,7 +158,7 @@ class Prepared:
     @classmethod
     @delays_fork
     def active_implementation_indices(cls, device: str, /) -> list[int]:
-        """The slots present on a platform or torch device type, in ascending order."""
+        """Returns the active slots on a platform or torch device type, in ascending order."""
         if not isinstance(device, str):
             raise TypeError(f"{cls.__name__}: `device` needs a str, got {device!r}")
         platform = platforms.find(device)
@@ -159,7 +166,7 @@ class Prepared:
 
     @classmethod
     def clear_cache(cls) -> None:
-        """Forgets the plans that the operator's function has made."""
+        """Discards the cached plans of the operator's function."""
         _launcher.clear_plans(cls._function)
 
 

@@ -1,4 +1,4 @@
-"""For back ends that work on torch tensors: wrapping a call's memory, and the caller's stream."""
+"""Helps torch-based back ends wrap a call's memory in tensors and run on the caller's stream."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ def require_plain_memory(call: Call) -> None:
 
 
 def require_wrappable(platform: platforms.Platform, values: Iterable[object]) -> None:
-    """Declines tensors of another library, unless torch can be given their memory."""
+    """Declines tensors of another library if torch cannot wrap their memory."""
     for value in values:
         if not isinstance(value, Tensor) or value.argument.library == Library.TORCH:
             continue
@@ -52,9 +52,9 @@ def _cannot_wrap(view: Tensor) -> str:
 
 
 def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, whose memory they describe, of a tensor in a private format.
+    """Copies a tensor in a private format to plain strided memory, with the same strides.
 
-    A view of the tensor itself may be a copy, which would lose what is written to it.
+    A view of the original tensor may itself be a copy, so writes through it would be lost.
     """
     plain = torch.empty_strided(
         tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
@@ -67,12 +67,12 @@ def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def in_plain_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself, unless it is in a private format."""
+    """Returns a plain copy of a tensor in a private format, and any other tensor unchanged."""
     return _plain_copy(tensor) if readers.private_format(tensor) else tensor
 
 
 class Running:
-    """Turns a planned call's descriptions into torch tensors and Python values."""
+    """Turns planned arguments into the torch tensors and Python values of one running call."""
 
     def __init__(self, operands: Operands) -> None:
         self.operands = operands
@@ -89,10 +89,11 @@ class Running:
         return [self.value(item) for item in planned] if isinstance(planned, tuple) else planned
 
     def tensor(self, view: Tensor) -> torch.Tensor:
-        """A tensor over the caller's memory, which can be resized without harm to the caller's.
+        """Returns a new tensor over the caller's memory. Resizing it leaves the caller's intact.
 
-        It is a copy if an output overlaps it, or if torch cannot work on it where it lies: torch
-        lacks negative strides, and crashes on complex128 that is not aligned to its size.
+        The result is a copy if an output overlaps the view, or if torch cannot use the memory
+        directly: torch lacks negative strides, and crashes on complex128 that is not aligned to its
+        size.
         """
         backward = [axis for axis, step in enumerate(view.strides) if step < 0 and view.size]
         for axis in backward:
@@ -119,7 +120,7 @@ class Running:
                 if argument not in self._untiled:
                     self._untiled[argument] = source, _plain_copy(source)
                 source = self._untiled[argument][1]
-            if source.element_size() != view.dtype.size:  # Scratch memory is bytes.
+            if source.element_size() != view.dtype.size:  # Scratch memory is allocated as bytes.
                 source = source.view(dtype)
             start = source.storage_offset() + view.offset // view.dtype.size
             tensor: torch.Tensor = source.as_strided(view.shape, view.strides, start)
@@ -143,9 +144,10 @@ class Running:
 
 
 def reader(view: Tensor) -> Callable[[Running], torch.Tensor]:
-    """A faster `Running.tensor`, for a whole argument that its user will not resize or re-point.
+    """Returns a faster form of `Running.tensor`, for a view that covers a whole argument.
 
-    It hands over the caller's own torch tensor if it can.
+    The function returns the caller's own torch tensor where it can, so the back end must not resize
+    that tensor or change its storage.
     """
     argument = view.argument
     is_plain = argument.library == Library.TORCH and argument.overlap == Overlap.NONE
@@ -161,7 +163,7 @@ def _copy_flipped(target: torch.Tensor, source: torch.Tensor, axes: list[int]) -
     if source.is_complex():
         target.real.copy_(source.real.flip(axes))
         target.imag.copy_(source.imag.flip(axes))
-    else:  # torch cannot flip every dtype, but it can flip any bits.
+    else:  # torch cannot flip every dtype, so this flips integers of the same size.
         bits = torch_dtype(dtypes.SIGNED_OF_BITS[8 * source.element_size()])
         target.view(bits).copy_(source.view(bits).flip(axes))
 
@@ -170,9 +172,10 @@ _UNGUARDED = contextlib.nullcontext()
 
 
 def on_stream(device: platforms.Device, handle: int | None) -> AbstractContextManager[None]:
-    """Makes the device current, and the stream with this raw handle unless it is `None`.
+    """Returns a context that makes the device current, and the stream `handle` if one is given.
 
-    A device's module may have any part of `torch.cuda`'s interface.
+    `handle` is a raw stream handle. A device's module may have only part of `torch.cuda`'s
+    interface.
     """
     if device == platforms.HOST:
         return _UNGUARDED
@@ -194,11 +197,12 @@ def _switched(module: Any, device: platforms.Device, stream: Any) -> Iterator[No
 
 
 _RAW_STREAM_GETTERS = {"cuda": "_cuda_getCurrentRawStream", "xpu": "_xpu_getCurrentRawStream"}
-"""In `torch._C`. They make no `Stream`, which is why Inductor's code calls them."""
+"""The functions in `torch._C` that return the current stream's raw handle. They create no `Stream`
+object, which is why Inductor's generated code calls them too."""
 
 
 def stream_reader(device: platforms.Device) -> Callable[[], int]:
-    """Returns what gives the raw handle of the device's current stream, or 0 if it has none."""
+    """Returns a function that gives the raw handle of the device's current stream, or else 0."""
     name, number = _RAW_STREAM_GETTERS.get(device.type), device.number
     if name and (get_raw := getattr(torch._C, name, None)):
         return functools.partial(get_raw, number)
@@ -220,20 +224,21 @@ def _handle_reader(device_type: str) -> Callable[[Any], int]:
             return handle
         try:
             return stream.native_handle
-        except (AttributeError, RuntimeError):  # Every `torch.Stream` has it, but a plugin may not.
+        except (AttributeError, RuntimeError):
+            # Every `torch.Stream` has the attribute, but a plugin may not implement it.
             return 0
 
     return handle_of
 
 
 def _wrapped_stream(module: Any, device: platforms.Device, handle: int) -> Any:
-    """The stream with this raw handle, or `None` if it is the device's current one."""
+    """Returns the stream with this raw handle, or `None` if that stream is already current."""
     if handle == stream_reader(device)():
         return None
     can_switch = hasattr(module, "stream")
     if can_switch and hasattr(module, "default_stream"):
         default = module.default_stream(device.number)
-        # `ExternalStream(0)` is a stream from the pool.
+        # Handle 0 cannot be wrapped, because `ExternalStream(0)` returns a stream from the pool.
         if handle in (0, int(_handle_reader(device.type)(default))):
             return default
     elif handle == 0:
@@ -248,7 +253,7 @@ def _wrapped_stream(module: Any, device: platforms.Device, handle: int) -> Any:
 
 
 def stream_guard(call: Call) -> Callable[[Operands], AbstractContextManager[None]]:
-    """Gives each running call the context of its device and its `stream`."""
+    """Returns a function that gives a running call the context for its device and `stream`."""
     name, device, stream = call.name, call.device, call.stream
 
     def guard(operands: Operands) -> AbstractContextManager[None]:
@@ -261,11 +266,13 @@ def stream_guard(call: Call) -> Callable[[Operands], AbstractContextManager[None
 
 
 _NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
-"""torch has an exception type for a device's memory only."""
+"""Matches torch's message for a failed CPU allocation. torch has an exception type only for a lack
+of device memory."""
 
 
 def work(call: Call, function: Callable[[Running], None]) -> Work:
-    """Runs `function` after the checks on contents, on the caller's stream, outside autograd.
+    """Returns work that checks the call's rules and then runs `function`, on the caller's stream
+    and outside autograd.
 
     Raises `Declined` if torch cannot be given the call's tensors.
     """
@@ -275,7 +282,7 @@ def work(call: Call, function: Callable[[Running], None]) -> Work:
     def run(operands: Operands) -> None:
         if verify.rules:
             verify(operands)
-        # `torch.inference_mode()` is this guard, at several times the cost.
+        # `torch.inference_mode()` wraps the same guard, but costs several times as much.
         with torch._C._InferenceMode(True), torch._C._DisableAutocast():
             running = Running(operands)
             try:

@@ -25,29 +25,30 @@ from infini.core.dtypes import DType, float16
 PANEL = 16
 RECORD = 32
 QUAD = 4
-"""The depths in a channel's word of integer codes."""
+"""The number of neighbouring depths in a channel's 32-bit word of integer codes, one per byte."""
 WORD_BYTES = 4 * PANEL
 
 
 class Minimum(Enum):
     NONE = 0
     BLOCK = 1
-    """The negative of a float16 in the header."""
+    """The minimum is the negative of a float16 in the header."""
     GROUP = 2
-    """A float16 in the header, times a byte for each group."""
+    """The minimum is a float16 in the header, times a byte for each group."""
     ZERO_POINT = 3
-    """A byte in the header."""
+    """The header holds a zero point of one byte."""
 
 
 class Plane(NamedTuple):
-    """`width` bits of each code from bit `position` on, `start` bytes into the record."""
+    """A bit plane, which holds `width` bits of each code, from bit `position` upwards. It begins
+    `start` bytes into the record."""
 
     start: int
     width: int
     position: int
 
     def locate(self, quad: int) -> tuple[int, int]:
-        """Returns where the record has the word for these depths, and the shift in its bytes."""
+        """Returns the record offset of the word for this quad of depths, and its bit shift."""
         word, place = divmod(quad * self.width, 8)
         return self.start + word * WORD_BYTES, place
 
@@ -61,7 +62,7 @@ class Layout:
     bits: int
     block: int = RECORD
     scale: DType | None = float16
-    """uint8 is the exponent of a power of two, plus 128."""
+    """The dtype of a block's scale. A uint8 scale is the exponent of a power of two, plus 128."""
     offset: int = 0
     minimum: Minimum = Minimum.NONE
     table: tuple[int, ...] = ()
@@ -69,7 +70,8 @@ class Layout:
     """The dtype of the codes, where they are not integers."""
     group: int = RECORD
     group_scale_bits: int = 0
-    """8 for an int8, or 4 for the low half of a byte whose high half is the group minimum."""
+    """The width of a group's scale: 8 for an int8, or 4 for the low half of a byte whose high half
+    is the group minimum."""
 
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
@@ -118,7 +120,10 @@ class Layout:
         return self.header_bytes + self.records * self.record_bytes
 
     def fits(self, columns: int) -> bool:
-        """Float codes are padded with zeros to a whole block."""
+        """Whether the layout can hold this many columns.
+
+        Integer codes need whole blocks. Float codes are padded with zeros to a whole block.
+        """
         return bool(self.floats) or columns % self.block == 0
 
     def data_shape(self, rows: int, columns: int) -> tuple[int, int]:

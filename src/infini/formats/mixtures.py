@@ -1,17 +1,20 @@
-"""Which format each tensor of a model gets. The choices are llama-quantize's."""
+"""Chooses the format of each tensor of a model, as llama-quantize does."""
 
 from infini.formats.table import FORMATS
 
 MIXTURES = ("q8_0", "q4_0", "q4_k")
-"""`q4_k` is llama-quantize's Q4_K_M."""
+"""The mixtures of formats that a model can be quantised to. `q4_k` is llama-quantize's Q4_K_M."""
 _WITH_SMALLER_BLOCKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
 
 
 def format_for(
     mixture: str, role: str, columns: int, layer: int = 0, layers: int = 1, experts: int = 0
 ) -> str:
-    """The role "head" includes a tied embedding, and "k", "v", "o" and "down" are those
-    projections. All other roles are alike. Where no block fits the columns, the format is "f16"."""
+    """Returns the format that a weight with this role gets in the mixture.
+
+    The role "head" includes a tied embedding, and "k", "v", "o" and "down" are those projections.
+    All other roles are treated alike. If no block size divides `columns`, the format is "f16".
+    """
     is_sensitive = role == "head" or (
         mixture == "q4_k" and role in ("v", "down") and _gets_more_bits(layer, layers)
     )
@@ -19,7 +22,7 @@ def format_for(
     if experts == 8 and role in ("k", "v"):
         name = "q8_0"
     elif experts == 8 and role == "o" and mixture == "q4_k":
-        name = "q5_0"  # It has the size of llama-quantize's Q5_K, which we cannot write.
+        name = "q5_0"  # llama-quantize uses Q5_K, which we cannot write. This has the same size.
     choices = name, _WITH_SMALLER_BLOCKS.get(name, name), "f16"
     return next(choice for choice in choices if FORMATS[choice].layout.fits(columns))
 

@@ -1,11 +1,11 @@
-"""The packed weight."""
+"""Defines `PackedWeight`, a weight matrix in the layout that the quantised kernels read."""
 
 from typing import Any, NamedTuple
 
 from infini.formats.layout import PANEL as PANEL
 
 MOST_ROWS = 2**31
-"""A weight has fewer rows than this, and fewer columns."""
+"""A weight's numbers of rows and of columns are both less than this."""
 
 
 class PackedWeight(NamedTuple):
@@ -31,7 +31,7 @@ class PackedWeight(NamedTuple):
         return sum(int(tensor.nbytes) for tensor in (self.data, self.order) if tensor is not None)
 
     def narrow(self, start: int, count: int) -> "PackedWeight":
-        """A view of `count` rows. `start` is a multiple of 16."""
+        """Returns a view of `count` rows from row `start`, which must be a multiple of 16."""
         if start % PANEL or not 0 <= start <= start + count <= self.rows:
             rule = f"a multiple of {PANEL} and a count within the {self.rows} rows"
             raise ValueError(f"narrow: `start` and `count` need {rule}, got {start} and {count}")
@@ -39,7 +39,7 @@ class PackedWeight(NamedTuple):
         return self._replace(data=self.data[panels], rows=count)
 
     def to(self, device: Any) -> "PackedWeight":
-        """The weight as torch tensors on `device`. What is there already is not copied."""
+        """Returns the weight as torch tensors on `device`. Data already there is not copied."""
         import torch
 
         try:
@@ -54,4 +54,5 @@ class PackedWeight(NamedTuple):
         return f"<packed weight, {self.format} [{self.rows}, {self.columns}]>"
 
 
-PackedWeight.__module__ = "infini"  # Pickles name it so, wherever this file moves.
+# Pickles then name the class `infini.PackedWeight`, even if this file moves.
+PackedWeight.__module__ = "infini"

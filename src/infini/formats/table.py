@@ -1,7 +1,7 @@
 """The table of weight formats. A row says how a file stores a block, and which layout holds it.
 
-Unpacking is written against `Block`, so the packing kernel traces it for a panel's rows at once.
-It changes no bit of a code or a scale.
+The unpacking functions read through the `Block` interface, so the packing kernel can trace them for
+all of a panel's rows at once. Unpacking changes no bit of a code or a scale.
 """
 
 import math
@@ -44,28 +44,31 @@ class Format(NamedTuple):
     layout: Layout
     block_bytes: int
     codes: Callable[[Block, int], Any] | None = None
-    """The four codes from this depth on, in the bytes of a word."""
+    """Returns the four codes that start at a given depth, one in each byte of a word."""
     scale_at: int = 0
     minimum_at: int = 0
     groups: Callable[[Block, int], tuple[Any, Any]] | None = None
-    """This group's scale and minimum."""
+    """Returns the scale and the minimum of a given group."""
     quantizer: Quantizer | None = None
 
     @property
     def block(self) -> int:
-        """The weights in `block_bytes` of a file."""
+        """The number of weights that a file stores in `block_bytes` bytes."""
         return self.layout.block if self.codes else 1
 
 
 def _field(block: Block, start: int, run: int, width: int, index: int) -> Any:
-    """A run of bytes has as many values in its lowest bits, the next values above them, and so on.
-    Returns one value."""
+    """Returns value `index` of an array of `width`-bit values that begins at byte `start`.
+
+    The array is stored in runs of `run` bytes. A run's first `run` values are in the lowest bits of
+    its bytes, the next `run` values in the bits above those, and so on.
+    """
     offset, shift = _locate(start, run, width, index)
     return block.byte(offset) >> shift & (1 << width) - 1
 
 
 def _quad(block: Block, start: int, run: int, width: int, index: int) -> Any:
-    """`_field` for four neighbours."""
+    """Like `_field`, but returns four consecutive values, one in each byte of a word."""
     offset, shift = _locate(start, run, width, index)
     if run == 1:  # The product moves each of four bits to a byte of its own.
         return (block.byte(offset) >> shift & 15) * 0x00204081 & 0x01010101
@@ -139,8 +142,11 @@ _GGUF = (
 
 
 def _loose(name: str, layout: Layout) -> Format:
-    """For checkpoints that keep codes and scales in separate tensors. The loader makes blocks of a
-    byte for each code, then the scale, then a byte for the zero point."""
+    """Returns a format for checkpoints that keep codes and scales in separate tensors.
+
+    The loader builds each block from a byte for each code, then the scale, then a byte for the zero
+    point.
+    """
     scale = layout.scale
     assert scale is not None
     end = layout.block + scale.size
@@ -167,9 +173,9 @@ BY_GGUF_TYPE = {row.gguf_type: row for row in _GGUF if row.gguf_type is not None
 
 
 def integer_format(bits: int, group: int, scale_dtype: DType, has_zero: bool) -> Format:
-    """Returns the format for integer codes of which `group` share a scale.
+    """Returns the format for integer codes in which each `group` weights share a scale.
 
-    The format's block divides the group.
+    The format's block size divides `group`.
     """
     block = math.gcd(group, _LARGEST_BLOCK)
     if block < RECORD:

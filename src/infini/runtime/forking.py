@@ -1,11 +1,11 @@
-"""Keeps a fork, and the end of the process, from stopping another thread in the midst of our work.
+"""Makes a fork, and process exit, wait for other threads that are running our code.
 
-Both leave only one thread running. Whatever the others held stays held: the lock of a module that
-is half imported, the lock of a `cached_property`, or LLVM's state. So both first wait for the
-threads that are in such work, and keep others from starting it.
+Both leave only one thread running. Whatever the other threads held then stays held: the lock of a
+half-imported module, the lock of a `cached_property`, or LLVM's state. So both first wait for the
+threads that are doing such work, and keep other threads from starting it.
 
-Threads announce the work in a set and take no lock for it. A lock could deadlock against an import
-lock, and Ctrl-C in a fork handler could leave it held.
+A thread announces the work by adding itself to a set, and takes no lock. A lock could deadlock
+against an import lock, and Ctrl-C in a fork handler could leave it held.
 """
 
 import _thread
@@ -18,17 +18,18 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-# These modules take a lock before a fork, and handlers run in reverse order of registration. If
-# theirs came after ours, they would hold a lock that the awaited thread may need. If that thread
-# imported them during the wait, they would release a lock that they had not taken.
-with contextlib.suppress(RuntimeError):  # The first refuses once the main thread has ended.
+# These modules take a lock before a fork, and such handlers run in reverse order of registration.
+# Importing them first makes theirs run after ours. Otherwise they would hold a lock that the thread
+# we wait for may need, or, if that thread imported them during the wait, release a lock that they
+# had not taken.
+with contextlib.suppress(RuntimeError):  # The first import fails once the main thread has ended.
     import concurrent.futures.thread  # noqa: F401
     import logging  # noqa: F401
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# Every wait is bounded, since the awaited thread may need a lock that the waiting one holds.
+# Every wait has a timeout, since the awaited thread may need a lock that the waiting one holds.
 _FORK_SECONDS = 30.0
 _EXIT_SECONDS = 5.0
 _GIVE_WAY_SECONDS = 1.0
@@ -39,7 +40,7 @@ _stopping: set[int] = set()
 """The threads that are about to fork, or to end the process."""
 
 llvm_lock = _thread.RLock()
-"""Held while LLVM is in use. A fork waits for it without a bound, after the other work."""
+"""Held while LLVM is in use. A fork waits for this lock last, and with no timeout."""
 
 
 def delays_fork(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -56,7 +57,8 @@ def delays_fork(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
                 _give_way(thread)
             return function(*arguments, **keywords)
         finally:
-            _working.discard(thread)  # Python looks for signals only after this call.
+            # Python checks for signals only after this call, so Ctrl-C cannot skip it.
+            _working.discard(thread)
 
     return run
 
@@ -81,19 +83,25 @@ def _wait_for_other_threads(seconds: float) -> None:
 
 
 class _AfterExitHandlers:
-    """`atexit` drops its arguments after the last handler, even those of handlers that came too
-    late to run. Daemon threads work until then, so a handler may wait for one."""
+    """Waits for other threads when it is destroyed, which happens after all exit handlers have run.
+
+    `atexit` releases the handlers' arguments after the last handler, even those of handlers that
+    were registered too late to run. Daemon threads keep working until then, so a handler may wait
+    for one.
+    """
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # With a caller, this is `atexit._clear()`, as in a child of `multiprocessing`.
+        # If there is a calling frame, this is not an exit but `atexit._clear()`, as in a child
+        # process of `multiprocessing`.
         if not is_finalizing() and sys._getframe().f_back is None:
             _wait_for_other_threads(_EXIT_SECONDS)
-            llvm_lock.acquire()  # For good: `exit` destroys LLVM's static objects.
+            # The lock is never released, because `exit` destroys LLVM's static objects.
+            llvm_lock.acquire()
 
 
 atexit.register(id, _AfterExitHandlers())
 
-# What runs after a fork is C, which Ctrl-C cannot cut short.
+# The handlers that run after a fork are C functions, which Ctrl-C cannot interrupt.
 os.register_at_fork(
     before=llvm_lock.acquire, after_in_parent=llvm_lock.release, after_in_child=llvm_lock.release
 )

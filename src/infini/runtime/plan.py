@@ -1,4 +1,4 @@
-"""What a back end answers with, and the plan that the launcher makes of it."""
+"""The `Work` that a back end returns for a call, and the `Plan` that the launcher runs."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -8,13 +8,13 @@ THREADED = 1
 FLUSH_DENORMALS = 2
 
 Operands = tuple[Any, ...]
-"""The tensors and numbers of a running call, as the caller passed them, then the new outputs."""
+"""A running call's tensors and numbers as the caller passed them, then its allocated outputs."""
 FaultHandler = Callable[[Operands, int], None]
-"""Raises the exception for a kernel's status."""
+"""A function that raises the exception for a kernel's non-zero status."""
 
 
 class Source(IntEnum):
-    """What the launcher adds to one of a step's words in each call."""
+    """The kinds of value that the launcher adds, in each call, to one of a step's `words`."""
 
     TENSOR_ADDRESS = 0
     REAL_NUMBER = 1
@@ -24,26 +24,29 @@ class Source(IntEnum):
 
 
 class Step(NamedTuple):
-    """Runs `kernel(words, task, thread_scratch)` for each task. A status but 0 ends the call."""
+    """A kernel launch, which runs `kernel(words, task, thread_scratch)` for each task.
+
+    `words` are the kernel's 64-bit arguments. A non-zero status ends the call.
+    """
 
     kernel: int
     tasks: int
     flags: int
     words: tuple[int, ...]
     patches: tuple[int, ...]
-    """Flattened triples: the index of a word, a `Source`, and an operand."""
+    """The words to patch in each call, as flattened triples of word index, `Source` and operand."""
 
 
 class Work(NamedTuple):
-    """Either compiled steps, or a Python function."""
+    """What a plan runs: either compiled steps or a Python function."""
 
     steps: tuple[Step, ...] = ()
     shared_scratch: int = 0
     thread_scratch: int = 0
     is_long: bool = False
-    """Whether it takes microseconds or more, which makes releasing the GIL worth while."""
+    """Whether the work takes microseconds or more, which makes releasing the GIL worthwhile."""
     threads: int = 0
-    """The number of threads for which the tasks were cut, or 0 if they suit any."""
+    """The number of threads that the tasks were sized for, or 0 if they suit any number."""
     function: Callable[[Operands], None] | None = None
     on_fault: FaultHandler | None = None
 
@@ -56,18 +59,21 @@ class Plan(NamedTuple):
     written: tuple[int, ...] = ()
     """The indices of the operands that the call writes."""
     guards: tuple[tuple[int, float, float, bool], ...] = ()
-    """For a number: its operand, the range that the plan serves, and whether it must be whole."""
+    """The conditions for reusing the plan. Each holds a number's operand index, its lowest and
+    highest allowed value, and whether it must be whole."""
     allocators: tuple[tuple[Callable[[], object], int], ...] = ()
-    """For each output that the call returns, a function that makes it, and its bytes."""
+    """For each output that the call returns, a function that allocates it and its size in bytes."""
     trace: str | None = None
-    """A line for standard error in each call."""
+    """A line to print to standard error in each call."""
     slot: int = 0
     summarize: "Callable[[tuple[Any, ...], tuple[str, ...] | None, int, int], Summary] | None" = (
         None
     )
-    """Takes the planner's arguments and the slot, when the plan is first recorded or profiled."""
+    """Makes the `Summary` from the planner's arguments and the slot. It is called when the plan is
+    first recorded or profiled."""
     edition: int = 0
-    """Of the order that chose the slot, with which the plan lapses. It is 0 for a named slot."""
+    """The version of the slot order under which the slot was chosen. The plan expires when that
+    order changes. It is 0 if the call named its slot."""
 
 
 class Summary(Protocol):
@@ -76,7 +82,7 @@ class Summary(Protocol):
     shapes: str
 
     def name_of(self, operand: int) -> str:
-        """Returns the parameter that this tensor was passed for."""
+        """Returns the name of the parameter that this operand was passed for."""
 
     def work(self, operands: Operands) -> tuple[int, int]:
-        """Returns the bytes and the FLOPs of a call that has just run, or 0 for the unknown."""
+        """Returns the bytes moved and the FLOPs of a call that has just run, each 0 if unknown."""

@@ -22,7 +22,7 @@ class Profile:
 
     def __init__(self) -> None:
         self._events: list[Event] = []
-        # Each key has its thread, so that no two threads add to one total.
+        # Each key includes the thread's id, so that no two threads add to the same total.
         self._calls: dict[tuple[int, str, int, str], tuple[int, int, int, int]] = {}
         self._overheads: dict[tuple[int, str, str], int] = {}
 
@@ -34,10 +34,11 @@ class Profile:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with contextlib.suppress(ValueError):  # A fork has ended it.
+        with contextlib.suppress(ValueError):  # A fork may have ended the profile already.
             ACTIVE.remove(self)
         _launcher.set_profiler(None)
-        if ACTIVE:  # Asked afterwards, since another thread may be starting one.
+        # This is checked after clearing the hook, since another thread may be starting a profile.
+        if ACTIVE:
             _launcher.set_profiler(on_call)
 
     def __str__(self) -> str:
@@ -93,7 +94,8 @@ class Profile:
 def profile() -> Profile:
     """Returns a profile of the operator calls that any thread makes during its `with` block.
 
-    It sees inside replays. Print it for a table, or call `export_chrome_trace(path)`.
+    The calls inside replayed recordings are included. Print the profile for a table, or call
+    `export_chrome_trace(path)`.
     """
     return Profile()
 
@@ -108,7 +110,7 @@ os.register_at_fork(after_in_child=_end_all)
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.overhead = 0  # The nanoseconds that its spans have accounted for.
+        self.overhead = 0  # The nanoseconds that this thread's spans have counted so far.
 
 
 _this_thread = _Thread()

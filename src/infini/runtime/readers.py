@@ -29,17 +29,20 @@ from infini.runtime import _launcher, dlpack, torch_layout
 from infini.runtime.forking import delays_fork
 
 _HUGE_PAGES_FROM = 32 * memory.MIB
-"""glibc maps a block of this size afresh and unmaps it when it is freed. A smaller one comes from
-the heap, where the advice would outlive the output and apply to the rest of the program."""
+"""The size from which an output is given huge pages. glibc maps such a block afresh and unmaps it
+when it is freed. A smaller one comes from the heap, where the `madvise` setting would outlive the
+output and apply to the rest of the program."""
 
 MAX_RANK = 64
 _TO_TENSOR, _TO_PLAIN, _TO_OPAQUE, _TO_STAND_IN, _TO_DTYPE = range(5)
 _KEY_TEST = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
-"""torch's C++ test for a thread's dispatch key. It saves each call one into Python."""
+"""The symbol of torch's C++ function that tests a thread's dispatch key. Calling it directly saves
+each operator call a call into Python."""
 _adopted_torch: Any = None
 
-# The launcher knows a kind of memory by a number, which is part of what finds a plan and of what a
-# recording watches. A kind is a device type and a private format. The first two are DLPack's.
+# The launcher identifies each kind of memory, a pair of device type and private format, by a
+# number. That number is part of a plan's key, and a recording checks it for changes. The first two
+# numbers are the same as DLPack's.
 _KINDS = dict(enumerate({(row.device_type, 0): 0 for row in platforms.PLATFORMS.values()}, 1))
 _CODES = {kind: code for code, kind in _KINDS.items()}
 _NEW_CODES = itertools.count(len(_KINDS) + 1)
@@ -155,7 +158,7 @@ def _is_too_large(shape: Shape, strides: Shape) -> bool:
 
 
 def _span(shape: Shape, strides: Shape) -> int:
-    """The elements from the lowest to the highest of a tensor that is not empty."""
+    """Returns the number of elements from a non-empty tensor's lowest address to its highest."""
     return 1 + sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
 
 
@@ -172,12 +175,15 @@ def _read_duck(tensor: Any, library: Library = Library.OTHER) -> _Reading:
 
 
 def is_stand_in(tensor: Any) -> bool:
-    """Whether the data of this torch tensor is to be reached through torch's dispatcher."""
+    """Whether the data of this torch tensor must be accessed through torch's dispatcher."""
     return is_wrapper(tensor) or tensor.device.type == platforms.OWN_DEVICE
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Fake, functional and zero tensors, which have no memory, count as wrappers."""
+    """Whether the tensor is a functorch wrapper or a subclass with its own `__torch_dispatch__`.
+
+    Fake, functional and zero tensors, which have no memory, count as wrappers too.
+    """
     torch = _loaded_torch()
     return bool(
         type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -195,8 +201,8 @@ def _read_torch(tensor: Any) -> _Reading:
         raise TypeError(f"it is {'nested' if tensor.is_nested else tensor.layout}, not strided")
     if tensor.is_neg():
         raise ValueError("it is lazily negated; call resolve_neg() first")
-    # Another thread may assign to the tensor's `data` between two of its attributes, but not
-    # while this one reads an alias. That is made beneath every mode, which would trace it.
+    # Read through an alias, because another thread may assign to the tensor's `data` between two
+    # attribute reads. The alias is made with torch's modes disabled, so that none traces it.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         alias = torch.Tensor.data.__get__(tensor)
     reading = _read_duck(alias, Library.TORCH)
@@ -216,7 +222,7 @@ def _read_torch(tensor: Any) -> _Reading:
 
 
 def private_format(tensor: Any) -> int:
-    """The plugin's number for the layout of a torch tensor, or 0 if its strides describe that."""
+    """Returns the plugin's number for a torch tensor's private format, or 0 for plain strides."""
     platform = _find_platform(tensor.device.type)
     if platform is None or platform.private_format is None or is_wrapper(tensor):
         return 0
@@ -225,7 +231,8 @@ def private_format(tensor: Any) -> int:
 
 def _adopt_torch(torch: Any) -> None:
     global _adopted_torch
-    # This comes first, so that if it fails no later call goes unwatched.
+    # This comes first, so that if it fails no later call can take the fast path without the checks
+    # for torch's modes and tracing.
     _launcher.watch_torch(
         torch._C._len_torch_dispatch_stack,
         torch._C._is_tracing,
@@ -309,8 +316,11 @@ def _read(tensor: object) -> _Reading:
 
 
 def exported(value: object, stream: object) -> object:
-    """What stands for `value` in a call on this stream. A DLPack producer is read once, and its
-    reading owns the memory. Anything else stands for itself."""
+    """Returns the object to use for `value` in a call on this stream.
+
+    A DLPack producer is exported once, to a `_Reading` that keeps its memory alive. Any other value
+    is returned unchanged.
+    """
     if _tensor_reader(value) is not _read_dlpack:
         return value
     _, result = _convert(value, stream)
@@ -318,7 +328,8 @@ def exported(value: object, stream: object) -> object:
 
 
 def describe(value: object, operand: int) -> object:
-    """What the launcher would hand a planner for `value`. Slow: for tools and tests."""
+    """Describes `value` as the launcher would for a planner. This is slow, so it is not for the
+    path of a planned call."""
     if isinstance(value, _Reading):
         return _describe_tensor(operand, *value[:-1])
     if type(value) in (int, float):
@@ -341,7 +352,10 @@ class _Memory:
 
 
 def contents(view: Tensor, tensor: object, is_written: bool = False) -> NDArray[Any]:
-    """`view` of a running call's tensor, which another thread may have given new memory."""
+    """Returns `view` of a running call's tensor as a NumPy array.
+
+    The tensor is read and checked again, since another thread may have given it new memory.
+    """
     reading = _read(tensor)
     now = Tensor(view.argument, dtypes.BY_CODE[reading.dtype], reading.shape, reading.strides)
     view.argument.require_form(now.dtype, now.shape)
@@ -354,7 +368,7 @@ def contents(view: Tensor, tensor: object, is_written: bool = False) -> NDArray[
 
 
 def as_array(tensor: object) -> NDArray[Any]:
-    """Any tensor on the host, as a read-only array that keeps its memory alive."""
+    """Returns any CPU tensor as a read-only array that keeps the tensor's memory alive."""
     reading = _read(tensor)
     described: Any = _describe_tensor(0, *reading[:-1])
     return numpy_view(described, reading.address, (tensor, reading.owner))
@@ -363,7 +377,7 @@ def as_array(tensor: object) -> NDArray[Any]:
 def numpy_view(
     view: Tensor, address: int, owner: object = None, is_written: bool = False
 ) -> NDArray[Any]:
-    """`view` as an array, read-only unless it `is_written`, given the address of its argument."""
+    """Returns `view` as an array, given its argument's address. It is writable if `is_written`."""
     size = view.dtype.size
     interface = {
         "version": 3,
@@ -378,13 +392,17 @@ def numpy_view(
 
 
 def allocator(output: Tensor) -> Callable[[], object]:
-    """Makes a torch tensor for callers who pass those or use an accelerator, else an array."""
+    """Returns a function that allocates `output`.
+
+    The output is a torch tensor if the caller passes torch tensors or uses an accelerator, and
+    otherwise a NumPy array.
+    """
     device = output.argument.device
     if output.argument.library == Library.NUMPY:
         return functools.partial(np.empty, output.shape, output.dtype.numpy)
     torch = _loaded_torch()
     dtype = getattr(torch, output.dtype.name)
-    sizes = output.shape or [()]  # torch parses separate sizes sooner than a tuple.
+    sizes = output.shape or [()]  # torch parses separate sizes faster than a tuple.
     empty = functools.partial(torch.empty, *sizes, dtype=dtype, device=torch.device(str(device)))
     size = output.size * output.dtype.size
     if size < _HUGE_PAGES_FROM or device != platforms.HOST:

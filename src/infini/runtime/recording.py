@@ -1,4 +1,4 @@
-"""Recording calls once, to replay them many times."""
+"""Records operator calls once, to replay them many times."""
 
 import contextlib
 import os
@@ -8,17 +8,17 @@ from infini.runtime import _launcher
 
 
 def record() -> _launcher.Recording:
-    """Returns a recording, whose `with` block keeps this thread's operator calls and runs none.
+    """Returns a recording. In its `with` block, this thread's operator calls are stored, not run.
 
     Its `replay()` runs them on what their tensors hold at that time, with no Python between CPU
-    kernels. Shapes and numbers are fixed, so whatever changes between replays lives in tensors.
+    kernels. Shapes and numbers are fixed, so whatever changes between replays must be in tensors.
     """
     return _launcher.Recording()
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Runs calls at once, for our own code that needs their results."""
+    """Pauses any recording so that calls run at once, for our own code that needs their results."""
     recording = _launcher.current_recording()
     if recording is None:
         yield
@@ -31,7 +31,10 @@ def paused() -> Iterator[None]:
 
 
 def _abandon() -> None:
-    """A worker that is forked in a block never leaves it, and would never run a call."""
+    """Ends the current recording in a forked child.
+
+    A worker that is forked inside the `with` block never leaves it, and would never run a call.
+    """
     if recording := _launcher.current_recording():
         recording.__exit__(ChildProcessError, None, None)
 

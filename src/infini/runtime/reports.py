@@ -22,7 +22,7 @@ class Event(NamedTuple):
 
 
 class Row(NamedTuple):
-    """The totals of like calls. The bytes and the FLOPs are 0 where they are not known."""
+    """The totals of a group of calls. The bytes and the FLOPs are 0 where they are not known."""
 
     operator: str
     slot: int
@@ -46,7 +46,7 @@ def merged(rows: Iterable[Row], shapes: Callable[[Row], str]) -> list[Row]:
 
 
 def table(rows: list[Row], planning: Mapping[str, float], compiling: Mapping[str, float]) -> str:
-    """A line for each operator and slot, above the sets of shapes that took it longest."""
+    """Formats a table with a line for each operator and slot, followed by its costliest shapes."""
     total = sum(row.seconds for row in rows)
     lines = [("operator", "slot", "calls", "ms", "share", "us/call", "GB/s", "GFLOP/s", "shapes")]
     for operator in merged(rows, lambda row: ""):

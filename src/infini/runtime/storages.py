@@ -13,7 +13,7 @@ from typing import Any
 from infini.core.platforms import Platform
 
 Constructor = Callable[[int, Any, int], Any]
-"""Takes an address, a torch device and a size in bytes."""
+"""A function that makes a storage from an address, a torch device and a size in bytes."""
 
 _USUAL_NAME = "_C._construct_storage_from_data_pointer"
 _PLAIN_CLASS = b"N3c1011StorageImplE"
@@ -46,9 +46,9 @@ def _has_own_class(device_type: str) -> bool:
 
 
 def class_name(address: int) -> bytes | None:
-    """The mangled name of a polymorphic C++ object's class, or `None` if it was built without RTTI.
+    """Returns the mangled class name of a polymorphic C++ object, or `None` if it has no RTTI.
 
-    In the Itanium ABI, a table of virtual functions follows a pointer to the class's `type_info`.
+    In the Itanium ABI, the word before a vtable points to the class's `type_info`.
     """
     table = ctypes.c_size_t.from_address(address).value
     type_info = ctypes.c_size_t.from_address(table - 8).value

@@ -1,4 +1,4 @@
-"""How many threads CPU kernels use."""
+"""Decides how many threads CPU kernels use."""
 
 import operator
 import os
@@ -13,7 +13,8 @@ from infini.runtime import _launcher, torch_layout
 MAX_THREADS = _launcher.MAX_THREADS
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
 _GET_NUM_THREADS = "_ZN2at15get_num_threadsEv"
-"""OpenMP's count is per thread, and torch hands its own to a new thread only in this call."""
+"""The symbol of `at::get_num_threads`. OpenMP's thread count is per thread, and torch applies its
+own count to a new thread only in this function."""
 
 _chosen = 0
 _configured = False
@@ -33,12 +34,12 @@ def set_num_threads(count: int | None) -> None:
 
 
 def get_num_threads() -> int:
-    """The number of threads that a large CPU call made now, on this thread, would use."""
+    """Returns the number of threads that a large CPU call would use if this thread made it now."""
     return _launcher.thread_count()
 
 
 def reconsider() -> None:
-    """Has the count settled again before the next threaded work, as after torch is imported."""
+    """Has the thread count recomputed before the next parallel work, as after importing torch."""
     global _configured
     _configured = False
     _launcher.set_greeter(_greet)
@@ -64,7 +65,10 @@ def _configure() -> None:
 
 
 def _openmp_count(variable: str) -> int:
-    """As OpenMP does, this takes the first of a list, and passes over what is no count."""
+    """Returns the thread count in an OpenMP variable, or `MAX_THREADS` if it holds none.
+
+    As OpenMP does, this takes the first entry of a list and ignores an invalid value.
+    """
     text = os.environ.get(variable, "").partition(",")[0].strip()
     count = int(text) if text.isdecimal() and len(text) < 10 else 0
     return min(count or MAX_THREADS, MAX_THREADS)
@@ -78,7 +82,10 @@ def _openmp_stack() -> int:
 
 
 def allowed_cpus(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> int:
-    """The CPUs in the affinity mask, or the container's quota, rounded down, if that is less."""
+    """Returns the number of CPUs in the affinity mask, capped by the container's CPU quota.
+
+    The quota is rounded down.
+    """
     cpus = _launcher.find_openmp() or len(os.sched_getaffinity(0))
     return max(1, min([cpus, *_quotas(root, membership)]))
 
@@ -96,7 +103,11 @@ def _quotas(root: Path, membership: Path) -> Iterator[int]:
 
 
 def _imported_after_fork_with_openmp() -> bool:
-    """The runtime releases OpenMP's threads before a fork, but only once it has been imported."""
+    """Whether this process was forked without `exec`, and has GNU OpenMP loaded.
+
+    OpenMP's threads may then be lost. Our runtime releases them before a fork, but only if it was
+    imported before that fork.
+    """
     fields = cgroups.read(Path("/proc/self/stat")).rpartition(")")[2].split()
     forked = len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
     return forked and "/libgomp" in cgroups.read(Path("/proc/self/maps"))

@@ -1,11 +1,11 @@
-"""Finds where torch keeps what DLPack cannot express: lazy negation, storages and versions.
+"""Finds the offsets of torch's fields that DLPack lacks: lazy negation, storages and versions.
 
-Asking Python for any of them would cost more than the rest of a tiny call. So each field is located
-by its value in sample tensors, with no assumption about torch's version. If that fails, the
+Reading any of them through Python would cost more than the rest of a tiny call. So each field is
+located by its value in sample tensors, with no assumption about torch's version. If that fails, the
 launcher has no fast path for torch.
 
-The test for negation catches two marks beside it. Those tensors have no memory, yet DLPack gives a
-view of one its offset for an address.
+The mask that tests for negation also covers two neighbouring dispatch keys, those of functional and
+zero tensors. Such tensors have no memory, yet DLPack reports a view's offset as its address.
 """
 
 import ctypes
@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MARKS = ("Negative", "Functionalize", "ZeroTensor")
-_IMPL_BYTES = 176  # Of the smallest `TensorImpl`. torch 2.11's has a word more.
-_MOST_IMPL_BYTES = 208  # torch pins that with a static assertion.
-_COUNTER_BYTES = 24  # Of a `VersionCounter`: its counts of references, and then the version.
-_STORAGE_BYTES = 64  # Of the start of a `StorageImpl`.
+_IMPL_BYTES = 176  # The size of the smallest `TensorImpl`. In torch 2.11 it is a word larger.
+_MOST_IMPL_BYTES = 208  # torch enforces this limit with a static assertion.
+_COUNTER_BYTES = 24  # A `VersionCounter` holds its reference counts and then the version.
+_STORAGE_BYTES = 64  # Only this many bytes at the start of a `StorageImpl` are searched.
 
 
 class Layout(NamedTuple):
@@ -28,15 +28,18 @@ class Layout(NamedTuple):
     """The offset of the `TensorImpl` pointer in a tensor's Python object."""
     marks: int = 0
     mask: int = 0
-    """The mask covers the byte at `marks` and the one before. It is 0 if no layout was found."""
+    """The bits of the dispatch keys in `_MARKS`, within the byte at offset `marks` and the one
+    before it. The mask is 0 if no layout was found."""
     storage: int = 0
-    """The offset in a `TensorImpl` of its `StorageImpl` pointer. `data` and `size` lie there."""
+    """The offset of the `StorageImpl` pointer in a `TensorImpl`. `data` and `size` are offsets in
+    that `StorageImpl`."""
     data: int = 0
     size: int = 0
     wrapped: int = 0
     """The offset of the `StorageImpl` pointer in a storage's Python object."""
     counter: int = 0
-    """The offset in a `TensorImpl` of its version counter's pointer. `version` lies there."""
+    """The offset of the version counter's pointer in a `TensorImpl`. `version` is an offset in that
+    counter."""
     version: int = 0
 
 
@@ -50,7 +53,8 @@ def find(torch: Any) -> Layout:
             samples = [torch.from_numpy(np.ones(shape)) for shape in ((), (7, 13))]
             samples.append(torch.nn.Parameter(samples[1].clone()[2:], requires_grad=False))
             (layout,) = {_examine(torch, sample) for sample in samples}
-    except (AttributeError, RuntimeError, ValueError):  # These functions are private.
+    except (AttributeError, RuntimeError, ValueError):
+        # The torch functions used here are private, and may change.
         return Layout()
     return layout
 
@@ -78,7 +82,10 @@ def _offset(value: int, address: int, size: int) -> int:
 
 
 def _find_version(torch: Any, tensor: Any) -> tuple[int, int]:
-    """`detach` shares the counter and `data` does not, though both share the storage."""
+    """Returns the offset of the version counter's pointer, and of the version in the counter.
+
+    The pointer is the word that `detach` shares and `data` does not. Both share the storage.
+    """
     aliases = tensor, tensor.detach(), tensor.detach(), tensor.data, tensor.data
     words = np.array([_words(alias._cdata, _IMPL_BYTES) for alias in aliases])
     is_shared = (words[:3] == words[0]).all(0)
