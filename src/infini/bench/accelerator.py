@@ -1,4 +1,4 @@
-"""Times the contracts' workloads on an accelerator, with its own timers and cold caches."""
+"""Times the operators' workloads on an accelerator, with the device's timers and cold caches."""
 
 import functools
 import importlib.metadata
@@ -29,10 +29,11 @@ from infini.samples.registry import Workload
 
 MORE_ROWS = (4096,)
 FLUSHED_BYTES = 1 << 30
-"""Writing these empties the caches, and keeps the device busy while the host queues a call."""
+"""Writing this many bytes flushes the device's caches, and keeps the device busy while the host
+queues a call."""
 MATRIX_SIZE = 8192
 _QUEUED_CALLS = 10
-"""So few fit a device's queue, and none has to wait for room."""
+"""This many calls fit in a device's queue, so none of them has to wait for space."""
 
 
 class _HostTimer:
@@ -50,7 +51,7 @@ class _HostTimer:
 
 
 class Accelerator:
-    """A device's module may have any part of `torch.cuda`'s interface."""
+    """Times calls on one device, whose torch module may have only part of `torch.cuda`'s API."""
 
     def __init__(self, platform: Platform, device: str, rounds: int) -> None:
         self._platform, self._device, self._rounds = platform, torch.device(device), rounds
@@ -64,7 +65,8 @@ class Accelerator:
             f"infini-ops {importlib.metadata.version('infini-ops')}, torch {torch.__version__}"
         )
         if is_installed("triton"):
-            import triton  # A vendor's has a distribution name of its own.
+            # Ask the module for its version, since a vendor's Triton has another package name.
+            import triton
 
             versions += f", triton {triton.__version__}"
         name = getattr(self._module, "get_device_name", str)(self._device)
@@ -117,13 +119,13 @@ class Accelerator:
         return statistics.median(seconds)
 
     def _run_rounds(self, rivals: Mapping[str, Call], guests: Collection[str] = ()) -> Rounds:
-        """The seconds on the device, of calls that take turns."""
+        """Times the calls on the device, in seconds. Each round runs every call once."""
         timers: dict[str, list[list[Any]]] = {name: [] for name in rivals}
         found = Rounds({}, {})
         with self._made_current():
             for name, call in rivals.items():
                 with found.dropping(name, guests):
-                    call()  # This one compiles.
+                    call()  # This untimed first call compiles the kernels.
             for _, name in itertools.product(range(self._rounds), rivals):
                 start, end = pair = [self._timer(), self._timer()]
                 self._flushed.zero_()
@@ -186,7 +188,8 @@ class Accelerator:
 
 
 def _attend(sequences: list[list[torch.Tensor]], is_causal: bool) -> Call:
-    """torch's own attention, on queries, keys and values of `[batch, tokens, heads, D]`."""
+    """Returns a call that runs torch's attention on each sequence's queries, keys and values, which
+    are given as `[batch, tokens, heads, D]`."""
     dense = [[x.transpose(1, 2).contiguous() for x in tensors] for tensors in sequences]
     return lambda: [
         scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)

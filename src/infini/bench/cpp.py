@@ -56,7 +56,8 @@ def measure(rounds: int) -> Figures:
 
 @contextlib.contextmanager
 def _on_one_cpu(pid: int) -> Iterator[None]:
-    """A virtual core that has just woken runs at about half speed for a round, for either rival."""
+    """Pins this process and `pid` to one CPU. Otherwise either might run on a virtual core that has
+    just woken, which runs at about half speed for a round."""
     cpus = os.sched_getaffinity(0)
     try:
         for process in (0, pid):
@@ -138,7 +139,7 @@ def _ask(program: subprocess.Popen[str], request: str) -> float:
 
 
 def _first_answer(*command: str | Path) -> float:
-    """Counts from before the process exists, and leaves out its exit."""
+    """Returns the seconds from launching the program to its first answer, without its exit."""
     started = time.perf_counter()
     with _start(*command) as program:
         _ask(program, "once")

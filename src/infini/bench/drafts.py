@@ -45,9 +45,9 @@ class Row(NamedTuple):
     draft: str | None
     tokens_per_second: float
     speedup: float
-    """The median of each round's."""
+    """The median of the rounds' speed-ups."""
     kept: float | None
-    """The share of the checked drafts."""
+    """The share of the checked draft tokens that were accepted."""
 
 
 def measure(

@@ -19,7 +19,7 @@ from infini.models.config import Config
 from infini.models.weights import Array, Weights
 
 Rows = Sequence[Sequence[int]]
-"""Tokens for each sequence, and as many for one as for another."""
+"""A list of tokens for each sequence. All the lists have the same length."""
 
 
 class Engine(Protocol):
@@ -43,7 +43,8 @@ def rate(engine: Engine, work: Work, tokens: Array) -> float:
     steps = [tokens[:, start : start + work.width].tolist() for start in starts]
     other_threads.wait_until_idle()
     engine.rewind(work.depth)
-    engine.feed([row[:1] for row in steps[0]])  # The last rival has used the caches.
+    # Warm the caches, which the previous rival has filled.
+    engine.feed([row[:1] for row in steps[0]])
     engine.rewind(work.depth)
     started = time.perf_counter()
     for rows in steps:
@@ -61,7 +62,8 @@ class Ours:
         self._length, self._final_length = 0, work.length
 
     def rewind(self, length: int) -> None:
-        """Recurrent states go back only to the start. Stale ones take as long as the right ones."""
+        """Resets only the length. Recurrent states can go back only to the start, but stale states
+        take as long to run as the right ones."""
         self._length = length
 
     def feed(self, rows: Rows) -> Array:
@@ -74,7 +76,7 @@ class Ours:
 
 
 class Transformers:
-    """It can only rewind to the start."""
+    """An engine that runs the model in transformers. It can rewind only to the start."""
 
     def __init__(self, source: str, dtype: DType, is_accelerated: bool = False) -> None:
         import transformers

@@ -1,4 +1,4 @@
-"""Probes that do nothing but read, copy or multiply, and so show what the hardware allows."""
+"""Microbenchmarks that only read, copy or multiply, to measure the hardware's peak rates."""
 
 import functools
 import operator
@@ -30,7 +30,7 @@ Operand = DType | Layout
 """What is multiplied: plain tensors of a dtype, or a packed weight."""
 
 _STREAMS, _STREAM_WORDS = 4, 4096
-"""A task reads this many runs of memory side by side, which keeps more lines in flight."""
+"""A task reads `_STREAMS` sequential streams at once, to keep more cache lines in flight."""
 _FMA_STEPS, _FMA_TASKS_PER_THREAD = 50_000, 16
 _TILE_STEPS, _SUM_TILES = 10_000, 6
 
@@ -38,10 +38,10 @@ _TILE_STEPS, _SUM_TILES = 10_000, 6
 class Limits(NamedTuple):
     read_bytes_per_second: float
     copy_bytes_per_second: float
-    """Counting both the bytes read and the bytes written."""
+    """The copy bandwidth, counting both the bytes read and the bytes written."""
     flops_per_second: float
     dot_flops_per_second: dict[str, float]
-    """By dtype, where there are dot instructions."""
+    """The peak rate for each dtype that has dot-product instructions on this processor."""
 
     def __str__(self) -> str:
         peaks = {"FMA": self.flops_per_second} | {
@@ -52,9 +52,9 @@ class Limits(NamedTuple):
         return f"read {read:.1f} GB/s, copy {copy:.1f} GB/s, {flops} GFLOPS"
 
     def doubts(self) -> list[str]:
-        """What about these figures no processor could do, or would do if left alone."""
+        """Returns a warning for each figure that is implausible for an otherwise idle processor."""
         threads, lanes = infini.get_num_threads(), jit.current_target().lanes(dtypes.float32)
-        # Billions of vector FMAs in a second: one to four pipes at 1 to 6 GHz.
+        # This is in billions of vector FMAs per second. Cores have 1 to 4 pipes at 1 to 6 GHz.
         per_thread = self.flops_per_second / (2e9 * lanes * threads)
         plausible = {
             "the FMA peak is outside what 1 to 4 pipes at 1 to 6 GHz give": 0.5 <= per_thread <= 24,
@@ -68,7 +68,7 @@ class Limits(NamedTuple):
 
 @functools.cache
 def beyond_cache_bytes() -> int:
-    """A working set of this size comes from memory."""
+    """Returns a working-set size that is too large for the caches, so reads come from memory."""
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     largest = max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=0)
     return min(max(4 * largest, 256 << 20), 2 << 30)
@@ -92,7 +92,7 @@ def measure(rounds: int) -> Limits:
 
 
 def _filled(size: int) -> NDArray[Any]:
-    """Aligned to a cache line, as torch's tensors are."""
+    """Returns `size` bytes of uint32 ones, aligned to a cache line as torch's tensors are."""
     words = aligned_empty((size // 4,), np.uint32)
     words.fill(1)
     return words
@@ -103,7 +103,7 @@ def reads(size: int, rotation: int = 1) -> list[Call]:
 
 
 def copies(size: int, rotation: int = 1) -> list[Call]:
-    """Each reads half of `size` bytes and writes the other half."""
+    """Returns `rotation` calls, each of which copies `size / 2` bytes and so moves `size`."""
     pairs = [(_filled(size // 2), _filled(size // 2)) for _ in range(rotation)]
     return [functools.partial(ops.copy, source, False, out) for source, out in pairs]
 
@@ -170,7 +170,7 @@ def _read_kernel(task: Value, words: Array, sink: Array, blocks: layout.Batches[
             for place in places:
                 words.prefetch(place + _STREAMS * _STREAM_WORDS, level=2)
             seen.value |= functools.reduce(operator.or_, (words[Span(p, line)] for p in places))
-    # Never true, but LLVM cannot know that, and so keeps the loads.
+    # The condition is never true, but LLVM cannot know that, and so keeps the loads.
     with jit.when(jit.reduce_max(seen.value) > 1):
         sink[Span(0, lanes)] = 0
 
@@ -202,7 +202,8 @@ def _fma_kernel(
     multiply_add = jit.dot_squares if microkernel.words_at_once > 1 else microkernel.multiply_add
     for _ in jit.loop(_FMA_STEPS):
         for total in totals:
-            # A product of two constants would be hoisted where it is not fused with the sum.
+            # Floats multiply the running sum, because LLVM would hoist a product of two loop
+            # invariants on targets where the multiply is not fused with the add.
             left = total.value if values.dtype.is_float else factor
             total.value = multiply_add(left, factor, total.value)
     for span, total in zip(spans, totals, strict=True):

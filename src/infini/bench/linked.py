@@ -1,4 +1,4 @@
-"""What a linked call on dense tensors costs beside the library's own time."""
+"""Measures the overhead of a linked call on contiguous tensors, beyond the library's own time."""
 
 import contextlib
 import ctypes
@@ -116,11 +116,13 @@ def _with_adapter(
 def _replayed(
     provider: Provider, contract: Contract, function: Callable[..., Any], values: list[Any]
 ) -> Callable[[], None]:
-    """A batch of the calls of a C++ function or a dispatcher operator that the adapter makes."""
+    """Returns a function that makes a batch of the adapter's calls to a C++ function or a
+    dispatcher operator, without the adapter."""
     made: list[timing.Call] = []
 
     def record(*arguments: Any, **keywords: Any) -> Any:
-        if isinstance(function, functools.partial):  # Glue can loop in C++.
+        # A C++ function is called through glue, which can repeat the call in a C++ loop.
+        if isinstance(function, functools.partial):
             made.append(functools.partial(glue.repeated(function, _BATCH), *arguments, **keywords))
         else:
             made.extend([functools.partial(function, *arguments, **keywords)] * _BATCH)
@@ -141,7 +143,8 @@ def _replayed(
 def _in_place(
     provider: Provider, contract: Contract, values: list[Any], rounds: int
 ) -> tuple[float, float]:
-    """The seconds that a batch of calls spends in C functions or a Python provider, and outside.
+    """Returns the seconds that a batch of calls spends inside C functions or a Python provider, and
+    the seconds that it spends outside them.
 
     C functions cannot be replayed, since some free what others have made. So each is timed where it
     is called, less the time of passing its arguments to a function that does nothing.

@@ -108,7 +108,8 @@ class Context:
         self._saved: list[ctypes.Array[ctypes.c_uint8]] = []
 
     def rewind(self, length: int) -> None:
-        """A recurrent state goes back only to the start, or to where it was last asked to stay."""
+        """Cuts each sequence back to `length` tokens. A recurrent model can go back only to the
+        start, or to the state that was saved by the last rewind to the then current length."""
         memory, stays = llama_cpp.llama_get_memory(self._handle), length == self._length
         is_recurrent, self._length = bool(self._model.config.recurrence.layers), length
         if is_recurrent and length:
@@ -137,7 +138,8 @@ class Context:
         return np.ctypeslib.as_array(logits, (len(rows), self._model.config.vocabulary))
 
     def copy_first_sequence(self) -> None:
-        """Saves running the other prompts. Unlike `llama_memory_seq_cp`, it shares no cell."""
+        """Copies the first sequence's state to the others, which saves running their prompts.
+        Unlike `llama_memory_seq_cp`, this leaves no cache cell shared."""
         state = self._state_of(0)
         for sequence in range(1, self._sequences):
             self._set_state(sequence, state)
@@ -176,7 +178,8 @@ def _write(path: Path, config: Config, weights: Weights) -> None:
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)
     writer.add_layer_norm_rms_eps(config.eps)
-    # The base of the same slope. A rope scaling is left out: it costs no time.
+    # Recover the RoPE base from the ratio of the first two frequencies. RoPE scaling is left out,
+    # since it does not affect the time.
     slope = math.log(config.ropes[0].frequencies[0] / config.ropes[0].frequencies[1])
     writer.add_rope_freq_base(math.exp(slope * config.head_size / 2))
     for name, tensor in _tensors(config, weights, adjacent_pairs=architecture == "llama"):

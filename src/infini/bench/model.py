@@ -28,24 +28,25 @@ if TYPE_CHECKING:
 OURS, LLAMA_CPP, STOCK, ACCELERATED = "infini", "llama.cpp", "transformers", "accelerated"
 LIMIT = "hardware limit"
 COMPARED = Work("logits", 1, 32, 32)
-"""A prompt and then single tokens, so that both phases count."""
+"""The run whose logits are compared: a prompt, then single tokens, to cover prefill and decode."""
 
 
 class Rate(NamedTuple):
     tokens_per_second: float
     settings: str
-    """Those that llama.cpp ran with, or the resource that sets the limit."""
+    """The settings that llama.cpp ran with or, for the hardware limit, the limiting resource."""
 
 
 class Errors(NamedTuple):
     logit_error: float | None
-    """The root mean square of the difference from the logits of transformers in float32."""
+    """The root-mean-square difference from the logits that transformers computes in float32."""
     kl_divergence: float | None
     """What the kernels and the KV cache add to a quantised model. See `divergence`."""
 
 
 def usual_dtypes(source: str) -> list[DType | None]:
-    """A GGUF file or a quantised model runs as it does in `infini generate`."""
+    """Returns the dtypes to time by default. For a GGUF file or a quantised model that is `[None]`,
+    so the model runs as it does in `infini generate`."""
     model = open_model(source)
     is_plain = isinstance(model, ModelFiles) and not model.read_json("config.json").get(
         "quantization_config"
@@ -67,7 +68,7 @@ class Comparison:
         self._format = _main_format(weights)
         self._is_quantized = not self._format.layout.floats
         self.dtype = self._format.name if self._is_quantized else weights.dtype.name
-        """Or the main format of quantised weights."""
+        """The name of the compute dtype or, for quantised weights, of their main format."""
         self.notes: list[str] = []
 
         self._llama: LlamaModel | None = None

@@ -51,7 +51,8 @@ def flops(work: Work, config: Config, weights: Weights) -> float:
 
 
 def read_bytes(work: Work, config: Config, weights: Weights, kind: str) -> float:
-    """Those of a mean step, if its tokens choose their experts evenly and independently.
+    """Returns the bytes that an average step reads, if its tokens choose their experts evenly and
+    independently.
 
     Recurrent states count twice, as a step also writes all of them.
     """
@@ -81,7 +82,7 @@ def _used(weights: Weights, share_of_experts: float) -> Iterator[tuple[Matrix, f
 
 
 def _visible_keys(config: Config, positions: np.ndarray) -> float:
-    """The mean number that a token at these positions sees, in all layers together."""
+    """Returns the mean number of keys that a token at these positions sees, summed over layers."""
     windows = [config.windows[number] for number in config.attention_layers]
     earlier = [positions if size < 0 else np.minimum(positions, size) for size in windows]
     return float(np.mean(np.sum(earlier, axis=0))) + len(earlier)

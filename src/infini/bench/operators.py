@@ -33,17 +33,17 @@ class Result(NamedTuple):
     workload: str
     dtype: str
     seconds: float
-    """Of `slot`, as are the speed-up and the share."""
+    """The time of one call in `slot`. `speedup` and `share_of_limit` also refer to that slot."""
     peer_seconds: dict[str, float]
     speedup: float | None
-    """Over the fastest peer."""
+    """The fastest peer's time divided by `seconds`, or `None` if there is no peer."""
     moved_bytes: int
     flops: int
     bound: str
-    """`arithmetic` or `memory`: which of the two probes would take longer over this work."""
+    """The limiting resource, `arithmetic` or `memory`: whichever needs longer at its peak rate."""
     share_of_limit: float
     slot: int
-    """The lowest that ran."""
+    """The lowest-numbered slot that ran."""
     slots: list[SlotTime]
     host_seconds: float | None = None
     """What a call of `slot` on an accelerator takes to return, which `seconds` leaves out."""
@@ -80,7 +80,8 @@ def measure(
     entrants = Entrants(slots, lambda slot: calls[0](implementation_index=slot))
 
     def calls_of(slot: int) -> list[Call]:
-        """Slot 0 has accepted, so it is spared the keyword, whose cost a tiny call would show."""
+        """Returns the calls that run one slot. Slot 0 has accepted the workload, so its calls omit
+        `implementation_index`, whose cost would show in a tiny call."""
         keywords = {"implementation_index": slot} if slot else {}
         return [functools.partial(each, **keywords) for each in calls]
 
@@ -134,7 +135,7 @@ def traffic(contract: Contract, arguments: Arguments) -> tuple[int, int]:
 
 
 def _as_torch(array: Any) -> Any:
-    """In torch's own memory, as a user's tensors are."""
+    """Copies the array into memory that torch allocates, as it does for a user's tensors."""
     return conformance.to_torch(array).clone()
 
 
@@ -182,7 +183,7 @@ def peers_of(
     if compile:
         try:
             peers["compiled"] = _compiled(formula.function, inputs)
-        except Exception as error:  # Most often there is no C++ compiler.
+        except Exception as error:  # The usual cause is a missing C++ compiler.
             reason = str(error).strip().partition("\n")[0]
             warnings.warn(f"torch.compile failed on {contract.name}: {reason}", stacklevel=1)
     return peers
@@ -204,7 +205,7 @@ def _compiled(function: Callable[..., object], inputs: list[list[Any]]) -> list[
 
     torch.compiler.reset()
     graphs = utils.counters["stats"]["unique_graphs"]
-    # Dynamo is told to leave our package alone, which would make this peer eager in disguise.
+    # Dynamo normally skips our package, so this peer would run eagerly without the patch.
     with config.patch(dont_skip_tracing=True):
         calls = _calls(torch.compile(function, dynamic=False), inputs)
         calls[0]()
@@ -214,7 +215,8 @@ def _compiled(function: Callable[..., object], inputs: list[list[Any]]) -> list[
 
 
 def _with_formula(call: BoundCall) -> BoundCall:
-    """An adapter is timed beside the formula of its target."""
+    """Follows an adapter's redirections until an operator has a PyTorch formula or no target, and
+    returns that call."""
     from infini.backends.aten.formulas import FORMULAS
 
     is_last = call.contract.name in FORMULAS or call.contract.target is None

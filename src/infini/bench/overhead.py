@@ -1,4 +1,4 @@
-"""What a call costs apart from its work."""
+"""Measures the fixed overhead of an operator call, using tiny tensors."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ _SHAPES = 5000
 
 @preference.suspended()
 def measure(rounds: int) -> dict[str, float]:
-    """Seconds for a product of eight floats."""
+    """Returns the seconds per tiny call, such as a `mul` of eight floats, for each way to call."""
     a, b, c = (torch.ones(8, device="cpu") for _ in range(3))
     x, y, z = (tensor.numpy() for tensor in (a, b, c))
     our_mul, torch_mul, batch = ops.mul, torch.mul, range(_BATCH)
@@ -57,7 +57,7 @@ def measure(rounds: int) -> dict[str, float]:
 
 
 def _rotating() -> list[timing.Call]:
-    """Batches of calls whose rows lie at different distances, so that each has its own plan."""
+    """Returns batches of calls that all have different row strides, and so different plans."""
     memory, out = torch.ones(_SHAPES + 4, device="cpu"), torch.ones(2, 4, device="cpu")
     views = [memory.as_strided((2, 4), (step, 1)) for step in range(_SHAPES)]
 
@@ -97,4 +97,4 @@ def _new_shape(name: str, rounds: int) -> float:
         for arguments in calls:
             function(*arguments)
         samples.append((time.perf_counter() - started) / len(calls))
-    return statistics.median(samples[1:])  # The first compiles.
+    return statistics.median(samples[1:])  # The first round includes compilation.

@@ -27,7 +27,7 @@ class SlotTime(NamedTuple):
     """`timed`, `declined` or `failed`."""
     seconds: float | None = None
     quartiles: tuple[float, float] | None = None
-    """The lower and the upper one of its rounds."""
+    """The lower and upper quartiles of the rounds' times."""
     message: str = ""
 
 
@@ -52,7 +52,8 @@ def worth_timing(contract: Contract, platform: Platform) -> list[Implementation]
 
 
 def timeable(platform: Platform) -> dict[str, Contract]:
-    """The operators with workloads, and those with only sample calls if they have a linked slot."""
+    """Returns the operators that can be timed: those with workloads, and those with only sample
+    calls if they have a linked slot."""
     contracts = [each for each in CONTRACTS.values() if samples.has_workloads(each)]
     for name in {each.operator for each in providers.declared(platform.name)}:
         contract = REGISTRY.contract(name)

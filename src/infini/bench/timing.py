@@ -1,4 +1,4 @@
-"""Times rivals in alternating rounds, so that a drifting machine treats them alike."""
+"""Times competing calls in alternating rounds, so that drift in machine speed affects all alike."""
 
 import contextlib
 import gc
@@ -58,12 +58,13 @@ def race(rivals: Mapping[str, Sequence[Call]], rounds: int) -> dict[str, float]:
 def run_rounds(
     rivals: Mapping[str, Sequence[Call]], rounds: int, guests: Collection[str] = ()
 ) -> Rounds:
-    """Each rival rotates through its calls.
+    """Times the rivals in alternating rounds. Each rival cycles through its list of calls.
 
-    One that takes seconds, and many times as long as the first rival, is timed only once.
+    A rival that takes seconds, and many times as long as the first rival, is timed only once.
 
-    A guest is another's library. It leaves the race if it raises. Its worker threads and ours spin
-    for a while after a call, so each of its turns begins and ends with a wait for them.
+    `guests` names the rivals from third-party libraries. A guest is dropped if it raises. Its
+    worker threads and ours spin for a while after a call, so each of its turns begins and ends with
+    a wait for them.
     """
     cycles = {name: itertools.cycle(calls) for name, calls in rivals.items()}
     found, counts = Rounds({}, {}), {}
@@ -94,7 +95,7 @@ def run_rounds(
             if name not in found.errors:
                 with turn(name):
                     for call in itertools.islice(cycles[name], min(counts[name] - 1, 2)):
-                        call()  # The last rival has used the caches.
+                        call()  # Warm the caches, which the previous rival has filled.
                     found.seconds[name].append(_seconds(cycles[name], counts[name]))
     finally:
         gc.enable()

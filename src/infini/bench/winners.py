@@ -22,7 +22,7 @@ Race = Sequence[SlotTime]
 
 class Gain(NamedTuple):
     ratios: list[float]
-    """For each workload that changes hands, how many times as fast it becomes."""
+    """The speed-up of each workload that moves to another slot."""
     is_clear: bool
     """Whether it is large enough, and holds for the new slots' slow rounds and the old's fast."""
 

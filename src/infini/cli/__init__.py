@@ -38,7 +38,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _check_variables() -> None:
-    """A command may read one late or never, or take the error for a kernel's."""
+    """Validates the environment variables up front. A command might otherwise read a bad one late
+    or never, or mistake the error for a kernel's failure."""
     settings.threads()
     settings.debug_level()
     platforms.override()

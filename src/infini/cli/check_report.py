@@ -1,4 +1,4 @@
-"""What `infini check` finds. Each line is flushed at once, since a run may be cut short."""
+"""Prints the results of `infini check`. Lines are flushed at once, as a run may be cut short."""
 
 import contextlib
 import sys
@@ -17,7 +17,7 @@ class Outcome(NamedTuple):
     case: str
     """Empty, like `dtype`, for a slot that fails as a whole."""
     status: str
-    """`passed`, `declined` or `failed`."""
+    """One of `passed`, `declined` and `failed`."""
     message: str = ""
 
 
@@ -136,7 +136,7 @@ class Report:
         self._say(f"{operator:<{width}}{slot:>6}{numbers}".rstrip(), style)
 
     def _say(self, line: str, style: str | None = None) -> None:
-        """Reasons and messages are other people's text, so rich may not read markup in them."""
+        """Prints a line without parsing rich markup, since it may hold third-party messages."""
         if self._shares_terminal:
             self._console.out(line, style=style, highlight=False)
         else:

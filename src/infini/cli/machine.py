@@ -1,4 +1,4 @@
-"""Describes this machine, for `infini info` and beside every measurement."""
+"""Describes this machine, for `infini info` and for benchmark reports."""
 
 import importlib.metadata
 import platform
@@ -18,7 +18,7 @@ def processor() -> str:
         description = ""
     fields = dict(re.findall(r"^(\w[\w ]*?)\s*: (.*)$", description, re.MULTILINE))
     name = fields.get("model name", platform.machine())
-    # Virtual machines often give only a brand, and Arm processors no name at all.
+    # Add the model numbers, as virtual machines often give only a brand, and Arm no name at all.
     keys = ("cpu family", "model", "CPU implementer", "CPU part")
     numbers = ", ".join(f"{key.split()[-1]} {fields[key]}" for key in keys if key in fields)
     return f"{name} ({numbers})" if numbers else name

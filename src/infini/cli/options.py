@@ -1,4 +1,4 @@
-"""What the subcommands share in reading their arguments."""
+"""Argument parsing and validation that the subcommands share."""
 
 import argparse
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,7 +16,7 @@ FLOAT_NAMES = ("bfloat16", "float16", "float32")
 
 
 class CommandError(Exception):
-    """Ends the command with one line on standard error."""
+    """An error that ends the command and is printed as one line on standard error."""
 
 
 def number(kind: type[int] | type[float], low: float, high: float) -> Callable[[str], float]:
@@ -25,7 +25,7 @@ def number(kind: type[int] | type[float], low: float, high: float) -> Callable[[
             raise argparse.ArgumentTypeError(f"needs to be from {low} to {high}, got {text}")
         return kind(text)
 
-    parse.__name__ = kind.__name__  # argparse names it in its message.
+    parse.__name__ = kind.__name__  # argparse shows this name in its "invalid value" message.
     return parse
 
 
@@ -52,7 +52,7 @@ def require_extra(what: str, extra: str) -> None:
 
 
 def find_device(text: str) -> tuple[platforms.Platform, str]:
-    """The platform and the torch device that `--device` names."""
+    """Returns the platform and the torch device that `--device` names."""
     name, colon, number = text.partition(":")
     platform = platforms.find(name)
     if platform is None:

@@ -1,1 +1,4 @@
-"""InfiniOps inside PyTorch and transformers. Only `hooks` and `imports` work without torch."""
+"""Integrations with PyTorch, transformers and vLLM.
+
+Only `hooks` and `imports` work without torch.
+"""

@@ -10,7 +10,8 @@ from infini.integrations.imports import when_imported
 from infini.runtime import _launcher, profiler, readers, threads
 from infini.runtime.forking import delays_fork
 
-# Beneath a function that it has given up on, Dynamo would compile the planner's frames one by one.
+# The packages that Dynamo must skip. After giving up on a function, Dynamo would otherwise compile
+# the planner's frames beneath that function one by one.
 _NOT_FOR_DYNAMO = (
     "core",
     "runtime",
@@ -63,7 +64,8 @@ def _mend_inductor() -> None:
 
 @delays_fork
 def _introduce_to_dynamo() -> None:
-    """Dynamo then calls an operator with fake tensors, which go through torch."""
+    """Registers the operators with Dynamo, which then calls them with fake tensors. Such calls go
+    through torch's dispatcher."""
     import torch
     from torch._dynamo import trace_rules
 
@@ -75,7 +77,8 @@ def _introduce_to_dynamo() -> None:
     for package in _NOT_FOR_DYNAMO:
         trace_rules.add(f"infini.{package}")
     frames: Any = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "_FrameExecStrategy"):  # An error here would fail torch's own import.
+    # This private API may be missing, and an error here would fail torch's own import.
+    if not hasattr(frames, "_FrameExecStrategy"):
         return
     with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     planning = Planner.__call__, Planner.summarize, readers._convert

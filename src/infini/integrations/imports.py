@@ -15,8 +15,8 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
 
 
 class _Finder:
-    """Finds what the other finders find. It leaves `sys.meta_path` alone afterwards, since
-    another thread may be walking that list."""
+    """An import finder that delegates to the later finders and wraps the loader that they find. It
+    stays in `sys.meta_path` afterwards, since another thread may be iterating over that list."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name = name

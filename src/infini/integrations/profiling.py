@@ -15,7 +15,7 @@ def install() -> None:
 
 
 def open_range(name: str, operands: Operands) -> object:
-    """The name is the one that the call would have in torch's dispatcher."""
+    """Opens and returns a profiler range, named as the call would be in torch's dispatcher."""
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
     profiler: Any = torch._C._profiler
     opened = profiler._RecordFunctionFast(f"infini::{name}", tensors)

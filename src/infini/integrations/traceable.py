@@ -1,4 +1,5 @@
-"""What Dynamo traces in place of the launcher's functions. It may not look into `hooks`."""
+"""Python versions of the launcher's functions for Dynamo to trace. They cannot be in `hooks`, which
+Dynamo skips."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ class Name(NamedTuple):
     role: str
     layer: int | None = None
     kind: str = "weight"
-    """Or "bias"."""
+    """Either "weight" or "bias"."""
     expert: int | None = None
 
 

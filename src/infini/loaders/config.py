@@ -145,9 +145,11 @@ def _decoder_config(stated: Fields, architecture: str, end_tokens: frozenset[int
 
 
 def _cache_window(fields: Fields) -> int | None:
-    """Past this, transformers' Llama slides its KV cache and not its mask, which matches no model.
+    """Returns the length past which transformers' Llama slides its KV cache but not its mask, which
+    matches no model. Returns `None` if there is no such length.
 
-    It does so whatever `use_sliding_window` says. It ignores 1, and a smaller value is no window.
+    transformers does so whatever `use_sliding_window` says. It ignores a window of 1, and a smaller
+    value is no window.
     """
     window = fields.get("sliding_window", 0)
     if fields.get("layer_types") or (isinstance(window, int | float) and window <= 1):

@@ -61,7 +61,7 @@ class Vocabulary:
         return kind(self, follows_text=any(map(self.token, reversed(prompt))))
 
     def token(self, id: int) -> str:
-        """Is empty for a special token, and for an id that the tokenizer lacks."""
+        """Returns the token's spelling, or "" for a special token or an unknown id."""
         if (token := self._tokens.get(id)) is None:
             token = self._tokenizer.id_to_token(id) or ""
             with self.blaming(f"cannot decode token {id}"):

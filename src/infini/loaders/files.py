@@ -9,13 +9,13 @@ from typing import Any
 from infini.loaders import hub
 
 MAX_TEXT_MIB = 128
-"""Several times the largest tokenizers."""
+"""The size limit for a text file, which is several times the size of the largest tokenizers."""
 DEFAULT_TEMPLATE = "additional_chat_templates/default.jinja"
 """The only file that is read from a subfolder."""
 
 
 class ModelError(Exception):
-    """A model that cannot be run. The message is one line, with no control characters."""
+    """Raised for a model that cannot be run. The message is one line of printable characters."""
 
     def __init__(self, message: str) -> None:
         line = " ".join(message[:2000].split())
@@ -23,7 +23,8 @@ class ModelError(Exception):
 
 
 class ModelFiles:
-    """Downloads each file when it is first asked for, so a model that we lack is refused early."""
+    """The files of one model. Each is downloaded when first needed, so an unsupported model is
+    refused early."""
 
     def __init__(self, source: str, repository: hub.Repository | None = None) -> None:
         self.source = source
@@ -57,7 +58,7 @@ class ModelFiles:
         raise self.error(name, self.doubt(name) or "there is no such file")
 
     def doubt(self, name: str) -> str | None:
-        """Why a file that was not found may exist all the same."""
+        """Returns why a file that was not found may still exist, or else `None`."""
         return self._repository.doubt(name) if self._repository else None
 
     def warn_if_in_doubt(self, name: str, consequence: str) -> None:
@@ -86,6 +87,7 @@ class ModelFiles:
 
 
 def _places(folder: Path) -> list[Path]:
-    """Where a folder's files may lie. Those of a snapshot in the Hub's cache are links to blobs."""
+    """Returns the folders into which a model's files may resolve. The files of a snapshot in the
+    Hub's cache are symbolic links into a `blobs` folder."""
     snapshots = [parent for parent in folder.parents if parent.name == "snapshots"]
     return [folder, *(owner / "blobs" for each in snapshots for owner in each.parents[:2])]

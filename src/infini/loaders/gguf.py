@@ -54,12 +54,12 @@ _OTHER_TYPES = {
 
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
-    """Outermost first, as in NumPy. The file lists it the other way round."""
+    """The sizes, outermost axis first as in NumPy. The file lists them in reverse."""
     format: str
     path: str
     offset: int
     size: int
-    """In bytes."""
+    """The size of the tensor's data, in bytes."""
 
 
 class GgufFile:

@@ -43,7 +43,7 @@ TEKKEN_PATTERN = _cased_words(1)
 
 class _Splitting(NamedTuple):
     pattern: str | None = None
-    """Takes the place of GPT-2's."""
+    """The regular expression that splits text into words, if it is not GPT-2's."""
     single_digits: bool = False
     ignore_merges: bool = False
     nfc: bool = False
@@ -145,7 +145,8 @@ def _sentencepiece(keys: TokenizerKeys, types: list[int]) -> Tokenizer:
 def _merges(
     keys: TokenizerKeys, ranked: list[str], vocabulary: dict[str, int]
 ) -> list[tuple[str, str]]:
-    """SentencePiece lists none: any two tokens merge if they make a third."""
+    """Derives the BPE merges, which SentencePiece does not list. Any two tokens merge if together
+    they spell a third."""
     _limit(keys, "a token has", max(map(len, ranked), default=0), MAX_PIECE_CHARACTERS)
     pairs = (
         (left, right)
@@ -170,7 +171,8 @@ def _add_tokens(
     types: list[int],
     is_phi3: bool = False,
 ) -> None:
-    """The file does not say that most of Phi-3's swallow the whitespace after them."""
+    """Adds the special and user-defined tokens. Most of Phi-3's strip the whitespace after them,
+    although the file does not say so."""
     kinds = (_UNKNOWN, _CONTROL, _USER_DEFINED)
     added = {token: kind for token, kind in zip(tokens, types, strict=True) if kind in kinds}
     _limit(keys, "the added tokens have", sum(map(len, added)), MAX_ADDED_CHARACTERS)

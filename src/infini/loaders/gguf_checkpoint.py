@@ -53,7 +53,7 @@ _FUSED = {
     **dict.fromkeys(("recurrent_qkv", "recurrent_gate"), "attn_qkv_gate"),
     **dict.fromkeys(("beta", "dt"), "ssm_beta_alpha"),
 }
-"""The tensors in which these may lie instead, one under the other."""
+"""Maps each role to the fused tensor that may hold it instead, as a range of rows."""
 _PARAMETERS = {"decay_rate": "ssm_a", "dt_bias": "ssm_dt.bias", "skip": "ssm_d"}
 _FLOATS = {"f32": dtypes.float32, "f16": dtypes.float16, "bf16": dtypes.bfloat16}
 
@@ -74,7 +74,7 @@ def read_factors(file: GgufFile, name: Name, count: int) -> Array:
 
 
 class GgufCheckpoint:
-    norm_offset = 0.0  # The converter has added it.
+    norm_offset = 0.0  # The GGUF converter has already added the offset to the weights.
 
     def __init__(self, file: GgufFile, config: Config) -> None:
         self._file, self._config = file, config
@@ -145,7 +145,7 @@ class GgufCheckpoint:
 
 
 def _log_rates(stored: Floats) -> Floats:
-    """A file has `-exp(A_log)`."""
+    """Recovers `A_log` from a GGUF file, which stores `-exp(A_log)`."""
 
     def pieces() -> Iterator[tuple[slice, Array]]:
         for rows, piece in stored.pieces():

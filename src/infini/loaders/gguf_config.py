@@ -142,7 +142,7 @@ def _read(file: GgufFile, fields: Fields, key: _Keys, architecture: str) -> Conf
 
 
 def _biased(file: GgufFile, layers: int, recurrence: Recurrence) -> set[str]:
-    """The first layer of each kind speaks for the others."""
+    """Returns the roles that have a bias, judging by the first layer of each kind."""
     attending = min(set(range(layers)).difference(recurrence.layers), default=0)
     recurring = min(recurrence.layers, default=0)
     places = {

@@ -21,7 +21,7 @@ class HubError(Exception):
 
 
 class Repository:
-    """One commit of its main branch. `huggingface_hub` sees to retries and the cache."""
+    """One commit of a repository's main branch. `huggingface_hub` handles retries and the cache."""
 
     def __init__(self, id: str) -> None:
         from huggingface_hub.constants import HF_HUB_CACHE
@@ -29,7 +29,7 @@ class Repository:
         self.id = id
         self._cache = Path(HF_HUB_CACHE, f"models--{id.replace('/', '--')}")
         self._commit: str | None = None
-        """Where every file comes from. If it is not known, the first download sets it."""
+        """The commit that every file comes from. If it is not known, the first download sets it."""
         self._listed_commit: str | None = None
         self._listed: list[str] | None = None
         self._paths: dict[str, Path | None] = {}
@@ -37,7 +37,7 @@ class Repository:
         """Why the Hub could not be reached. Only the cache is then used."""
 
     def snapshots(self) -> list[Path]:
-        """The cache's folders of its commits: main's, then the newest. Each may lack files."""
+        """Returns the cached snapshots, main's first and then newest first. Each may lack files."""
         folders = glob.glob(os.path.join(glob.escape(str(self._cache)), "snapshots", "*", ""))
         snapshots, main = map(Path, folders), self._cached_main()
         return sorted(snapshots, key=lambda s: (s.name == main, s.stat().st_mtime), reverse=True)
@@ -49,7 +49,8 @@ class Repository:
         timeout = _TIMEOUT_SECONDS_IF_CACHED if is_cached else _TIMEOUT_SECONDS
         try:
             info = _retrying_one_429(lambda: hub.model_info(self.id, timeout=timeout))
-        except Exception as error:  # Each HTTP library that the Hub's client may use has its own.
+        # Each HTTP library that the Hub's client may use has its own exception types.
+        except Exception as error:
             status = _http_status(error)
             is_unanswered = status is None and not isinstance(error, ValueError)
             if is_unanswered or (is_cached and (status == 429 or (status or 0) >= 500)):
@@ -76,19 +77,21 @@ class Repository:
             self._commit, self._listed = snapshot.name, None
 
     def find(self, name: str) -> Path | None:
-        """`None` for a file that the model lacks, or during an outage one that the cache lacks."""
+        """Returns the file's local path, downloading it if needed. Returns `None` for a file that
+        the model lacks or, during an outage, that the cache lacks."""
         if name not in self._paths:
             self._paths[name] = self._download(name)
         return self._paths[name]
 
     def doubt(self, name: str) -> str | None:
-        """Why a file that was not found may exist all the same."""
+        """Returns why a file that was not found may still exist, or else `None`."""
         if self._outage is None or self.is_known_absent(name, self._commit):
             return None
         return f"cannot be downloaded: {self._outage}"
 
     def is_known_absent(self, name: str, commit: str | None) -> bool:
-        """The client notes each 404, and keeps the list of files when it downloads a snapshot."""
+        """Whether the cache records that the commit lacks this file. The Hub's client notes each
+        404, and keeps the list of files when it downloads a snapshot."""
         if commit is None:
             return False
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -163,7 +166,8 @@ def _retrying_one_429(request: Callable[[], _T]) -> _T:
 
 
 def _is_absent(error: Exception) -> bool:
-    """A mirror may answer with a bare 404, where the Hub says what is missing."""
+    """Whether the error means that the file is missing, and not its repository or revision. A
+    mirror may answer with a bare 404, whereas the Hub says what is missing."""
     from huggingface_hub import errors
 
     wider = errors.RepositoryNotFoundError, errors.RevisionNotFoundError

@@ -25,7 +25,7 @@ class _Stored(NamedTuple):
     """A weight is `(code - zero) * scale`. The grid has a scale and a zero point for each tile."""
 
     bits: int | None
-    """`None` for float8."""
+    """The bits of an integer code, or `None` for float8."""
     codes: Callable[[slice], Array]
     """Returns the codes of these rows, as an unsigned byte for each weight."""
     scales: Tensor
@@ -236,7 +236,7 @@ def _words(count: int, bits: int) -> int:
 
 
 def _transposed(matrix: Array) -> Array:
-    """Our kernel goes by tiles, and is several times as fast as NumPy's."""
+    """Returns a transposed copy. Our tiled kernel is several times as fast as NumPy's copy."""
     result = np.empty(matrix.shape[::-1], matrix.dtype)
     ops.cast(np.require(matrix, None, "A").T, result)
     return result

@@ -53,7 +53,7 @@ _HYBRID_MODULES = {
     },
 }
 _PARAMETERS = ("decay_rate", "dt_bias", "skip")
-"""These are no modules, so their names have no suffix."""
+"""These roles are bare parameters, not modules, so their names have no `.weight` suffix."""
 _HEAD = "lm_head.weight"
 _RENAMINGS = {
     r"^(model\.|language_model\.){0,3}": "model.",

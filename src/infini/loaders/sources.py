@@ -80,7 +80,8 @@ def _is_runnable(snapshot: Path) -> bool:
 
 
 def _completeness(repository: hub.Repository, snapshot: Path) -> list[bool]:
-    """A run that ends early, or needs no chat template, leaves only some of a commit's files."""
+    """Returns a sort key for how complete a cached snapshot is. A run that ends early, or needs no
+    chat template, leaves only some of a commit's files."""
     names = _names_in(snapshot)
     known = [name in names or repository.is_known_absent(name, snapshot.name) for name in _OPTIONAL]
     return [_is_runnable(snapshot), "tokenizer.json" in names, *known]
@@ -127,7 +128,8 @@ def _has_safetensors(names: list[str]) -> bool:
 
 
 def _has_only_gguf(names: list[str]) -> bool:
-    """Many GGUF repositories have a config.json too, so that decides nothing."""
+    """Whether the files hold a model in GGUF and none in safetensors. A config.json decides
+    nothing, since many GGUF repositories have one too."""
     return not _has_safetensors(names) and bool(_models(names))
 
 

@@ -13,7 +13,7 @@ from infini.models.weights import Array
 
 
 def obstacle(upper: Floats | Quantized, lower: Floats | Quantized) -> str | None:
-    """Why `lower` cannot go under `upper`, if it cannot."""
+    """Returns why `lower` cannot be stacked under `upper`, or `None` if it can."""
     above, own = (
         each.format if isinstance(each, Quantized) else "floats" for each in (upper, lower)
     )
@@ -29,7 +29,7 @@ def obstacle(upper: Floats | Quantized, lower: Floats | Quantized) -> str | None
 
 
 def stack(tensors: Sequence[Floats | Quantized]) -> Floats | Quantized:
-    """There is no obstacle between any two neighbours."""
+    """Concatenates the tensors along their rows. No two neighbours may have an `obstacle`."""
     first = tensors[0]
     if len(tensors) == 1:
         return first

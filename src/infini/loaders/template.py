@@ -1,7 +1,8 @@
-"""Renders a chat template, which is a stranger's program.
+"""Renders a chat template, which is untrusted code.
 
-Jinja's sandbox keeps it from Python's objects, but not from looping or allocating without end. So
-it runs in a child process with limits. The child is this file, which imports nothing of ours.
+Jinja's sandbox keeps the template from Python's objects, but not from looping or allocating without
+end. So the template runs in a child process with resource limits. The child runs this file, which
+imports nothing from InfiniOps.
 """
 
 import datetime
@@ -29,7 +30,7 @@ class TemplateError(Exception):
 
 
 def render(source: str, variables: Mapping[str, object], conversations: Sequence[str]) -> list[str]:
-    """Each conversation is a list of messages, as one line of JSON."""
+    """Returns the text of each conversation, which is given as a message list in one JSON line."""
     job = {"path": list(map(str, sys.path)), "seconds": CPU_SECONDS}
     lines = [json.dumps({**job, "source": source, "variables": variables}), *conversations]
     try:
@@ -66,7 +67,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Has the parameters of transformers' filter. Jinja's own escapes for HTML."""
+    """The `tojson` filter, with transformers' parameters. Jinja's own filter escapes for HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -78,7 +79,7 @@ def _sandbox() -> Any:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     class Generation(Extension):
-        """transformers' tag that marks an answer for training. It leaves the text as it is."""
+        """transformers' tag that marks an answer for training. It leaves the text unchanged."""
 
         tags = {"generation"}  # noqa: RUF012
 
@@ -96,7 +97,8 @@ def _sandbox() -> Any:
 
 
 def _normalize(message: dict[str, Any]) -> dict[str, Any]:
-    """transformers drops null values, and gives reasoning both names that templates have for it."""
+    """Returns the message as transformers prepares it: without null values, and with any reasoning
+    under both names that templates use for it."""
     message = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:
         if key in message:
@@ -107,7 +109,7 @@ def _normalize(message: dict[str, Any]) -> dict[str, Any]:
 def _serve(job: dict[str, Any]) -> None:
     sys.path[:] = job["path"]
     sandbox = _sandbox()
-    # Compiling already folds constants, so the limits come first.
+    # Set the limits first, because compiling a template already evaluates constant expressions.
     _limit(resource.RLIMIT_AS, MEMORY_MIB << 20)
     _limit(resource.RLIMIT_CORE, 0)
     # The timer's signal ends the process, even in the middle of one long call into C.

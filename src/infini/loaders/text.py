@@ -1,4 +1,4 @@
-"""Between text and tokens: the tokenizer and the chat template."""
+"""Converts between text and tokens, with the model's tokenizer and chat template."""
 
 import contextlib
 import functools
@@ -18,14 +18,15 @@ from infini.loaders.gguf import GgufFile
 
 _TOKENIZER, _TEMPLATE = "tokenizer.json", "chat_template.jinja"
 _GGUF_TOKENIZER, _GGUF_TEMPLATE = "tokenizer.ggml", "tokenizer.chat_template"
-# The library aborts when memory runs out. These are twice what it takes for each character.
+# The `tokenizers` library aborts when memory runs out, so memory is checked first. These are twice
+# the bytes that it needs per character.
 _BYTES_TO_READ, _BYTES_TO_ENCODE = 24, 400
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Text:
     end_tokens: frozenset[int]
-    """The tokenizer's own. The model's configuration may name others."""
+    """The tokenizer's own end tokens. The model's configuration may name others."""
 
     def __init__(self, model: ModelFiles | GgufFile) -> None:
         self._model = model
@@ -45,8 +46,8 @@ class Text:
         return dict(self._tokenizer.get_vocab())
 
     def encode(self, prompt: str, enough: int = sys.maxsize) -> list[int]:
-        """The prompt as it is, with the special tokens that the tokenizer adds. If its start
-        already has more than `enough` tokens, only those may be returned."""
+        """Returns the raw prompt's token ids, with the special tokens that the tokenizer adds. If a
+        prefix already has more than `enough` tokens, only that prefix's ids may be returned."""
         length = 8 * enough
         while length < len(prompt):
             if len(ids := self.encode(prompt[:length])) > enough:
@@ -55,7 +56,7 @@ class Text:
         return self._encode(prompt, add_special_tokens=True)
 
     def encode_chats(self, conversations: Sequence[Sequence[Mapping[str, Any]]]) -> list[list[int]]:
-        """Each conversation in the chat template, up to where the model's answer begins."""
+        """Returns each conversation's token ids in the chat template, up to the model's answer."""
         lines = [_serialize(index, messages) for index, messages in enumerate(conversations)]
         name, source = self._template
         if not source:
@@ -123,7 +124,7 @@ class Text:
             yield
         except (KeyboardInterrupt, SystemExit, MemoryError, ModelError, Warning):
             raise
-        except BaseException as error:  # The library's Rust panics have no narrower type.
+        except BaseException as error:  # A Rust panic in `tokenizers` is not an `Exception`.
             name = _GGUF_TOKENIZER if isinstance(self._model, GgufFile) else _TOKENIZER
             raise self._model.error(name, f"{problem}: {error}") from None
 

@@ -71,7 +71,7 @@ def configure(tokenizer: Tokenizer, model: ModelFiles, settings: Fields) -> dict
 
 
 class _SpecialTokens:
-    """Their order gives the ids to those that the vocabulary lacks."""
+    """Collects the special tokens. Their order decides the ids of those not in the vocabulary."""
 
     def __init__(self, defaults: Fields) -> None:
         self.named: dict[str, _Token | None] = dict.fromkeys(_ROLES)
@@ -125,7 +125,8 @@ def _numbered_tokens(decoder: Fields) -> dict[int, _Token]:
 
 
 def _older_tokens(ids: Fields, settings: Fields, older: Fields) -> dict[int, _Token]:
-    """transformers decides which are special before it has understood every way to name one."""
+    """Returns the added tokens by id, from the older files. Only some ways to name a token make it
+    special here, because transformers decides that before it has understood the others."""
     named = [
         _token(older, role, older.get(role))["content"] if older.get(role) else settings.get(role)
         for role in _ROLES

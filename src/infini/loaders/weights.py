@@ -46,13 +46,16 @@ def read_weights(
     pack: bool = False,
     keep_quantized: bool = False,
 ) -> Weights:
-    """Without a `dtype`, a float model computes in its configuration's, or else its embedding's. A
-    quantised one computes in float32, with a float16 KV cache. `quantize` names a mixture. It is
-    refused for a model that is already quantised, or with `keep_quantized` has no effect on one.
+    """Reads and checks all of a model's weights.
 
-    Widening a weight changes no result and costs bandwidth, so one that is stored in fewer bits
-    stays so if `keep_narrower`. With `pack`, float matrices are packed too, which gives a token the
-    same bits in any batch.
+    Without a `dtype`, a float model computes in its configuration's dtype, or else in its
+    embedding's. A quantised model computes in float32, with a float16 KV cache. `quantize` names a
+    mixture of formats. It is refused for a model that is already quantised, or with
+    `keep_quantized` has no effect on one.
+
+    Widening a weight changes no result and costs bandwidth, so with `keep_narrower` a weight that
+    is stored in fewer bits stays so. With `pack`, float matrices are packed too, which gives a
+    token the same bits in any batch.
     """
     checkpoint: Checkpoint = (
         GgufCheckpoint(model, config)
@@ -86,7 +89,7 @@ def read_weights(
 
 
 def _experts(checkpoint: Checkpoint, config: Config, layer: int) -> _Stored:
-    """Stacks them as `fused_moe` takes them."""
+    """Returns one layer's expert weights, stacked as `fused_moe` takes them."""
 
     def stacked(shape: tuple[int, int], *roles: str) -> Floats | Quantized:
         places = itertools.product(range(config.routing.experts), roles)
@@ -213,7 +216,7 @@ class _Reader(NamedTuple):
         return self._replace(dtype=dtypes.float32, keep_narrower=False).floats([name])
 
     def matrix(self, names: Sequence[Name]) -> Matrix:
-        """The named tensors, one under the other."""
+        """Returns the named tensors as one matrix, concatenated along the rows."""
         is_packed = self.pack or isinstance(self.stored[names[0]], Quantized)
         return self._packed(names) if is_packed else self.floats(names)
 

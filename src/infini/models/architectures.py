@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 class Architecture(NamedTuple):
     gguf: str
-    """Its name in a GGUF file."""
+    """The architecture's name in a GGUF file."""
     options: Mapping[str, object]
-    """The optional keys of `config.json` that it reads, with transformers' defaults."""
+    """The optional keys of `config.json` that apply, with transformers' defaults."""
     defaults: Mapping[str, object] = {}
     """transformers' defaults for the keys that all architectures read, where they are unusual."""
     biased: tuple[str, ...] = ()
@@ -18,23 +18,23 @@ class Architecture(NamedTuple):
     normalises_outputs: bool = False
     """Whether attention and the MLP each have a norm after them too."""
     norm_offset: float = 0.0
-    """What safetensors leave out of each norm's weight."""
+    """The constant to add to each norm's weight as safetensors files store it."""
     scales_embedding: bool = False
-    """By the square root of its width."""
+    """Whether embeddings are multiplied by the square root of their width."""
     stores_fused: bool = False
     """Whether files have one matrix for q, k and v, and one for gate and up."""
     gguf_interleaves: bool = False
     """Whether a GGUF file keeps the two channels of a rotary pair next to each other."""
     rope_aliases: Mapping[str, str] = {}
-    """Its own names for rotary scalings."""
+    """Maps the architecture's own names for RoPE scalings to the usual ones."""
     recurrence: Literal["delta_rule", "mamba2"] | None = None
-    """What some layers have in place of attention."""
+    """The kind of recurrence that some layers have in place of attention, if any."""
     gates_attention: bool = False
     """Whether each head's query is followed by a gate, whose sigmoid scales the head's output."""
     shared_expert: str | None = None
     """The key with the width of an MLP that every token goes through, beside any experts."""
     weighs_shared_expert: bool = False
-    """By the sigmoid of a router of its own."""
+    """Whether the shared expert's output is scaled by the sigmoid of its own router."""
 
 
 _GRANITE = {

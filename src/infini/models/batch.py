@@ -16,19 +16,19 @@ class Batch(NamedTuple):
     tokens: Array
     """[tokens]"""
     positions: Array
-    """[tokens]: each one's row of the rotary tables."""
+    """[tokens]: each token's row in the rotary tables."""
     slots: Array
-    """[tokens]: each one's place in the KV cache."""
+    """[tokens]: each token's slot in the KV cache."""
     query_starts: Array
     """[sequences + 1]: running totals of the new tokens."""
     lengths: Array
-    """[sequences]: new tokens included."""
+    """[sequences]: each sequence's length, including its new tokens."""
     block_table: Array
     """[sequences, pages]"""
     state_indices: Array
-    """[sequences]: each one's place in the pools of states, or -1 if it has no tokens."""
+    """[sequences]: each sequence's index in the pools of states, or -1 if it has no tokens."""
     has_initial_state: Array
-    """[sequences]: 0 if the first new token is at position 0, so that its place is not read."""
+    """[sequences]: 0 if the first new token is at position 0, so the stored state is not read."""
 
 
 class Activations(NamedTuple):
@@ -44,7 +44,7 @@ class Activations(NamedTuple):
     attention_gate: Array
     attended: Array
     projected: Array
-    """This and the next two are a recurrent layer's."""
+    """Only recurrent layers use `projected`, `convolved` and `recalled`."""
     convolved: Array
     recalled: Array
     gate_up: Array

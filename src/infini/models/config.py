@@ -10,25 +10,25 @@ from numpy.typing import NDArray
 from infini.models.architectures import ARCHITECTURES, Architecture
 
 Frequencies = NDArray[np.float64]
-"""The angle by which each pair of channels turns from one position to the next."""
+"""The RoPE angle by which each pair of channels rotates from one position to the next."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Frequencies
     amplitude: float = 1.0
-    """It multiplies the cosines and sines."""
+    """The factor that multiplies the cosines and sines."""
     long_frequencies: Frequencies | None = None
-    """LongRoPE's, for all positions of a sequence of more than `short_context` tokens."""
+    """LongRoPE's frequencies for all positions of a sequence longer than `short_context`."""
     short_context: int | None = None
 
 
 NO_ROPE = Rope(np.empty(0))
-"""That of a model whose attention is blind to positions."""
+"""The `Rope` of a model whose attention uses no position encoding."""
 
 
 class Routing(NamedTuple):
-    """The default is that of a model without experts."""
+    """The mixture-of-experts settings. The defaults describe a model without experts."""
 
     experts: int = 0
     chosen: int = 0
@@ -37,7 +37,7 @@ class Routing(NamedTuple):
     renormalises: bool = True
     """Whether the chosen experts' weights are scaled to sum to 1."""
     layers: Collection[int] = ()
-    """Those that have experts in place of an MLP."""
+    """The layers that have experts in place of an MLP."""
     has_shared_expert: bool = False
     """Whether those layers have the MLP too, and add its output to that of the experts."""
 
@@ -50,11 +50,11 @@ class Recurrence(NamedTuple):
     """
 
     layers: Collection[int] = ()
-    """Those that have a recurrence in place of attention."""
+    """The layers that have a recurrence in place of attention."""
     heads: int = 0
     head_size: int = 0
     key_heads: int = 0
-    """Consecutive heads share a query and a key."""
+    """The number of query and key heads. Each is shared by a group of consecutive heads."""
     key_size: int = 0
     conv_width: int = 1
 
@@ -68,7 +68,7 @@ class Recurrence(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Those of the convolution, through which queries, keys and values all go."""
+        """The number of channels of the convolution, which covers queries, keys and values."""
         return 2 * self.keys + self.values
 
 
@@ -84,16 +84,16 @@ class Config:
     context: int
     eps: float
     windows: list[int]
-    """For each layer, how many earlier tokens a token sees, or -1 for all."""
+    """For each layer, how many earlier tokens a token attends to, or -1 for all."""
     ropes: list[Rope]
-    """For each layer."""
+    """Each layer's rotary embedding."""
     routing: Routing
     biased: Collection[str]
     """The projections that have a bias."""
     attention_scale: float
     embedding_scale: float
     residual_scale: float
-    """It multiplies the outputs of attention and of the MLP."""
+    """The factor that multiplies the outputs of attention and of the MLP."""
     logit_divisor: float
     logit_cap: float | None
     ties_embeddings: bool
@@ -108,7 +108,7 @@ class Config:
 
     @property
     def query_rows(self) -> int:
-        """Those of the queries' projection, gates included."""
+        """The number of rows of the query projection, including any gates."""
         return self.heads * self.head_size * (2 if self.traits.gates_attention else 1)
 
     @property
@@ -117,6 +117,6 @@ class Config:
 
     @property
     def residual_eps(self) -> float:
-        """The residual is kept divided by `residual_scale`, which saves scaling each output. With
-        this epsilon, a norm of it gives what it would have given."""
+        """The epsilon for norms of the residual. The residual is kept divided by `residual_scale`,
+        which saves scaling each output, and this epsilon makes the norms' results the same."""
         return self.eps / self.residual_scale**2

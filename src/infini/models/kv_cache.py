@@ -11,15 +11,15 @@ from infini.models.config import Config, Recurrence, Rope
 from infini.models.weights import Array, Layer, Weights
 
 PAGE = 16
-"""The tokens of a page."""
+"""The number of tokens in a page of the KV cache."""
 KINDS = ("auto", "int8")
 
 
 class LayerCache(NamedTuple):
     kind: str
     tensors: dict[str, Any]
-    """By the operators' names for them. The caches are `[pages, PAGE, KV heads, head size]`, and
-    the scales of int8 lack the last axis."""
+    """The cache's tensors, by the operators' parameter names. The keys and values are
+    `[pages, PAGE, KV heads, head size]`, and the scales of an int8 cache lack the last axis."""
 
 
 class LayerStates(NamedTuple):
@@ -36,13 +36,14 @@ def head_bytes(config: Config, weights: Weights, kind: str) -> int:
 
 
 def page_bytes(config: Config, weights: Weights, kind: str) -> int:
-    """Pages also measure a sequence's length, so they have a size even if no layer attends."""
+    """Returns the bytes of one page over all attention layers. Pages also measure a sequence's
+    length, so they have a size even if no layer attends."""
     layers = max(len(config.attention_layers), 1)
     return layers * 2 * config.kv_heads * PAGE * head_bytes(config, weights, kind)
 
 
 def state_bytes(config: Config) -> int:
-    """One sequence's, over all the recurrent layers."""
+    """Returns the bytes of one sequence's states, over all the recurrent layers."""
     elements = sum(map(math.prod, _state_shapes(config.recurrence)))
     return len(config.recurrence.layers) * elements * dtypes.float32.size
 

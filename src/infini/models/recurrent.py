@@ -91,7 +91,7 @@ def _sequences(batch: Batch) -> dict[str, Any]:
 
 
 def _columns(rows: Array, *widths: int) -> list[Array]:
-    """Views of these widths, and one of the rest."""
+    """Splits the columns into views of these widths, and a last view of the remaining ones."""
     return np.split(rows, np.cumsum(widths), axis=1)
 
 

@@ -37,22 +37,23 @@ class Recurrent(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """In a recurrent one, `qkv` and `attention_out` are the projections around the recurrence."""
+    """One decoder layer's weights. In a recurrent layer, `qkv` and `attention_out` are the
+    projections before and after the recurrence."""
 
     attention_norm: Array
     qkv: Projection
     head_norms: tuple[Array, ...]
-    """For queries and for keys, in the models that have them."""
+    """The per-head norm weights for queries and for keys, or empty if the model has none."""
     attention_out: Projection
     mlp_norm: Array
     gate_up: Projection
     down: Projection
     experts: Experts | None
-    """In a layer that has them, `gate_up` and `down` are the shared expert, or empty."""
+    """The routed experts. With them, `gate_up` and `down` are the shared expert, or empty."""
     output_norms: tuple[Array, ...]
-    """After attention and after the MLP, in the models that have them."""
+    """The norm weights after attention and after the MLP, or empty if the model has none."""
     key_bias: Array | None = None
-    """[KV heads, head size], if attention adds it and `qkv` does not."""
+    """The keys' bias as [KV heads, head size], if attention adds it instead of `qkv`."""
     recurrent: Recurrent | None = None
     shared_router: Projection = ()
     """One row, whose sigmoid weighs the shared expert, in the models that have it."""
@@ -60,13 +61,13 @@ class Layer(NamedTuple):
 
 class Weights(NamedTuple):
     dtype: DType
-    """That of the activations."""
+    """The dtype of the activations."""
     cache_dtype: DType
-    """That of the KV cache, and of the queries, keys, values and output of attention."""
+    """The dtype of the KV cache, and of the queries, keys, values and output of attention."""
     embedding: Matrix
     layers: list[Layer]
     norm: Array
-    """It includes the division of the logits."""
+    """The final norm's weight, already divided by the model's `logit_divisor`."""
     head: Matrix
 
     def layer_matrices(self) -> Iterator[Matrix]:
@@ -77,7 +78,8 @@ class Weights(NamedTuple):
             yield from layer.experts or ()
 
     def check_for_overflow(self, logits: Array) -> None:
-        """An activation that became infinite anywhere makes the logits infinite or NaN."""
+        """Raises if a model that uses float16 gave logits that are not finite. An activation that
+        overflowed anywhere makes the logits infinite or NaN."""
         if self.cache_dtype is float16 and not np.isfinite(logits).all():
             part = "activations" if self.dtype is float16 else "queries, keys or values"
             raise ValueError(

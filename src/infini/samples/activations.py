@@ -51,7 +51,7 @@ _gated_workloads = shapes.row_workloads(
 
 @cases_of("silu_and_mul")
 def _silu_and_mul_cases(draw: InputGenerator) -> Iterator[Case]:
-    # The float32 tolerance is about one rounding, and is meant for inputs from 0 to 1.
+    # The inputs lie from 0 to 1, because the float32 tolerance of about one rounding assumes so.
     yield from (case(str(shape), input=draw.uniform(*shape)) for shape in _GATED_SHAPES)
     yield case("large values", input=np.hstack([_large(draw), draw.uniform(1, 6)]))
 

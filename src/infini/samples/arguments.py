@@ -19,7 +19,7 @@ def bound(contract: Contract, arguments: Arguments) -> Call:
 
 
 def to_torch(array: Array) -> Any:
-    """Shares the array's memory."""
+    """Returns a torch tensor that shares the array's memory."""
     import torch
 
     if array.dtype.kind == "c":
@@ -42,7 +42,7 @@ def to_numpy(tensor: Any) -> Array:
 
 
 def widened(array: Array) -> Array:
-    """A copy, in float64 or complex128 unless it holds integers."""
+    """Returns a copy, in float64 or complex128 unless the array holds integers."""
     if array.dtype.kind == "c":
         return array.astype(np.complex128)
     return array.astype(np.float64) if dtypes.BY_NAME[array.dtype.name].is_float else array.copy()

@@ -117,7 +117,8 @@ def _kvcache(
 
 
 def _quarter_turns(draw: InputGenerator, positions: int, pairs: int) -> dict[str, Any]:
-    """Tables of -1, 0 and 1 keep the rotation exact, as it is rounded to the cache's dtype."""
+    """Returns rotary tables that rotate by multiples of 90 degrees. With only -1, 0 and 1 in the
+    tables, the rotation stays exact when it is rounded to the cache's dtype."""
     cos = draw.random.integers(-1, 2, (positions, pairs))
     sin = (cos == 0) * draw.random.choice([-1, 1], cos.shape)
     return {"rotary_cos": draw.array(cos), "rotary_sin": draw.array(sin)}
@@ -255,7 +256,7 @@ def _paged_prefill_workloads(draw: InputGenerator) -> Iterator[Workload]:
 def _dot_product(
     draw: InputGenerator, queries: Sequence[int], keys: Sequence[int], heads: Heads, **changes: Any
 ) -> dict[str, Any]:
-    """For a batch of sequences whose lengths are all the same."""
+    """Returns arguments of `scaled_dot_product_attention`, for sequences of equal length."""
     return {
         "query": draw.normal(len(keys), heads[0], queries[0], heads[2]),
         "key": draw.normal(len(keys), heads[1], keys[0], heads[2]),

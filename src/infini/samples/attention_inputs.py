@@ -11,7 +11,7 @@ from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Workload
 
 Heads = tuple[int, int, int]
-"""Query heads, KV heads, and their size."""
+"""The number of query heads, the number of KV heads, and the head size."""
 
 SMALL, LARGE, _ONE_KV_HEAD = (9, 3, 64), (32, 8, 128), (8, 1, 128)
 UNGROUPED = 32, 32, 64
@@ -43,7 +43,7 @@ def varied_heads(draw: FuzzGenerator) -> Heads:
 
 
 def varied_lengths(draw: FuzzGenerator, heads: Heads) -> tuple[list[int], list[int]]:
-    """How many queries and keys each sequence has."""
+    """Returns random numbers of queries and of keys for each sequence of a batch."""
     batch = draw.pick(1, 1, 2, 3, 5)
     pairs = [draw.sizes(2, room=2 / (batch * heads[0])) for _ in range(batch)]
     most = 64 * draw.volume // (batch * heads[0] * heads[2]) + 2
@@ -112,7 +112,7 @@ def decode_workloads(
 def keys_and_values(
     draw: InputGenerator, rows: int, length: int, heads: Heads, page: int
 ) -> tuple[Any, Any, Any]:
-    """Keys, values, and with a page size a block table."""
+    """Returns random keys, values and a block table, which is `None` if `page` is 0."""
     shape, table = (rows, length), None
     if page:
         pages = -(-length // page)

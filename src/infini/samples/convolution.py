@@ -9,7 +9,7 @@ from infini.core.tensor import Shape
 from infini.samples.generators import FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
-# The sizes of `input` and `weight`, then the stride, padding and dilation.
+# The shapes of `input` and `weight`, then the stride, padding and dilation.
 _Sizes = tuple[Shape, Shape, int, int | str, int]
 _CASES: dict[int, list[_Sizes]] = {
     1: [
@@ -75,7 +75,7 @@ def _cases(draw: InputGenerator, axes: int) -> Iterator[Case]:
 def _variation(draw: FuzzGenerator, axes: int, paddings: tuple[str, ...] = ()) -> Case:
     batch, groups = draw.pick(0, *[1, 1, 2, 3] * 8), draw.pick(1, 1, 2, 3)
     channels, filters, *sizes = draw.sizes(2 + axes, least=1, room=2 / axes)
-    if draw.option(False, False, True):  # Depthwise.
+    if draw.option(False, False, True):  # Make the convolution depthwise.
         groups, channels, filters = channels, 1, draw.pick(1, 1, 2)
     padding: Any = draw.pick(*paddings, *[[draw.pick(0, 0, 1, 2, 5) for _ in sizes]] * 4)
     dilation = [draw.pick(1, 1, 1, 2, 3) for _ in sizes]

@@ -18,18 +18,19 @@ Choice = TypeVar("Choice")
 
 
 class InputGenerator:
-    """Seeded random arrays, of the dtype under test unless another is given."""
+    """Generates seeded random arrays, of the dtype under test unless another is given."""
 
     def __init__(self, dtype: DType, seed: str, more_rows: tuple[int, ...] = ()) -> None:
         self.dtype = dtype
-        self.more_rows = more_rows  # For workloads, beyond the counts that suit a CPU.
+        # Workloads also time these row counts, which are too large to suit a CPU.
+        self.more_rows = more_rows
         self.random = np.random.default_rng(zlib.crc32(seed.encode()))
 
     def array(self, values: ArrayLike, dtype: DType | None = None) -> Array:
         return np.asarray(values).astype((dtype or self.dtype).numpy)
 
     def normal(self, *shape: int, scale: float = 1.0, dtype: DType | None = None) -> Array:
-        """For an integer dtype, values from its whole range."""
+        """Returns normally distributed floats, or integers from the dtype's whole range."""
         dtype = dtype or self.dtype
         if not dtype.is_float:
             raw = self.random.integers(0, 2 if dtype is dtypes.bool_ else 256, (*shape, dtype.size))
@@ -48,18 +49,19 @@ class InputGenerator:
         return self.array(chosen.reshape(shape), dtype)
 
     def output(self, *shape: int, dtype: DType | None = None) -> Array:
-        """Filled with what no result should be, so that a missing write shows."""
+        """Returns an output filled with NaN, or 91 for integers, so that a missing write shows."""
         dtype = dtype or self.dtype
         return np.full(shape, np.nan if dtype.is_float else 91).astype(dtype.numpy)
 
 
 class FuzzGenerator(InputGenerator):
-    """Also draws the sizes and settings of a random call, for the property tests.
+    """A generator that also draws the sizes and settings of a random call, for property tests.
 
     Calls of one `style` get the same answers from `option`, and so share their compiled kernels.
     """
 
-    _UNITS = (4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)  # Of vectors, tiles and blocks.
+    # These are typical sizes of vectors, tiles and blocks.
+    _UNITS = (4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
 
     def __init__(self, dtype: DType, style: str, seed: str, volume: int) -> None:
         super().__init__(dtype, seed)
@@ -75,12 +77,13 @@ class FuzzGenerator(InputGenerator):
         return self._chance.choice(choices)
 
     def between(self, low: int, high: int) -> int:
-        """Both ends are included, and favoured."""
+        """Returns a random integer from `low` to `high` inclusive, favouring the two ends."""
         anywhere = self._chance.randint(low, high)
         return self.pick(low, high, anywhere, anywhere, anywhere)
 
     def sizes(self, count: int, least: int = 0, room: float = 1) -> list[int]:
-        """Sizes whose product is about `volume * room` at most, many next to a tile's edge."""
+        """Returns `count` random sizes whose product is at most about `volume * room`. Many are at
+        or next to a multiple of a tile size."""
         shares = [self._chance.expovariate(1) for _ in range(count)]
         total = max(self.volume * room * self._chance.uniform(0.2, 1), 2)
         return [max(self._near(total ** (share / sum(shares))), least) for share in shares]

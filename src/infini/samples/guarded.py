@@ -18,7 +18,7 @@ _LEAST_MARGIN = 4096
 
 
 def _strides(shape: Shape, layout: str) -> tuple[Shape, int]:
-    """Also returns how many elements the layout takes."""
+    """Returns the strides of the layout, and how many elements the layout takes."""
     if layout == "transposed":
         return dense_strides(shape[::-1])[::-1], math.prod(shape)
     if layout == "padded" and shape:  # Rows stay as aligned as they are when dense.

@@ -11,13 +11,14 @@ from infini.samples import shapes
 from infini.samples.generators import Array, FuzzGenerator, InputGenerator
 from infini.samples.registry import Case, Workload, cases_of, variation_of, workloads_of
 
-# Tokens, heads, head size, blocks, and block size.
+# Each entry is the tokens, heads, head size, blocks and block size of one case.
 _SIZES = ((1, 3, 64, 2, 16), (0, 2, 8, 2, 4), (150, 8, 128, 12, 16), (9, 1, 46, 5, 3))
 _TIMED_HEADS, _TIMED_SIZE = 8, 128
 
 
 def _slots(draw: InputGenerator, tokens: int, blocks: int, block_size: int) -> Array:
-    """A few tokens are of different sequences. Many are a prompt, which fills block after block."""
+    """Returns a slot mapping. Up to 16 tokens get scattered slots, as if from different sequences.
+    More tokens fill one block after another, as a prompt does."""
     if tokens <= 16:
         return draw.distinct(blocks * block_size, tokens)
     slots = draw.distinct(blocks, blocks, 1) * block_size + np.arange(block_size)

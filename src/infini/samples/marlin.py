@@ -84,7 +84,7 @@ _TYPE_IDS = {
     (8, False): 1125899923621888,
     (4, True): 1125899906843648,
 }
-"""By the bits, and whether there are zero points."""
+"""Maps the number of bits, and whether there are zero points, to vLLM's id of the weight type."""
 
 
 def _words(codes: Array, bits: int) -> Array:

@@ -21,7 +21,7 @@ def _routes(
     return {"topk_ids": _ids(draw, 0, experts, tokens, k), "num_experts": experts, **others}
 
 
-# Tokens, choices and experts. The last has enough routes for several tasks.
+# Each entry is tokens, experts per token, and experts. The last has routes for several tasks.
 _ROUTES = ((1, 8, 256), (0, 2, 4), (5, 1, 1), (32, 2, 8), (13, 5, 60), (2100, 8, 37))
 
 

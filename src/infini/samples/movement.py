@@ -80,7 +80,8 @@ def _cat_cases(draw: InputGenerator) -> Iterator[Case]:
 
 @workloads_of("cat")
 def _cat_workloads(draw: InputGenerator) -> Iterator[Workload]:
-    # Rotated and plain channels of heads; a cache that grows by a token; image and text tokens.
+    # These join the rotated and plain channels of heads (twice), a cache and its next token, and
+    # image and text tokens.
     for dim, *members in (
         (-1, (1, 16, 128), (1, 16, 64)),
         (-1, (300, 16, 128), (300, 16, 64)),

@@ -30,7 +30,7 @@ def _batch(draw: InputGenerator, lengths: Sequence[int], *state_shape: int) -> A
 
 
 def _step_biases(draw: InputGenerator, heads: int) -> Array:
-    """Their softplus is from 0.001 to 0.1, as when models are initialised."""
+    """Returns time-step biases whose softplus is from 0.001 to 0.1, as in a new model."""
     steps = np.exp(draw.random.uniform(math.log(1e-3), math.log(0.1), heads))
     return draw.array(np.log(np.expm1(steps)), dtypes.working_float(draw.dtype))
 
@@ -57,7 +57,8 @@ def delta_arguments(draw: InputGenerator, lengths: Sequence[int], *sizes: int) -
 
 
 def _plain_delta(draw: InputGenerator, lengths: Sequence[int], *sizes: int) -> Arguments:
-    """The gates are ready, and the keys short enough to keep the state bounded."""
+    """Returns arguments of the delta rule with precomputed gates, and with keys of a norm small
+    enough to keep the state bounded."""
     arguments = delta_arguments(draw, lengths, *sizes)
     return arguments | {
         "k": draw.normal(*arguments["k"].shape, scale=0.5 / math.sqrt(sizes[2])),

@@ -9,15 +9,16 @@ Maker = TypeVar("Maker")
 
 
 class Case(NamedTuple):
-    """Arguments by name, with NumPy arrays for tensors. Outputs that a call can return may be
-    left out."""
+    """One test call of an operator. Its arguments are given by name, with NumPy arrays for tensors.
+    Outputs that a call can return may be left out."""
 
     label: str
     arguments: dict[str, Any]
     exact_dtypes: bool = False
-    """Whether the reference keeps the dtypes, because rounding is part of the meaning."""
+    """Whether the reference runs in these same dtypes, because rounding is part of the result."""
     judge: Callable[[dict[str, Any]], None] | None = None
-    """For results that are not unique: given the arguments afterwards, raises `AssertionError`."""
+    """A check for operators with more than one right result. It takes the arguments after the call,
+    and raises `AssertionError` if they are wrong."""
     unspecified: tuple[str, ...] = ()
     """Written tensors that may end up holding anything."""
     fixed_layouts: tuple[str, ...] = ()
@@ -33,7 +34,7 @@ class Workload(NamedTuple):
     """The bytes that a call moves. By default each tensor counts once, or twice if it is both read
     and written."""
     cold: tuple[str, ...] = ()
-    """Tensors that come from memory in real use, so that timing rotates through copies."""
+    """The tensors that are not in cache in real use. Timing cycles through copies of them."""
     views: Callable[[dict[str, Any]], dict[str, Any]] = lambda arguments: {}
     """Makes the tensors that are views of others, since copying them would end their sharing."""
 

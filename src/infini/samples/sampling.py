@@ -13,7 +13,7 @@ from infini.samples.registry import Case, Workload, cases_of, variation_of, work
 
 
 def allowed_tokens(logits: Array, k: int, p: float, joint: bool = False) -> Array:
-    """The ids that a draw may give, allowing for rounding in the sums."""
+    """Returns the token ids that top-k and top-p sampling may draw, allowing for rounding."""
     values = np.fmax(logits.astype(np.float64), -np.inf)
     ranked = np.argsort(-values, kind="stable")
     if not np.isfinite(values.max()):
@@ -71,7 +71,7 @@ def _cases(draw: InputGenerator) -> Iterator[Case]:
 
 
 def varied_filters(draw: FuzzGenerator) -> tuple[int, list[int], list[float]]:
-    """The size of a vocabulary, and each row's `k` and `p`."""
+    """Returns a random vocabulary size, and each row's `top_k` and `top_p`."""
     rows = draw.pick(0, *[1, 1, 2, 3, 9] * 4)
     (vocabulary,) = draw.sizes(1, least=1, room=1 / max(rows, 1))
     top_k = [

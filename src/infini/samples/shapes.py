@@ -7,11 +7,12 @@ from typing import Any
 from infini.samples.generators import InputGenerator
 from infini.samples.registry import Case, Workload
 
-# Rank 0, nothing, a tail alone, several tasks with a tail, and a high rank.
+# The shapes cover a scalar, an empty tensor, a partial vector alone, several tasks with a
+# remainder, and a high rank.
 ELEMENTWISE = ((), (0, 4), (13,), (3, 67), (37, 3420), (2, 1, 3, 1, 2, 2, 1, 5))
 ROWS = ((7,), (0, 8), (3, 64), (2, 3, 77), (41, 3420), (2, 2, 3, 5))
 AWKWARD = ((77, 3420), (300, 576))
-"""Timed rows and widths that are not powers of two, from small models."""
+"""Benchmark shapes from small models, whose rows and widths are not powers of two."""
 
 
 def unary_cases(**attributes: object) -> Callable[[InputGenerator], Iterator[Case]]:
@@ -27,14 +28,14 @@ def timed_rows(draw: InputGenerator) -> tuple[int, ...]:
 
 
 def workload(make: Callable[..., dict[str, Any]], draw: InputGenerator, *shape: int) -> Workload:
-    """`make(draw, *shape)` gives the arguments."""
+    """Returns a workload labelled with the shape, whose arguments are `make(draw, *shape)`."""
     return Workload(" x ".join(map(str, shape)), functools.partial(make, draw, *shape))
 
 
 def row_workloads(
     width: int, make: Callable[[InputGenerator, int, int], dict[str, Any]], *others: tuple[int, ...]
 ) -> Callable[[InputGenerator], Iterator[Workload]]:
-    """`timed_rows` of this width, and then the other shapes."""
+    """Returns a maker of workloads: each of `timed_rows` at this width, and then `others`."""
     return lambda draw: (
         workload(make, draw, *shape)
         for shape in (*((rows, width) for rows in timed_rows(draw)), *others)

@@ -29,7 +29,7 @@ def _softmax_workloads(draw: InputGenerator) -> Iterator[Workload]:
     yield from shapes.unary_workloads(dim=-1)(draw)
     for shape in (*_VOCABULARIES, *_ATTENTION_SCORES[1:3]):
         yield shapes.workload(shapes.unary_arguments(dim=-1), draw, *shape)
-    # The bins of a detector's boxes, and the classes of a segmentation model's pixels.
+    # These shapes are an object detector's box bins and a segmentation model's classes per pixel.
     for maps in ((1, 16, 4, 8400), (2, 150, 128, 128)):
         plain = shapes.workload(shapes.unary_arguments(dim=1), draw, *maps)
         yield plain._replace(label=f"{plain.label}, along 1")

@@ -33,7 +33,8 @@ def _renorm_arguments(
 
 def _renorm_cases(name: str, limits: list[Any], draw: InputGenerator) -> Iterator[Case]:
     def weights(vocabulary: int, limits: list[Any]) -> dict[str, Any]:
-        """Not divided by their sum, so that finite differences can tell their gradient."""
+        """Returns arguments whose `probs` are not normalised, so that finite differences can
+        measure their gradient."""
         values = np.exp(draw.normal(len(limits), vocabulary, scale=2, dtype=dtypes.float64))
         return _renorm_arguments(draw, name, vocabulary, limits) | {"probs": draw.array(values)}
 

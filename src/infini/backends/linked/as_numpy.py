@@ -42,7 +42,7 @@ def _dtype(dtype: DType) -> np.dtype[Any]:
 def work(
     call: Call, adapter: Callable[..., object], passed: Sequence[Passed], is_raw: bool
 ) -> Work:
-    """Arrays are always aligned, whether or not the adapter `is_raw`."""
+    """Plans a call of the adapter. `is_raw` is ignored, since arrays are always aligned here."""
     for tensor in call.tensors:
         _dtype(tensor.dtype)
     staged = functools.partial(_run_staged, call.name, call.verifier(), adapter, passed)

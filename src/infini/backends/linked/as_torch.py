@@ -34,7 +34,8 @@ def constant(value: Any) -> Any:
 def work(
     call: Call, adapter: Callable[..., object], passed: Sequence[Passed], is_raw: bool
 ) -> Work:
-    """`is_raw` says that the adapter may use the tensors' memory without torch."""
+    """Plans a call of the adapter. `is_raw` means that the adapter may access the tensors' memory
+    without torch."""
     realigns = is_raw and call.device == platforms.HOST
     staged = torch_bridge.work(call, functools.partial(_run_staged, adapter, passed, realigns))
     if staged.function and all(each.is_ready(call, Library.TORCH) for each in passed):

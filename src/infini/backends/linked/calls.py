@@ -1,4 +1,4 @@
-"""Everything between a checked call and a provider's adapter."""
+"""Plans how a checked call reaches a provider's adapter, and with which arguments."""
 
 import copy
 import functools
@@ -47,7 +47,7 @@ def plan(provider: Provider, call: Call, adapter: Adapter | None = None) -> Work
         torch_bridge.require_plain_memory(call)
     _check_accepted(form, call, tensors)
     if not any(tensor.size for tensor in call.written + call.pending):
-        # Libraries tend to launch an empty grid, which is an error.
+        # There is nothing to write. A library would often launch an empty grid, which is an error.
         return Work(function=call.verifier())
     try:
         function = form.converted(resolution.function(provider))

@@ -24,7 +24,7 @@ compile takes seconds."""
 
 
 class Glue:
-    """One shared object, made of one source file for each distinct signature."""
+    """The glue for one library: a shared object with one source file per distinct signature."""
 
     def __init__(self, prototypes: Collection[Prototype], platform: Platform, root: Path) -> None:
         self._sources = {_name(prototype): prototype.source() for prototype in prototypes}
@@ -34,7 +34,7 @@ class Glue:
             self._flags.append(f"-idirafter{root}")
         read = [folder / header for folder in _include_folders(self._flags) for header in headers]
         read += sorted(toolchain.INCLUDE.glob("*.h"))
-        # The compiler is no part of the key, so that a filled cache serves a machine without one.
+        # The key omits the compiler, so that a filled cache works on a machine without one.
         self._key = cache.key_of(
             sorted(self._sources.items()),
             self._flags,
@@ -63,7 +63,8 @@ class Glue:
         number of times to call it, and its arguments."""
         self.load()
         overload = getattr(getattr(torch.ops, self._scope), _name(prototype)).default
-        operator: Callable[..., Any] = overload.op  # Without the Python frame of its `__call__`.
+        # Calling `op` directly avoids the Python frame of the overload's `__call__`.
+        operator: Callable[..., Any] = overload.op
         return operator
 
     def _compile(self) -> bytes:
@@ -121,5 +122,5 @@ def bind(operator: Callable[..., Any], file: Path, mangled: bytes) -> functools.
 
 
 def repeated(function: functools.partial[Any], calls: int) -> Callable[..., Any]:
-    """A bound function that is called so many times within C++."""
+    """Returns a version of a function from `bind` that runs `calls` times in a C++ loop."""
     return functools.partial(function.func, function.args[0], calls)

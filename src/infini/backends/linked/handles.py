@@ -31,12 +31,13 @@ _handles: dict[tuple[Callable[..., Any], Device], Handle] = {}
 
 
 def of(maker: Callable[..., Any], device: Device) -> Handle:
-    """Providers with the same `handle` function share its handles."""
+    """Returns the device's handle. Providers with the same `handle` function share it."""
     return _handles.setdefault((maker, device), Handle())
 
 
 def _after_fork() -> None:
-    """A device's context does not survive a fork, and another thread may have held the lock."""
+    """Forgets all handles in a forked child. A device's context does not survive a fork, and
+    another thread may have held a handle's lock."""
     for handle in _handles.values():
         handle.forget()
 

@@ -44,7 +44,7 @@ class Library:
 
 
 def _anchored(given: object) -> str:
-    """A relative file stays the same one if the current folder changes."""
+    """Checks a path and makes a relative one absolute, in case the current folder changes."""
     path = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(path, str):
         raise TypeError(f"Library: `path` needs a str, a Path or a list of those, got {given!r}")

@@ -17,7 +17,8 @@ class _LinkMap(ctypes.Structure):
 
 
 def find(soname: str) -> Path | None:
-    """A library that the process already has comes first, as it would for the loader."""
+    """Returns the file for a soname, or `None`. As for the dynamic loader, a library that the
+    process has already loaded comes first."""
     found = _loaded(soname) or _trace(soname).get(soname)
     return Path(found) if found else None
 

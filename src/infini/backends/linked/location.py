@@ -40,7 +40,7 @@ def locate(library: Library) -> Location:
 def _by_path(path: str) -> Path:
     if "/" in path and os.path.isfile(path):  # A folder's name may have a `$` or a `*`.
         return Path(path).resolve()
-    # What a variable holds is never a pattern.
+    # Splitting at `*` first keeps a `*` in a variable's value from acting as a wildcard.
     pieces = [_VARIABLE.sub(_value, piece) for piece in path.split("*")]
     pieces[0] = os.path.expanduser(pieces[0])
     expanded = "*".join(pieces)
@@ -69,7 +69,7 @@ def _in_distribution(name: str, pattern: str) -> Location:
         distribution = metadata.distribution(name)
     except metadata.PackageNotFoundError:
         raise Inactive(f"the distribution {name!r} is not installed") from None
-    # The search is on disk, because vendors' wheels can have an empty RECORD.
+    # Search the disk instead of the wheel's RECORD file, which vendors may leave empty.
     installed = Path(str(distribution.locate_file(""))).resolve()
     roots = list(dict.fromkeys([installed, *_editable_roots(distribution)]))
     found = [

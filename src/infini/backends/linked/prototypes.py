@@ -28,8 +28,8 @@ class Prototype(NamedTuple):
     headers: tuple[str, ...]
 
     def source(self) -> str:
-        """The glue's C++ source. It is passed the address to call, so functions of one signature
-        share it."""
+        """Returns the glue's C++ source. The glue takes the address to call as an argument, so
+        functions with the same signature share one source."""
         passed = [_passed_as(parameter) for parameter in self.parameters]
         arguments = "".join(f", {schema} a{index}" for index, (schema, _) in enumerate(passed))
         types = [f"{self.returns}({', '.join(self.parameters)})", *(held for _, held in passed)]
@@ -57,7 +57,7 @@ def parse(symbol: str, returns: str, headers: tuple[str, ...]) -> Prototype:
 
 
 def _depths(text: str) -> list[int]:
-    """How many angle brackets are open after each character."""
+    """Returns the number of open angle brackets after each character."""
     return list(itertools.accumulate((letter == "<") - (letter == ">") for letter in text))
 
 
@@ -77,7 +77,8 @@ def _split(types: str) -> list[str]:
 
 
 def _passed_as(parameter: str) -> tuple[str, str]:
-    """The type in the glue's schema, and the C++ type that holds the value during the call."""
+    """Returns the parameter's type in the glue's schema, and the C++ type that holds its value
+    during the call."""
     value = parameter.removesuffix("&").strip().removesuffix(" const")
     if re.fullmatch(_STRING, value):
         return "str", "std::string"

@@ -18,11 +18,12 @@ _SHIPPED = "infini.backends.linked.shipped"
 
 
 class Inactive(Exception):
-    """Why a provider cannot be used on this machine."""
+    """Raised when a provider cannot be used on this machine. The message gives the reason."""
 
 
 class Form(NamedTuple):
-    """Where and how some versions of a library have a function. Each field is a provider's."""
+    """Where and how some versions of a library export a function. Each field has the same meaning
+    as in `Provider`."""
 
     library: Library
     symbol: str | None = None
@@ -35,7 +36,7 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Provider:
-    """The arguments of one `link`."""
+    """An implementation of an operator, as declared by the arguments of one call of `link`."""
 
     operator: str
     platform: str
@@ -94,7 +95,8 @@ CALLED: set[Provider] = set()
 
 
 def add(provider: Provider) -> None:
-    """Anyone may replace a shipped provider, whichever of the two is declared first."""
+    """Registers a provider. A user's provider takes the slot of a shipped one, whichever is
+    declared first, unless the shipped one has already been loaded."""
     place = (provider.operator, provider.platform, provider.slot)
     if holder := PROVIDERS.get(place):
         if provider.is_shipped:

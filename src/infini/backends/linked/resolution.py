@@ -34,7 +34,7 @@ class Kind(Enum):
 class Resolution(NamedTuple):
     file: Path | None
     reason: str | None
-    """Why the provider is inactive, if it is."""
+    """Why the provider is inactive, or `None` if it is active."""
     kind: Kind | None = None
     load: Callable[[], Any] | None = None
     glue: Glue | None = None
@@ -140,7 +140,8 @@ def _require_torch(what: str) -> None:
 
 
 def _is_c(provider: Provider, prototype: Prototype, symbols: Symbols) -> bool:
-    """A symbol that the file exports in neither way is reported as C if it can be that."""
+    """Whether to treat the symbol as a C function. A symbol that the file exports as neither C nor
+    C++ counts as C if it is valid C."""
     if symbols.mangled(prototype):
         return False
     return bool(provider.interface) or symbols.exports(prototype.name)
@@ -161,7 +162,8 @@ def _resolve_c(provider: Provider, file: Path) -> Resolution:
             if provider.prototype:
                 raise _not_exported(file, str(provider.symbol), symbols.nearest(provider.prototype))
             raise _not_exported(file, f"the C function {name}", symbols.nearest_to_c(name))
-    # An image may be built with no device, and so with no driver.
+    # Dependencies are checked only if the device is present, since a container image may be built
+    # with no device, and so with no driver.
     if platforms.find(provider.platform) and (missing := loader.missing_dependencies(file)):
         raise Inactive(f"{file.name} needs {', '.join(missing)}, which the loader does not find")
     load = functools.partial(c_functions.bind, file, interface, provider.operator)

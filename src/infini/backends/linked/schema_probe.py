@@ -1,7 +1,8 @@
-"""A program that loads a library and says what is wrong with each schema expected of it.
+"""A program that loads a library and reports what is wrong with each schema expected of it.
 
-Loading cannot be undone, and a library that does not suit this torch can end the process. It is run
-by path and imports nothing of InfiniOps, whose import may be what is waiting for it.
+The check needs its own process, because loading cannot be undone and a library that does not match
+this torch can crash. The program is run by path and imports nothing from InfiniOps, because the
+parent process may be waiting for it in the middle of importing InfiniOps.
 """
 
 import importlib
@@ -36,7 +37,8 @@ def problem(torch: Any, declared: str, key: str) -> str | None:
 def main() -> None:
     request = json.load(sys.stdin)
     answer = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Libraries print when they load.
+    # Libraries print when they load, so send stdout to stderr to keep the answer clean.
+    os.dup2(2, 1)
     sys.path[:] = request["search_path"]
     torch = importlib.import_module("torch")
     if request["plugin"]:

@@ -1,4 +1,4 @@
-"""Providers that are operators of torch's dispatcher."""
+"""Checks and loads providers that are operators registered with torch's dispatcher."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""What the two ways of handing tensors to an adapter share."""
+"""Argument handling that `as_numpy` and `as_torch` share."""
 
 from collections.abc import Callable, Iterable
 from enum import Enum
@@ -44,7 +44,8 @@ class Passed(NamedTuple):
         if isinstance(value, tuple):
             return not any(isinstance(item, Tensor | Number) for item in value)
         return not isinstance(value, Tensor) or (
-            value in call.tensors + call.pending  # Not a view that a legacy name has made of one.
+            # The tensor must be the call's own, and not a view that a legacy operator made of one.
+            value in call.tensors + call.pending
             and value.argument.library in libraries
             and value.argument.overlap == Overlap.NONE
             and not value.argument.private_format
@@ -65,6 +66,6 @@ def map_values(function: Callable[[Any, Layout], Any], passed: Iterable[Passed])
 
 
 def may_be_conjugated(view: Tensor) -> bool:
-    """torch conjugates a complex tensor by setting a flag, which neither its memory nor the plan
-    shows."""
+    """Whether the tensor may be lazily conjugated. torch conjugates a complex tensor by setting a
+    flag, which neither its memory nor the plan shows."""
     return view.argument.library == Library.TORCH and view.dtype.name.startswith("complex")

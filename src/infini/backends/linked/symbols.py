@@ -12,7 +12,8 @@ import numpy as np
 from infini.backends.linked.prototypes import Prototype
 from infini.backends.linked.providers import Inactive
 
-# pyelftools takes seconds to parse the entries of a table as large as torch's one by one.
+# The layout of an ELF64 symbol table entry. NumPy reads the whole table at once, because pyelftools
+# takes seconds to parse a table as large as torch's entry by entry.
 _ENTRY = np.dtype("u4, u1, u1, u2, u8, u8")
 _FUNCTION_TYPES = (2, 10)  # STT_FUNC and STT_GNU_IFUNC.
 _TORCH_NAME = re.compile(rb"_ZNK?(?:2at|3c10|5torch)")
@@ -29,7 +30,7 @@ class Symbols:
         )
 
     def mangled(self, prototype: Prototype) -> bytes | None:
-        """The function's name in the file, if it is exported."""
+        """Returns the function's mangled name, or `None` if the file does not export it."""
         return self._containing(_stem(prototype.name)).get(_normalised(prototype.symbol))
 
     def exports(self, name: str) -> bool:
@@ -56,9 +57,10 @@ class Symbols:
         return {_normalised(demangle(name)): name for name in self._functions if encoded in name}
 
     def cxx11_abi(self) -> bool | None:
-        """The `_GLIBCXX_USE_CXX11_ABI` that it was built with, if its imports show that.
+        """Returns the `_GLIBCXX_USE_CXX11_ABI` that the file was built with, or `None` if its
+        imports do not show that.
 
-        One file can use both, and then what counts is how it calls torch.
+        One file can use both ABIs. Its imports from torch then decide.
         """
         for names in (filter(_TORCH_NAME.match, self._imports), self._imports):
             text = "\n".join(map(demangle, names))
@@ -86,17 +88,18 @@ def _read_tables(path: Path) -> tuple[np.ndarray, bytes]:
 
 
 def _stem(name: str) -> str:
-    """The last identifier before any template arguments or ABI tag. Mangling keeps it as it is."""
+    """Returns the last identifier before any template arguments or ABI tag. This identifier appears
+    unchanged in the mangled name."""
     return str(["", *re.findall(r"\w+", re.split(r"[<\[]", name)[0])][-1])
 
 
 def _normalised(symbol: str) -> str:
-    """Demanglers differ over the space in `> >`."""
+    """Removes the space in `> >`, which only some demanglers write."""
     return symbol.replace(" >", ">")
 
 
 def demangle(name: bytes) -> str:
-    # The demangler would take a C function named `f` for the type `float`.
+    # Only C++ names are demangled, since the demangler would read a C function `f` as `float`.
     return (_demangler()(name) if name.startswith(b"_Z") else name).decode(errors="replace")
 
 

@@ -1,4 +1,4 @@
-"""The host C++ compiler, and the flags with which its output suits this torch and platform."""
+"""Runs the host C++ compiler, with flags that match the installed torch and the platform."""
 
 import os
 import re

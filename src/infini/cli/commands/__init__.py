@@ -1,4 +1,4 @@
-"""Subcommands. Each has a docstring for its help, `configure(parser)` and `run(options)`.
+"""The subcommands. Each module has a help docstring, `configure(parser)` and `run(options)`.
 
-All are imported at every start, so they import what is slow inside `run`.
+Every start of `infini` imports all of these modules, so they keep slow imports inside `run`.
 """

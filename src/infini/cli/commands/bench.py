@@ -186,7 +186,7 @@ def _operators(options: argparse.Namespace, platform: Platform) -> list[Contract
 
 
 def _check(options: argparse.Namespace, platform: Platform) -> None:
-    """Refuses what would otherwise fail only after minutes of measuring."""
+    """Rejects bad options up front, which would otherwise fail only after minutes of measuring."""
     if platform is not platforms.CPU and _times_other_things(options):
         raise CommandError(
             "--device times operators, and goes with no --model, --overhead or --cpp"

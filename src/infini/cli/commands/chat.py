@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from infini.engine.loop import Engine
 
 _MAX_TOKENS = 2048
-"""Of an answer, for a model that states no limit."""
+"""The most tokens in an answer, for a model that states no limit."""
 
 _Message = dict[str, str]
 

@@ -97,7 +97,8 @@ def _with_targets(name: str) -> list[str]:
 def _chosen(
     options: argparse.Namespace, platform: Platform, linked: set[str], is_explained: bool
 ) -> dict[Contract, list[int]]:
-    """The slots to check. To have none is a mistake, unless the report will give a reason."""
+    """Returns the slots to check for each operator. Raises if a requested operator or slot has
+    nothing to check, unless the report will give the reason."""
     known = REGISTRY.known_names()
     usual = known if ATEN_SLOT in (options.slots or ()) else {*CONTRACTS, *linked}
     wanted = f" in slot {' or '.join(map(str, options.slots))}" if options.slots else ""
@@ -170,7 +171,8 @@ def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 def _why_not_loaded(name: str, slot: int, linked: list[Provider]) -> str | None:
-    """Such a slot would only decline each case."""
+    """Returns why the slot's provider cannot be loaded, or `None`. A slot that cannot be loaded
+    would only decline each case."""
     for operator in _with_targets(name):
         for provider in linked:
             if (provider.operator, provider.slot) == (operator, slot):

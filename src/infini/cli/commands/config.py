@@ -8,7 +8,8 @@ from infini.cpp import PREFIX, flags
 
 
 def _join(words: list[str]) -> str:
-    """`$(...)` would keep the quotes, so only a word that it would split anyway gets them."""
+    """Joins the words, quoting only those with spaces. A shell's `$(...)` would keep the quotes, so
+    only a word that it would split anyway gets them."""
     return " ".join(shlex.quote(word) if len(word.split()) > 1 else word for word in words)
 
 

@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 
 class _Platforms:
-    """Their names, found only when asked for, so that other commands load no entry point."""
+    """The platforms' names, looked up lazily so that other commands load no entry point."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(platforms.known())
@@ -67,7 +67,8 @@ def _resolved(provider: Provider, options: argparse.Namespace) -> Resolution:
         try:
             if is_present:
                 resolution.function(provider)
-            elif found.glue:  # The library itself may need its device's driver to load.
+            # Load only the glue, since the library itself may need its device's driver.
+            elif found.glue:
                 found.glue.load()
         except Inactive as error:
             return resolution.Resolution(found.file, str(error))
@@ -93,7 +94,7 @@ def _row(provider: Provider, found: Resolution) -> Row:
 
 
 def _print(rows: list[Row], broken: dict[str, str]) -> None:
-    """Not as a table, which would break the paths and symbols that people copy."""
+    """Prints one line per provider. A table would wrap the paths and symbols that people copy."""
     names = [[str(row[key]) for key in ("platform", "operator", "slot", "library")] for row in rows]
     widths = [max(map(len, column)) for column in zip(*names, strict=True)]
     for cells, row in zip(names, rows, strict=True):

@@ -82,7 +82,8 @@ class OperatorTable:
         return results
 
     def _dtypes(self, contract: Contract, results: list[Result]) -> Iterator[DType]:
-        """By default float32 follows, if `results` has by then a slot that declined all."""
+        """Yields the dtypes to time. Without `--dtype`, float32 is added last if `results` is by
+        then empty or has a slot that declined every workload."""
         names = dict.fromkeys(self._options.dtype or ["bfloat16"])
         usual = shared.dtypes_to_run(contract, [dtypes.BY_NAME[name] for name in names])
         yield from usual
@@ -129,7 +130,8 @@ class OperatorTable:
 
 
 def headline(results: list[Result], options: argparse.Namespace) -> list[Result]:
-    """Without the float32 rows that were added for a slot, which depend on what is installed."""
+    """Returns the results without the float32 rows that were added for a declining slot, since
+    those depend on what is installed."""
     narrow = {each.operator for each in results if each.dtype != "float32" and not options.dtype}
     return [each for each in results if each.dtype != "float32" or each.operator not in narrow]
 

@@ -1,4 +1,4 @@
-"""`infini.accelerate` and `infini.restore`."""
+"""Implements `infini.accelerate` and `infini.restore`."""
 
 import contextlib
 from collections import Counter
@@ -37,7 +37,7 @@ _NOTHING_TO_GAIN: dict[type, str] = {
 
 
 class _Left(Exception):
-    """The message says why a module stays as it is."""
+    """Raised when a module is left unchanged. The message gives the reason."""
 
 
 def accelerate(model: nn.Module, quantize: str | None, skip_padding: bool = False) -> None:
@@ -72,7 +72,8 @@ def _quantize(model: nn.Module, mixture: str) -> None:
             elif _will_serve_experts(module):
                 routed.append(module)
     for module in model.modules():
-        for child in bytecode.children_only_read(module):  # It would be dequantised for each call.
+        # The parent reads this child's weight directly, which would dequantise it in each call.
+        for child in bytecode.children_only_read(module):
             linears.pop(child, None)
     made = quantizing.quantized_weights(model, linears, routed, mixture)
     quantizing.install(model, made)
@@ -83,7 +84,8 @@ def _quantize(model: nn.Module, mixture: str) -> None:
 
 
 def _will_serve_experts(module: Any) -> bool:
-    """It has to tell before the module's activation is replaced."""
+    """Whether `fused_moe` will run this module. This has to be decided before the module's
+    activation is replaced."""
     if not (experts.uses_interface(type(module)) and products.is_available("fused_moe")):
         return False
     if _has_other_forward(module) or originals.objection(module) or experts.unusual_layout(module):
@@ -109,7 +111,8 @@ def _require_module(function: str, model: object) -> None:
 
 
 def _replace(module: Any, skip_padding: bool = False) -> Kind | None:
-    """Returns what now serves the module, or `None` for one that only holds others."""
+    """Accelerates one module and returns the class of its replacement, or `None` for a module that
+    only contains others. Raises `_Left` if the module is not served."""
     attends = attention.uses_interface(module)
     kind = _kind_for(module, skip_padding)
     if kind is None and not attends:
@@ -124,7 +127,7 @@ def _replace(module: Any, skip_padding: bool = False) -> Kind | None:
     if _has_other_forward(module):
         raise _Left("other code has replaced its forward")
 
-    # What is traced follows a patch by itself.
+    # A traced replacement follows patched code by itself, so it needs no check for patches.
     patch = None if kind in (None, traced.Traced) else originals.objection(module)
     if kind is not None and (objection := patch or kind.objection(module)):
         if not attends:
@@ -141,7 +144,8 @@ def _replace(module: Any, skip_padding: bool = False) -> Kind | None:
 
 
 def _kind_for(module: Any, skip_padding: bool) -> Kind | None:
-    """Goes by the class's name, then by the interface that it is on, then by what it computes."""
+    """Returns the replacement class for the module, or `None`. The choice goes by the class's name,
+    then by the transformers interface that it uses, then by what it computes."""
     cls = type(module)
     if name := _recognised(cls):
         kind = FORWARDS[name]

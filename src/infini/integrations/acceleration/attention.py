@@ -1,4 +1,4 @@
-"""Our entry in transformers' `AttentionInterface`, and how the modules of one model choose it."""
+"""Our function for transformers' `AttentionInterface`, and the config view that selects it."""
 
 # mypy: disable-error-code="no-any-return"
 import functools
@@ -28,7 +28,8 @@ NAMES = {"sdpa": NAME, "paged|eager": "infini_paged_eager"}
 `paged|eager`."""
 OPERATORS = ("scaled_dot_product_attention", "flash_attn_with_kvcache")
 ON_ACCELERATOR = OPERATORS[:1]
-"""To find a mask's band would wait for the device, so there the kernel reads the mask itself."""
+"""The operators used on an accelerator. Finding a mask's `Band` would wait for the device, so there
+the kernel reads the mask itself."""
 band_of = PerPass(masks.recognise)
 _bias_of = PerPass(masks.as_bias)
 _INTERFACE = originals.INTERFACE
@@ -61,9 +62,10 @@ _ALIASES = {theirs: _Alias(ours) for theirs, ours in NAMES.items()}
 
 
 class ConfigView:
-    """An attention module's `config`, which names our attention where the model's names `sdpa`.
+    """A proxy for an attention module's `config`, which selects our attention in place of `sdpa`.
 
-    The model's own is left alone, as other models may share it and it decides how masks are made.
+    The model's own config is left unchanged, because other models may share it and because it
+    decides how masks are made.
     """
 
     viewed: Any
@@ -74,7 +76,7 @@ class ConfigView:
 
         AttentionInterface.register(NAME, attention_forward)
         AttentionInterface.register(NAMES["paged|eager"], _paged_eager_forward)
-        # A model that is given this name itself would otherwise get no mask at all.
+        # Without this, a model whose own config names our attention would get no mask at all.
         AttentionMaskInterface.register(NAME, sdpa_mask)
         vars(self)["viewed"] = config
 
@@ -85,7 +87,7 @@ class ConfigView:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`."""
+        """The viewed config's class, so that `isinstance` treats the view as the config."""
         return type(self.viewed)
 
     def __eq__(self, other: object) -> bool:
@@ -100,7 +102,7 @@ class ConfigView:
         return getattr(self.viewed, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if type(value) is _Alias:  # Code that puts back the name that it has read.
+        if type(value) is _Alias:  # The caller is restoring a name that it read from this view.
             value = next(theirs for theirs, ours in _ALIASES.items() if ours is value)
         setattr(self.viewed, name, value)
 
@@ -157,7 +159,7 @@ def attention_forward(
     *others: Any,
     **keywords: Any,
 ) -> tuple[Tensor, Any]:
-    """Takes and gives what transformers' `sdpa` does."""
+    """Computes attention, with the arguments and results of transformers' `sdpa` function."""
     if others:
         return original_sdpa(module, query, key, value, attention_mask, *others, **keywords)
     if deferred := keywords.pop(paging.DEFERRED, None):
@@ -274,11 +276,12 @@ def _attend(
         if mask.is_cpu:
             if mask.shape == (batch, 1, length, key.shape[2]):
                 band = band_of(module, mask)
-            # Whether a query whose scores all sink to the lowest float sees no key or all of them
-            # is a matter of rounding.
+            # An additive mask that is not a band is left to the original code. If it lowers all of
+            # a query's scores to the lowest float, rounding decides whether the query sees no key
+            # or all of them.
             if band is None and mask.dtype is not torch.bool:
                 return None
-        elif softcap is not None:  # No operator takes both.
+        elif softcap is not None:  # No operator takes both a mask tensor and a softcap.
             return None
     if band and not (
         key.shape == value.shape and len(key) == batch
@@ -327,7 +330,7 @@ def call_of(
     return (
         ops.flash_attn_with_kvcache,
         *(each.swapaxes(1, 2) for each in (query, key, value)),
-        *(None, None, None, None),  # No new keys or values, and no angles.
+        *(None, None, None, None),  # There are no new keys or values, and no rotary tables.
         *(mask.end, None, mask.begin, None, None),
         *(scale, mask.is_causal, (mask.window, -1), softcap or 0.0),
         *(False, 0, False),

@@ -98,7 +98,8 @@ def _manager(
     manager = make(generation_config, config, *arguments, **keywords)
     config = manager.continuous_batching_config
     is_compiled = config.varlen_compile_config or config.decode_compile_config
-    if not (is_compiled or any(config.cuda_graph_booleans)):  # Both would pad the batches.
+    # Compilation and CUDA graphs would both pad the batches.
+    if not (is_compiled or any(config.cuda_graph_booleans)):
         manager.model = _ModelView(model, route)
     return manager
 
@@ -168,7 +169,7 @@ class _MasklessConfig(attention.ConfigView):
 
 
 class _ModelView:
-    """What the manager holds in place of the model."""
+    """A proxy for the model, which the continuous batching manager holds in its place."""
 
     _model: Any
     _route: _Route

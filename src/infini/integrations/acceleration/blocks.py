@@ -1,8 +1,8 @@
-"""Replacements for the composite modules of Llama and its kin.
+"""Replacements for the composite modules of Llama and similar models.
 
-They serve prompts, accelerators and whatever else `decoding` cannot record. A single token is bound
-by the Python between the kernels, so these call their children's replacements directly. A child
-that has a hook, or is of another kind, is called as usual.
+They serve prompts, accelerators and whatever else `decoding` cannot record. The time for a single
+token is dominated by the Python between the kernels, so these modules call their children's
+replacements directly. A child that has a hook, or is of another kind, is called as usual.
 """
 
 import functools

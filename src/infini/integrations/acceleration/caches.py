@@ -20,7 +20,7 @@ _GROWTH = 1.25
 _STEP = 64
 """Capacities are multiples of this many tokens, so that few shapes are ever planned."""
 _SMALL_BYTES = 64 << 10
-"""To copy fewer keys than this takes less time than the Python that would avoid it."""
+"""Below this size, copying the keys takes less time than the Python that would avoid the copy."""
 
 Form = tuple[int, int, int, torch.dtype]
 """The batch size, number of heads, head size and dtype of a layer's keys."""
@@ -112,7 +112,7 @@ class Room:
 
 
 _ROOMS: weakref.WeakKeyDictionary[Any, Room] = weakref.WeakKeyDictionary()
-"""By layer of a cache."""
+"""Maps each layer of a cache to the memory that holds its tokens."""
 
 
 def is_dynamic(cache: Any) -> bool:
@@ -188,7 +188,7 @@ def _known_layer(cache: Any, number: int) -> Any:
 
 
 def _is_stock(value: Any, name: str) -> bool:
-    """Whether it is of this class of transformers, with the `update` that came with it."""
+    """Whether `value` is exactly transformers' cache class `name`, with its original `update`."""
     kind = type(value)
     return (
         kind.__name__ == name

@@ -1,4 +1,4 @@
-"""Which classes are recognised. They are named, so that none has to be imported."""
+"""The module classes that are recognised. They are listed by name, so none has to be imported."""
 
 from infini.integrations.acceleration import (
     blocks,
@@ -92,4 +92,4 @@ FORWARDS: dict[str, Kind] = {
         for part, kind in parts.items()
     },
 }
-"""The classes whose `forward` is replaced."""
+"""Maps the qualified name of each recognised class to the replacement for its `forward`."""

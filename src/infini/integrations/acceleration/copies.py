@@ -13,7 +13,8 @@ Replace = Callable[[nn.Module, dict[str, Any]], None]
 
 
 def register(replace: Replace) -> None:
-    """`replace` accelerates one module, with these keywords of `accelerate`."""
+    """Registers the builders that restore an accelerated module from a pickle or a copy. `replace`
+    accelerates one module, given a dict of keywords of `accelerate`."""
 
     def finish_later(module: Any) -> Any:
         # `pickle` and `copy` look for this method on the instance.
@@ -40,7 +41,7 @@ def _finish(replace: Replace, module: nn.Module, saved: Any) -> None:
     if forward is None:  # The class has a `__getstate__` of its own.
         return
     kind = type(forward)
-    if forward.__self__ is not module:  # It is a shallow copy.
+    if forward.__self__ is not module:  # The module is a shallow copy of another.
         del state[INSTALLED]
         # A wrapper that other code has made calls the first module, as it would without us.
         if state.get(devices.forward_attribute(module)) is forward:

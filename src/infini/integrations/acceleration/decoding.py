@@ -47,7 +47,7 @@ class Model(rotation.Model):
         self.release()
 
     def release(self) -> None:
-        # It maps each cache to its `_Runner`, which so outlives neither the cache nor the model.
+        # This maps each cache to its `_Runner`, so a runner outlives neither cache nor model.
         self.kept = weakref.WeakKeyDictionary()
 
     @classmethod
@@ -120,13 +120,13 @@ class Model(rotation.Model):
 
 
 class MixtureModel(Model):
-    """Such a model, some of whose layers have experts."""
+    """A `Model` in which some layers are mixtures of experts."""
 
     operators = (*Model.operators, "topk_softmax", "fused_moe")
 
 
 class _Moved(Exception):
-    """A weight has been given other memory since it was recorded."""
+    """Raised when a weight's memory has been replaced since the step was recorded."""
 
 
 class _Step(NamedTuple):
@@ -204,7 +204,7 @@ class _Runner:
         key = tokens, sequences, width
         step = self._steps.pop(key, None) or self._record(*key)
         if len(self._steps) >= _RECORDINGS:
-            del self._steps[next(iter(self._steps))]  # The least recently used.
+            del self._steps[next(iter(self._steps))]  # Evict the least recently used recording.
         self._steps[key] = step
         return step
 
@@ -231,7 +231,8 @@ class _Runner:
         (positions, table), work = angles, step.work
         step.batch.positions[:] = positions.reshape(-1)
         ops.copy(table, out=step.angles[: len(table)])
-        scale = self.stack.config.residual_scale  # `run_layers` takes the states divided by it.
+        # `run_layers` takes the hidden states divided by this scale.
+        scale = self.stack.config.residual_scale
         ops.mul(x, 1 / scale, out=work.x.reshape(x.shape))
         try:
             step.recording.replay()

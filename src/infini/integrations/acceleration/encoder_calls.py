@@ -20,7 +20,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], list[Call]]
 
 
 def run(layers: list[Layer], x: Tensor, attend: Attend, is_pre_norm: bool) -> Tensor:
-    """`x` is `[tokens, channels]`, and is not written."""
+    """Runs the layers on `x`, which is `[tokens, channels]` and is left unchanged."""
     work = _Work(x, attend)
     for layer in layers:
         if is_pre_norm:
@@ -34,7 +34,7 @@ def run(layers: list[Layer], x: Tensor, attend: Attend, is_pre_norm: bool) -> Te
 
 
 class _Work:
-    """The calls so far, and the tensors that they write. All the layers share those."""
+    """Collects the layers' operator calls, and owns the buffers that all layers share."""
 
     def __init__(self, x: Tensor, attend: Attend) -> None:
         self.calls: list[Call] = []
@@ -88,7 +88,8 @@ class _Work:
 
 
 def over_a_batch(batch: int, keys: masks.Band | Tensor | None, bias: Tensor | None) -> Attend:
-    """For sequences of one length. With a bias, `keys` can only be `None` or a plain run."""
+    """Returns the attention for a batch of sequences of equal length. With a bias, `keys` has to be
+    `None` or a band that is one run of keys for all of a sequence's queries."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> list[Call]:
         q, k, v, out = (x.view(batch, -1, *x.shape[1:]).transpose(1, 2) for x in (q, k, v, out))
@@ -113,7 +114,8 @@ def _runs(band: masks.Band) -> Iterator[tuple[slice, slice]]:
 
 
 def end_to_end(lengths: list[int], bias: Tensor | None) -> Attend:
-    """For sequences without their padding. With a bias, none may have had a gap."""
+    """Returns the attention for sequences that are concatenated without their padding. With a bias,
+    no sequence may have had padding between its tokens."""
     starts, longest = np.cumsum([0, *lengths], dtype=np.int32), max(lengths)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> list[Call]:

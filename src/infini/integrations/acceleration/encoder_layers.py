@@ -79,7 +79,7 @@ class Reader(Inspection[Layer]):
         return found
 
     def layer(self, module: Any, name: str) -> State:
-        """Opens a module whose class has this name after the family's."""
+        """Returns the state of a module whose class is named the family's prefix plus `name`."""
         state = self.open(module, self._prefix + name)
         parts = [state]
         if "dropout" in state["_modules"]:
@@ -207,11 +207,11 @@ def bias_maker(blocks: list[Any]) -> Any:
 
 class Family(NamedTuple):
     prefix: str
-    """What the names of its classes begin with."""
+    """The prefix of the names of the family's classes."""
     holder: str
     """The class whose `forward` calls the layers in turn, and in eval mode nothing between them."""
     attribute: str
-    """Where that class keeps them."""
+    """The attribute in which the `holder` class keeps the layers."""
     read: Callable[[Reader, Any], Layer]
     is_pre_norm: bool = False
     is_for_text: bool = True
@@ -234,7 +234,7 @@ _BY_PACKAGE = {
     "xlm_roberta": Family("XLMRoberta", "Encoder", "layer", _bert),
 }
 FAMILIES = {f"transformers.models.{x}.modeling_{x}": family for x, family in _BY_PACKAGE.items()}
-"""By the name of the Python module that defines their classes."""
+"""Maps the name of each Python module in transformers to the family whose classes it defines."""
 
 
 def family_of(holder: nn.Module) -> Family:

@@ -106,7 +106,8 @@ class Encoder(Replacement):
         return result
 
     def _run_together(self, module: Any, modules: list[Any], x: Tensor, mask: Any) -> Any:
-        """It changes nothing that the layers could not do again."""
+        """Runs all the layers at once, or raises `Unusual`. The layers can then still run one by
+        one, since this changes nothing that they could not do again."""
         if not (type(x) is Tensor and x.is_cpu and x.ndim == 3 and x.numel() and can_fuse(x)):
             self.release()  # The model may have been moved.
             raise Unusual
@@ -150,8 +151,9 @@ class SkippingEncoder(Encoder):
     options = MappingProxyType({"skip_padding": True})
 
     def _real_tokens(self, mask: Tensor | None, needs_runs: bool) -> Any:
-        """The mask has to hide some tokens from all, and do no more. A pooler reads each
-        sequence's first token, so that one may not be padding."""
+        """Returns which tokens are not padding, or `None` if padding cannot be skipped. The mask
+        has to hide some tokens from all queries, and do no more. A pooler reads each sequence's
+        first token, so that token may not be padding."""
         if mask is None:
             return None
         visible = mask.numpy()[:, 0]

@@ -22,7 +22,7 @@ from infini.integrations.acceleration.replacement import (
 
 _HOME = "transformers.integrations.moe"
 _IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm")
-"""Those that transformers has for the CPU. A user may register others."""
+"""The experts implementations that transformers has for the CPU. A user may register others."""
 _FLAGS = {
     "has_gate": (True, "its experts have no gate"),
     "has_bias": (False, "its experts have biases"),
@@ -91,7 +91,8 @@ class Experts(Whole):
         if not (is_inference(module, x, top_k_index, top_k_weights) and can_fuse(x)):
             return None
         activation = activation_of(module)
-        if x.itemsize > 4 or not activation or self.objection(module):  # It sums in float32.
+        # float64 is left to the original code, because `fused_moe` sums in float32.
+        if x.itemsize > 4 or not activation or self.objection(module):
             return None
         weights = module.gate_up_proj, module.down_proj
         if any(each.dtype is not x.dtype for each in weights):

@@ -29,7 +29,7 @@ class GatedAttention(blocks.NormedAttention):
 
 
 HybridLayer = blocks.DecoderLayer
-"""Pickles have this name."""
+"""Older pickles name this class."""
 
 
 def _lacks_silu(activation: Any) -> str | None:

@@ -19,7 +19,7 @@ _ASKING_FOR_MORE = ("output_hidden_states", "output_attentions", "output_router_
 
 
 class Unusual(Exception):
-    """The layers have to run one by one."""
+    """Raised when the layers cannot run together, and have to run one by one."""
 
 
 def asks_for_more(model: Any, keywords: dict[str, Any]) -> bool:
@@ -45,8 +45,8 @@ class Inspection(Generic[Layer]):
         self._objects: list[object] = []
         self._classes: dict[originals.Original, type] = {}
         self.layers: list[Layer] = []
-        """It stays empty if they have to run one by one."""
-        # What has been read up to an objection tells when to look again.
+        """The layers, or an empty list if they have to run one by one."""
+        # Even after `Unusual`, the values read so far tell when the layers need reading again.
         with contextlib.suppress(Unusual):
             self.layers = self.read_layers(modules)
         self._found = self._survey()

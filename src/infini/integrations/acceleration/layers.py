@@ -1,4 +1,4 @@
-"""Replacements for modules that are one operator. They read the weights anew in each call."""
+"""Replacements for modules that map to one operator. Each call reads the current weights."""
 
 # mypy: disable-error-code="no-any-return"
 import functools
@@ -25,7 +25,8 @@ _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _weight(module: Any) -> Any:
-    """Avoids `Module.__getattr__`, which is slow, unless the weight is pruned or parametrised."""
+    """Returns the module's weight. This avoids the slow `Module.__getattr__`, unless the weight is
+    pruned or parametrised."""
     try:
         return module._parameters["weight"]
     except KeyError:
@@ -59,7 +60,7 @@ class Linear(Unary):
             return None
         if not (is_autocast(x) and x.dtype in _AUTOCAST):
             return self.compute(module, x)
-        # The kernel reads the weights in their own dtype, so autocast's copy is not made.
+        # The kernel reads weights in their own dtype, so only the input is cast for autocast.
         weight, bias = _weight(module), _bias(module)
         for each in (weight,) if bias is None else (weight, bias):
             if type(each) not in WEIGHTS or each.dtype not in _AUTOCAST:
@@ -71,7 +72,8 @@ class Linear(Unary):
             return None
 
     def serve_compiled(self, module: Any, x: Tensor) -> Tensor | None:
-        """A refusal would fail the compilation, so the operator's checks are made first."""
+        """Serves a call under `torch.compile`. An error from the operator would fail the
+        compilation, so the operator's checks are repeated here first."""
         weight, bias = module.weight, module.bias
         if x.is_meta or torch.is_autocast_enabled(x.device.type) or not x.is_floating_point():
             return None
@@ -94,7 +96,7 @@ class Linear(Unary):
         return ops.quantized_linear(x, packed_form(weight), bias) if is_its_own else None
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
-        # This runs seven times in a layer, so it makes no Python call in the usual case.
+        # This runs seven times per decoder layer, so the usual case calls no Python helper.
         try:
             weight, bias = module._parameters["weight"], module._parameters["bias"]
         except KeyError:
@@ -118,7 +120,7 @@ class TransposedLinear(Linear):
 
 
 class _Fusing(Unary):
-    """For a module whose `forward` is several of torch's kernels."""
+    """A replacement for a `forward` that is several torch kernels, so it also helps on a GPU."""
 
     @classmethod
     def on_accelerator(cls, module: Any) -> tuple[str, ...]:
@@ -150,7 +152,7 @@ class TorchRmsNorm(Unary):
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
         weight, eps = _weight(module), module.eps
-        # The default in 16 bits depends on the version of torch.
+        # torch's default `eps` for 16-bit dtypes depends on its version, so torch handles those.
         if eps is None and x.dtype in (torch.float32, torch.float64):
             eps = torch.finfo(x.dtype).eps
         return _rms_norm(x, weight, eps) if eps is not None and _matches(weight, x) else None
@@ -232,7 +234,7 @@ class Activation(Unary):
         raise NotImplementedError
 
     def compute(self, module: Any, x: Tensor) -> Tensor | None:
-        # torch gives the result the layout of `x`, such as channels-last.
+        # Other layouts, such as channels-last, are left to torch, whose result keeps them.
         if x.layout is not torch.strided or not x.is_contiguous():
             return None
         name = self.name(module)
@@ -253,7 +255,8 @@ class Silu(Activation):
 
 
 def _runs_own(module: Any, method: str) -> bool:
-    """transformers' GELU modules call their attribute `act`, which other code may have set."""
+    """Whether the module's `act` is its own method of this name. transformers' GELU modules call
+    `act`, which other code may have replaced."""
     return bool(module.act == getattr(module, method, None))
 
 

@@ -16,7 +16,7 @@ _ONLY_READ = "its parent uses its weights and does not call it"
 
 
 def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str]) -> None:
-    """A string is the reason why the module was left."""
+    """Logs what was accelerated. An outcome that is a string is why the module was left as is."""
     replaced: Counter[tuple[str, str]] = Counter()
     reasons: dict[nn.Module, tuple[str, str]] = {}
     served: list[nn.Module] = []
@@ -59,7 +59,8 @@ def report(model: nn.Module, outcomes: dict[nn.Module, type[Replacement] | str])
 def _report_left(
     model: nn.Module, reasons: dict[nn.Module, tuple[str, str]], served: list[nn.Module]
 ) -> None:
-    """Those with most weights come first. A tied weight counts once, as served if it is at all."""
+    """Logs the modules that were left unchanged, those with the most weights first. A tied weight
+    counts once, and as served if any of its modules is served."""
     counted = {weight for module in served for weight in module.parameters(recurse=False)}
     sizes: Counter[tuple[str, str]] = Counter()
     for module, reason in reasons.items():
@@ -73,7 +74,8 @@ def _report_left(
 
 
 def _is_packed_table(module: nn.Module) -> bool:
-    """Such a weight serves the look-up of torch's own `forward`."""
+    """Whether the module is an embedding with a quantised weight. Such a weight itself performs the
+    look-up for torch's own `forward`."""
     is_table = isinstance(module, nn.Embedding)
     return is_table and type(module._parameters.get("weight")) is QuantizedWeight
 

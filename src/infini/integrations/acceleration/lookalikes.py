@@ -12,7 +12,8 @@ _ROTATION = ("apply_rotary_pos_emb", "rotate_half")
 class Attention(blocks.Attention):
     @classmethod
     def on_accelerator(cls, module: Any) -> tuple[str, ...]:
-        """There, our rotation needs a replacement of the model that makes the angles."""
+        """Returns only the attention operator. On an accelerator, our rotary embedding needs a
+        replacement of the model that makes the angles."""
         return attention.ON_ACCELERATOR
 
 

@@ -1,4 +1,4 @@
-"""Recognises the attention masks that a few numbers describe, so that hidden keys cost nothing."""
+"""Recognises causal, sliding-window and padding masks, so that kernels can skip the masked keys."""
 
 from typing import NamedTuple
 
@@ -12,12 +12,12 @@ class Band(NamedTuple):
     """A mask in which each query sees one run of keys, in `flash_attn_with_kvcache`'s terms."""
 
     begin: NDArray[np.int64]
-    """For each sequence, its first key."""
+    """For each sequence, the index of its first visible key."""
     end: NDArray[np.int64]
-    """For each sequence, the key after its last."""
+    """For each sequence, the index after its last visible key."""
     is_causal: bool
     window: int
-    """How many keys before its own a query sees, or -1."""
+    """How many keys before its own position a query sees, or -1 for no limit."""
 
 
 def as_bias(bias: Tensor, mask: Tensor | None = None) -> Tensor | None:
@@ -33,7 +33,7 @@ def as_bias(bias: Tensor, mask: Tensor | None = None) -> Tensor | None:
 
 
 def recognise(mask: Tensor) -> Band | None:
-    """`mask` is `[batch, 1, queries, keys]`. A band is returned only if it is that very mask."""
+    """Returns the band that exactly equals a `[batch, 1, queries, keys]` mask, or `None`."""
     visible = _visible(mask[:, 0])
     if visible is None or not visible.size:
         return None
@@ -62,6 +62,7 @@ def _visible(mask: Tensor) -> NDArray[np.bool_] | None:
     if not mask.is_floating_point():
         return None
     visible = mask == 0
-    # An added number hides a key only from a query that has another key to prefer.
+    # An additive mask hides a key only if the query has another key that is visible, because
+    # softmax is unchanged when all scores are lowered alike.
     hides = mask <= torch.finfo(mask.dtype).min
     return visible.numpy() if (visible | hides).all() and visible.any(-1).all() else None

@@ -89,7 +89,8 @@ def read_masks(
     is_causal: bool,
     as_bias: bool = False,
 ) -> Mask | None:
-    """Returns `None` for what torch refuses, and for an `is_causal` that is untrue of `scores`."""
+    """Combines the attention mask `scores` and the padding mask. Returns `None` for masks that
+    torch refuses, and if `is_causal` is set but `scores` is not causal."""
     if not (query.ndim == key.ndim and query.ndim in (2, 3) and query.numel() and key.numel()):
         return None
     (batch, length, _), (rows, keys, _) = (_by_sequence(module, x).shape for x in (query, key))

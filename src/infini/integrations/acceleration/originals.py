@@ -29,7 +29,7 @@ _QUESTION = re.compile(r"^_?(is|are|has)_|torch_function")
 
 
 class Original:
-    """The code of one class, as it was when this was made."""
+    """A snapshot of one module class's code, against which later patches are detected."""
 
     def __init__(self, cls: type[nn.Module]) -> None:
         self.forward = cls.forward
@@ -40,7 +40,7 @@ class Original:
         self.call_impl = calls[1]
         """A parent may skip the class's `__call__` and `_call_impl` only while they are these."""
         self.patched: str | None = None
-        """The name of something that had been patched by then."""
+        """The name of something that was already patched when the snapshot was taken, if any."""
         self._links: dict[tuple[ModuleType, str], object] = {}
         self._methods: dict[str, object] = {}
         self._add_method(cls, "forward")

@@ -1,4 +1,4 @@
-"""Derives something from a tensor once in a forward pass, for all the layers that are given it."""
+"""Caches a value derived from a tensor for one forward pass, so that all layers share it."""
 
 import weakref
 from collections.abc import Callable
@@ -12,7 +12,7 @@ Derived = TypeVar("Derived")
 
 class _Entry(NamedTuple):
     tensor: weakref.ref[Tensor]
-    """Its callback removes the entry."""
+    """A weak reference whose callback removes this entry when the tensor is freed."""
     context: tuple[object, ...]
     copies: list[tuple[int, Tensor]]
     """A copy of each tensor that has no version counter, with its place among the arguments."""

@@ -1,4 +1,4 @@
-"""A linear layer with what follows it, which the matrix product applies as it stores its sums."""
+"""A linear layer fused with the activation, gate and residual that follow it, as an epilogue."""
 
 # mypy: disable-error-code="no-any-return"
 import functools

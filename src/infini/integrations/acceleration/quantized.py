@@ -95,7 +95,8 @@ class _ReadOnly(Tensor):
         return None
 
     @classmethod
-    @_disable_dynamo  # It would trace this when a graph break leaves the call outside.
+    # Dynamo would trace this method when a graph break leaves the call outside the graph.
+    @_disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
@@ -201,7 +202,8 @@ class QuantizedExperts(QuantizedWeight):
         return super().dequantize().view(self.shape)
 
     def _shortcut(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        """They stay packed on the CPU alone, as only there does our kernel replace the experts."""
+        """Returns the result of a call that needs no full dequantised copy, or `None`. Experts stay
+        packed only on the CPU, since only there does our kernel replace them."""
         experts, rows, _ = self.shape
         if function in (_ATEN.detach.default, _ATEN.alias.default):
             return QuantizedExperts(self.held, *self._arguments())

@@ -96,7 +96,8 @@ def _choices(
     for module, weights in stacks.items():
         pairs = dict(zip(experts.WEIGHTS, weights, strict=True))
         formats = {name: format_of(module, name, each.shape[2]) for name, each in pairs.items()}
-        if "f16" not in formats.values() and seen.isdisjoint(weights):  # Both are packed, or none.
+        # Either both of the experts' weights are packed, or neither is.
+        if "f16" not in formats.values() and seen.isdisjoint(weights):
             seen.update(weights)
             for name, weight in pairs.items():
                 yield f"{names[module]}.{name}".lstrip("."), weight, formats[name], False

@@ -24,9 +24,10 @@ from infini.integrations.acceleration.replacement import (
 )
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-"""In float64 transformers' state is float32, and that of our operators is not."""
+"""float64 is left out, because transformers then keeps a float32 state and our operators do not."""
 _UNUSUAL = ("cache_params", "cu_seq_lens_q", "seq_idx")
-"""The cache's old name, and the bounds of packed sequences."""
+"""Keywords that send a call to the original code: the cache's old name, and the bounds of packed
+sequences."""
 
 
 class GatedNorm(Whole):
@@ -132,7 +133,7 @@ class _Step:
         return [each.flatten(0, 1) for each in found] if are_usual else None
 
     def convolve(self, x: Tensor) -> Tensor:
-        """The first call that changes the cache."""
+        """Applies the causal convolution and SiLU. This is a step's first change to the cache."""
         module, cache = self._module, self._cache
         weight, bias = module.conv1d.weight, module.conv1d.bias
         out = ops.causal_conv1d(x, weight[:, 0], bias, self.window, *self.sequences, "silu")
@@ -206,7 +207,7 @@ class GatedDeltaNet(_Mixer):
         return module.num_v_heads, module.head_k_dim, module.head_v_dim
 
     def inputs(self, module: Any, x: Tensor, step: _Step) -> list[Tensor] | None:
-        """The queries, keys and values together, the gate, beta's logit and the decay's input."""
+        """Returns the joined q, k and v, the gate, beta's logit and the decay's input."""
         return step.rows(x, "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 
     def mix(self, module: Any, x: Tensor, step: _Step) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""What stands in for a module's `forward`, and when it has to step aside."""
+"""Base classes that replace a module's `forward`, and the checks for when the original must run."""
 
 import copy
 import functools
@@ -112,7 +112,7 @@ class Replacement:
         return self.original.is_run_by(module)
 
     def release(self) -> None:
-        """Lets go of any weights that it keeps between calls, since they may have been replaced."""
+        """Drops any weights kept between calls, since they may have been replaced."""
 
     def module(self) -> Any:
         module = self._module()
@@ -145,8 +145,12 @@ class Replacement:
 
 
 def install(module: nn.Module, kind: type[Replacement]) -> None:
-    """A module that already has a replacement keeps it, unless `kind` is a subclass of that. It may
-    be the placeholder of a loaded module, and other code may have wrapped it."""
+    """Gives the module a replacement of class `kind`.
+
+    A module that already has a replacement keeps that object, since other code may have wrapped it.
+    If `kind` is a subclass of the object's class, as for the placeholder of a loaded module, the
+    object changes its class to `kind`.
+    """
     state = vars(module)
     if (forward := state.get(INSTALLED)) is None:
         forward = state[devices.forward_attribute(module)] = state[INSTALLED] = kind(module)
@@ -228,7 +232,8 @@ class Unary(Replacement):
 
 
 def is_unobserved() -> bool:
-    """Whether nothing records or transforms torch's operators, which ours would go around."""
+    """Whether no tracer, transform or mode is watching torch's operators. Our operators would
+    bypass one."""
     return not (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
@@ -257,12 +262,13 @@ def _has_function_mode() -> bool:
 
 
 def is_plain(value: object) -> TypeGuard[Tensor]:
-    """Whether it is an ordinary tensor, on a device that has our kernels."""
+    """Whether `value` is an ordinary tensor, on a device that has our kernels."""
     return type(value) is Tensor and (value.is_cpu or not devices.objection(value.device))
 
 
 def is_autocast(x: Tensor) -> bool:
-    """`x` has to be `is_plain`, since torch raises for a device without autocast, as `meta` is."""
+    """Whether autocast is on for the device of `x`. `x` has to pass `is_plain`, since torch raises
+    for a device without autocast, such as `meta`."""
     # The first test takes a third of the time of the second.
     return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
 
@@ -272,7 +278,7 @@ def needs_gradients(module: nn.Module, x: Tensor) -> bool:
         return False
     if x.requires_grad or any(parameter.requires_grad for parameter in module.parameters()):
         return True
-    # A weight may also be a buffer, or an attribute that something else computed.
+    # A weight may also be a buffer, or a plain attribute that other code computed.
     others = (*module.buffers(), *vars(module).values())
     return any(isinstance(other, Tensor) and other.requires_grad for other in others)
 

@@ -139,7 +139,7 @@ class Stack(Inspection[Layer]):
         size = settings["head_dim"]
         if settings["queries"] % size or settings["keys"] % size:
             raise Unusual
-        # The residual is kept divided by this, for which float16 has no room.
+        # The residual is kept divided by this scale, which could overflow float16.
         scale = settings["residual"]
         if scale != 1 and not (self.dtype is not torch.float16 and 1e-3 <= scale <= 1e3):
             raise Unusual

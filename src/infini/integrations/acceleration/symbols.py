@@ -67,7 +67,8 @@ def _operator(op: str, is_reflected: bool = False) -> Any:
 
 def _in_place(op: str) -> Any:
     def method(self: "Symbol", other: Any) -> "Symbol":
-        """Where only this symbol reaches the memory, a new tensor does as well."""
+        """Traces an in-place operation as one that makes a new tensor. The two are equivalent if
+        only this symbol refers to the memory."""
         node = _arithmetic(op, self, other).node
         if self.is_shared or node.dtype is not self.dtype:
             raise Untraceable

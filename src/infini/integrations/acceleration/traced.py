@@ -58,7 +58,8 @@ class Traced(Inlined):
         return type(module).forward(module, *arguments, **keywords)
 
     def _run(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
-        """The function changes nothing, so the original can still run if it stops halfway."""
+        """Runs the generated function for these inputs, or returns `None`. The function has no side
+        effects, so the original code can still run if it stops halfway."""
         for x in inputs:
             if x.is_nested or not x.ndim:
                 return None
@@ -90,7 +91,7 @@ def _survey(module: Any) -> "_Writer":
 class _Writer:
     def __init__(self, trace: Trace, dtypes: Sequence[torch.dtype]) -> None:
         self.operators: dict[str, None] = {}
-        """Those that the module's children would not have called by themselves."""
+        """The operators that the module's children would not have called by themselves."""
         self.fused: dict[nn.Module, str] = {}
         """The modules whose work is part of such a call, each with its operator."""
         self._trace, self._names = trace, dict[Node, str]()
@@ -107,7 +108,8 @@ class _Writer:
             self.operators.clear()
 
     def function(self) -> Callable[..., Any]:
-        """It returns `NotImplemented` if a guard fails, and `None` to ask for the original."""
+        """Returns the generated function, which returns `NotImplemented` if a guard fails and
+        `None` to ask for the original code."""
         body = _freeing(self._lines) if self.operators else []
         lines = [
             f"def run({', '.join(['module', *self._inputs])}):",

@@ -25,7 +25,8 @@ _NORMS = (layers.LayerNorm, layers.TorchRmsNorm, layers.RmsNorm, layers.GemmaRms
 
 
 class Inlined(Replacement):
-    """A replacement that means what the `forward` of its module's class does, which is traced."""
+    """A replacement that computes what its module's class's `forward` does, so that a trace can
+    follow that `forward` instead."""
 
 
 def _kind_of(child: nn.Module) -> type | None:
@@ -158,7 +159,8 @@ class Trace:
         return Symbol(node, is_shared=True)
 
     def _plain(self, expression: str) -> Any:
-        """A guard would keep any other object alive, and it may lead back to the module."""
+        """Returns and guards the value of a constant or a known function. Any other object is
+        untraceable: a guard would keep it alive, and it may refer back to the module."""
         value = self._evaluate(expression)
         if symbols.is_constant(value) or symbols.name_of(value):
             return self._expect(expression)

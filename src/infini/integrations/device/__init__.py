@@ -1,4 +1,4 @@
-"""The experimental torch device `infini`: PrivateUse1 from Python alone, over host memory."""
+"""The experimental torch device `infini`: a pure-Python PrivateUse1 backend over host memory."""
 
 import threading
 

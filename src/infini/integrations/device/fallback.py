@@ -1,4 +1,4 @@
-"""Gives the device a kernel for every ATen operator: ours, or the CPU's on the same memory."""
+"""Registers a kernel for each ATen operator on the device: ours, or else torch's CPU kernel."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -11,13 +11,14 @@ from infini.integrations.device import memory
 from infini.runtime import readers
 
 Kernel = Callable[..., Any]
-"""Takes CPU tensors, and returns a new one or `NotImplemented`."""
+"""A kernel takes CPU tensors, and returns a new tensor or `NotImplemented` to decline."""
 
 _KEY = "PrivateUse1"
 _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _RESHAPE_IN_PLACE = ("as_strided_", "detach_", "set_", "squeeze_", "t_", "transpose_", "unsqueeze_")
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-_libraries: list[Any] = []  # A library's kernels last as long as it does.
+# torch unregisters a library's kernels when the library is freed, so keep a reference.
+_libraries: list[Any] = []
 
 
 def install(kernels: Mapping[str, Kernel], composites: Mapping[str, Kernel]) -> None:
@@ -35,8 +36,8 @@ def install(kernels: Mapping[str, Kernel], composites: Mapping[str, Kernel]) -> 
     aten.impl("set_", _set_empty, _KEY)
     aten.impl("_pin_memory", _pin_memory, "CPU")
     aten.impl("is_pinned", _is_pinned, "CPU")
-    # torch prefers a composite kernel to the fallback. Those would take many trips through Python,
-    # and some need an allocator or a generator on the device.
+    # torch prefers a composite kernel to the fallback, so override those too. A composite kernel
+    # would make many calls through Python, and some need an allocator or a generator on the device.
     for qualified in torch._C._dispatch_get_all_op_names():
         is_composite = any(_has_kernel(qualified, key) for key in _COMPOSITE_KEYS)
         if is_composite and qualified.startswith("aten::") and not _has_kernel(qualified, _KEY):
@@ -52,7 +53,7 @@ def _operator(name: str) -> Any:
 
 
 def _edits_metadata(schema: torch.FunctionSchema) -> bool:
-    """Whether it makes a view, or turns its tensor into another view."""
+    """Whether the operator returns a view, or changes its tensor's view of memory in place."""
     name = schema.name.removeprefix("aten::")
     is_view = any(a.alias_info is not None and not a.is_write for a in schema.arguments)
     return is_view or name in _RESHAPE_IN_PLACE or name == "_unsafe_view"
@@ -70,7 +71,8 @@ def _run_kernel(kernel: Kernel, operator: Any, /, *arguments: Any, **keywords: A
 
 
 def _run_composite(kernel: Kernel, operator: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    """Such an operator has no derivative of its own: it gets it from its parts."""
+    """Runs a composite operator with `kernel`, or else through torch's decomposition. The operator
+    has no derivative of its own, so a call that autograd records has to be decomposed."""
     is_recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
     is_watched = (
         torch._C._len_torch_dispatch_stack()
@@ -117,7 +119,8 @@ class _OnHost:
         options = {name: memory.on_host(value) for name, value in keywords.items()}
         if options.get("pin_memory"):
             options["pin_memory"] = False
-        for place in self._tensors:  # torch shows Python a wrapped number as the number.
+        # torch passes Python a plain number for a wrapped scalar tensor, so wrap it again.
+        for place in self._tensors:
             if isinstance(number := values[place], int | float | complex):
                 first = next(value for value in values if isinstance(value, Tensor))
                 values[place] = torch.tensor(
@@ -146,7 +149,7 @@ class _OnHost:
 
 
 def _follow(tensor: Any, alias: Any) -> None:
-    """Repeats on a written tensor any resize of its alias."""
+    """Updates a written device tensor to match its CPU alias, which may have been resized."""
     if isinstance(tensor, list):
         for pair in zip(tensor, alias, strict=True):
             _follow(*pair)
@@ -158,7 +161,8 @@ def _follow(tensor: Any, alias: Any) -> None:
 
 
 def _can_share_data(*tensors: Tensor) -> bool:
-    """Lets `Module.to` move a parameter in place, which keeps tied weights tied."""
+    """Whether the tensors can take each other's data. `Module.to` then moves a parameter in place,
+    which keeps tied weights tied."""
     return all(
         (tensor.is_cpu or memory.is_ours(tensor.device))
         and memory.is_plain(tensor)
@@ -173,7 +177,7 @@ def _set_empty(tensor: Tensor) -> Tensor:
 
 
 def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
-    """The device reaches all host memory, so pinning is a copy and a mark."""
+    """Returns a copy that is only marked as pinned, since the device can access all host memory."""
     pinned = tensor.clone()
     vars(pinned.untyped_storage())["is_marked_pinned"] = True
     return pinned

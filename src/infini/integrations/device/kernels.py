@@ -1,7 +1,7 @@
-"""The ATen operators that reach our kernels. Each takes CPU aliases, and ATen's parameters.
+"""The ATen operators that run our kernels. Each takes ATen's parameters, with CPU aliases.
 
-A call that ours would refuse, or compute with other dtypes, is left to ATen, which promotes types
-and words the errors that its callers expect.
+A call that our operator would refuse, or compute in other dtypes, is left to ATen, which promotes
+types and raises the errors that its callers expect.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ def _call(name: str, tensors: list[Any], *attributes: Any) -> Any:
 
 
 def _attempt(name: str, *arguments: Any) -> Any:
-    function = getattr(ops, name, None)  # `INFINI_OPS_OPS` may leave it out.
+    function = getattr(ops, name, None)  # `INFINI_OPS_OPS` may leave the operator out.
     try:
         return NotImplemented if function is None else function._run_directly(*arguments)
     except (TypeError, ValueError, IndexError, NotImplementedError):
@@ -31,14 +31,16 @@ def _attempt(name: str, *arguments: Any) -> Any:
 
 
 def _elementwise(name: str, tensors: list[Any], *attributes: Any) -> Any:
-    """ATen lays the result out like its inputs, and a later `view` may count on that."""
+    """Runs an elementwise operator. The result is laid out like the inputs, as in ATen, because a
+    later `view` may rely on that."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         return NotImplemented
     if all(tensor.is_contiguous() for tensor in tensors):
         return _call(name, tensors, *attributes)
     if 0 in tensors[0].stride():
         return NotImplemented
-    out = torch.empty_like(tensors[0])  # If broadcasting makes the result larger, this is refused.
+    # If broadcasting makes the result larger than `out`, our operator refuses and ATen runs.
+    out = torch.empty_like(tensors[0])
     return out if _call(name, tensors, *attributes, out) is None else NotImplemented
 
 
@@ -57,7 +59,7 @@ def _product(rank: int) -> Kernel:
 
 
 def _addmm(addend: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
-    # With an `alpha` of 0, ATen does not read the matrices.
+    # An `alpha` of 0 is left to ATen, which then does not read the matrices.
     fits = a.dim() == b.dim() == 2 and alpha != 0
     return _call("gemm", [a, b, addend], alpha, beta, 0, 0) if fits else NotImplemented
 
@@ -112,10 +114,10 @@ COMPOSITES: dict[str, Kernel] = {
     "linear": lambda input, weight, bias=None: _call("linear", [input, weight, bias]),
     "rms_norm": _rms_norm,
     "scaled_dot_product_attention": _attention,
-    # On a device, these become fused cells that the CPU lacks.
+    # On a device, torch would decompose these into fused cells that have no CPU kernel.
     "lstm.input": torch.ops.aten.lstm.input,
     "lstm_cell": torch.ops.aten.lstm_cell.default,
     "gru.input": torch.ops.aten.gru.input,
     "gru_cell": torch.ops.aten.gru_cell.default,
 }
-"""Those that torch would take apart before they reach a device."""
+"""Kernels for composite operators, which torch would decompose before they reach a device."""

@@ -1,4 +1,4 @@
-"""The device's memory. Each of its storages is a CPU storage under another device's name."""
+"""The device's memory. Each device storage is an alias of a CPU storage."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ from infini.core.platforms import OWN_DEVICE
 
 CPU = torch.device("cpu")
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-"""Redispatched to, a CPU kernel that only edits metadata serves our tensors too."""
+"""The key set for redispatching to a CPU kernel. A CPU kernel that only edits metadata also works
+on the device's tensors."""
 
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 _from_pointer = torch._C._construct_storage_from_data_pointer
@@ -30,22 +31,23 @@ def check_index(index: int | None) -> None:
 
 def device_storage(host: UntypedStorage) -> UntypedStorage:
     storage: Any = _from_pointer(host.data_ptr(), torch.device(OWN_DEVICE, 0), host.nbytes())
-    storage.host = host  # torch keeps the attribute, and so the memory, as long as the storage.
+    # torch keeps this attribute as long as the storage, which keeps the memory alive.
+    storage.host = host
     return storage  # type: ignore[no-any-return]
 
 
 def host_storage(storage: UntypedStorage) -> UntypedStorage:
     attributes = vars(storage)
-    if "host" not in attributes:  # A slice of a storage.
+    if "host" not in attributes:  # A slice of a storage does not have the attribute yet.
         attributes["host"] = _from_pointer(storage.data_ptr(), CPU, storage.nbytes())
     return attributes["host"]  # type: ignore[no-any-return]
 
 
 def follow_host(storage: UntypedStorage) -> None:
-    """Points the storage, and so all its views, at its memory, which a resize may have moved."""
+    """Points the storage, and so all its views, at its host memory, which a resize may move."""
     host = host_storage(storage)
     if (host.data_ptr(), host.nbytes()) != (storage.data_ptr(), storage.nbytes()):
-        # torch swaps storages of different sizes only if one of them is empty.
+        # torch swaps storages of different sizes only if one is empty, so this takes two swaps.
         for other in (_from_pointer(0, storage.device, 0), device_storage(host)):
             storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
 
@@ -56,12 +58,13 @@ def point(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
 
 
 def to_host(tensor: Tensor, may_grow: bool = False) -> Tensor:
-    """A CPU tensor over the same memory."""
+    """Returns a CPU tensor that shares the device tensor's memory."""
     storage = tensor.untyped_storage()
     host = host_storage(storage)
     size = host.nbytes()
     alias = point(torch.empty(0, dtype=tensor.dtype, device=CPU), host, tensor)
-    if (needed := host.nbytes()) != size and not may_grow:  # `set_` has enlarged it.
+    # `set_` enlarges a storage that is too small for the tensor.
+    if (needed := host.nbytes()) != size and not may_grow:
         host.resize_(size)
         follow_host(storage)
         rule = f"needs {needed} bytes of its storage, which was resized to {size}"
@@ -70,7 +73,7 @@ def to_host(tensor: Tensor, may_grow: bool = False) -> Tensor:
 
 
 def to_device(tensor: Tensor) -> Tensor:
-    """A tensor of ours over the memory of a CPU tensor that nothing else refers to."""
+    """Returns a device tensor over a CPU tensor's memory, which nothing else may refer to."""
     if not is_plain(tensor):
         raise NotImplementedError(f"the device {OWN_DEVICE} has only plain strided tensors")
     alias = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
@@ -86,7 +89,7 @@ def _with_lazy_bits(alias: Tensor, source: Tensor) -> Tensor:
 
 
 def on_host(value: Any, may_grow: bool = False) -> Any:
-    """The argument, or list of arguments, as a CPU kernel takes it."""
+    """Converts an argument, or a list of arguments, from the device to the CPU without copying."""
     if isinstance(value, Tensor):
         return to_host(value, may_grow) if is_ours(value.device) else value
     if isinstance(value, list | tuple):

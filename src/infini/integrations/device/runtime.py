@@ -47,7 +47,7 @@ def set_device(device: _Device) -> None:
 
 
 def device(device: _Device) -> contextlib.AbstractContextManager[None]:
-    """Makes a device current within a `with`."""
+    """Returns a context manager that selects the device. With one device, it does nothing."""
     _check(device)
     return contextlib.nullcontext()
 
@@ -62,7 +62,7 @@ def synchronize(device: _Device = None) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
-    """The device draws from the CPU's generator."""
+    """Seeds the CPU's generator, which the device also uses."""
     torch.default_generator.manual_seed(seed)
 
 
@@ -93,16 +93,16 @@ class Event:
         self._seconds = time.perf_counter()
 
     def wait(self, stream: "Stream | None" = None) -> None:
-        """The work before the event is already complete."""
+        """Does nothing, since the work before the event is already complete."""
 
     def query(self) -> bool:
         return True
 
     def synchronize(self) -> None:
-        """The work before the event is already complete."""
+        """Does nothing, since the work before the event is already complete."""
 
     def elapsed_time(self, end_event: "Event") -> float:
-        """In milliseconds."""
+        """Returns the time from this event to `end_event`, in milliseconds."""
         if not (self._is_timed and end_event._is_timed):
             raise ValueError("elapsed_time: both events need `enable_timing=True`")
         if self._seconds is None or end_event._seconds is None:
@@ -141,7 +141,7 @@ class Stream:
         return True
 
     def synchronize(self) -> None:
-        """The stream's work is already complete."""
+        """Does nothing, since the stream's work is already complete."""
 
 
 _DEFAULT_STREAM = Stream()
@@ -172,7 +172,7 @@ def set_stream(stream: Stream | None) -> None:
 
 @contextlib.contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
-    """Makes a stream current on this thread within a `with`."""
+    """Makes `stream` the current stream of this thread inside a `with` block."""
     previous = current_stream()
     set_stream(stream)
     try:

@@ -1,7 +1,7 @@
-"""Storages on the device.
+"""Patches torch's storage classes so that they can create and resize storages on the device.
 
-Python cannot give torch an allocator, and without one torch crashes when it makes a storage
-itself. So these methods of its storages are replaced, with no change for other devices.
+Python cannot give torch an allocator, and without one torch crashes when it makes a storage itself.
+So `__new__`, `new` and `resize_` are replaced, with no change for other devices.
 """
 
 import ctypes
@@ -20,7 +20,8 @@ _BASE_CREATE, _BASE_NEW = _BASE.__new__, _BASE.new
 def install() -> None:
     for name, method in (("__new__", staticmethod(_create)), ("resize_", _resize)):
         setattr(UntypedStorage, name, method)
-    # The base class is written in C and refuses `setattr`, so its dictionary is edited as C would.
+    # The base class is written in C and refuses `setattr`, so edit its dictionary directly and then
+    # call `PyType_Modified`.
     (members,) = gc.get_referents(vars(_BASE))
     members.update(__new__=staticmethod(_create), new=_new)
     ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(_BASE)

@@ -22,8 +22,8 @@ class _CallWithoutAddresses(Call):
 
 
 class Binding(torch_bridge.Running):
-    """A checked `call`, and the values behind its descriptions. Tensors of other libraries than
-    torch are copied."""
+    """A checked call, `call`, together with the actual values of its arguments. Tensors from
+    libraries other than torch are copied."""
 
     def __init__(
         self, contract: Contract, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -86,7 +86,8 @@ class Binding(torch_bridge.Running):
         return self._whole[-1]
 
     def _with_example_value(self, number: Any) -> Any:
-        """A run-time number is checked at run time. To check its symbol would add guards."""
+        """Replaces a symbolic integer by its example value, or by 1 if it has none. Checking the
+        symbol would add guards, and the real number is checked at run time anyway."""
         if type(number) is Integer and isinstance(symbol := self.value(number), torch.SymInt):
             return Integer(number.operand, 1 if symbol.node.hint is None else symbol.node.hint)
         return number

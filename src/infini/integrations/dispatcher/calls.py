@@ -1,4 +1,4 @@
-"""Sends a call of `infini.ops` through torch's dispatcher. The launcher decides which."""
+"""Sends a call of `infini.ops` through torch's dispatcher. The launcher decides which calls do."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ def call(
 
 @contextlib.contextmanager
 def _jit_trace_paused() -> Iterator[None]:
-    """Under `torch.jit.trace`, sizes are tensors."""
+    """Pauses `torch.jit.trace`, under which sizes would be tensors instead of ints."""
     state = torch._C._get_tracing_state()
     if state is None:
         yield

@@ -61,7 +61,8 @@ def _base_of(tensor: Tensor) -> Tensor:
 
 
 def _has_alias(base: Any, bases: list[Any]) -> bool:
-    """`detach` and `view(dtype)` give a tensor that shares memory, but has no base."""
+    """Whether another of the bases shares this one's memory. That can happen because `detach` and
+    `view(dtype)` give a tensor that shares memory but has no base."""
     is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
     return any(other is not base and is_alias(other.elem, base.elem) for other in bases)
 

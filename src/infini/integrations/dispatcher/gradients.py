@@ -1,4 +1,4 @@
-"""Gradients, from differentiating an operator's PyTorch formula.
+"""Computes gradients by differentiating an operator's PyTorch formula.
 
 The forward pass runs the usual slot. The backward pass runs the formula anew, inside an operator of
 its own, because a compiler cannot trace a formula that reads lengths from tensors.
@@ -34,11 +34,11 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 class _Saved:
-    """Stands for a tensor that autograd keeps."""
+    """A placeholder for a tensor that autograd has saved for the backward pass."""
 
 
 def _with_tensors(named: Arguments, tensors: Iterable[Any]) -> Arguments:
-    """The arguments with other tensors, which are in the order of `tensors_in`."""
+    """Returns the arguments with their tensors replaced by `tensors`, in `tensors_in` order."""
     remaining = iter(tensors)
     return {
         name: tree_map_only((Tensor, _Saved), lambda _: next(remaining), value)
@@ -60,14 +60,14 @@ def are_needed(values: Sequence[Any]) -> bool:
 
 
 def need_formula(named: Arguments) -> bool:
-    """Whether the forward pass too has to be the formula: for forward mode and `torch.func`, and
-    for dropout, where a second run would draw another mask."""
+    """Whether the forward pass also has to run the formula. That is so for forward-mode autograd
+    and `torch.func`, and for dropout, where a second run would draw another mask."""
     is_transformed = torch._C._are_functorch_transforms_active() or _has_tangents(named.values())
     return is_transformed or bool(named.get("dropout_p"))
 
 
 def run_formula(overload: Overload, named: Arguments) -> list[Tensor]:
-    """The overload's results, computed where autograd sees it."""
+    """Returns the overload's results, computed by its PyTorch formula so that autograd sees it."""
     written = overload.written
     dense = {
         name: value if name in written else tree_map_only(Tensor, _dense, value)
@@ -88,7 +88,8 @@ def run_formula(overload: Overload, named: Arguments) -> list[Tensor]:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """An adapter's views are made by `as_strided`, whose gradient is right for dense tensors."""
+    """Returns the tensor in contiguous memory. An adapter makes views with `as_strided`, whose
+    gradient is right for contiguous tensors."""
     return in_plain_memory(tensor).contiguous()
 
 
@@ -97,7 +98,7 @@ def _compute(
 ) -> list[Tensor]:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Aliases keep apart the gradients of a tensor that is passed twice.
+        # Each argument gets its own alias, so a tensor that is passed twice gets two gradients.
         tensors = [tensor.view_as(tensor) for tensor in tensors_in(named.values())]
         named = _with_tensors(named, tensors)
         written = (name for name in overload.written if named[name] is not None)
@@ -120,7 +121,8 @@ def _compute(
 def compute_in_kernel(
     overload: Overload, named: Arguments, incoming: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor]:
-    """The dispatcher may have switched autograd off on its way to a kernel."""
+    """Computes the gradients from inside a dispatcher kernel. The dispatcher may have switched
+    autograd off on its way there, so this switches it back on."""
     with contextlib.ExitStack() as stack, torch.no_grad():
         for key in _AUTOGRAD_KEYS:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
@@ -145,14 +147,14 @@ class _Operator(torch.autograd.Function):
 
 
 def record(run: Callable[[], Any], backward: Any, overload: Overload, named: Arguments) -> Any:
-    """The results of `run`, with their place in the graph."""
-    if overload.written:  # The call may overwrite what the backward pass needs.
+    """Calls `run` and returns its results, recorded as a node of the autograd graph."""
+    if overload.written:  # Save copies, since the call may overwrite what the backward pass needs.
         outputs = {parameter.name for parameter in overload.parameters if parameter.type == "out"}
         named = {
             name: tree_map_only(Tensor, torch.empty_like if name in outputs else torch.clone, value)
             for name, value in _with_substitutes(overload, named).items()
         }
-    # Only `save_for_backward` may hold the tensors, so that it can free them.
+    # The template holds no tensors, so that autograd can free those in `save_for_backward`.
     template = _with_tensors(named, itertools.repeat(_Saved()))
     differentiate = functools.partial(_differentiate, backward, overload, template)
     return _Operator.apply(run, differentiate, *tensors_in(named.values()))  # type: ignore[no-untyped-call]
@@ -186,6 +188,6 @@ def _differentiate(
     wanted: list[bool],
 ) -> Any:
     named = _with_tensors(template, tensors)
-    if torch.is_grad_enabled():  # A higher derivative is wanted.
+    if torch.is_grad_enabled():  # The backward pass is itself being differentiated.
         return _compute(overload, named, incoming, wanted)
     return backward(incoming, wanted, *named.values())

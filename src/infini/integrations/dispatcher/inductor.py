@@ -32,7 +32,8 @@ def install() -> None:
 
 
 def _traced_offset(*tensors: object) -> Any:
-    """Without a lowering, Inductor asks a stand-in tensor for its offset, and compiles in 0."""
+    """Returns the byte offset that was found while tracing. Without this lowering, Inductor would
+    ask a stand-in tensor for its offset, and compile in 0."""
     offset = V.graph.current_node.meta["val"]
     return offset.node.expr if isinstance(offset, torch.SymInt) else offset
 
@@ -53,7 +54,8 @@ def _prepare(match: Any, operator: Any, /, **keywords: Any) -> None:
 
 @functools.cache
 def _lower_after_readers(operator: Any) -> None:
-    """Inductor would queue the operator before the unfinished readers of what it overwrites."""
+    """Registers a lowering that runs the operator after the readers of what it overwrites. Inductor
+    would otherwise queue the operator before the unfinished ones."""
     inductor: Any = lowering
     inductor.make_fallback(operator, inductor.constrain_to_fake_tensors, warn=False)
     fallback = inductor.lowerings[operator]
@@ -81,13 +83,15 @@ def _set_apart(write: Node, tensor: Node | None, traced: torch.Tensor | None) ->
 
 
 def _has_moved(tensor: Node, traced: torch.Tensor | None) -> bool:
-    """Inductor replaces a clone by its source, and then copies that from the clone's offset."""
+    """Whether the tensor's storage offset may differ from the traced one. Inductor replaces a clone
+    by its source, and then copies the source from the clone's offset."""
     offset = tensor.meta["val"].storage_offset()
     return traced is not None and not statically_known_true(offset == traced.storage_offset())
 
 
 def _may_lie_in_concatenation(tensor: Node) -> bool:
-    """Inductor computes a part of a `cat` in its place there, even if it is written later."""
+    """Whether Inductor may place the tensor inside the result of a `cat`. Inductor computes each
+    input of a `cat` directly in that result, even if the input is written later."""
     is_written = any(source.target in _WRITES for source in tensor.all_input_nodes)
     if tensor.op != "call_function" or is_written:  # It has memory of its own already.
         return False

@@ -30,7 +30,8 @@ def register(name: str) -> None:
     with _LOCK:
         if name not in _registered and (contract := _contract_of(name)):
             _registered.add(name)
-            # torch looks each overload up while it is registered, through the namespace.
+            # The name is marked first, because registering an overload makes torch look it up
+            # through the namespace, which calls this function again.
             for overload in schemas.overloads(contract):
                 _Kernels(overload).register()
 
@@ -65,7 +66,8 @@ class _Kernels:
             tags.append(torch.Tag.nondeterministic_seeded)
         self._define(_FORWARD, overload.schema(), tags, self._run, self._fake)
         _FORWARD.impl(overload.full_name, self._autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-        if "seed" in names and self._returned:  # A compiler would merge two equal draws.
+        # Mark random draws as having a side effect, or a compiler would merge two equal ones.
+        if "seed" in names and self._returned:
             effects._register_effectful_op(self._operator, effects._EffectType.ORDERED)
         if self._returned:
             schema = overload.backward_schema()
@@ -74,7 +76,8 @@ class _Kernels:
             self._register_twin(tags)
 
     def _register_twin(self, tags: list[torch.Tag]) -> None:
-        """Its kernel calls the overload itself, which sees to devices and gradients."""
+        """Registers the overload's twin, which takes written tensors as views of `bases`. The
+        twin's kernel calls the overload itself, which handles devices and gradients."""
         library: Any = _TWINS
         name = self._overload.full_name
         library.define(self._overload.twin_schema(), tags=[*tags, torch.Tag.needs_exact_strides])
@@ -104,7 +107,7 @@ class _Kernels:
         return operator_of(self._overload)
 
     def _with_defaults(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        """The dispatcher drops trailing arguments that equal their defaults."""
+        """Returns the arguments by name, with the trailing defaults that the dispatcher drops."""
         values = (*arguments, *self._defaults[len(arguments) :])
         return dict(zip(self._names, values, strict=True))
 
@@ -128,7 +131,8 @@ class _Kernels:
     def _run(self, *arguments: Any, **keywords: Any) -> Any:
         named = self._named(arguments)
         if self._overload.is_read_only:
-            # Which arguments are present decides whether a call writes to its `inout` tensors.
+            # Whether a call writes to its `inout` tensors depends on which arguments are present,
+            # so each such pattern is checked once.
             pattern = tuple(value is None or value is False for value in named.values())
             if pattern not in self._read_only_patterns:
                 self._bind(named)
@@ -150,7 +154,9 @@ class _Kernels:
             with torch._C._AutoDispatchBelowAutograd():
                 below = keyset & torch._C._after_autograd_keyset
                 results = self._operator.redispatch(below, *arguments, **keywords)
-            if self._written:  # The launcher does not see a fake tensor, or a subclass.
+            # Bump the version counters here too, since the launcher does not see fake tensors or
+            # tensor subclasses.
+            if self._written:
                 written = [named[name] for name in self._written if named[name] is not None]
                 torch.autograd.graph.increment_version(written)
             return results
@@ -209,7 +215,8 @@ def _packed(outputs: list[torch.Tensor]) -> Any:
 
 
 def _on_private_device(kernel: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """PrivateUse1 is a vendor's device, or ours."""
+    """Runs the kernel for PrivateUse1: directly for a vendor's device, and on CPU aliases for the
+    `infini` device."""
     if torch._C._get_privateuse1_backend_name() != platforms.OWN_DEVICE:
         return kernel(*arguments, **keywords)
     from infini.integrations.device import memory

@@ -1,4 +1,4 @@
-"""Fills `torch.ops.infini` lazily, so that it adds nothing to the time of an import."""
+"""Fills `torch.ops.infini` lazily, so that registering the operators adds no import time."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from infini.runtime.forking import delays_fork
 
 
 class _Namespace(torch._ops._OpNamespace):
-    __module__ = torch._ops.__name__  # torch names each operator's module after this.
+    __module__ = torch._ops.__name__  # torch derives each operator's `__module__` from this.
 
     @delays_fork
     def __getattr__(self, name: str) -> Any:

@@ -1,7 +1,7 @@
-"""The torch overloads of a contract.
+"""Derives an operator's torch overloads and their schemas from its contract.
 
-A torch schema fixes what is returned and what is written, where a signature leaves both to the
-call. So each signature has an overload for each way to call it.
+A torch schema fixes what is returned and what is written, whereas our signatures leave both to the
+call. So each signature has one overload for each way to call it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _TYPES = {
     **dict.fromkeys(signatures.TENSOR_TYPES, "Tensor"),
     "int": "SymInt",
     "~int": "SymInt",
-    "float": "Scalar",  # It keeps every digit of an int.
+    "float": "Scalar",  # Unlike torch's `float`, `Scalar` keeps every digit of an int.
     "bool": "bool",
     "str": "str",
     "dtype": "ScalarType",
@@ -37,7 +37,7 @@ optional input. A contract's fallback keeps its defaults too, because torch trie
 
 
 class Outputs(Enum):
-    """Who provides the outputs. The value is part of an overload's name."""
+    """Whether outputs are returned, passed in or both. The value is part of an overload's name."""
 
     RETURNED = ""
     GIVEN = "out"
@@ -49,7 +49,7 @@ class Overload(NamedTuple):
     signature: Signature
     outputs: Outputs
     is_read_only: bool
-    """Whether it is for the calls that leave the `inout` tensors unchanged."""
+    """Whether this overload is for the calls that leave the `inout` tensors unchanged."""
 
     @property
     def name(self) -> str:
@@ -67,7 +67,8 @@ class Overload(NamedTuple):
 
     @property
     def parameters(self) -> Signature:
-        """torch has no type for a packed weight, so each of its fields is a parameter."""
+        """The overload's parameters. torch has no type for a packed weight, so each field of one is
+        a separate parameter."""
         flat = tuple(field for parameter in self.signature for field in _fields(parameter))
         if self.contract.name not in _WITH_DEFAULTS and not self.is_fallback:
             flat = tuple(parameter.spelled_out() for parameter in flat)
@@ -110,7 +111,8 @@ class Overload(NamedTuple):
 
     @property
     def unsigned(self) -> list[str]:
-        """These need all 64 bits, and so pass through torch as signed ints with the same bits."""
+        """The names of the unsigned 64-bit parameters, which pass through torch as signed ints with
+        the same bits."""
         names = () if self.contract.definition else ("seed", "offset")
         return [p.name for p in self.signature if p.type == "~int" and p.name in names]
 
@@ -119,12 +121,14 @@ class Overload(NamedTuple):
         return f"{self.full_name}({declared}, {_KEYWORDS}) -> ({self._returns})"
 
     def backward_schema(self) -> str:
-        """It gives the gradients of the `wanted` among all the tensors in the parameters."""
+        """Returns the schema of the backward operator. `wanted` has a flag for each tensor among
+        the parameters, and the operator returns the gradients of the flagged ones."""
         leading = "Tensor[] gradients, bool[] wanted"
         return f"{self.full_name}({leading}, {self._declared([])}) -> Tensor[]"
 
     def twin_schema(self) -> str:
-        """Each written tensor is a dtype, and a `views.Geometry` in one of the `bases`."""
+        """Returns the schema of the twin operator, in which each written tensor is passed as a
+        dtype and a `views.Geometry` within one of the `bases`."""
         leading = ["Tensor(a!)[] bases", *(f"ScalarType? dtype_of_{n}" for n in self.written)]
         declared = ", ".join([*leading, self._declared([], placed=self.written)])
         return f"{self.full_name}({declared}, {_KEYWORDS}) -> ({self._returns})"
@@ -134,16 +138,18 @@ class Overload(NamedTuple):
         return ", ".join("Tensor" for _ in self.returned)
 
     def _declared(self, written: list[str], placed: Sequence[str] = ()) -> str:
-        """torch allows defaults only after the last required parameter."""
+        """Returns the schema's parameter list. Only parameters after the last required one get
+        defaults, as torch demands."""
         required = [i for i, p in enumerate(self.parameters) if p.default is signatures.REQUIRED]
         parts = []
         for index, (name, kind, is_optional, default) in enumerate(self.parameters):
             mark = f"(a{index}!)" if name in written else ""
             declared = "SymInt[]" if name in placed else _TYPES[kind]
-            if iskeyword(name):  # A traced graph is Python source.
+            # A traced graph is Python source, where a keyword cannot be a name.
+            if iskeyword(name):
                 name += "_"
             elif kind == "inout" and self.is_read_only:
-                # torch aborts at exit if two overloads differ only in their marks.
+                # torch aborts at exit if two overloads differ only in their alias annotations.
                 name = f"readonly_{name}"
             shown = list(default) if isinstance(default, tuple) else default
             suffix = f"={shown!r}" if index > max(required, default=-1) else ""
@@ -158,7 +164,8 @@ def _fields(parameter: Parameter) -> Signature:
 
 
 def overloads(contract: Contract) -> list[Overload]:
-    """In the order for torch to try them. It would take a tensor of one element for a number."""
+    """Returns the contract's overloads in the order in which torch should try them. Those with more
+    tensors come earlier, because torch accepts a one-element tensor as a number."""
 
     def order(overload: Overload) -> tuple[bool, bool, bool, int]:
         tensors = sum(p.type in signatures.TENSOR_TYPES for p in overload.parameters)

@@ -1,4 +1,4 @@
-"""Symbolic shapes, in a form on which the contracts' checks add no needless guard."""
+"""Wraps symbolic shapes so that the contracts' checks add no needless `torch.compile` guards."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 
 
 class _Shape(tuple[Any, ...]):
-    """A plain tuple compares its items before its length, and each comparison is a guard."""
+    """A shape that compares lengths first. A plain tuple compares its items first, and each
+    comparison of a symbolic size adds a guard."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, tuple) and len(self) == len(other) and super().__eq__(other)

@@ -29,7 +29,7 @@ class Geometry(NamedTuple):
     base: int
     """An index in the call's list of bases."""
     offset: Any
-    """In bytes, from the base's first element."""
+    """The view's offset from the base's first element, in bytes."""
     shape: Sequence[Any]
     strides: Sequence[Any]
 

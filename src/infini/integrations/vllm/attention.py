@@ -239,7 +239,8 @@ class Attention(backend.AttentionImpl):
         sums = torch.empty(self.num_heads, len(query), dtype=torch.float32, device="cpu")
         settings |= {"softmax_lse": sums, "s_dmask": query.new_empty(0), "return_attn_probs": True}
         run(ops.flash_attn_varlen_func, *tensors, **settings, out=out)
-        return out.mul_(torch.sigmoid(sums.T - self.sinks)[..., None])  # What a sink leaves.
+        # Scale the output by the share of the softmax that the attention sink does not take.
+        return out.mul_(torch.sigmoid(sums.T - self.sinks)[..., None])
 
     def _attend(self, query: Tensor, batch: Batch | _Image, out: Tensor, **settings: Any) -> None:
         run(

@@ -25,7 +25,7 @@ def _owners(requests: Array, starts: Array) -> Array:
 
 
 def gather_block_table(table: Array, out: Array, requests: Array, counts: Array, rows: int) -> None:
-    """vLLM has cleared the first `rows` of `out`."""
+    """Copies each request's block table to `out`, whose first `rows` vLLM has already cleared."""
     for row, request in enumerate(requests.tolist()):
         count = counts[request]
         out[row, :count] = table[request, :count]

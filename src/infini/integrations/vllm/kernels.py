@@ -89,7 +89,7 @@ def _gumbel_sample(
     applies_temperature: bool,
     *precision: bool,
 ) -> Tensor:
-    """A Gumbel draw follows the softmax, as ours does."""
+    """Replaces vLLM's Gumbel sampling by our sampler. Both draw from the softmax."""
     chosen = temperatures[requests] if applies_temperature else temperatures[requests].sign()
     return draw(logits, chosen.numpy(), seeds[requests].numpy(), positions)
 

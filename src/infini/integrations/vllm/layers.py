@@ -87,7 +87,7 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
 def _rotate_in_sections(
     layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Any = None
 ) -> Any:
-    """In place, and with no use for `offsets`, as on a GPU."""
+    """Applies multimodal RoPE. As on a GPU, the kernel works in place and ignores `offsets`."""
     if layer.mrope_section and len(layer.mrope_section) != 3:
         return layer.forward_native(positions, query, key)
     run(
@@ -124,7 +124,8 @@ for _original, _forward in _CUSTOM_OPS.items():
 
 
 def replace_torch_modules(model: nn.Module) -> None:
-    """Many of vLLM's models use torch's own modules, for which it has no extension point."""
+    """Gives torch's own modules in the model our `forward`. Many of vLLM's models use such modules,
+    for which vLLM has no extension point."""
     for module in model.modules():
         forward = _TORCH_MODULES.get(type(module))
         is_plain = len(getattr(module, "normalized_shape", (1,))) == 1

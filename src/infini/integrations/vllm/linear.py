@@ -23,7 +23,8 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
 
 
 def multiply_parts(parts: Sequence[PackedWeight], x: Tensor, bias: Tensor | None) -> Tensor:
-    """The parts lie one under the other. Any columns that `x` lacks are padding."""
+    """Multiplies `x` by a weight whose `parts` are stacked along the rows. Any columns of a part
+    that `x` lacks are padding."""
     if len(parts) == 1:
         return multiply(_padded(x, parts[0]), parts[0], bias)
     sizes = [part.rows for part in parts]
@@ -67,7 +68,7 @@ def stand_in(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
 
 
 class _Stacked(_ReadOnly):
-    """Stands for parts that differ in their formats, or have their own order of columns."""
+    """A stand-in for a weight whose parts differ in format, or have their own column order."""
 
     parts: Sequence[PackedWeight]
 

@@ -66,7 +66,8 @@ class PackedExperts(FusedMoEMethodBase):
                 "infini-ops has no LoRA for experts; name the other layers that adapters change "
                 "with --lora-target-modules"
             )
-        FusedMoEMethodBase.__init__(self, moe)  # That of vLLM's subclass looks for its own kernels.
+        # Skip the `__init__` of vLLM's subclass, which looks for vLLM's own kernels.
+        FusedMoEMethodBase.__init__(self, moe)
 
     def adopt(self, layer: Any, w13: PackedWeight, w2: PackedWeight) -> None:
         """Takes the rows of each of this process's experts in turn: its gate rows and then its up
@@ -77,7 +78,7 @@ class PackedExperts(FusedMoEMethodBase):
         self._is_fused = is_plain and layer.activation.value in ACTIVATIONS
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """Only vLLM's own kernels read one."""
+        """Returns `None`, since only vLLM's own kernels read this configuration."""
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
@@ -96,7 +97,7 @@ class PackedExperts(FusedMoEMethodBase):
         return out
 
     def _one_by_one(self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor) -> None:
-        """For the biases and activations that the fused kernel lacks."""
+        """Runs the experts one at a time, for biases and activations that `fused_moe` lacks."""
         total = torch.zeros(x.shape, dtype=torch.float32, device="cpu")
         for expert in sorted({*ids.flatten().tolist()} - {NO_EXPERT}):
             tokens, places = torch.where(ids == expert)
@@ -141,7 +142,8 @@ def _activation(layer: Any) -> _Activation:
 
 @CustomOp.register_oot(name="UnquantizedFusedMoEMethod")
 class FloatExperts(PackedExperts, UnquantizedFusedMoEMethod):
-    """`Platform.get_moe_backends` serves only some quantised layers, so this is the way in."""
+    """Replaces vLLM's method for unquantised experts. It is registered as a custom operator because
+    `Platform.get_moe_backends` serves only some quantised layers."""
 
     supports_eplb = supports_expert_substitution = False  # Both write to the weights.
 

@@ -65,7 +65,8 @@ class InfiniPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        """`CpuPlatform`'s insists on Triton, and sets up libraries that we do not use."""
+        """Checks and adjusts vLLM's configuration. `CpuPlatform`'s method is not called, because it
+        requires Triton and sets up libraries that we do not use."""
         parallel, model = vllm_config.parallel_config, vllm_config.model_config
         if model is not None:
             refusals.check_model(model)
@@ -75,7 +76,8 @@ class InfiniPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "infini.integrations.vllm.worker.Worker"
         parallel.disable_custom_all_reduce = True
-        parallel.numa_bind = bool(parallel.numa_bind)  # Unset, it goes by where the GPUs are.
+        # If this is left unset, vLLM decides by where the GPUs are.
+        parallel.numa_bind = bool(parallel.numa_bind)
         # A replica's own configuration no longer tells of the others on its machine.
         machine = {"replicas": max(parallel.data_parallel_size_local, 1), "nodes": _nodes(parallel)}
         vllm_config.additional_config = {"infini": machine} | vllm_config.additional_config
@@ -97,7 +99,8 @@ class InfiniPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """Our attention is as fast on vLLM's usual pages as on `CpuPlatform`'s larger ones."""
+        """Keeps vLLM's usual page size, on which our attention is as fast as on `CpuPlatform`'s
+        larger one."""
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod
@@ -114,7 +117,7 @@ class InfiniPlatform(CpuPlatform):
 
     @classmethod
     def get_current_memory_usage(cls, device: Any = None) -> int:
-        """`CpuPlatform`'s counts every process of the machine."""
+        """Returns this process's resident bytes. `CpuPlatform` counts the whole machine's."""
         return int(psutil.Process().memory_info().rss)
 
     @classmethod

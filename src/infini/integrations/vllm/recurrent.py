@@ -26,7 +26,7 @@ def _replaces(cls: Any) -> Any:
     original = cls.__bases__[-1]
     registry = CustomOp if issubclass(cls, CustomOp) else PluggableLayer
     registry.register_oot(cls, name=original.__name__)
-    cls.name = original.name  # `custom_ops` goes by this.
+    cls.name = original.name  # vLLM's `custom_ops` setting refers to a layer by this name.
     return cls
 
 
@@ -84,7 +84,7 @@ class _Stateful:
         return pool.view(*pool.shape[:2], pool.shape[3], pool.shape[2]).mT
 
     def sequences(self) -> tuple[Tensor, ...] | None:
-        """`None` while vLLM measures memory, and has no cache yet."""
+        """Returns the step's sequences, or `None` while vLLM measures memory and has no cache."""
         batch = (get_forward_context().attn_metadata or {}).get(self.prefix)
         return None if batch is None else batch.sequences
 

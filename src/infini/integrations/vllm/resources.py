@@ -71,18 +71,19 @@ def _listed(binding: str, workers: int, allowed: set[int]) -> list[list[int]]:
 
 
 class Memory(NamedTuple):
-    """In bytes, once the model is loaded."""
+    """The machine's memory in bytes, measured once the model is loaded."""
 
     total: int
     available: int
     held: int
-    """By one worker."""
+    """The memory that one worker holds."""
 
 
 def cache_bytes(
     memory: Memory, workers: int, size: int | None = None, fraction: float | None = None
 ) -> int:
-    """The KV cache of each worker. `size` is for one, and `fraction` of the memory is for all."""
+    """Returns the bytes of each worker's KV cache. `size` is per worker, whereas `fraction` is the
+    share of the machine's memory for all workers together."""
     free = max(0, min(memory.available, memory.total - workers * memory.held))
     if size is not None:
         setting = "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE"

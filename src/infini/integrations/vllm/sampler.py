@@ -45,7 +45,8 @@ class Sampler(CPUSampler):
 
 
 def adopt(sampler: Any) -> None:
-    """vLLM's own stays where it has to return the filtered logits, which our kernel never forms."""
+    """Switches vLLM's sampler to ours, unless it has to return the filtered logits, which our
+    kernel never forms."""
     if type(sampler) is CPUSampler and not (
         sampler.return_sampling_mask or sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES
     ):

@@ -29,9 +29,9 @@ _ALLOCATIONS = (
     *(_ATEN.new_empty, _ATEN.new_empty_strided),
 )
 _READS_ON_HOST = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-"""These bypass torch's dispatcher."""
+"""The methods that read a tensor's values without going through torch's dispatcher."""
 _READ_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-"""So do these, for the tensors in a list."""
+"""The functions that read the tensors in a list without going through torch's dispatcher."""
 
 
 class _State(threading.local):
@@ -178,7 +178,7 @@ class _Tape(TorchDispatchMode):
         return result
 
     def call(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        """What the function does inside is its own affair."""
+        """Calls the function with recording paused, so that its inner calls are not recorded."""
         try:
             _state.tape = None
             return function(*arguments, **keywords)

@@ -30,7 +30,7 @@ _SATURATING = exceptions.words_of("""
     tanh softplus mish elu special_expit log_sigmoid_forward logaddexp {,special_}logsumexp
     {,internal_}log_softmax internal_softmax
 """)
-"""Their plain formulas overflow in `exp` where their results do not."""
+"""The operators whose naive formulas overflow in `exp` although their results do not."""
 _SCRATCH = {
     "log_sigmoid_forward": ("buffer",),
     "internal_batch_norm_with_update": ("reserve",),
@@ -86,7 +86,7 @@ def _is_valid(contract: Contract, case: Case) -> bool:
 def _calls(
     name: str, signature: Signature, dtype: DType
 ) -> Iterator[tuple[str, Arguments, DType | None]]:
-    """Each is a label, the inputs, and the output's dtype if that is not the result's own."""
+    """Yields each call's label, inputs and output dtype, which is `None` for the result's own."""
     make = functools.partial(inputs, name, signature, torch_dtype(dtype))
     is_tagged = operators.is_tagged(name) and name not in judges.JUDGES
     is_pointwise = name in exceptions.ALSO_POINTWISE or (is_tagged and not _has_axis(signature))

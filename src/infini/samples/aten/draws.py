@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 class Variant(NamedTuple):
     label: str
     shape: Shape
-    """Of a tensor that nothing else gives a shape."""
+    """The default shape of a tensor."""
     growth: int = 0
     """What images and square matrices add to their sizes."""
     is_flipped: bool = False
@@ -38,7 +38,7 @@ class Draw:
         self.rows, self.columns = self.shape[0], self.shape[-1]
         self.dim = 0 if self.is_flipped else 1
         self.order = 4 + self.growth
-        """Of a square matrix."""
+        """The number of rows and columns of a square matrix."""
         self._generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
 
     @property
@@ -63,15 +63,16 @@ class Draw:
         return self.between(0.1, 2, *shape) * self.signs(*shape)
 
     def eighths(self, *shape: int) -> Tensor:
-        """For operators with steps. None is 0, some are equal, and no quotient is nearly whole."""
+        """Returns multiples of 1/8, for discontinuous operators. No value is 0, some are equal, and
+        no quotient is close to a whole number without being one."""
         return (self.ints(24, *shape) + 1) * self.signs(*shape) / 8
 
     def halves(self, *shape: int) -> Tensor:
-        """For kernels that may add up in 16 bits. Short sums of these are exact."""
+        """Returns multiples of 1/2, whose short sums are exact even if a kernel adds in 16 bits."""
         return (self.ints(4, *shape) + 1) * self.signs(*shape) / 2
 
     def distinct(self, *shape: int) -> Tensor:
-        """Among any 3584 in a row, no two are equal even in a 16-bit dtype."""
+        """Returns values of which any 3584 in a row are distinct, even in a 16-bit dtype."""
         codes = self.order_of(3584).repeat(math.prod(shape) // 3584 + 1)[: math.prod(shape)]
         sizes = (1 + (codes % 128).double() / 128) * 2.0 ** (codes // 256 - 9)
         return (sizes * (codes // 128 % 2 * 2 - 1)).view(shape)
@@ -86,7 +87,7 @@ class Draw:
         return torch.randperm(count, generator=self._generator, device="cpu")
 
     def sprinkled(self, values: Tensor, *specials: float) -> Tensor:
-        """With every third element replaced by one of `specials`."""
+        """Replaces every third element of `values` by one of `specials`, and returns `values`."""
         chosen = values.view(-1)[1::3]
         chosen.copy_(values.new_tensor(specials).repeat(len(chosen))[: len(chosen)])
         return values
@@ -95,7 +96,7 @@ class Draw:
         return (2, channels, *[size + self.growth for size in (6, 7, 8)[: self.axes]])
 
     def matrices(self, is_definite: bool) -> Tensor:
-        """Two square ones, whose singular values are spread evenly from 1 to 3."""
+        """Returns two square matrices whose singular values are spread evenly from 1 to 3."""
         left, right = torch.linalg.qr(self.floats(2, 2, self.order, self.order)).Q
         values = torch.linspace(1, 3, self.order, dtype=torch.float64, device="cpu")
         product: Tensor = left * values @ (left if is_definite else right).mT

@@ -120,7 +120,8 @@ def _with_zeros(d: Draw) -> Arguments:
 
 @entry("prod")
 def _few_factors(d: Draw) -> Arguments:
-    """The others are 1 or -1, since a kernel may round each partial product to 16 bits."""
+    """Returns an input in which all but three factors along `dim` are 1 or -1, since a kernel may
+    round each partial product to 16 bits."""
     values = d.signs(*d.shape)
     for place, factor in ((0, 0.75), (d.shape[d.dim] // 2, 2.5), (-1, 1.5)):
         values.select(d.dim, place).mul_(factor)
@@ -289,7 +290,7 @@ def _chain(d: Draw) -> Arguments:
 
 @entry("internal_{int,scaled}_mm")
 def _narrow_product(d: Draw) -> Arguments:
-    """With the multiples of 16 that accelerators ask for."""
+    """Returns an 8-bit product's arguments, with sizes in multiples of 16 as accelerators need."""
     shapes = {"input": (32, 16 * d.order), "mat2": (48, 16 * d.order)}
     dtype = torch.int8 if d.name == "internal_int_mm" else torch.float8_e4m3fn
     input, mat2 = ((8 * d.floats(*shape)).to(dtype) for shape in shapes.values())

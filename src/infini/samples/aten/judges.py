@@ -20,7 +20,7 @@ JUDGES: dict[str, Judge] = {}
 _FALSE_ALARMS = 1e-12
 """The chance that right draws fail a test of their distribution."""
 _SEED = 0x1F1A7C93
-"""One that no provider will use, since its draws have to be independent of ours."""
+"""A seed that no provider will use, since a provider's draws have to be independent of ours."""
 _ROUNDING = 0.005
 """How far rounding to 16 bits can move the share of draws that lie below a value."""
 

@@ -59,7 +59,7 @@ def _is_floats(name: str, tensor: Tensor) -> bool:
 
 
 class _Shards:
-    """What has come for a layer, from each of the checkpoint's matrices that vLLM fuses into it."""
+    """Collects a layer's tensors from each of the checkpoint's matrices that vLLM fuses into it."""
 
     def __init__(self, layer: Any, scheme: Scheme, load: Callable[..., None]) -> None:
         self._prefix, self._scheme, self._load = layer.prefix, scheme, load
@@ -135,7 +135,7 @@ class _Shards:
 
 
 class _TakesShards:
-    """Comes before the methods of a float layer, and passes calls on to them."""
+    """A mixin that loads quantised shards, and passes calls on to a float layer's method."""
 
     _floats: Any
 
@@ -156,7 +156,8 @@ class _TakesShards:
 
 
 class _CheckpointLinear(_TakesShards, LinearMethodBase):
-    """vLLM's models rework the weights of an `UnquantizedLinearMethod`, so this is not one."""
+    """The method of a linear layer from a quantised checkpoint. It does not inherit from
+    `UnquantizedLinearMethod`, because vLLM's models rework the weights of those."""
 
     def __init__(self, scheme: Scheme) -> None:
         super().__init__(scheme)

@@ -91,7 +91,7 @@ class Checkpoint(_Config):
         super().__init__()
         self.scheme = matrices.scheme_of(settings)
         self.kv_cache_scheme = cache = settings.get("kv_cache_scheme")
-        """If there is one, vLLM's default cache is float8."""
+        """If the checkpoint has a KV cache scheme, vLLM's cache defaults to float8."""
         due = {"type": "float", "num_bits": 8, "strategy": "tensor"}
         if cache and not due.items() <= cache.items():
             raise ValueError(f"the model's 'kv_cache_scheme' needs {due}, got {cache!r:.200}")
@@ -126,7 +126,7 @@ class Checkpoint(_Config):
 
     @staticmethod
     def get_checkpoint_weight_mapper() -> Any:
-        """vLLM's drops the order of the columns."""
+        """Returns an empty mapper, because vLLM's own drops the order of the columns."""
         from vllm.model_executor.models.utils import WeightsMapper
 
         return WeightsMapper()

@@ -30,7 +30,7 @@ _LARGEST_FLOAT8 = torch.finfo(torch.float8_e4m3fn).max
 
 
 class _Model(ModelFiles):
-    """Stands for the files, which vLLM reads."""
+    """A stand-in for the model's files, which vLLM reads itself. It holds only the settings."""
 
     def __init__(self, settings: dict[str, Any] | None = None) -> None:
         self.source, self._settings = "the model", settings
@@ -102,7 +102,7 @@ def rounded(module: str, weight: Tensor, format: str | None = None) -> Quantized
 
 
 def float8(module: str, weight: Tensor, tile: tuple[int, int] = (WHOLE, WHOLE)) -> Quantized:
-    """The largest magnitude in each tile becomes float8's."""
+    """Quantises a weight to float8, scaling each tile's largest magnitude to float8's maximum."""
     rows, columns = weight.shape
     height, width = min(tile[0], rows), min(tile[1], columns)
     values = torch.nn.functional.pad(weight.float(), (0, -columns % width, 0, -rows % height))

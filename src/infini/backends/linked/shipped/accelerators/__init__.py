@@ -8,7 +8,7 @@ FLOATS = (*HALVES, torch.float32)
 
 
 def other_dtype(allowed: tuple[torch.dtype, ...], **tensors: Tensor | None) -> str | None:
-    """The reason to decline, if one of the tensors has a dtype that the library lacks."""
+    """Returns a reason to decline if a tensor's dtype is not in `allowed`, or else `None`."""
     for name, tensor in tensors.items():
         if tensor is not None and tensor.dtype not in allowed:
             names = " or ".join(map(str, allowed))
@@ -17,7 +17,7 @@ def other_dtype(allowed: tuple[torch.dtype, ...], **tensors: Tensor | None) -> s
 
 
 def older_gpu(device: torch.device, needed: int) -> str | None:
-    """The reason to decline, if an NVIDIA GPU's major compute capability is below `needed`."""
+    """Returns a reason to decline if the GPU's major compute capability is below `needed`."""
     major, minor = torch.cuda.get_device_capability(device)
     if major < needed:
         return f"it needs compute capability {needed}.0 or later, and {device} has {major}.{minor}"

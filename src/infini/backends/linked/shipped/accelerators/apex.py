@@ -1,4 +1,4 @@
-"""Cambricon's build of Apex, as of 0.1+mlu0.8.0. Tested against a stand-in only."""
+"""Providers from Cambricon's build of Apex, as of 0.1+mlu0.8.0. Tested only against a stand-in."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from infini.backends.linked.shipped.accelerators import declines_activation, dec
 GLU = Library("apex_glu_activation", distribution="apex", glob="glu_activation*.so")
 NORM = Library("apex_fused_layer_norm", distribution="apex", glob="fused_layer_norm_cuda*.so")
 
-# Each function has its own way to say that there is no bias. Both tensors stay on the CPU.
+# These empty tensors mean "no bias". Each function expects its own dtype, and both stay on the CPU.
 _NO_GLU_BIAS = torch.empty(0, dtype=torch.int32, device="cpu")
 _NO_NORM_BIAS = torch.empty(0, dtype=torch.float32, device="cpu")
 

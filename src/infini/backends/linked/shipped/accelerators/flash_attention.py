@@ -76,7 +76,8 @@ def _window(window_size: tuple[int, int]) -> tuple[int, int]:
 
 
 def _with_splits(mha_varlen_fwd: _Function) -> _Function:
-    """A `num_splits` of 0 leaves the choice to the library, as 2.8.3 always does."""
+    """Wraps the function to pass `num_splits=0`, which leaves the choice to the library, as 2.8.3
+    always does."""
     return lambda *arguments: mha_varlen_fwd(*arguments, 0)
 
 
@@ -95,11 +96,13 @@ def _varlen_form(generator: str, has_splits: bool) -> Form:
 def _bounds(
     tokens: int, batch: int, keys: int, max_seqlen_q: int, max_seqlen_k: int
 ) -> tuple[int, int]:
-    """Bounds on the lengths that are true if the caller's are, and that the library handles."""
+    """Returns values of `max_seqlen_q` and `max_seqlen_k` that the library handles correctly. They
+    are valid upper bounds if the caller's are."""
     longest_q = min(max_seqlen_q, tokens)
     if longest_q <= 1:  # The library takes 1 to mean exactly one query in each sequence.
         longest_q = 1 if tokens == batch else 2
-    # It lifts a window's right bound at `max_seqlen_k`, although more queries than that need it.
+    # The library drops a window's right bound once it reaches `max_seqlen_k`, although the bound
+    # still matters if there are more queries than that.
     longest_k = min(max_seqlen_k, keys)
     return longest_q, longest_k and max(longest_k, longest_q)
 
@@ -112,7 +115,8 @@ def _capacity(k: Tensor, block_table: Tensor | None, unpaged_axis: int) -> int:
 @link_forms(
     "flash_attn_varlen_func",
     "nvidia",
-    # The first is that of 2.8.3. The generator is always None, so its type changes nothing else.
+    # The first form is that of 2.8.3. The generator is always None, so its type affects only the
+    # symbol.
     [
         _varlen_form(generator, has_splits)
         for generator in ("at::Generator", "at::Tensor")
@@ -139,7 +143,7 @@ def flash_attn_varlen_func(
     out: Tensor,
     softmax_lse: Tensor | None,
 ) -> None:
-    # The contract allows no dropout, so `s_dmask` is empty and is not asked for.
+    # The contract allows no dropout, so `s_dmask` is empty and the adapter does not take it.
     own_out = seqused_k = leftpad_k = generator = None
     dropout_p, zero_tensors, return_softmax = 0.0, False, False
     sizes = q.shape[0], cu_seqlens_q.numel() - 1, _capacity(k, block_table, 0)
@@ -187,8 +191,10 @@ def _declines_short_cache(
 ) -> str | None:
     _, queries, heads, size = q.shape
     if queries == 1 and size % 8 == 0 and not has_window and not has_slopes:
-        queries = heads // v_cache.shape[2]  # The library makes queries of a group's heads.
-    # It refuses to append to such a cache, and cuts a window's right bound at the cache's length.
+        # The library treats the query heads that share a KV head as separate queries.
+        queries = heads // v_cache.shape[2]
+    # If there are more queries than the cache can hold, the library refuses to append. It also cuts
+    # a window's right bound at the cache's length.
     if queries > capacity and (appends or has_window):
         return f"the cache needs room for at least {queries} keys, got {capacity}"
     return None
@@ -260,13 +266,15 @@ def flash_attn_with_kvcache(
 ) -> None:
     if cache_seqlens is None and cache_leftpad is not None:
         cache_seqlens = k_cache.shape[1]  # Without lengths, a kernel may take all tiles to be full.
-    # `declines` cannot look at the lengths: an int would then need a new plan for each value.
+    # The lengths are converted here. If `declines` checked them, an int `cache_seqlens` would need
+    # a new plan for each value.
     if isinstance(cache_seqlens, int):
         cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
     elif cache_seqlens is not None:
         cache_seqlens = cache_seqlens.int()
     own_out = None
-    # It is only a hint. A launch that is split has sequences times heads along one axis.
+    # `num_splits` is only a hint, so it may be changed. A split launch puts sequences times heads
+    # on one grid axis, whose size is limited.
     num_splits = min(num_splits or 0, _MAX_SPLITS) if q.shape[0] * q.shape[2] <= _MAX_GRID else 0
     results = mha_fwd_kvcache(
         *(q, k_cache, v_cache, k, v, cache_seqlens, rotary_cos, rotary_sin, cache_batch_idx),

@@ -193,7 +193,8 @@ def moe_wna16_marlin_gemm(
     blocks_per_sm: int,
     out: Tensor,
 ) -> None:
-    if not out.numel():  # Such a call gets here because `workspace` counts as written.
+    # The usual shortcut for empty outputs misses this case, as `workspace` counts as written.
+    if not out.numel():
         return
     result = multiply(
         *(a, out, b_q_weight, b_bias_or_none, b_scales, a_scales, global_scale, b_zeros_or_none),

@@ -62,7 +62,8 @@ def _declines(**tensors: Array | None) -> str | None:
 
 @functools.cache
 def _has_wide_integers() -> bool:
-    """Distributions give such a build another soname, but one from source may keep this one."""
+    """Whether OpenBLAS was built with 64-bit integers. Distributions give such a build another
+    soname, but a build from source may keep the usual one."""
     try:
         describe = ctypes.CDLL(str(location.locate(OPENBLAS).file)).openblas_get_config
     except (OSError, AttributeError):  # The slot reports a library that does not load.
@@ -168,7 +169,7 @@ class _Call(NamedTuple):
     function: str
     order: int
     trans_a: int
-    """0 for gemv, to which `a` and `y` are vectors, with `lda` and `ldc` for their steps."""
+    """This is 0 for gemv, where `a` and `y` are vectors with the strides `lda` and `ldc`."""
     trans_b: int
     m: int
     n: int

@@ -1,4 +1,4 @@
-"""A function of torch's own library, as an example that runs on any machine."""
+"""Links a function from torch's own library, as an example provider that runs on any machine."""
 
 from __future__ import annotations
 
