@@ -10,12 +10,11 @@ import weakref
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from infini import ops
 from infini.core import dtypes
-from infini.integrations.acceleration import attention, blocks, caches, paging, rotation
+from infini.integrations.acceleration import attention, blocks, caches, masks, paging, rotation
 from infini.integrations.acceleration.inspection import Unusual, asks_for_more
 from infini.integrations.acceleration.replacement import REFUSALS, can_fuse, stand_in
 from infini.integrations.acceleration.stack import Stack
@@ -255,8 +254,7 @@ def _visible(mask: Any, batch: int, length: int) -> Array | None:
     """Returns which keys each sequence's one query sees, or `None` if it sees all."""
     if mask is None:
         return None
-    is_plain = type(mask) is Tensor and mask.is_cpu and mask.dtype is torch.bool
-    if not (is_plain and mask.shape == (batch, 1, 1, length)):
+    if not masks.is_boolean(mask, (batch, 1, 1, length)):
         raise Unusual
     visible: Array = mask.numpy()[:, 0, 0]
     if not visible.any(1).all():

@@ -24,6 +24,7 @@ from infini.integrations.acceleration.replacement import (
     Replacement,
     can_fuse,
     is_unobserved,
+    likely_dtype,
     stand_in,
 )
 
@@ -58,8 +59,7 @@ class Encoder(Replacement):
     @classmethod
     def why_idle(cls, module: Any) -> str | None:
         layers = list(module._modules[family_of(module).attribute])
-        floats = (each.dtype for each in module.parameters() if each.is_floating_point())
-        if layers and Reader(module, layers, next(floats, torch.float32), assumes_eval=True).layers:
+        if layers and Reader(module, layers, likely_dtype(module), assumes_eval=True).layers:
             return None
         return "its layers have a part, a setting or a dtype that makes them run one by one"
 
@@ -118,12 +118,7 @@ class Encoder(Replacement):
         layers = reader.layers
         if not layers or reader.is_captured() or not attention.is_stock_sdpa():
             raise Unusual
-        if mask is not None and not (
-            type(mask) is Tensor
-            and mask.is_cpu
-            and mask.dtype is torch.bool
-            and mask.shape == (batch, 1, length, length)
-        ):
+        if mask is not None and not masks.is_boolean(mask, (batch, 1, length, length)):
             raise Unusual
         bias = None
         if family.has_position_bias:

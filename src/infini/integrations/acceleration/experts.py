@@ -92,7 +92,7 @@ class Experts(Whole):
             return None
         activation = activation_of(module)
         # float64 is left to the original code, because `fused_moe` sums in float32.
-        if x.itemsize > 4 or not activation or self.objection(module):
+        if x.itemsize > 4 or not activation or unusual_layout(module):
             return None
         weights = module.gate_up_proj, module.down_proj
         if any(each.dtype is not x.dtype for each in weights):

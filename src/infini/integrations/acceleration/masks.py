@@ -20,6 +20,11 @@ class Band(NamedTuple):
     """How many keys before its own position a query sees, or -1 for no limit."""
 
 
+def is_boolean(mask: object, shape: tuple[int, ...]) -> bool:
+    """Whether the mask is an ordinary CPU tensor of bool that has this shape."""
+    return type(mask) is Tensor and mask.is_cpu and mask.dtype is torch.bool and mask.shape == shape
+
+
 def as_bias(bias: Tensor, mask: Tensor | None = None) -> Tensor | None:
     """Joins a position bias and a mask into one tensor that is added to the scores.
 

@@ -294,6 +294,12 @@ def is_inference(module: nn.Module, *inputs: object) -> bool:
     )
 
 
+def likely_dtype(module: nn.Module) -> torch.dtype:
+    """Returns the dtype in which the module will most likely be called, which is its weights'."""
+    floats = (each.dtype for each in module.parameters() if each.is_floating_point())
+    return next(floats, torch.float32)
+
+
 def stand_in(module: nn.Module, attributes: dict[str, Any]) -> Any:
     """Returns a twin of the module with other attributes, for one call of its class's `forward`."""
     twin = object.__new__(type(module))

@@ -26,6 +26,7 @@ from infini.integrations.acceleration.replacement import (
     has_global_hooks,
     is_inference,
     is_unobserved,
+    likely_dtype,
 )
 from infini.integrations.acceleration.symbols import LEAVES, Node
 from infini.integrations.acceleration.tracing import Inlined, Trace
@@ -84,8 +85,7 @@ def _survey(module: Any) -> "_Writer":
     forward: Any = getattr(type(module), "forward", None)  # A scripted module's class has none.
     is_plain = inspect.isfunction(forward)
     count = forward.__code__.co_argcount - 1 - len(forward.__defaults__ or ()) if is_plain else 0
-    floats = (each.dtype for each in module.parameters() if each.is_floating_point())
-    return _Writer(Trace(module, assumes_eval=True), [next(floats, torch.float32)] * count)
+    return _Writer(Trace(module, assumes_eval=True), [likely_dtype(module)] * count)
 
 
 class _Writer:
